@@ -1,0 +1,90 @@
+"""Conversions between dtypes, and selection. The graph builder chains them into any cast."""
+
+from opskit.kernels.faults import INVALID, OVERFLOW, fault, headroom
+from opskit.kernels.primitives import (
+    Number,
+    fabs,
+    highest,
+    inlined,
+    isfinite,
+    isinf,
+    like,
+    lowest,
+    make_complex,
+    mul,
+    select,
+    smallest_normal,
+    to_integer,
+    width,
+)
+from opskit.kernels.record import COMPLEXES, INTEGERS, NUMBERS, TIMES, kernel, loops
+
+
+def _between(sources: str, targets: str) -> tuple[str, ...]:
+    return tuple(f"{a}->{b}" for a in sources for b in targets if a != b)
+
+
+@inlined
+def _overflows(x: Number, result: Number) -> Number:
+    return fault(OVERFLOW, isinf(result) & isfinite(x))
+
+
+@inlined
+def _underflows(x: Number, result: Number) -> bool:
+    lift = headroom(result)
+    tiny = fabs(like(result, mul(x, lift))) < mul(smallest_normal(result), lift)
+    return tiny & (result != x)
+
+
+@kernel("cast", (*_between("?" + INTEGERS, INTEGERS + "fd"), "f->d"), takes_model=True)
+@kernel("cast", ("d->f",), takes_model=True, faults=_overflows, underflow=_underflows)
+def convert(x: Number, model: Number) -> Number:
+    return like(model, x)
+
+
+@inlined
+def _does_not_fit(x: Number, result: Number) -> Number:
+    # x86 converts through int32 or int64, and complains only when that fails.
+    edge = like(x, select(highest(result) > 2**31, 2.0**63, 2.0**31))
+    top = select((width(result) == 64) & (lowest(result) == 0), edge + edge, edge)
+    return fault(INVALID, ~((x < top) & ((x >= -edge) | (x + edge > -1))))
+
+
+@kernel("cast", _between("fd", INTEGERS), takes_model=True, faults=_does_not_fit)
+def truncate(x: Number, model: Number) -> Number:
+    return to_integer(model, x)
+
+
+@kernel("cast", loops("x->?", INTEGERS + "fd"))
+def nonzero(x: Number) -> bool:
+    return x != like(x, 0)
+
+
+@kernel("cast", loops("x->?", COMPLEXES))
+def nonzero_complex(z: Number) -> bool:
+    return (z.real != 0) | (z.imag != 0)
+
+
+@kernel("real_part", ("F->f", "D->d"))
+def real_part(z: Number) -> Number:
+    return z.real
+
+
+@kernel("imaginary_part", ("F->f", "D->d"))
+def imaginary_part(z: Number) -> Number:
+    return z.imag
+
+
+@kernel("from_parts", ("ff->F", "dd->D"))
+def from_parts(real: Number, imag: Number) -> Number:
+    return make_complex(real, imag)
+
+
+@kernel("where", loops("?xx->x", NUMBERS.replace(COMPLEXES, "") + TIMES), raw_halves=True, cost=1)
+def choose(condition: bool, x: Number, y: Number) -> Number:
+    return select(condition, x, y)
+
+
+@kernel("where", loops("?xx->x", COMPLEXES), cost=1)
+def choose_complex(condition: bool, x: Number, y: Number) -> Number:
+    return make_complex(select(condition, x.real, y.real), select(condition, x.imag, y.imag))

@@ -1,0 +1,56 @@
+"""Complex division by Smith's method, rounded step for step as NumPy rounds it."""
+
+from opskit.kernels.faults import DIVIDE, INVALID, OVERFLOW, fault
+from opskit.kernels.primitives import (
+    Number,
+    div,
+    fabs,
+    inlined,
+    isfinite,
+    isinf,
+    isnan,
+    like,
+    make_complex,
+    mul,
+    select,
+)
+from opskit.kernels.record import COMPLEXES, kernel, loops
+
+
+@inlined
+def has_nan(z: Number) -> bool:
+    return isnan(z.real) | isnan(z.imag)
+
+
+@inlined
+def is_finite(z: Number) -> bool:
+    return isfinite(z.real) & isfinite(z.imag)
+
+
+@inlined
+def _faults(x: Number, y: Number, z: Number) -> Number:
+    by_zero = (y.real == 0) & (y.imag == 0)
+    pole = (isinf(z.real) & isfinite(x.real)) | (isinf(z.imag) & isfinite(x.imag))
+    return (
+        fault(DIVIDE, by_zero & pole)
+        | fault(OVERFLOW, ~by_zero & ~is_finite(z) & is_finite(x) & is_finite(y))
+        | fault(INVALID, has_nan(z) & ~has_nan(x) & ~has_nan(y))
+        | fault(INVALID, by_zero & ((x.real == 0) | (x.imag == 0)))
+        | fault(INVALID, has_nan(y))  # NumPy compares the divisor's parts with a signalling >=
+    )
+
+
+@kernel("divide", loops("xx->x", COMPLEXES), faults=_faults, cost=2.5)
+def divide(x: Number, y: Number) -> Number:
+    flat = fabs(y.real) >= fabs(y.imag)
+    major, minor = select(flat, y.real, y.imag), select(flat, y.imag, y.real)
+    ratio = div(minor, major)
+    scale = div(like(ratio, 1), major + mul(minor, ratio))
+    real_part, imag_part = mul(x.real, ratio), mul(x.imag, ratio)
+    real = select(flat, x.real + imag_part, real_part + x.imag)
+    imag = select(flat, x.imag - real_part, imag_part - x.real)
+    by_zero = flat & (major == 0)
+    scale = select(by_zero, div(like(ratio, 1), fabs(major)), scale)
+    return make_complex(
+        mul(select(by_zero, x.real, real), scale), mul(select(by_zero, x.imag, imag), scale)
+    )

@@ -1,0 +1,176 @@
+"""Division and remainders of floats.
+
+The remainder of a truncated quotient q is `fma(-q, y, x)`, with no rounding error. A rounded
+division gives q or q + 1 while q is below 1 / epsilon, and a negative remainder tells which.
+"""
+
+from opskit.kernels.faults import INVALID, fault, fresh_nan, quotient_faults, quotient_underflows
+from opskit.kernels.primitives import (
+    Number,
+    add,
+    bits,
+    copysign,
+    div,
+    epsilon,
+    fabs,
+    floor,
+    fma,
+    fraction_bits,
+    from_bits,
+    inlined,
+    isfinite,
+    isinf,
+    like,
+    mul,
+    out_of_line,
+    select,
+    signbit,
+    smallest_normal,
+    sub,
+    trunc,
+)
+from opskit.kernels.record import FLOATS, kernel, loops
+
+BINARY = loops("xx->x", FLOATS)
+
+
+@kernel("divide", BINARY, faults=quotient_faults, underflow=quotient_underflows)
+def divide(x: Number, y: Number) -> Number:
+    return div(x, y)
+
+
+@inlined
+def _divide_sizes(a: Number, b: Number) -> tuple[Number, Number]:
+    """Whole quotient and remainder of two sizes. The remainder is NaN for inf / b and a / 0."""
+    quotient = trunc(div(a, b))
+    rest = select(a < b, a, fma(-quotient, b, a))  # 0 * inf would be NaN
+    over = rest < 0
+    return select(over, sub(quotient, 1), quotient), select(over, rest + b, rest)
+
+
+@inlined
+def _quotient_is_below(x: Number, y: Number, limit: Number) -> bool:
+    """Or there is no quotient to speak of: NaN, infinity and zero divisors need no repair."""
+    return ~((fabs(x) >= mul(fabs(y), limit)) & isfinite(x) & (y != 0))
+
+
+@inlined
+def _remainder_holds(x: Number, y: Number) -> bool:
+    return _quotient_is_below(x, y, div(like(x, 1), epsilon(x)))
+
+
+@inlined
+def _floor_holds(x: Number, y: Number) -> bool:
+    # NumPy's (x - fmod) / y rounds twice. Below this, its last step still finds the true floor.
+    return _quotient_is_below(x, y, div(like(x, 0.25), epsilon(x)))
+
+
+@out_of_line
+def _long_fmod(x: Number, y: Number) -> Number:
+    """Long division of finite numbers, almost a significand at a time."""
+    a, b = fabs(x), fabs(y)
+    places = fraction_bits(x)
+    while a >= b:
+        multiple = b
+        while (multiple < smallest_normal(x)) and not _remainder_holds(a, multiple):
+            multiple = mul(multiple, div(like(x, 0.5), epsilon(x)))
+        gap = (bits(a) >> places) - (bits(multiple) >> places) - (places - 2)
+        if gap > 0 and multiple >= smallest_normal(x):
+            multiple = from_bits(x, bits(multiple) + (gap << places))
+        a = _divide_sizes(a, multiple)[1]
+    return copysign(a, x)
+
+
+@kernel("fmod", BINARY, holds=_remainder_holds, repair=_long_fmod, faults=fresh_nan, cost=8)
+def fmod(x: Number, y: Number) -> Number:
+    return copysign(_divide_sizes(fabs(x), fabs(y))[1], x)
+
+
+@inlined
+def _rounds_down(x: Number, y: Number, rest: Number) -> bool:
+    """Whether flooring the quotient differs from truncating it."""
+    return (signbit(x) != signbit(y)) & (rest != 0)
+
+
+@inlined
+def _with_divisors_sign(x: Number, y: Number, rest: Number) -> Number:
+    return copysign(select(_rounds_down(x, y, rest), fabs(y) - fabs(rest), rest), y)
+
+
+@out_of_line
+def _long_remainder(x: Number, y: Number) -> Number:
+    return _with_divisors_sign(x, y, _long_fmod(x, y))
+
+
+@kernel(
+    "remainder", BINARY, holds=_remainder_holds, repair=_long_remainder, faults=fresh_nan, cost=12
+)
+def remainder(x: Number, y: Number) -> Number:
+    return _with_divisors_sign(x, y, _divide_sizes(fabs(x), fabs(y))[1])
+
+
+@out_of_line
+def _long_divmod(x: Number, y: Number) -> tuple[Number, Number]:
+    """Rounds where NumPy rounds, so a huge quotient may be off by as much as NumPy's is."""
+    rest = _long_fmod(x, y)
+    quotient = div(x - rest, y)
+    if _rounds_down(x, y, rest):
+        quotient = sub(quotient, 1)
+    whole = floor(quotient)
+    return select(quotient - whole > 0.5, add(whole, 1), whole), _with_divisors_sign(x, y, rest)
+
+
+@out_of_line
+def _long_floor_divide(x: Number, y: Number) -> Number:
+    return _long_divmod(x, y)[0]
+
+
+@inlined
+def _floor_faults(x: Number, y: Number, quotient: Number) -> Number:
+    # NumPy takes inf - floor(inf) after an overflow, which is invalid as well.
+    return quotient_faults(x, y, quotient) | fault(INVALID, isinf(quotient) & (y != 0))
+
+
+@inlined
+def _floor_underflows(x: Number, y: Number, quotient: Number) -> bool:
+    # NumPy divides for the sign of a zero quotient.
+    return (quotient == 0) & quotient_underflows(x, y, div(x, y))
+
+
+@kernel(
+    "floor_divide",
+    BINARY,
+    holds=_floor_holds,
+    repair=_long_floor_divide,
+    faults=_floor_faults,
+    underflow=_floor_underflows,
+    cost=12,
+)
+def floor_divide(x: Number, y: Number) -> Number:
+    size, rest = _divide_sizes(fabs(x), fabs(y))
+    size = select(_rounds_down(x, y, rest) & (rest > 0), add(size, 1), size)
+    size = select(isinf(x) & (y != 0), rest, size)  # inf // 2 is NaN, but inf // 0 is inf
+    return select(signbit(x) != signbit(y), -size, size)
+
+
+@inlined
+def _divmod_faults(x: Number, y: Number, quotient: Number, rest: Number) -> Number:
+    return _floor_faults(x, y, quotient) | fresh_nan(x, y, rest)
+
+
+@inlined
+def _divmod_underflows(x: Number, y: Number, quotient: Number, rest: Number) -> bool:
+    return _floor_underflows(x, y, quotient)
+
+
+@kernel(
+    "divmod",
+    loops("xx->xx", FLOATS),
+    holds=_floor_holds,
+    repair=_long_divmod,
+    faults=_divmod_faults,
+    underflow=_divmod_underflows,
+    cost=12,
+)
+def divmod_(x: Number, y: Number) -> tuple[Number, Number]:
+    return floor_divide(x, y), remainder(x, y)

@@ -1,0 +1,69 @@
+"""Conversions of float16, which kernels carry as uint16."""
+
+import numpy as np
+
+from opskit.kernels.faults import OVERFLOW, fault
+from opskit.kernels.primitives import (
+    Number,
+    add,
+    bits,
+    fabs,
+    from_bits,
+    has_half_instructions,
+    inlined,
+    isfinite,
+    isnan,
+    mul,
+    native_narrow,
+    native_widen,
+    select,
+    signbit,
+    sub,
+)
+from opskit.kernels.record import kernel
+
+SIGN, INFINITY, QUIET_NAN = 0x8000, 0x7C00, 0x7E00
+SMALLEST_NORMAL = 2.0**-14
+REBIAS = (127 - 15) << 23  # between the two formats' exponent fields
+
+
+@kernel("widen", ("e->f",), raw_halves=True)
+def widen(half: Number) -> Number:
+    if has_half_instructions():
+        return native_widen(half)
+    size = np.int32(half & ~SIGN)
+    subnormal = mul(np.float32(size), 2.0**-24)
+    normal = from_bits(subnormal, (size << 13) + select(size >= INFINITY, 2 * REBIAS, REBIAS))
+    value = select(size < 0x400, subnormal, normal)
+    return select(half >= SIGN, -value, value)
+
+
+@inlined
+def _overflows(x: Number, half: Number) -> Number:
+    return fault(OVERFLOW, (half & ~SIGN == INFINITY) & isfinite(x))
+
+
+@inlined
+def _underflows(x: Number, half: Number) -> bool:
+    # NumPy's own conversion judges tininess before rounding.
+    return (fabs(x) < SMALLEST_NORMAL) & (widen(half) != x)
+
+
+@kernel("narrow", ("f->e",), faults=_overflows, underflow=_underflows, raw_halves=True)
+def narrow(x: Number) -> Number:
+    if has_half_instructions():
+        return native_narrow(x)
+    size = fabs(x)
+    subnormal = sub(bits(add(size, 0.5)), bits(np.float32(0.5)))  # the last place is then 2**-24
+    to_even = 0xFFF + ((bits(size) >> 13) & 1)
+    half = select(size < SMALLEST_NORMAL, subnormal, (bits(size) - REBIAS + to_even) >> 13)
+    half = select(size < 65520, half, select(isnan(x), QUIET_NAN, INFINITY))
+    return np.uint16(half | select(signbit(x), SIGN, 0))
+
+
+@kernel("narrow", ("d->e",), faults=_overflows, underflow=_underflows, raw_halves=True)
+def narrow_double(x: Number) -> Number:
+    # Rounding to odd first: a float32 that lands on a tie would be rounded twice.
+    dropped = (1 << 29) - 1
+    odd = (bits(x) & ~dropped) | select(bits(x) & dropped != 0, dropped + 1, 0)
+    return narrow(np.float32(from_bits(x, odd)))

@@ -1,0 +1,148 @@
+"""Division and remainders of integers, through floats: no processor divides integer vectors.
+
+Half a unit added to the dividend keeps the true quotient at least 0.5 / y from a whole number.
+That outweighs the two roundings of `x * (1 / y)` for 16 bits in float32 and for 50 in float64.
+The reciprocal of a scalar divisor leaves the loop, which then holds no division at all.
+"""
+
+from typing import Any
+
+from opskit.kernels.faults import OVERFLOW, ZERO_DIVISOR, fault
+from opskit.kernels.primitives import (
+    Function,
+    Number,
+    add,
+    bits,
+    copysign,
+    div,
+    epsilon,
+    floor,
+    from_bits,
+    inlined,
+    like,
+    lowest,
+    mul,
+    out_of_line,
+    select,
+    sub,
+    to_float,
+    trunc,
+    unsigned,
+    width,
+)
+from opskit.kernels.record import kernel, loops
+
+LIMIT = 2**50
+
+
+@inlined
+def _magic(model: Number) -> Number:
+    """Beside this number a float's last place is 1, so its low bits are an integer's."""
+    return div(like(model, 1.5), epsilon(model))
+
+
+@inlined
+def _as_float(x: Number) -> Number:
+    plain = to_float(x)
+    magic = _magic(plain)  # AVX2 cannot convert vectors of int64
+    return select(width(x) == 64, from_bits(plain, add(bits(magic), x)) - magic, plain)
+
+
+@inlined
+def _as_integer(model: Number, whole: Number) -> Number:
+    return like(model, sub(bits(whole + _magic(whole)), bits(_magic(whole))))
+
+
+@inlined
+def _nudged_quotient(x: Number, y: Number, toward: Number) -> Number:
+    a = _as_float(x)
+    return mul(a + copysign(like(a, 0.5), _as_float(toward)), div(like(a, 1), _as_float(y)))
+
+
+@inlined
+def floored(x: Number, y: Number) -> tuple[Number, Number]:
+    quotient = _as_integer(x, floor(_nudged_quotient(x, y, y)))
+    return select(y != 0, quotient, 0), select(y != 0, sub(x, mul(quotient, y)), 0)
+
+
+@inlined
+def fit_a_double(x: Number, y: Number) -> bool:
+    shift = select(lowest(x) < 0, like(x, LIMIT // 2), 0)
+    return (unsigned(add(x, shift)) | unsigned(add(y, shift))) < unsigned(LIMIT)
+
+
+@inlined
+def _is_minus_one(y: Number) -> bool:
+    return (lowest(y) < 0) & (y == like(y, -1))
+
+
+@out_of_line
+def _wide_fmod(x: Number, y: Number) -> Number:
+    if y == 0 or _is_minus_one(y):  # both trap
+        return like(x, 0)
+    return sub(x, mul(div(x, y), y))
+
+
+@out_of_line
+def wide_floored(x: Number, y: Number) -> tuple[Number, Number]:
+    if y == 0 or _is_minus_one(y):
+        return mul(x, y), like(x, 0)
+    quotient = div(x, y)
+    rest = sub(x, mul(quotient, y))
+    down = (rest != 0) & ((x < 0) != (y < 0))
+    return sub(quotient, down), select(down, add(rest, y), rest)
+
+
+@out_of_line
+def _wide_floor_divide(x: Number, y: Number) -> Number:
+    return wide_floored(x, y)[0]
+
+
+@out_of_line
+def _wide_remainder(x: Number, y: Number) -> Number:
+    return wide_floored(x, y)[1]
+
+
+@inlined
+def _remainder_faults(x: Number, y: Number, rest: Number) -> Number:
+    return fault(ZERO_DIVISOR, y == 0)
+
+
+@inlined
+def _quotient_faults(x: Number, y: Number, quotient: Number) -> Number:
+    return fault(ZERO_DIVISOR, y == 0) | fault(OVERFLOW, (x == lowest(x)) & _is_minus_one(y))
+
+
+@inlined
+def _divmod_faults(x: Number, y: Number, quotient: Number, rest: Number) -> Number:
+    return _quotient_faults(x, y, quotient)
+
+
+def _division(name: str, pattern: str, repair: Function, faults: Function) -> Any:
+    """Only 64-bit operands can be too large for a float."""
+    narrow = kernel(name, loops(pattern, "bBhHiI"), faults=faults, cost=2.5)
+    wide = kernel(
+        name, loops(pattern, "qQ"), faults=faults, cost=3, holds=fit_a_double, repair=repair
+    )
+    return lambda function: narrow(wide(function))
+
+
+@_division("fmod", "xx->x", _wide_fmod, _remainder_faults)
+def fmod(x: Number, y: Number) -> Number:
+    quotient = _as_integer(x, trunc(_nudged_quotient(x, y, x)))
+    return select(y != 0, sub(x, mul(quotient, y)), 0)
+
+
+@_division("remainder", "xx->x", _wide_remainder, _remainder_faults)
+def remainder(x: Number, y: Number) -> Number:
+    return floored(x, y)[1]
+
+
+@_division("floor_divide", "xx->x", _wide_floor_divide, _quotient_faults)
+def floor_divide(x: Number, y: Number) -> Number:
+    return floored(x, y)[0]
+
+
+@_division("divmod", "xx->xx", wide_floored, _divmod_faults)
+def divmod_(x: Number, y: Number) -> tuple[Number, Number]:
+    return floored(x, y)

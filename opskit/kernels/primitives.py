@@ -1,0 +1,322 @@
+"""The instructions that kernels are written in. Only this file knows which target it is on.
+
+A primitive converts its other operands to the type of the first, so `fma(x, 0.5, 1)` stays
+float32 and `add(i, 1)` stays int8, where Numba's own operators would widen both.
+
+Never write a float `*`, `%` or `//` in a kernel, nor divide by a constant power of two: CUDA
+contracts the first and last into a neighbouring sum, and gets the other two wrong.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, register_jitable
+
+Number: TypeAlias = Any  # a scalar of whichever dtype the loop is compiled for
+Function: TypeAlias = Callable[..., Any]
+
+BYTE, HALF_BITS, WORD, LONG = (ir.IntType(width) for width in (8, 16, 32, 64))
+
+
+@cache  # stacked decorators must not register a function twice
+def inlined(function: Function) -> Function:
+    """Make a function callable in kernels, as part of the caller's vector loop."""
+    register_jitable(forceinline=True)(function)
+    return function
+
+
+def out_of_line(function: Function) -> Function:
+    """Make a function callable in kernels. For rare work that may branch and loop."""
+    register_jitable(function)
+    return function
+
+
+class Emitter:
+    """The IR builder at a primitive's call, with the Numba types of its operands and result."""
+
+    def __init__(self, context: Any, builder: ir.IRBuilder, signature: Any) -> None:
+        self.context, self.builder = context, builder
+        self.types, self.result = signature.args, signature.return_type
+        self.on_gpu = builder.module.triple.startswith("nvptx")
+
+    def call(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+        shape = ir.FunctionType(result, [operand.type for operand in operands])
+        function = cgutils.get_or_insert_function(self.builder.module, shape, name)
+        return self.builder.call(function, operands)
+
+    def float_call(self, name: str, *operands: ir.Value) -> ir.Value:
+        kind = operands[0].type
+        single = kind == ir.FloatType()
+        if not self.on_gpu:
+            return self.call(f"llvm.{name}.{'f32' if single else 'f64'}", kind, *operands)
+        if name in ("mul", "div", "fma", "sqrt"):  # an explicit rounding mode bars contraction
+            return self.call(f"llvm.nvvm.{name}.rn.{'f' if single else 'd'}", kind, *operands)
+        return self.call(f"__nv_{name}{'f' if single else ''}", kind, *operands)
+
+    def constant(self, value: Any) -> ir.Value:
+        return self.context.get_constant(self.result, value)
+
+
+def primitive(typing: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Make `emit(emitter, *operands)` callable in kernels; `typing` gives its signature."""
+
+    def decorate(emit: Function) -> Function:
+        def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+            return emit(Emitter(context, builder, signature), *operands)
+
+        def definition(_context: Any, *operands: Any) -> Any:
+            return typing(*operands), generate
+
+        definition.__name__, definition.__doc__ = emit.__name__, emit.__doc__
+        definition.__module__ = emit.__module__
+        definition.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+        return intrinsic(definition)
+
+    return decorate
+
+
+def _as_first(first: Any, *others: Any) -> Any:
+    first = types.unliteral(first)
+    return first(first, *[first] * len(others))
+
+
+def _test(x: Any) -> Any:
+    return types.boolean(x)
+
+
+def _integer(of: Any, signed: bool) -> Any:
+    return types.Integer.from_bitwidth(of.bitwidth, signed)
+
+
+# Types and bits
+
+
+@primitive(_as_first)
+def like(e: Emitter, model: Number, value: Number) -> Number:
+    """`value` in the type of `model`."""
+    return value
+
+
+@primitive(lambda condition, a, b: types.unliteral(a)(types.boolean, *_as_first(a, b).args))
+def select(e: Emitter, condition: Number, a: Number, b: Number) -> Number:
+    """`a if condition else b` in the type of `a`, with no branch."""
+    return e.builder.select(condition, a, b)
+
+
+@primitive(lambda x: _integer(x, True)(x))
+def bits(e: Emitter, x: Number) -> Number:
+    """The bits of `x` as a signed integer of its width."""
+    return e.builder.bitcast(x, ir.IntType(e.result.bitwidth))
+
+
+@primitive(lambda x: _integer(x, False)(x))
+def unsigned(e: Emitter, x: Number) -> Number:
+    """The bits of `x` as an unsigned integer of its width."""
+    return e.builder.bitcast(x, ir.IntType(e.result.bitwidth))
+
+
+@primitive(lambda model, pattern: model(model, _integer(model, True)))
+def from_bits(e: Emitter, model: Number, pattern: Number) -> Number:
+    """The number of `model`'s type that has these bits."""
+    return e.builder.bitcast(pattern, model.type)
+
+
+@primitive(lambda x: (types.float32 if x.bitwidth <= 16 else types.float64)(x))
+def to_float(e: Emitter, integer: Number) -> Number:
+    """An integer as float32 up to 16 bits and float64 above, which is exact up to 32."""
+    return e.context.cast(e.builder, integer, e.types[0], e.result)
+
+
+@primitive(lambda model, x: model(model, x))
+def to_integer(e: Emitter, model: Number, x: Number) -> Number:
+    """Truncate a float into `model`'s type. Out of range, the result is arbitrary but harmless."""
+    if e.result.bitwidth < 32:  # wraps as NumPy's cast does on x86
+        whole = e.builder.trunc(e.builder.fptosi(x, WORD), model.type)
+    else:
+        whole = (e.builder.fptosi if e.result.signed else e.builder.fptoui)(x, model.type)
+    if e.on_gpu:
+        return whole
+    frozen = ir.Instruction(e.builder.block, whole.type, "freeze", [whole])  # no LLVM poison
+    e.builder._insert(frozen)
+    return frozen
+
+
+@primitive(lambda real, imag: getattr(types, f"complex{2 * real.bitwidth}")(real, real))
+def make_complex(e: Emitter, real: Number, imag: Number) -> Number:
+    pair = e.context.make_complex(e.builder, e.result)
+    pair.real, pair.imag = real, imag
+    return pair._getvalue()
+
+
+def _limit(name: str, value: Callable[[Any], Any], result: Any = None) -> Function:
+    def emit(e: Emitter, model: Number) -> Number:
+        dtype = np.dtype(e.types[0].name)
+        return e.constant(value(np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)))
+
+    emit.__name__ = name
+    return primitive(lambda model: (result or model)(model))(emit)
+
+
+lowest = _limit("lowest", lambda info: info.min)
+highest = _limit("highest", lambda info: info.max)
+epsilon = _limit("epsilon", lambda info: info.eps)
+smallest_normal = _limit("smallest_normal", lambda info: info.smallest_normal)
+width = _limit("width", lambda info: info.bits, types.int64)
+fraction_bits = _limit("fraction_bits", lambda info: info.nmant, types.int64)
+exponent_bias = _limit("exponent_bias", lambda info: info.maxexp - 1, types.int64)
+
+
+# Arithmetic. Integers wrap, where Numba's operators leave signed overflow undefined.
+
+
+@primitive(_as_first)
+def add(e: Emitter, x: Number, y: Number) -> Number:
+    return (e.builder.fadd if isinstance(e.result, types.Float) else e.builder.add)(x, y)
+
+
+@primitive(_as_first)
+def sub(e: Emitter, x: Number, y: Number) -> Number:
+    return (e.builder.fsub if isinstance(e.result, types.Float) else e.builder.sub)(x, y)
+
+
+@primitive(_as_first)
+def mul(e: Emitter, x: Number, y: Number) -> Number:
+    """A product that is rounded once and never contracted."""
+    if isinstance(e.result, types.Integer):
+        return e.builder.mul(x, y)
+    return e.float_call("mul", x, y) if e.on_gpu else e.builder.fmul(x, y)
+
+
+@primitive(_as_first)
+def div(e: Emitter, x: Number, y: Number) -> Number:
+    """A quotient with no checks. Integers truncate, and trap on 0 and on `MIN / -1`."""
+    if isinstance(e.result, types.Integer):
+        return (e.builder.sdiv if e.result.signed else e.builder.udiv)(x, y)
+    return e.float_call("div", x, y) if e.on_gpu else e.builder.fdiv(x, y)
+
+
+@primitive(_as_first)
+def fma(e: Emitter, x: Number, y: Number, z: Number) -> Number:
+    return e.float_call("fma", x, y, z)
+
+
+@primitive(lambda x, coefficients: x(x, coefficients))
+def horner(e: Emitter, x: Number, coefficients: Number) -> Number:
+    """A polynomial by fused multiply-adds; the tuple starts with the constant term."""
+    *lower, total = (
+        e.context.cast(e.builder, term, kind, e.result)
+        for term, kind in zip(
+            cgutils.unpack_tuple(e.builder, coefficients), e.types[1], strict=True
+        )
+    )
+    for term in reversed(lower):
+        total = e.float_call("fma", total, x, term)
+    return total
+
+
+def _unary(name: str) -> Function:
+    def emit(e: Emitter, x: Number) -> Number:
+        return e.float_call(name, x)
+
+    emit.__name__ = name
+    return primitive(_as_first)(emit)
+
+
+fabs, floor, ceil, trunc, rint, sqrt = map(
+    _unary, ("fabs", "floor", "ceil", "trunc", "rint", "sqrt")
+)
+
+
+@primitive(_as_first)
+def copysign(e: Emitter, x: Number, y: Number) -> Number:
+    return e.float_call("copysign", x, y)
+
+
+@primitive(_test)
+def isnan(e: Emitter, x: Number) -> Number:
+    return e.builder.fcmp_unordered("uno", x, x)
+
+
+@primitive(_test)
+def isinf(e: Emitter, x: Number) -> Number:
+    return e.builder.fcmp_ordered("==", e.float_call("fabs", x), x.type(np.inf))
+
+
+@primitive(_test)
+def isfinite(e: Emitter, x: Number) -> Number:
+    return e.builder.fcmp_ordered("<", e.float_call("fabs", x), x.type(np.inf))
+
+
+@primitive(_test)
+def signbit(e: Emitter, x: Number) -> Number:
+    pattern = e.builder.bitcast(x, ir.IntType(e.types[0].bitwidth))
+    return e.builder.icmp_signed("<", pattern, pattern.type(0))
+
+
+@primitive(_as_first)
+def popcount(e: Emitter, x: Number) -> Number:
+    return e.builder.ctpop(x)
+
+
+@primitive(_as_first)
+def leading_zeros(e: Emitter, x: Number) -> Number:
+    return e.builder.ctlz(x, cgutils.false_bit)
+
+
+@primitive(_as_first)
+def trailing_zeros(e: Emitter, x: Number) -> Number:
+    return e.builder.cttz(x, cgutils.false_bit)
+
+
+@primitive(lambda x, y: types.uint64(types.uint64, types.uint64))
+def mul_high(e: Emitter, x: Number, y: Number) -> Number:
+    """The upper half of a 128-bit unsigned product."""
+    if e.on_gpu:
+        return e.call("llvm.nvvm.mulhi.ull", LONG, x, y)
+    wide = ir.IntType(128)
+    product = e.builder.mul(e.builder.zext(x, wide), e.builder.zext(y, wide))
+    return e.builder.trunc(e.builder.lshr(product, wide(64)), LONG)
+
+
+# float16, carried as uint16
+
+
+def _converts_halves(e: Emitter) -> bool:
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return e.on_gpu or "+f16c" in features or triple.startswith(("aarch64", "arm64"))
+
+
+@primitive(lambda: types.boolean())
+def has_half_instructions(e: Emitter) -> Number:
+    """A constant. Where it is false, the two conversions below give nothing of use."""
+    return e.constant(_converts_halves(e))
+
+
+def _ptx(e: Emitter, instruction: str, registers: str, result: ir.Type, x: ir.Value) -> ir.Value:
+    shape = ir.FunctionType(result, [x.type])
+    return e.builder.asm(shape, f"{instruction} $0, $1;", registers, [x], side_effect=False)
+
+
+@primitive(lambda half: types.float32(types.uint16))
+def native_widen(e: Emitter, half: Number) -> Number:
+    if e.on_gpu:
+        return _ptx(e, "cvt.f32.f16", "=f,h", ir.FloatType(), half)
+    if not _converts_halves(e):
+        return e.constant(0)
+    return e.builder.fpext(e.builder.bitcast(half, ir.HalfType()), ir.FloatType())
+
+
+@primitive(lambda x: types.uint16(types.float32))
+def native_narrow(e: Emitter, x: Number) -> Number:
+    if e.on_gpu:
+        return _ptx(e, "cvt.rn.f16.f32", "=h,f", HALF_BITS, x)
+    if not _converts_halves(e):
+        return e.constant(0)
+    return e.builder.bitcast(e.builder.fptrunc(x, ir.HalfType()), HALF_BITS)
