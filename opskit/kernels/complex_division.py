@@ -1,5 +1,6 @@
 """Complex division by Smith's method, rounded step for step as NumPy rounds it."""
 
+from opskit.kernels.classes import has_infinity, has_nan, is_finite
 from opskit.kernels.faults import DIVIDE, INVALID, OVERFLOW, fault
 from opskit.kernels.primitives import (
     Number,
@@ -8,23 +9,12 @@ from opskit.kernels.primitives import (
     inlined,
     isfinite,
     isinf,
-    isnan,
     like,
     make_complex,
     mul,
     select,
 )
 from opskit.kernels.record import COMPLEXES, kernel, loops
-
-
-@inlined
-def has_nan(z: Number) -> bool:
-    return isnan(z.real) | isnan(z.imag)
-
-
-@inlined
-def is_finite(z: Number) -> bool:
-    return isfinite(z.real) & isfinite(z.imag)
 
 
 @inlined
@@ -54,3 +44,18 @@ def divide(x: Number, y: Number) -> Number:
     return make_complex(
         mul(select(by_zero, x.real, real), scale), mul(select(by_zero, x.imag, imag), scale)
     )
+
+
+@inlined
+def _reciprocal_faults(z: Number, result: Number) -> Number:
+    return fault(INVALID, has_nan(result)) | fault(OVERFLOW, has_infinity(result))
+
+
+@kernel("reciprocal", loops("x->x", COMPLEXES), faults=_reciprocal_faults, cost=2.5)
+def reciprocal(z: Number) -> Number:
+    flat = fabs(z.real) >= fabs(z.imag)
+    major, minor = select(flat, z.real, z.imag), select(flat, z.imag, z.real)
+    ratio = div(minor, major)
+    size = major + mul(minor, ratio)
+    one = like(ratio, 1)
+    return make_complex(div(select(flat, one, ratio), size), div(-select(flat, ratio, one), size))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from opskit.kernels.faults import OVERFLOW, fault
-from opskit.kernels.halves import QUIET_NAN, widen
+from opskit.kernels.faults import INVALID, OVERFLOW, fault
+from opskit.kernels.halves import INFINITY, QUIET_NAN, narrow, widen
 from opskit.kernels.primitives import (
     Number,
     add,
@@ -55,3 +55,34 @@ def nextafter_of_halves(x: Number, y: Number) -> Number:
     a, b = widen(x), widen(y)
     moved = select(a == b, y, _step(bits(x), a, b))  # NumPy 2.4 returns x, even from 0.0 to -0.0
     return select(isnan(a) | isnan(b), np.uint16(QUIET_NAN), moved)
+
+
+@inlined
+def _spacing_overflows(x: Number, gap: Number) -> Number:
+    return _overflows(x, x, gap)
+
+
+@inlined
+def _spacing_underflows(x: Number, gap: Number) -> bool:
+    return (fabs(x + gap) < smallest_normal(x)) & (x != 0)
+
+
+@kernel(
+    "spacing", loops("x->x", "fd"), faults=_spacing_overflows, underflow=_spacing_underflows, cost=2
+)
+def spacing(x: Number) -> Number:
+    """The step away from zero, and upward from both zeros."""
+    x = select(x != 0, x, 0)
+    return from_bits(x, add(bits(x), 1)) - x
+
+
+@inlined
+def _half_spacing_faults(x: Number, gap: Number) -> Number:
+    return _half_overflows(x, x, gap) | fault(INVALID, ~isfinite(widen(x)))
+
+
+@kernel("spacing", ("e->e",), faults=_half_spacing_faults, raw_halves=True, cost=2)
+def spacing_of_halves(x: Number) -> Number:
+    """For float16 alone, NumPy steps upward from a negative number too."""
+    gap = widen(nextafter_of_halves(x, np.uint16(INFINITY))) - widen(x)
+    return select(isfinite(widen(x)), narrow(gap), QUIET_NAN)

@@ -1,0 +1,176 @@
+"""Sums, products and roots of real numbers. Integers wrap without a warning, as in NumPy."""
+
+import math
+
+from opskit.kernels.faults import (
+    DIVIDE,
+    INVALID,
+    NEGATIVE_POWER,
+    arithmetic_faults,
+    fault,
+    headroom,
+    quotient_faults,
+    quotient_underflows,
+)
+from opskit.kernels.primitives import (
+    Number,
+    add,
+    div,
+    fabs,
+    fma,
+    inlined,
+    like,
+    mul,
+    out_of_line,
+    select,
+    smallest_normal,
+    sqrt,
+    sub,
+)
+from opskit.kernels.record import FLOATS, INTEGERS, kernel, loops
+
+UNARY, BINARY = loops("x->x", FLOATS), loops("xx->x", FLOATS)
+SHORT_EXPONENT_BITS = 6
+
+
+@kernel("add", loops("xx->x", INTEGERS))
+@kernel("add", BINARY, faults=arithmetic_faults)
+def total(x: Number, y: Number) -> Number:
+    return add(x, y)
+
+
+@kernel("subtract", loops("xx->x", INTEGERS))
+@kernel("subtract", BINARY, faults=arithmetic_faults)
+def difference(x: Number, y: Number) -> Number:
+    return sub(x, y)
+
+
+@inlined
+def product_underflows(x: Number, y: Number, result: Number) -> bool:
+    """Tiny after rounding and inexact, as x86 has it."""
+    lift, ordered = headroom(x), fabs(x) < fabs(y)
+    lifted, other = mul(select(ordered, x, y), lift), select(ordered, y, x)
+    tiny = fabs(mul(lifted, other)) < mul(smallest_normal(x), lift)
+    vanished = (result == 0) & (lifted != 0)  # the error may then be too small even to lift
+    return tiny & (vanished | (fma(lifted, other, -mul(result, lift)) != 0))
+
+
+@kernel("multiply", loops("xx->x", INTEGERS))
+@kernel("multiply", BINARY, faults=arithmetic_faults, underflow=product_underflows)
+def product(x: Number, y: Number) -> Number:
+    return mul(x, y)
+
+
+@inlined
+def _overflows(x: Number, result: Number) -> Number:
+    return arithmetic_faults(x, x, result)
+
+
+@inlined
+def _square_underflows(x: Number, result: Number) -> bool:
+    return product_underflows(x, x, result)
+
+
+@kernel("square", loops("x->x", INTEGERS))
+@kernel("square", UNARY, faults=_overflows, underflow=_square_underflows)
+def square(x: Number) -> Number:
+    return mul(x, x)
+
+
+@inlined
+def _root_faults(x: Number, root: Number) -> Number:
+    return fault(INVALID, x < 0)
+
+
+@kernel("sqrt", UNARY, faults=_root_faults, domain=((0, 100),))
+def square_root(x: Number) -> Number:
+    return sqrt(x)
+
+
+@inlined
+def _reciprocal_faults(x: Number, result: Number) -> Number:
+    return quotient_faults(like(x, 1), x, result)
+
+
+@inlined
+def _reciprocal_underflows(x: Number, result: Number) -> bool:
+    return quotient_underflows(like(x, 1), x, result)
+
+
+@kernel("reciprocal", UNARY, faults=_reciprocal_faults, underflow=_reciprocal_underflows)
+def reciprocal(x: Number) -> Number:
+    return div(like(x, 1), x)
+
+
+@inlined
+def _pole_faults(x: Number, result: Number) -> Number:
+    return fault(DIVIDE | INVALID, x == like(x, 0))  # NumPy casts 1.0 / 0 to an integer
+
+
+@kernel("reciprocal", loops("x->x", INTEGERS), faults=_pole_faults, cost=1)
+def integer_reciprocal(x: Number) -> Number:
+    return select((x == like(x, 1)) | ((x < like(x, 0)) & (x == like(x, -1))), x, 0)
+
+
+@inlined
+def _raise_to_low_bits(base: Number, exponent: Number, count: int) -> Number:
+    """Square and multiply, for the lowest `count` bits of the exponent."""
+    result = like(base, 1)
+    for place in range(count):
+        is_set = like(exponent, exponent & like(exponent, 1 << place)) != like(exponent, 0)
+        result = select(is_set, mul(result, base), result)
+        base = mul(base, base)
+    return result
+
+
+@inlined
+def _exponent_is_short(base: Number, exponent: Number) -> bool:
+    return exponent < like(exponent, 1 << SHORT_EXPONENT_BITS)
+
+
+@out_of_line
+def _long_power(base: Number, exponent: Number) -> Number:
+    return _raise_to_low_bits(base, exponent, 64)
+
+
+@inlined
+def _power_faults(base: Number, exponent: Number, result: Number) -> Number:
+    return fault(NEGATIVE_POWER, exponent < like(exponent, 0))
+
+
+@kernel(
+    "power",
+    loops("xx->x", INTEGERS),
+    holds=_exponent_is_short,
+    repair=_long_power,
+    faults=_power_faults,
+    cost=4,
+    domain=((0, 100), (0, 9)),
+)
+def integer_power(base: Number, exponent: Number) -> Number:
+    return _raise_to_low_bits(base, exponent, SHORT_EXPONENT_BITS)
+
+
+# Angles. NumPy rounds pi to the operand's type before it divides.
+
+
+@inlined
+def _radians_underflow(x: Number, result: Number) -> bool:
+    return product_underflows(x, div(like(x, math.pi), 180), result)
+
+
+@kernel("radians", UNARY, underflow=_radians_underflow, cost=1.3)
+@kernel("deg2rad", UNARY, underflow=_radians_underflow, cost=1.3)
+def radians(x: Number) -> Number:
+    return mul(x, div(like(x, math.pi), 180))
+
+
+@inlined
+def _degrees_underflow(x: Number, result: Number) -> bool:
+    return product_underflows(x, div(like(x, 180), math.pi), result)
+
+
+@kernel("degrees", UNARY, faults=_overflows, underflow=_degrees_underflow, cost=1.3)
+@kernel("rad2deg", UNARY, faults=_overflows, underflow=_degrees_underflow, cost=1.3)
+def degrees(x: Number) -> Number:
+    return mul(x, div(like(x, 180), math.pi))

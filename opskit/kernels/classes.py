@@ -1,0 +1,62 @@
+"""Tests for NaN, infinity and NaT."""
+
+import numpy as np
+
+from opskit.kernels.primitives import Number, isfinite, isinf, isnan, lowest
+from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, TIMES, kernel, loops
+
+WHOLE, REAL, COMPLEX, TIME = (
+    loops("x->?", codes) for codes in ("?" + INTEGERS, FLOATS, COMPLEXES, TIMES)
+)
+
+
+@kernel("isnan", WHOLE)
+@kernel("isinf", WHOLE + TIME)
+def never(x: Number) -> bool:
+    return np.bool_(False)
+
+
+@kernel("isfinite", WHOLE)
+def always(x: Number) -> bool:
+    return np.bool_(True)
+
+
+@kernel("isnan", REAL)
+def real_isnan(x: Number) -> bool:
+    return isnan(x)
+
+
+@kernel("isinf", REAL)
+def real_isinf(x: Number) -> bool:
+    return isinf(x)
+
+
+@kernel("isfinite", REAL)
+def real_isfinite(x: Number) -> bool:
+    return isfinite(x)
+
+
+@kernel("isnan", COMPLEX)
+def has_nan(z: Number) -> bool:
+    return isnan(z.real) | isnan(z.imag)
+
+
+@kernel("isinf", COMPLEX)
+def has_infinity(z: Number) -> bool:
+    return isinf(z.real) | isinf(z.imag)
+
+
+@kernel("isfinite", COMPLEX)
+def is_finite(z: Number) -> bool:
+    return isfinite(z.real) & isfinite(z.imag)
+
+
+@kernel("isnat", TIME)
+@kernel("isnan", TIME)
+def isnat(x: Number) -> bool:
+    return x == lowest(x)
+
+
+@kernel("isfinite", TIME)
+def is_a_time(x: Number) -> bool:
+    return x != lowest(x)

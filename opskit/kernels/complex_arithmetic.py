@@ -1,0 +1,146 @@
+"""Sums, products, sizes and roots of complex numbers.
+
+A product's bound is in ULP of its modulus, since one part may cancel to nothing. The other
+bounds hold for each part.
+"""
+
+import numpy as np
+
+from opskit.kernels.classes import has_infinity, has_nan, is_finite
+from opskit.kernels.extrema import larger, smaller
+from opskit.kernels.faults import INVALID, OVERFLOW, arithmetic_faults, fault
+from opskit.kernels.primitives import (
+    Number,
+    add,
+    bits,
+    copysign,
+    div,
+    epsilon,
+    fabs,
+    fma,
+    from_bits,
+    inlined,
+    isinf,
+    like,
+    make_complex,
+    mul,
+    rint,
+    select,
+    smallest_normal,
+    sqrt,
+    sub,
+)
+from opskit.kernels.record import COMPLEXES, kernel, loops
+
+UNARY, BINARY = loops("x->x", COMPLEXES), loops("xx->x", COMPLEXES)
+
+
+@inlined
+def _sum_faults(x: Number, y: Number, z: Number) -> Number:
+    return arithmetic_faults(x.real, y.real, z.real) | arithmetic_faults(x.imag, y.imag, z.imag)
+
+
+@kernel("add", BINARY, faults=_sum_faults)
+def total(x: Number, y: Number) -> Number:
+    return make_complex(x.real + y.real, x.imag + y.imag)
+
+
+@kernel("subtract", BINARY, faults=_sum_faults)
+def difference(x: Number, y: Number) -> Number:
+    return make_complex(x.real - y.real, x.imag - y.imag)
+
+
+@kernel("negative", UNARY)
+def negative(z: Number) -> Number:
+    return make_complex(-z.real, -z.imag)
+
+
+@kernel("conjugate", UNARY)
+def conjugate(z: Number) -> Number:
+    return make_complex(z.real, -z.imag)
+
+
+@kernel("rint", UNARY, cost=3)
+def to_nearest(z: Number) -> Number:
+    return make_complex(rint(z.real), rint(z.imag))
+
+
+@inlined
+def _product_faults(x: Number, y: Number, z: Number) -> Number:
+    overflowed = ~is_finite(z) & is_finite(x) & is_finite(y)
+    return fault(OVERFLOW, overflowed) | fault(INVALID, has_nan(z) & ~has_nan(x) & ~has_nan(y))
+
+
+@kernel("multiply", BINARY, faults=_product_faults, ulp=2)
+def product(x: Number, y: Number) -> Number:
+    # Fused as NumPy fuses it on processors that can.
+    real = fma(x.real, y.real, -mul(x.imag, y.imag))
+    return make_complex(real, fma(x.real, y.imag, mul(x.imag, y.real)))
+
+
+@inlined
+def _square_faults(z: Number, result: Number) -> Number:
+    return _product_faults(z, z, result)
+
+
+@kernel("square", UNARY, faults=_square_faults, ulp=2)
+def square(z: Number) -> Number:
+    return product(z, z)
+
+
+@inlined
+def _normalise(z: Number) -> tuple[Number, Number]:
+    """A power of two near the larger part, and its inverse: dividing by it makes squares safe."""
+    one, tiny = like(z.real, 1), smallest_normal(z.real)
+    size = smaller(larger(larger(fabs(z.real), fabs(z.imag)), tiny), div(one, tiny))
+    unit = from_bits(one, bits(size) & bits(like(one, np.inf)))
+    return unit, from_bits(one, add(sub(bits(one), bits(unit)), bits(one)))
+
+
+@inlined
+def _scaled_modulus(z: Number, scale: Number) -> Number:
+    a, b = mul(fabs(z.real), scale), mul(fabs(z.imag), scale)
+    major, minor = select(a > b, a, b), select(a > b, b, a)
+    return sqrt(fma(major, major, mul(minor, minor)))
+
+
+@kernel("absolute", ("F->f", "D->d"), ulp=1.25, cost=1)
+def modulus(z: Number) -> Number:
+    unit, inverse = _normalise(z)
+    return select(~has_infinity(z), mul(_scaled_modulus(z, inverse), unit), np.inf)
+
+
+@inlined
+def _direction_part(part: Number, other: Number, finite_case: Number) -> Number:
+    """One infinite part points along its axis, even beside a NaN. Two point nowhere."""
+    beside_infinity = select(isinf(part), like(part, np.nan), 0)
+    return select(
+        isinf(other),
+        beside_infinity,
+        select(isinf(part), copysign(like(part, 1), part), finite_case),
+    )
+
+
+@kernel("sign", UNARY, ulp=2.75, cost=8)
+def direction(z: Number) -> Number:
+    scale = _normalise(z)[1]
+    size = _scaled_modulus(z, scale)
+    real = select(size != 0, div(mul(z.real, scale), size), 0)
+    imag = select(size != 0, div(mul(z.imag, scale), size), 0)
+    return make_complex(
+        _direction_part(z.real, z.imag, real), _direction_part(z.imag, z.real, imag)
+    )
+
+
+@kernel("sqrt", UNARY, ulp=3.5, cost=15)
+def square_root(z: Number) -> Number:
+    """One part is sqrt((|a| + |z|) / 2), where nothing cancels. Their product is b / 2."""
+    a, b = fabs(z.real), fabs(z.imag)
+    unscale = select(larger(a, b) < 1, epsilon(a), 2)  # clear of both ends of the range
+    scale = select(larger(a, b) < 1, div(like(a, 1), mul(epsilon(a), epsilon(a))), 0.25)
+    size = modulus(make_complex(mul(a, scale), mul(b, scale)))
+    major = mul(sqrt(mul(fma(a, scale, size), 0.5)), unscale)
+    minor = select(a == 0, major, div(b, major + major))
+    major, minor = select(isinf(b), b, major), select(isinf(b), b, minor)
+    left = z.real < 0
+    return make_complex(select(left, minor, major), copysign(select(left, major, minor), z.imag))

@@ -1,0 +1,74 @@
+"""A float's binary exponent: taking it off and putting it on."""
+
+import numpy as np
+
+from opskit.kernels.faults import OVERFLOW, fault
+from opskit.kernels.primitives import (
+    Number,
+    add,
+    bits,
+    div,
+    epsilon,
+    exponent_bias,
+    fabs,
+    fraction_bits,
+    from_bits,
+    inlined,
+    isfinite,
+    isinf,
+    like,
+    mul,
+    select,
+    smallest_normal,
+    sub,
+)
+from opskit.kernels.record import FLOATS, kernel, loops
+
+
+@inlined
+def _power_of_two(model: Number, exponent: Number) -> Number:
+    return from_bits(model, add(exponent, exponent_bias(model)) << fraction_bits(model))
+
+
+@inlined
+def _within(x: Number, limit: int) -> Number:
+    return select(
+        x > like(x, limit), like(x, limit), select(x < like(x, -limit), like(x, -limit), x)
+    )
+
+
+@kernel("frexp", loops("x->xi", FLOATS), cost=1)
+def frexp(x: Number) -> tuple[Number, Number]:
+    places, subnormal = fraction_bits(x), fabs(x) < smallest_normal(x)
+    normal = select(subnormal, mul(x, div(like(x, 1), epsilon(x))), x)
+    exponent = sub(like(bits(x), bits(fabs(normal)) >> places), exponent_bias(x) - 1)
+    fraction = from_bits(x, sub(bits(normal), exponent << places))
+    exponent = select(subnormal, sub(exponent, places), exponent)
+    ordinary = isfinite(x) & (x != 0)
+    return select(ordinary, fraction, x), select(ordinary, np.int32(exponent), 0)
+
+
+@inlined
+def _overflows(x: Number, shift: Number, result: Number) -> Number:
+    return fault(OVERFLOW, isinf(result) & isfinite(x))
+
+
+@inlined
+def _underflows(x: Number, shift: Number, result: Number) -> bool:
+    return isfinite(result) & (ldexp(result, sub(like(shift, 0), shift)) != x)
+
+
+@kernel(
+    "ldexp",
+    loops("xi->x", FLOATS) + loops("xq->x", FLOATS),
+    faults=_overflows,
+    underflow=_underflows,
+    cost=3,
+    domain=((-100, 100), (-8, 8)),
+)
+def ldexp(x: Number, shift: Number) -> Number:
+    # Two factors reach past both ends of the range, and only the second can round.
+    fraction, exponent = frexp(x)
+    exponent = _within(add(exponent, _within(shift, 2**15)), 2 * exponent_bias(x) - 4)
+    half = like(exponent, exponent >> 1)
+    return mul(mul(fraction, _power_of_two(x, half)), _power_of_two(x, sub(exponent, half)))

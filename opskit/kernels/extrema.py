@@ -1,0 +1,99 @@
+"""Minima, maxima and clipping. `maximum` hands on NaN and NaT, and `fmax` passes them over."""
+
+from opskit.kernels.casts import choose_complex
+from opskit.kernels.classes import has_nan, isnat
+from opskit.kernels.primitives import Number, inlined, isnan, select
+from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, TIMES, kernel, loops
+
+WHOLE, REAL, COMPLEX, TIME = (
+    loops("xx->x", codes) for codes in (INTEGERS, FLOATS, COMPLEXES, TIMES)
+)
+
+
+@kernel("maximum", WHOLE)
+@kernel("fmax", WHOLE + TIME)  # NaT is the lowest int64
+def larger(x: Number, y: Number) -> Number:
+    return select(x > y, x, y)
+
+
+@kernel("minimum", WHOLE + TIME)
+@kernel("fmin", WHOLE)
+def smaller(x: Number, y: Number) -> Number:
+    return select(x < y, x, y)
+
+
+@kernel("clip", loops("xxx->x", "?" + INTEGERS), cost=0.5)
+def integer_clip(x: Number, low: Number, high: Number) -> Number:
+    return smaller(larger(x, low), high)
+
+
+@kernel("maximum", REAL)
+def maximum(x: Number, y: Number) -> Number:
+    return select(isnan(x), x, larger(x, y))
+
+
+@kernel("minimum", REAL)
+def minimum(x: Number, y: Number) -> Number:
+    return select(isnan(x), x, smaller(x, y))
+
+
+@kernel("fmax", REAL)
+def fmax(x: Number, y: Number) -> Number:
+    return select(isnan(y), x, larger(x, y))
+
+
+@kernel("fmin", REAL)
+def fmin(x: Number, y: Number) -> Number:
+    return select(isnan(y), x, smaller(x, y))
+
+
+@kernel("clip", loops("xxx->x", FLOATS), cost=0.5)
+def clip(x: Number, low: Number, high: Number) -> Number:
+    return minimum(high, maximum(low, x))  # in this order a zero that ties keeps its sign
+
+
+@kernel("maximum", TIME, cost=0.7)
+def latest(x: Number, y: Number) -> Number:
+    return select(isnat(smaller(x, y)), smaller(x, y), larger(x, y))
+
+
+@kernel("fmin", TIME, cost=0.7)
+def earliest_known(x: Number, y: Number) -> Number:
+    return select(isnat(smaller(x, y)), larger(x, y), smaller(x, y))
+
+
+@kernel("clip", loops("xxx->x", TIMES), cost=1)
+def time_clip(x: Number, low: Number, high: Number) -> Number:
+    return smaller(latest(x, low), high)
+
+
+@inlined
+def _precedes(x: Number, y: Number) -> bool:
+    return select(x.real == y.real, x.imag < y.imag, x.real < y.real)
+
+
+@kernel("maximum", COMPLEX, cost=4)
+def complex_maximum(x: Number, y: Number) -> Number:
+    return choose_complex(~has_nan(x) & (has_nan(y) | _precedes(x, y)), y, x)
+
+
+@kernel("minimum", COMPLEX, cost=4)
+def complex_minimum(x: Number, y: Number) -> Number:
+    return choose_complex(~has_nan(x) & (has_nan(y) | _precedes(y, x)), y, x)
+
+
+@kernel("fmax", COMPLEX, cost=4)
+def complex_fmax(x: Number, y: Number) -> Number:
+    return choose_complex(~has_nan(y) & (has_nan(x) | _precedes(x, y)), y, x)
+
+
+@kernel("fmin", COMPLEX, cost=4)
+def complex_fmin(x: Number, y: Number) -> Number:
+    return choose_complex(~has_nan(y) & (has_nan(x) | _precedes(y, x)), y, x)
+
+
+@kernel("clip", loops("xxx->x", COMPLEXES), cost=4)
+def complex_clip(x: Number, low: Number, high: Number) -> Number:
+    # Unlike `maximum`, NumPy's clip overlooks a NaN in the imaginary part of a bound.
+    x = choose_complex(has_nan(x) | _precedes(low, x), x, low)
+    return choose_complex(has_nan(x) | _precedes(x, high), x, high)
