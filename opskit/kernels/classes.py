@@ -12,12 +12,12 @@ WHOLE, REAL, COMPLEX, TIME = (
 
 @kernel("isnan", WHOLE)
 @kernel("isinf", WHOLE + TIME)
-def never(x: Number) -> bool:
+def never(x: Number) -> Number:
     return np.bool_(False)
 
 
 @kernel("isfinite", WHOLE)
-def always(x: Number) -> bool:
+def always(x: Number) -> Number:
     return np.bool_(True)
 
 
