@@ -1,1 +1,14 @@
+"""Drop-in NumPy operators with NumPy's answers, on every core and on the GPU."""
+
+from opskit.frontend.explain import explain
+from opskit.frontend.operators import numpy_operators as _numpy_operators
+from opskit.frontend.options import options
+from opskit.targets import threads as _threads  # noqa: F401  must see every fork
+
 __version__ = "0.1.0"
+
+_operators = _numpy_operators()
+_operators["div"] = _operators["divide"]
+globals().update(_operators)
+
+__all__ = ["explain", "options", *sorted(_operators)]

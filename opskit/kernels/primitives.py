@@ -72,7 +72,8 @@ def primitive(typing: Callable[..., Any]) -> Callable[[Function], Function]:
             return emit(Emitter(context, builder, signature), *operands)
 
         def definition(_context: Any, *operands: Any) -> Any:
-            return typing(*operands), generate
+            signature = typing(*operands)
+            return None if signature is None else (signature, generate)
 
         definition.__name__, definition.__doc__ = emit.__name__, emit.__doc__
         definition.__module__ = emit.__module__

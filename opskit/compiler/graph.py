@@ -1,0 +1,101 @@
+"""Expression graphs: what is computed for one element, whatever the layout or the target.
+
+Operands are numbered by slot. A graph reads some slots, applies kernels and stores into others.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_CODES = {(np.dtype(code).kind, np.dtype(code).itemsize): code for code in "?bBhHiIqQefdFDmM"}
+
+
+class NoKernelError(TypeError):
+    """opskit has no kernel for this operator, dtype or cast."""
+
+
+def code_of(dtype: np.dtype) -> str:
+    """The letter that stands for `dtype` in a kernel's loops."""
+    code = _CODES.get((dtype.kind, dtype.itemsize))
+    if code is None or dtype.char in "gG" or dtype.isbuiltin == 2:  # 2 marks a user's dtype
+        raise NoKernelError(f"there is no kernel for dtype {dtype}")
+    return code
+
+
+class Value(NamedTuple):
+    """One result of a node."""
+
+    node: int
+    part: int
+    dtype: np.dtype
+
+
+@dataclass(frozen=True)
+class Load:
+    """The current element of an array."""
+
+    slot: int
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A 0-d operand, read once. Its value is no part of the graph, so a new one compiles nothing."""
+
+    slot: int
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A number of opskit's own choosing, as Python source."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Index:
+    """The element's position in the order of iteration."""
+
+
+@dataclass(frozen=True)
+class Apply:
+    """A kernel's call. Its faults go to byte `step`, for the elements where `mask` is true."""
+
+    name: str
+    loop: str
+    operands: tuple[Value, ...]
+    step: int = 0
+    mask: Value | None = None
+
+
+Node = Load | Scalar | Constant | Index | Apply
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: tuple[Node, ...]
+    dtypes: tuple[tuple[np.dtype, ...], ...]  # of each node's results
+    stores: tuple[tuple[int, Value], ...]
+    underflow: bool = False  # whether to look for it, which is slow
+
+    @cached_property
+    def steps(self) -> int:
+        return 1 + max((node.step for node in self.nodes if isinstance(node, Apply)), default=0)
+
+    @cached_property
+    def loads(self) -> dict[int, np.dtype]:
+        """The dtype of each slot that is read as an array."""
+        return self._slots(Load)
+
+    @cached_property
+    def scalars(self) -> dict[int, np.dtype]:
+        return self._slots(Scalar)
+
+    @cached_property
+    def outputs(self) -> dict[int, np.dtype]:
+        return {slot: value.dtype for slot, value in self.stores}
+
+    def _slots(self, kind: Any) -> dict[int, np.dtype]:
+        pairs = zip(self.nodes, self.dtypes, strict=True)
+        return {node.slot: dtypes[0] for node, dtypes in pairs if isinstance(node, kind)}

@@ -1,0 +1,102 @@
+"""The CPU's schedule: a work item is a run of tiles, and a tile is one vector loop."""
+
+from opskit.compiler import memory, tiles
+from opskit.compiler.graph import Graph
+from opskit.compiler.schedule import Nest
+from opskit.compiler.source import HEADER, Element, Writer, name_of
+from opskit.compiler.words import SHARE, SIZE, SLOTS
+
+FIRST_LEVEL_CACHE = 32 * 1024
+SMALLEST_TILE, LARGEST_TILE = 256, 4096
+
+
+def tile_size(graph: Graph) -> int:
+    """The most elements of which all operands fit the cache together."""
+    width = sum(dtype.itemsize for dtype in (*graph.loads.values(), *graph.outputs.values()))
+    fitting = 1 << (FIRST_LEVEL_CACHE // width).bit_length() - 1
+    return max(SMALLEST_TILE, min(LARGEST_TILE, fitting))
+
+
+def tiled_nest(tile: int) -> Nest:
+    nest = Nest.over("index", "size").split("index", tile, ("tile", "i"), "tail")
+    return nest.split("tile", "share", ("item", "turn"), "tail")
+
+
+class TiledSource:
+    """The gufunc of an elementwise graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.out, self.tile = graph, Writer(), tile_size(graph)
+        self.element = Element(graph, self.out)
+        self.steps = self.element.faulting_steps
+
+    def text(self) -> str:
+        out, nest = self.out, tiled_nest(self.tile).without("item")
+        *outer, _, _ = nest.statements  # the loop over a tile's elements is written for each pass
+        with out.block(HEADER):
+            self._prologue()
+            with out.loops(Nest(tuple(outer))):
+                out.line(f"start, count = {self.tile} * tile, {nest.loop('i').extent}")
+                self._tile()
+            self._epilogue()
+        return out.text()
+
+    def _prologue(self) -> None:
+        out = self.out
+        out.line(f"plan = {out.call(memory.address_of, 'descriptor')}")
+        out.line(f"size, share = {self._word(SIZE)}, {self._word(SHARE)}")
+        self.element.invariants(
+            lambda slot, kind: out.call(memory.load, self._word(SLOTS + 2 * slot), 0, kind)
+        )
+        for side, slots in (("in", self.graph.loads), ("out", self.graph.outputs)):
+            for slot, dtype in slots.items():
+                size = self.tile * dtype.itemsize
+                out.line(f"{side}{slot}_buffer = {out.call(memory.scratch, size)}")
+        self._clear("faults")
+
+    def _tile(self) -> None:
+        out, outputs = self.out, self.graph.outputs.items()
+        for slot, dtype in self.graph.loads.items():
+            where = ("plan", slot, dtype.itemsize, "start", "count", f"in{slot}_buffer")
+            out.line(f"in{slot} = {out.call(tiles.fetch, *where)}")
+        for slot, dtype in outputs:
+            place = ("plan", slot, dtype.itemsize, "start", f"out{slot}_buffer")
+            out.line(f"out{slot} = {out.call(tiles.reserve, *place)}")
+        if self.element.repairs:
+            out.line("holds = True")
+        self._pass(repair=False)
+        if self.element.repairs:
+            with out.block("if not holds:"):
+                self._pass(repair=True)
+        for step in self.steps:
+            out.line(f"faults{step} = np.uint8(faults{step} | found{step})")
+        for slot, dtype in outputs:
+            where = ("plan", slot, dtype.itemsize, "start", "count", f"out{slot}")
+            out.line(out.call(tiles.flush, *where))
+
+    def _pass(self, repair: bool) -> None:
+        out = self.out
+        self._clear("found")
+        with out.block("for i in range(count):"):
+            self.element.compute(
+                lambda slot, kind: out.call(memory.load_input, f"in{slot}", "i", kind),
+                "start + i",
+                repair=repair,
+            )
+            self.element.note_faults("found")
+            for slot, value in self.graph.stores:
+                out.line(out.call(memory.store_output, f"out{slot}", "i", name_of(value), slot))
+
+    def _epilogue(self) -> None:
+        out = self.out
+        for step in self.steps:
+            report = out.call(memory.address_of, "faults")
+            out.line(out.call(memory.store, report, step, f"faults{step}"))
+        out.line(out.call(memory.fence))
+
+    def _clear(self, variable: str) -> None:
+        for step in self.steps:
+            self.out.line(f"{variable}{step} = np.uint8(0)")
+
+    def _word(self, position: int) -> str:
+        return self.out.call(memory.word, "plan", position)

@@ -1,0 +1,36 @@
+"""How a CPU kernel gets a tile of each operand as dense memory, and puts results back."""
+
+from opskit.compiler.memory import CACHE_LINE, call_address, copy_bytes, stream_line, word
+from opskit.compiler.words import BUFFERED, DIRECT, MOVER, SLOTS, STREAMED
+from opskit.kernels.primitives import inlined, select
+
+
+@inlined
+def fetch(plan: int, slot: int, itemsize: int, start: int, count: int, buffer: int) -> int:
+    """The address of an input's tile: in the array if it is dense there, else in `buffer`."""
+    base, mode = word(plan, SLOTS + 2 * slot), word(plan, SLOTS + 2 * slot + 1)
+    if mode <= STREAMED:
+        return base + start * itemsize
+    return call_address(word(plan, MOVER), (plan + 8 * mode, base, start, count, buffer, 1))
+
+
+@inlined
+def reserve(plan: int, slot: int, itemsize: int, start: int, buffer: int) -> int:
+    """The address at which to compute an output's tile."""
+    base, mode = word(plan, SLOTS + 2 * slot), word(plan, SLOTS + 2 * slot + 1)
+    return select(mode == DIRECT, base + start * itemsize, buffer)
+
+
+@inlined
+def flush(plan: int, slot: int, itemsize: int, start: int, count: int, buffer: int) -> None:
+    base, mode = word(plan, SLOTS + 2 * slot), word(plan, SLOTS + 2 * slot + 1)
+    to, size = base + start * itemsize, count * itemsize
+    if mode > STREAMED:
+        call_address(word(plan, MOVER), (plan + 8 * mode, base, start, count, buffer, 0))
+    elif mode != DIRECT:
+        done = select((mode == BUFFERED) | (size < CACHE_LINE), size, -to & (CACHE_LINE - 1))
+        copy_bytes(to, buffer, done)
+        while done + CACHE_LINE <= size:
+            stream_line(to + done, buffer + done)
+            done += CACHE_LINE
+        copy_bytes(to + done, buffer + done, size - done)

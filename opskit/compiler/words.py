@@ -1,0 +1,23 @@
+"""Where things stand in the descriptor, the int64 array that tells a kernel about its operands.
+
+    header     SIZE, SHARE, MOVER
+    each slot  its address, then its mode
+    layouts    ITEMSIZE, SWAP, RANK, then an extent and a stride for each axis, innermost first
+
+A mode is one of the three below for an operand that is dense in the order of iteration, and
+otherwise the position of its layout.
+"""
+
+SIZE = 0  # elements in all
+SHARE = 1  # tiles for each work item
+MOVER = 2  # address of the routine that gathers and scatters
+SLOTS = 3
+
+DIRECT = 0
+BUFFERED = 1  # an output that is also read: stored only once its tile is final
+STREAMED = 2  # an output too large to stay in the cache
+
+ITEMSIZE = 0
+SWAP = 1  # the size of the units whose bytes are reversed, or 0
+RANK = 2
+AXES = 3

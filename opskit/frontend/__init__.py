@@ -1,0 +1,1 @@
+"""NumPy's calling convention: operator objects, promotion, layout, fault reports, options."""

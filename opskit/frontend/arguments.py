@@ -1,0 +1,95 @@
+"""Reads a ufunc's arguments as NumPy does."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+WEAK = (int, float, complex)  # Python scalars take the other operand's precision (NEP 50)
+_KEYWORDS = {"out", "where", "casting", "order", "dtype", "signature", "subok"}
+_ORDINARY = {np.ndarray, list, tuple, bool, *WEAK, type(None)}
+
+
+class LeftToNumPy(Exception):
+    """NumPy serves this call, or refuses it in its own words. The message says why."""
+
+
+def overrides(operand: object) -> bool:
+    """Whether `operand` takes ufunc calls over through `__array_ufunc__`."""
+    kind, default = type(operand), np.ndarray.__array_ufunc__
+    return kind not in _ORDINARY and getattr(kind, "__array_ufunc__", default) is not default
+
+
+@dataclass
+class Arguments:
+    inputs: list[Any]  # plain ndarrays, or weak scalars
+    outputs: list[Any]  # plain ndarrays, or None
+    given: tuple[Any, ...]  # inputs and then outputs, as the caller passed them
+    where: np.ndarray | None
+    signature: Any
+    casting: Any
+    order: Any
+    subok: bool
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return [x for x in (*self.inputs, *self.outputs, self.where) if type(x) is np.ndarray]
+
+
+def _outputs(ufunc: np.ufunc, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    if "out" not in keywords:
+        return (*positional, *[None] * (ufunc.nout - len(positional)))
+    out = keywords["out"]
+    if out is ...:
+        out = (None,) * ufunc.nout
+    elif type(out) is not tuple:
+        out = (out,)
+    if positional or len(out) != ufunc.nout:
+        raise TypeError("out is given twice, or has the wrong length")
+    return out
+
+
+def _mask(where: Any) -> np.ndarray | None:
+    if where is True:
+        return None
+    if isinstance(where, np.ndarray):
+        return np.asarray(where).astype(bool, casting="safe", copy=False)
+    return np.asarray(where, bool)
+
+
+def read_arguments(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Arguments:
+    """Raises TypeError or ValueError, in no particular words, for a call that NumPy refuses."""
+    if not ufunc.nin <= len(args) <= ufunc.nargs or not keywords.keys() <= _KEYWORDS:
+        raise TypeError("the arguments do not fit the signature")
+    inputs, outputs = args[: ufunc.nin], _outputs(ufunc, args[ufunc.nin :], keywords)
+    where, subok = keywords.get("where", True), keywords.get("subok", True)
+    for operand in (*inputs, *outputs, where):
+        if overrides(operand):
+            raise LeftToNumPy(f"{type(operand).__name__} overrides __array_ufunc__")
+    if not all(out is None or isinstance(out, np.ndarray) for out in outputs):
+        raise TypeError("an output is not an array")
+    if type(subok) is not bool or keywords.keys() >= {"dtype", "signature"}:
+        raise TypeError("subok is no bool, or both dtype and signature are given")
+    signature = keywords.get("signature", ())
+    if keywords.get("dtype") is not None:
+        signature = (None,) * ufunc.nin + (keywords["dtype"],) * ufunc.nout
+    return Arguments(
+        [x if type(x) in WEAK and ufunc.nin > 1 else np.asarray(x) for x in inputs],
+        [out if out is None else np.asarray(out) for out in outputs],
+        (*inputs, *outputs),
+        _mask(where),
+        {"signature": signature} if "signature" in keywords or signature else {},
+        keywords.get("casting", "same_kind"),
+        keywords.get("order") or "K",
+        subok,
+    )
+
+
+def resolve_loop(ufunc: np.ufunc, arguments: Arguments) -> tuple[np.dtype, ...]:
+    """The dtypes of the loop that NumPy would run."""
+    operands = arguments.inputs
+    if arguments.casting == "equiv":  # with which resolve_dtypes crashes on a weak scalar
+        operands = list(map(np.asarray, operands))
+    dtypes = [type(x) if type(x) in WEAK else x.dtype for x in operands]
+    dtypes += [out if out is None else out.dtype for out in arguments.outputs]
+    return ufunc.resolve_dtypes(tuple(dtypes), casting=arguments.casting, **arguments.signature)

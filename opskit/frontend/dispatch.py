@@ -1,0 +1,80 @@
+"""Decides who serves a ufunc call, and carries it out."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opskit.compiler.graph import NoKernelError, code_of
+from opskit.frontend import policy
+from opskit.frontend.arguments import Arguments, LeftToNumPy, read_arguments, resolve_loop
+from opskit.frontend.options import Options
+from opskit.frontend.reports import warn
+from opskit.frontend.wrapping import wrap_results
+
+if TYPE_CHECKING:
+    from opskit.frontend.route import Route
+
+REFUSALS = (TypeError, ValueError, OverflowError)
+
+
+def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Route":
+    """Raises LeftToNumPy, or one of REFUSALS, if no kernel is to run."""
+    name, loop, arrays = ufunc.__name__, resolve_loop(ufunc, arguments), arguments.arrays
+    size = np.broadcast(*arrays).size if arrays else 1
+    optional = options.engine == "auto" and not policy.needs_kernel(
+        name, loop[0], options.zero_division
+    )
+    if optional and size < policy.SMALLEST_GAIN:
+        raise LeftToNumPy(f"{size} elements are too few to gain")
+    try:
+        for dtype in (*loop, *(array.dtype for array in arrays)):
+            code_of(dtype)
+        from opskit.frontend.route import Route  # loads Numba
+
+        route = Route(name, loop, arguments, options)
+    except NoKernelError as error:
+        raise LeftToNumPy(error) from None
+    if optional and size * route.cost < policy.LEAST_WORK:
+        raise LeftToNumPy(f"{size} elements are too few to gain for so cheap an operator")
+    return route
+
+
+def _warn_as_numpy(route: "Route", arguments: Arguments, keywords: dict[str, Any]) -> None:
+    if (
+        arguments.where is not None
+        and "out" not in keywords
+        and not any(out is not None for out in arguments.outputs)
+    ):
+        warn(
+            "'where' used without 'out', expect unitialized memory in output. If this is "
+            "intentional, use out=None.",
+            UserWarning,
+        )
+    if route.discards_imaginary:
+        warn(
+            "Casting complex values to real discards the imaginary part",
+            np.exceptions.ComplexWarning,
+        )
+
+
+def dispatch(
+    ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any], options: Options
+) -> tuple[Any, "Route | np.ufunc | None"]:
+    """The call's result, and who served it: a route, NumPy's ufunc, or None if that may vary."""
+    server: Route | np.ufunc | None
+    try:
+        arguments = read_arguments(ufunc, args, keywords)
+        # Should NumPy serve the call after all, it need not convert a list again.
+        converted = zip(args, arguments.inputs, strict=False)
+        args = (*(new if type(old) is list else old for old, new in converted), *args[ufunc.nin :])
+        server = choose_route(ufunc, arguments, options)
+    except LeftToNumPy:
+        server = ufunc
+    except REFUSALS:
+        server = None
+    if server is None or server is ufunc:
+        return ufunc(*args, **keywords), server
+    _warn_as_numpy(server, arguments, keywords)
+    results = server.run(arguments.inputs, arguments.outputs, arguments.where)
+    scalars = keywords.get("out") is not ...
+    return wrap_results(ufunc, arguments.given, results, arguments.subok, scalars), server

@@ -1,0 +1,131 @@
+"""The operator objects, which stand in for NumPy's ufuncs."""
+
+import inspect
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from opskit.frontend import methods, policy
+from opskit.frontend.dispatch import dispatch
+from opskit.frontend.options import current
+from opskit.frontend.reports import watches_underflow
+
+ndarray = np.ndarray
+TINY = 90  # two such operands broadcast to fewer elements than policy.SMALLEST_GAIN
+REMEMBERED_CALLS = 1024
+_SCALARS = frozenset({bool, int, float, complex, *(np.dtype(c).type for c in "?bBhHiIlLqQefdFD")})
+_ATTRIBUTES = ("nin", "nout", "nargs", "ntypes", "types", "identity", "signature")
+
+
+class Operator:
+    """A NumPy ufunc's signature, attributes and answers, computed by opskit's kernels."""
+
+    nin: int
+    nout: int
+    nargs: int
+    ntypes: int
+    types: list[str]
+    identity: Any
+    signature: None
+
+    def __init__(self, ufunc: np.ufunc, module: str = "opskit") -> None:
+        self._ufunc = ufunc
+        self.__name__ = self.__qualname__ = ufunc.__name__
+        self.__module__, self.__doc__ = module, ufunc.__doc__
+        for name in _ATTRIBUTES:
+            setattr(self, name, getattr(ufunc, name))
+        own = policy.OWN_ANSWERS.get(self.__name__, "")
+        self._own_answers, self._is_inexact = own, "d" in own
+        self._tiny_scalars = {kind for kind in _SCALARS if np.dtype(kind).char not in own}
+        self._servers: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        options = current.get()
+        if options[0] == "auto" and options[2] == "numpy" and not self._is_inexact:
+            for x in (*args, *keywords.values()) if keywords else args:
+                if type(x) is ndarray:
+                    if x.size > TINY or (self._own_answers and x.dtype.char in self._own_answers):
+                        break
+                elif type(x) not in self._tiny_scalars:
+                    break
+            else:
+                return self._ufunc(*args, **keywords)
+
+        # Calls with only plain operands are remembered by their layout.
+        inputs, outputs = args[: self.nin], args[self.nin :]
+        if keywords:
+            out = keywords.get("out")
+            if out is None or outputs or len(keywords) > 1:
+                return dispatch(self._ufunc, args, keywords, options)[0]
+            outputs = out if type(out) is tuple else (out,)
+        layout: list[Any] = [options, watches_underflow(), len(args), bool(keywords)]
+        for x in (*inputs, *outputs):
+            if type(x) is ndarray and x.ndim:
+                layout += x.dtype, x.shape, x.strides
+            elif type(x) in _SCALARS:
+                layout.append((type(x), x) if self._ufunc is np.power else type(x))
+            else:
+                return dispatch(self._ufunc, args, keywords, options)[0]
+        key = tuple(layout)
+        server = self._servers.get(key)
+        if server is self._ufunc:
+            return server(*args, **keywords)
+        if server is None or 0 < len(outputs) < self.nout:
+            if len(self._servers) >= REMEMBERED_CALLS:
+                self._servers.clear()
+            result, self._servers[key] = dispatch(self._ufunc, args, keywords, options)
+            return result
+        results = server.run(inputs, outputs or (None,) * self.nout)
+        if not results[0].ndim:
+            results = [result[()] for result in results]
+        return results[0] if self.nout == 1 else tuple(results)
+
+    def reduce(self, /, *args: Any, **keywords: Any) -> Any:
+        """As `numpy.ufunc.reduce`."""
+        return methods.in_order(self._ufunc, "reduce", args, keywords)
+
+    def accumulate(self, /, *args: Any, **keywords: Any) -> Any:
+        """As `numpy.ufunc.accumulate`."""
+        return methods.in_order(self._ufunc, "accumulate", args, keywords)
+
+    def reduceat(self, /, *args: Any, **keywords: Any) -> Any:
+        """As `numpy.ufunc.reduceat`."""
+        return methods.in_order(self._ufunc, "reduceat", args, keywords)
+
+    def outer(self, /, *args: Any, **keywords: Any) -> Any:
+        """As `numpy.ufunc.outer`."""
+        return methods.in_order(self._ufunc, "outer", args, keywords)
+
+    def at(self, /, *args: Any, **keywords: Any) -> Any:
+        """As `numpy.ufunc.at`."""
+        return methods.in_order(self._ufunc, "at", args, keywords)
+
+    def resolve_dtypes(self, /, *args: Any, **keywords: Any) -> tuple[np.dtype, ...]:
+        """As `numpy.ufunc.resolve_dtypes`."""
+        return self._ufunc.resolve_dtypes(*args, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__signature__":
+            with suppress(ValueError):
+                return inspect.signature(self._ufunc)
+        elif name in ("_resolve_dtypes_and_context", "_get_strided_loop"):
+            return getattr(self._ufunc, name)
+        raise AttributeError(f"opskit operator has no attribute {name!r}")
+
+    def __repr__(self) -> str:
+        return f"<opskit ufunc {self.__name__!r}>"
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+def numpy_operators() -> dict[str, Operator]:
+    """An operator for each elementwise ufunc, under each of NumPy's names for it."""
+    ufuncs = {
+        name: value
+        for name, value in vars(np).items()
+        if isinstance(value, np.ufunc) and value.signature is None
+    }
+    operators = {ufunc: Operator(ufunc) for ufunc in set(ufuncs.values())}
+    return {name: operators[ufunc] for name, ufunc in ufuncs.items()}

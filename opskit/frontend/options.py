@@ -1,0 +1,73 @@
+"""Options, local to the thread or task."""
+
+import operator
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal, NamedTuple, get_args
+
+Engine = Literal["auto", "serial", "parallel"]
+ZeroDivision = Literal["numpy", "raise"]
+
+
+class Options(NamedTuple):
+    engine: str
+    threads: int | None
+    zero_division: str
+
+
+def _one_of(name: str, value: str, choices: object) -> str:
+    if value not in get_args(choices):
+        listed = ", ".join(map(repr, get_args(choices)))
+        raise ValueError(f"{name} must be one of {listed}, not {value!r}")
+    return value
+
+
+def _thread_limit(threads: int) -> int:
+    if isinstance(threads, bool) or not hasattr(threads, "__index__"):
+        raise TypeError(f"threads must be an integer, not {threads!r}")
+    if threads < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}")
+    return operator.index(threads)
+
+
+DEFAULTS = Options(
+    _one_of("OPSKIT_ENGINE", os.environ.get("OPSKIT_ENGINE") or "auto", Engine), None, "numpy"
+)
+current = ContextVar("opskit.options", default=DEFAULTS)
+
+
+@contextmanager
+def options(
+    *,
+    engine: Engine | None = None,
+    threads: int | None = None,
+    zero_division: ZeroDivision | None = None,
+) -> Iterator[None]:
+    """Set options within a `with` block, for this thread or task. Omitted ones are inherited.
+
+    Parameters
+    ----------
+    engine
+        "auto" leaves exact calls that are too small to gain to NumPy. "serial" and "parallel" run
+        opskit's kernel at every size. The environment variable OPSKIT_ENGINE sets the default.
+    threads
+        The most threads that a call may use. Numba's own limit applies as well.
+    zero_division
+        "numpy" gives 0 and a warning for an integer zero divisor; "raise" raises ZeroDivisionError.
+    """
+    chosen = current.get()
+    if engine is not None:
+        chosen = chosen._replace(engine=_one_of("engine", engine, Engine))
+    if threads is not None:
+        chosen = chosen._replace(threads=_thread_limit(threads))
+    if zero_division is not None:
+        chosen = chosen._replace(
+            zero_division=_one_of("zero_division", zero_division, ZeroDivision)
+        )
+    token = current.set(chosen)
+    try:
+        yield
+    finally:
+        current.reset(token)

@@ -1,0 +1,70 @@
+"""Lays a graph over arrays: broadcasting, order of iteration, fresh outputs and overlap."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from opskit.compiler.graph import Graph
+from opskit.frontend.options import Options
+from opskit.targets import cpu
+from opskit.targets.descriptor import Descriptor, OverlapError, may_overlap_itself
+
+Operands = list[Any]  # a plain ndarray for each slot, or None for an output to allocate
+
+
+class Plan:
+    """How a graph runs on any operands that have the dtypes, shapes and strides of these.
+
+    Scalar slots hold 0-d arrays in native byte order. `cost` is NumPy's time for an element, in ns.
+    Making a plan writes nothing and compiles nothing.
+    """
+
+    def __init__(
+        self, graph: Graph, operands: Operands, options: Options, cost: float, order: Any = "K"
+    ) -> None:
+        self.graph, self._options, self._cost, self._order = graph, options, cost, order
+        slots = list(graph.loads | graph.outputs)
+        self._fresh = [slot for slot in graph.outputs if operands[slot] is None]
+        access: Any = [
+            ["writeonly", "allocate", "no_broadcast"] if slot in graph.outputs else ["readonly"]
+            for slot in slots
+        ]
+        dtypes: Any = [graph.outputs[slot] if slot in self._fresh else None for slot in slots]
+        arrays = [operands[slot] for slot in slots]
+        walk = np.nditer(arrays, ["zerosize_ok"], access, dtypes, order)
+        placed = dict(zip(slots, walk.operands, strict=True))
+        views = dict(zip(slots, walk.itviews, strict=True))
+        self.size, self.shape = walk.itersize, views[slots[0]].shape
+        self._layouts = [(placed[s].shape, placed[s].dtype, placed[s].strides) for s in self._fresh]
+        self._tangled = [s for s in graph.outputs if self.size and may_overlap_itself(views[s])]
+        complete = [placed.get(slot, operand) for slot, operand in enumerate(operands)]
+        self.descriptor = Descriptor(graph, complete, views)
+        self.thread_limit = 1 if options.engine == "serial" else options.threads or 2**12
+        self.work = self.size * cost if options.engine == "auto" else math.inf
+
+    @cached_property
+    def _launch(self) -> cpu.Launch:
+        return cpu.Launch(self.graph, self.descriptor, self.thread_limit, self.work)
+
+    def run(self, operands: Operands) -> bytes:
+        """Allocate missing outputs into `operands` and compute; return each step's faults, if any."""
+        for slot, (shape, dtype, strides) in zip(self._fresh, self._layouts, strict=True):
+            operands[slot] = np.ndarray(shape, dtype, None, 0, strides)
+        if self._tangled:
+            return self._run_on_copies(operands, self._tangled)
+        if not self.size:
+            return b""
+        try:
+            return self._launch(operands, self._fresh)
+        except OverlapError as overlap:
+            return self._run_on_copies(operands, [overlap.slot])
+
+    def _run_on_copies(self, operands: Operands, slots: Sequence[int]) -> bytes:
+        apart = [x.copy("K") if slot in slots else x for slot, x in enumerate(operands)]
+        faults = Plan(self.graph, apart, self._options, self._cost, self._order).run(apart)
+        for slot in self.graph.outputs.keys() & slots:
+            np.copyto(operands[slot], apart[slot])
+        return faults

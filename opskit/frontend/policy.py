@@ -1,0 +1,35 @@
+"""Which calls the `auto` engine leaves to NumPy. Deciding on a small one does not load Numba."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+SMALLEST_GAIN = 8192  # elements; below it not even the dearest operator repays a compilation
+LEAST_WORK = 14_000  # nanoseconds of NumPy's that repay a launch
+NANOSECONDS_PER_BYTE = 0.0125  # of an operator that only moves memory, within the cache
+HALF_COST = 3.0  # NumPy converts float16 in software
+
+_TRANSCENDENTAL = """
+    exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh
+    arcsinh arccosh arctanh cbrt hypot power float_power logaddexp logaddexp2 erf erfc ndtr expit
+"""
+# The dtypes in which NumPy's bits are not opskit's. There, size must not decide who answers.
+OWN_ANSWERS = {
+    **dict.fromkeys(_TRANSCENDENTAL.split(), "efd"),
+    **dict.fromkeys(["exp", "log"], "efdFD"),
+    **dict.fromkeys(["multiply", "square", "absolute", "sign", "sqrt"], "FD"),
+    "nextafter": "e",  # NumPy 2.4 steps from 0.0 to -0.0 wrongly
+}
+INTEGER_DIVISIONS = {"floor_divide", "fmod", "remainder", "divmod"}
+
+
+def needs_kernel(name: str, dtype: np.dtype, zero_division: str) -> bool:
+    """Whether NumPy would answer otherwise than opskit, for a loop that starts with `dtype`."""
+    if zero_division == "raise" and name in INTEGER_DIVISIONS and dtype.kind in "ium":
+        return True
+    return dtype.char in OWN_ANSWERS.get(name, "")
+
+
+def element_cost(stated: float | None, dtypes: Iterable[np.dtype]) -> float:
+    """About what NumPy takes for an element, in ns, from the cost in a kernel's record."""
+    return max(stated or 0, NANOSECONDS_PER_BYTE * sum(dtype.itemsize for dtype in dtypes))

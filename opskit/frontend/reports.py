@@ -1,0 +1,68 @@
+"""Turns a kernel's fault bits into NumPy's warnings and exceptions, on the caller's thread."""
+
+import ctypes
+import os
+import sys
+import warnings
+from functools import cache, lru_cache
+
+import numpy as np
+from numpy._core import _multiarray_umath
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_GIVE_FLOATING_POINT_ERRORS = 46
+
+
+@cache
+def ufunc_api(slot: int) -> int:
+    """The address of a function in NumPy's ufunc C API."""
+    unwrap = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
+    table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(_multiarray_umath._UFUNC_API, None)
+    return int(table[slot])
+
+
+@lru_cache(16)
+def _modes(_state: object) -> dict[str, str]:
+    return dict(np.geterr())
+
+
+def error_modes() -> dict[str, str]:
+    """`np.geterr()` in a tenth of the time."""
+    return _modes(_multiarray_umath._extobj_contextvar.get())
+
+
+def watches_underflow() -> bool:
+    return error_modes()["under"] != "ignore"
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the line that called opskit."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def report(name: str, bits: int, zero_division: str) -> None:
+    """Report what operator `name` met, as the current `np.errstate` asks."""
+    from opskit.kernels import faults
+
+    if bits & faults.NEGATIVE_POWER:
+        raise ValueError("Integers to negative integer powers are not allowed.")
+    if bits & faults.ZERO_DIVISOR:
+        if zero_division == "raise":
+            raise ZeroDivisionError(f"integer division by zero in {name}")
+        bits = bits & ~faults.ZERO_DIVISOR | faults.DIVIDE
+    kinds = [
+        (faults.DIVIDE, "divide", "divide by zero"),
+        (faults.OVERFLOW, "over", "overflow"),
+        (faults.UNDERFLOW, "under", "underflow"),
+        (faults.INVALID, "invalid", "invalid value"),
+    ]
+    met = {text: error_modes()[kind] for bit, kind, text in kinds if bits & bit}
+    if set(met.values()) <= {"warn", "ignore"}:  # NumPy would put these down to this file
+        for text in (text for text, mode in met.items() if mode == "warn"):
+            warn(f"{text} encountered in {name}", RuntimeWarning)
+    else:
+        give = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_int)
+        give(ufunc_api(_GIVE_FLOATING_POINT_ERRORS))(name.encode(), bits)

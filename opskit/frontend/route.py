@@ -1,0 +1,117 @@
+"""From a ufunc call whose loop is known to a graph, a plan and its execution."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opskit.compiler.builder import HALF, Builder, find_kernel, loop_of
+from opskit.compiler.graph import Graph
+from opskit.frontend import policy
+from opskit.frontend.arguments import Arguments
+from opskit.frontend.options import Options
+from opskit.frontend.plan import Operands, Plan
+from opskit.frontend.reports import report, watches_underflow
+
+CAST_BEFOREHAND = 8192  # NumPy casts a vector up to this length before its loop; so do we
+
+
+class Input(NamedTuple):
+    dtype: np.dtype
+    is_scalar: bool
+
+
+@lru_cache(4096)
+def call_graph(
+    name: str,
+    loop: tuple[np.dtype, ...],
+    inputs: tuple[Input, ...],
+    outputs: tuple[np.dtype, ...],
+    masked: bool,
+    underflow: bool,
+) -> Graph:
+    """The slots are the inputs, the outputs and then the mask."""
+    builder, count = Builder(), len(inputs)
+    if masked:
+        builder.mask = builder.load(count + len(outputs), np.dtype(bool))
+    operands = [
+        builder.cast((builder.scalar if is_scalar else builder.load)(slot, dtype), loop[slot])
+        for slot, (dtype, is_scalar) in enumerate(inputs)
+    ]
+    results = builder.apply(name, operands, loop[count:])
+    for slot, (result, dtype) in enumerate(zip(results, outputs, strict=True), count):
+        value = builder.cast(result, dtype)
+        if builder.mask:
+            value = builder.call(
+                "where", value.dtype, builder.mask, value, builder.load(slot, dtype)
+            )
+        builder.store(slot, value)
+    return builder.finish(underflow)
+
+
+def _conversion(operand: Any, dtype: np.dtype) -> np.dtype | None:
+    """The dtype that an input is converted to before the launch, if any."""
+    if type(operand) is not np.ndarray or operand.ndim == 0:
+        return dtype
+    is_short = operand.ndim == 1 and operand.size <= CAST_BEFOREHAND
+    return (
+        dtype if is_short and operand.dtype != dtype and np.can_cast(operand.dtype, dtype) else None
+    )
+
+
+class Route:
+    """A call's way to a kernel. It serves again for operands that differ only in their values."""
+
+    def __init__(
+        self, name: str, loop: tuple[np.dtype, ...], arguments: Arguments, options: Options
+    ) -> None:
+        inputs, count = arguments.inputs, len(arguments.inputs)
+        self.name, self.loop = name, loop_of(loop[:count], loop[count:])
+        kernel = find_kernel(name, self.loop)
+        self._zero_division = options.zero_division
+        if kernel.shortcuts and np.ndim(inputs[-1]) == 0:
+            with np.errstate(all="ignore"):
+                shortcut = kernel.shortcuts.get(np.asarray(inputs[-1], loop[count - 1]).item())
+            if shortcut:
+                name, loop, inputs = shortcut, loop[: count - 1] + loop[count:], inputs[:-1]
+                kernel = find_kernel(name, loop_of(loop[: count - 1], loop[count - 1 :]))
+        self._conversions = list(map(_conversion, inputs, loop))
+        # Scalars alone are read as arrays, which spares a kernel of their own.
+        has_array = any(np.ndim(x) for x in inputs)
+        described = tuple(
+            Input(x.dtype if dtype is None else dtype, has_array and np.ndim(x) == 0)
+            for x, dtype in zip(inputs, self._conversions, strict=True)
+        )
+        outputs = tuple(
+            dtype if out is None else out.dtype
+            for out, dtype in zip(arguments.outputs, loop[len(inputs) :], strict=True)
+        )
+        casts = zip(
+            [x.dtype for x in described] + [*loop[len(inputs) :]],
+            loop[: len(inputs)] + outputs,
+            strict=True,
+        )
+        self.discards_imaginary = any(old.kind == "c" and new.kind in "iuf" for old, new in casts)
+        masked = arguments.where is not None
+        self.graph = call_graph(name, loop, described, outputs, masked, watches_underflow())
+        widens = HALF in loop and not kernel.raw_halves
+        self.cost = policy.element_cost((kernel.cost or 0) + widens * policy.HALF_COST, loop)
+        with np.errstate(all="ignore"):  # an overflowing scalar warns when the call runs
+            operands = self.operands(arguments.inputs, arguments.outputs, arguments.where)
+        self.plan = Plan(self.graph, operands, options, self.cost, arguments.order)
+
+    def operands(self, inputs: Any, outputs: Any, where: np.ndarray | None = None) -> Operands:
+        operands = [
+            x if dtype is None else np.asarray(x, dtype)
+            for x, dtype in zip(inputs, self._conversions, strict=False)
+        ]
+        operands += outputs
+        return operands if where is None else [*operands, where]
+
+    def run(self, inputs: Any, outputs: Any, where: np.ndarray | None = None) -> list[np.ndarray]:
+        operands = self.operands(inputs, outputs, where)
+        faults = self.plan.run(operands)
+        if faults:
+            report(self.name, faults[0], self._zero_division)
+        first = len(self._conversions)
+        return operands[first : first + len(outputs)]

@@ -1,0 +1,1 @@
+"""Where kernels run: each target compiles a graph and launches it."""

@@ -1,0 +1,120 @@
+"""Describes operands to a kernel. Addresses are handled here and nowhere else."""
+
+import ctypes
+from array import array
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from opskit.compiler.graph import Graph
+from opskit.compiler.words import BUFFERED, DIRECT, SIZE, SLOTS
+
+_read_pointer = ctypes.c_size_t.from_address
+_DATA_FIELD = object.__basicsize__  # of PyArrayObject; `.ctypes.data` costs ten times as much
+OVERLAP_EFFORT = 1000  # steps that NumPy may spend on proving two interleaved arrays apart
+
+
+def address(operand: np.ndarray) -> int:
+    return _read_pointer(id(operand) + _DATA_FIELD).value
+
+
+class OverlapError(Exception):
+    """Writing an output could change an input before it is read. Copy that input and try again."""
+
+    def __init__(self, slot: int) -> None:
+        self.slot = slot
+
+
+def _axes(view: np.ndarray) -> list[list[int]]:
+    """Extent and stride of each axis, innermost first, merged wherever they can be."""
+    axes: list[list[int]] = []
+    for extent, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
+        if axes and stride == axes[-1][0] * axes[-1][1]:
+            axes[-1][0] *= extent
+        elif extent != 1:
+            axes.append([extent, stride])
+    return axes or [[1, view.itemsize]]
+
+
+def _layout(view: np.ndarray) -> list[int]:
+    """The words of a layout, or none for a dense operand."""
+    axes, dtype = _axes(view), view.dtype
+    if dtype.isnative and axes == [[view.size, dtype.itemsize]]:
+        return []
+    swap = 0 if dtype.isnative else dtype.itemsize // (2 if dtype.kind == "c" else 1)
+    return [dtype.itemsize, swap, len(axes), *(word for axis in axes for word in axis)]
+
+
+def may_overlap_itself(view: np.ndarray) -> bool:
+    reach = view.itemsize
+    for stride, extent in sorted((abs(stride), extent) for extent, stride in _axes(view)):
+        if stride < reach:
+            return True
+        reach += stride * (extent - 1)
+    return False
+
+
+class Descriptor:
+    """The words for operands of given dtypes, shapes and strides, wherever they lie in memory.
+
+    `views` are the array operands as they are iterated: of one shape, in C order.
+    """
+
+    def __init__(
+        self, graph: Graph, operands: Sequence[np.ndarray], views: Mapping[int, np.ndarray]
+    ) -> None:
+        self.size = next(iter(views.values())).size
+        self.outputs = list(graph.outputs)
+        words = [0] * (SLOTS + 2 * len(operands))
+        words[SIZE] = self.size
+        layouts, reach = {}, {}
+        for slot, operand in enumerate(operands):
+            view = views.get(slot, operand)
+            # Until `bind` adds the operand's address, this is the first element's offset from it.
+            words[SLOTS + 2 * slot] = address(view) - address(operand)
+            reach[slot] = [edge - address(view) for edge in byte_bounds(view)]
+            if slot in views:
+                layouts[slot] = view.itemsize, _layout(view)
+                if layouts[slot][1]:
+                    words[SLOTS + 2 * slot + 1] = len(words)
+                    words += layouts[slot][1]
+        self.words = array("q", words)
+        self.is_dense = len(words) == SLOTS + 2 * len(operands)
+        for slot in self.outputs:
+            if slot in graph.loads:
+                self.set_mode(self.words, slot, BUFFERED)
+        # Two operands overlap if the distance between their addresses lies in this interval.
+        self._pairs = [
+            (out, other, reach[other][0] - reach[out][1], reach[other][1] - reach[out][0])
+            + (layouts[out] == layouts.get(other),)
+            for out in self.outputs
+            for other in range(len(operands))
+            if other != out
+        ]
+
+    @staticmethod
+    def set_mode(words: "array[int]", slot: int, mode: int) -> None:
+        """Choose how a dense output is stored, unless that is settled already."""
+        if words[SLOTS + 2 * slot + 1] == DIRECT:
+            words[SLOTS + 2 * slot + 1] = mode
+
+    def bind(self, operands: Sequence[np.ndarray]) -> "array[int]":
+        """The words for these operands, which the caller keeps alive while a kernel runs."""
+        words, at = self.words[:], SLOTS
+        for operand in operands:
+            words[at] += _read_pointer(id(operand) + _DATA_FIELD).value
+            at += 2
+        for slot in self.outputs:
+            if not operands[slot].flags.writeable:
+                raise ValueError("output array is read-only")
+        for out, other, low, high, alike in self._pairs:
+            distance = words[SLOTS + 2 * out] - words[SLOTS + 2 * other]
+            if low < distance < high:
+                if distance == 0 and alike:  # in place
+                    self.set_mode(words, out, BUFFERED)
+                elif other not in self.outputs and np.may_share_memory(
+                    operands[out], operands[other], max_work=OVERLAP_EFFORT
+                ):
+                    raise OverlapError(other)
+        return words

@@ -1,0 +1,116 @@
+"""Machine code for the CPU: compiled by Numba, kept in the disk cache, loaded by address.
+
+Numba's own cache would optimise a parallel gufunc again in every process, and is not safe
+against races. So the object file is taken as LLVM emits it, and loaded the same way either way.
+"""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import numba
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
+
+from opskit.compiler import cache as disk
+from opskit.compiler.source import LAYOUT, SIGNATURE
+
+_MOVER = "from opskit.compiler.mover import move as work"
+_ENTRY_PREFIXES = {"serial": "__gufunc__.", "parallel": ".kernel.", "function": "cfunc."}
+_engines: list[llvm.ExecutionEngine] = []  # they own the code
+
+if os.name == "posix":  # a child must not inherit a lock that another thread holds
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+
+@dataclass(frozen=True)
+class Compiled:
+    code: bytes
+    module: llvm.ModuleRef  # the optimised IR
+
+
+def _decorator(target: str) -> Callable[[Any], Any]:
+    if target == "function":
+        return numba.cfunc(numba.int64(*[numba.int64] * 6), error_model="numpy")
+    return numba.guvectorize([SIGNATURE], LAYOUT, target=target, nopython=True)
+
+
+@global_compiler_lock
+def compile_source(source: str, target: str) -> Compiled:
+    """Compile the function `work` in `source`, for Numba's target "cpu" or "parallel"."""
+    namespace: dict[str, Any] = {"__name__": "opskit.generated"}
+    exec(compile(source, "<opskit kernel>", "exec"), namespace)
+    codegen = cpu_target.target_context.codegen()
+    library, emitted = codegen._library_class, []
+
+    def note(module: llvm.ModuleRef, code: bytes) -> None:
+        emitted.append(Compiled(code, module))
+        library._object_compiled_hook(module, code)
+
+    codegen._engine.set_object_cache(note, library._object_getbuffer_hook)
+    try:
+        _decorator(target)(namespace["work"])
+    finally:
+        codegen._engine.set_object_cache(
+            library._object_compiled_hook, library._object_getbuffer_hook
+        )
+    return emitted[-1]  # the outermost wrapper, into which all the rest is linked
+
+
+def _key(source: str, target: str) -> str:
+    machine = cpu_target.target_context.codegen().magic_tuple()
+    tuning = numba.config.OPT, numba.config.LOOP_VECTORIZE, numba.config.SLP_VECTORIZE
+    return disk.key_of(source, target, machine, tuning, numba.__version__, llvmlite.__version__)
+
+
+def _pack(compiled: Compiled) -> bytes:
+    defined = [function.name for function in compiled.module.functions]
+    entries = {
+        entry: name
+        for entry, prefix in _ENTRY_PREFIXES.items()
+        for name in defined
+        if name.startswith(prefix)
+    }
+    return json.dumps(entries).encode() + b"\n" + compiled.code
+
+
+def _load(payload: bytes) -> dict[str, int]:
+    rtsys.initialize(cpu_target.target_context)  # defines the symbols that the code refers to
+    # An engine of its own: Numba's symbols are unique only within the process that made them.
+    names, _, code = payload.partition(b"\n")
+    machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _engines.append(engine)
+    return {entry: engine.get_function_address(name) for entry, name in json.loads(names).items()}
+
+
+def is_cached(source: str, target: str) -> bool:
+    return disk.read(_key(source, target)) is not None
+
+
+@cache
+@global_compiler_lock
+def entries(source: str, target: str) -> dict[str, int]:
+    """Addresses of the compiled `work`. A gufunc has a "serial" loop, and may have a "parallel"."""
+    key = _key(source, target)
+    payload = disk.read(key)
+    if payload is None:
+        payload = _pack(compile_source(source, target))
+        disk.write(key, payload)
+    return _load(payload)
+
+
+def mover() -> int:
+    return entries(_MOVER, "function")["function"]
