@@ -1,0 +1,61 @@
+"""Taking floats apart and scaling them. Exponents stay floats: AVX2 cannot convert int64."""
+
+from opskit.kernels.precision import matching
+from opskit.kernels.primitives import (
+    Number,
+    add,
+    bits,
+    exponent_bias,
+    fraction_bits,
+    from_bits,
+    inlined,
+    like,
+    mul,
+    select,
+    smallest_normal,
+    sub,
+)
+
+ROUNDER = (1.5 * 2**23, 1.5 * 2**52)  # beside it a float's last place is 1
+LIFT_EXPONENT = (64.0, 128.0)  # makes a subnormal normal, and the error of its product too
+LIFT = (2.0**64, 2.0**128)
+ROOT_HALF = 0.5**0.5
+
+
+@inlined
+def low_bits(whole: Number, offset: int) -> Number:
+    """An integer that ends in the same bits as `whole + offset`."""
+    return bits(whole + add(matching(whole, ROUNDER), offset))
+
+
+@inlined
+def power_of_two(k: Number) -> Number:
+    """For a normal result only."""
+    return from_bits(k, low_bits(k, exponent_bias(k)) << fraction_bits(k))
+
+
+@inlined
+def scale(x: Number, k: Number) -> Number:
+    """`x * 2**k` in two steps, so `k` may reach twice the normal exponents."""
+    both = low_bits(k, 2 * exponent_bias(k))
+    first = like(both, both >> 1)
+    half_way = mul(x, from_bits(x, first << fraction_bits(x)))
+    return mul(half_way, from_bits(x, sub(both, first) << fraction_bits(x)))
+
+
+@inlined
+def split_normal(x: Number) -> tuple[Number, Number]:
+    """`k` and `m` between sqrt(1/2) and sqrt(2), such that a positive normal `x` is `m * 2**k`."""
+    places, least, rounder = fraction_bits(x), bits(like(x, ROOT_HALF)), matching(x, ROUNDER)
+    shifted = add(bits(x), sub(bits(like(x, 1)), least))
+    field = (shifted >> places) & (2 * exponent_bias(x) + 1)
+    k = from_bits(x, field | bits(rounder)) - add(rounder, exponent_bias(x))
+    return k, from_bits(x, add(least, shifted & ((1 << places) - 1)))
+
+
+@inlined
+def split(x: Number) -> tuple[Number, Number]:
+    """As `split_normal`, for subnormals too."""
+    tiny = x < smallest_normal(x)
+    k, m = split_normal(select(tiny, mul(x, matching(x, LIFT)), x))
+    return select(tiny, k - matching(x, LIFT_EXPONENT), k), m

@@ -1,0 +1,131 @@
+"""Hyperbolic functions, from the reduced exponential, and their inverses, from `log1p`."""
+
+import numpy as np
+
+from opskit.kernels.binades import power_of_two, scale
+from opskit.kernels.coefficients import COSH, SINH
+from opskit.kernels.exponentials import (
+    NEGLIGIBLE,
+    SATURATED,
+    UNARY,
+    overflows,
+    plus_expm1,
+    reduce_by_ln2,
+)
+from opskit.kernels.faults import DIVIDE, INVALID, fault
+from opskit.kernels.logarithms import log1p_of_pair
+from opskit.kernels.precision import (
+    at_most,
+    exact_product,
+    exact_sum,
+    matching,
+    ordered_sum,
+    pair_quotient,
+    pair_root,
+)
+from opskit.kernels.primitives import (
+    Number,
+    add,
+    copysign,
+    fabs,
+    fma,
+    horner,
+    inlined,
+    like,
+    mul,
+    select,
+    sub,
+)
+from opskit.kernels.record import kernel
+
+HUGE = 2.0**60  # its square is finite, and 1 does not show beside it
+
+
+@inlined
+def _half_sum(size: Number, sign: float) -> Number:
+    """`(exp(size) + sign exp(-size)) / 2`.
+
+    With `w = sign 4**-k`, that is `2**(k - 1) ((1 + w) cosh(r) + (1 - w) sinh(r))`.
+    """
+    k, r, r_low = reduce_by_ln2(at_most(size, matching(size, SATURATED)))
+    w = power_of_two(mul(at_most(k, 50), -2))
+    kept = sub(add(w, 1), 1)  # so that both factors are exact
+    even, odd = fma(kept, sign, 1), fma(kept, -sign, 1)
+    z = mul(r, r)
+    beyond_one = mul(z, horner(z, matching(z, COSH)))
+    beyond_r = fma(mul(r, z), horner(z, matching(z, SINH)), r_low)
+    high = fma(odd, r, even)
+    low = fma(w - kept, fma(r, -sign, sign), fma(odd, r, even - high))
+    return scale(high + fma(even, beyond_one, fma(odd, beyond_r, low)), sub(k, 1))
+
+
+@kernel("sinh", UNARY, faults=overflows, ulp=1, cost=1, domain=((-10, 10),))
+def sinh(x: Number) -> Number:
+    return copysign(_half_sum(fabs(x), -1.0), x)
+
+
+@kernel("cosh", UNARY, faults=overflows, ulp=1, cost=0.8, domain=((-10, 10),))
+def cosh(x: Number) -> Number:
+    return _half_sum(fabs(x), 1.0)
+
+
+@kernel("tanh", UNARY, ulp=1, cost=1.3, domain=((-5, 5),))
+def tanh(x: Number) -> Number:
+    """`t / (t + 2)`, where `t = expm1(2 x)`, with both sides divided by `2**k`."""
+    k, r, r_low = reduce_by_ln2(at_most(fabs(x + x), matching(x, NEGLIGIBLE)))
+    unit = power_of_two(-k)
+    top, top_low = plus_expm1(sub(like(x, 1), unit), r, r_low)
+    top, top_low = ordered_sum(top, top_low)
+    bottom, bottom_low = exact_sum(top, unit + unit)
+    high, low = pair_quotient(top, top_low, bottom, bottom_low + top_low)
+    return copysign(high + low, x)
+
+
+@inlined
+def _log1p_or_doubled(size: Number, excess: Number, excess_low: Number) -> Number:
+    """`log1p(excess)`, or for a huge `size`, whose square may have overflowed, `log(2 size)`."""
+    huge = size > HUGE
+    result = log1p_of_pair(
+        select(huge, size, excess), select(huge, like(size, 0), excess_low), like(size, huge)
+    )
+    return select(size < np.inf, result, size)
+
+
+@kernel("arcsinh", UNARY, ulp=1, cost=1.8, domain=((-10, 10),))
+def arcsinh(x: Number) -> Number:
+    """`log1p(x + (sqrt(x**2 + 1) - 1))`."""
+    size = fabs(x)
+    square, square_low = exact_product(x, x)
+    total, total_low = exact_sum(square, like(x, 1))
+    root, root_low = pair_root(total, total_low + square_low)
+    excess, excess_low = ordered_sum(size, sub(root, 1))
+    return copysign(_log1p_or_doubled(size, excess, excess_low + root_low), x)
+
+
+@inlined
+def _arccosh_faults(x: Number, result: Number) -> Number:
+    return fault(INVALID, x < 1)
+
+
+@kernel("arccosh", UNARY, faults=_arccosh_faults, ulp=1, cost=1.9, domain=((1, 20),))
+def arccosh(x: Number) -> Number:
+    """`log1p(sqrt(x**2 - 1) + (x - 1))`."""
+    square, square_low = exact_product(x, x)
+    root, root_low = pair_root(sub(square, 1), square_low)
+    excess, excess_low = ordered_sum(root, sub(x, 1))
+    return select(x < 1, like(x, np.nan), _log1p_or_doubled(x, excess, excess_low + root_low))
+
+
+@inlined
+def _arctanh_faults(x: Number, result: Number) -> Number:
+    return fault(DIVIDE, fabs(x) == 1) | fault(INVALID, fabs(x) > 1)
+
+
+@kernel("arctanh", UNARY, faults=_arctanh_faults, ulp=1, cost=1.3, domain=((-1, 1),))
+def arctanh(x: Number) -> Number:
+    """`log1p(2 x / (1 - x)) / 2`."""
+    size, nothing = fabs(x), like(x, -0.0)
+    gap, gap_low = ordered_sum(like(x, 1), -size)
+    excess, excess_low = pair_quotient(size + size, nothing, gap, gap_low)
+    inside = mul(log1p_of_pair(excess, excess_low, nothing), 0.5)
+    return copysign(select(size < 1, inside, select(size == 1, like(x, np.inf), np.nan)), x)

@@ -1,0 +1,147 @@
+"""Logarithms: `log(x) = k log(2) + log(1 + f)`, where `1 + f` lies between sqrt(1/2) and sqrt(2).
+
+With `s = f / (2 + f)`, `log(1 + f)` is `2 atanh(s)`, whose series converges quickly.
+"""
+
+import numpy as np
+
+from opskit.kernels.binades import split, split_normal
+from opskit.kernels.coefficients import LN2, LOG, LOG2_E, LOG10_E, LOG_TO_TWO, SHORT_LN2
+from opskit.kernels.exponentials import UNARY, exp, exp2
+from opskit.kernels.faults import DIVIDE, INVALID, OVERFLOW, fault
+from opskit.kernels.precision import matching, ordered_sum
+from opskit.kernels.primitives import (
+    Number,
+    add,
+    copysign,
+    div,
+    fabs,
+    fma,
+    horner,
+    inlined,
+    isfinite,
+    isinf,
+    isnan,
+    like,
+    mul,
+    select,
+    smallest_normal,
+    sub,
+)
+from opskit.kernels.record import FLOATS, kernel, loops
+
+POSITIVE = ((0.01, 100),)
+
+
+@inlined
+def _beyond_linear(f: Number, small: Number) -> Number:
+    """`log(1 + f) - f + small`. The rounded `s` enters only the cubic term."""
+    s = div(f, add(f, 2))
+    z, half = mul(s, s), mul(f, 0.5)
+    return fma(-half, f, fma(s, fma(half, f, mul(z, horner(z, matching(z, LOG)))), small))
+
+
+@inlined
+def with_log_limits(x: Number, ordinary: Number) -> Number:
+    """`ordinary` for a positive finite `x`, and otherwise `log(x)`."""
+    edge = select(x == 0, like(x, -np.inf), np.nan)
+    return select(x <= 0, edge, select(x < np.inf, ordinary, x))
+
+
+@inlined
+def _faults(x: Number, result: Number) -> Number:
+    return fault(DIVIDE, x == 0) | fault(INVALID, x < 0)
+
+
+@kernel("log", UNARY, faults=_faults, ulp=1, cost=0.8, domain=POSITIVE)
+def log(x: Number) -> Number:
+    ln2, ln2_low = matching(x, SHORT_LN2)
+    k, m = split(x)
+    f = sub(m, 1)
+    return with_log_limits(x, fma(k, ln2, f + _beyond_linear(f, mul(k, ln2_low))))
+
+
+@inlined
+def _log_times(x: Number, factor: Number, factor_low: Number) -> Number:
+    """Only the last step rounds much, so a result that a float can hold is exact."""
+    ln2, ln2_low = matching(x, SHORT_LN2)
+    k, m = split(x)
+    f = sub(m, 1)
+    linear, linear_low = ordered_sum(mul(k, ln2), f)
+    high, low = ordered_sum(linear, _beyond_linear(f, fma(k, ln2_low, linear_low)))
+    return with_log_limits(x, fma(high, factor, fma(low, factor, mul(high, factor_low))))
+
+
+@kernel("log2", UNARY, faults=_faults, ulp=1, cost=0.7, domain=POSITIVE)
+def log2(x: Number) -> Number:
+    factor, factor_low = matching(x, LOG2_E)
+    return _log_times(x, factor, factor_low)
+
+
+@kernel("log10", UNARY, faults=_faults, ulp=1, cost=0.9, domain=POSITIVE)
+def log10(x: Number) -> Number:
+    factor, factor_low = matching(x, LOG10_E)
+    return _log_times(x, factor, factor_low)
+
+
+@inlined
+def log1p_of_pair(x: Number, x_low: Number, doublings: Number) -> Number:
+    """`log((1 + x + x_low) * 2**doublings)`, for a finite `x` above -1."""
+    ln2, ln2_low = matching(x, SHORT_LN2)
+    total = add(x, 1)
+    k, m = split_normal(total)
+    f = select(k == 0, x, sub(m, 1))
+    lost = select(k == 0, x_low, (x - sub(total, 1)) + x_low)
+    k = add(k, doublings)
+    return fma(k, ln2, f + _beyond_linear(f, fma(k, ln2_low, div(lost, total))))
+
+
+@inlined
+def _log1p_faults(x: Number, result: Number) -> Number:
+    return _faults(add(x, 1), result)
+
+
+@kernel("log1p", UNARY, faults=_log1p_faults, ulp=1, cost=0.8, domain=((-0.9, 10),))
+def log1p(x: Number) -> Number:
+    nothing = like(x, -0.0)  # adding it, unlike 0.0, compiles to no instruction
+    return with_log_limits(add(x, 1), copysign(log1p_of_pair(x, nothing, nothing), x))
+
+
+@inlined
+def _log1p_to_one(x: Number) -> Number:
+    """For `x` from 0 to 1, which needs no reduction."""
+    s = div(x, add(x, 2))
+    z = mul(s, s)
+    return fma(-s, fma(-z, horner(z, matching(z, LOG_TO_TWO)), x), x)
+
+
+@inlined
+def _sum_faults(x: Number, y: Number, result: Number) -> Number:
+    # NumPy subtracts the operands, and compares the difference with a signalling >.
+    apart = isinf(x - y) & isfinite(x) & isfinite(y)
+    return fault(OVERFLOW, apart) | fault(INVALID, isnan(result))
+
+
+@inlined
+def _sum_underflows(x: Number, y: Number, result: Number) -> bool:
+    return (exp(-fabs(x - y)) < smallest_normal(x)) & isfinite(x - y)
+
+
+@inlined
+def _sum2_underflows(x: Number, y: Number, result: Number) -> bool:
+    return (exp2(-fabs(x - y)) < smallest_normal(x)) & isfinite(x - y)
+
+
+_SUM = {"faults": _sum_faults, "ulp": 2, "cost": 18, "domain": ((-10, 10), (-10, 10))}
+
+
+@kernel("logaddexp", loops("xx->x", FLOATS), underflow=_sum_underflows, **_SUM)
+def logaddexp(x: Number, y: Number) -> Number:
+    gain = _log1p_to_one(exp(-fabs(x - y)))
+    return select(x > y, x, y) + select(x == y, matching(x, LN2)[0], gain)
+
+
+@kernel("logaddexp2", loops("xx->x", FLOATS), underflow=_sum2_underflows, **_SUM)
+def logaddexp2(x: Number, y: Number) -> Number:
+    gain = _log1p_to_one(exp2(-fabs(x - y)))
+    return select(x == y, add(x, 1), fma(gain, matching(x, LOG2_E)[0], select(x > y, x, y)))

@@ -1,0 +1,169 @@
+"""Powers, cube roots and hypotenuses of floats.
+
+Each is within half a unit before its last rounding, so a result that a float can hold is exact.
+"""
+
+import numpy as np
+
+from opskit.kernels.binades import power_of_two, scale, split
+from opskit.kernels.coefficients import INVERSE_CBRT, LONG_LOG, SHORT_LN2, TWO_THIRDS
+from opskit.kernels.exponentials import SATURATED, UNARY, plus_expm1, reduce_pair_by_ln2
+from opskit.kernels.faults import DIVIDE, OVERFLOW, fault, fresh_nan
+from opskit.kernels.precision import (
+    Pair,
+    at_least,
+    at_most,
+    exact_product,
+    matching,
+    ordered,
+    ordered_sum,
+)
+from opskit.kernels.primitives import (
+    Number,
+    add,
+    bits,
+    copysign,
+    div,
+    fabs,
+    fma,
+    from_bits,
+    highest,
+    horner,
+    inlined,
+    isfinite,
+    isinf,
+    like,
+    mul,
+    rint,
+    select,
+    smallest_normal,
+    sqrt,
+    sub,
+)
+from opskit.kernels.record import FLOATS, kernel, loops
+
+BINARY = loops("xx->x", FLOATS)
+
+
+def _parabola(below: float, above: float) -> tuple[float, float, float]:
+    """The coefficients of one through (-1, below), (0, 1) and (1, above)."""
+    return 1.0, (above - below) / 2, (above + below) / 2 - 1
+
+
+CUBE_ROOT_OF_TWO = 1.2599210498948732
+TWO_TO_THE = _parabola(0.5, 2)
+TWO_TO_MINUS_A_THIRD_OF = _parabola(CUBE_ROOT_OF_TWO, 1 / CUBE_ROOT_OF_TWO)
+
+
+@inlined
+def _long_log(x: Number) -> Pair:
+    """`log(x)` with the 7 or 10 more bits that a power near overflow uses up.
+
+    `log(m) = 2 s + s**3 (2/3 + s**2 P(s**2))`, where `s = (m - 1) / (m + 1)`.
+    """
+    k, m = split(x)
+    f, inverse = sub(m, 1), div(like(x, 1), add(m, 1))
+    s = mul(f, inverse)
+    s_low = mul(fma(-s, f, fma(s, -2, f)), inverse)
+    z, z_low = exact_product(s, s)
+    cube, cube_low = exact_product(z, s)
+
+    lead, lead_low = matching(x, TWO_THIRDS)
+    series = horner(z, matching(z, LONG_LOG))
+    factor = fma(z, series, lead)
+    factor_low = fma(z, series, lead - factor) + fma(z_low, series, lead_low)
+
+    ln2, ln2_low = matching(x, SHORT_LN2)
+    linear, low = ordered_sum(mul(k, ln2), s + s)
+    high = fma(cube, factor, linear)
+    low = fma(k, ln2_low, low) + fma(cube, factor, linear - high)
+    low = fma(cube, factor_low, fma(fma(z_low, s, cube_low), factor, low))
+    return high, fma(s_low, horner(z, (2.0, 2.0, 2.0)), low)  # the slope is 2 / (1 - z)
+
+
+@inlined
+def _faults(x: Number, y: Number, result: Number) -> Number:
+    blew_up = isinf(result) & isfinite(x) & isfinite(y)
+    return (
+        fresh_nan(x, y, result)
+        | fault(DIVIDE, (x == 0) & (y < 0))
+        | fault(OVERFLOW, blew_up & (x != 0))
+    )
+
+
+@inlined
+def _underflows(x: Number, y: Number, result: Number) -> bool:
+    return (fabs(result) < smallest_normal(x)) & (x != 0) & isfinite(x) & isfinite(y)
+
+
+_POWER = {"faults": _faults, "underflow": _underflows, "ulp": 1, "domain": ((0.01, 10), (-4, 4))}
+
+
+@kernel("float_power", ("dd->d",), cost=13, **_POWER)
+@kernel("power", BINARY, cost=2, shortcuts={2: "square", 0.5: "sqrt", -1: "reciprocal"}, **_POWER)
+def power(x: Number, y: Number) -> Number:
+    size, limit = fabs(x), matching(x, SATURATED)
+    log, log_low = _long_log(size)
+    log = select(size == 0, like(x, -np.inf), select(size < np.inf, log, size))
+    high, low = exact_product(y, log)
+    low = select(fabs(high) < limit, fma(y, log_low, low), 0)
+    k, r, r_low = reduce_pair_by_ln2(at_most(at_least(high, -limit), limit), low)
+    high, low = plus_expm1(like(x, 1), r, r_low)
+    result = select((size == 1) | (y == 0), like(x, 1), scale(high + low, k))
+
+    whole, half = rint(y) == y, mul(y, 0.5)
+    result = select(whole & (rint(half) != half), copysign(result, x), result)
+    return select(~whole & (x < 0) & (x > -np.inf), like(x, np.nan), result)
+
+
+@kernel("cbrt", UNARY, ulp=1, cost=0.9, domain=((-100, 100),))
+def cbrt(x: Number) -> Number:
+    """One step of Newton's method from a polynomial, on `x / 8**thirds`."""
+    k, m = split(fabs(x))
+    thirds = rint(mul(k, 1 / 3))
+    spare = fma(thirds, -3, k)
+    reduced = mul(m, horner(spare, TWO_TO_THE))
+    inverse = mul(
+        horner(sub(m, 1), matching(x, INVERSE_CBRT)), horner(spare, TWO_TO_MINUS_A_THIRD_OF)
+    )
+    inverse_square = mul(inverse, inverse)
+    root = mul(reduced, inverse_square)
+    square, square_low = exact_product(root, root)
+    rest = fma(-square_low, root, fma(-square, root, reduced))
+    root = mul(fma(rest, mul(inverse_square, 1 / 3), root), power_of_two(thirds))
+    return select(isfinite(x) & (x != 0), copysign(root, x), x)
+
+
+@inlined
+def _hypot_faults(x: Number, y: Number, result: Number) -> Number:
+    return fault(OVERFLOW, isinf(result) & isfinite(x) & isfinite(y))
+
+
+@inlined
+def _hypot_underflows(x: Number, y: Number, result: Number) -> bool:
+    return (result < smallest_normal(x)) & (x != 0) & (y != 0)
+
+
+@kernel(
+    "hypot",
+    BINARY,
+    faults=_hypot_faults,
+    underflow=_hypot_underflows,
+    ulp=1,
+    cost=12,
+    domain=((-100, 100), (-100, 100)),
+)
+def hypot(x: Number, y: Number) -> Number:
+    a, b = ordered(fabs(x), fabs(y))
+    least, one = smallest_normal(x), bits(like(x, 1))
+    unit = from_bits(
+        x, bits(at_most(at_least(a, least), mul(highest(x), 0.5))) & bits(like(x, np.inf))
+    )
+    per_unit = from_bits(x, add(one, sub(one, bits(unit))))
+    a, b = mul(a, per_unit), mul(b, per_unit)
+    square, square_low = exact_product(b, b)
+    root = sqrt(fma(a, a, square))  # up to 1.03 ULP, hence a step of Newton's method
+    gain = root - a
+    rest = fma(-gain, gain, fma(-gain, a + a, square)) + square_low
+    root = root + div(rest, fma(root, 2, least))
+    return select(isinf(x) | isinf(y), like(x, np.inf), mul(root, unit))
