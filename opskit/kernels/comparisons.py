@@ -27,11 +27,18 @@ def _comparison(name: str, relation: Function) -> None:
     if_unordered = relation(np.nan, np.nan)
     is_order = relation(0, 1) != relation(1, 0)
 
+    def named(function: Function) -> Function:
+        """Generated source imports a kernel by its name, such as `less_of_times`."""
+        function.__name__ = function.__qualname__ = f"{name}_{function.__name__}"
+        return globals().setdefault(function.__name__, function)
+
     @kernel(name, loops("xx->?", "?" + INTEGERS + FLOATS))
+    @named
     def of_reals(x: Number, y: Number) -> bool:
         return relation(x, y)
 
     @kernel(name, ("qQ->?", "Qq->?"), cost=0.7)
+    @named
     def of_mixed_signs(x: Number, y: Number) -> bool:
         x_below, y_below = x < like(x, 0), y < like(y, 0)
         by_bits = relation(unsigned(x), unsigned(y))
@@ -40,11 +47,13 @@ def _comparison(name: str, relation: Function) -> None:
     @kernel(
         name, loops("xx->?", COMPLEXES), faults=_unordered_faults if is_order else None, cost=1.5
     )
+    @named
     def of_complexes(x: Number, y: Number) -> bool:
         a, b = _deciding_parts(x, y)
         return select(has_nan(x) | has_nan(y), if_unordered, relation(a, b))
 
     @kernel(name, loops("xx->?", TIMES), cost=0.7)
+    @named
     def of_times(x: Number, y: Number) -> bool:
         return select(isnat(x) | isnat(y), if_unordered, relation(x, y))
 

@@ -93,19 +93,19 @@ def reflected_scaled(factor: Number, span: Number) -> Number:
 
 
 @inlined
-def _share_faults(span: Number, y: Number, result: Number) -> Number:
+def _portion_faults(span: Number, y: Number, result: Number) -> Number:
     x = _as_float(span)
     return quotient_faults(x, y, div(x, y)) | _out_of_range(div(x, y))
 
 
 @inlined
-def _share_underflows(span: Number, y: Number, result: Number) -> bool:
+def _portion_underflows(span: Number, y: Number, result: Number) -> bool:
     return quotient_underflows(_as_float(span), y, div(_as_float(span), y))
 
 
-@kernel("divide", ("md->m",), faults=_share_faults, underflow=_share_underflows, cost=1.3)
-@kernel("floor_divide", ("md->m",), faults=_share_faults, underflow=_share_underflows, cost=1.3)
-def share(span: Number, y: Number) -> Number:
+@kernel("divide", ("md->m",), faults=_portion_faults, underflow=_portion_underflows, cost=1.3)
+@kernel("floor_divide", ("md->m",), faults=_portion_faults, underflow=_portion_underflows, cost=1.3)
+def portion(span: Number, y: Number) -> Number:
     return _as_span(div(_as_float(span), y))
 
 
@@ -145,7 +145,7 @@ def _truncated(x: Number, y: Number) -> tuple[Number, Number]:
 
 @kernel("divide", ("mq->m",), cost=2.5)
 @kernel("floor_divide", ("mq->m",), cost=2.5)  # NumPy truncates here too
-def whole_share(span: Number, count: Number) -> Number:
+def whole_portion(span: Number, count: Number) -> Number:
     return select(isnat(span) | (count == 0), NAT, _truncated(span, count)[0])
 
 
