@@ -16,6 +16,12 @@ def promised(loop, operands):
     keep = np.ones(operands[0].shape, bool)
     if loop.name == "nextafter" and loop.codes[0] == "e":
         keep = (operands[0] != 0) | (operands[1] != 0)  # NumPy is wrong; see test_cases.py
+    elif loop.name in ("maximum", "minimum", "fmax", "fmin") and loop.codes[0] in "efd":
+        keep = (operands[0] != 0) | (operands[1] != 0)  # the sign of a tie between zeros
+    elif loop.name == "reciprocal" and loop.inputs[0].kind in "iu":
+        keep = operands[0] != 0
+    elif loop.name == "power":
+        keep = operands[1] >= 0  # raises; see test_exact.py
     return [x[keep] for x in operands]
 
 
