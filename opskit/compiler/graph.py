@@ -41,7 +41,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Scalar:
-    """A 0-d operand, read once. Its value is no part of the graph, so a new one compiles nothing."""
+    """A 0-d operand, read once. Its value is not in the graph, so a new one compiles nothing."""
 
     slot: int
 

@@ -14,7 +14,7 @@ from opskit.frontend.reports import watches_underflow
 ndarray = np.ndarray
 TINY = 90  # two such operands broadcast to fewer elements than policy.SMALLEST_GAIN
 REMEMBERED_CALLS = 1024
-_SCALARS = frozenset({bool, int, float, complex, *(np.dtype(c).type for c in "?bBhHiIlLqQefdFD")})
+_SCALARS: set[Any] = {bool, int, float, complex, *(np.dtype(c).type for c in "?bBhHiIlLqQefdFD")}
 _ATTRIBUTES = ("nin", "nout", "nargs", "ntypes", "types", "identity", "signature")
 
 

@@ -50,7 +50,7 @@ class Plan:
         return cpu.Launch(self.graph, self.descriptor, self.thread_limit, self.work)
 
     def run(self, operands: Operands) -> bytes:
-        """Allocate missing outputs into `operands` and compute; return each step's faults, if any."""
+        """Fill `operands` with the missing outputs; return each step's faults, if there are any."""
         for slot, (shape, dtype, strides) in zip(self._fresh, self._layouts, strict=True):
             operands[slot] = np.ndarray(shape, dtype, None, 0, strides)
         if self._tangled:

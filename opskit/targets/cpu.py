@@ -16,9 +16,9 @@ from opskit.targets.descriptor import Descriptor
 from opskit.targets.threads import pool
 
 # A gufunc's inner loop, called directly: NumPy's way in costs 3 µs and reports stray flags.
-_LOOP = (None, *[ctypes.c_size_t] * 4)
-_SerialLoop = ctypes.CFUNCTYPE(*_LOOP)  # releases the GIL
-_ParallelLoop = ctypes.PYFUNCTYPE(*_LOOP)  # releases it by itself
+_POINTERS = [ctypes.c_size_t] * 4  # operands, extents, strides, and one unused
+_SerialLoop = ctypes.CFUNCTYPE(None, *_POINTERS)  # releases the GIL
+_ParallelLoop = ctypes.PYFUNCTYPE(None, *_POINTERS)  # releases it by itself
 _ITEMS = array("q", range(4096))
 STREAM_ABOVE = 24 * 2**20  # bytes of output that would push everything else out of the cache
 

@@ -86,10 +86,15 @@ class Descriptor:
                 self.set_mode(self.words, slot, BUFFERED)
         # Two operands overlap if the distance between their addresses lies in this interval.
         self._pairs = [
-            (out, other, reach[other][0] - reach[out][1], reach[other][1] - reach[out][0])
-            + (layouts[out] == layouts.get(other),)
+            (
+                out,
+                other,
+                low - reach[out][1],
+                high - reach[out][0],
+                layouts[out] == layouts.get(other),
+            )
             for out in self.outputs
-            for other in range(len(operands))
+            for other, (low, high) in reach.items()
             if other != out
         ]
 

@@ -1,0 +1,80 @@
+"""Times opskit beside NumPy and each installed peer, and prints how many times faster it is."""
+
+import argparse
+import importlib
+import json
+import pkgutil
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from bench import machine, suites
+from bench.results import HEADINGS, Result, mean_cells, text_line
+from bench.rows import Contest, Suite
+from opskit.cli.timing import best_times
+
+
+def all_suites() -> list[Suite]:
+    found = []
+    for module in pkgutil.iter_modules(suites.__path__, "bench.suites."):
+        contents = vars(importlib.import_module(module.name))
+        found += contents.get("SUITES") or [contents["SUITE"]]
+    return found
+
+
+def check(contest: Contest) -> None:
+    """A wrong answer must not post a time."""
+    ours = np.array(contest.calls["opskit"]())
+    if contest.tolerance == 0:
+        np.testing.assert_array_equal(ours, contest.calls["numpy"]())
+    elif contest.tolerance:
+        theirs = contest.calls["numpy"]()
+        scale = contest.tolerance * np.nanmedian(np.abs(theirs))
+        np.testing.assert_allclose(ours, theirs, rtol=contest.tolerance, atol=scale)
+
+
+def run(suite: Suite, args: argparse.Namespace) -> list[Result]:
+    results = []
+    for row in suite.rows:
+        if not re.search(args.only, f"{suite.title}: {row.name} {row.size}"):
+            continue
+        contest = row.prepare(row.size)
+        check(contest)
+        if args.check:
+            print(f"{suite.title}: {row.name} {row.size} agrees")
+            continue
+        if not results:
+            print(f"\n{suite.title}\n{text_line(HEADINGS)}")
+        times = best_times(contest.calls, args.budget)
+        goals = row.over_numpy, row.over_best
+        results.append(Result(suite.title, row.name, row.size, times, contest.bytes_moved, *goals))
+        print(text_line(results[-1].cells()))
+    if results:
+        print(text_line(mean_cells(results, suite.mean_over_numpy, suite.mean_over_best)))
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument(
+        "only", nargs="?", default="", help='a regular expression for "table: row elements"'
+    )
+    parser.add_argument("--json", type=Path, help="write the times to this file")
+    parser.add_argument("--check", action="store_true", help="compile and compare, but do not time")
+    parser.add_argument("--budget", type=float, default=0.02, help="seconds for each turn")
+    args = parser.parse_args()
+    setting = {"machine": machine.describe()}
+    print(setting["machine"])
+    if not args.check:
+        setting["bandwidth"] = machine.bandwidths()
+        print("Bandwidth: copy {copy:.0f} GB/s, add {add:.0f} GB/s".format(**setting["bandwidth"]))
+    with np.errstate(all="ignore"):
+        results = [result for suite in all_suites() for result in run(suite, args)]
+    if args.json:
+        args.json.write_text(json.dumps({**setting, "rows": list(map(asdict, results))}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""One table of the benchmark in each module, as `SUITE`, or several as `SUITES`."""

@@ -1,0 +1,31 @@
+"""Times calls side by side."""
+
+import time
+from collections.abc import Callable, Mapping
+
+ROUNDS = 3
+
+
+def _best(call: Callable[[], object], budget: float) -> float:
+    start = time.perf_counter()
+    call()
+    batch = max(1, int(1e-4 / (time.perf_counter() - start)))  # so that the clock's cost vanishes
+    best, deadline = float("inf"), time.perf_counter() + budget
+    while True:
+        start = time.perf_counter()
+        for _ in range(batch):
+            call()
+        end = time.perf_counter()
+        best = min(best, (end - start) / batch)
+        if end > deadline:
+            return best
+
+
+def best_times(calls: Mapping[str, Callable[[], object]], budget: float) -> dict[str, float]:
+    """Each call's least time in seconds, over rounds in which they take turns for `budget` each."""
+    times = dict.fromkeys(calls, float("inf"))
+    for round_ in range(ROUNDS):
+        for name, call in calls.items():
+            if round_ == 0 or times[name] < 4 * budget:  # so slow a call is steady
+                times[name] = min(times[name], _best(call, budget))
+    return times
