@@ -50,12 +50,8 @@ def _missed(numpy: float, numpy_goal: float | None, best: float, best_goal: floa
     return ", ".join(f"{goal}x {peer}" for ratio, goal, peer in goals if goal and ratio < goal)
 
 
-def mean_cells(
-    results: list[Result], over_numpy: float | None, over_best: float | None
-) -> list[str]:
-    numpy, best = (
-        statistics.geometric_mean(r.ratio(p) for r in results) for p in ("numpy", "best")
-    )
+def mean_cells(rows: list[Result], over_numpy: float | None, over_best: float | None) -> list[str]:
+    numpy, best = (statistics.geometric_mean(r.ratio(p) for r in rows) for p in ("numpy", "best"))
     missed = _missed(numpy, over_numpy, best, over_best)
     return ["geometric mean", "", "", _times(numpy), "", "", _times(best), "", missed]
 

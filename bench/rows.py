@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -100,12 +100,8 @@ def _supported(call: Callable[[], Any] | None) -> bool:
 
 def ufunc_contest(name: str, *operands: Any, tolerance: float = 0, peers: bool = True) -> Contest:
     """A call with `out=`, by opskit, NumPy and each installed peer that has the operator."""
-    ours, theirs = getattr(opskit, name), getattr(np, name)
-    out = theirs(*operands)
-    calls = {
-        "opskit": lambda: ours(*operands, out=out),
-        "numpy": lambda: theirs(*operands, out=out),
-    }
+    out = getattr(np, name)(*operands)
+    calls = {m.__name__: partial(getattr(m, name), *operands, out=out) for m in (opskit, np)}
     if peers:
         offered = {"torch": torch_call, "numexpr": numexpr_call}
         made = {label: make(name, operands, out) for label, make in offered.items()}

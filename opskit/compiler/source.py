@@ -79,13 +79,12 @@ class Element:
             if isinstance(node, Apply)
         }
         self.repairs = any(kernel.repair for kernel in self.kernels.values())
-        self.faulting_steps = sorted(
-            {
-                node.step
-                for number, node in enumerate(graph.nodes)
-                if isinstance(node, Apply) and any(self._rules(self.kernels[number]))
-            }
-        )
+        self.faulting: dict[int, Apply] = {
+            number: node
+            for number, node in enumerate(graph.nodes)
+            if isinstance(node, Apply) and any(self._rules(self.kernels[number]))
+        }
+        self.faulting_steps = sorted({node.step for node in self.faulting.values()})
 
     def invariants(self, read_scalar: Callable[[int, str], str]) -> None:
         """Scalars and constants, which stand before the loops."""
@@ -109,11 +108,9 @@ class Element:
 
     def note_faults(self, variable: str) -> None:
         """Add the element's faults to `variable` followed by each step's number."""
-        for number, kernel in self.kernels.items():
-            node = self.graph.nodes[number]
-            assert isinstance(node, Apply)
+        for number, node in self.faulting.items():
             operands = [*map(name_of, node.operands), *self.results(number)]
-            rule, underflow = self._rules(kernel)
+            rule, underflow = self._rules(self.kernels[number])
             found = [self.out.call(rule, *operands)] if rule else []
             if underflow:
                 happened = self.out.call(underflow, *operands)

@@ -1,8 +1,12 @@
 """The CPU's schedule: a work item is a run of tiles, and a tile is one vector loop."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from opskit.compiler import memory, tiles
 from opskit.compiler.graph import Graph
 from opskit.compiler.schedule import Nest
+from opskit.compiler.screen import screening_pays, write_screen
 from opskit.compiler.source import HEADER, Element, Writer, name_of
 from opskit.compiler.words import SHARE, SIZE, SLOTS
 
@@ -29,6 +33,7 @@ class TiledSource:
         self.graph, self.out, self.tile = graph, Writer(), tile_size(graph)
         self.element = Element(graph, self.out)
         self.steps = self.element.faulting_steps
+        self.screens = screening_pays(self.element)
 
     def text(self) -> str:
         out, nest = self.out, tiled_nest(self.tile).without("item")
@@ -53,6 +58,8 @@ class TiledSource:
                 size = self.tile * dtype.itemsize
                 out.line(f"{side}{slot}_buffer = {out.call(memory.scratch, size)}")
         self._clear("faults")
+        if self.screens:
+            out.line("clean = True")
 
     def _tile(self) -> None:
         out, outputs = self.out, self.graph.outputs.items()
@@ -62,28 +69,52 @@ class TiledSource:
         for slot, dtype in outputs:
             place = ("plan", slot, dtype.itemsize, "start", f"out{slot}_buffer")
             out.line(f"out{slot} = {out.call(tiles.reserve, *place)}")
-        if self.element.repairs:
-            out.line("holds = True")
-        self._pass(repair=False)
-        if self.element.repairs:
-            with out.block("if not holds:"):
-                self._pass(repair=True)
-        for step in self.steps:
-            out.line(f"faults{step} = np.uint8(faults{step} | found{step})")
+        if self.screens:
+            self._screened_passes()
+        else:
+            self._passes()
         for slot, dtype in outputs:
             where = ("plan", slot, dtype.itemsize, "start", "count", f"out{slot}")
             out.line(out.call(tiles.flush, *where))
 
-    def _pass(self, repair: bool) -> None:
+    def _screened_passes(self) -> None:
         out = self.out
+        # Data that fails the screen tends to go on so; it is tried again on every 16th tile.
+        with out.block("if clean or turn & 15 == 0:"):
+            out.line("clean = holds = True")
+            with self._pass(repair=False):
+                write_screen(self.element)
+            out.line("clean &= holds")
+        with out.block("if not clean:"):
+            self._passes()
+
+    def _passes(self) -> None:
+        out = self.out
+        if self.element.repairs:
+            out.line("holds = True")
+        self._noting_pass(repair=False)
+        if self.element.repairs:
+            with out.block("if not holds:"):
+                self._noting_pass(repair=True)
+        for step in self.steps:
+            out.line(f"faults{step} = np.uint8(faults{step} | found{step})")
+
+    def _noting_pass(self, repair: bool) -> None:
         self._clear("found")
+        with self._pass(repair):
+            self.element.note_faults("found")
+
+    @contextmanager
+    def _pass(self, repair: bool) -> Iterator[None]:
+        """A loop over the tile. The caller adds its checks between the values and their stores."""
+        out = self.out
         with out.block("for i in range(count):"):
             self.element.compute(
                 lambda slot, kind: out.call(memory.load_input, f"in{slot}", "i", kind),
                 "start + i",
                 repair=repair,
             )
-            self.element.note_faults("found")
+            yield
             for slot, value in self.graph.stores:
                 out.line(out.call(memory.store_output, f"out{slot}", "i", name_of(value), slot))
 

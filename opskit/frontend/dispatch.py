@@ -72,7 +72,7 @@ def dispatch(
         server = ufunc
     except REFUSALS:
         server = None
-    if server is None or server is ufunc:
+    if server is None or isinstance(server, np.ufunc):
         return ufunc(*args, **keywords), server
     _warn_as_numpy(server, arguments, keywords)
     results = server.run(arguments.inputs, arguments.outputs, arguments.where)

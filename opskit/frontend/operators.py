@@ -1,7 +1,5 @@
 """The operator objects, which stand in for NumPy's ufuncs."""
 
-import inspect
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,8 @@ ndarray = np.ndarray
 TINY = 90  # two such operands broadcast to fewer elements than policy.SMALLEST_GAIN
 REMEMBERED_CALLS = 1024
 _SCALARS: set[Any] = {bool, int, float, complex, *(np.dtype(c).type for c in "?bBhHiIlLqQefdFD")}
-_ATTRIBUTES = ("nin", "nout", "nargs", "ntypes", "types", "identity", "signature")
+_ATTRIBUTES: tuple[str, ...] = ("nin", "nout", "nargs", "ntypes", "types", "identity", "signature")
+_ATTRIBUTES += ("_resolve_dtypes_and_context", "_get_strided_loop")
 
 
 class Operator:
@@ -35,6 +34,7 @@ class Operator:
         self.__module__, self.__doc__ = module, ufunc.__doc__
         for name in _ATTRIBUTES:
             setattr(self, name, getattr(ufunc, name))
+        self.__signature__ = getattr(ufunc, "__signature__", None)
         own = policy.OWN_ANSWERS.get(self.__name__, "")
         self._own_answers, self._is_inexact = own, "d" in own
         self._tiny_scalars = {kind for kind in _SCALARS if np.dtype(kind).char not in own}
@@ -43,7 +43,7 @@ class Operator:
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         options = current.get()
         if options[0] == "auto" and options[2] == "numpy" and not self._is_inexact:
-            for x in (*args, *keywords.values()) if keywords else args:
+            for x in args + tuple(keywords.values()) if keywords else args:
                 if type(x) is ndarray:
                     if x.size > TINY or (self._own_answers and x.dtype.char in self._own_answers):
                         break
@@ -60,7 +60,7 @@ class Operator:
                 return dispatch(self._ufunc, args, keywords, options)[0]
             outputs = out if type(out) is tuple else (out,)
         layout: list[Any] = [options, watches_underflow(), len(args), bool(keywords)]
-        for x in (*inputs, *outputs):
+        for x in inputs + outputs:
             if type(x) is ndarray and x.ndim:
                 layout += x.dtype, x.shape, x.strides
             elif type(x) in _SCALARS:
@@ -104,14 +104,6 @@ class Operator:
     def resolve_dtypes(self, /, *args: Any, **keywords: Any) -> tuple[np.dtype, ...]:
         """As `numpy.ufunc.resolve_dtypes`."""
         return self._ufunc.resolve_dtypes(*args, **keywords)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "__signature__":
-            with suppress(ValueError):
-                return inspect.signature(self._ufunc)
-        elif name in ("_resolve_dtypes_and_context", "_get_strided_loop"):
-            return getattr(self._ufunc, name)
-        raise AttributeError(f"opskit operator has no attribute {name!r}")
 
     def __repr__(self) -> str:
         return f"<opskit ufunc {self.__name__!r}>"

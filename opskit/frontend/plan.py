@@ -38,7 +38,8 @@ class Plan:
         placed = dict(zip(slots, walk.operands, strict=True))
         views = dict(zip(slots, walk.itviews, strict=True))
         self.size, self.shape = walk.itersize, views[slots[0]].shape
-        self._layouts = [(placed[s].shape, placed[s].dtype, placed[s].strides) for s in self._fresh]
+        fresh = {slot: placed[slot] for slot in self._fresh}
+        self._layouts = [(slot, x.shape, x.dtype, x.strides) for slot, x in fresh.items()]
         self._tangled = [s for s in graph.outputs if self.size and may_overlap_itself(views[s])]
         complete = [placed.get(slot, operand) for slot, operand in enumerate(operands)]
         self.descriptor = Descriptor(graph, complete, views)
@@ -51,14 +52,14 @@ class Plan:
 
     def run(self, operands: Operands) -> bytes:
         """Fill `operands` with the missing outputs; return each step's faults, if there are any."""
-        for slot, (shape, dtype, strides) in zip(self._fresh, self._layouts, strict=True):
+        for slot, shape, dtype, strides in self._layouts:
             operands[slot] = np.ndarray(shape, dtype, None, 0, strides)
         if self._tangled:
             return self._run_on_copies(operands, self._tangled)
         if not self.size:
             return b""
         try:
-            return self._launch(operands, self._fresh)
+            return self._launch.run(operands, self._fresh)
         except OverlapError as overlap:
             return self._run_on_copies(operands, [overlap.slot])
 

@@ -5,9 +5,10 @@ import os
 import sys
 import warnings
 from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
-from numpy._core import _multiarray_umath
+from numpy._core._multiarray_umath import _UFUNC_API, _extobj_contextvar
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _GIVE_FLOATING_POINT_ERRORS = 46
@@ -17,22 +18,22 @@ _GIVE_FLOATING_POINT_ERRORS = 46
 def ufunc_api(slot: int) -> int:
     """The address of a function in NumPy's ufunc C API."""
     unwrap = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
-    table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(_multiarray_umath._UFUNC_API, None)
+    table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(_UFUNC_API, None)
     return int(table[slot])
 
 
 @lru_cache(16)
-def _modes(_state: object) -> dict[str, str]:
+def _modes(_state: object) -> dict[str, Any]:
     return dict(np.geterr())
 
 
-def error_modes() -> dict[str, str]:
+def error_modes() -> dict[str, Any]:
     """`np.geterr()` in a tenth of the time."""
-    return _modes(_multiarray_umath._extobj_contextvar.get())
+    return _modes(_extobj_contextvar.get())
 
 
 def watches_underflow() -> bool:
-    return error_modes()["under"] != "ignore"
+    return _modes(_extobj_contextvar.get())["under"] != "ignore"
 
 
 def warn(message: str, category: type[Warning]) -> None:

@@ -75,12 +75,14 @@ class Route:
             if shortcut:
                 name, loop, inputs = shortcut, loop[: count - 1] + loop[count:], inputs[:-1]
                 kernel = find_kernel(name, loop_of(loop[: count - 1], loop[count - 1 :]))
-        self._conversions = list(map(_conversion, inputs, loop))
+        conversions = list(map(_conversion, inputs, loop))
+        self._conversions = [pair for pair in enumerate(conversions) if pair[1] is not None]
+        self._count = len(inputs)
         # Scalars alone are read as arrays, which spares a kernel of their own.
         has_array = any(np.ndim(x) for x in inputs)
         described = tuple(
             Input(x.dtype if dtype is None else dtype, has_array and np.ndim(x) == 0)
-            for x, dtype in zip(inputs, self._conversions, strict=True)
+            for x, dtype in zip(inputs, conversions, strict=True)
         )
         outputs = tuple(
             dtype if out is None else out.dtype
@@ -101,11 +103,9 @@ class Route:
         self.plan = Plan(self.graph, operands, options, self.cost, arguments.order)
 
     def operands(self, inputs: Any, outputs: Any, where: np.ndarray | None = None) -> Operands:
-        operands = [
-            x if dtype is None else np.asarray(x, dtype)
-            for x, dtype in zip(inputs, self._conversions, strict=False)
-        ]
-        operands += outputs
+        operands = [*inputs[: self._count], *outputs]
+        for slot, dtype in self._conversions:
+            operands[slot] = np.asarray(operands[slot], dtype)
         return operands if where is None else [*operands, where]
 
     def run(self, inputs: Any, outputs: Any, where: np.ndarray | None = None) -> list[np.ndarray]:
@@ -113,5 +113,4 @@ class Route:
         faults = self.plan.run(operands)
         if faults:
             report(self.name, faults[0], self._zero_division)
-        first = len(self._conversions)
-        return operands[first : first + len(outputs)]
+        return operands[self._count : self._count + len(outputs)]

@@ -33,6 +33,8 @@ class Kernel:
     repair: Function | None = None
     faults: Function | None = None
     underflow: Function | None = None
+    # May fault although its float results are all finite, so that they cannot be used as a screen.
+    finite_faults: bool = False
     # The error bound of an inexact kernel. An exact one has NumPy's bits.
     ulp: float | None = None
     # About what NumPy takes for an element, in ns. None means that memory bounds it.

@@ -16,9 +16,8 @@ from opskit.targets.descriptor import Descriptor
 from opskit.targets.threads import pool
 
 # A gufunc's inner loop, called directly: NumPy's way in costs 3 µs and reports stray flags.
-_POINTERS = [ctypes.c_size_t] * 4  # operands, extents, strides, and one unused
-_SerialLoop = ctypes.CFUNCTYPE(None, *_POINTERS)  # releases the GIL
-_ParallelLoop = ctypes.PYFUNCTYPE(None, *_POINTERS)  # releases it by itself
+_SerialLoop = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)  # releases the GIL
+_ParallelLoop = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4)  # releases it by itself
 _ITEMS = array("q", range(4096))
 STREAM_ABOVE = 24 * 2**20  # bytes of output that would push everything else out of the cache
 
@@ -26,6 +25,18 @@ STREAM_ABOVE = 24 * 2**20  # bytes of output that would push everything else out
 @lru_cache(4096)
 def source_of(graph: Graph) -> str:
     return TiledSource(graph).text()
+
+
+class Frame:
+    """The arguments of a gufunc's loop, which cost more to build than to launch."""
+
+    def __init__(self, length: int, steps: int, items: int) -> None:
+        self.words, self.faults = array("q", bytes(8 * length)), array("B", bytes(items * steps))
+        self.no_faults = self.faults[:]
+        operands = [buffer.buffer_info()[0] for buffer in (_ITEMS, self.words, self.faults)]
+        self._block = array("q", (*operands, items, length, 8, 0, steps, 8))
+        at = self._block.buffer_info()[0]
+        self.pointers = tuple(map(ctypes.c_void_p, (at, at + 24, at + 40, 0)))
 
 
 class Gufunc:
@@ -36,38 +47,39 @@ class Gufunc:
             pool()  # its symbols must exist before the code is loaded
         loops = native.entries(source, "parallel" if parallel else "cpu")
         self._serial = _SerialLoop(loops["serial"])
-        self._parallel = _ParallelLoop(loops["parallel"]) if parallel else None
+        self._parallel = _ParallelLoop(loops["parallel"]) if parallel else self._serial
         self._steps = steps
+        self._idle: dict[tuple[int, int], Frame] = {}
 
-    def __call__(self, words: "array[int]", items: int) -> bytes:
+    def run(self, words: "array[int]", items: int) -> bytes:
         """Run the items, each on a thread of its own if possible; return each step's faults."""
-        steps = self._steps
-        faults = array("B", bytes(items * steps))
-        descriptor, length = words.buffer_info()
-        operands = _ITEMS.buffer_info()[0], descriptor, faults.buffer_info()[0]
-        frame = array("q", (*operands, items, length, 8, 0, steps, 8))
-        at = frame.buffer_info()[0]
-        if items == 1 or not self._spread(items, at):
-            self._serial(at, at + 24, at + 40, 0)
-        if not any(faults):
-            return b""
-        return np.bitwise_or.reduce(np.reshape(faults, (items, steps))).tobytes()
+        shape = len(words), items
+        frame = self._idle.pop(shape, None) or Frame(len(words), self._steps, items)
+        frame.words[:] = words
+        if items == 1:
+            self._serial(*frame.pointers)
+        elif (threads := pool()).size() == items and not threads.turn:
+            self._parallel(*frame.pointers)
+        else:
+            self._run_with_care(frame, items)
+        if frame.faults != frame.no_faults:
+            return np.bitwise_or.reduce(np.reshape(frame.faults, (items, -1))).tobytes()
+        self._idle[shape] = frame
+        return b""
 
-    def _spread(self, items: int, at: int) -> bool:
+    def _run_with_care(self, frame: Frame, items: int) -> None:
         threads = pool()
-        if self._parallel is None or (threads.turn and not threads.turn.acquire(blocking=False)):
-            return False
+        if threads.turn and not threads.turn.acquire(blocking=False):
+            self._serial(*frame.pointers)
+            return
         size = threads.size()
         try:
-            if size != items:  # or the last thread would get every item
-                threads.resize(items)
-            self._parallel(at, at + 24, at + 40, 0)
+            threads.resize(items)  # or the last thread would get every item
+            self._parallel(*frame.pointers)
         finally:
-            if size != items:
-                threads.resize(size)
+            threads.resize(size)
             if threads.turn:
                 threads.turn.release()
-        return True
 
 
 def thread_count(limit: int, work: float) -> int:
@@ -94,20 +106,20 @@ class Launch:
             if descriptor.size * dtype.itemsize > STREAM_ABOVE
         ]
 
-    def __call__(self, operands: Sequence[np.ndarray], fresh: Sequence[int]) -> bytes:
+    def run(self, operands: Sequence[np.ndarray], fresh: Sequence[int]) -> bytes:
         words = self._descriptor.bind(operands)
         for slot in self._large:
             if slot not in fresh:  # the system has just zeroed a fresh page, through the cache
                 self._descriptor.set_mode(words, slot, STREAMED)
-        threads = thread_count(self._limit, self._work)
-        words[SHARE], items = self._splits.get(threads) or self._split(threads)
-        return self._gufunc(words, items)
+        available = self._limit > 1 and pool().usable and pool().size()
+        words[SHARE], items = self._splits.get(available) or self._split(available)
+        return self._gufunc.run(words, items)
 
-    def _split(self, threads: int) -> tuple[int, int]:
-        size = self._descriptor.size
+    def _split(self, available: int) -> tuple[int, int]:
+        size, threads = self._descriptor.size, thread_count(self._limit, self._work)
         share = -(-size // (self._tile * threads))
         items = _item_count(self._tile).evaluate(size=size, share=share)
-        return self._splits.setdefault(threads, (share, items))
+        return self._splits.setdefault(available, (share, items))
 
 
 _compiled = lru_cache(None)(Gufunc)

@@ -3,6 +3,7 @@
 import ctypes
 from array import array
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -10,13 +11,13 @@ from numpy.lib.array_utils import byte_bounds
 from opskit.compiler.graph import Graph
 from opskit.compiler.words import BUFFERED, DIRECT, SIZE, SLOTS
 
-_read_pointer = ctypes.c_size_t.from_address
-_DATA_FIELD = object.__basicsize__  # of PyArrayObject; `.ctypes.data` costs ten times as much
-OVERLAP_EFFORT = 1000  # steps that NumPy may spend on proving two interleaved arrays apart
+# Indexed by id(array) // 8, this is PyArrayObject's `data`. `.ctypes.data` costs 25 times as much.
+_DATA_FIELDS = (ctypes.c_int64 * 2**59).from_address(object.__basicsize__)
+OVERLAP_EFFORT: Any = 1000  # steps that NumPy may spend on proving interleaved arrays apart
 
 
 def address(operand: np.ndarray) -> int:
-    return _read_pointer(id(operand) + _DATA_FIELD).value
+    return _DATA_FIELDS[id(operand) >> 3]
 
 
 class OverlapError(Exception):
@@ -68,34 +69,29 @@ class Descriptor:
         self.outputs = list(graph.outputs)
         words = [0] * (SLOTS + 2 * len(operands))
         words[SIZE] = self.size
-        layouts, reach = {}, {}
+        forms, reach = {}, {}
         for slot, operand in enumerate(operands):
             view = views.get(slot, operand)
             # Until `bind` adds the operand's address, this is the first element's offset from it.
             words[SLOTS + 2 * slot] = address(view) - address(operand)
             reach[slot] = [edge - address(view) for edge in byte_bounds(view)]
             if slot in views:
-                layouts[slot] = view.itemsize, _layout(view)
-                if layouts[slot][1]:
+                forms[slot] = view.itemsize, _layout(view)
+                if forms[slot][1]:
                     words[SLOTS + 2 * slot + 1] = len(words)
-                    words += layouts[slot][1]
+                    words += forms[slot][1]
         self.words = array("q", words)
         self.is_dense = len(words) == SLOTS + 2 * len(operands)
         for slot in self.outputs:
             if slot in graph.loads:
                 self.set_mode(self.words, slot, BUFFERED)
+        self._forms = forms
         # Two operands overlap if the distance between their addresses lies in this interval.
         self._pairs = [
-            (
-                out,
-                other,
-                low - reach[out][1],
-                high - reach[out][0],
-                layouts[out] == layouts.get(other),
-            )
+            (SLOTS + 2 * out, SLOTS + 2 * slot, low - reach[out][1], high - reach[out][0])
             for out in self.outputs
-            for other, (low, high) in reach.items()
-            if other != out
+            for slot, (low, high) in reach.items()
+            if slot != out
         ]
 
     @staticmethod
@@ -108,18 +104,23 @@ class Descriptor:
         """The words for these operands, which the caller keeps alive while a kernel runs."""
         words, at = self.words[:], SLOTS
         for operand in operands:
-            words[at] += _read_pointer(id(operand) + _DATA_FIELD).value
+            words[at] += _DATA_FIELDS[id(operand) >> 3]
             at += 2
         for slot in self.outputs:
             if not operands[slot].flags.writeable:
                 raise ValueError("output array is read-only")
-        for out, other, low, high, alike in self._pairs:
-            distance = words[SLOTS + 2 * out] - words[SLOTS + 2 * other]
-            if low < distance < high:
-                if distance == 0 and alike:  # in place
-                    self.set_mode(words, out, BUFFERED)
-                elif other not in self.outputs and np.may_share_memory(
-                    operands[out], operands[other], max_work=OVERLAP_EFFORT
-                ):
-                    raise OverlapError(other)
+        for out, other, low, high in self._pairs:
+            if low < words[out] - words[other] < high:
+                self._share_memory(words, operands, (out - SLOTS) // 2, (other - SLOTS) // 2)
         return words
+
+    def _share_memory(
+        self, words: "array[int]", operands: Sequence[np.ndarray], out: int, other: int
+    ) -> None:
+        same_start = words[SLOTS + 2 * out] == words[SLOTS + 2 * other]
+        if same_start and self._forms[out] == self._forms.get(other):  # in place
+            self.set_mode(words, out, BUFFERED)
+        elif other not in self.outputs and np.may_share_memory(
+            operands[out], operands[other], max_work=OVERLAP_EFFORT
+        ):
+            raise OverlapError(other)
