@@ -194,8 +194,8 @@ def _fits() -> list[Fit]:
             "(1 + f)**(-1/3) = P(f), to half the precision",
             lambda f: 1 / mp.cbrt(1 + f),
             lambda f: mp.cbrt(1 + f),
-            (-0.293, 0.4143),
-            (6, 11),
+            (-0.001, 0.29),
+            (4, 7),
         ),
         _odd_fit("SIN", mp.sin, 0.8, (3, 6)),
         Fit(
@@ -251,6 +251,7 @@ def source() -> str:
             "# fmt: off",
             _parts("LN2", mp.ln2, 2),
             _parts("SHORT_LN2", mp.ln2, 2, spare=(9, 12)),
+            _parts("SHORT_LOG10_2", mp.log10(2), 2, spare=(9, 12)),
             _parts("LOG2_E", 1 / mp.ln2, 2),
             _parts("LOG10_E", 1 / mp.ln10, 2),
             _parts("TWO_THIRDS", mpf(2) / 3, 2),

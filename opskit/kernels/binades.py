@@ -29,9 +29,9 @@ def low_bits(whole: Number, offset: int) -> Number:
 
 
 @inlined
-def power_of_two(k: Number) -> Number:
-    """For a normal result only."""
-    return from_bits(k, low_bits(k, exponent_bias(k)) << fraction_bits(k))
+def power_of_two(k: Number, offset: int) -> Number:
+    """`2**(k + offset)`, which must be a normal number."""
+    return from_bits(k, low_bits(k, exponent_bias(k) + offset) << fraction_bits(k))
 
 
 @inlined

@@ -33,7 +33,7 @@ def erf(x: Number) -> Number:
     near = fma(size, horner(mul(size, size), matching(x, ERF_NEAR)), size)
     exponent = horner(sub(size, ERF_SEAM), matching(x, ERF_FAR))
     k = rint(exponent)
-    far = fma(-exp2_near_zero(exponent - k), power_of_two(sub(k, 2)), 1)
+    far = fma(-exp2_near_zero(exponent - k), power_of_two(k, -2), 1)
     return copysign(select(size < ERF_SEAM, near, far), x)
 
 

@@ -1,5 +1,7 @@
 """Exponentials: `exp(x) = 2**k exp(r)`, where `r = x - k log(2)` is at most log(2) / 2 in size."""
 
+import numpy as np
+
 from opskit.kernels.binades import power_of_two, scale
 from opskit.kernels.coefficients import EXP, EXP2, EXPM1, LN2, LOG2_E
 from opskit.kernels.faults import OVERFLOW, fault
@@ -14,7 +16,6 @@ from opskit.kernels.primitives import (
     horner,
     inlined,
     isfinite,
-    isinf,
     like,
     mul,
     rint,
@@ -26,12 +27,14 @@ from opskit.kernels.record import FLOATS, kernel, loops
 UNARY = loops("x->x", FLOATS)
 SATURATED = (110.0, 750.0)  # beyond it, exp is 0 or infinite
 SATURATED_EXPONENT = (160.0, 1080.0)
+OVERFLOWED = (89.0, 710.0)  # exp is infinite, and k just out of range
 NEGLIGIBLE = (20.0, 40.0)  # exp(-x) no longer shows beside 1
 
 
 @inlined
 def overflows(x: Number, result: Number) -> Number:
-    return fault(OVERFLOW, isinf(result) & isfinite(x))
+    """For a function that overflows only upward."""
+    return fault(OVERFLOW, (result == np.inf) & (x < np.inf))
 
 
 @inlined
@@ -107,12 +110,12 @@ def exp2(x: Number) -> Number:
 @kernel("expm1", UNARY, faults=overflows, ulp=1, cost=0.9, domain=((-5, 5),))
 def expm1(x: Number) -> Number:
     """`2**k (1 - 2**-k + expm1(r))`."""
-    k, r, r_low = reduce_by_ln2(
-        at_most(at_least(x, -matching(x, NEGLIGIBLE)), matching(x, SATURATED))
-    )
-    start, start_low = ordered_sum(like(x, 1), -power_of_two(-at_most(k, 100)))
+    least, most = -matching(x, NEGLIGIBLE), matching(x, OVERFLOWED)
+    k, r, r_low = reduce_by_ln2(at_most(at_least(x, least), most))
+    start, start_low = ordered_sum(like(x, 1), -power_of_two(-at_most(k, 100), 0))
     high, low = plus_expm1(start, r, r_low)
-    return copysign(scale(high + (low + start_low), k), x)
+    total = high + (low + start_low)
+    return copysign(mul(total + total, power_of_two(k, -1)), x)
 
 
 @kernel("expit", loops("x->x", "fd"), ulp=4, cost=7, domain=((-10, 10),))

@@ -2,16 +2,9 @@
 
 import numpy as np
 
-from opskit.kernels.binades import power_of_two, scale
+from opskit.kernels.binades import power_of_two
 from opskit.kernels.coefficients import COSH, SINH
-from opskit.kernels.exponentials import (
-    NEGLIGIBLE,
-    SATURATED,
-    UNARY,
-    overflows,
-    plus_expm1,
-    reduce_by_ln2,
-)
+from opskit.kernels.exponentials import NEGLIGIBLE, UNARY, overflows, plus_expm1, reduce_by_ln2
 from opskit.kernels.faults import DIVIDE, INVALID, fault
 from opskit.kernels.logarithms import log1p_of_pair
 from opskit.kernels.precision import (
@@ -38,6 +31,7 @@ from opskit.kernels.primitives import (
 )
 from opskit.kernels.record import kernel
 
+OVERFLOWED = (89.6, 710.6)  # sinh and cosh are infinite, and k - 2 is still in range
 HUGE = 2.0**60  # its square is finite, and 1 does not show beside it
 
 
@@ -47,8 +41,8 @@ def _half_sum(size: Number, sign: float) -> Number:
 
     With `w = sign 4**-k`, that is `2**(k - 1) ((1 + w) cosh(r) + (1 - w) sinh(r))`.
     """
-    k, r, r_low = reduce_by_ln2(at_most(size, matching(size, SATURATED)))
-    w = power_of_two(mul(at_most(k, 50), -2))
+    k, r, r_low = reduce_by_ln2(at_most(size, matching(size, OVERFLOWED)))
+    w = power_of_two(mul(at_most(k, 50), -2), 0)
     kept = sub(add(w, 1), 1)  # so that both factors are exact
     even, odd = fma(kept, sign, 1), fma(kept, -sign, 1)
     z = mul(r, r)
@@ -56,15 +50,21 @@ def _half_sum(size: Number, sign: float) -> Number:
     beyond_r = fma(mul(r, z), horner(z, matching(z, SINH)), r_low)
     high = fma(odd, r, even)
     low = fma(w - kept, fma(r, -sign, sign), fma(odd, r, even - high))
-    return scale(high + fma(even, beyond_one, fma(odd, beyond_r, low)), sub(k, 1))
+    total = high + fma(even, beyond_one, fma(odd, beyond_r, low))
+    return mul(total + total, power_of_two(k, -2))
 
 
-@kernel("sinh", UNARY, faults=overflows, ulp=1, cost=1, domain=((-10, 10),))
+@inlined
+def _overflows(x: Number, result: Number) -> Number:
+    return overflows(fabs(x), fabs(result))
+
+
+@kernel("sinh", UNARY, faults=_overflows, ulp=1, cost=1, domain=((-10, 10),))
 def sinh(x: Number) -> Number:
     return copysign(_half_sum(fabs(x), -1.0), x)
 
 
-@kernel("cosh", UNARY, faults=overflows, ulp=1, cost=0.8, domain=((-10, 10),))
+@kernel("cosh", UNARY, faults=_overflows, ulp=1, cost=0.8, domain=((-10, 10),))
 def cosh(x: Number) -> Number:
     return _half_sum(fabs(x), 1.0)
 
@@ -73,7 +73,7 @@ def cosh(x: Number) -> Number:
 def tanh(x: Number) -> Number:
     """`t / (t + 2)`, where `t = expm1(2 x)`, with both sides divided by `2**k`."""
     k, r, r_low = reduce_by_ln2(at_most(fabs(x + x), matching(x, NEGLIGIBLE)))
-    unit = power_of_two(-k)
+    unit = power_of_two(-k, 0)
     top, top_low = plus_expm1(sub(like(x, 1), unit), r, r_low)
     top, top_low = ordered_sum(top, top_low)
     bottom, bottom_low = exact_sum(top, unit + unit)

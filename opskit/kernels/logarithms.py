@@ -6,10 +6,18 @@ With `s = f / (2 + f)`, `log(1 + f)` is `2 atanh(s)`, whose series converges qui
 import numpy as np
 
 from opskit.kernels.binades import split, split_normal
-from opskit.kernels.coefficients import LN2, LOG, LOG2_E, LOG10_E, LOG_TO_TWO, SHORT_LN2
+from opskit.kernels.coefficients import (
+    LN2,
+    LOG,
+    LOG2_E,
+    LOG10_E,
+    LOG_TO_TWO,
+    SHORT_LN2,
+    SHORT_LOG10_2,
+)
 from opskit.kernels.exponentials import UNARY, exp, exp2
 from opskit.kernels.faults import DIVIDE, INVALID, OVERFLOW, fault
-from opskit.kernels.precision import matching, ordered_sum
+from opskit.kernels.precision import matching
 from opskit.kernels.primitives import (
     Number,
     add,
@@ -44,8 +52,8 @@ def _beyond_linear(f: Number, small: Number) -> Number:
 @inlined
 def with_log_limits(x: Number, ordinary: Number) -> Number:
     """`ordinary` for a positive finite `x`, and otherwise `log(x)`."""
-    edge = select(x == 0, like(x, -np.inf), np.nan)
-    return select(x <= 0, edge, select(x < np.inf, ordinary, x))
+    edge = select(x == 0, like(x, -np.inf), select(x < np.inf, ordinary, x))
+    return select(x < 0, like(x, np.nan), edge)
 
 
 @inlined
@@ -62,26 +70,25 @@ def log(x: Number) -> Number:
 
 
 @inlined
-def _log_times(x: Number, factor: Number, factor_low: Number) -> Number:
-    """Only the last step rounds much, so a result that a float can hold is exact."""
-    ln2, ln2_low = matching(x, SHORT_LN2)
-    k, m = split(x)
-    f = sub(m, 1)
-    linear, linear_low = ordered_sum(mul(k, ln2), f)
-    high, low = ordered_sum(linear, _beyond_linear(f, fma(k, ln2_low, linear_low)))
-    return with_log_limits(x, fma(high, factor, fma(low, factor, mul(high, factor_low))))
+def _log_times(f: Number, factor: Number, factor_low: Number, small: Number) -> Number:
+    """`log(1 + f) * factor + small`."""
+    beyond = _beyond_linear(f, mul(f, div(factor_low, factor)))
+    return fma(f, factor, fma(beyond, factor, small))
 
 
 @kernel("log2", UNARY, faults=_faults, ulp=1, cost=0.7, domain=POSITIVE)
 def log2(x: Number) -> Number:
     factor, factor_low = matching(x, LOG2_E)
-    return _log_times(x, factor, factor_low)
+    k, m = split(x)
+    return with_log_limits(x, k + _log_times(sub(m, 1), factor, factor_low, like(x, -0.0)))
 
 
 @kernel("log10", UNARY, faults=_faults, ulp=1, cost=0.9, domain=POSITIVE)
 def log10(x: Number) -> Number:
-    factor, factor_low = matching(x, LOG10_E)
-    return _log_times(x, factor, factor_low)
+    (factor, factor_low), (step, step_low) = matching(x, LOG10_E), matching(x, SHORT_LOG10_2)
+    k, m = split(x)
+    rest = _log_times(sub(m, 1), factor, factor_low, mul(k, step_low))
+    return with_log_limits(x, fma(k, step, rest))
 
 
 @inlined

@@ -5,10 +5,10 @@ Each is within half a unit before its last rounding, so a result that a float ca
 
 import numpy as np
 
-from opskit.kernels.binades import power_of_two, scale, split
+from opskit.kernels.binades import scale, split
 from opskit.kernels.coefficients import INVERSE_CBRT, LONG_LOG, SHORT_LN2, TWO_THIRDS
 from opskit.kernels.exponentials import SATURATED, UNARY, plus_expm1, reduce_pair_by_ln2
-from opskit.kernels.faults import DIVIDE, OVERFLOW, fault, fresh_nan
+from opskit.kernels.faults import DIVIDE, INVALID, OVERFLOW, fault
 from opskit.kernels.precision import (
     Pair,
     at_least,
@@ -32,6 +32,7 @@ from opskit.kernels.primitives import (
     inlined,
     isfinite,
     isinf,
+    isnan,
     like,
     mul,
     rint,
@@ -39,20 +40,12 @@ from opskit.kernels.primitives import (
     smallest_normal,
     sqrt,
     sub,
+    unsigned,
+    width,
 )
 from opskit.kernels.record import FLOATS, kernel, loops
 
 BINARY = loops("xx->x", FLOATS)
-
-
-def _parabola(below: float, above: float) -> tuple[float, float, float]:
-    """The coefficients of one through (-1, below), (0, 1) and (1, above)."""
-    return 1.0, (above - below) / 2, (above + below) / 2 - 1
-
-
-CUBE_ROOT_OF_TWO = 1.2599210498948732
-TWO_TO_THE = _parabola(0.5, 2)
-TWO_TO_MINUS_A_THIRD_OF = _parabola(CUBE_ROOT_OF_TWO, 1 / CUBE_ROOT_OF_TWO)
 
 
 @inlined
@@ -82,13 +75,15 @@ def _long_log(x: Number) -> Pair:
 
 
 @inlined
+def _is_complex(x: Number, y: Number) -> bool:
+    return (x < 0) & (fabs(x) < np.inf) & (rint(y) != y)
+
+
+@inlined
 def _faults(x: Number, y: Number, result: Number) -> Number:
-    blew_up = isinf(result) & isfinite(x) & isfinite(y)
-    return (
-        fresh_nan(x, y, result)
-        | fault(DIVIDE, (x == 0) & (y < 0))
-        | fault(OVERFLOW, blew_up & (x != 0))
-    )
+    blew_up = (fabs(result) > highest(x)) & (fabs(x) < np.inf) & (fabs(y) < np.inf)
+    pole_or_overflow = select(x == 0, np.uint8(DIVIDE), OVERFLOW)
+    return select(blew_up, pole_or_overflow, fault(INVALID, _is_complex(x, y) & ~isnan(y)))
 
 
 @inlined
@@ -111,27 +106,28 @@ def power(x: Number, y: Number) -> Number:
     high, low = plus_expm1(like(x, 1), r, r_low)
     result = select((size == 1) | (y == 0), like(x, 1), scale(high + low, k))
 
-    whole, half = rint(y) == y, mul(y, 0.5)
-    result = select(whole & (rint(half) != half), copysign(result, x), result)
-    return select(~whole & (x < 0) & (x > -np.inf), like(x, np.nan), result)
+    odd = fabs(fma(rint(mul(y, 0.5)), -2, y)) == 1
+    return select(_is_complex(x, y), like(x, np.nan), select(odd, copysign(result, x), result))
 
 
 @kernel("cbrt", UNARY, ulp=1, cost=0.9, domain=((-100, 100),))
 def cbrt(x: Number) -> Number:
-    """One step of Newton's method from a polynomial, on `x / 8**thirds`."""
-    k, m = split(fabs(x))
-    thirds = rint(mul(k, 1 / 3))
-    spare = fma(thirds, -3, k)
-    reduced = mul(m, horner(spare, TWO_TO_THE))
-    inverse = mul(
-        horner(sub(m, 1), matching(x, INVERSE_CBRT)), horner(spare, TWO_TO_MINUS_A_THIRD_OF)
-    )
+    """A guess from the bits, a polynomial, and one step of Newton's method."""
+    tiny = fabs(x) < 2.0**-60  # the step's remainder could underflow
+    size = select(tiny, mul(fabs(x), 2.0**120), fabs(x))
+    # A float's bits are nearly its logarithm. The guess is up to 9% above size**(-1/3).
+    one, half_width = bits(like(x, 1)), width(x) // 2
+    third = mul(like(one, unsigned(size) >> half_width), (1 << half_width) // 3)
+    guess = from_bits(x, sub(add(one, one // 3), third))
+    excess = fma(mul(size, guess), mul(guess, guess), -1)
+    inverse = mul(guess, horner(excess, matching(x, INVERSE_CBRT)))
     inverse_square = mul(inverse, inverse)
-    root = mul(reduced, inverse_square)
+    root = mul(size, inverse_square)
     square, square_low = exact_product(root, root)
-    rest = fma(-square_low, root, fma(-square, root, reduced))
-    root = mul(fma(rest, mul(inverse_square, 1 / 3), root), power_of_two(thirds))
-    return select(isfinite(x) & (x != 0), copysign(root, x), x)
+    rest = fma(-square_low, root, fma(-square, root, size))
+    root = fma(rest, mul(inverse_square, 1 / 3), root)
+    root = copysign(select(tiny, mul(root, 2.0**-40), root), x)
+    return select((size > 0) & (size < np.inf), root, x)
 
 
 @inlined
