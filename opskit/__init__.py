@@ -1,5 +1,6 @@
 """Drop-in NumPy operators with NumPy's answers, on every core and on the GPU."""
 
+from opskit import special
 from opskit.frontend.explain import explain
 from opskit.frontend.operators import numpy_operators as _numpy_operators
 from opskit.frontend.options import options
@@ -11,4 +12,4 @@ _operators = _numpy_operators()
 _operators["div"] = _operators["divide"]
 globals().update(_operators)
 
-__all__ = ["explain", "options", *sorted(_operators)]
+__all__ = ["explain", "options", "special", *sorted(_operators)]

@@ -61,7 +61,7 @@ def dispatch(
     ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any], options: Options
 ) -> tuple[Any, "Route | np.ufunc | None"]:
     """The call's result, and who served it: a route, NumPy's ufunc, or None if that may vary."""
-    server: Route | np.ufunc | None
+    server: Any
     try:
         arguments = read_arguments(ufunc, args, keywords)
         # Should NumPy serve the call after all, it need not convert a list again.
@@ -72,7 +72,7 @@ def dispatch(
         server = ufunc
     except REFUSALS:
         server = None
-    if server is None or isinstance(server, np.ufunc):
+    if server is None or server is ufunc:
         return ufunc(*args, **keywords), server
     _warn_as_numpy(server, arguments, keywords)
     results = server.run(arguments.inputs, arguments.outputs, arguments.where)
