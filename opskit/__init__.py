@@ -2,6 +2,7 @@
 
 from opskit import special
 from opskit.frontend.explain import explain
+from opskit.frontend.functions import astype, clip, round, where
 from opskit.frontend.operators import numpy_operators as _numpy_operators
 from opskit.frontend.options import options
 from opskit.targets import threads as _threads  # noqa: F401  must see every fork
@@ -12,4 +13,4 @@ _operators = _numpy_operators()
 _operators["div"] = _operators["divide"]
 globals().update(_operators)
 
-__all__ = ["explain", "options", "special", *sorted(_operators)]
+__all__ = ["astype", "clip", "explain", "options", "round", "special", "where", *sorted(_operators)]

@@ -1,3 +1,9 @@
+# These four have NumPy's signatures, and so its hints.
+from numpy import astype as astype
+from numpy import clip as clip
+from numpy import round as round
+from numpy import where as where
+
 from opskit import special as special
 from opskit.frontend.explain import explain as explain
 from opskit.frontend.options import options as options

@@ -16,9 +16,10 @@ from opskit.compiler.graph import (
     Value,
     code_of,
 )
+from opskit.compiler.units import unit_ratio
 from opskit.kernels.record import Kernel, catalogue
 
-HALF, SINGLE, INT64 = np.dtype("e"), np.dtype("f"), np.dtype("q")
+HALF, SINGLE, DOUBLE, INT64, SPAN = map(np.dtype, "efdqm")
 
 
 def loop_of(inputs: Sequence[np.dtype], outputs: Sequence[np.dtype]) -> str:
@@ -96,24 +97,34 @@ class Builder:
             return self.cast(self.call("widen", SINGLE, value), dtype)
         if dtype.kind == "c":
             part = np.finfo(dtype).dtype
-            real, imag = self._parts(value)
+            real, imag = self.parts(value)
             imag = self.constant(0, part) if imag is None else self.cast(imag, part)
             return self.call("from_parts", dtype, self.cast(real, part), imag)
         if source.kind == "c" and dtype.kind != "b":
-            return self.cast(self._parts(value)[0], dtype)
+            return self.cast(self.parts(value)[0], dtype)
         if dtype == HALF:
             value = value if source.kind == "f" else self.cast(value, SINGLE)
             return self.call("narrow", HALF, value)
         return self.call("cast", dtype, value)
 
     def _cast_time(self, value: Value, dtype: np.dtype) -> Value:
-        if value.dtype.kind in "biu":
-            return self.cast(value, INT64)._replace(dtype=dtype)
-        if dtype.kind in "biuf":
+        source = value.dtype
+        if dtype.kind not in "mM":
             return self.cast(value._replace(dtype=INT64), dtype)
-        raise NoKernelError(f"there is no kernel for the cast from {value.dtype} to {dtype}")
+        if source.kind in "biu":
+            value = self.cast(value, INT64)
+        elif source.kind in "fc":
+            value = self.call("cast", SPAN, self.cast(value, DOUBLE))
+        elif (ratio := unit_ratio(source, dtype)) != 1:
+            times, over = (self.constant(n, INT64) for n in ratio.as_integer_ratio())
+            span = value._replace(dtype=SPAN)
+            if ratio.denominator == 1:
+                value = self.call("multiply", SPAN, span, times)
+            else:
+                value = self.call("rescale", SPAN, span, times, over)
+        return value._replace(dtype=dtype)
 
-    def _parts(self, value: Value) -> tuple[Value, Value | None]:
+    def parts(self, value: Value) -> tuple[Value, Value | None]:
         if value.dtype.kind != "c":
             return value, None
         part = np.finfo(value.dtype).dtype

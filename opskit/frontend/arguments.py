@@ -7,6 +7,7 @@ import numpy as np
 
 WEAK = (int, float, complex)  # Python scalars take the other operand's precision (NEP 50)
 _KEYWORDS = {"out", "where", "casting", "order", "dtype", "signature", "subok"}
+_COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _ORDINARY = {np.ndarray, list, tuple, bool, *WEAK, type(None)}
 
 
@@ -30,6 +31,7 @@ class Arguments:
     casting: Any
     order: Any
     subok: bool
+    is_typical: bool = True  # other values of the same types would take the same loop
 
     @property
     def arrays(self) -> list[np.ndarray]:
@@ -73,8 +75,10 @@ def read_arguments(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, A
     signature = keywords.get("signature", ())
     if keywords.get("dtype") is not None:
         signature = (None,) * ufunc.nin + (keywords["dtype"],) * ufunc.nout
+    plain = [x if type(x) in WEAK and ufunc.nin > 1 else np.asarray(x) for x in inputs]
+    operands = plain if "signature" in keywords else within_reach(ufunc.__name__, plain)
     return Arguments(
-        [x if type(x) in WEAK and ufunc.nin > 1 else np.asarray(x) for x in inputs],
+        operands,
         [out if out is None else np.asarray(out) for out in outputs],
         (*inputs, *outputs),
         _mask(where),
@@ -82,7 +86,24 @@ def read_arguments(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, A
         keywords.get("casting", "same_kind"),
         keywords.get("order") or "K",
         subok,
+        operands is plain,
     )
+
+
+def within_reach(name: str, inputs: list[Any]) -> list[Any]:
+    """A Python int may be compared with integers that cannot hold it. It acts as an infinity.
+
+    Returns `inputs` itself if that is not the case.
+    """
+    if name in _COMPARISONS:
+        for side in (0, 1):
+            number, dtype = inputs[side], getattr(inputs[1 - side], "dtype", None)
+            if type(number) is int and dtype is not None and dtype.kind in "iu":
+                limits = np.iinfo(dtype)
+                if not limits.min <= number <= limits.max:
+                    infinity = np.inf if number > 0 else -np.inf
+                    return [infinity if x is number else x for x in inputs]
+    return inputs
 
 
 def resolve_loop(ufunc: np.ufunc, arguments: Arguments) -> tuple[np.dtype, ...]:

@@ -77,4 +77,5 @@ def dispatch(
     _warn_as_numpy(server, arguments, keywords)
     results = server.run(arguments.inputs, arguments.outputs, arguments.where)
     scalars = keywords.get("out") is not ...
-    return wrap_results(ufunc, arguments.given, results, arguments.subok, scalars), server
+    wrapped = wrap_results(ufunc, arguments.given, results, arguments.subok, scalars)
+    return wrapped, server if arguments.is_typical else None

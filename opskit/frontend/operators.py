@@ -76,7 +76,10 @@ class Operator:
                 self._servers.clear()
             result, self._servers[key] = dispatch(self._ufunc, args, keywords, options)
             return result
-        results = server.run(inputs, outputs or (None,) * self.nout)
+        try:
+            results = server.run(inputs, outputs or (None,) * self.nout)
+        except OverflowError:  # a Python int that the remembered loop cannot take
+            return dispatch(self._ufunc, args, keywords, options)[0]
         if not results[0].ndim:
             results = [result[()] for result in results]
         return results[0] if self.nout == 1 else tuple(results)

@@ -1,12 +1,14 @@
 """From a ufunc call whose loop is known to a graph, a plan and its execution."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opskit.compiler.builder import HALF, Builder, find_kernel, loop_of
-from opskit.compiler.graph import Graph
+from opskit.compiler.graph import Graph, Value
+from opskit.compiler.recipes import RECIPES
 from opskit.frontend import policy
 from opskit.frontend.arguments import Arguments
 from opskit.frontend.options import Options
@@ -38,7 +40,10 @@ def call_graph(
         builder.cast((builder.scalar if is_scalar else builder.load)(slot, dtype), loop[slot])
         for slot, (dtype, is_scalar) in enumerate(inputs)
     ]
-    results = builder.apply(name, operands, loop[count:])
+    if name in RECIPES:
+        results: Sequence[Value] = [RECIPES[name].build(builder, operands, loop[-1])]
+    else:
+        results = builder.apply(name, operands, loop[count:])
     for slot, (result, dtype) in enumerate(zip(results, outputs, strict=True), count):
         value = builder.cast(result, dtype)
         if builder.mask:
@@ -67,7 +72,8 @@ class Route:
     ) -> None:
         inputs, count = arguments.inputs, len(arguments.inputs)
         self.name, self.loop = name, loop_of(loop[:count], loop[count:])
-        kernel = find_kernel(name, self.loop)
+        kernel = RECIPES.get(name) or find_kernel(name, self.loop)
+        self._steps = RECIPES[name].steps if name in RECIPES else (name,)
         self._zero_division = options.zero_division
         if kernel.shortcuts and np.ndim(inputs[-1]) == 0:
             with np.errstate(all="ignore"):
@@ -93,7 +99,10 @@ class Route:
             loop[: len(inputs)] + outputs,
             strict=True,
         )
-        self.discards_imaginary = any(old.kind == "c" and new.kind in "iuf" for old, new in casts)
+        self.discards_imaginary = any(
+            old.kind == "c" and new.kind in "iuf"
+            for old, new in (*casts, *[loop[:2]] * (name == "astype"))
+        )
         masked = arguments.where is not None
         self.graph = call_graph(name, loop, described, outputs, masked, watches_underflow())
         widens = HALF in loop and not kernel.raw_halves
@@ -112,5 +121,6 @@ class Route:
         operands = self.operands(inputs, outputs, where)
         faults = self.plan.run(operands)
         if faults:
-            report(self.name, faults[0], self._zero_division)
+            for name, bits in zip(self._steps, faults, strict=False):
+                report(name, bits, self._zero_division)
         return operands[self._count : self._count + len(outputs)]

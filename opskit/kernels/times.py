@@ -19,6 +19,7 @@ from opskit.kernels.primitives import (
     fabs,
     inlined,
     isfinite,
+    isinf,
     mul,
     select,
     sub,
@@ -62,13 +63,18 @@ def _as_float(span: Number) -> Number:
 
 
 @inlined
-def _as_span(x: Number) -> Number:
-    return select(fabs(x) < 2.0**63, to_integer(NAT, x), NAT)
+def _out_of_range(x: Number) -> Number:
+    return fault(INVALID, isfinite(x) & ((x >= 2.0**63) | (x < -(2.0**63))))
 
 
 @inlined
-def _out_of_range(x: Number) -> Number:
-    return fault(INVALID, isfinite(x) & ((x >= 2.0**63) | (x < -(2.0**63))))
+def _cast_faults(x: Number, span: Number) -> Number:
+    return _out_of_range(x) | fault(INVALID, isinf(x))
+
+
+@kernel("cast", ("d->m",), faults=_cast_faults)
+def as_span(x: Number) -> Number:
+    return select(fabs(x) < 2.0**63, to_integer(NAT, x), NAT)
 
 
 @inlined
@@ -79,7 +85,7 @@ def _scaling_faults(span: Number, factor: Number, result: Number) -> Number:
 
 @kernel("multiply", ("md->m",), faults=_scaling_faults, cost=1)
 def scaled(span: Number, factor: Number) -> Number:
-    return _as_span(mul(_as_float(span), factor))
+    return as_span(mul(_as_float(span), factor))
 
 
 @inlined
@@ -106,7 +112,7 @@ def _portion_underflows(span: Number, y: Number, result: Number) -> bool:
 @kernel("divide", ("md->m",), faults=_portion_faults, underflow=_portion_underflows, cost=1.3)
 @kernel("floor_divide", ("md->m",), faults=_portion_faults, underflow=_portion_underflows, cost=1.3)
 def portion(span: Number, y: Number) -> Number:
-    return _as_span(div(_as_float(span), y))
+    return as_span(div(_as_float(span), y))
 
 
 @inlined
@@ -131,7 +137,7 @@ def _truncated(x: Number, y: Number) -> tuple[Number, Number]:
     """
     rest, size = integer_absolute(x), integer_absolute(y)
     inverse = div(1 - 2.0**-50, fabs(to_float(y)))
-    first = to_integer(x, mul(to_float(rest), inverse))
+    first = to_integer(x, mul(fabs(to_float(x)), inverse))
     rest = sub(rest, mul(first, size))
     second = to_integer(x, mul(to_float(rest), inverse))
     rest = sub(rest, mul(second, size))
@@ -147,6 +153,13 @@ def _truncated(x: Number, y: Number) -> tuple[Number, Number]:
 @kernel("floor_divide", ("mq->m",), cost=2.5)  # NumPy truncates here too
 def whole_portion(span: Number, count: Number) -> Number:
     return select(isnat(span) | (count == 0), NAT, _truncated(span, count)[0])
+
+
+@kernel("rescale", ("mqq->m",))
+def rescale(count: Number, times: Number, over: Number) -> Number:
+    """A count in another unit, rounded down."""
+    lowered = sub(mul(count, times), select(count < 0, sub(over, 1), 0))
+    return select(isnat(count), NAT, _truncated(lowered, over)[0])
 
 
 @inlined
