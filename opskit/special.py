@@ -9,9 +9,7 @@ __all__ = ["erf", "erfc", "expit", "ndtr"]
 
 
 def _operator(name: str, doc: str) -> Operator:
-    ufunc: Any = SciPyUfunc(
-        name, f"{doc} Takes a ufunc's keywords, as `scipy.special.{name}` does."
-    )
+    ufunc: Any = SciPyUfunc(name, f"{doc} Called as `scipy.special.{name}` is.")
     return Operator(ufunc, __name__)
 
 

@@ -76,3 +76,7 @@ def write(key: str, payload: bytes) -> None:
             draft.write_bytes(_checksum(key, payload) + payload)
             draft.chmod(0o644)
             draft.replace(folder / (key + SUFFIX))
+
+
+def entries() -> list[Path]:
+    return list(directory().glob(f"*{SUFFIX}"))

@@ -16,15 +16,15 @@ class _Keywords(TypedDict, total=False):
     signature: str | tuple[DTypeLike | None, ...]
 
 class Unary(Operator):
-    def __call__(self, x: Any, /, out: Any = None, **keywords: Unpack[_Keywords]) -> Any: ...  # type: ignore[override]
+    def __call__(self, x: Any, /, out: Any = None, **keywords: Unpack[_Keywords]) -> Any: ...
 
 class Binary(Operator):
-    def __call__(  # type: ignore[override]
+    def __call__(
         self, x1: Any, x2: Any, /, out: Any = None, **keywords: Unpack[_Keywords]
     ) -> Any: ...
 
 class UnaryPair(Operator):
-    def __call__(  # type: ignore[override]
+    def __call__(
         self,
         x: Any,
         out1: Any = None,
@@ -36,7 +36,7 @@ class UnaryPair(Operator):
     ) -> tuple[Any, Any]: ...
 
 class BinaryPair(Operator):
-    def __call__(  # type: ignore[override]
+    def __call__(
         self,
         x1: Any,
         x2: Any,

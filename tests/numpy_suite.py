@@ -1,0 +1,105 @@
+"""Runs NumPy's own ufunc tests against opskit: `python -m tests.numpy_suite [NAME ...]`.
+
+The test modules get a stand-in for `numpy` in which the named ufuncs (all, by default) are
+opskit's. Only tests that call one of them are counted.
+"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+import pytest
+
+import opskit
+
+FOLDER = Path(np.__file__).parent / "_core" / "tests"
+FILES = [FOLDER / "test_umath.py", FOLDER / "test_ufunc.py"]
+METHODS = ("reduce", "accumulate", "reduceat", "outer", "at")
+# These ask whether an object is NumPy's very own ufunc, which no stand-in can be.
+ABOUT_IDENTITY = {"test_wrap", "test_pickle", "test_pickle_withstring", "test_doc"}
+ABOUT_IDENTITY |= {"test_ufunc_docstring", "test_ufunc_arg"}
+
+
+class Counted:
+    """An operator that notes its use, and equals the ufunc that it replaces."""
+
+    __class__ = np.ufunc
+
+    def __init__(self, ufunc, tally):
+        self._ufunc, self._tally = ufunc, tally
+
+    def __call__(self, /, *args, **kwargs):
+        self._tally.called = True
+        return getattr(opskit, self._ufunc.__name__)(*args, **kwargs)
+
+    def __getattr__(self, name):
+        self._tally.called |= name in METHODS
+        return getattr(getattr(opskit, self._ufunc.__name__), name)
+
+    def __eq__(self, other):
+        return other is self or other is self._ufunc
+
+    def __hash__(self):
+        return hash(self._ufunc)
+
+
+class Tally:
+    """The pytest plugin that swaps the operators in and keeps the score."""
+
+    def __init__(self, ufuncs):
+        self.called, self.passed, self.failed = False, 0, []
+        self._swaps = {id(ufunc): Counted(ufunc, self) for ufunc in ufuncs}
+        for module in (np, np._core.umath):
+            stand_in = self._swaps[id(module)] = ModuleType(module.__name__)
+            vars(stand_in).update(self._swapped(vars(module)))
+
+    def _swapped(self, value):
+        if type(value) is dict:
+            return {name: self._swaps.get(id(each), each) for name, each in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(self._swaps.get(id(each), each) for each in value)
+        return self._swaps.get(id(value), value)
+
+    def pytest_collection_modifyitems(self, items):
+        items[:] = [item for item in items if item.originalname not in ABOUT_IDENTITY]
+        for module in {item.module for item in items}:
+            vars(module).update(self._swapped(vars(module)))
+        for item in items:
+            if hasattr(item, "callspec"):
+                parameters = item.callspec.params
+                parameters.update({name: self._swapped(each) for name, each in parameters.items()})
+
+    def pytest_runtest_logstart(self):
+        self.called = False
+
+    def pytest_runtest_logreport(self, report):
+        if self.called and report.failed:
+            self.failed.append(report.nodeid)
+        self.passed += self.called and report.passed and report.when == "call"
+
+
+def run_numpys_tests(*options, plugins=()):
+    settings = ["-q", "-c", os.devnull, f"--rootdir={FOLDER}", f"--confcutdir={FOLDER.parents[1]}"]
+    settings += ["-p", "no:cacheprovider", "-W", "error::RuntimeWarning", "--disable-warnings"]
+    return pytest.main([*map(str, FILES), *settings, "--tb=line", *options], plugins=list(plugins))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="ufuncs to replace")
+    parser.add_argument("--min", type=float, default=100, help="the pass rate needed, in percent")
+    args = parser.parse_args()
+    ufuncs = {getattr(np, name, None) for name in args.names or opskit.__all__}
+    tally = Tally([ufunc for ufunc in ufuncs if isinstance(ufunc, np.ufunc)])
+    with opskit.options(engine="parallel"):
+        run_numpys_tests(plugins=[tally])
+    counted = tally.passed + len(tally.failed)
+    print(*tally.failed, f"{tally.passed} of {counted} tests that call opskit pass", sep="\n")
+    return 0 if counted and 100 * tally.passed >= args.min * counted else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

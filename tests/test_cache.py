@@ -1,0 +1,73 @@
+"""The kernel cache may be in any state."""
+
+import os
+
+import pytest
+
+from opskit.compiler import cache
+from tests.support.processes import finish, run, start
+
+CALL = """
+import numpy as np, opskit
+from opskit.targets import native
+compile_source, compiled = native.compile_source, []
+native.compile_source = lambda *args: compiled.append(args) or compile_source(*args)
+x = np.arange(50_000, dtype="i2")
+assert np.array_equal(opskit.fmod(x, 7), np.fmod(x, 7))
+print(len(compiled))
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPSKIT_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_racing_processes_leave_one_good_entry_and_damage_is_mended(folder):
+    for process in [start("-c", CALL) for _ in range(3)]:
+        finish(process)
+    (entry,) = folder.iterdir()
+    assert run(CALL) == "0"
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert run(CALL) == "1"
+    assert run(CALL) == "0"
+
+
+def test_an_unwritable_cache_is_done_without(folder):
+    folder.write_text("a file where the folder should be")
+    assert run(CALL) == "1"
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:40] + b"?" + data[41:]]
+)
+def test_a_damaged_entry_is_not_read(folder, damage):
+    cache.write("key", b"machine code" * 9)
+    assert cache.read("key") == b"machine code" * 9
+    (entry,) = cache.entries()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.read("key") is None
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+def test_an_entry_that_others_can_write_is_not_read(folder):
+    cache.write("key", b"machine code")
+    assert folder.stat().st_mode & 0o077 == 0
+    cache.entries()[0].chmod(0o666)
+    assert cache.read("key") is None
+
+
+def test_the_key_changes_with_a_helper_of_a_helper(monkeypatch):
+    source = "from opskit.kernels.float_division import remainder"
+
+    def key_after_editing(module):
+        with monkeypatch.context() as patch:
+            patch.setitem(cache._SOURCES, module, cache._SOURCES[module] + "# edited")
+            cache._module_digest.cache_clear()
+            key = cache.key_of(source)
+        cache._module_digest.cache_clear()
+        return key
+
+    assert key_after_editing("opskit.kernels.primitives") != cache.key_of(source)
+    assert key_after_editing("opskit.kernels.neighbours") == cache.key_of(source)

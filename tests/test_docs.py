@@ -1,0 +1,25 @@
+"""Every example in the manual runs."""
+
+import re
+
+import pytest
+
+from tests.support.processes import ROOT, finish, start
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+)
+def test_examples_run(page, tmp_path):
+    script = tmp_path / "examples.py"
+    script.write_text("\n".join([*BLOCK.findall(page.read_text()), "print('finished')"]))
+    assert finish(start("-W", "error::RuntimeWarning", script)).endswith("finished")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub(r"`[^`]*`", "", page.read_text()))
+    assert [link for link in links if not (page.parent / link).exists()] == []
