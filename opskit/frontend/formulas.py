@@ -3,7 +3,7 @@ operator's way to a kernel. Each states its loop's dtypes and nothing else.
 """
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -27,8 +27,8 @@ class Formula:
         loop = self._loop(*dtypes)
         return tuple(dtype if dtype.isnative else dtype.newbyteorder() for dtype in loop)
 
-    def __call__(self, *args: Any, **keywords: Any) -> NoReturn:
-        raise LeftToNumPy  # the function knows what its caller passed
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return NotImplemented  # the function then calls NumPy with what its own caller passed
 
 
 def _operator(name: str, nin: int, loop: Callable[..., Loop]) -> Operator:

@@ -46,10 +46,10 @@ class Function:
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         try:
-            return self.restate(*args, **keywords)()
+            result = self.restate(*args, **keywords)()
         except LeftToNumPy:
-            pass
-        return self._numpy(*args, **keywords)
+            result = NotImplemented
+        return self._numpy(*args, **keywords) if result is NotImplemented else result
 
     def __repr__(self) -> str:
         return f"<opskit function {self.__name__!r}>"
