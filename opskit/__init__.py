@@ -1,6 +1,6 @@
 """Drop-in NumPy operators with NumPy's answers, on every core and on the GPU."""
 
-from opskit import special
+from opskit import random, special
 from opskit.frontend.explain import explain
 from opskit.frontend.functions import astype, clip, round, where
 from opskit.frontend.operators import numpy_operators as _numpy_operators
@@ -13,4 +13,5 @@ _operators = _numpy_operators()
 _operators["div"] = _operators["divide"]
 globals().update(_operators)
 
-__all__ = ["astype", "clip", "explain", "options", "round", "special", "where", *sorted(_operators)]
+__all__ = ["astype", "clip", "explain", "options", "random", "round", "special", "where"]
+__all__ += sorted(_operators)

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from opskit.compiler.graph import (
+    BLOCK,
     Apply,
     Constant,
     Graph,
     Index,
+    Lane,
     Load,
     Node,
     NoKernelError,
@@ -85,6 +87,15 @@ class Builder:
     def call(self, name: str, result: np.dtype, *operands: Value) -> Value:
         """`apply` for an operator with one result."""
         return self.apply(name, operands, [result])[0]
+
+    def lane(self, name: str, block: str, result: np.dtype, first: Value, *scalars: Value) -> Value:
+        """Kernel `name` of `first` plus the index; `block` gives BLOCK bytes of such results."""
+        number = self.call("add", first.dtype, first, self.cast(self.index(), first.dtype))
+        dtypes = [operand.dtype for operand in (number, *scalars)]
+        loop = loop_of(dtypes, [result])
+        block_loop = loop_of(dtypes, [np.dtype("Q")] * (BLOCK // 8))
+        node = Lane(name, loop, (number, *scalars), block=block, block_loop=block_loop, first=first)
+        return self._add(node, result)[0]
 
     def cast(self, value: Value, dtype: np.dtype) -> Value:
         """`astype`, as a chain of the conversions that have kernels."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+BLOCK = 32  # bytes that the elements of a `Lane` share
 _CODES = {(np.dtype(code).kind, np.dtype(code).itemsize): code for code in "?bBhHiIqQefdFDmM"}
 
 
@@ -67,6 +68,20 @@ class Apply:
     operands: tuple[Value, ...]
     step: int = 0
     mask: Value | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lane(Apply):
+    """A call whose result is one lane of a block that consecutive elements share.
+
+    Its first operand is `first` plus the index, and the others are scalars. Laid end to end, the
+    results of kernel `block` for 0, 1, 2... are its own for 0, 1, 2..., so a schedule may compute
+    each block once.
+    """
+
+    block: str
+    block_loop: str
+    first: Value
 
 
 Node = Load | Scalar | Constant | Index | Apply

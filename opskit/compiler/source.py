@@ -78,6 +78,7 @@ class Element:
             for number, node in enumerate(graph.nodes)
             if isinstance(node, Apply)
         }
+        self.ready: dict[int, str] = {}  # expressions for nodes that the schedule computes ahead
         self.repairs = any(kernel.repair for kernel in self.kernels.values())
         self.faulting: dict[int, Apply] = {
             number: node
@@ -98,7 +99,9 @@ class Element:
     def compute(self, read: Callable[[int, str], str], index: str, *, repair: bool) -> None:
         """Every value. Without `repair`, `holds` turns false where a quick form does not."""
         for number, node in enumerate(self.graph.nodes):
-            if isinstance(node, Load):
+            if number in self.ready:
+                self.out.line(f"v{number} = {self.ready[number]}")
+            elif isinstance(node, Load):
                 kind = type_name(self.graph.dtypes[number][0])
                 self.out.line(f"v{number} = {read(node.slot, kind)}")
             elif isinstance(node, Index):

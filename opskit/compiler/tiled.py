@@ -4,19 +4,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from opskit.compiler import memory, tiles
-from opskit.compiler.graph import Graph
+from opskit.compiler.builder import find_kernel
+from opskit.compiler.graph import BLOCK, Graph, Lane
 from opskit.compiler.schedule import Nest
 from opskit.compiler.screen import screening_pays, write_screen
-from opskit.compiler.source import HEADER, Element, Writer, name_of
+from opskit.compiler.source import HEADER, Element, Writer, name_of, type_name
 from opskit.compiler.words import SHARE, SIZE, SLOTS
 
 FIRST_LEVEL_CACHE = 32 * 1024
 SMALLEST_TILE, LARGEST_TILE = 256, 4096
 
 
+def _lanes(graph: Graph) -> dict[int, Lane]:
+    return {number: node for number, node in enumerate(graph.nodes) if isinstance(node, Lane)}
+
+
 def tile_size(graph: Graph) -> int:
     """The most elements of which all operands fit the cache together."""
-    width = sum(dtype.itemsize for dtype in (*graph.loads.values(), *graph.outputs.values()))
+    dtypes = [*graph.loads.values(), *graph.outputs.values()]
+    dtypes += [graph.dtypes[number][0] for number in _lanes(graph)]
+    width = sum(dtype.itemsize for dtype in dtypes)
     fitting = 1 << (FIRST_LEVEL_CACHE // width).bit_length() - 1
     return max(SMALLEST_TILE, min(LARGEST_TILE, fitting))
 
@@ -69,6 +76,8 @@ class TiledSource:
         for slot, dtype in outputs:
             place = ("plan", slot, dtype.itemsize, "start", f"out{slot}_buffer")
             out.line(f"out{slot} = {out.call(tiles.reserve, *place)}")
+        for number, node in _lanes(self.graph).items():
+            self._blocks(number, node)
         if self.screens:
             self._screened_passes()
         else:
@@ -76,6 +85,20 @@ class TiledSource:
         for slot, dtype in outputs:
             where = ("plan", slot, dtype.itemsize, "start", "count", f"out{slot}")
             out.line(out.call(tiles.flush, *where))
+
+    def _blocks(self, number: int, node: Lane) -> None:
+        """Compute the blocks that cover the tile, for its elements to read their lanes from."""
+        out, dtype, buffer = self.out, self.graph.dtypes[number][0], f"blocks{number}"
+        lanes, kernel = BLOCK // dtype.itemsize, find_kernel(node.block, node.block_loop)
+        out.line(f"{buffer} = {out.call(memory.scratch, self.tile * dtype.itemsize + BLOCK)}")
+        out.line(f"first, skip{number} = divmod(np.int64({name_of(node.first)}) + start, {lanes})")
+        with out.block(f"for i in range((skip{number} + count + {lanes - 1}) // {lanes}):"):
+            operands = ["np.uint64(first + i)", *map(name_of, node.operands[1:])]
+            out.line(f"block = {out.call(kernel.function, *operands)}")
+            for k in range(BLOCK // 8):
+                out.line(out.call(memory.store, buffer, f"{BLOCK // 8} * i + {k}", f"block[{k}]"))
+        lane = out.call(memory.load_input, buffer, f"skip{number} + i", type_name(dtype))
+        self.element.ready[number] = lane
 
     def _screened_passes(self) -> None:
         out = self.out

@@ -1,0 +1,20 @@
+"""Unbiased random numbers that are the same on every core count, layout and device.
+
+The stream is Philox4x32-10 in opskit's format version 1. It is not NumPy's stream, and it is not
+for cryptography.
+"""
+
+from opskit.random.blocks import philox4x32
+from opskit.random.generator import Generator, default_rng
+from opskit.random.shared import randint, random, random_, seed, uniform
+
+__all__ = [
+    "Generator",
+    "default_rng",
+    "philox4x32",
+    "randint",
+    "random",
+    "random_",
+    "seed",
+    "uniform",
+]

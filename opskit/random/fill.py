@@ -1,0 +1,45 @@
+"""Runs a recipe on an array."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opskit.frontend.options import current
+from opskit.frontend.plan import Plan
+from opskit.random.graphs import KEY, OFFSET, POSITION, fill_graph, philox_graph
+from opskit.random.recipes import Recipe
+
+COST = 1.0  # nanoseconds for an element, to choose the number of threads by
+REMEMBERED_PLANS = 256
+_ZERO = np.zeros((), "Q")
+_plans: dict[tuple[Any, ...], Plan] = {}
+
+
+def _plan(recipe: Recipe, operands: list[Any]) -> Plan:
+    options, kind = current.get(), recipe[:3]
+    layout = options, kind, *((x.dtype, x.shape, x.strides) for x in operands)
+    plan = _plans.get(layout)
+    if plan is None:
+        if len(_plans) >= REMEMBERED_PLANS:
+            _plans.clear()
+        graph = fill_graph(*kind, tuple(x.ndim > 0 for x in operands[OFFSET:]))
+        plan = _plans[layout] = Plan(graph, operands, options, COST, "C")
+    return plan
+
+
+def fill(
+    out: np.ndarray, recipe: Recipe, claim: Callable[[], tuple[int, int]], offset: Any = _ZERO
+) -> None:
+    """`claim` gives the key and the position. It is called once nothing can be refused."""
+    operands = [out, _ZERO, _ZERO, offset, *recipe.parameters]
+    plan = _plan(recipe, operands)
+    key, position = claim()
+    operands[KEY], operands[POSITION] = np.array(key, "Q"), np.array(position, "Q")
+    plan.run(operands)
+
+
+def fill_blocks(out: np.ndarray, counter: np.ndarray, key: np.ndarray) -> None:
+    """Each holds pairs of words along its last axis."""
+    operands = [out[..., 0], out[..., 1], counter[..., 0], counter[..., 1], key[..., 0]]
+    Plan(philox_graph(), operands, current.get(), COST).run(operands)
