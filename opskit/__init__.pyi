@@ -4,6 +4,7 @@ from numpy import clip as clip
 from numpy import round as round
 from numpy import where as where
 
+from opskit import random as random
 from opskit import special as special
 from opskit.frontend.explain import explain as explain
 from opskit.frontend.options import options as options
