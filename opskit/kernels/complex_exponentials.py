@@ -15,6 +15,7 @@ from opskit.kernels.primitives import (
     inlined,
     isfinite,
     isinf,
+    isnan,
     like,
     make_complex,
     mul,
@@ -63,7 +64,9 @@ def _huge_exp(z: Number) -> Number:
 @inlined
 def _exp_faults(z: Number, w: Number) -> Number:
     blew_up = (isinf(w.real) | isinf(w.imag)) & isfinite(z.real)
-    return fault(OVERFLOW, blew_up) | fault(INVALID, isinf(z.imag) & (z.real > -np.inf))
+    # As the C library has it, a NaN in just one part is invalid too.
+    spoiled = isnan(w.imag) & ~(isnan(z.imag) & ~isfinite(z.real))
+    return fault(OVERFLOW, blew_up) | fault(INVALID, spoiled)
 
 
 @inlined

@@ -139,7 +139,13 @@ def _sum2_underflows(x: Number, y: Number, result: Number) -> bool:
     return (exp2(-fabs(x - y)) < smallest_normal(x)) & isfinite(x - y)
 
 
-_SUM = {"faults": _sum_faults, "ulp": 2, "cost": 18, "domain": ((-10, 10), (-10, 10))}
+_SUM = {
+    "faults": _sum_faults,
+    "finite_faults": True,
+    "ulp": 2,
+    "cost": 18,
+    "domain": ((-10, 10), (-10, 10)),
+}
 
 
 @kernel("logaddexp", loops("xx->x", FLOATS), underflow=_sum_underflows, **_SUM)

@@ -1,0 +1,103 @@
+"""The transcendental functions: large arrays, small ones and hard data."""
+
+from functools import partial
+
+import numpy as np
+
+import opskit
+from bench.rows import SIZES, Contest, Row, Suite, peer, ufunc_contest, uniform
+from opskit.kernels.record import catalogue
+
+NAMES = """
+    exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh
+    arcsinh arccosh arctanh cbrt hypot power float_power logaddexp logaddexp2 erf erfc ndtr expit
+""".split()  # noqa: SIM905
+CASES = [
+    (name, dtype)
+    for name in NAMES
+    for dtype in ("float32", "float64")
+    if (name, dtype) != ("float_power", "float32")  # NumPy has no such loop
+    if name not in opskit.special.__all__ or peer("scipy")
+]
+SMALL_SIZES = (10, 1_000, 10_000)
+SLOW_CALL = 50_000  # nanoseconds of NumPy's, above which a small call has a target
+
+
+def kernel_of(name):
+    return next(kernel for loop, kernel in catalogue()[name].items() if loop.endswith("d"))
+
+
+def operands(name, dtype, size):
+    return [uniform(dtype, size, *span, seed) for seed, span in enumerate(kernel_of(name).domain)]
+
+
+def special_contest(name, x, tolerance, peers):
+    """SciPy stands in NumPy's column."""
+    out, modules = np.empty_like(x), {"opskit": opskit.special, "numpy": peer("scipy.special")}
+    calls = {label: partial(getattr(module, name), x, out=out) for label, module in modules.items()}
+    if torch := peers and peer("torch"):
+        function = getattr(torch.special, name)
+        calls["torch"] = partial(function, torch.from_numpy(x), out=torch.from_numpy(out))
+    return Contest(calls, 2 * x.nbytes, tolerance)
+
+
+def contest(name, arrays, peers):
+    make = special_contest if name in opskit.special.__all__ else ufunc_contest
+    return make(name, *arrays, tolerance=100 * np.finfo(arrays[0].dtype).eps, peers=peers)
+
+
+def plain(name, dtype, size, peers=True):
+    return contest(name, operands(name, dtype, size), peers)
+
+
+def small_rows():
+    for size in SMALL_SIZES:
+        for name, dtype in CASES:
+            goal = 0.8 if size * kernel_of(name).cost > SLOW_CALL else None
+            yield Row(f"{name} {dtype}", size, partial(plain, name, dtype, peers=False), goal)
+
+
+def _with_a_tenth(name, special, size):
+    (x,) = operands(name, "float64", size)
+    return np.where(uniform("f", size, 0, 1, seed=3) < 0.1, special, x)
+
+
+def _complex(dtype, size):
+    return uniform("d", 2 * size, -10, 10).view("D").astype(dtype)
+
+
+OTHER = {
+    "exp float64, 10% NaN": partial(_with_a_tenth, "exp", np.nan),
+    "exp float64, 10% overflow": partial(_with_a_tenth, "exp", 1e3),
+    "log float64, 10% negative": partial(_with_a_tenth, "log", -1),
+    "sin float32 up to 1e9": lambda size: uniform("f", size, 0, 1e9),
+    "sin float64 up to 1e300": lambda size: uniform("d", size, 0, 1e300),
+    "exp float16": lambda size: uniform("e", size, -8, 8),
+    "tanh float16": lambda size: uniform("e", size, -5, 5),
+    "exp complex64": partial(_complex, "F"),
+    "exp complex128": partial(_complex, "D"),
+    "log complex64": partial(_complex, "F"),
+    "log complex128": partial(_complex, "D"),
+}
+
+
+def other(label, size):
+    return contest(label.split()[0], [OTHER[label](size)], peers=False)
+
+
+SUITES = [
+    Suite(
+        "Transcendental functions",
+        [
+            Row(f"{name} {dtype}", size, partial(plain, name, dtype), 1.3, 0.8)
+            for size in SIZES
+            for name, dtype in CASES
+        ],
+        mean_over_best=1.3,
+    ),
+    Suite("Transcendental functions of small arrays", list(small_rows())),
+    Suite(
+        "Transcendental functions of hard data and other dtypes",
+        [Row(label, SIZES[0], partial(other, label)) for label in OTHER],
+    ),
+]
