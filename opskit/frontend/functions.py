@@ -14,8 +14,11 @@ from opskit.frontend import formulas
 from opskit.frontend.arguments import WEAK, LeftToNumPy
 from opskit.frontend.explain import Explanation, explain_call
 from opskit.frontend.operators import Operator
+from opskit.frontend.options import current
+from opskit.frontend.policy import SMALLEST_GAIN
 
 Call = functools.partial[Any]
+_NO_ARRAYS = (*WEAK, str, type, np.generic, np.dtype, type(None))
 _ABSENT: Any = object()
 _RINT = Operator(np.rint)
 _CLIPPING = {  # by whether there is a lower and an upper bound
@@ -24,6 +27,19 @@ _CLIPPING = {  # by whether there is a lower and an upper bound
     (False, True): Operator(np.minimum),
     (True, True): Operator(import_module("numpy._core.umath").clip),
 }
+
+
+def _are_small(arguments: tuple[Any, ...]) -> bool:
+    """A quick test for the plainest of the calls that cannot gain."""
+    shape = None
+    for x in arguments:
+        if type(x) is np.ndarray:
+            if x.size >= SMALLEST_GAIN or (shape and x.shape != shape):
+                return False
+            shape = x.shape or shape
+        elif not isinstance(x, _NO_ARRAYS):
+            return False
+    return True
 
 
 class Function:
@@ -45,6 +61,8 @@ class Function:
             raise LeftToNumPy(f"the call is left to NumPy to refuse: {error}") from None
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        if current.get().engine == "auto" and _are_small((*args, *keywords.values())):
+            return self._numpy(*args, **keywords)
         try:
             result = self.restate(*args, **keywords)()
         except LeftToNumPy:

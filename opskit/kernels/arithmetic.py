@@ -26,11 +26,11 @@ from opskit.kernels.primitives import (
     smallest_normal,
     sqrt,
     sub,
+    width,
 )
 from opskit.kernels.record import FLOATS, INTEGERS, kernel, loops
 
 UNARY, BINARY = loops("x->x", FLOATS), loops("xx->x", FLOATS)
-SHORT_EXPONENT_BITS = 6
 
 
 @kernel("add", loops("xx->x", INTEGERS))
@@ -113,24 +113,23 @@ def integer_reciprocal(x: Number) -> Number:
 
 
 @inlined
-def _raise_to_low_bits(base: Number, exponent: Number, count: int) -> Number:
-    """Square and multiply, for the lowest `count` bits of the exponent."""
-    result = like(base, 1)
-    for place in range(count):
-        is_set = like(exponent, exponent & like(exponent, 1 << place)) != like(exponent, 0)
-        result = select(is_set, mul(result, base), result)
-        base = mul(base, base)
-    return result
+def _append_bit(power: Number, base: Number, exponent: Number, place: int) -> Number:
+    """One step of square and multiply, which reads the exponent from its highest bit down."""
+    is_set = like(exponent, exponent & like(exponent, 1 << place)) != like(exponent, 0)
+    return mul(mul(power, power), select(is_set, base, 1))
 
 
 @inlined
 def _exponent_is_short(base: Number, exponent: Number) -> bool:
-    return exponent < like(exponent, 1 << SHORT_EXPONENT_BITS)
+    return exponent < like(exponent, 64)  # beyond it, every base but 0, 1 and -1 wraps
 
 
 @out_of_line
 def _long_power(base: Number, exponent: Number) -> Number:
-    return _raise_to_low_bits(base, exponent, 64)
+    power = like(base, 1)
+    for place in range(width(exponent) - 1, -1, -1):
+        power = _append_bit(power, base, exponent, place)
+    return power
 
 
 @inlined
@@ -148,7 +147,12 @@ def _power_faults(base: Number, exponent: Number, result: Number) -> Number:
     domain=((0, 100), (0, 9)),
 )
 def integer_power(base: Number, exponent: Number) -> Number:
-    return _raise_to_low_bits(base, exponent, SHORT_EXPONENT_BITS)
+    power = _append_bit(like(base, 1), base, exponent, 5)  # written out, since a loop bars vectors
+    power = _append_bit(power, base, exponent, 4)
+    power = _append_bit(power, base, exponent, 3)
+    power = _append_bit(power, base, exponent, 2)
+    power = _append_bit(power, base, exponent, 1)
+    return _append_bit(power, base, exponent, 0)
 
 
 # Angles. NumPy rounds pi to the operand's type before it divides.
