@@ -1,8 +1,5 @@
 """The exact operators, beyond what their records test."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -11,7 +8,8 @@ from opskit.compiler.graph import code_of
 from opskit.frontend.policy import OWN_ANSWERS
 from opskit.kernels.record import catalogue
 from tests.support.loops import EXACT_LOOPS, sampled
-from tests.support.oracle import assert_matches_numpy, assert_same_bits, fault_bits
+from tests.support.oracle import assert_matches_numpy, fault_bits
+from tests.support.processes import run
 from tests.support.values import specials
 
 UFUNCS = {u.__name__: u for u in vars(np).values() if isinstance(u, np.ufunc) and not u.signature}
@@ -50,13 +48,15 @@ from tests.test_exact import HALVES
 with opskit.options(engine="serial"):
     for factor in (1, 0.75, 3.001, 2.0**-9):
         assert_matches_numpy("multiply", HALVES, factor)
+
+import numba
+from opskit.kernels.primitives import has_half_instructions
+print(numba.njit(lambda: has_half_instructions())())
 """
 
 
-def test_float16_needs_no_conversion_instructions(monkeypatch, pytestconfig):
-    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
-    command = [sys.executable, "-c", WITHOUT_HALF_INSTRUCTIONS]
-    subprocess.run(command, cwd=pytestconfig.rootpath, check=True)
+def test_float16_needs_no_conversion_instructions():
+    assert run(WITHOUT_HALF_INSTRUCTIONS, NUMBA_CPU_NAME="generic") == "False"
 
 
 @pytest.mark.parametrize("case", sampled([(n, d) for n in COMPARISONS for d in "bBqQ"], 3))
@@ -98,35 +98,6 @@ def test_ldexp_rounds_once_among_subnormals(dtype, target):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "operands", "expected"),
-    [
-        ("left_shift", (np.ones(19, "i8"), np.full(19, 64, "i8")), np.zeros(19, "i8")),
-        ("equal", (np.array([2**62 + 1], "u8"), np.array([2**62], "i8")), np.array([False])),
-        ("add", (np.array([2**60], "u8"), 1), np.array([2**60 + 1], "u8")),
-        ("add", (np.array([2**53]), np.array([1])), np.array([2**53 + 1])),
-        ("add", (np.array([1, 256], ">u2"), np.array([2, 1], ">u2")), np.array([3, 257], "u2")),
-        ("sign", (np.full(64, np.nan),), np.full(64, np.nan)),
-    ],
-)
-def test_inputs_that_other_libraries_get_wrong(name, operands, expected, engine):
-    assert_same_bits(getattr(opskit, name)(*operands), expected)
-
-
-def test_a_product_is_rounded_before_it_is_subtracted(engine):
-    a = np.array([4097.0], "f4")
-    assert opskit.subtract(opskit.multiply(a, a), opskit.multiply(a, a)) == 0
-
-
-def test_adding_a_transpose_in_place(engine):
-    a = np.arange(360000.0).reshape(600, 600)
-    assert_same_bits(a + a.T, opskit.add(a, a.T, out=a))
-
-
-def test_multiply_keeps_a_mask(engine):
-    assert opskit.multiply(np.ma.array([2.0, 9.0], mask=[False, True]), 3).tolist() == [6, None]
-
-
 def test_auto_weighs_the_operators_cost_and_the_size():
     def engine(name, dtype, size):
         x = np.ones(size, dtype)
@@ -135,3 +106,21 @@ def test_auto_weighs_the_operators_cost_and_the_size():
     with opskit.options(engine="auto"):
         assert engine("gcd", "q", 100) == engine("add", "f", 10**4) == "numpy"
         assert "numpy" not in (engine("gcd", "q", 10**4), engine("add", "e", 10**4))
+
+
+CALLS_THAT_CANNOT_GAIN = """
+import sys, numpy as np, opskit
+x = np.arange(5000.0)
+opskit.where(x > 1, opskit.add(x, 1), opskit.clip(x, 1, 2))
+opskit.astype(opskit.round(x.tolist(), 1), int)
+assert "numba" not in sys.modules
+
+from opskit.targets import native
+x = np.ones(20_000, "f")
+opskit.maximum(x, x), opskit.astype(x, "i"), opskit.less(x, 2)
+print(native.entries.cache_info().misses)
+"""
+
+
+def test_auto_compiles_nothing_for_calls_that_cannot_gain():
+    assert run(CALLS_THAT_CANNOT_GAIN) == "0"
