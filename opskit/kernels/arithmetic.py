@@ -82,7 +82,7 @@ def _root_faults(x: Number, root: Number) -> Number:
     return fault(INVALID, x < 0)
 
 
-@kernel("sqrt", UNARY, faults=_root_faults, domain=((0, 100),))
+@kernel("sqrt", UNARY, faults=_root_faults, cost=0.5, domain=((0, 100),))
 def square_root(x: Number) -> Number:
     return sqrt(x)
 

@@ -36,27 +36,27 @@ def real_isfinite(x: Number) -> bool:
     return isfinite(x)
 
 
-@kernel("isnan", COMPLEX)
+@kernel("isnan", COMPLEX, cost=1)
 def has_nan(z: Number) -> bool:
     return isnan(z.real) | isnan(z.imag)
 
 
-@kernel("isinf", COMPLEX)
+@kernel("isinf", COMPLEX, cost=1)
 def has_infinity(z: Number) -> bool:
     return isinf(z.real) | isinf(z.imag)
 
 
-@kernel("isfinite", COMPLEX)
+@kernel("isfinite", COMPLEX, cost=1)
 def is_finite(z: Number) -> bool:
     return isfinite(z.real) & isfinite(z.imag)
 
 
-@kernel("isnat", TIME)
-@kernel("isnan", TIME)
+@kernel("isnat", TIME, cost=0.6)
+@kernel("isnan", TIME, cost=0.6)
 def isnat(x: Number) -> bool:
     return x == lowest(x)
 
 
-@kernel("isfinite", TIME)
+@kernel("isfinite", TIME, cost=0.6)
 def is_a_time(x: Number) -> bool:
     return x != lowest(x)

@@ -50,7 +50,7 @@ def difference(x: Number, y: Number) -> Number:
     return make_complex(x.real - y.real, x.imag - y.imag)
 
 
-@kernel("negative", UNARY)
+@kernel("negative", UNARY, cost=2.5)
 def negative(z: Number) -> Number:
     return make_complex(-z.real, -z.imag)
 

@@ -63,7 +63,7 @@ def _underflows(x: Number, shift: Number, result: Number) -> bool:
     loops("xi->x", FLOATS) + loops("xq->x", FLOATS),
     faults=_overflows,
     underflow=_underflows,
-    cost=3,
+    cost=1,
     domain=((-100, 100), (-8, 8)),
 )
 def ldexp(x: Number, shift: Number) -> Number:

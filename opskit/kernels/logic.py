@@ -1,9 +1,10 @@
 """Operators on truth values. Any number but zero is true, NaN included."""
 
 from opskit.kernels.primitives import Number, inlined, like
-from opskit.kernels.record import NUMBERS, kernel, loops
+from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, kernel, loops
 
 ON_BOOLS = ("??->?",)
+WHOLE, FRACTIONAL = "?" + INTEGERS, FLOATS + COMPLEXES
 
 
 @inlined
@@ -11,7 +12,8 @@ def _truth(x: Number) -> bool:
     return x != like(x, 0)
 
 
-@kernel("logical_and", loops("xx->?", NUMBERS))
+@kernel("logical_and", loops("xx->?", WHOLE))
+@kernel("logical_and", loops("xx->?", FRACTIONAL), cost=1)
 @kernel("bitwise_and", ON_BOOLS)
 @kernel("multiply", ON_BOOLS)
 @kernel("minimum", ON_BOOLS)
@@ -20,7 +22,8 @@ def both(x: Number, y: Number) -> bool:
     return _truth(x) & _truth(y)
 
 
-@kernel("logical_or", loops("xx->?", NUMBERS))
+@kernel("logical_or", loops("xx->?", WHOLE))
+@kernel("logical_or", loops("xx->?", FRACTIONAL), cost=1)
 @kernel("bitwise_or", ON_BOOLS)
 @kernel("add", ON_BOOLS)
 @kernel("maximum", ON_BOOLS)
@@ -29,13 +32,15 @@ def either(x: Number, y: Number) -> bool:
     return _truth(x) | _truth(y)
 
 
-@kernel("logical_xor", loops("xx->?", NUMBERS))
+@kernel("logical_xor", loops("xx->?", WHOLE))
+@kernel("logical_xor", loops("xx->?", FRACTIONAL), cost=1)
 @kernel("bitwise_xor", ON_BOOLS)
 def just_one(x: Number, y: Number) -> bool:
     return _truth(x) ^ _truth(y)
 
 
-@kernel("logical_not", loops("x->?", NUMBERS))
+@kernel("logical_not", loops("x->?", WHOLE))
+@kernel("logical_not", loops("x->?", FRACTIONAL), cost=1)
 @kernel("invert", ("?->?",))
 def negation(x: Number) -> bool:
     return x == like(x, 0)

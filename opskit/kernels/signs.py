@@ -1,32 +1,47 @@
 """Signs and sizes of real numbers. The lowest integer is its own negative, and so is NaT."""
 
+from opskit.kernels.halves import SIGN
 from opskit.kernels.primitives import Number, copysign, fabs, isnan, like, select, signbit, sub
 from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, SIGNED, UNSIGNED, kernel, loops
 
 
-@kernel("positive", loops("x->x", INTEGERS + FLOATS + COMPLEXES + "m"))
-@kernel("conjugate", loops("x->x", INTEGERS + FLOATS))
+@kernel("positive", loops("x->x", INTEGERS))
+@kernel("positive", loops("x->x", FLOATS + COMPLEXES + "m"), raw_halves=True, cost=0.5)
+@kernel("conjugate", loops("x->x", INTEGERS))
+@kernel("conjugate", loops("x->x", FLOATS), raw_halves=True, cost=0.5)
 @kernel("absolute", loops("x->x", "?" + UNSIGNED))
 def unchanged(x: Number) -> Number:
     return x
 
 
-@kernel("negative", loops("x->x", INTEGERS + "m"))
+@kernel("negative", loops("x->x", INTEGERS))
+@kernel("negative", ("m->m",), cost=0.7)
 def integer_negative(x: Number) -> Number:
     return sub(like(x, 0), x)
 
 
-@kernel("negative", loops("x->x", FLOATS))
+@kernel("negative", loops("x->x", "fd"))
 def negative(x: Number) -> Number:
     return -x
 
 
-@kernel("absolute", loops("x->x", SIGNED + "m"))
+@kernel("negative", ("e->e",), raw_halves=True, cost=0.5)
+def half_negative(x: Number) -> Number:
+    return like(x, x ^ SIGN)
+
+
+@kernel("absolute", loops("x->x", SIGNED))
+@kernel("absolute", ("m->m",), cost=0.7)
 def integer_absolute(x: Number) -> Number:
     return select(x < like(x, 0), integer_negative(x), x)
 
 
-@kernel("absolute", loops("x->x", FLOATS))
+@kernel("absolute", ("e->e",), raw_halves=True)
+def half_absolute(x: Number) -> Number:
+    return like(x, x & ~SIGN)
+
+
+@kernel("absolute", loops("x->x", "fd"))
 @kernel("fabs", loops("x->x", FLOATS), cost=1.3)
 def absolute(x: Number) -> Number:
     return fabs(x)
@@ -47,7 +62,7 @@ def has_sign_bit(x: Number) -> bool:
     return signbit(x)
 
 
-@kernel("copysign", loops("xx->x", FLOATS))
+@kernel("copysign", loops("xx->x", FLOATS), cost=0.8)
 def with_sign(x: Number, y: Number) -> Number:
     return copysign(x, y)
 
