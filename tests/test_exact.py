@@ -106,6 +106,8 @@ def test_auto_weighs_the_operators_cost_and_the_size():
     with opskit.options(engine="auto"):
         assert engine("gcd", "q", 100) == engine("add", "f", 10**4) == "numpy"
         assert "numpy" not in (engine("gcd", "q", 10**4), engine("add", "e", 10**4))
+    with opskit.options(engine="auto", threads=1):
+        assert (engine("add", "d", 10**6), engine("gcd", "q", 10**6)) == ("numpy", "serial")
 
 
 CALLS_THAT_CANNOT_GAIN = """

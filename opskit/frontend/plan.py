@@ -46,6 +46,10 @@ class Plan:
         self.thread_limit = 1 if options.engine == "serial" else options.threads or 2**12
         self.work = self.size * cost if options.engine == "auto" else math.inf
 
+    def is_one_stream(self) -> bool:
+        """Whether a single thread would walk dense arrays, just as NumPy does."""
+        return self.descriptor.is_dense and cpu.thread_count(self.thread_limit, self.work) == 1
+
     @cached_property
     def _launch(self) -> cpu.Launch:
         return cpu.Launch(self.graph, self.descriptor, self.thread_limit, self.work)

@@ -107,6 +107,8 @@ class Route:
         self.graph = call_graph(name, loop, described, outputs, masked, watches_underflow())
         widens = HALF in loop and not kernel.raw_halves
         self.cost = policy.element_cost((kernel.cost or 0) + widens * policy.HALF_COST, loop)
+        is_cast = name in RECIPES or [x.dtype for x in described] + [*outputs] != [*loop]
+        self.only_moves_memory = not (kernel.cost or widens or is_cast or masked)
         with np.errstate(all="ignore"):  # an overflowing scalar warns when the call runs
             operands = self.operands(arguments.inputs, arguments.outputs, arguments.where)
         self.plan = Plan(self.graph, operands, options, self.cost, arguments.order)
