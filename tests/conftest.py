@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import opskit
+from tests.support.gpu import GPU_ENGINES, emulated_gpu, real_gpu
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -21,6 +22,39 @@ def target(request):
     """Runs the test once for each target. For tests that compile many kernels."""
     with opskit.options(engine=request.param):
         yield request.param
+
+
+def _gpu(request):
+    if request.param == "ptx":
+        return emulated_gpu()
+    return real_gpu(request.config.getoption("require_cuda"))
+
+
+@pytest.fixture(params=GPU_ENGINES)
+def gpu(request):
+    """Runs the test on the emulated GPU and on the real one, under `engine="cuda"`.
+
+    `gpu.to_device` and `gpu.to_host` move arrays.
+    """
+    with _gpu(request) as device, opskit.options(engine="cuda"):
+        yield device
+
+
+@pytest.fixture(params=["parallel", *GPU_ENGINES])
+def every_target(request):
+    """`target` and both GPUs. Each kernel that the test needs costs CI a second more."""
+    if request.param == "parallel":
+        with opskit.options(engine="parallel"):
+            yield "parallel"
+    else:
+        with _gpu(request), opskit.options(engine="cuda"):
+            yield "cuda"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-cuda", action="store_true", help="fail the GPU's tests if there is no GPU"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

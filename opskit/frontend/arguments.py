@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from opskit.frontend.operands import DeviceArray, as_operand, holds_device_array
+
 WEAK = (int, float, complex)  # Python scalars take the other operand's precision (NEP 50)
 _KEYWORDS = {"out", "where", "casting", "order", "dtype", "signature", "subok"}
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+_ARRAYS = (np.ndarray, DeviceArray)
 _ORDINARY = {np.ndarray, list, tuple, bool, *WEAK, type(None)}
 
 
@@ -18,13 +21,15 @@ class LeftToNumPy(Exception):
 def overrides(operand: object) -> bool:
     """Whether `operand` takes ufunc calls over through `__array_ufunc__`."""
     kind, default = type(operand), np.ndarray.__array_ufunc__
-    return kind not in _ORDINARY and getattr(kind, "__array_ufunc__", default) is not default
+    if kind in _ORDINARY or getattr(kind, "__array_ufunc__", default) is default:
+        return False
+    return not holds_device_array([operand])  # CuPy's arrays run opskit's kernels too
 
 
 @dataclass
 class Arguments:
-    inputs: list[Any]  # plain ndarrays, or weak scalars
-    outputs: list[Any]  # plain ndarrays, or None
+    inputs: list[Any]  # plain ndarrays, device arrays or weak scalars
+    outputs: list[Any]  # plain ndarrays, device arrays or None
     given: tuple[Any, ...]  # inputs and then outputs, as the caller passed them
     where: np.ndarray | None
     signature: Any
@@ -34,8 +39,8 @@ class Arguments:
     is_typical: bool = True  # other values of the same types would take the same loop
 
     @property
-    def arrays(self) -> list[np.ndarray]:
-        return [x for x in (*self.inputs, *self.outputs, self.where) if type(x) is np.ndarray]
+    def arrays(self) -> list[Any]:
+        return [x for x in (*self.inputs, *self.outputs, self.where) if type(x) in _ARRAYS]
 
 
 def _outputs(ufunc: np.ufunc, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -56,7 +61,10 @@ def _mask(where: Any) -> np.ndarray | None:
         return None
     if isinstance(where, np.ndarray):
         return np.asarray(where).astype(bool, casting="safe", copy=False)
-    return np.asarray(where, bool)
+    mask = as_operand(where, bool)
+    if mask.dtype != bool:
+        np.empty(0, mask.dtype).astype(bool, casting="safe")  # raises in NumPy's words
+    return mask
 
 
 def read_arguments(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Arguments:
@@ -68,18 +76,19 @@ def read_arguments(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, A
     for operand in (*inputs, *outputs, where):
         if overrides(operand):
             raise LeftToNumPy(f"{type(operand).__name__} overrides __array_ufunc__")
-    if not all(out is None or isinstance(out, np.ndarray) for out in outputs):
-        raise TypeError("an output is not an array")
+    for out in outputs:
+        if not (out is None or isinstance(out, np.ndarray) or holds_device_array([out])):
+            raise TypeError("an output is not an array")
     if type(subok) is not bool or keywords.keys() >= {"dtype", "signature"}:
         raise TypeError("subok is no bool, or both dtype and signature are given")
     signature = keywords.get("signature", ())
     if keywords.get("dtype") is not None:
         signature = (None,) * ufunc.nin + (keywords["dtype"],) * ufunc.nout
-    plain = [x if type(x) in WEAK and ufunc.nin > 1 else np.asarray(x) for x in inputs]
+    plain = [x if type(x) in WEAK and ufunc.nin > 1 else as_operand(x) for x in inputs]
     operands = plain if "signature" in keywords else within_reach(ufunc.__name__, plain)
     return Arguments(
         operands,
-        [out if out is None else np.asarray(out) for out in outputs],
+        [out if out is None else as_operand(out) for out in outputs],
         (*inputs, *outputs),
         _mask(where),
         {"signature": signature} if "signature" in keywords or signature else {},
@@ -110,7 +119,7 @@ def resolve_loop(ufunc: np.ufunc, arguments: Arguments) -> tuple[np.dtype, ...]:
     """The dtypes of the loop that NumPy would run."""
     operands = arguments.inputs
     if arguments.casting == "equiv":  # with which resolve_dtypes crashes on a weak scalar
-        operands = list(map(np.asarray, operands))
+        operands = list(map(as_operand, operands))
     dtypes = [type(x) if type(x) in WEAK else x.dtype for x in operands]
     dtypes += [out if out is None else out.dtype for out in arguments.outputs]
     return ufunc.resolve_dtypes(tuple(dtypes), casting=arguments.casting, **arguments.signature)

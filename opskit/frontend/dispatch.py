@@ -7,6 +7,7 @@ import numpy as np
 from opskit.compiler.graph import NoKernelError, code_of
 from opskit.frontend import policy
 from opskit.frontend.arguments import Arguments, LeftToNumPy, read_arguments, resolve_loop
+from opskit.frontend.operands import wants_gpu
 from opskit.frontend.options import Options
 from opskit.frontend.reports import warn
 from opskit.frontend.wrapping import wrap_results
@@ -20,10 +21,10 @@ REFUSALS = (TypeError, ValueError, OverflowError)
 def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Route":
     """Raises LeftToNumPy, or one of REFUSALS, if no kernel is to run."""
     name, loop, arrays = ufunc.__name__, resolve_loop(ufunc, arguments), arguments.arrays
-    size = np.broadcast(*arrays).size if arrays else 1
     optional = options.engine == "auto" and not policy.needs_kernel(
         name, loop[0], options.zero_division
     )
+    size = np.broadcast(*arrays).size if optional and arrays else 1
     if optional and size < policy.SMALLEST_GAIN:
         raise LeftToNumPy(f"{size} elements are too few to gain")
     try:
@@ -41,7 +42,7 @@ def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Ro
     return route
 
 
-def _warn_as_numpy(route: "Route", arguments: Arguments, keywords: dict[str, Any]) -> None:
+def warn_as_numpy(route: "Route", arguments: Arguments, keywords: dict[str, Any]) -> None:
     if (
         arguments.where is not None
         and "out" not in keywords
@@ -63,6 +64,10 @@ def dispatch(
     ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any], options: Options
 ) -> tuple[Any, "Route | np.ufunc | None"]:
     """The call's result, and who served it: a route, NumPy's ufunc, or None if that may vary."""
+    if wants_gpu(options, args, keywords):
+        from opskit.frontend.gpu_dispatch import dispatch_to_gpu
+
+        return dispatch_to_gpu(ufunc, args, keywords, options), None
     server: Any
     try:
         arguments = read_arguments(ufunc, args, keywords)
@@ -76,7 +81,7 @@ def dispatch(
         server = None
     if server is None or server is ufunc:
         return ufunc(*args, **keywords), server
-    _warn_as_numpy(server, arguments, keywords)
+    warn_as_numpy(server, arguments, keywords)
     results = server.run(arguments.inputs, arguments.outputs, arguments.where)
     scalars = keywords.get("out") is not ...
     wrapped = wrap_results(ufunc, arguments.given, results, arguments.subok, scalars)

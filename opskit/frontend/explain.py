@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from opskit.frontend.arguments import LeftToNumPy, read_arguments
 from opskit.frontend.dispatch import REFUSALS, choose_route
+from opskit.frontend.gpu_dispatch import gpu_route
+from opskit.frontend.operands import wants_gpu
 from opskit.frontend.operators import Operator
 from opskit.frontend.options import current
 
@@ -35,8 +37,13 @@ class Explanation:
 
 def explain_plan(plan: "Plan", loop: str) -> Explanation:
     from opskit.compiler.tiled import tile_size, tiled_nest
+    from opskit.frontend.gpu_plans import DevicePlan, StagedPlan
     from opskit.targets import cpu
 
+    if isinstance(plan, DevicePlan | StagedPlan):
+        where = "that lie on" if isinstance(plan, DevicePlan) else "copied to and from"
+        reason = f"{plan.size} elements {where} the GPU, {plan.grid.items} threads"
+        return Explanation("cuda", reason, loop, plan.grid.nest, plan.grid.source)
     engine, threads = current.get().engine, cpu.thread_count(plan.thread_limit, plan.work)
     reason = f"{plan.size} elements on {threads} thread{'s' * (threads > 1)}, engine={engine!r}"
     if engine == "auto":
@@ -53,9 +60,12 @@ def explain_call(function: Any, /, *args: Any, **keywords: Any) -> Explanation:
 
 @explain_call.register(Operator)
 def _explain_operator(operator: Operator, /, *args: Any, **keywords: Any) -> Explanation:
-    ufunc = operator._ufunc
+    ufunc, options = operator._ufunc, current.get()
+    if wants_gpu(options, args, keywords):
+        route, _ = gpu_route(ufunc, args, keywords, options)
+        return explain_plan(route.plan, f"{route.name} {route.loop}")
     try:
-        route = choose_route(ufunc, read_arguments(ufunc, args, keywords), current.get())
+        route = choose_route(ufunc, read_arguments(ufunc, args, keywords), options)
     except LeftToNumPy as why:
         return Explanation("numpy", str(why))
     except REFUSALS as error:

@@ -13,9 +13,11 @@ from opskit.compiler.graph import NoKernelError, code_of
 from opskit.frontend import formulas
 from opskit.frontend.arguments import WEAK, LeftToNumPy
 from opskit.frontend.explain import Explanation, explain_call
+from opskit.frontend.operands import DeviceArray, as_operand, refuse_for_gpu, wants_gpu
 from opskit.frontend.operators import Operator
 from opskit.frontend.options import current
 from opskit.frontend.policy import SMALLEST_GAIN
+from opskit.frontend.producers import is_on_device
 
 Call = functools.partial[Any]
 _NO_ARRAYS = (*WEAK, str, type, np.generic, np.dtype, type(None))
@@ -42,6 +44,10 @@ def _are_small(arguments: tuple[Any, ...]) -> bool:
     return True
 
 
+class _Unchanged(LeftToNumPy):
+    """The first argument is the answer."""
+
+
 class Function:
     """A NumPy function's signature and answers, computed by opskit's kernels."""
 
@@ -56,16 +62,20 @@ class Function:
         try:
             return self._restate(*args, **keywords)
         except NoKernelError as error:
-            raise LeftToNumPy(error) from None
+            raise LeftToNumPy(error) from error
         except (TypeError, ValueError, OverflowError) as error:
-            raise LeftToNumPy(f"the call is left to NumPy to refuse: {error}") from None
+            raise LeftToNumPy(f"the call is left to NumPy to refuse: {error}") from error
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if current.get().engine == "auto" and _are_small((*args, *keywords.values())):
             return self._numpy(*args, **keywords)
         try:
             result = self.restate(*args, **keywords)()
-        except LeftToNumPy:
+        except _Unchanged:
+            return args[0]
+        except LeftToNumPy as why:
+            if wants_gpu(current.get(), args, keywords):
+                refuse_for_gpu(self._numpy, args, keywords, why.__cause__ or why)
             result = NotImplemented
         return self._numpy(*args, **keywords) if result is NotImplemented else result
 
@@ -86,7 +96,7 @@ def _explain_function(function: Function, /, *args: Any, **keywords: Any) -> Exp
 
 
 def _check_overrides(x: Any, *methods: str) -> None:
-    if type(x) is not np.ndarray and not isinstance(x, (*WEAK, np.generic)):
+    if not (type(x) is np.ndarray or isinstance(x, (*WEAK, np.generic)) or is_on_device(x)):
         for name in ("__array_function__", *methods):
             default = getattr(np.ndarray, name)
             if getattr(type(x), name, default) is not default:
@@ -96,16 +106,18 @@ def _check_overrides(x: Any, *methods: str) -> None:
 def _array(x: Any, *methods: str) -> Any:
     """`x` as an array, unless its type has its own idea of the call."""
     _check_overrides(x, *methods)
-    return np.asanyarray(x)
+    return DeviceArray(x) if is_on_device(x) else np.asanyarray(x)
 
 
 def _plain(x: Any) -> Any:
     _check_overrides(x)
-    return x if isinstance(x, (*WEAK, np.generic)) else np.asarray(x)
+    return x if isinstance(x, (*WEAK, np.generic)) else as_operand(x)
 
 
 def _is_usual(x: Any, dtype: np.dtype) -> bool:
     """Whether an operator's fresh result is also what NumPy's functions would allocate."""
+    if type(x) is DeviceArray:
+        return True
     return not x.ndim or (type(x) is np.ndarray and x.flags.forc and dtype.isnative)
 
 
@@ -164,6 +176,7 @@ def _power_of_ten(exponent: int) -> float:
 @Function
 def round(a: Any, decimals: Any = 0, out: Any = None) -> Call:
     a, decimals = _array(a, "round"), operator.index(decimals)
+    out = DeviceArray(out) if is_on_device(out) else out
     if abs(decimals) >= 2**31 or (out is not None and getattr(out, "size", None) != a.size):
         raise ValueError("decimals is beyond a C int, or out is no array of the right size")
     kind, given = a.dtype.kind, {} if out is None else {"out": out}
@@ -187,14 +200,15 @@ def round(a: Any, decimals: Any = 0, out: Any = None) -> Call:
 @Function
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Call:
     _check_overrides(x, "astype")
-    if not isinstance(x, np.ndarray | np.generic) or device not in (None, "cpu"):
+    x = DeviceArray(x) if is_on_device(x) else x
+    if not isinstance(x, np.ndarray | np.generic | DeviceArray) or device not in (None, "cpu"):
         raise TypeError("x is no array, or the device is unknown")
     dtype = np.dtype(dtype)
     code_of(dtype)
     if dtype.kind in "mM" and x.dtype.kind in "mM":
         dtype = np.empty(0, x.dtype).astype(dtype).dtype  # a generic unit stands for x's own
     if not copy and dtype == x.dtype:
-        raise LeftToNumPy("there is nothing to convert or copy")
+        raise _Unchanged("there is nothing to convert or copy")
     is_zero_dimensional = isinstance(x, np.ndarray) and not x.ndim  # and so stays an array
     given = {"out": np.empty_like(x, dtype)} if is_zero_dimensional else _like(x, dtype)
     return Call(formulas.CAST, x, np.zeros((), dtype)[()], **given)

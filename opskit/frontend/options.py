@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal, NamedTuple, get_args
 
-Engine = Literal["auto", "serial", "parallel"]
+Engine = Literal["auto", "serial", "parallel", "cuda"]
 ZeroDivision = Literal["numpy", "raise"]
 
 
@@ -51,7 +51,8 @@ def options(
     ----------
     engine
         "auto" leaves exact calls that are too small to gain to NumPy. "serial" and "parallel" run
-        opskit's kernel at every size. The environment variable OPSKIT_ENGINE sets the default.
+        opskit's kernel at every size, and "cuda" runs it on the GPU. Device arrays stay on their
+        GPU under any engine. The environment variable OPSKIT_ENGINE sets the default.
     threads
         The most threads that a call may use. Numba's own limit applies as well.
     zero_division

@@ -8,19 +8,28 @@ from typing import Any
 import numpy as np
 
 from opskit.compiler.graph import Graph
+from opskit.frontend.operands import DeviceArray
 from opskit.frontend.options import Options
 from opskit.targets import cpu
 from opskit.targets.descriptor import Descriptor, OverlapError, may_overlap_itself
 
-Operands = list[Any]  # a plain ndarray for each slot, or None for an output to allocate
+Operands = list[Any]  # for each slot, what `as_operand` gives, or None for an output to allocate
 
 
 class Plan:
-    """How a graph runs on any operands that have the dtypes, shapes and strides of these.
+    """How a graph runs on any operands that have the types, dtypes, shapes and strides of these.
 
     Scalar slots hold 0-d arrays in native byte order. `cost` is NumPy's time for an element, in ns.
     Making a plan writes nothing and compiles nothing.
     """
+
+    def __new__(cls, graph: Graph, operands: Operands, options: Options, *_: Any, **__: Any) -> Any:
+        on_device = DeviceArray in map(type, operands)
+        if on_device or options.engine == "cuda":
+            from opskit.frontend.gpu_plans import DevicePlan, StagedPlan
+
+            return object.__new__(DevicePlan if on_device else StagedPlan)
+        return object.__new__(cls)
 
     def __init__(
         self, graph: Graph, operands: Operands, options: Options, cost: float, order: Any = "K"

@@ -11,6 +11,7 @@ from opskit.compiler.graph import Graph, Value
 from opskit.compiler.recipes import RECIPES
 from opskit.frontend import policy
 from opskit.frontend.arguments import Arguments
+from opskit.frontend.operands import DeviceArray
 from opskit.frontend.options import Options
 from opskit.frontend.plan import Operands, Plan
 from opskit.frontend.reports import report, watches_underflow
@@ -56,6 +57,8 @@ def call_graph(
 
 def _conversion(operand: Any, dtype: np.dtype) -> np.dtype | None:
     """The dtype that an input is converted to before the launch, if any."""
+    if type(operand) is DeviceArray:
+        return None
     if type(operand) is not np.ndarray or operand.ndim == 0:
         return dtype
     is_short = operand.ndim == 1 and operand.size <= CAST_BEFOREHAND
@@ -76,9 +79,10 @@ class Route:
         self._steps = RECIPES[name].steps if name in RECIPES else (name,)
         self._zero_division = options.zero_division
         if kernel.shortcuts and np.ndim(inputs[-1]) == 0:
+            last = inputs[-1].item() if type(inputs[-1]) is DeviceArray else inputs[-1]
             with np.errstate(all="ignore"):
-                shortcut = kernel.shortcuts.get(np.asarray(inputs[-1], loop[count - 1]).item())
-            if shortcut:
+                shortcut = kernel.shortcuts.get(np.asarray(last, loop[count - 1]).item())
+            if shortcut and (last is inputs[-1] or type(inputs[0]) is DeviceArray):
                 name, loop, inputs = shortcut, loop[: count - 1] + loop[count:], inputs[:-1]
                 kernel = find_kernel(name, loop_of(loop[: count - 1], loop[count - 1 :]))
         conversions = list(map(_conversion, inputs, loop))

@@ -1,0 +1,146 @@
+"""Plans that run on the GPU. `Plan` makes one of these where the operands or the engine ask."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from opskit.compiler.builder import Builder
+from opskit.compiler.graph import Apply, Graph, Load, Scalar
+from opskit.compiler.source import Element, Writer
+from opskit.frontend.operands import DeviceArray, stand_in
+from opskit.frontend.options import Options
+from opskit.frontend.plan import Operands, Plan
+from opskit.frontend.producers import NotOnGpuError, Shape
+from opskit.frontend.reports import error_modes
+from opskit.targets.descriptor import OverlapError
+from opskit.targets.gpu_launch import LARGEST_PIECE, Launch, StagedLaunch
+
+
+class StagedPlan(Plan):
+    """For host arrays under the `cuda` engine."""
+
+    @cached_property
+    def _launch(self) -> Any:
+        return StagedLaunch(self.graph, self.descriptor, self._order)
+
+    @property
+    def grid(self) -> Launch:
+        """The launch for the first piece."""
+        return Launch(self.graph, max(1, min(self.size, LARGEST_PIECE)), dense=True)
+
+
+def _placed(graph: Graph, operands: Operands) -> Graph:
+    """What lies on the device is loaded, and a 0-d array on the host travels as a scalar."""
+    for slot in graph.loads | graph.outputs:
+        x = operands[slot]
+        if isinstance(x, np.ndarray) and (x.ndim or slot in graph.outputs):
+            raise NotOnGpuError(
+                "host and device arrays are mixed: move them all to the device, or all to the "
+                "host; only scalars may differ"
+            )
+    nodes = tuple(
+        (Scalar if isinstance(operands[node.slot], np.ndarray) else Load)(node.slot)
+        if isinstance(node, Load | Scalar)
+        else node
+        for node in graph.nodes
+    )
+    return replace(graph, nodes=nodes)
+
+
+def fresh_layout(views: Sequence[Any], dtype: np.dtype, order: Any) -> tuple[Shape, Shape]:
+    """The shape and strides that NumPy would give a result, without allocating one."""
+    shape = np.broadcast_shapes(*(view.shape for view in views))
+    if str(order).upper() == "A":
+        order = "F" if all(view.flags.f_contiguous for view in views) else "C"
+    corners = [view[(..., *[slice(2)] * view.ndim)] for view in views]
+    access: Any = [["readonly"]] * len(views) + [["writeonly", "allocate"]]
+    dtypes: Any = [None] * len(views) + [np.uint8]
+    small = np.nditer([*corners, None], ["zerosize_ok"], access, dtypes, order).operands[-1]
+    strides, step = [0] * len(shape), dtype.itemsize
+    for axis in sorted(range(len(shape)), key=lambda axis: (small.strides[axis], shape[axis])):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return shape, tuple(strides)
+
+
+@cache
+def _copy_graph(dtype: np.dtype) -> Graph:
+    builder = Builder()
+    builder.store(1, builder.load(0, dtype))
+    return builder.finish()
+
+
+class DevicePlan(Plan):
+    """For operands of which some are a `DeviceArray`. Results are of the first one's library."""
+
+    def __init__(
+        self, graph: Graph, operands: Operands, options: Options, cost: float, order: Any = "K"
+    ) -> None:
+        graph = _placed(graph, operands)
+        views = [x.stand_in if type(x) is DeviceArray else x for x in operands]
+        present = [views[slot] for slot in graph.loads | graph.outputs if views[slot] is not None]
+        layouts = []
+        for slot, dtype in graph.outputs.items():
+            if operands[slot] is None:
+                shape, strides = fresh_layout(present, dtype, order)
+                views[slot] = stand_in(dtype.itemsize, shape, dtype.str, strides, False)
+                layouts.append((slot, shape, dtype, strides))
+        super().__init__(graph, views, options, cost, order)
+        self._layouts = layouts
+        if self._tangled:
+            raise NotOnGpuError(
+                "elements of the output share memory, and the GPU writes them in no fixed order: "
+                "pass an output that is not broadcast"
+            )
+        self.grid = Launch(graph, max(1, self.size), self.descriptor.is_dense)
+        self._can_fault = bool(Element(graph, Writer()).faulting_steps)
+        self._can_raise = options.zero_division == "raise" or any(
+            isinstance(node, Apply) and node.name == "power" and node.loop[0] in "bhiq"
+            for node in graph.nodes
+        )
+
+    def run(self, operands: Operands) -> bytes:
+        arrays = [x for x in operands if type(x) is DeviceArray]
+        lead, stream = arrays[0], arrays[0].stream
+        others = {x.stream for x in arrays if x.size} - {stream}
+        for other in others:
+            if other.device is not stream.device:
+                raise ValueError(
+                    f"the operands are on GPUs {stream.device.ordinal} and {other.device.ordinal}: "
+                    "move them to one device"
+                )
+        for slot, shape, dtype, strides in self._layouts:
+            operands[slot] = lead.empty(shape, dtype, strides)
+        if not self.size:
+            return b""
+        views = [x.stand_in if type(x) is DeviceArray else x for x in operands]
+        for slot, dtype in self.graph.scalars.items():
+            views[slot] = views[slot].astype(dtype, copy=False)  # in native byte order
+        try:
+            words = self.descriptor.bind(views)
+        except OverlapError as overlap:
+            return self._run_on_copies(operands, [overlap.slot])
+        for other in others:
+            stream.order(other.handle, stream.handle)
+        aligned = all(view.flags.aligned for view in views)
+        faults = self.grid.run(stream, words, views, self._must_wait(), aligned)
+        for other in others:
+            stream.order(stream.handle, other.handle)
+        for slot in self.graph.outputs:
+            operands[slot].producer.written(operands[slot].original)
+        return faults
+
+    def _must_wait(self) -> bool:
+        """Whether a fault would be heard of. If not, the call returns while the device works."""
+        heard = self._can_raise or any(mode != "ignore" for mode in error_modes().values())
+        return self._can_fault and heard
+
+    def _run_on_copies(self, operands: Operands, slots: Sequence[int]) -> bytes:
+        apart = list(operands)
+        for slot in slots:
+            copying = [operands[slot], None]
+            Plan(_copy_graph(operands[slot].dtype), copying, self._options, 0).run(copying)
+            apart[slot] = copying[1]
+        return Plan(self.graph, apart, self._options, self._cost, self._order).run(apart)

@@ -1,0 +1,295 @@
+"""The GPU, by way of numba-cuda: compile a gufunc, allocate, copy and launch.
+
+Everything that reaches the device is a call on `driver`, so the tests can put an emulator there.
+"""
+
+import importlib
+import importlib.metadata
+import math
+import re
+import threading
+import weakref
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import numba
+import numpy as np
+
+from opskit.compiler import cache as disk
+from opskit.compiler.grid import THREADS
+from opskit.compiler.source import LAYOUT, SIGNATURE
+from opskit.targets.descriptor import address
+
+try:
+    _TOOLS = importlib.metadata.version("numba-cuda"), numba.__version__
+    from numba.cuda import codegen, dispatcher
+    from numba.cuda.core.compiler_lock import global_compiler_lock
+    from numba.cuda.cudadrv import nvvm
+    from numba.cuda.cudadrv.devicearray import DeviceNDArray
+    from numba.cuda.cudadrv.driver import CudaAPIError, _Linker, binding, driver
+    from numba.cuda.cudadrv.driver import Stream as NumbaStream
+    from numba.cuda.cudadrv.error import CudaSupportError
+except ImportError as error:
+    raise ImportError(
+        'running on a GPU needs opskit\'s cuda extra: pip install "numba-opskit[cuda]"'
+    ) from error
+
+DEFAULT_STREAM = 1  # CUDA's legacy stream, as `__cuda_array_interface__` numbers it
+OLDEST_GPU = (7, 5)  # every GPU is given the same PTX, which is the one that the tests run
+# No multiply may be contracted, whether or not a kernel's author thought of it.
+NVVM_OPTIONS = {"arch": "compute_{}{}".format(*OLDEST_GPU), "opt": 3, "fma": False}
+
+
+# Compiling, which needs no device
+
+
+@cache
+def _import_array_support() -> None:
+    """numba-cuda 0.30 overloads `np.row_stack`, which NumPy 2.5 has removed."""
+    with patch.object(np, "row_stack", vars(np).get("row_stack", lambda arrays: None), create=True):
+        importlib.import_module("numba.cuda.np.arrayobj")
+
+
+@global_compiler_lock
+def _compile(source: str) -> str:
+    namespace: dict[str, Any] = {"__name__": "opskit.generated"}
+    exec(compile(source, "<opskit kernel>", "exec"), namespace)
+    _import_array_support()
+    oldest = SimpleNamespace(compute_capability=OLDEST_GPU)
+    # Numba would go on to make PTX with options of its own, and load it on the current device.
+    with (
+        patch.object(dispatcher, "get_current_device", lambda: oldest),
+        patch.object(dispatcher._Kernel, "bind", lambda kernel: None),
+        patch.object(codegen.CUDACodeLibrary, "get_asm_str", lambda library: ""),
+    ):
+        gufunc = numba.guvectorize([SIGNATURE], LAYOUT, target="cuda")(namespace["work"])
+    ((_, launcher),) = gufunc.kernelmap.values()
+    (kernel,) = launcher.overloads.values()
+    modules = list(dict.fromkeys(kernel.library.llvm_strs))  # a helper is listed once for each use
+    return nvvm.compile_ir(modules, **NVVM_OPTIONS).decode().rstrip("\0")
+
+
+def _cached(key: str, make: Any) -> bytes:
+    payload = disk.read(key)
+    if payload is None:
+        payload = make()
+        disk.write(key, payload)
+    return payload
+
+
+def ptx_of(source: str) -> str:
+    """The PTX of the gufunc `work(item, descriptor, faults)` in `source`."""
+    key = disk.key_of(source, NVVM_OPTIONS, _TOOLS, nvvm.NVVM().get_version())
+    return _cached(key, lambda: _compile(source).encode()).decode()
+
+
+def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
+    """Machine code for a GPU of that compute capability."""
+
+    def link() -> bytes:
+        linker = _Linker(cc=capability)
+        linker.add_ptx(ptx.encode())
+        return bytes(linker.complete().code)
+
+    return _cached(disk.key_of(ptx, capability, _TOOLS), link)
+
+
+# Devices
+
+
+def require_gpu() -> None:
+    try:
+        if driver.cuDeviceGetCount():
+            return
+    except CudaSupportError as error:
+        if "CUDA_ERROR_NO_DEVICE" not in str(error):
+            raise RuntimeError(
+                "the CUDA driver could not be loaded: install NVIDIA's driver, release 580 or "
+                "later, or use NumPy arrays and another engine than 'cuda'"
+            ) from error
+    raise RuntimeError(
+        "the CUDA driver finds no GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES, or use NumPy "
+        "arrays and another engine than 'cuda'"
+    )
+
+
+def current_device() -> int:
+    """The device that this thread last chose, through whichever library."""
+    require_gpu()
+    return int(driver.cuCtxGetDevice()) if int(driver.cuCtxGetCurrent()) else 0
+
+
+def device_holding(pointer: int) -> int:
+    require_gpu()
+    ordinal = binding.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(driver.cuPointerGetAttribute(ordinal, pointer))
+
+
+class Device:
+    """A GPU's primary context, which CuPy, PyTorch and Numba share. `with` makes it current."""
+
+    def __init__(self, ordinal: int) -> None:
+        require_gpu()
+        self.ordinal, handle = ordinal, driver.cuDeviceGet(ordinal)
+        names = binding.CUdevice_attribute
+        self.capability = (
+            driver.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle),
+            driver.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle),
+        )
+        if self.capability < OLDEST_GPU:
+            raise RuntimeError(
+                f"GPU {ordinal} has compute capability {self.capability}, and opskit needs "
+                f"{OLDEST_GPU}: use a newer GPU, or NumPy arrays and another engine than 'cuda'"
+            )
+        self._context = driver.cuDevicePrimaryCtxRetain(handle)
+        self._functions: dict[str, Any] = {}
+
+    def __enter__(self) -> None:
+        driver.cuCtxPushCurrent(self._context)
+
+    def __exit__(self, *_: object) -> None:
+        driver.cuCtxPopCurrent()
+
+    def out_of_memory(self, size: int) -> MemoryError:
+        return MemoryError(
+            f"GPU {self.ordinal} has no room for {size:,} bytes: free device memory, pass out=, or "
+            "pass NumPy arrays under options(engine='cuda'), which go through the GPU in pieces"
+        )
+
+    @contextmanager
+    def allocating(self, size: int) -> Iterator[None]:
+        try:
+            with self:
+                yield
+        except CudaAPIError as error:
+            if error.code != binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                raise
+            raise self.out_of_memory(size) from None
+
+    def function(self, source: str) -> Any:
+        if source not in self._functions:
+            ptx = ptx_of(source)
+            (entry,), code = re.findall(r"\.entry (\w+)", ptx), assemble(ptx, self.capability)
+            with self.allocating(len(code)):
+                module = driver.cuModuleLoadData(code)
+                self._functions[source] = driver.cuModuleGetFunction(module, entry.encode())
+        return self._functions[source]
+
+
+device = cache(Device)
+
+
+class Memory:
+    """Bytes on a device. They are freed with this object, once the work queued so far is done."""
+
+    def __init__(self, owner: Device, size: int) -> None:
+        with owner.allocating(size):
+            self.address, self.size = int(driver.cuMemAlloc(max(size, 1))), size
+        weakref.finalize(self, self._free, driver, owner._context, self.address).atexit = False
+
+    @staticmethod
+    def _free(driver: Any, context: Any, pointer: int) -> None:
+        with suppress(CudaAPIError):  # after a fork or a fatal error there is nothing to free
+            driver.cuCtxPushCurrent(context)
+            try:
+                driver.cuCtxSynchronize()
+                driver.cuMemFree(pointer)
+            finally:
+                driver.cuCtxPopCurrent()
+
+
+@lru_cache(16)
+def _item_numbers(owner: Device, count: int) -> Memory:
+    """The gufunc's loop operand: 0, 1, 2 and so on."""
+    numbers = np.arange(count, dtype=np.int64)
+    memory, queue = Memory(owner, numbers.nbytes), stream(owner.ordinal)
+    queue.upload(memory.address, numbers)
+    queue.synchronize()  # other streams read them too
+    return memory
+
+
+class Stream:
+    """A queue of work on a device, as one thread sees it. Get it from `stream`."""
+
+    def __init__(self, owner: Device, handle: int) -> None:
+        self.device, self.handle = owner, handle
+        self._workspace = Memory(owner, 4096)
+
+    def allocate(self, size: int) -> Memory:
+        return Memory(self.device, size)
+
+    def numba_array(self, shape: Any, dtype: np.dtype, strides: Any, bound_to: Any = None) -> Any:
+        """One of Numba's arrays, which names this stream or else the Numba stream `bound_to`."""
+        if bound_to is None:
+            bound_to = NumbaStream(binding.CUstream(self.handle), external=True)
+        with self.device.allocating(math.prod(shape) * dtype.itemsize):
+            return DeviceNDArray(shape, strides, dtype, bound_to)
+
+    def upload(self, to: int, values: np.ndarray) -> None:
+        """Queue a copy of a contiguous array."""
+        with self.device:
+            driver.cuMemcpyHtoDAsync(to, address(values), values.nbytes, self.handle)
+
+    def download(self, values: np.ndarray, source: int) -> None:
+        """Fill a contiguous array, once the work queued so far is done."""
+        with self.device:
+            driver.cuMemcpyDtoHAsync(address(values), source, values.nbytes, self.handle)
+            driver.cuStreamSynchronize(self.handle)
+
+    def synchronize(self) -> None:
+        with self.device:
+            driver.cuStreamSynchronize(self.handle)
+
+    def order(self, earlier: int, later: int) -> None:
+        """Have what stream `later` is given from now on wait for what `earlier` holds now."""
+        with self.device:
+            event = driver.cuEventCreate(int(binding.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            driver.cuEventRecord(event, earlier)
+            driver.cuStreamWaitEvent(later, event, 0)
+            driver.cuEventDestroy(event)
+
+    def launch(self, source: str, words: "array[int]", items: int, steps: int, wait: bool) -> bytes:
+        """Queue the gufunc in `source` for so many items, compiling it if need be.
+
+        All items share `steps` fault bytes, which they set with `merge_faults`. With `wait`, these
+        are returned once the kernel is done, unless they are all zero.
+        """
+        function = self.device.function(source)
+        numbers = _item_numbers(self.device, max(2**20, 1 << (items - 1).bit_length()))
+        message = words.tobytes() + bytes(steps + -steps % 8)
+        if len(message) > self._workspace.size:
+            self._workspace = self.allocate(2 * len(message))
+        # A stream does one thing at a time, so one workspace serves all its launches.
+        descriptor, length = self._workspace.address, len(words)
+        faults = descriptor + 8 * length
+        # Numba passes an array as two owners, its size, item size, address, shape and strides.
+        frame = array("q", (0, 0, items, 8, numbers.address, items, 8))
+        frame.extend((0, 0, items * length, 8, descriptor, items, length, 0, 8))
+        frame.extend((0, 0, items, 1, faults, items, 0))
+        first = frame.buffer_info()[0]
+        pointers = array("q", range(first, first + 8 * len(frame), 8))
+        grid = -(-items // THREADS), 1, 1, THREADS, 1, 1
+        with self.device:
+            driver.cuMemcpyHtoDAsync(descriptor, message, len(message), self.handle)
+            driver.cuLaunchKernel(function, *grid, 0, self.handle, pointers.buffer_info()[0], 0)
+        if not wait:
+            return b""
+        found = np.empty(steps, np.uint8)
+        self.download(found, faults)
+        return found.tobytes() if any(found.tobytes()) else b""
+
+
+@lru_cache(256)
+def _stream(ordinal: int, handle: int, _thread: threading.Thread) -> Stream:
+    return Stream(device(ordinal), handle)
+
+
+def stream(ordinal: int | None = None, handle: int = DEFAULT_STREAM) -> Stream:
+    """The stream with that handle, by default on the current device."""
+    ordinal = current_device() if ordinal is None else ordinal
+    return _stream(ordinal, handle, threading.current_thread())
