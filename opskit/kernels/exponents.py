@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from opskit.kernels.binades import scale
 from opskit.kernels.faults import OVERFLOW, fault
 from opskit.kernels.primitives import (
     Number,
@@ -23,11 +24,6 @@ from opskit.kernels.primitives import (
     sub,
 )
 from opskit.kernels.record import FLOATS, kernel, loops
-
-
-@inlined
-def _power_of_two(model: Number, exponent: Number) -> Number:
-    return from_bits(model, add(exponent, exponent_bias(model)) << fraction_bits(model))
 
 
 @inlined
@@ -67,8 +63,7 @@ def _underflows(x: Number, shift: Number, result: Number) -> bool:
     domain=((-100, 100), (-8, 8)),
 )
 def ldexp(x: Number, shift: Number) -> Number:
-    # Two factors reach past both ends of the range, and only the second can round.
+    # Scaled from a fraction, only the last factor can round.
     fraction, exponent = frexp(x)
     exponent = _within(add(exponent, _within(shift, 2**15)), 2 * exponent_bias(x) - 4)
-    half = like(exponent, exponent >> 1)
-    return mul(mul(fraction, _power_of_two(x, half)), _power_of_two(x, sub(exponent, half)))
+    return scale(fraction, like(x, exponent))
