@@ -1,11 +1,13 @@
 """Builds graphs from NumPy's terms: operators on dtypes, casts and masks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from opskit.compiler.graph import (
     BLOCK,
+    UNWATCHED,
     Apply,
     Constant,
     Graph,
@@ -96,6 +98,24 @@ class Builder:
         block_loop = loop_of(dtypes, [np.dtype("Q")] * (BLOCK // 8))
         node = Lane(name, loop, (number, *scalars), block=block, block_loop=block_loop, first=first)
         return self._add(node, result)[0]
+
+    def splice(self, graph: Graph, inputs: Mapping[int, Value]) -> list[Value]:
+        """What `graph` stores if its slots hold `inputs`. Its steps count on from `step`."""
+        copies: list[tuple[Value, ...]] = []
+
+        def copy_of(value: Value) -> Value:
+            return copies[value.node][value.part]._replace(dtype=value.dtype)
+
+        for node, dtypes in zip(graph.nodes, graph.dtypes, strict=True):
+            if isinstance(node, Load | Scalar):
+                copies.append((inputs[node.slot],))
+                continue
+            if isinstance(node, Apply):
+                step = UNWATCHED if self.step == UNWATCHED else self.step + node.step
+                operands, mask = tuple(map(copy_of, node.operands)), node.mask and copy_of(node.mask)
+                node = replace(node, operands=operands, step=step, mask=mask)
+            copies.append(self._add(node, *dtypes))
+        return [copy_of(value) for _, value in graph.stores]
 
     def cast(self, value: Value, dtype: np.dtype) -> Value:
         """`astype`, as a chain of the conversions that have kernels."""

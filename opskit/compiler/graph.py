@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 BLOCK = 32  # bytes that the elements of a `Lane` share
+UNWATCHED = -1  # the step of a call whose faults nobody wants
 _CODES = {(np.dtype(code).kind, np.dtype(code).itemsize): code for code in "?bBhHiIqQefdFDmM"}
 
 
@@ -96,7 +97,7 @@ class Graph:
 
     @cached_property
     def steps(self) -> int:
-        return 1 + max((node.step for node in self.nodes if isinstance(node, Apply)), default=0)
+        return 1 + max([0, *(node.step for node in self.nodes if isinstance(node, Apply))])
 
     @cached_property
     def loads(self) -> dict[int, np.dtype]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opskit.compiler.builder import find_kernel
-from opskit.compiler.graph import Apply, Constant, Graph, Index, Load, Value, code_of
+from opskit.compiler.graph import UNWATCHED, Apply, Constant, Graph, Index, Load, Value, code_of
 from opskit.compiler.schedule import Nest
 from opskit.kernels import faults
 from opskit.kernels.record import Kernel
@@ -83,7 +83,9 @@ class Element:
         self.faulting: dict[int, Apply] = {
             number: node
             for number, node in enumerate(graph.nodes)
-            if isinstance(node, Apply) and any(self._rules(self.kernels[number]))
+            if isinstance(node, Apply)
+            and node.step != UNWATCHED
+            and any(self._rules(self.kernels[number]))
         }
         self.faulting_steps = sorted({node.step for node in self.faulting.values()})
 

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy._core._multiarray_umath import _UFUNC_API, _extobj_contextvar
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _GIVE_FLOATING_POINT_ERRORS = 46
+error_state = _extobj_contextvar  # what np.errstate sets
 
 
 @cache
@@ -29,17 +30,17 @@ def _modes(_state: object) -> dict[str, Any]:
 
 def error_modes() -> dict[str, Any]:
     """`np.geterr()` in a tenth of the time."""
-    return _modes(_extobj_contextvar.get())
+    return _modes(error_state.get())
 
 
 def watches_underflow() -> bool:
-    return _modes(_extobj_contextvar.get())["under"] != "ignore"
+    return _modes(error_state.get())["under"] != "ignore"
 
 
 def warn(message: str, category: type[Warning]) -> None:
     """Warn at the line that called opskit."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

@@ -76,7 +76,7 @@ class Route:
         inputs, count = arguments.inputs, len(arguments.inputs)
         self.name, self.loop = name, loop_of(loop[:count], loop[count:])
         kernel = RECIPES.get(name) or find_kernel(name, self.loop)
-        self._steps = RECIPES[name].steps if name in RECIPES else (name,)
+        self.steps = RECIPES[name].steps if name in RECIPES else (name,)
         self._zero_division = options.zero_division
         if kernel.shortcuts and np.ndim(inputs[-1]) == 0:
             last = inputs[-1].item() if type(inputs[-1]) is DeviceArray else inputs[-1]
@@ -86,7 +86,7 @@ class Route:
                 name, loop, inputs = shortcut, loop[: count - 1] + loop[count:], inputs[:-1]
                 kernel = find_kernel(name, loop_of(loop[: count - 1], loop[count - 1 :]))
         conversions = list(map(_conversion, inputs, loop))
-        self._conversions = [pair for pair in enumerate(conversions) if pair[1] is not None]
+        self.conversions = [pair for pair in enumerate(conversions) if pair[1] is not None]
         self._count = len(inputs)
         # Scalars alone are read as arrays, which spares a kernel of their own.
         has_array = any(np.ndim(x) for x in inputs)
@@ -119,7 +119,7 @@ class Route:
 
     def operands(self, inputs: Any, outputs: Any, where: np.ndarray | None = None) -> Operands:
         operands = [*inputs[: self._count], *outputs]
-        for slot, dtype in self._conversions:
+        for slot, dtype in self.conversions:
             operands[slot] = np.asarray(operands[slot], dtype)
         return operands if where is None else [*operands, where]
 
@@ -127,6 +127,6 @@ class Route:
         operands = self.operands(inputs, outputs, where)
         faults = self.plan.run(operands)
         if faults:
-            for name, bits in zip(self._steps, faults, strict=False):
+            for name, bits in zip(self.steps, faults, strict=False):
                 report(name, bits, self._zero_division)
         return operands[self._count : self._count + len(outputs)]
