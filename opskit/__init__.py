@@ -5,6 +5,9 @@ from opskit.frontend.explain import explain
 from opskit.frontend.functions import astype, clip, round, where
 from opskit.frontend.operators import numpy_operators as _numpy_operators
 from opskit.frontend.options import options
+from opskit.fusion import explain as _explain  # noqa: F401  registers fused functions
+from opskit.fusion.breaks import FusionError
+from opskit.fusion.function import fuse
 from opskit.targets import threads as _threads  # noqa: F401  must see every fork
 
 __version__ = "0.1.0"
@@ -14,4 +17,4 @@ _operators["div"] = _operators["divide"]
 globals().update(_operators)
 
 __all__ = ["astype", "clip", "explain", "options", "random", "round", "special", "where"]
-__all__ += sorted(_operators)
+__all__ += ["FusionError", "fuse", *sorted(_operators)]

@@ -9,6 +9,8 @@ from opskit import special as special
 from opskit.frontend.explain import explain as explain
 from opskit.frontend.options import options as options
 from opskit.frontend.signatures import Binary, BinaryPair, Unary, UnaryPair
+from opskit.fusion.breaks import FusionError as FusionError
+from opskit.fusion.function import fuse as fuse
 
 __version__: str
 

@@ -112,7 +112,10 @@ class Builder:
                 continue
             if isinstance(node, Apply):
                 step = UNWATCHED if self.step == UNWATCHED else self.step + node.step
-                operands, mask = tuple(map(copy_of, node.operands)), node.mask and copy_of(node.mask)
+                operands, mask = (
+                    tuple(map(copy_of, node.operands)),
+                    node.mask and copy_of(node.mask),
+                )
                 node = replace(node, operands=operands, step=step, mask=mask)
             copies.append(self._add(node, *dtypes))
         return [copy_of(value) for _, value in graph.stores]

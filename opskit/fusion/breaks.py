@@ -1,0 +1,53 @@
+"""Breaks: the places where a function stops being one kernel, and who is told of them."""
+
+import linecache
+from dataclasses import dataclass
+from typing import Any
+
+from opskit.fusion.sites import Site
+
+
+class FusionError(RuntimeError):
+    """A function that was fused with `strict=True` has a break."""
+
+
+@dataclass(frozen=True)
+class Break:
+    cause: str
+    file: str
+    line: int
+
+    @property
+    def text(self) -> str:
+        """The source line."""
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{self.cause}, at {self.file}:{self.line}" + f": {self.text}" * bool(self.text)
+
+
+class Observer:
+    """Notes a call's kernels and breaks."""
+
+    def __init__(self) -> None:
+        self.events: list[Any] = []
+        self._reduction: Site | None = None
+
+    def on_kernel(self, kernel: Any) -> None:
+        self.events.append(kernel)
+
+    def on_break(self, cause: str, site: Site) -> None:
+        self.events.append(Break(cause, site.file, site.line))
+
+    def on_reduction(self, site: Site) -> None:
+        self._reduction = self._reduction or site
+
+    def on_step(self) -> None:
+        site, self._reduction = self._reduction, None
+        if site:
+            self.on_break("more steps follow a reduction", site)
+
+
+class Strict(Observer):
+    def on_break(self, cause: str, site: Site) -> None:
+        raise FusionError(f"the fusion breaks: {Break(cause, site.file, site.line)}")

@@ -1,0 +1,68 @@
+"""Says into which kernels a fused call falls, and where it breaks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opskit.frontend.explain import Explanation, explain_call, explain_plan
+from opskit.frontend.options import current
+from opskit.frontend.policy import SMALLEST_GAIN
+from opskit.fusion.boundary import replace_arrays
+from opskit.fusion.breaks import Break, Observer
+from opskit.fusion.function import Fused
+
+
+@dataclass(frozen=True, repr=False)
+class FusedExplanation(Explanation):
+    """`kernels` and `breaks` are in the order of their running. `source` is that of all kernels."""
+
+    events: tuple[Explanation | Break, ...] = ()
+
+    @property
+    def kernels(self) -> list[Explanation]:
+        return [event for event in self.events if isinstance(event, Explanation)]
+
+    @property
+    def breaks(self) -> list[Break]:
+        return [event for event in self.events if isinstance(event, Break)]
+
+    def __repr__(self) -> str:
+        lines, numbers = [f"engine: {self.engine} ({self.reason})"], dict[str, int]()
+        for event in self.events:
+            if isinstance(event, Break):
+                lines.append(f"break: {event}")
+            else:
+                number = numbers.setdefault(event.source, len(numbers) + 1)
+                lines.append(f"kernel {number}: {event.loop} ({event.reason})")
+        lines += [f"\nsource of kernel {number}:\n{source}" for source, number in numbers.items()]
+        return "\n".join(lines)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+@explain_call.register(Fused)
+def _explain_fused(fused: Fused[Any, Any], /, *args: Any, **keywords: Any) -> Explanation:
+    copies: dict[int, np.ndarray] = {}
+
+    def copy(array: np.ndarray) -> np.ndarray:
+        if array.flags.writeable and id(array) not in copies:
+            copies[id(array)] = array.copy("K")
+        return copies.get(id(array), array)
+
+    observer = Observer()
+    fused.run(*replace_arrays(args, keywords, copy), observer)
+    events = tuple(
+        x if isinstance(x, Break) else explain_plan(x.plan, ", ".join(x.names))
+        for x in observer.events
+    )
+    kernels = [event for event in events if isinstance(event, Explanation)]
+    reason = f"{_count(len(kernels), 'kernel')}, {_count(len(events) - len(kernels), 'break')}"
+    engine = kernels[-1].engine if kernels else "numpy"
+    sizes = [x.plan.size for x in observer.events if not isinstance(x, Break)]
+    if kernels and current.get().engine == "auto" and max(sizes) < SMALLEST_GAIN:
+        engine, reason = "numpy", f"too few elements to gain; larger arrays would take {reason}"
+    source = "\n".join(dict.fromkeys(kernel.source for kernel in kernels))
+    return FusedExplanation(engine, reason, source=source, events=events)

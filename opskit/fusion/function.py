@@ -1,0 +1,100 @@
+"""`opskit.fuse`."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+from weakref import ref
+
+from opskit.fusion.boundary import hand_back, recall, take_in
+from opskit.fusion.breaks import Observer, Strict
+from opskit.fusion.recording import Recording
+from opskit.fusion.standin import StandIn
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Fused(Generic[P, R]):
+    """A function whose NumPy operations are recorded on each call, and run as few kernels."""
+
+    __wrapped__: Callable[P, R]
+
+    def __init__(self, function: Callable[P, R], strict: bool = False) -> None:
+        if not callable(function):
+            raise TypeError(f"fuse takes a function, not {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self.strict = strict
+        self._package = str(getattr(function, "__module__", "")).partition(".")[0]
+
+    def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
+        return self.run(args, keywords, Strict() if self.strict else None)
+
+    def run(self, args: tuple[Any, ...], keywords: dict[str, Any], observer: Observer | None) -> R:
+        """Every call comes through here, with the caller's own arguments."""
+        function: Any = self.__wrapped__
+        for x in (*args, *keywords.values()):
+            if type(x) is StandIn and x._recording.is_open:  # a helper joins its caller's kernel
+                return function(*args, **keywords)
+        recording, result = Recording(StandIn, observer, self._package), None
+        any_left = ref(recording)  # each stand-in holds on to it
+        try:
+            try:
+                result = _call_with_stand_ins(recording, function, args, keywords)
+            finally:
+                recording.close()
+            result = hand_back(result)
+        except (TypeError, ValueError, RuntimeError) as error:
+            if "StandIn" in str(error):
+                error.add_note("Compiled code needs a real array: pass it np.asarray(x).")
+            raise
+        finally:
+            del recording
+            if any_left():
+                recall((result, *args, *keywords.values(), function), any_left)
+        return result
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        binds = instance is not None and hasattr(self.__wrapped__, "__get__")
+        return MethodType(self, instance) if binds else self
+
+    def __reduce__(self) -> Any:
+        """By name if the decorator took the function's name, as the function then cannot be."""
+        found: Any = sys.modules.get(self.__module__)
+        name = getattr(self, "__qualname__", "")
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (Fused, (self.__wrapped__, self.strict))
+
+    def __repr__(self) -> str:
+        return f"<opskit fused {self.__wrapped__!r}>"
+
+
+def _call_with_stand_ins(
+    recording: Recording, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]
+) -> Any:
+    args, keywords = take_in(recording, args, keywords)
+    return function(*args, **keywords)
+
+
+@overload
+def fuse(function: Callable[P, R], /, *, strict: bool = False) -> Fused[P, R]: ...
+@overload
+def fuse(*, strict: bool = False) -> Callable[[Callable[P, R]], Fused[P, R]]: ...
+def fuse(function: Any = None, /, *, strict: bool = False) -> Any:
+    """Run an unchanged NumPy function in one pass over memory, with the same answers.
+
+    Its elementwise steps are recorded on every call and run as one kernel, which is compiled once
+    for each structure. Whatever cannot be fused evaluates what it needs and goes on in NumPy.
+
+    Parameters
+    ----------
+    function
+        Any callable. Omit it to get a decorator.
+    strict
+        Raise `FusionError` at the first operation that breaks the fusion.
+    """
+    if function is None:
+        return functools.partial(Fused, strict=strict)
+    return Fused(function, strict)

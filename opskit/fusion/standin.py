@@ -1,0 +1,235 @@
+"""What a fused function gets in place of an array: NumPy's interface over a recording."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from opskit.fusion import calls
+from opskit.fusion.recording import Access
+from opskit.fusion.tape import Lazy
+
+_ARITHMETIC = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "matmul": np.matmul,
+}
+_ONE_SIDED = {
+    "neg": np.negative,
+    "pos": np.positive,
+    "abs": np.absolute,
+    "invert": np.invert,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+}
+_CONVERSIONS = {
+    "bool": bool,
+    "int": int,
+    "float": float,
+    "complex": complex,
+    "repr": repr,
+    "str": str,
+    "format": format,
+    "contains": operator.contains,
+}
+_ELEMENTWISE = {np.where: "where", np.clip: "clip", np.round: "round", np.around: "round"}
+_ELEMENTWISE[np.astype] = "astype"
+_ALLOCATIONS = {np.empty_like, np.zeros_like, np.ones_like, np.full_like}
+_DESCRIPTIONS = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
+_MEMORY = {"base", "ctypes", "data", "flags", "flat", "__dlpack__", "__buffer__", "resize"}
+
+
+def _is_library(frame: FrameType, own_package: str) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    is_installed = "-packages" in frame.f_code.co_filename
+    return package == "opskit" or (is_installed and package != own_package)
+
+
+def _described(name: str) -> Any:
+    """An attribute that a pending value has already."""
+    return property(operator.attrgetter(f"_value.{name}"), _assigning(name))
+
+
+def _assigning(name: str) -> Callable[[Any, Any], None]:
+    def assign(self: Any, value: Any) -> None:
+        cause = f"assigning to {name} is not fused"
+        self._recording.evaluate(setattr, (self, name, value), {}, Access.WRITE, cause)
+
+    return assign
+
+
+def _settable(name: str) -> Any:
+    return property(lambda self: self.__getattr__(name), _assigning(name))
+
+
+class StandIn(Lazy):
+    """Behaves as its array does, during the call and after it."""
+
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+    __array_priority__ = 0.0
+    device = "cpu"
+    knows_opskit = True
+
+    dtype, shape, strides = map(_described, ("dtype", "shape", "strides"))
+    ndim, size = map(_described, ("ndim", "size"))
+    real, imag, flat = map(_settable, ("real", "imag", "flat"))
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Passes `isinstance(x, np.ndarray)`, except where compiled code may rely on that."""
+        if _is_library(sys._getframe(1), self._recording.package):
+            return StandIn
+        return type(self._value) if self._position is None else np.ndarray
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        return calls.get_item(self._recording, self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        calls.set_item(self._recording, self, key, value)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        keywords, cause = {"dtype": dtype, "copy": copy}, "it is converted to a real array"
+        return self._recording.evaluate(np.asarray, (self,), keywords, Access.KEEP, cause)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        return calls.call_ufunc(self._recording, ufunc, method, inputs, keywords)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+        recording, is_first = self._recording, bool(args) and args[0] is self
+        if function in _ELEMENTWISE:
+            name = _ELEMENTWISE[function]
+            return calls.call_elementwise(recording, name, function, args, keywords)
+        if function in _DESCRIPTIONS:
+            return (
+                function._implementation(*args, **keywords)
+                if function is not np.result_type
+                else function(*(x.dtype if type(x) is StandIn else x for x in args))
+            )
+        if function in _ALLOCATIONS and is_first:
+            return calls.allocate_like(recording, function, *args, **keywords)
+        if function is np.copy and is_first and len(args) + len(keywords) == 1:
+            return calls.copy(recording, self, "K")
+        return calls.call_plainly(recording, function.__name__, function, args, keywords)
+
+    def astype(self, *args: Any, **keywords: Any) -> Any:
+        if len(args) != 1 or keywords.keys() - {"copy"}:
+            return self.__getattr__("astype")(*args, **keywords)
+        if keywords.get("copy", True) is False and np.dtype(args[0]) == self.dtype:
+            return self
+        return calls.call_elementwise(self._recording, "astype", np.astype, (self, *args), keywords)
+
+    def clip(self, min: Any = None, max: Any = None, out: Any = None, **keywords: Any) -> Any:
+        keywords |= {} if out is None else {"out": out}
+        return calls.call_elementwise(self._recording, "clip", np.clip, (self, min, max), keywords)
+
+    def round(self, *args: Any, **keywords: Any) -> Any:
+        return calls.call_elementwise(self._recording, "round", np.round, (self, *args), keywords)
+
+    def conjugate(self, *args: Any) -> Any:
+        if self.dtype.kind == "c" or args:
+            return np.conjugate(self, *args)
+        return self if self.dtype.kind in "biuf" else self.__getattr__("conjugate")()
+
+    conj = conjugate
+
+    def copy(self, order: Any = "C") -> Any:
+        return calls.copy(self._recording, self, order)
+
+    def __copy__(self) -> Any:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.copy("K")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
+    def __buffer__(self, flags: int) -> memoryview:  # from Python 3.12
+        return np.asarray(self).data
+
+    def __getattr__(self, name: str) -> Any:
+        if name in Lazy.__slots__:
+            raise RuntimeError("this array was lost when its fused function failed to compute it")
+        if name in ("__array_struct__", "__array_interface__"):
+            # NumPy asks for these before `__array__`, and would make a view that holds on to us.
+            if name in sys._getframe(1).f_code.co_names:
+                return getattr(np.asarray(self), name)
+            raise AttributeError(name)
+        attribute = getattr(
+            np.ndarray if self._position is not None else self._value.__class__, name, None
+        )
+        if attribute is None:
+            raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
+        if name in _MEMORY:
+            return getattr(np.asarray(self), name)
+        if not callable(attribute):
+            return calls.call_plainly(self._recording, name, operator.attrgetter(name), (self,), {})
+        return partial(_call_method, self, name)
+
+
+def _call_method(self: StandIn, name: str, /, *args: Any, **keywords: Any) -> Any:
+    def call(array: np.ndarray, /, *args: Any, **keywords: Any) -> Any:
+        return getattr(array, name)(*args, **keywords)
+
+    return calls.call_plainly(self._recording, name, call, (self, *args), keywords)
+
+
+def _define(name: str, apply: Any, *, reflected: bool = False) -> None:
+    def forward(self: StandIn, *others: Any) -> Any:
+        return apply(self._recording, self, *others)
+
+    def backward(self: StandIn, other: Any) -> Any:
+        return apply(self._recording, other, self)
+
+    setattr(StandIn, f"__{name}__", forward)
+    if reflected:
+        setattr(StandIn, f"__r{name}__", backward)
+
+
+def _conversion(name: str, plain: Any) -> Any:
+    cause = f"{name}() needs the values"
+    return lambda recording, *args: recording.evaluate(plain, args, {}, Access.READ, cause)
+
+
+for _name, _ufunc in _ARITHMETIC.items():
+    _define(_name, calls.python_operator(_ufunc, getattr(operator, f"__{_name}__")), reflected=True)
+    _in_place = getattr(operator, f"__i{_name}__")
+    _define(f"i{_name}", calls.python_operator(_ufunc, _in_place, in_place=True))
+_define("divmod", calls.python_operator(np.divmod, divmod), reflected=True)
+for _name, _ufunc in _ONE_SIDED.items():
+    _define(_name, calls.python_operator(_ufunc, getattr(operator, _name)))
+for _name, _plain in _CONVERSIONS.items():
+    _define(_name, _conversion(_name, _plain))

@@ -1,0 +1,66 @@
+"""Generated programs, fused against plain: mixed dtypes, layouts, mutation and breaks."""
+
+import pytest
+from hypothesis import Phase, given, settings
+
+import opskit
+from opskit.fusion import program as kernels
+from opskit.fusion import recording
+from tests.support.fused import assert_fuses
+from tests.support.interpreter import InterpretedPlan
+from tests.support.programs import programs
+
+
+def check(strategy, examples):
+    @settings(max_examples=examples, phases=[Phase.generate])
+    @given(strategy)
+    def run(program):
+        assert_fuses(program.function(), program.arguments)
+
+    run()
+
+
+def counts(quick, full):
+    return pytest.mark.parametrize(
+        "examples", [quick, pytest.param(full, marks=pytest.mark.exhaustive)]
+    )
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    kernels.kernels_for.cache_clear()
+    monkeypatch.setattr(kernels, "Plan", InterpretedPlan)
+    monkeypatch.setattr("opskit.frontend.route.Plan", InterpretedPlan)
+    yield
+    kernels.kernels_for.cache_clear()
+
+
+@counts(10, 150)
+def test_compiled(target, examples):
+    check(programs(rows=700, most_lines=6, breaks=0.3), examples)
+
+
+@counts(150, 2000)
+def test_small_arrays_go_step_by_step(examples):
+    with opskit.options(engine="auto"):
+        check(programs(), examples)
+
+
+@counts(250, 5000)
+def test_recording(interpreted, examples):
+    with opskit.options(engine="serial"):
+        check(programs(most_lines=12), examples)
+
+
+@counts(100, 2000)
+def test_large_and_small_arrays_together(interpreted, examples):
+    with opskit.options(engine="auto"):
+        check(programs(rows=3000, most_lines=10), examples)
+
+
+@counts(100, 2000)
+def test_cuts_anywhere(interpreted, examples, monkeypatch):
+    monkeypatch.setattr(recording, "MOST_STEPS", 3)
+    monkeypatch.setattr(recording, "COPIED_BYTES", 16)
+    with opskit.options(engine="serial"):
+        check(programs(most_lines=12), examples)
