@@ -170,6 +170,7 @@ def _fits() -> list[Fit]:
             (-reach, reach),
             (5, 10),
         ),
+        _odd_fit("TANH", mp.tanh, 0.185, (4, 6)),
         _odd_fit("SINH", mp.sinh, reach, (3, 5)),
         Fit(
             "COSH",

@@ -3,8 +3,8 @@
 import numpy as np
 
 from opskit.kernels.binades import power_of_two
-from opskit.kernels.coefficients import COSH, SINH
-from opskit.kernels.exponentials import NEGLIGIBLE, UNARY, overflows, plus_expm1, reduce_by_ln2
+from opskit.kernels.coefficients import COSH, LN2, LOG2_E, SINH, TANH
+from opskit.kernels.exponentials import UNARY, overflows, reduce_by_ln2
 from opskit.kernels.faults import DIVIDE, INVALID, fault
 from opskit.kernels.logarithms import log1p_of_pair
 from opskit.kernels.precision import (
@@ -20,18 +20,22 @@ from opskit.kernels.primitives import (
     Number,
     add,
     copysign,
+    div,
     fabs,
     fma,
+    fraction_bits,
     horner,
     inlined,
     like,
     mul,
+    rint,
     select,
     sub,
 )
 from opskit.kernels.record import kernel
 
 OVERFLOWED = (89.6, 710.6)  # sinh and cosh are infinite, and k - 2 is still in range
+TANH_END = (9.3, 19.4)  # where the series, overshooting, reaches 1
 HUGE = 2.0**60  # its square is finite, and 1 does not show beside it
 
 
@@ -71,14 +75,24 @@ def cosh(x: Number) -> Number:
 
 @kernel("tanh", UNARY, ulp=1, cost=1.3, domain=((-5, 5),))
 def tanh(x: Number) -> Number:
-    """`t / (t + 2)`, where `t = expm1(2 x)`, with both sides divided by `2**k`."""
-    k, r, r_low = reduce_by_ln2(at_most(fabs(x + x), matching(x, NEGLIGIBLE)))
-    unit = power_of_two(-k, 0)
-    top, top_low = plus_expm1(sub(like(x, 1), unit), r, r_low)
-    top, top_low = ordered_sum(top, top_low)
-    bottom, bottom_low = exact_sum(top, unit + unit)
-    high, low = pair_quotient(top, top_low, bottom, bottom_low + top_low)
-    return copysign(high + low, x)
+    """The addition formula for `x = k log(2) / 2 + r`, where the first tanh is `below / above`.
+
+    `k` is rounded a little down, and stops at the precision, so that `below`, `above` and the
+    differences from them are exact. A larger `r` then decides only the last two bits.
+    """
+    size, (ln2, ln2_low) = at_most(fabs(x), matching(x, TANH_END)), matching(x, LN2)
+    k = at_most(rint(fma(size, mul(matching(x, LOG2_E)[0], 2), -0.03)), fraction_bits(x))
+    r, unit = fma(k, mul(ln2, -0.5), size), power_of_two(-k, 0)
+    z = mul(r, r)
+    beyond_r = fma(mul(r, z), horner(z, matching(z, TANH)), mul(k, mul(ln2_low, -0.5)))
+    below, above = sub(like(x, 1), unit), add(unit, 1)
+    top, bottom = fma(above, r, below), fma(below, r, above)
+    top_low = fma(above, beyond_r, fma(above, r, below - top))
+    bottom_low = fma(below, beyond_r, fma(below, r, above - bottom))
+    inverse = div(like(x, 1), bottom + bottom_low)
+    ratio = mul(top + top_low, inverse)
+    rest = fma(-ratio, bottom, top) + fma(-ratio, bottom_low, top_low)
+    return copysign(fma(rest, inverse, ratio), x)
 
 
 @inlined

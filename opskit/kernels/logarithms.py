@@ -43,10 +43,10 @@ POSITIVE = ((0.01, 100),)
 
 @inlined
 def _beyond_linear(f: Number, small: Number) -> Number:
-    """`log(1 + f) - f + small`. The rounded `s` enters only the cubic term."""
+    """`log(1 + f) - f + small`, which is `s**3 P(s**2) - s f + small`."""
     s = div(f, add(f, 2))
-    z, half = mul(s, s), mul(f, 0.5)
-    return fma(-half, f, fma(s, fma(half, f, mul(z, horner(z, matching(z, LOG)))), small))
+    z = mul(s, s)
+    return fma(-s, fma(-z, horner(z, matching(z, LOG)), f), small)
 
 
 @inlined
@@ -71,8 +71,14 @@ def log(x: Number) -> Number:
 
 @inlined
 def _log_times(f: Number, factor: Number, factor_low: Number, small: Number) -> Number:
-    """`log(1 + f) * factor + small`."""
-    beyond = _beyond_linear(f, mul(f, div(factor_low, factor)))
+    """`log(1 + f) * factor + small`.
+
+    The factor magnifies errors, so here the rounded `s` enters only the cubic term.
+    """
+    s = div(f, add(f, 2))
+    z, half = mul(s, s), mul(f, 0.5)
+    cubic = fma(half, f, mul(z, horner(z, matching(z, LOG))))
+    beyond = fma(-half, f, fma(s, cubic, mul(f, div(factor_low, factor))))
     return fma(f, factor, fma(beyond, factor, small))
 
 
