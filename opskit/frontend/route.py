@@ -110,7 +110,9 @@ class Route:
         masked = arguments.where is not None
         self.graph = call_graph(name, loop, described, outputs, masked, watches_underflow())
         widens = HALF in loop and not kernel.raw_halves
-        self.cost = policy.element_cost((kernel.cost or 0) + widens * policy.HALF_COST, loop)
+        scalars = {slot for slot, x in enumerate(described) if x.is_scalar}
+        moved = [dtype for slot, dtype in enumerate(loop) if slot not in scalars]
+        self.cost = policy.element_cost((kernel.cost or 0) + widens * policy.HALF_COST, moved)
         is_cast = name in RECIPES or [x.dtype for x in described] + [*outputs] != [*loop]
         self.only_moves_memory = not (kernel.cost or widens or is_cast or masked)
         with np.errstate(all="ignore"):  # an overflowing scalar warns when the call runs
