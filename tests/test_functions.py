@@ -135,7 +135,8 @@ def test_astype_warns_and_copies_as_numpy_does(target):
     check("astype", x, "f")
     check("astype", x, ">f4")
     check("astype", x, "m8[s]")
-    check("astype", x.astype("D"), "d")
+    for _ in range(2):  # a remembered call must warn too
+        check("astype", x.astype("D"), "d")
     check("astype", np.array(1.5), "f")
     check("astype", np.float64(1.5), "f")
     assert opskit.astype(np.ma.array([1.5, 2], mask=[False, True]), "f").tolist() == [1.5, None]

@@ -77,3 +77,9 @@ def test_quotients_are_exact_beside_every_multiple(target):
     x = rng.integers(-(2**62), 2**62, y.size) // y * y + rng.integers(-1, 2, y.size)
     check("divmod", x.view("m8[ns]"), y.view("m8[ns]"))
     check("divide", x.view("m8[ns]"), -y)
+
+
+def test_a_zero_timedelta_divisor_can_be_made_to_raise():
+    x = np.arange(3).astype("m8[s]")
+    with opskit.options(zero_division="raise"), pytest.raises(ZeroDivisionError):
+        opskit.divmod(x, x)

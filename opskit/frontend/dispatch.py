@@ -85,4 +85,4 @@ def dispatch(
     results = server.run(arguments.inputs, arguments.outputs, arguments.where)
     scalars = keywords.get("out") is not ...
     wrapped = wrap_results(ufunc, arguments.given, results, arguments.subok, scalars)
-    return wrapped, server if arguments.is_typical else None
+    return wrapped, server if arguments.is_typical and not server.discards_imaginary else None

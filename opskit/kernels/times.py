@@ -5,8 +5,8 @@ Sums and whole multiples wrap without a warning, as NumPy's do.
 
 from opskit.kernels.classes import isnat
 from opskit.kernels.faults import (
-    DIVIDE,
     INVALID,
+    ZERO_DIVISOR,
     arithmetic_faults,
     fault,
     quotient_faults,
@@ -164,7 +164,7 @@ def rescale(count: Number, times: Number, over: Number) -> Number:
 
 @inlined
 def _remainder_faults(x: Number, y: Number, rest: Number) -> Number:
-    return fault(DIVIDE, (y == 0) & ~isnat(x))
+    return fault(ZERO_DIVISOR, (y == 0) & ~isnat(x))
 
 
 @inlined
