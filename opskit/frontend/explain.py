@@ -1,9 +1,12 @@
 """Says who would serve a call and why, without running it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import singledispatch
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from opskit.containers import adapter_for
 from opskit.frontend.arguments import LeftToNumPy, read_arguments
 from opskit.frontend.dispatch import REFUSALS, choose_route
 from opskit.frontend.gpu_dispatch import gpu_route
@@ -61,6 +64,14 @@ def explain_call(function: Any, /, *args: Any, **keywords: Any) -> Explanation:
 @explain_call.register(Operator)
 def _explain_operator(operator: Operator, /, *args: Any, **keywords: Any) -> Explanation:
     ufunc, options = operator._ufunc, current.get()
+    adapter = adapter_for(args)
+    if adapter and any(map(adapter.is_plain, args)):
+        # How the library aligns them does not bear on the kernel.
+        arrays = [adapter.bare(x) for x in args]
+        size = max(x.size for x in arrays if type(x) is np.ndarray)
+        flat = [np.zeros(size, x.dtype) if type(x) is np.ndarray and x.ndim else x for x in arrays]
+        inner = explain_call(operator, *flat, **keywords)
+        return replace(inner, reason=f"{inner.reason}, for the bare arrays or one chunk")
     if wants_gpu(options, args, keywords):
         route, _ = gpu_route(ufunc, args, keywords, options)
         return explain_plan(route.plan, f"{route.name} {route.loop}")

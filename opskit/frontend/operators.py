@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from opskit.containers import adapter_for
 from opskit.frontend import methods, policy
 from opskit.frontend.dispatch import dispatch
 from opskit.frontend.options import current
@@ -57,7 +58,7 @@ class Operator:
         if keywords:
             out = keywords.get("out")
             if out is None or outputs or len(keywords) > 1:
-                return dispatch(self._ufunc, args, keywords, options)[0]
+                return self._call_in_general(args, keywords)
             outputs = out if type(out) is tuple else (out,)
         layout: list[Any] = [options, watches_underflow(), len(args), bool(keywords)]
         for x in inputs + outputs:
@@ -66,7 +67,7 @@ class Operator:
             elif type(x) in _SCALARS:
                 layout.append((type(x), x) if self._ufunc is np.power else type(x))
             else:
-                return dispatch(self._ufunc, args, keywords, options)[0]
+                return self._call_in_general(args, keywords)
         key = tuple(layout)
         server = self._servers.get(key)
         if server is self._ufunc:
@@ -83,6 +84,14 @@ class Operator:
         if not results[0].ndim:
             results = [result[()] for result in results]
         return results[0] if self.nout == 1 else tuple(results)
+
+    def _call_in_general(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        adapter = adapter_for(args)
+        if adapter and len(args) == self.nin and keywords.keys() <= {"dtype", "casting"}:
+            result = adapter.call(self, args, keywords)
+            if result is not NotImplemented:
+                return result
+        return dispatch(self._ufunc, args, keywords, current.get())[0]
 
     def reduce(self, /, *args: Any, **keywords: Any) -> Any:
         """As `numpy.ufunc.reduce`."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opskit.containers import adapter_for, library_of
 from opskit.frontend.explain import Explanation, explain_call, explain_plan
 from opskit.frontend.options import current
 from opskit.frontend.policy import SMALLEST_GAIN
@@ -52,6 +53,12 @@ def _explain_fused(fused: Fused[Any, Any], /, *args: Any, **keywords: Any) -> Ex
             copies[id(array)] = array.copy("K")
         return copies.get(id(array), array)
 
+    def copy_container(x: Any) -> Any:
+        library = library_of(x)
+        return adapter_for([x]).bare(x) if library == "dask" else x.copy() if library else x
+
+    args = tuple(map(copy_container, args))
+    keywords = {name: copy_container(x) for name, x in keywords.items()}
     observer = Observer()
     fused.run(*replace_arrays(args, keywords, copy), observer)
     events = tuple(

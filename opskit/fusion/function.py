@@ -7,9 +7,13 @@ from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 from weakref import ref
 
+from opskit.containers import library_of
+from opskit.containers.deferred import Deferred
+from opskit.containers.session import Session
 from opskit.fusion.boundary import hand_back, recall, take_in
 from opskit.fusion.breaks import Observer, Strict
 from opskit.fusion.recording import Recording
+from opskit.fusion.sites import Site
 from opskit.fusion.standin import StandIn
 
 P = ParamSpec("P")
@@ -34,9 +38,14 @@ class Fused(Generic[P, R]):
     def run(self, args: tuple[Any, ...], keywords: dict[str, Any], observer: Observer | None) -> R:
         """Every call comes through here, with the caller's own arguments."""
         function: Any = self.__wrapped__
+        has_container = False
         for x in (*args, *keywords.values()):
-            if type(x) is StandIn and x._recording.is_open:  # a helper joins its caller's kernel
-                return function(*args, **keywords)
+            kind = type(x)
+            if kind is Deferred or (kind is StandIn and x._recording.is_open):
+                return function(*args, **keywords)  # a helper joins its caller's kernel
+            has_container |= library_of(x) is not None
+        if has_container:
+            return _session(observer).run(function, args, keywords)
         recording, result = Recording(StandIn, observer, self._package), None
         any_left = ref(recording)  # each stand-in holds on to it
         try:
@@ -69,6 +78,19 @@ class Fused(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<opskit fused {self.__wrapped__!r}>"
+
+
+def _session(observer: Observer | None) -> Session:
+    def fuse_program(program: Any) -> Any:
+        if type(observer) is not Observer:
+            return Fused(program)  # it may be sent to another process
+        return lambda *arrays: Fused(program).run(arrays, {}, observer)
+
+    def on_break(cause: str) -> None:
+        if observer:
+            observer.on_break(cause, Site.of(sys._getframe()))
+
+    return Session(fuse_program, on_break)
 
 
 def _call_with_stand_ins(

@@ -243,7 +243,7 @@ class Recording:
             self._warnings_raise = sites.warnings_raise()
         if insists or setting.raises or (self._warnings_raise and setting.warns):
             tape.may_raise = True
-            if sites.may_be_caught(frame, self._outermost):
+            if sites.may_be_caught(sys._getframe(), self._outermost):
                 urgency = "a step that may raise stands within reach of a handler"
         position = tape.add_step(step, watch, positions)
         tape.origins[position] = Origin(Site.of(frame), setting, urgency is not None)

@@ -19,7 +19,7 @@ def outcome(function, *args, **kwargs):
         warnings.simplefilter("always")
         try:
             result, error = function(*args, **kwargs), None
-        except (ArithmeticError, TypeError, ValueError) as raised:
+        except (ArithmeticError, NotImplementedError, TypeError, ValueError) as raised:
             result, error = None, (type(raised), str(raised))
     return Outcome(result, [(w.category, str(w.message)) for w in caught], error)
 

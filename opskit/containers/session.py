@@ -1,0 +1,101 @@
+"""Fusion for pandas, xarray and Dask objects.
+
+The function runs on stand-ins that put off elementwise steps for as long as those mean the same
+on the bare arrays. Anything else is done by the library itself, on the real objects.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+import opskit
+from opskit.containers import adapter_for
+from opskit.containers.deferred import Deferred, real
+from opskit.containers.program import Term, program_for
+
+NUMBER = np.number | np.bool | int | float | complex
+
+
+def _own(function: Any) -> Any:
+    """opskit's operator for a ufunc of NumPy's or SciPy's."""
+    if not isinstance(function, np.ufunc):
+        return function
+    name = function.__name__
+    return getattr(
+        opskit if function is getattr(np, name, None) else opskit.special, name, function
+    )
+
+
+class Session:
+    """One call of a fused function. `fuse` makes a callable for bare arrays from a program."""
+
+    def __init__(self, fuse: Callable[[Any], Any], on_break: Callable[[str], None]) -> None:
+        self._fuse, self._on_break = fuse, on_break
+        self._pending: WeakValueDictionary[int, Deferred] = WeakValueDictionary()
+        self._is_open = True
+
+    def run(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        try:
+            result = function(*self.wrap(args), **{k: self.wrap(x) for k, x in keywords.items()})
+        finally:
+            self._is_open = False
+            self._settle()
+        return real(result)
+
+    def wrap(self, x: Any) -> Any:
+        if type(x) is tuple:
+            return tuple(map(self.wrap, x))
+        adapter = self._is_open and adapter_for([x])
+        is_held = adapter and isinstance(x, adapter.DEFERRABLE)
+        return Deferred(self, Term(adapter, {id(x): x}, value=x)) if is_held else x
+
+    def perform(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        """Have the library do something, which may read or change any object."""
+        if self._pending:
+            self._on_break(f"{getattr(function, '__name__', 'a call')} needs the real object")
+            self._settle()
+        return self.wrap(function(*real(args), **real(keywords)))
+
+    def apply(self, function: Any, *operands: Any) -> Any:
+        """An elementwise step."""
+        term = self._is_open and self._put_off(function, operands)
+        if not term:
+            return self.perform(_own(function), *operands)
+        result = self._pending[term.serial] = Deferred(self, term)
+        return result
+
+    def _put_off(self, function: Any, operands: tuple[Any, ...]) -> Term | None:
+        adapter = next(x._term.adapter for x in operands if type(x) is Deferred)
+        lifted = [x if type(x) is Deferred else self.wrap(adapter.lift(x)) for x in operands]
+        parts = [x._term if type(x) is Deferred else x for x in lifted]
+        sources: dict[int, Any] = {}
+        shadows = []
+        for part in parts:
+            if isinstance(part, NUMBER):
+                shadows.append(part)
+            elif type(part) is not Term or part.adapter is not adapter:
+                return None
+            elif part.value is None or adapter.is_plain(part.value):
+                sources |= part.sources
+                shadows.append(part.shadow if part.value is None else adapter.shadow(part.value))
+            else:
+                return None
+        shadow = adapter.preview(function, shadows, list(sources.values()))
+        if shadow is None:
+            return None
+        return Term(adapter, sources, None, shadow, function, parts, adapter.errors(function))
+
+    def _settle(self) -> None:
+        """Compute what the function can still see, in one pass for each set of sources."""
+        groups = defaultdict(list)
+        for term in [each._term for each in self._pending.values()]:
+            groups[term.adapter, frozenset(term.sources)].append(term)
+        self._pending.clear()
+        for (adapter, _), terms in groups.items():
+            program, leaves = program_for(terms)
+            values = adapter.evaluate(self._fuse(program), leaves, [term.shadow for term in terms])
+            for term, value in zip(terms, values, strict=True):
+                term.value, term.sources, term.operands = value, {id(value): value}, ()

@@ -1,0 +1,184 @@
+"""pandas, xarray and Dask objects in operators and fused functions."""
+
+import operator
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pint
+import pytest
+import xarray as xr
+
+import opskit
+from opskit.frontend.plan import Plan
+from tests.support.oracle import assert_same_bits, outcome
+
+N = 40_000
+RNG = np.random.default_rng(0)
+X, Y = RNG.normal(size=(2, N)) * [[100], [3]]
+I, J = RNG.integers(-99, 99, N), RNG.integers(1, 9, N)  # noqa: E741
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Each plan that runs."""
+    ran, run = [], Plan.run
+    monkeypatch.setattr(
+        Plan, "run", lambda plan, *args: ran.extend([plan] * bool(plan.size)) or run(plan, *args)
+    )
+    return ran
+
+
+def assert_identical(ours, theirs):
+    assert type(ours) is type(theirs)
+    if isinstance(theirs, tuple):
+        for pair in zip(ours, theirs, strict=True):
+            assert_identical(*pair)
+    elif isinstance(theirs, pd.Series | pd.DataFrame):
+        kind = "series" if theirs.ndim == 1 else "frame"
+        getattr(pd.testing, f"assert_{kind}_equal")(ours, theirs, check_exact=True)
+        assert ours.attrs == theirs.attrs
+    elif isinstance(theirs, xr.DataArray | xr.Dataset):
+        xr.testing.assert_identical(ours, theirs)
+    elif isinstance(theirs, pint.Quantity):
+        assert ours.units == theirs.units
+        assert_same_bits(ours.magnitude, theirs.magnitude)
+    elif isinstance(theirs, da.Array):
+        assert (ours.dtype, ours.chunks) == (theirs.dtype, theirs.chunks)
+        assert_same_bits(ours.compute(), theirs.compute())
+    else:
+        assert_same_bits(ours, theirs)
+
+
+def assert_same_calls(ours, theirs, make):
+    ours, theirs = (outcome(function, *make()) for function in (ours, theirs))
+    assert (ours.error or [None])[0] is (theirs.error or [None])[0]
+    assert ours.warnings == theirs.warnings
+    if theirs.error is None:
+        assert_identical(ours.result, theirs.result)
+
+
+def series(values, name="x", start=0):
+    made = pd.Series(values, pd.RangeIndex(start, start + N, name="row"), name=name, copy=True)
+    made.attrs["unit"] = "m"
+    return made
+
+
+def frame(values):
+    return pd.DataFrame(values.reshape(-1, 2), columns=["a", "b"], copy=True)
+
+
+def grid(values, name="x", start=0):
+    labels = {"t": ("t", np.arange(start, start + 200), {"unit": "s"})}
+    return xr.DataArray(values.reshape(200, -1).copy(), labels, ("t", "s"), name, {"unit": "m"})
+
+
+def lazy(values, chunks=N // 2):
+    return da.from_array(values, chunks)
+
+
+BY_KERNEL = {
+    "series": lambda: (series(X), series(Y)),
+    "two names": lambda: (series(X), series(Y, "y")),
+    "scalar": lambda: (series(X), 2.5),
+    "array first": lambda: (X, series(Y)),
+    "unaligned": lambda: (series(X), series(Y, start=7)),
+    "integers": lambda: (series(I), series(J)),
+    "integer zero divisor": lambda: (series(I), series(J - 1)),
+    "float zero divisor": lambda: (series(X), series(J - 1.0)),
+    "frames": lambda: (frame(X), frame(Y)),
+    "grids": lambda: (grid(X), grid(Y, "y")),
+    "inner join": lambda: (grid(X), grid(Y, start=9)),
+    "by name": lambda: (grid(X).T, grid(Y)[:, 0]),
+    "dataset": lambda: (grid(X).to_dataset(), 2.5),
+    "dask": lambda: (lazy(X), lazy(Y)),
+    "dask broadcast": lambda: (lazy(X.reshape(-1, 4), (5000, 4)), Y[:4]),
+    "dask scalar": lambda: (2.5, lazy(X.astype("f4"))),
+    "grid of chunks": lambda: (grid(X).chunk(t=100), grid(Y)),
+}
+BY_LIBRARY = {
+    "nullable": lambda: (series(I).astype("Int64").shift(), series(J - 1)),
+    "arrow": lambda: (series(X).astype("float64[pyarrow]"), 2.5),
+    "NumPy scalar": lambda: (series(X.astype("f4")), np.float64(0.1)),
+    "frame and series": lambda: (frame(X), pd.Series({"b": 2.0, "a": 3.0})),
+    "mixed frame": lambda: (pd.DataFrame({"a": X, "b": I}), 7),
+    "short": lambda: (series(I)[:5], 0),
+    "wrong length": lambda: (series(X), Y[:5]),
+    "quantities": lambda: (pint.Quantity(X.copy(), "m"), pint.Quantity(Y, "cm")),
+}
+
+
+@pytest.mark.parametrize("name", ["fmod", "remainder", "divmod"])
+@pytest.mark.parametrize("case", BY_KERNEL | BY_LIBRARY)
+def test_an_operator_answers_as_numpy_does(name, case, kernels):
+    assert_same_calls(getattr(opskit, name), getattr(np, name), (BY_KERNEL | BY_LIBRARY)[case])
+    assert kernels or case in BY_LIBRARY or (case, name) == ("frames", "divmod")
+
+
+def formula(x, y):
+    return (2 * x + y) % 7 - np.sqrt(abs(x * y))
+
+
+def with_methods(x, y):
+    z = x * y
+    return (z - z.max()) * 2, (z > 0) & (x < y)
+
+
+def with_mutation(x, y):
+    before = x + y
+    x *= 2
+    return before, x, np.where(before > 0, x, y)
+
+
+@pytest.mark.parametrize("function", [formula, with_methods, with_mutation, operator.floordiv])
+@pytest.mark.parametrize("case", BY_KERNEL | BY_LIBRARY)
+def test_a_fused_function_answers_as_the_plain_one(function, case):
+    def make():
+        return [x.copy() if type(x) is np.ndarray else x for x in (BY_KERNEL | BY_LIBRARY)[case]()]
+
+    assert_same_calls(opskit.fuse(function), function, make)
+
+
+@pytest.mark.parametrize(
+    ("case", "count"),
+    [("series", 1), ("frames", 1), ("by name", 1), ("dask", 2), ("grid of chunks", 2)],
+)
+def test_a_formula_is_one_kernel_a_chunk(case, count, kernels):
+    result = opskit.fuse(formula)(*BY_KERNEL[case]())
+    assert len(kernels) == (count == 1)
+    np.asarray(result)
+    assert len(kernels) == count
+
+
+def test_columns_of_a_table_fuse(kernels):
+    def total(table):
+        assert isinstance(table, pd.DataFrame)
+        table["total"] = table["price"] * table.amount + 1
+        return table
+
+    ours, theirs = (
+        function(pd.DataFrame({"price": X, "amount": J, "label": "a"}))
+        for function in (opskit.fuse(total), total)
+    )
+    assert_identical(ours, theirs)
+    assert len(kernels) == 1
+
+
+@pytest.mark.parametrize("case", ["series", "grids", "grid of chunks"])
+def test_explain_looks_inside(case):
+    assert opskit.explain(opskit.fmod, *BY_KERNEL[case]()).loop == "fmod dd->d"
+
+
+def test_breaks_are_explained_and_can_be_refused():
+    found = opskit.explain(opskit.fuse(with_methods), series(X), series(Y))
+    assert [each.cause for each in found.breaks] == ["max needs the real object"]
+    with pytest.raises(opskit.FusionError, match="max needs the real object"):
+        opskit.fuse(with_methods, strict=True)(series(X), series(Y))
+
+
+def test_options_travel_with_tasks_which_take_one_thread(kernels):
+    with opskit.options(zero_division="raise"):
+        failing = opskit.fmod(lazy(I), 0)
+    with pytest.raises(ZeroDivisionError):
+        failing.compute()
+    assert {plan.thread_limit for plan in kernels} == {1}
