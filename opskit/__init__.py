@@ -8,6 +8,7 @@ from opskit.frontend.options import options
 from opskit.fusion import explain as _explain  # noqa: F401  registers fused functions
 from opskit.fusion.breaks import FusionError
 from opskit.fusion.function import fuse
+from opskit.takeover.switch import accelerate
 from opskit.targets import threads as _threads  # noqa: F401  must see every fork
 
 __version__ = "0.1.0"
@@ -17,4 +18,4 @@ _operators["div"] = _operators["divide"]
 globals().update(_operators)
 
 __all__ = ["astype", "clip", "explain", "options", "random", "round", "special", "where"]
-__all__ += ["FusionError", "fuse", *sorted(_operators)]
+__all__ += ["FusionError", "accelerate", "fuse", *sorted(_operators)]

@@ -11,6 +11,7 @@ from opskit.frontend.options import options as options
 from opskit.frontend.signatures import Binary, BinaryPair, Unary, UnaryPair
 from opskit.fusion.breaks import FusionError as FusionError
 from opskit.fusion.function import fuse as fuse
+from opskit.takeover.switch import accelerate as accelerate
 
 __version__: str
 

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from opskit.cli import check, housekeeping
+from opskit.cli import check, housekeeping, launcher
 
 
 def main() -> int:
@@ -13,6 +13,16 @@ def main() -> int:
 
     info = commands.add_parser("info", help="print versions, threads, GPU and cache")
     info.set_defaults(run=lambda _: housekeeping.info())
+
+    warm = commands.add_parser("warm", help="compile kernels ahead, as for a container's image")
+    warm.add_argument("operators", nargs="*", help="default: all that `accelerate` needs")
+    warm.set_defaults(run=lambda args: housekeeping.warm(args.operators))
+
+    run = commands.add_parser("run", help="run a script with NumPy accelerated")
+    run.add_argument("--exact", action="store_true", help="change no bit of any result")
+    run.add_argument("script")
+    run.add_argument("arguments", nargs=argparse.REMAINDER)
+    run.set_defaults(run=lambda args: launcher.run(args.script, args.arguments, args.exact))
 
     cache = commands.add_parser("cache", help="`cache clear` empties the kernel cache")
     cache.add_argument("action", choices=["clear"])

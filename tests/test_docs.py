@@ -9,10 +9,10 @@ from tests.support.processes import ROOT, finish, start
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
+WITH_EXAMPLES = [page for page in PAGES if BLOCK.search(page.read_text())]
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
-)
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     script = tmp_path / "examples.py"
     script.write_text("\n".join([*BLOCK.findall(page.read_text()), "print('finished')"]))

@@ -21,7 +21,8 @@ def _shows_its_faults(element: Element, number: int) -> bool:
 
 def screening_pays(element: Element) -> bool:
     rules = [element.kernels[n].faults for n in element.faulting if _shows_its_faults(element, n)]
-    return rules not in ([], [fresh_nan]) and not element.graph.underflow
+    underflows = element.graph.underflow and any(k.underflow for k in element.kernels.values())
+    return rules not in ([], [fresh_nan]) and not underflows
 
 
 def write_screen(element: Element) -> None:

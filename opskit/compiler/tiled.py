@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from opskit.compiler import memory, tiles
 from opskit.compiler.builder import find_kernel
@@ -28,6 +29,7 @@ def tile_size(graph: Graph) -> int:
     return max(SMALLEST_TILE, min(LARGEST_TILE, fitting))
 
 
+@cache
 def tiled_nest(tile: int) -> Nest:
     nest = Nest.over("index", "size").split("index", tile, ("tile", "i"), "tail")
     return nest.split("tile", "share", ("item", "turn"), "tail")

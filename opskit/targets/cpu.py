@@ -18,7 +18,7 @@ from opskit.targets.threads import pool
 # A gufunc's inner loop, called directly: NumPy's way in costs 3 µs and reports stray flags.
 _SerialLoop = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)  # releases the GIL
 _ParallelLoop = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4)  # releases it by itself
-_ITEMS = array("q", range(4096))
+ITEM_NUMBERS = array("q", range(4096))
 STREAM_ABOVE = 24 * 2**20  # bytes of output that would push everything else out of the cache
 
 
@@ -33,7 +33,7 @@ class Frame:
     def __init__(self, length: int, steps: int, items: int) -> None:
         self.words, self.faults = array("q", bytes(8 * length)), array("B", bytes(items * steps))
         self.no_faults = self.faults[:]
-        operands = [buffer.buffer_info()[0] for buffer in (_ITEMS, self.words, self.faults)]
+        operands = [buffer.buffer_info()[0] for buffer in (ITEM_NUMBERS, self.words, self.faults)]
         self._block = array("q", (*operands, items, length, 8, 0, steps, 8))
         at = self._block.buffer_info()[0]
         self.pointers = tuple(map(ctypes.c_void_p, (at, at + 24, at + 40, 0)))
@@ -69,7 +69,7 @@ class Gufunc:
 
     def _run_with_care(self, frame: Frame, items: int) -> None:
         threads = pool()
-        if threads.turn and not threads.turn.acquire(blocking=False):
+        if threads.turn and not threads.turn.take():
             self._serial(*frame.pointers)
             return
         size = threads.size()
@@ -79,7 +79,7 @@ class Gufunc:
         finally:
             threads.resize(size)
             if threads.turn:
-                threads.turn.release()
+                threads.turn.give_back()
 
 
 def thread_count(limit: int, work: float) -> int:

@@ -8,7 +8,7 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite
@@ -23,7 +23,7 @@ from opskit.compiler.source import LAYOUT, SIGNATURE
 
 _MOVER = "from opskit.compiler.mover import move as work"
 _ENTRY_PREFIXES = {"serial": "__gufunc__.", "parallel": ".kernel.", "function": "cfunc."}
-_engines: list[llvm.ExecutionEngine] = []  # they own the code
+_engines: list[llvm.ExecutionEngine] = []
 
 if os.name == "posix":  # a child must not inherit a lock that another thread holds
     os.register_at_fork(
@@ -67,6 +67,7 @@ def compile_source(source: str, target: str) -> Compiled:
     return emitted[-1]  # the outermost wrapper, into which all the rest is linked
 
 
+@lru_cache(1024)
 def _key(source: str, target: str) -> str:
     machine = cpu_target.target_context.codegen().magic_tuple()
     tuning = numba.config.OPT, numba.config.LOOP_VECTORIZE, numba.config.SLP_VECTORIZE
@@ -84,15 +85,21 @@ def _pack(compiled: Compiled) -> bytes:
     return json.dumps(entries).encode() + b"\n" + compiled.code
 
 
-def _load(payload: bytes) -> dict[str, int]:
+def new_engine(module: llvm.ModuleRef) -> llvm.ExecutionEngine:
+    """An engine that is never freed, since it owns its code."""
+    machine = llvm.Target.from_default_triple().create_target_machine(opt=0, jit=True)
+    _engines.append(llvm.create_mcjit_compiler(module, machine))
+    return _engines[-1]
+
+
+@cache
+def load(payload: bytes) -> dict[str, int]:
     rtsys.initialize(cpu_target.target_context)  # defines the symbols that the code refers to
-    # An engine of its own: Numba's symbols are unique only within the process that made them.
     names, _, code = payload.partition(b"\n")
-    machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    # An engine of its own: Numba's symbols are unique only within the process that made them.
+    engine = new_engine(llvm.parse_assembly(""))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    _engines.append(engine)
     return {entry: engine.get_function_address(name) for entry, name in json.loads(names).items()}
 
 
@@ -100,16 +107,20 @@ def is_cached(source: str, target: str) -> bool:
     return disk.read(_key(source, target)) is not None
 
 
-@cache
-@global_compiler_lock
-def entries(source: str, target: str) -> dict[str, int]:
-    """Addresses of the compiled `work`. A gufunc has a "serial" loop, and may have a "parallel"."""
+def machine_code(source: str, target: str) -> bytes:
     key = _key(source, target)
     payload = disk.read(key)
     if payload is None:
         payload = _pack(compile_source(source, target))
         disk.write(key, payload)
-    return _load(payload)
+    return payload
+
+
+@cache
+@global_compiler_lock
+def entries(source: str, target: str) -> dict[str, int]:
+    """Addresses of the compiled `work`. A gufunc has a "serial" loop, and may have a "parallel"."""
+    return load(machine_code(source, target))
 
 
 def mover() -> int:

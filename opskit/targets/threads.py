@@ -3,9 +3,8 @@
 import ctypes
 import os
 import sys
-import threading
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 
 def _openmp_is_loaded() -> bool:
@@ -21,6 +20,18 @@ def _after_fork() -> None:
     global _inherited_openmp
     _inherited_openmp = _openmp_is_loaded()
     pool.cache_clear()
+
+
+class Turn:
+    """A lock that compiled code can take as well."""
+
+    def __init__(self) -> None:
+        api, pointer = ctypes.pythonapi, ctypes.c_void_p
+        self.address = ctypes.PYFUNCTYPE(pointer)(("PyThread_allocate_lock", api))()
+        acquire = ctypes.PYFUNCTYPE(ctypes.c_int, pointer, ctypes.c_int)
+        self.take = partial(acquire(("PyThread_acquire_lock", api)), self.address, 0)  # or not
+        release = ctypes.PYFUNCTYPE(None, pointer)
+        self.give_back = partial(release(("PyThread_release_lock", api)), self.address)
 
 
 class Pool:
@@ -43,7 +54,7 @@ class Pool:
         )
         # GNU OpenMP does not survive a fork, and the workqueue aborts if two threads enter it.
         self.usable = not (self.layer == "omp" and _inherited_openmp)
-        self.turn = threading.Lock() if self.layer == "workqueue" else None
+        self.turn = Turn() if self.layer == "workqueue" else None
         # The least work, in NumPy's nanoseconds, that pays for waking a thread.
         self.grain = 200_000 if self.layer == "workqueue" else 6_000
 

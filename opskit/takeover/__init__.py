@@ -1,0 +1,1 @@
+"""`accelerate`: opskit's kernels behind NumPy's own ufuncs."""

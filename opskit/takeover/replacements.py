@@ -1,0 +1,146 @@
+"""Replacement loops: their records, their entry points, and putting them into a ufunc."""
+
+import ctypes
+import importlib
+import importlib.util
+import os
+from array import array
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from opskit.compiler import ufunc_loop as fields
+from opskit.frontend import policy
+from opskit.frontend.reports import ufunc_api
+from opskit.takeover.selection import SPECIAL, Loop, chosen_loops, signatures
+from opskit.targets import ahead, cpu, native
+from opskit.targets.threads import pool
+
+_REPLACE_LOOP_BY_SIGNATURE = 30
+_RUN_LOOP = "from opskit.compiler.ufunc_loop import run_loop as work"
+# NumPy passes a loop nothing of ours, so each needs an entry point that knows its record.
+_ENTRY = """
+define void @loop{number}(i64 %args, i64 %extents, i64 %steps, i64 %data) {{
+  call i64 inttoptr (i64 {run} to ptr)(
+    i64 %args, i64 %extents, i64 %steps, i64 %data, i64 {record}, i64 {shared})
+  ret void
+}}
+"""
+
+
+_by_record: dict[int, "Replacement"] = {}
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_size_t)
+def _load(record: int) -> None:
+    _by_record[record].load()
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@cache
+def _shared_record() -> "array[int]":
+    maths = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
+    huge, tiny = np.finfo(float).max, np.finfo(float).smallest_normal
+    raising = [(1, 0), (huge, tiny), (tiny, huge), (0, 0)]  # in the order of the fault bits
+    quotients = np.array([(1, 1, *pair) for pair in raising], float).view(np.int64).ravel()
+    words = {
+        fields.GET_THREADS: _address(pool().size),
+        fields.SET_THREADS: _address(pool().resize),
+        fields.ACQUIRE: _address(ctypes.pythonapi.PyThread_acquire_lock),
+        fields.RELEASE: _address(ctypes.pythonapi.PyThread_release_lock),
+        fields.GET_FLAGS: _address(maths.fegetenv),
+        fields.SET_FLAGS: _address(maths.fesetenv),
+        fields.LOAD: _address(_load),
+        fields.MOVER_ADDRESS: native.mover(),
+        fields.ITEM_NUMBERS: cpu.ITEM_NUMBERS.buffer_info()[0],
+    }
+    return array("q", [*(words.get(at, 0) for at in range(fields.QUOTIENTS)), *quotients])
+
+
+def allow_threads(limit: int) -> None:
+    shared, threads = _shared_record(), pool()
+    shared[fields.TURN] = threads.turn.address if threads.turn else 0
+    shared[fields.LIMIT] = min(limit, fields.MOST_THREADS) if threads.usable else 1
+
+
+class Replacement:
+    """One loop of one ufunc. Neither it nor its code is ever freed: a thread may be inside."""
+
+    def __init__(self, ufunc: np.ufunc, signature: tuple[int, ...], loop: Loop) -> None:
+        self._ufunc, self._signature = ufunc, (ctypes.c_int * len(signature))(*signature)
+        self.entry = 0
+        self._code = native.machine_code(loop.source, "parallel")
+        words = {
+            fields.INPUTS: ufunc.nin,
+            fields.OPERANDS: ufunc.nargs,
+            fields.LEAST: 1 if loop.inexact else int(policy.LEAST_WORK_IN_A_LOOP / loop.cost),
+            fields.GRAIN: max(loop.tile, int(pool().grain / loop.cost)),
+            fields.TILE: loop.tile,
+            fields.INEXACT: loop.inexact,
+            fields.IS_POWER: ufunc is np.power,
+        }
+        sizes = [np.dtype(code).itemsize for code in loop.codes.replace("->", "")]
+        self.record = array("q", [*(words.get(at, 0) for at in range(fields.ITEMSIZES)), *sizes])
+        _by_record[self.record.buffer_info()[0]] = self
+
+    def load(self) -> None:
+        gufunc = native.load(self._code)
+        self.record[fields.PARALLEL] = gufunc["parallel"]
+        self.record[fields.SERIAL] = gufunc["serial"]  # last: other threads go by it
+
+    def install(self) -> None:
+        self._swap(self.entry, self.record.buffer_info()[0] + 8 * fields.ORIGINAL)
+
+    def remove(self) -> None:
+        self._swap(self.record[fields.ORIGINAL], ctypes.byref(ctypes.c_void_p()))
+
+    def _swap(self, loop: int, previous: Any) -> None:
+        if _replace_loop()(self._ufunc, loop, self._signature, previous) != 0:
+            raise RuntimeError(f"NumPy would not replace a loop of {self._ufunc.__name__}")
+
+
+@cache
+def _replace_loop() -> Any:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, *[ctypes.c_void_p] * 3)
+    return prototype(ufunc_api(_REPLACE_LOOP_BY_SIGNATURE))
+
+
+def _ufunc_of(loop: Loop) -> Any:
+    if loop.name not in SPECIAL:
+        return getattr(np, loop.name)
+    has_scipy = importlib.util.find_spec("scipy")
+    return has_scipy and getattr(importlib.import_module("scipy.special"), loop.name)
+
+
+def compile_helpers() -> int:
+    """The code that all loops share; returns the address of `run_loop`."""
+    native.mover()
+    return native.entries(_RUN_LOOP, "function")["function"]
+
+
+@cache
+def replacements(inexact: bool) -> list[Replacement]:
+    """Those for the inexact operators, or those for the exact ones."""
+    loops = [loop for loop in chosen_loops() if loop.inexact == inexact]
+    ahead.compile_ahead(loop.source for loop in loops)
+    made = [
+        Replacement(ufunc, signature, loop)
+        for loop in loops
+        if isinstance(ufunc := _ufunc_of(loop), np.ufunc)
+        for signature in signatures(ufunc, loop.codes)
+    ]
+    run, shared = compile_helpers(), _shared_record().buffer_info()[0]
+    entries = (
+        _ENTRY.format(number=number, run=run, record=each.record.buffer_info()[0], shared=shared)
+        for number, each in enumerate(made)
+    )
+    engine = native.new_engine(llvm.parse_assembly("".join(entries)))
+    engine.finalize_object()
+    for number, each in enumerate(made):
+        each.entry = engine.get_function_address(f"loop{number}")
+    return made
