@@ -1,0 +1,68 @@
+"""Each kernel's record on the GPU: it compiles, assembles, and gives the CPU's bits and faults."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+import opskit
+from tests.support import accuracy
+from tests.support.digests import digest, pinned
+from tests.support.loops import EXACT_LOOPS, LOOPS, sampled
+from tests.support.oracle import assert_same_bits, assert_same_outcome, fault_bits, outcome
+from tests.test_cases import CASES
+from tests.test_division import FAMILY
+from tests.test_loops import check_values, samples
+
+DIVISIONS = [loop for loop in EXACT_LOOPS if loop.name in (*FAMILY, "divide", "nextafter")]
+OTHERS = [loop for loop in EXACT_LOOPS if loop not in DIVISIONS]
+UNPINNED = [loop for loop in LOOPS if loop.kernel.ulp is not None and str(loop) not in pinned()]
+UNDERFLOW = 4
+
+
+def faults_of(function, operands):
+    return fault_bits(function, *operands, under="ignore") & ~UNDERFLOW
+
+
+def check_faults(ours, theirs, operands):
+    """Elements that fault alike go together, and some alone, lest one stand in for another."""
+    kinds = defaultdict(list)
+    for at in range(operands[0].size):
+        kinds[faults_of(theirs, [x[at : at + 1] for x in operands])].append(at)
+    for bits, members in kinds.items():
+        alone = [[at] for at in members[:: 1 + len(members) // 30]] if bits else []
+        for chosen in (members, *alone):
+            part = [x[chosen] for x in operands]
+            assert faults_of(ours, part) == bits, part
+
+
+@pytest.mark.parametrize("loop", [*sampled(DIVISIONS, 10), *sampled(OTHERS, 20)])
+def test_exact_loop(loop, gpu):
+    ours, theirs = getattr(opskit, loop.name), getattr(np, loop.name)
+    for operands in samples(loop):
+        assert opskit.explain(ours, *operands).engine == "cuda"
+        check_values(loop, operands)
+    check_faults(ours, theirs, next(samples(loop)))
+
+
+@pytest.mark.parametrize("loop", sampled(accuracy.LOOPS, 8))
+def test_transcendental_loop(loop, gpu):
+    assert digest(loop) == pinned()[str(loop)]
+    if loop.codes[0] in "efd" and hasattr(np, loop.name):
+        values = np.array([0, 0.5, 1, -1, 3, -3, np.inf, -np.inf, np.nan], loop.inputs[0])
+        grid = [x.ravel() for x in np.meshgrid(*[values] * len(loop.inputs))]
+        check_faults(getattr(opskit, loop.name), getattr(np, loop.name), grid)
+
+
+@pytest.mark.parametrize("loop", sampled(UNPINNED, 2))
+def test_inexact_complex_loop(loop, gpu):
+    for operands in samples(loop):
+        with np.errstate(all="ignore"):
+            ours = getattr(opskit, loop.name)(*operands)
+            with opskit.options(engine="serial"):
+                assert_same_bits(ours, getattr(opskit, loop.name)(*operands), operands)
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_case(case, gpu):
+    assert_same_outcome(outcome(case, opskit), outcome(case, np))
