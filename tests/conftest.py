@@ -40,6 +40,13 @@ def gpu(request):
         yield device
 
 
+@pytest.fixture(params=GPU_ENGINES[:1])
+def emulated(request):
+    """`gpu` without the real one, for tests that look into `emulated.emulator`."""
+    with emulated_gpu() as device, opskit.options(engine="cuda"):
+        yield device
+
+
 @pytest.fixture(params=["parallel", *GPU_ENGINES])
 def every_target(request):
     """`target` and both GPUs. Each kernel that the test needs costs CI a second more."""

@@ -9,9 +9,17 @@ import opskit
 from tests.support import accuracy
 from tests.support.digests import digest, pinned
 from tests.support.loops import EXACT_LOOPS, LOOPS, sampled
-from tests.support.oracle import assert_same_bits, assert_same_outcome, fault_bits, outcome
+from tests.support.oracle import (
+    assert_matches_numpy,
+    assert_same_bits,
+    assert_same_outcome,
+    fault_bits,
+    outcome,
+)
+from tests.support.values import ordinary
 from tests.test_cases import CASES
 from tests.test_division import FAMILY
+from tests.test_functions import DTYPES, draw, fitting
 from tests.test_loops import check_values, samples
 
 DIVISIONS = [loop for loop in EXACT_LOOPS if loop.name in (*FAMILY, "divide", "nextafter")]
@@ -42,6 +50,8 @@ def test_exact_loop(loop, gpu):
     for operands in samples(loop):
         assert opskit.explain(ours, *operands).engine == "cuda"
         check_values(loop, operands)
+    if loop.inputs[0].kind == "c":  # NumPy's warnings from inner steps are not promised
+        theirs = opskit.options(engine="parallel")(ours)
     check_faults(ours, theirs, next(samples(loop)))
 
 
@@ -59,8 +69,21 @@ def test_inexact_complex_loop(loop, gpu):
     for operands in samples(loop):
         with np.errstate(all="ignore"):
             ours = getattr(opskit, loop.name)(*operands)
-            with opskit.options(engine="serial"):
+            with opskit.options(engine="parallel"):
                 assert_same_bits(ours, getattr(opskit, loop.name)(*operands), operands)
+
+
+@pytest.mark.parametrize("dtypes", sampled([(a, b) for a in DTYPES for b in DTYPES], 6))
+def test_cast(dtypes, gpu):
+    x = fitting(draw(dtypes[0]), dtypes[1])
+    assert_matches_numpy("astype", x, dtypes[1])
+
+
+@pytest.mark.parametrize("dtype", sampled(DTYPES, 1))
+def test_where_and_clip(dtype, gpu):
+    x, y, z = (ordinary(dtype, 3000, np.random.default_rng(seed)) for seed in range(3))
+    assert_matches_numpy("where", x > y, x, z)
+    assert_matches_numpy("clip", x, y, z)
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)

@@ -6,7 +6,9 @@ import numpy as np
 
 from opskit.frontend import policy
 from opskit.frontend.arguments import overrides
+from opskit.frontend.operands import holds_device_array
 from opskit.frontend.options import current
+from opskit.frontend.producers import NotOnGpuError
 
 
 def _divides_integers(method: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
@@ -19,6 +21,8 @@ def _divides_integers(method: str, args: tuple[Any, ...], keywords: dict[str, An
 
 def in_order(ufunc: np.ufunc, method: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     name, serve = ufunc.__name__, getattr(ufunc, method)
+    if holds_device_array((*args, *keywords.values())):  # NumPy might copy it to the host
+        raise NotOnGpuError(f"{name}.{method} has no GPU kernel: copy the array to the host first")
     strict = current.get().zero_division == "raise" and name in policy.INTEGER_DIVISIONS
     if not (strict and _divides_integers(method, args, keywords)):
         return serve(*args, **keywords)

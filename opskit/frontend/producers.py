@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+_TORCH_DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
+
 Interface = dict[str, Any]
 Shape = tuple[int, ...]
 PLAIN = {np.ndarray, list, tuple, bool, int, float, complex, str, type(None)}
@@ -66,16 +68,14 @@ class PyTorch(Producer):
                 "the tensor is a lazily conjugated or negated view: pass "
                 "tensor.resolve_conj().resolve_neg()"
             )
-        try:
-            interface = array.__cuda_array_interface__
-        except KeyError:
-            raise NotOnGpuError(f"there is no kernel for {array.dtype}: cast the tensor") from None
+        if str(array.dtype).removeprefix("torch.") not in _TORCH_DTYPES:
+            raise NotOnGpuError(f"there is no kernel for {array.dtype}: cast the tensor")
         stream = sys.modules["torch"].cuda.current_stream(array.device).cuda_stream
-        return {**interface, "device": array.device.index, "stream": stream}
+        return {**array.__cuda_array_interface__, "device": array.device.index, "stream": stream}
 
     def empty(self, model: Any, stream: Any, shape: Shape, dtype: np.dtype, strides: Shape) -> Any:
         torch, steps = sys.modules["torch"], [stride // dtype.itemsize for stride in strides]
-        if dtype.kind not in "biufc":
+        if dtype.name not in _TORCH_DTYPES:
             raise NotOnGpuError(f"PyTorch has no dtype {dtype}: pass CuPy's or Numba's arrays")
         try:
             return model.new_empty_strided(shape, steps, dtype=getattr(torch, dtype.name))

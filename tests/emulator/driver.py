@@ -11,6 +11,7 @@ import re
 import subprocess
 import tempfile
 import threading
+import time
 from collections import defaultdict, deque
 from functools import cache
 from pathlib import Path
@@ -47,9 +48,9 @@ class EmulatedDriver:
     """Two devices of compute capability 9.0. A context is its device's number plus one."""
 
     def __init__(self):
-        self.capacity = 2**40  # bytes on each device
+        self.capacity = 2**40  # bytes, of both devices together
         self.launches = []  # the stream, the number of threads and the PTX of each
-        self.calls = defaultdict(int)  # of those that copy or wait
+        self.counts = defaultdict(int)  # bytes "uploaded" and "downloaded", and "waits"
         self._blocks = {}  # by address: the device and the memory
         self._queues = defaultdict(deque)  # by device and stream
         self._events, self._handles = {}, itertools.count(100)
@@ -62,6 +63,10 @@ class EmulatedDriver:
         self._blocks[DEVICE + memory.ctypes.data] = device, memory
         return DEVICE + memory.ctypes.data
 
+    def disown(self, address):
+        """Forget memory; return its device."""
+        return self._blocks.pop(address)[0]
+
     def queue(self, stream, work, device=0):
         self._queues[device, stream].append(work)
 
@@ -73,6 +78,9 @@ class EmulatedDriver:
                 for (owner, handle), queue in reversed(list(self._queues.items())):
                     while queue and owner == device and stream in (None, handle):
                         queue.popleft()()
+            except BaseException:
+                self._queues.clear()  # or a copy would land in host memory that is gone by then
+                raise
             finally:
                 gc.enable()
 
@@ -125,7 +133,7 @@ class EmulatedDriver:
         return self.adopt(memory[-memory.ctypes.data % 256 :][:size], self.cuCtxGetDevice())
 
     def cuMemFree(self, address):
-        assert self._blocks.pop(address)[0] == self.cuCtxGetDevice()
+        assert self.disown(address) == self.cuCtxGetDevice()
 
     def _holder(self, address, size):
         for start, (device, memory) in list(self._blocks.items()):
@@ -147,18 +155,21 @@ class EmulatedDriver:
         self.queue(stream, copy, device)
 
     def cuMemcpyHtoDAsync(self, to, source, size, stream):
-        self.calls["uploaded"] += size
+        self.counts["uploaded"] += size
         staged = source if isinstance(source, bytes) else ctypes.string_at(source, size)
         self._copy(to, to - DEVICE, staged, size, stream)
 
     def cuMemcpyDtoHAsync(self, to, source, size, stream):
-        self.calls["downloaded"] += size
+        self.counts["downloaded"] += size
         self._copy(source, to, source - DEVICE, size, stream)
+
+    def cuMemcpyDtoDAsync(self, to, source, size, stream):
+        self._copy(to, to - DEVICE, source - DEVICE, size, stream)
 
     # Streams and events
 
     def cuStreamSynchronize(self, stream):
-        self.calls["waits"] += 1
+        self.counts["waits"] += 1
         self.finish(stream, self.cuCtxGetDevice())
 
     def cuEventCreate(self, flags):
@@ -166,7 +177,7 @@ class EmulatedDriver:
 
     def cuEventRecord(self, event, stream):
         queue, reached = self._queues[self.cuCtxGetDevice(), stream], []
-        queue.append(lambda: reached.append(True))
+        queue.append(lambda: reached.append(time.perf_counter()))
         self._events[event] = queue, reached
 
     def cuStreamWaitEvent(self, stream, event, flags):
@@ -177,6 +188,10 @@ class EmulatedDriver:
                 queue.popleft()()
 
         self.queue(stream, wait, self.cuCtxGetDevice())
+
+    def cuEventElapsedTime(self, *events):
+        (start,), (end,) = (self._events[event][1] for event in events)
+        return 1000 * (end - start)
 
     def cuEventDestroy(self, event):
         del self._events[event]

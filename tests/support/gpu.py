@@ -93,7 +93,7 @@ def emulated_gpu():
         pytest.skip("running PTX on the host needs a C compiler")
     emulator, replaced, context = _emulated()
     emulator.launches.clear()
-    emulator.calls.clear()
+    emulator.counts.clear()
     with (
         patch.multiple(cuda, **replaced),
         patch("numba.cuda.cudadrv.devices.get_context", lambda: context),
