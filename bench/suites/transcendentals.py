@@ -23,12 +23,13 @@ SMALL_SIZES = (10, 1_000, 10_000)
 SLOW_CALL = 50_000  # nanoseconds of NumPy's, above which a small call has a target
 
 
-def kernel_of(name):
-    return next(kernel for loop, kernel in catalogue()[name].items() if loop.endswith("d"))
+def kernel_of(name, dtype):
+    return next(k for loop, k in catalogue()[name].items() if loop[-1] == np.dtype(dtype).char)
 
 
 def operands(name, dtype, size):
-    return [uniform(dtype, size, *span, seed) for seed, span in enumerate(kernel_of(name).domain)]
+    domain = kernel_of(name, dtype).domain
+    return [uniform(dtype, size, *span, seed) for seed, span in enumerate(domain)]
 
 
 def special_contest(name, x, tolerance, peers):
@@ -53,7 +54,7 @@ def plain(name, dtype, size, peers=True):
 def small_rows():
     for size in SMALL_SIZES:
         for name, dtype in CASES:
-            goal = 0.8 if size * kernel_of(name).cost > SLOW_CALL else None
+            goal = 0.8 if size * kernel_of(name, dtype).cost > SLOW_CALL else None
             yield Row(f"{name} {dtype}", size, partial(plain, name, dtype, peers=False), goal)
 
 

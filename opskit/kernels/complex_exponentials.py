@@ -44,9 +44,9 @@ def _spiral(x: Number, y: Number, angle: Angle) -> Number:
     k, r, _ = reduce_by_ln2(at_most(at_least(x, -limit), limit))
     lifted = x > 0  # keeps the product with a subnormal sine from rounding early
     radius = mul(exp_near_zero(r), select(lifted, matching(x, LIFT), 1))
-    k = select(lifted, k - matching(x, LIFT_EXPONENT), at_least(k, mul(limit, -1)))
+    k = select(lifted, k - matching(x, LIFT_EXPONENT), at_least(k, -limit))  # in scale's range
     real, imag = scale(mul(radius, cosine(angle)), k), scale(mul(radius, sine(y, angle)), k)
-    aimless = isinf(x) & ~isfinite(y)
+    aimless = isinf(x) & ~isfinite(y)  # the size is known, but not the direction
     real = select(aimless, at_least(x, 0), real)
     return make_complex(real, select((y == 0) | (aimless & (x < 0)), copysign(like(y, 0), y), imag))
 

@@ -75,7 +75,7 @@ def cosh(x: Number) -> Number:
 
 @kernel("tanh", UNARY, ulp=1, cost=1.3, domain=((-5, 5),))
 def tanh(x: Number) -> Number:
-    """The addition formula for `x = k log(2) / 2 + r`, where the first tanh is `below / above`.
+    """The addition formula for `x = k log(2) / 2 + r`, where `tanh(x - r)` is `below / above`.
 
     `k` is rounded a little down, and stops at the precision, so that `below`, `above` and the
     differences from them are exact. A larger `r` then decides only the last two bits.

@@ -97,6 +97,7 @@ _POWER = {"faults": _faults, "underflow": _underflows, "ulp": 1, "domain": ((0.0
 @kernel("float_power", ("dd->d",), cost=13, **_POWER)
 @kernel("power", BINARY, cost=2, shortcuts={2: "square", 0.5: "sqrt", -1: "reciprocal"}, **_POWER)
 def power(x: Number, y: Number) -> Number:
+    """`exp(y log|x|)` in pairs, and then the sign."""
     size, limit = fabs(x), matching(x, SATURATED)
     log, log_low = _long_log(size)
     log = select(size == 0, like(x, -np.inf), select(size < np.inf, log, size))
@@ -150,11 +151,11 @@ def _hypot_underflows(x: Number, y: Number, result: Number) -> bool:
     domain=((-100, 100), (-100, 100)),
 )
 def hypot(x: Number, y: Number) -> Number:
+    """In units of a power of two near the longer side, so that no square leaves the range."""
     a, b = ordered(fabs(x), fabs(y))
     least, one = smallest_normal(x), bits(like(x, 1))
-    unit = from_bits(
-        x, bits(at_most(at_least(a, least), mul(highest(x), 0.5))) & bits(like(x, np.inf))
-    )
+    invertible = at_most(at_least(a, least), mul(highest(x), 0.5))
+    unit = from_bits(x, bits(invertible) & bits(like(x, np.inf)))  # its exponent alone
     per_unit = from_bits(x, add(one, sub(one, bits(unit))))
     a, b = mul(a, per_unit), mul(b, per_unit)
     square, square_low = exact_product(b, b)

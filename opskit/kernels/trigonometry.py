@@ -33,7 +33,7 @@ from opskit.kernels.primitives import (
     sub,
     width,
 )
-from opskit.kernels.record import kernel
+from opskit.kernels.record import kernel, loops
 
 Angle = tuple[Number, Number, Number]  # an integer that ends in the bits of k, and r as a pair
 
@@ -166,12 +166,14 @@ def _underflows(x: Number, result: Number) -> bool:
 _PERIODIC = {"holds": is_moderate, "faults": _faults, "ulp": 1, "domain": ((-100, 100),)}
 
 
-@kernel("sin", UNARY, repair=_huge_sin, underflow=_underflows, cost=5, **_PERIODIC)
+@kernel("sin", ("d->d",), repair=_huge_sin, underflow=_underflows, cost=17, **_PERIODIC)
+@kernel("sin", loops("x->x", "ef"), repair=_huge_sin, underflow=_underflows, cost=0.6, **_PERIODIC)
 def sin(x: Number) -> Number:
     return sine(x, reduce_moderate(x))
 
 
-@kernel("cos", UNARY, repair=_huge_cos, cost=5, **_PERIODIC)
+@kernel("cos", ("d->d",), repair=_huge_cos, cost=17, **_PERIODIC)
+@kernel("cos", loops("x->x", "ef"), repair=_huge_cos, cost=0.6, **_PERIODIC)
 def cos(x: Number) -> Number:
     return cosine(reduce_moderate(x))
 
