@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from bench import machine, suites
+from bench.publish import publish
 from bench.results import HEADINGS, Result, mean_cells, text_line
 from bench.rows import Contest, Suite
 from opskit.cli.timing import best_times
@@ -64,7 +65,10 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write the times to this file")
     parser.add_argument("--check", action="store_true", help="compile and compare, but do not time")
     parser.add_argument("--budget", type=float, default=0.02, help="seconds for each turn")
+    parser.add_argument("--publish", action="store_true", help="write a whole run into docs/")
     args = parser.parse_args()
+    if args.publish and (args.only or args.check):
+        parser.error("--publish needs a whole run")
     setting = {"machine": machine.describe()}
     print(setting["machine"])
     if not args.check:
@@ -74,6 +78,8 @@ def main() -> None:
         results = [result for suite in all_suites() for result in run(suite, args)]
     if args.json:
         args.json.write_text(json.dumps({**setting, "rows": list(map(asdict, results))}, indent=1))
+    if args.publish:
+        publish(setting, all_suites(), results)
 
 
 if __name__ == "__main__":

@@ -14,9 +14,6 @@ from tests.support.oracle import assert_same_bits, assert_same_outcome, fault_bi
 from tests.support.processes import finish, run, start
 from tests.support.values import LAYOUTS, combinations, ordinary
 
-# One worker compiles what these need; it has processes of its own for that.
-pytestmark = pytest.mark.xdist_group("accelerate")
-
 RNG = np.random.default_rng(0)
 X, Y = (ordinary("d", 120_000, RNG).reshape(300, 400) for _ in range(2))
 

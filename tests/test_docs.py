@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from scripts import list_operators
 from tests.support.processes import ROOT, finish, start
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -23,3 +24,7 @@ def test_examples_run(page, tmp_path):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub(r"`[^`]*`", "", page.read_text()))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_table_of_operators_is_current():
+    assert list_operators.PAGE.read_text() == list_operators.page()

@@ -1,0 +1,76 @@
+"""Writes a whole run into the manual: docs/benchmarks.md and the README's chart."""
+
+from itertools import groupby
+from pathlib import Path
+
+from bench.results import HEADINGS, Result, mean_cells
+from bench.rows import Suite
+
+DOCS = Path(__file__).parents[1] / "docs"
+INTRODUCTION = """\
+# Benchmarks
+
+`python -m bench --publish` writes this page and the README's chart from one run, after
+`pip install ".[bench]"`. `python -m bench PATTERN` runs some rows, and `--json FILE` keeps the times.
+No figure here is from a GPU.
+
+- **Machine:** {machine}.
+- **Memory:** a plain copy of 2^23 float64 on all threads moves {copy:.0f} GB/s, and a plain add
+  {add:.0f} GB/s. opskit can exceed these, since it writes a large `out=` past the cache.
+- **Method:** a row's result is first compared with NumPy's. The contenders then take turns for three
+  rounds, with compiled kernels, and each keeps its least time. Operators write to `out=` unless
+  the row says otherwise, and opskit uses its default engine.
+- **Columns:** how many times faster opskit is than each peer, and than the best of them. Below 1 it
+  is slower. GB/s counts each operand once. *Short of* names a target that the row misses.
+- **Caveats:** PyTorch's and numexpr's answers are not always NumPy's. NumPy's float `fmod` and
+  `remainder` call the C library, which is faster from glibc 2.38 on. On a virtual machine, expect a row
+  to move by some 10 to 20% between runs.
+"""
+
+
+def _markdown(cells: list[str] | tuple[str, ...]) -> str:
+    return "| " + " | ".join(cell.replace("*", r"\*") for cell in cells) + " |"
+
+
+def _table(suite: Suite, results: list[Result]) -> str:
+    rows = [HEADINGS, *(result.cells() for result in results)]
+    rows.append(mean_cells(results, suite.mean_over_numpy, suite.mean_over_best))
+    used = [at for at in range(len(HEADINGS)) if any(row[at] for row in rows[1:])]
+    if all(len(result.seconds) == 2 for result in results):
+        used.remove(HEADINGS.index("Best"))
+    heading, *lines = (_markdown([row[at] for at in used]) for row in rows)
+    rule = _markdown(["---", *["--:"] * (len(used) - 1)])
+    return "\n".join([f"\n## {suite.title}\n", heading, rule, *lines, ""])
+
+
+def _chart(tables: dict[str, list[Result]]) -> None:
+    import matplotlib as mpl
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 0.27 * len(tables) + 1.1), layout="constrained")
+    sides = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+    titles = {"numpy": "times faster than NumPy", "best": "than the best, with PyTorch or numexpr"}
+    for axes, (peer, title) in zip(sides, titles.items(), strict=True):
+        for line, results in enumerate(tables.values()):
+            ratios = [r.ratio(peer) for r in results if peer == "numpy" or len(r.seconds) > 2]
+            colours = ["#1f6fb2" if ratio >= 1 else "#d1495b" for ratio in ratios]
+            axes.scatter(ratios, [line] * len(ratios), 16, colours, alpha=0.6, linewidths=0)
+        axes.axvline(1, color="0.3", linewidth=0.8)
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}x")
+        axes.set_xlabel(title, fontsize=9)
+        axes.grid(axis="y", color="0.92")
+        axes.set_axisbelow(True)
+    sides[0].set_yticks(range(len(tables)), list(tables), fontsize=9)
+    sides[0].invert_yaxis()
+    figure.suptitle("One dot for each row of the benchmark; red is slower", fontsize=10)
+    with mpl.rc_context({"svg.hashsalt": "opskit", "svg.fonttype": "none"}):
+        figure.savefig(DOCS / "speedups.svg", metadata={"Date": None})
+
+
+def publish(setting: dict, suites: list[Suite], results: list[Result]) -> None:
+    tables = {title: list(rows) for title, rows in groupby(results, lambda result: result.suite)}
+    page = INTRODUCTION.format(machine=setting["machine"], **setting["bandwidth"])
+    page += "".join(_table(suite, tables[suite.title]) for suite in suites if suite.title in tables)
+    (DOCS / "benchmarks.md").write_text(page, encoding="utf-8")
+    _chart(tables)
