@@ -57,6 +57,31 @@ def run(suite: Suite, args: argparse.Namespace) -> list[Result]:
     return results
 
 
+def run_on_cpu(args: argparse.Namespace) -> dict:
+    setting = {"machine": machine.describe()}
+    print(setting["machine"])
+    if not args.check:
+        setting["bandwidth"] = machine.bandwidths()
+        print("Bandwidth: copy {copy:.0f} GB/s, add {add:.0f} GB/s".format(**setting["bandwidth"]))
+    with np.errstate(all="ignore"):
+        results = [result for suite in all_suites() for result in run(suite, args)]
+    if args.publish:
+        publish(setting, all_suites(), results)
+    return {**setting, "rows": list(map(asdict, results))}
+
+
+def run_on_gpu(args: argparse.Namespace) -> dict:
+    try:
+        from opskit.targets import cuda
+
+        cuda.require_gpu()
+    except (ImportError, RuntimeError) as error:
+        raise SystemExit(str(error)) from None
+    from bench import device
+
+    return device.run(args.only, args.check)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument(
@@ -66,20 +91,13 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="compile and compare, but do not time")
     parser.add_argument("--budget", type=float, default=0.02, help="seconds for each turn")
     parser.add_argument("--publish", action="store_true", help="write a whole run into docs/")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     args = parser.parse_args()
-    if args.publish and (args.only or args.check):
-        parser.error("--publish needs a whole run")
-    setting = {"machine": machine.describe()}
-    print(setting["machine"])
-    if not args.check:
-        setting["bandwidth"] = machine.bandwidths()
-        print("Bandwidth: copy {copy:.0f} GB/s, add {add:.0f} GB/s".format(**setting["bandwidth"]))
-    with np.errstate(all="ignore"):
-        results = [result for suite in all_suites() for result in run(suite, args)]
+    if args.publish and (args.only or args.check or args.device != "cpu"):
+        parser.error("--publish needs a whole run on the CPU")
+    report = run_on_gpu(args) if args.device == "cuda" else run_on_cpu(args)
     if args.json:
-        args.json.write_text(json.dumps({**setting, "rows": list(map(asdict, results))}, indent=1))
-    if args.publish:
-        publish(setting, all_suites(), results)
+        args.json.write_text(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":

@@ -72,9 +72,13 @@ _NUMEXPR = {
 }
 
 
-def torch_call(name: str, operands: Sequence[Any], out: np.ndarray) -> Callable[[], Any] | None:
+def torch_function(name: str) -> Any:
     torch = peer("torch")
-    function = torch and getattr(torch, _TORCH.get(name, name), None)
+    return torch and getattr(torch, _TORCH.get(name, name), None)
+
+
+def torch_call(name: str, operands: Sequence[Any], out: np.ndarray) -> Callable[[], Any] | None:
+    torch, function = peer("torch"), torch_function(name)
     if not function:
         return None
     tensors = [torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in operands]

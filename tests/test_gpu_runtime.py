@@ -235,3 +235,25 @@ except ImportError as error:
     print(error)
 """
     assert 'pip install "numba-opskit[cuda]"' in run(script)
+
+
+def test_the_benchmark_runs(emulated, monkeypatch, capsys):
+    from bench import device
+
+    monkeypatch.setattr(device, "SIZE", 2**12)
+    monkeypatch.setattr(device, "PERIOD", 2**10)
+    monkeypatch.setattr(device, "peer", lambda name: None)
+    (row,) = device.run("remainder float64", check=False)["rows"]
+    assert row["bytes_moved"] == 3 * 8 * 2**12
+    assert row["seconds"].keys() == {"opskit", "copy"}
+    assert "remainder float64" in capsys.readouterr().out
+
+
+@pytest.mark.exhaustive
+def test_every_row_of_the_benchmark_is_right(emulated, monkeypatch, capsys):
+    from bench import device
+
+    monkeypatch.setattr(device, "SIZE", 2**12)
+    monkeypatch.setattr(device, "peer", lambda name: None)
+    device.run("", check=True)
+    assert capsys.readouterr().out.count(" runs") == len(list(device.rows(1)))

@@ -18,10 +18,10 @@ def _gpu() -> str:
     try:
         from opskit.targets import cuda
 
-        device = cuda.Device(cuda.current_device())
+        device = cuda.device(cuda.current_device())
     except (ImportError, RuntimeError) as why:
         return f"none: {why}"
-    return "device {}, compute capability {}.{}".format(device.ordinal, *device.capability)
+    return "{}, compute capability {}.{}".format(device.name, *device.capability)
 
 
 def info() -> None:

@@ -136,6 +136,7 @@ class Device:
     def __init__(self, ordinal: int) -> None:
         require_gpu()
         self.ordinal, handle = ordinal, driver.cuDeviceGet(ordinal)
+        self.name = driver.cuDeviceGetName(256, handle).partition(b"\0")[0].decode()
         names = binding.CUdevice_attribute
         self.capability = (
             driver.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle),
@@ -223,9 +224,9 @@ class Stream:
     def allocate(self, size: int) -> Memory:
         return Memory(self.device, size)
 
-    def numba_array(self, shape: Any, dtype: np.dtype, strides: Any, bound_to: Any = None) -> Any:
+    def numba_array(self, shape: Any, dtype: np.dtype, strides: Any, bound_to: Any = 0) -> Any:
         """One of Numba's arrays, which names this stream or else the Numba stream `bound_to`."""
-        if bound_to is None:
+        if not bound_to and self.handle != DEFAULT_STREAM:
             bound_to = NumbaStream(binding.CUstream(self.handle), external=True)
         with self.device.allocating(math.prod(shape) * dtype.itemsize):
             return DeviceNDArray(shape, strides, dtype, bound_to)

@@ -101,6 +101,9 @@ class EmulatedDriver:
         assert ordinal in (0, 1)
         return ordinal
 
+    def cuDeviceGetName(self, length, device):
+        return b"Emulated GPU\0".ljust(length)
+
     def cuDeviceGetAttribute(self, attribute, device):
         return {"MAJOR": 9, "MINOR": 0}[attribute.name.partition("COMPUTE_CAPABILITY_")[2]]
 
