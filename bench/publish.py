@@ -10,21 +10,21 @@ DOCS = Path(__file__).parents[1] / "docs"
 INTRODUCTION = """\
 # Benchmarks
 
-`python -m bench --publish` writes this page and the README's chart from one run, after
-`pip install ".[bench]"`. `python -m bench PATTERN` runs some rows, and `--json FILE` keeps the times.
+`python -m bench --publish` writes this page and the README's chart from one run, after `pip
+install ".[bench]"`. `python -m bench PATTERN` runs some rows, and `--json FILE` keeps the times.
 No figure here is from a GPU.
 
 - **Machine:** {machine}.
 - **Memory:** a plain copy of 2^23 float64 on all threads moves {copy:.0f} GB/s, and a plain add
   {add:.0f} GB/s. opskit can exceed these, since it writes a large `out=` past the cache.
-- **Method:** a row's result is first compared with NumPy's. The contenders then take turns for three
-  rounds, with compiled kernels, and each keeps its least time. Operators write to `out=` unless
-  the row says otherwise, and opskit uses its default engine.
-- **Columns:** how many times faster opskit is than each peer, and than the best of them. Below 1 it
-  is slower. GB/s counts each operand once. *Short of* names a target that the row misses.
+- **Method:** a row's result is first compared with NumPy's. The contenders then take turns for
+  three rounds, with compiled kernels, and each keeps its least time. Operators write to `out=`
+  unless the row says otherwise, and opskit uses its default engine.
+- **Columns:** how many times faster opskit is than each peer, and than the best of them. Below 1
+  it is slower. GB/s counts each operand once. *Short of* names a target that the row misses.
 - **Caveats:** PyTorch's and numexpr's answers are not always NumPy's. NumPy's float `fmod` and
-  `remainder` call the C library, which is faster from glibc 2.38 on. On a virtual machine, expect a row
-  to move by some 10 to 20% between runs.
+  `remainder` call the C library, which is faster from glibc 2.38 on. On a virtual machine, expect
+  a row to move by some 10 to 20% between runs.
 """
 
 

@@ -13,16 +13,17 @@ KINDS = {"bool": "?", "integers": INTEGERS, "floats": FLOATS, "complex": COMPLEX
 INTRODUCTION = """\
 # Operators and dtypes
 
-`python -m scripts.list_operators` writes this page from the kernels' records. Each cell is about the
-loops whose first operand is of that kind, on the CPU and the GPU alike:
+`python -m scripts.list_operators` writes this page from the kernels' records. Each cell is about
+the loops whose first operand is of that kind, on the CPU and the GPU alike:
 
 - **exact**: a kernel with NumPy's bits.
 - **a number**: a kernel with that bound in ULP. See [accuracy](accuracy.md).
 - **NumPy**: NumPy serves it, on the host.
-- **empty**: there is no such loop. NumPy's promotion casts to another, as integers go to float64 in `sin`.
+- **empty**: there is no such loop. NumPy's promotion casts to another, as integers go to float64
+  in `sin`.
 
-Object, string, long double and user dtypes always go to NumPy. `where`, `clip`, `round` and `astype` are
-described with the [exact operators](exact.md).
+Object, string, long double and user dtypes always go to NumPy. `where`, `clip`, `round` and
+`astype` are described with the [exact operators](exact.md).
 
 """
 
