@@ -166,6 +166,18 @@ def test_an_unknown_library_gets_a_numba_array_on_its_stream(emulated):
     assert result.__cuda_array_interface__["stream"] == emulated.emulator.launches[-1][0] == 55
 
 
+def test_a_host_array_of_a_class_that_also_serves_devices_stays_on_the_host():
+    class Anywhere:
+        def __array__(self, dtype=None, copy=None):
+            return X
+
+        @property
+        def __cuda_array_interface__(self):
+            raise AttributeError("this one is on the host")
+
+    assert_same_bits(opskit.remainder(Anywhere(), Y), X % Y)
+
+
 def test_a_broadcast_numba_array(gpu):
     rows = np.broadcast_to(X[:50], (4, 50))
     assert_same_bits(gpu.to_host(opskit.remainder(gpu.to_device(rows), 0.3)), rows % 0.3)

@@ -11,7 +11,7 @@ _TORCH_DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
 
 Interface = dict[str, Any]
 Shape = tuple[int, ...]
-PLAIN = {np.ndarray, list, tuple, bool, int, float, complex, str, type(None)}
+PLAIN = {np.ndarray, list, tuple, str, type, type(None), *np.ScalarType}  # never on a device
 
 
 class NotOnGpuError(TypeError):
@@ -20,6 +20,10 @@ class NotOnGpuError(TypeError):
 
 class Producer:
     """Any library. Results are Numba's device arrays, which all the others accept."""
+
+    def is_on_device(self, array: Any) -> bool:
+        """Some libraries have one class for every device, whose interface raises on the host."""
+        return hasattr(array, "__cuda_array_interface__")
 
     def describe(self, array: Any) -> Interface:
         """The array's interface, with the ordinal of its "device" if the library tells."""
@@ -43,6 +47,9 @@ class Numba(Producer):
 
 
 class CuPy(Producer):
+    def is_on_device(self, array: Any) -> bool:
+        return True
+
     def describe(self, array: Any) -> Interface:
         with array.device as device:  # or it would name the current stream of another device
             return {**array.__cuda_array_interface__, "device": device.id}
@@ -57,6 +64,9 @@ class CuPy(Producer):
 
 
 class PyTorch(Producer):
+    def is_on_device(self, array: Any) -> bool:
+        return array.is_cuda
+
     def describe(self, array: Any) -> Interface:
         if array.requires_grad:
             raise NotOnGpuError(
@@ -97,9 +107,10 @@ def producer_of(kind: Any) -> Producer:
 
 
 def is_on_device(operand: Any) -> bool:
-    """Whether `operand` is a library's device array. Asks for nothing that could raise."""
-    if type(operand) in PLAIN:
+    """Whether `operand` is a library's device array."""
+    kind: Any = type(operand)
+    if kind in PLAIN:
         return False
-    if hasattr(type(operand), "__cuda_array_interface__"):
-        return bool(getattr(operand, "is_cuda", True))  # PyTorch has one class for every device
+    if hasattr(kind, "__cuda_array_interface__"):
+        return producer_of(kind).is_on_device(operand)
     return "__cuda_array_interface__" in getattr(operand, "__dict__", ())

@@ -173,7 +173,7 @@ def _(kind, a):
 
 @rule(rf"copysign\.({FLOAT})")
 def _(kind, sign, size):
-    return put(kind, _builtin("copysign", kind, get(kind, size), get(kind, sign)))
+    return f"insert({size}, {sign}, 0, {width(kind) - 1})"
 
 
 @rule(rf"(min|max)\.({FLOAT})")
@@ -211,4 +211,5 @@ def _(rounding, to, kind, a):
     if to[0] == "f":
         return put(to, whole)
     span = f"((s128)1 << {width(to) - (to[0] == 's')})"
-    return put(to, f"clamp({whole}, {f'-{span}' if to[0] == 's' else 0}, {span} - 1)")
+    nan = f"1ull << {width(to) - 1}" if 64 in (width(to), width(kind)) else 0
+    return put(to, f"clamp({whole}, {f'-{span}' if to[0] == 's' else 0}, {span} - 1, {nan})")

@@ -20,8 +20,9 @@ typedef double f64;
 #define get_f16(x) AS(f16, u16, x)
 #define get_f32(x) AS(f32, u32, x)
 #define get_f64(x) AS(f64, u64, x)
-#define put_f16(x) AS(u16, f16, x)
-#define put_f32(x) AS(u32, f32, x)
+/* Below float64, a GPU keeps neither the sign nor the payload of a NaN. */
+static u64 put_f16(f16 x) { return x != x ? 0x7fff : AS(u16, f16, x); }
+static u64 put_f32(f32 x) { return x != x ? 0x7fffffff : AS(u32, f32, x); }
 #define put_f64(x) AS(u64, f64, x)
 
 /* A device address is a host address with this bit set, so the host cannot read it by mistake. */
@@ -52,9 +53,9 @@ __attribute__((optimize("O2"))) static void *at(u64 address, u64 size) {
     return (void *)(address - DEVICE);
 }
 
-/* A GPU clamps a float to the integer type's range. NaN is not promised. */
-static s128 clamp(f64 x, s128 low, s128 high) {
-    return x != x ? 0 : x <= (f64)low ? low : x >= (f64)high ? high : (s128)x;
+/* A GPU clamps a float to the integer type's range. */
+static s128 clamp(f64 x, s128 low, s128 high, s128 nan) {
+    return x != x ? nan : x <= (f64)low ? low : x >= (f64)high ? high : (s128)x;
 }
 
 static u64 field_mask(u64 length) { return length >= 64 ? ~(u64)0 : ((u64)1 << length) - 1; }
