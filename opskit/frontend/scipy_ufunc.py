@@ -27,6 +27,7 @@ class SciPyUfunc:
         return np.cbrt.resolve_dtypes(dtypes, **rules)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        if args and getattr(type(args[0]), "knows_opskit", False):  # a fused function's operand
-            return args[0].__array_ufunc__(self, "__call__", *args, **keywords)
+        is_plain = len(args) == 1 and not keywords
+        if is_plain and hasattr(type(args[0]), "knows_opskit"):  # within a fused function
+            return args[0].__array_ufunc__(self, "__call__", *args)
         return getattr(importlib.import_module("scipy.special"), self.__name__)(*args, **keywords)

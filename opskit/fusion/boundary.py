@@ -8,7 +8,8 @@ from operator import setitem
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-from opskit.fusion.operands import is_watchable
+from opskit.frontend.operands import as_result
+from opskit.fusion.arrays import is_watchable
 from opskit.fusion.recording import Recording
 from opskit.fusion.standin import StandIn
 
@@ -28,7 +29,7 @@ def _is_rebuildable(x: Any) -> bool:
 
 def _replaced(x: Any, replace: Callable[[Any], Any]) -> Any:
     if type(x) is StandIn:  # that escaped from a finished call
-        x = x._value
+        x = as_result(x._value)
     if is_watchable(x):
         return replace(x)
     return _rebuilt(x, [_replaced(item, replace) for item in x]) if _is_rebuildable(x) else x
@@ -60,7 +61,7 @@ def take_in(
 def hand_back(x: Any) -> Any:
     """`x` with arrays for the stand-ins of finished calls, through tuples."""
     if type(x) is StandIn:
-        return x if x._recording.is_open else x._value
+        return x if x._recording.is_open else as_result(x._value)
     return _rebuilt(x, [*map(hand_back, x)]) if _is_rebuildable(x) else x
 
 

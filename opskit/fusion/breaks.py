@@ -33,9 +33,6 @@ class Observer:
         self.events: list[Any] = []
         self._reduction: Site | None = None
 
-    def on_kernel(self, kernel: Any) -> None:
-        self.events.append(kernel)
-
     def on_break(self, cause: str, site: Site) -> None:
         self.events.append(Break(cause, site.file, site.line))
 

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from opskit.containers import adapter_for, library_of
+from opskit.frontend import functions
 from opskit.frontend.explain import Explanation, explain_call, explain_plan
+from opskit.frontend.operands import DeviceArray
 from opskit.frontend.options import current
 from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.fusion.boundary import replace_arrays
@@ -44,14 +46,20 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
+def _writable_copy(array: Any) -> Any:
+    if not isinstance(array, np.ndarray):
+        return functions.astype(array, DeviceArray(array).dtype)
+    return array.copy("K") if array.flags.writeable else array
+
+
 @explain_call.register(Fused)
 def _explain_fused(fused: Fused[Any, Any], /, *args: Any, **keywords: Any) -> Explanation:
-    copies: dict[int, np.ndarray] = {}
+    copies: dict[int, Any] = {}
 
-    def copy(array: np.ndarray) -> np.ndarray:
-        if array.flags.writeable and id(array) not in copies:
-            copies[id(array)] = array.copy("K")
-        return copies.get(id(array), array)
+    def copy(array: Any) -> Any:
+        if id(array) not in copies:
+            copies[id(array)] = _writable_copy(array)
+        return copies[id(array)]
 
     def copy_container(x: Any) -> Any:
         library = library_of(x)
@@ -69,7 +77,11 @@ def _explain_fused(fused: Fused[Any, Any], /, *args: Any, **keywords: Any) -> Ex
     reason = f"{_count(len(kernels), 'kernel')}, {_count(len(events) - len(kernels), 'break')}"
     engine = kernels[-1].engine if kernels else "numpy"
     sizes = [x.plan.size for x in observer.events if not isinstance(x, Break)]
-    if kernels and current.get().engine == "auto" and max(sizes) < SMALLEST_GAIN:
+    if (
+        engine in ("serial", "parallel")
+        and current.get().engine == "auto"
+        and max(sizes) < SMALLEST_GAIN
+    ):
         engine, reason = "numpy", f"too few elements to gain; larger arrays would take {reason}"
     source = "\n".join(dict.fromkeys(kernel.source for kernel in kernels))
     return FusedExplanation(engine, reason, source=source, events=events)

@@ -88,7 +88,7 @@ def _session(observer: Observer | None) -> Session:
 
     def on_break(cause: str) -> None:
         if observer:
-            observer.on_break(cause, Site.of(sys._getframe()))
+            observer.on_break(cause, Site.here())
 
     return Session(fuse_program, on_break)
 

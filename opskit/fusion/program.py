@@ -1,8 +1,4 @@
-"""Turns a tape's structure into kernels: one for each shape that has something to deliver.
-
-A structure has an entry for each value: the `Form` of an array or scalar that is read, a step as
-`(step, watch, *positions of its operands)`, or None for the second result of the step before.
-"""
+"""Turns a tape's structure into kernels: one for each shape that has something to deliver."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,13 +9,12 @@ import numpy as np
 
 from opskit.compiler.builder import Builder
 from opskit.compiler.graph import UNWATCHED, Graph, Value
+from opskit.frontend.operands import DeviceArray
 from opskit.frontend.options import Options
 from opskit.frontend.plan import Plan
 from opskit.fusion.forms import Form
 from opskit.fusion.steps import Step
-from opskit.fusion.tape import UNDERFLOW, Structure
-
-Faults = dict[tuple[int, int], int]  # bits, by a step's position and the number within it
+from opskit.fusion.tape import UNDERFLOW, Faults, Structure
 
 
 def _owner(structure: Structure, position: int) -> int:
@@ -62,7 +57,7 @@ class Assembly:
                 self._compute(position, *structure[position])
 
     def _read(self, position: int, source: Form) -> None:
-        read = self.builder.load if source.ndim else self.builder.scalar
+        read = self.builder.scalar if source.is_scalar else self.builder.load
         self.values[position] = read(len(self.inputs), source.dtype)
         self.inputs.append(position)
 
@@ -111,7 +106,7 @@ class Kernel:
     def run(self, arrays: list[Any], faults: Faults) -> None:
         """`arrays` holds the memory at each position, and receives that of fresh results."""
         for position, result in self._allocated:
-            arrays[position] = result.allocate()
+            arrays[position] = _allocate(result, arrays)
         operands = [arrays[position] for position in self._slots]
         if self.plan is None:
             cost = self.assembly.cost
@@ -121,6 +116,13 @@ class Kernel:
             arrays[position] = operands[slot]
         if found:
             self.assembly.collect(found, faults)
+
+
+def _allocate(result: Form, arrays: list[Any]) -> Any:
+    if result.on_device:
+        lead = next(array for array in arrays if type(array) is DeviceArray)
+        return lead.empty(result.shape, result.dtype, result.strides)
+    return np.ndarray(result.shape, result.dtype, None, 0, result.strides)
 
 
 def _common_order(results: Iterable[Form], shape: tuple[int, ...]) -> str:

@@ -1,6 +1,7 @@
 """Where a step was written, and under what error handling, so that it can report later."""
 
 import dis
+import sys
 import threading
 import warnings
 from functools import cached_property, lru_cache
@@ -73,14 +74,23 @@ def callers_frame(frame: FrameType) -> FrameType:
 
 
 class Site(NamedTuple):
-    file: str
-    line: int
+    code: CodeType
+    offset: int  # of the instruction; finding its line takes time
     namespace: dict[str, Any]
 
     @staticmethod
-    def of(frame: FrameType) -> "Site":
-        frame = callers_frame(frame)
-        return tuple.__new__(Site, (frame.f_code.co_filename, frame.f_lineno, frame.f_globals))
+    def here() -> "Site":
+        frame = callers_frame(sys._getframe(1))
+        return Site(frame.f_code, frame.f_lasti, frame.f_globals)
+
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+    @property
+    def line(self) -> int:
+        lines = (line for _, end, line in self.code.co_lines() if self.offset < end and line)
+        return next(lines, self.code.co_firstlineno)
 
     def warn(self, messages: list[str]) -> None:
         module = self.namespace.get("__name__", "<string>")

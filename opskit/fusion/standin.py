@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from opskit.fusion import calls
-from opskit.fusion.recording import Access
-from opskit.fusion.tape import Lazy
+from opskit.fusion import calls, indexing
+from opskit.fusion.arrays import Lazy
+from opskit.fusion.forms import form_of
+from opskit.fusion.operands import Access, hand_out
 
 _ARITHMETIC = {
     "add": np.add,
@@ -53,7 +54,7 @@ _CONVERSIONS = {
 _ELEMENTWISE = {np.where: "where", np.clip: "clip", np.round: "round", np.around: "round"}
 _ELEMENTWISE[np.astype] = "astype"
 _ALLOCATIONS = {np.empty_like, np.zeros_like, np.ones_like, np.full_like}
-_DESCRIPTIONS = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
+_DESCRIPTIONS = {np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj}
 _MEMORY = {"base", "ctypes", "data", "flags", "flat", "__dlpack__", "__buffer__", "resize"}
 
 
@@ -72,6 +73,7 @@ def _assigning(name: str) -> Callable[[Any, Any], None]:
     def assign(self: Any, value: Any) -> None:
         cause = f"assigning to {name} is not fused"
         self._recording.evaluate(setattr, (self, name, value), {}, Access.WRITE, cause)
+        self._form = form_of(self._value)
 
     return assign
 
@@ -86,12 +88,12 @@ class StandIn(Lazy):
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
     __array_priority__ = 0.0
-    device = "cpu"
     knows_opskit = True
 
     dtype, shape, strides = map(_described, ("dtype", "shape", "strides"))
     ndim, size = map(_described, ("ndim", "size"))
     real, imag, flat = map(_settable, ("real", "imag", "flat"))
+    __getitem__, __setitem__ = indexing.get_item, indexing.set_item
 
     @property
     def itemsize(self) -> int:
@@ -104,21 +106,17 @@ class StandIn(Lazy):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Passes `isinstance(x, np.ndarray)`, except where compiled code may rely on that."""
-        if _is_library(sys._getframe(1), self._recording.package):
+        if self._form.on_device or _is_library(sys._getframe(1), self._recording.package):
             return StandIn
         return type(self._value) if self._position is None else np.ndarray
 
     def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of unsized object")
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
-
-    def __getitem__(self, key: Any) -> Any:
-        return calls.get_item(self._recording, self, key)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        calls.set_item(self._recording, self, key, value)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         keywords, cause = {"dtype": dtype, "copy": copy}, "it is converted to a real array"
@@ -128,45 +126,42 @@ class StandIn(Lazy):
         return calls.call_ufunc(self._recording, ufunc, method, inputs, keywords)
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
-        recording, is_first = self._recording, bool(args) and args[0] is self
         if function in _ELEMENTWISE:
-            name = _ELEMENTWISE[function]
-            return calls.call_elementwise(recording, name, function, args, keywords)
+            return calls.call_elementwise(self._recording, _ELEMENTWISE[function], args, keywords)
         if function in _DESCRIPTIONS:
-            return (
-                function._implementation(*args, **keywords)
-                if function is not np.result_type
-                else function(*(x.dtype if type(x) is StandIn else x for x in args))
-            )
-        if function in _ALLOCATIONS and is_first:
-            return calls.allocate_like(recording, function, *args, **keywords)
-        if function is np.copy and is_first and len(args) + len(keywords) == 1:
-            return calls.copy(recording, self, "K")
-        return calls.call_plainly(recording, function.__name__, function, args, keywords)
+            return function._implementation(*args, **keywords)
+        if function is np.result_type:
+            return function(*(x.dtype if type(x) is StandIn else x for x in args))
+        if args and args[0] is self:
+            if function in _ALLOCATIONS:
+                return calls.allocate_like(function, *args, **keywords)
+            if function is np.copy and len(args) + len(keywords) == 1:
+                return self.copy("K")
+        return calls.call_plainly(self._recording, function.__name__, function, args, keywords)
 
     def astype(self, *args: Any, **keywords: Any) -> Any:
         if len(args) != 1 or keywords.keys() - {"copy"}:
-            return self.__getattr__("astype")(*args, **keywords)
+            return _call_method(self, "astype", *args, **keywords)
         if keywords.get("copy", True) is False and np.dtype(args[0]) == self.dtype:
             return self
-        return calls.call_elementwise(self._recording, "astype", np.astype, (self, *args), keywords)
+        return calls.call_elementwise(self._recording, "astype", (self, *args), keywords)
 
     def clip(self, min: Any = None, max: Any = None, out: Any = None, **keywords: Any) -> Any:
         keywords |= {} if out is None else {"out": out}
-        return calls.call_elementwise(self._recording, "clip", np.clip, (self, min, max), keywords)
+        return calls.call_elementwise(self._recording, "clip", (self, min, max), keywords)
 
     def round(self, *args: Any, **keywords: Any) -> Any:
-        return calls.call_elementwise(self._recording, "round", np.round, (self, *args), keywords)
+        return calls.call_elementwise(self._recording, "round", (self, *args), keywords)
 
     def conjugate(self, *args: Any) -> Any:
-        if self.dtype.kind == "c" or args:
-            return np.conjugate(self, *args)
-        return self if self.dtype.kind in "biuf" else self.__getattr__("conjugate")()
+        if args or self.dtype.kind not in "biufc":
+            return _call_method(self, "conjugate", *args)
+        return np.conjugate(self) if self.dtype.kind == "c" else self
 
     conj = conjugate
 
     def copy(self, order: Any = "C") -> Any:
-        return calls.copy(self._recording, self, order)
+        return calls.copy(self, order)
 
     def __copy__(self) -> Any:
         return self.copy("K")
@@ -175,29 +170,31 @@ class StandIn(Lazy):
         return self.copy("K")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return np.asarray(self).__reduce_ex__(protocol)
+        return hand_out(self).__reduce_ex__(protocol)
 
     def __buffer__(self, flags: int) -> memoryview:  # from Python 3.12
-        return np.asarray(self).data
+        return memoryview(hand_out(self))
 
     def __getattr__(self, name: str) -> Any:
         if name in Lazy.__slots__:
             raise RuntimeError("this array was lost when its fused function failed to compute it")
         if name in ("__array_struct__", "__array_interface__"):
             # NumPy asks for these before `__array__`, and would make a view that holds on to us.
-            if name in sys._getframe(1).f_code.co_names:
-                return getattr(np.asarray(self), name)
-            raise AttributeError(name)
-        attribute = getattr(
-            np.ndarray if self._position is not None else self._value.__class__, name, None
-        )
-        if attribute is None:
+            if name not in sys._getframe(1).f_code.co_names:
+                raise AttributeError(name)
+            return getattr(hand_out(self), name)
+        if self._form.on_device:  # whatever its own library offers
+            return getattr(hand_out(self), name)
+        if name == "device":
+            return "cpu"
+        attribute = getattr(np.ndarray, name, None)
+        if attribute is None and (self._position is not None or type(self._value) is np.ndarray):
             raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
-        if name in _MEMORY:
-            return getattr(np.asarray(self), name)
-        if not callable(attribute):
-            return calls.call_plainly(self._recording, name, operator.attrgetter(name), (self,), {})
-        return partial(_call_method, self, name)
+        if attribute is None or name in _MEMORY:
+            return getattr(hand_out(self), name)
+        if callable(attribute):
+            return partial(_call_method, self, name)
+        return calls.call_plainly(self._recording, name, operator.attrgetter(name), (self,), {})
 
 
 def _call_method(self: StandIn, name: str, /, *args: Any, **keywords: Any) -> Any:

@@ -1,5 +1,6 @@
 """One recorded call: the graph that the unfused operator would run, and its results' forms."""
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from opskit.frontend import policy
 from opskit.frontend.arguments import LeftToNumPy, read_arguments
 from opskit.frontend.dispatch import REFUSALS, choose_route
 from opskit.frontend.options import Options
-from opskit.fusion.forms import REMEMBERED, Form, fresh_form
+from opskit.fusion.forms import REMEMBERED, Form, form, fresh_form
 
 _ALWAYS_A_KERNEL = Options("serial", None, "numpy")
 
@@ -28,6 +29,9 @@ class Refusal(NamedTuple):
     """Why a call is not recorded. It has no cause if NumPy is about to raise an error."""
 
     cause: str | None
+
+
+SMALL = Refusal(None)
 
 
 class Fragment:
@@ -51,14 +55,16 @@ class Step:
     """A fragment on operands of given forms."""
 
     def __init__(
-        self, fragment: Fragment, scalars: tuple[np.dtype | None, ...], results: tuple[Form, ...]
+        self, fragment: Fragment, scalars: tuple[Form | None, ...], results: tuple[Form, ...]
     ) -> None:
         self.fragment, self.results = fragment, results
-        self.scalars = scalars  # the dtype that each scalar operand is converted to
+        self._scalars = scalars
+        # What each scalar operand is converted to.
+        self.scalars = {slot: scalar for slot, scalar in enumerate(scalars) if scalar}
         self.shape, self.size = results[0].shape, results[0].size
 
     def into(self, result: Form) -> "Step":
-        return _step(self.fragment, self.scalars, (result,))
+        return _step(self.fragment, self._scalars, (result,))
 
 
 _fragment, _step = lru_cache(REMEMBERED)(Fragment), lru_cache(REMEMBERED)(Step)
@@ -85,14 +91,41 @@ def _route(operation: Operation, target: Any, *operands: tuple[Any, bool]) -> An
 
 
 @lru_cache(REMEMBERED)
-def find_step(operation: Operation, target: Form | None, *operands: Form) -> Step | Refusal:
-    for operand in (*operands, target or operands[0]):
+def is_small(smallest: int, *operands: Form) -> bool:
+    """Shapes that do not fit count as small: NumPy then refuses them in its own words."""
+    try:
+        size = math.prod(np.broadcast_shapes(*(operand.shape for operand in operands)))
+    except ValueError:
+        return True
+    return size < (1 if any(operand.on_device for operand in operands) else smallest)
+
+
+def _obstacle(operation: Operation, target: Form | None, *operands: Form) -> Refusal | None:
+    everything = [*operands, target] if target else operands
+    places = {x.on_device for x in everything if not x.is_scalar}
+    if len(places) != 1 or (target and target.is_scalar):
+        return Refusal(None)
+    if target and np.broadcast_shapes(*(x.shape for x in everything)) != target.shape:
+        return Refusal(None)
+    for operand in everything:
         if not isinstance(operand.dtype, type) and operand.dtype.kind not in "biufcmM":
             return Refusal(f"there is no kernel for dtype {operand.dtype}")
     if operation.is_masked and operands[-1].dtype != bool:
         return Refusal("where= is not boolean")
+    return None
+
+
+@lru_cache(REMEMBERED)
+def find_step(
+    operation: Operation, smallest: int, target: Form | None, *operands: Form
+) -> Step | Refusal:
+    """The step for a call of at least `smallest` elements. A smaller one does not load Numba."""
+    if is_small(smallest, *operands, target or operands[0]):
+        return SMALL
+    if obstacle := _obstacle(operation, target, *operands):
+        return obstacle
     try:
-        kinds = [(operand.dtype, operand.ndim > 0) for operand in operands]
+        kinds = [(operand.dtype, not operand.is_scalar) for operand in operands]
         route = _route(operation, target and target.dtype, *kinds)
     except (LeftToNumPy, NoKernelError) as why:
         return Refusal(str(why))
@@ -102,15 +135,11 @@ def find_step(operation: Operation, target: Form | None, *operands: Form) -> Ste
         return Refusal("where= is given to a power that stands for another operator")
     if route.discards_imaginary:
         return Refusal("a cast discards the imaginary part")
-    if target is None:
-        results = [fresh_form(dtype, *operands) for dtype in route.graph.outputs.values()]
-    elif np.broadcast_shapes(target.shape, *(x.shape for x in operands)) == target.shape:
-        results = [target]
-    else:
-        return Refusal(None)
+    dtypes = route.graph.outputs.values()
+    results = (target,) if target else tuple(fresh_form(dtype, *operands) for dtype in dtypes)
     converted = dict(route.conversions)
-    scalars = [
-        None if x.ndim else converted.get(at, np.dtype(x.dtype)) for at, x in enumerate(operands)
-    ]
-    fragment = _fragment(route.name, route.graph, route.steps, route.cost)
-    return _step(fragment, tuple(scalars), tuple(results))
+    scalars = tuple(
+        form(converted.get(slot, np.dtype(x.dtype)), (), (), False) if x.is_scalar else None
+        for slot, x in enumerate(operands)
+    )
+    return _step(_fragment(route.name, route.graph, route.steps, route.cost), scalars, results)

@@ -1,68 +1,51 @@
 """The steps that have been recorded and not yet run, and the memory that they read and write."""
 
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
 
 import numpy as np
 
+from opskit.frontend import formulas
+from opskit.frontend.operands import DeviceArray
 from opskit.frontend.options import DEFAULTS
-from opskit.fusion.forms import Form, form
-from opskit.fusion.sites import Setting, Site
+from opskit.fusion.arrays import Lazy, overlap
+from opskit.fusion.forms import Form, form_of, fresh_form
 from opskit.fusion.steps import Step
-from opskit.targets.descriptor import OVERLAP_EFFORT
 
 Structure = tuple[Any, ...]
 View = tuple[int, Form]  # an address and a form name an array's elements
+Faults = dict[tuple[int, int], int]  # bits, by a step's position and the number within the step
 
 SILENT, FAULTS, UNDERFLOW = range(3)  # how closely a step is watched
 
 
-class Lazy:
-    """The state of a stand-in: an array, or else the form of the value at a tape's position."""
-
-    __slots__ = ("__weakref__", "_position", "_recording", "_value")
-    _position: Any
-    _recording: Any
-    _value: Any
-
-
-class Origin(NamedTuple):
-    """What a watched step needs in order to report."""
-
-    site: Site
-    setting: Setting
-    is_punctual: bool  # it runs before its function goes on
-
-
-def overlap(one: np.ndarray, other: np.ndarray) -> bool:
-    return np.may_share_memory(one, other, max_work=OVERLAP_EFFORT)
+def _private(array: Any) -> Any:
+    """A view whose shape nobody can change."""
+    return array if type(array) is DeviceArray else array.view(np.ndarray)
 
 
 class Tape:
-    """Values by position. A view that is stored into overlaps no other view of the tape."""
+    """Values by position. A view that is stored into overlaps no other view of the tape.
+
+    `structure` has an entry for each value: the `Form` of an array or scalar that is read, a step
+    as `(step, watch, *positions of its operands)`, or None for the second result of a step.
+    """
 
     def __init__(self) -> None:
         self.structure: list[Any] = []
-        self.arrays: list[Any] = []  # of the values that are read from memory
-        self.origins: dict[int, Origin] = {}
+        self.arrays: list[Any] = []  # of the values that lie in memory
+        self.origins: dict[int, tuple[Any, ...]] = {}  # what each watched step reports with
         self.holders: list[ref[Lazy]] = []
         self.views: dict[View, int] = {}  # the position of each view's latest value
-        self.stores: dict[View, np.ndarray] = {}
-        self.kept: set[int] = set()  # to be computed once, and not for each element of a broadcast
-        self.staged: list[tuple[int, np.ndarray]] = []  # stores that wait until all else has run
-        self.memory: list[np.ndarray] = []
-        self.steps = 0
-        self.may_raise = False
-        self.options = DEFAULTS
+        self.stores: dict[View, Any] = {}
+        self.memory: list[Any] = []  # the array of each view
+        self.kept: set[int] = set()  # computed into memory even if no stand-in waits for them
+        self._staged: list[tuple[int, Any]] = []
+        self.steps, self.may_raise, self.options = 0, False, DEFAULTS
 
-    def add_scalar(self, scalar: np.ndarray) -> int:
-        self.structure.append(form(scalar.dtype, (), ()))
-        self.arrays.append(scalar)
-        return len(self.arrays) - 1
-
-    def add_array(self, array: np.ndarray, view: View) -> int:
+    def add_array(self, array: Any, view: View) -> int:
         position = self.views[view] = len(self.arrays)
-        array = array.view(np.ndarray)  # whose shape nobody can change
+        array = _private(array)
         self.structure.append(view[1])
         self.arrays.append(array)
         self.memory.append(array)
@@ -78,19 +61,45 @@ class Tape:
         self.steps += 1
         return position
 
-    def add_store(self, array: np.ndarray, view: View, position: int) -> None:
-        array = array.view(np.ndarray)
-        if view not in self.views:
-            self.memory.append(array)
-        self.views[view], self.stores[view] = position, array
+    def add_store(self, array: Any, view: View, position: int) -> bool:
+        """Returns false if the value needs a temporary. The tape must then run at once."""
+        array, is_known = _private(array), view in self.views
+        if view in self.stores or sum(overlap(array, x) for x in self.memory) <= is_known:
+            self.memory += [array] * (not is_known)
+            self.views[view], self.stores[view] = position, array
+            return True
+        step, *rest = self.structure[position]
+        dense = fresh_form(array.dtype.newbyteorder("="), view[1])
+        self.structure[position] = (step.into(dense), *rest)
+        self.kept.add(position)
+        self._staged.append((position, array))
+        return False
 
-    def will_write(self, array: np.ndarray) -> bool:
+    def will_write(self, array: Any) -> bool:
         return any(overlap(array, target) for target in self.stores.values())
 
-    def entangles(self, array: np.ndarray, view: View) -> bool:
-        """Whether `array` shares memory with a view of the tape other than itself."""
-        return sum(overlap(array, other) for other in self.memory) > (view in self.views)
+    def run(self) -> tuple[Faults, Any]:
+        """Store, and fill the stand-ins that still wait. Returns the faults and the kernels."""
+        from opskit.fusion import program  # loads Numba
 
-    def live(self) -> list[Lazy]:
-        """The stand-ins that still wait for their values."""
-        return [holder for weak in self.holders if (holder := weak()) is not None]
+        arrays, faults = self.arrays, Faults()
+        live = {x._position: x for weak in self.holders if (x := weak()) is not None}
+        for stand_in in live.values():  # should this fail, they must not point into another tape
+            del stand_in._value, stand_in._position
+        stored = []
+        for view, array in self.stores.items():
+            stored.append(self.views[view])
+            arrays[stored[-1]] = array
+        kept = tuple(sorted(self.kept.union(live)))
+        kernels = program.kernels_for(tuple(self.structure), kept, tuple(stored), self.options)
+        for kernel in kernels:
+            kernel.run(arrays, faults)
+        for position, array in self._staged:
+            if type(array) is DeviceArray:
+                formulas.CAST(arrays[position], np.zeros((), array.dtype), out=array)
+            else:
+                np.copyto(array, arrays[position])
+        for position, stand_in in live.items():
+            array = arrays[position]
+            stand_in._value, stand_in._form, stand_in._position = array, form_of(array), None
+        return faults, kernels

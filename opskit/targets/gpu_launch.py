@@ -83,7 +83,7 @@ class StagedLaunch:
                 piece = dict(zip(buffers, parts if len(buffers) > 1 else [parts], strict=True))
                 for slot in graph.loads:
                     stream.upload(buffers[slot].address, piece[slot])
-                size = piece[graph.stores[0][0]].size
+                size = next(iter(piece.values())).size
                 found = Launch(graph, size, True).run(stream, words, operands, True, origin=origin)
                 faults[: len(found)] |= np.frombuffer(found, np.uint8)
                 for slot in graph.outputs:

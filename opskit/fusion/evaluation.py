@@ -1,0 +1,169 @@
+"""Runs the tape when it is needed, and the calls that are not recorded."""
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opskit.frontend.operands import DeviceArray, as_result
+from opskit.frontend.options import current
+from opskit.frontend.reports import error_state
+from opskit.fusion.arrays import ARRAYS, Exposure, Lazy, is_watchable, owner_of
+from opskit.fusion.breaks import Observer
+from opskit.fusion.forms import form_of
+from opskit.fusion.operands import Access, Operands, is_inert
+from opskit.fusion.reporter import Reporter
+from opskit.fusion.sites import Setting, Site, log, setting_of
+from opskit.fusion.tape import Tape
+
+with np.errstate(all="warn", under="ignore"):
+    _ATTENTIVE = error_state.get()  # a GPU is asked for its faults only if they would be heard
+
+
+class Evaluator:
+    """One call of a fused function. Make it in the frame that calls, and always `close` it."""
+
+    def __init__(self, stand_in: type[Lazy], observer: Observer | None, package: str) -> None:
+        self._stand_in, self._observer, self.package = stand_in, observer, package
+        self._tape, self._lock = Tape(), threading.RLock()
+        self._reporter = Reporter(sys._getframe(1))
+        self._exposed: Exposure | None = None
+        self.is_open = True
+
+    def watch(self, array: Any) -> Any:
+        """A stand-in for an array that exists."""
+        stand_in, array = self._stand_in(), array if type(array) in ARRAYS else DeviceArray(array)
+        stand_in._recording, stand_in._position = self, None
+        stand_in._value, stand_in._form = array, form_of(array)
+        return stand_in
+
+    def close(self) -> None:
+        """Run what is pending. From here on the stand-ins only pass operations on."""
+        with self._lock:
+            try:
+                self._reporter.leave()
+                self._flush()
+                if self._reporter.owed:
+                    raise self._reporter.owed
+            finally:
+                self.is_open, self._reporter.owed = False, None
+
+    def evaluate(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        keywords: dict[str, Any],
+        access: Access,
+        cause: str | None = None,
+    ) -> Any:
+        """Call `function` on real arrays, and watch those that it returns.
+
+        With a `cause`, the call counts as a break even if nothing was pending.
+        """
+        with self._lock:
+            if self._reporter.owed:
+                raise self._reporter.owed
+            operands = Operands(self, args, keywords)
+            if not self.is_open:
+                return self._identify(operands.call(function), operands)
+            if operands.has_foreign:
+                access = Access.KEEP
+            setting = setting_of(error_state.get(), current.get())
+            if self._tape.steps and self._waits_for_tape(operands, access, setting):
+                self._interrupt(cause or "an operation that is not fused needs the pending steps")
+            elif cause:
+                self._note_break(cause)
+            if access is not Access.KEEP:
+                result = self._call_in_turn(setting, operands.call, function)
+                return self._adopt(result, operands)
+            for stand_in in operands.stand_ins:
+                self._expose(stand_in._value)
+            return operands.call(function)
+
+    def _waits_for_tape(self, operands: Operands, access: Access, setting: Setting) -> bool:
+        if any(stand_in._position is not None for stand_in in operands.stand_ins):
+            return True
+        if access is Access.READ and not setting.calls_back:
+            return bool(self._tape.stores) and any(map(self._tape.will_write, operands.arrays()))
+        return access is not Access.VIEW
+
+    def _call_in_turn(self, setting: Setting, function: Any, *args: Any) -> Any:
+        """The call may overtake pending steps, but its warnings and exceptions do not."""
+        token, has_failed = error_state.set(setting.logging_state), True
+        try:
+            result, has_failed = function(*args), False
+            return result
+        finally:
+            error_state.reset(token)
+            if has_failed or log.messages:
+                messages = log.take()
+                self._flush()
+                Site.here().warn(messages)
+
+    @staticmethod
+    def _identify(result: Any, operands: Operands) -> Any:
+        """An operand that is returned, as by `+=`, keeps its stand-in."""
+        return next((x for x in operands.stand_ins if as_result(x._value) is result), result)
+
+    def _adopt(self, result: Any, operands: Operands) -> Any:
+        if is_inert(result):
+            return result
+        if (known := self._identify(result, operands)) is not result:
+            return known
+        if isinstance(result, tuple | list):
+            if not any(map(is_watchable, result[:8])):
+                return result
+            adopted = [self._adopt(x, operands) for x in result]
+            return getattr(type(result), "_make", type(result))(adopted)
+        if type(result) in ARRAYS:
+            owner = owner_of(result)
+            if any(owner is owner_of(array) for array in operands.plain):
+                return result
+            if result.base is None and not is_watchable(result):
+                return result
+        if is_watchable(result):
+            return self.watch(result)
+        # Such as a masked view, or one record of a table.
+        self._interrupt("real memory is handed out")
+        for stand_in in operands.stand_ins:
+            self._expose(stand_in._value)
+        return result
+
+    def _expose(self, array: Any) -> None:
+        self._exposed = self._exposed or Exposure()
+        self._exposed.add(array)
+
+    def _interrupt(self, cause: str) -> None:
+        if self._tape.steps:
+            self._flush()
+            self._note_break(cause)
+
+    def _note_break(self, cause: str) -> None:
+        if self._observer:
+            self._tell(self._observer.on_break, cause, Site.here())
+
+    def _tell(self, listener: Callable[..., None], *args: Any) -> None:
+        try:
+            listener(*args)
+        except Exception as error:  # no handler within the function is meant for it
+            self._reporter.owed = error
+            raise
+
+    def _flush(self) -> None:
+        tape = self._tape
+        if tape.steps:
+            self._tape = Tape()
+            self._conclude(tape, tape.run)
+
+    def _conclude(self, tape: Tape, run: Callable[[], Any]) -> None:
+        token = error_state.set(_ATTENTIVE)
+        try:
+            faults, kernels = run()
+        finally:
+            error_state.reset(token)
+        if self._observer:
+            self._observer.events += kernels
+        if faults:
+            self._reporter.report(tape, faults)
