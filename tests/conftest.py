@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 import opskit
 from tests.support.gpu import GPU_ENGINES, emulated_gpu, real_gpu
+from tests.support.interpreter import interpreting
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -22,6 +23,13 @@ def target(request):
     """Runs the test once for each target. For tests that compile many kernels."""
     with opskit.options(engine=request.param):
         yield request.param
+
+
+@pytest.fixture
+def interpreted():
+    """Fused graphs are computed by NumPy, node by node. For tests of what is recorded, and when."""
+    with interpreting(), opskit.options(engine="serial"):
+        yield
 
 
 def _gpu(request):

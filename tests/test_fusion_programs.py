@@ -4,10 +4,8 @@ import pytest
 from hypothesis import Phase, given, settings
 
 import opskit
-from opskit.fusion import program as kernels
 from opskit.fusion import recording
 from tests.support.fused import assert_fuses
-from tests.support.interpreter import InterpretedPlan
 from tests.support.programs import programs
 
 
@@ -26,18 +24,14 @@ def counts(quick, full):
     )
 
 
-@pytest.fixture
-def interpreted(monkeypatch):
-    kernels.kernels_for.cache_clear()
-    monkeypatch.setattr(kernels, "Plan", InterpretedPlan)
-    monkeypatch.setattr("opskit.frontend.route.Plan", InterpretedPlan)
-    yield
-    kernels.kernels_for.cache_clear()
-
-
 @counts(10, 150)
 def test_compiled(target, examples):
     check(programs(rows=700, most_lines=6, breaks=0.3), examples)
+
+
+@counts(3, 40)
+def test_staged_on_the_gpu(gpu, examples):
+    check(programs(rows=40, most_lines=5, breaks=0), examples)
 
 
 @counts(150, 2000)
@@ -48,8 +42,7 @@ def test_small_arrays_go_step_by_step(examples):
 
 @counts(250, 5000)
 def test_recording(interpreted, examples):
-    with opskit.options(engine="serial"):
-        check(programs(most_lines=12), examples)
+    check(programs(most_lines=12), examples)
 
 
 @counts(100, 2000)
@@ -62,5 +55,4 @@ def test_large_and_small_arrays_together(interpreted, examples):
 def test_cuts_anywhere(interpreted, examples, monkeypatch):
     monkeypatch.setattr(recording, "MOST_STEPS", 3)
     monkeypatch.setattr(recording, "COPIED_BYTES", 16)
-    with opskit.options(engine="serial"):
-        check(programs(most_lines=12), examples)
+    check(programs(most_lines=12), examples)

@@ -54,8 +54,8 @@ class Fused(Generic[P, R]):
             finally:
                 recording.close()
             result = hand_back(result)
-        except (TypeError, ValueError, RuntimeError) as error:
-            if "StandIn" in str(error):
+        except TypeError as error:
+            if "StandIn" in str(error) or "buffer API" in str(error):
                 error.add_note("Compiled code needs a real array: pass it np.asarray(x).")
             raise
         finally:

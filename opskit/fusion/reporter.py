@@ -15,7 +15,7 @@ class Reporter:
 
     def __init__(self, outermost: FrameType) -> None:
         self._outermost: FrameType | None = outermost
-        self._filters, self._warnings_raise = warnings.filters, sites.warnings_raise()
+        self._filters = warnings.filters
         self._held: list[tuple[Site, list[str]]] = []
         # An exception that a handler may catch only because it was raised late. It is raised again.
         self.owed: BaseException | None = None
@@ -25,7 +25,7 @@ class Reporter:
         frame, urgency = sites.callers_frame(sys._getframe(5)), None
         if warnings.filters is not self._filters:
             urgency = "a step that may warn stands within catch_warnings"
-        if insists or setting.raises or (self._warnings_raise and setting.warns):
+        if insists or setting.raises or (setting.warns and sites.warnings_raise()):
             tape.may_raise = True
             if sites.may_be_caught(sys._getframe(), self._outermost):
                 urgency = "a step that may raise stands within reach of a handler"

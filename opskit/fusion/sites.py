@@ -61,9 +61,24 @@ class Setting:
 setting_of = lru_cache(64)(Setting)
 
 
+_verdict: tuple[object, bool] = None, False
+
+
 def warnings_raise() -> bool:
-    filters = warnings.filters
-    return any(rule[0] == "error" and issubclass(RuntimeWarning, rule[2]) for rule in filters)
+    """Whether the filters may turn a RuntimeWarning into an exception."""
+    global _verdict
+    filters, verdict = _verdict
+    if filters != warnings.filters:
+        filters, verdict = _verdict = warnings.filters[:], _makes_errors(warnings.filters)
+    return verdict
+
+
+def _makes_errors(filters: Any) -> bool:
+    for action, message, category, module, line in filters:
+        is_final = action == "error" or not (message or module or line)
+        if is_final and issubclass(RuntimeWarning, category):
+            return action == "error"
+    return False
 
 
 def callers_frame(frame: FrameType) -> FrameType:

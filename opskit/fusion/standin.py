@@ -55,10 +55,12 @@ _ELEMENTWISE = {np.where: "where", np.clip: "clip", np.round: "round", np.around
 _ELEMENTWISE[np.astype] = "astype"
 _ALLOCATIONS = {np.empty_like, np.zeros_like, np.ones_like, np.full_like}
 _DESCRIPTIONS = {np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj}
-_MEMORY = {"base", "ctypes", "data", "flags", "flat", "__dlpack__", "__buffer__", "resize"}
+_MEMORY = {"base", "ctypes", "data", "flags", "flat", "__dlpack__", "resize"}
 
 
 def _is_library(frame: FrameType, own_package: str) -> bool:
+    while frame.f_back and frame.f_globals.get("__name__") in ("abc", "functools"):
+        frame = frame.f_back  # they ask for someone else
     package = frame.f_globals.get("__name__", "").partition(".")[0]
     is_installed = "-packages" in frame.f_code.co_filename
     return package == "opskit" or (is_installed and package != own_package)
@@ -172,8 +174,11 @@ class StandIn(Lazy):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return hand_out(self).__reduce_ex__(protocol)
 
-    def __buffer__(self, flags: int) -> memoryview:  # from Python 3.12
-        return memoryview(hand_out(self))
+    @property
+    def _numba_type_(self) -> Any:
+        from opskit.fusion.jitted import type_of
+
+        return type_of(hand_out(self))
 
     def __getattr__(self, name: str) -> Any:
         if name in Lazy.__slots__:

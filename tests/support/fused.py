@@ -13,7 +13,14 @@ def _observe(function, args):
         warnings.simplefilter("always")
         try:
             result, error = function(*args), None
-        except (ArithmeticError, LookupError, TypeError, ValueError) as raised:
+        except (
+            ArithmeticError,
+            AttributeError,
+            LookupError,
+            TypeError,
+            ValueError,
+            Warning,
+        ) as raised:
             result, error = None, (type(raised), str(raised))
     return result, error, [(w.category, str(w.message)) for w in caught]
 

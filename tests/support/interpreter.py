@@ -1,10 +1,13 @@
 """Runs a fused kernel's graph node by node in NumPy, so that many programs need no compiler."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import numpy as np
 
-import opskit
 from opskit.compiler.graph import UNWATCHED, Apply, Constant
 from opskit.frontend.plan import Plan
+from opskit.fusion import program
 from opskit.kernels.faults import NEGATIVE_POWER
 
 _CONVERSIONS = {"cast", "widen", "narrow"}
@@ -21,8 +24,7 @@ def _call(name, operands, dtype):
         return operands[0].astype(dtype)
     if name == "from_parts":
         return np.stack(operands, -1).view(dtype)[..., 0]
-    with opskit.options(engine="auto"):
-        return (_OTHERS.get(name) or getattr(np, name))(*operands)
+    return (_OTHERS.get(name) or getattr(np, name))(*operands)
 
 
 def _faults(name, operands, dtype):
@@ -64,3 +66,11 @@ class InterpretedPlan(Plan):
         for slot, value in graph.stores:
             operands[slot][...] = value_of(value)
         return bytes(faults)
+
+
+@contextmanager
+def interpreting():
+    program.kernels_for.cache_clear()
+    with patch.object(program, "Plan", InterpretedPlan):
+        yield
+    program.kernels_for.cache_clear()
