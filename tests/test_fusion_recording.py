@@ -294,11 +294,9 @@ def test_numba_functions_take_stand_ins():
         x[0] = 0
         return x, x[1:].sum()
 
-    head = numba.njit("f8(f8[:])")(lambda x: x[0])
-
     def function(a, b):
         before = a * 2
-        return clear_first(a), clear_first(a + b), head(b + 1), before
+        return clear_first(a), clear_first(a + b), before
 
     assert_fuses(function, pair)
 

@@ -111,7 +111,11 @@ def holds_device_array(values: Iterable[Any]) -> bool:
 
 def wants_gpu(options: Options, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
     """Whether a call is meant for the GPU, so that NumPy must not serve it."""
-    return options.engine == "cuda" or holds_device_array((*args, *keywords.values()))
+    given = (*args, *keywords.values())
+    if options.engine != "cuda" and not holds_device_array(given):
+        return False
+    # Within a fused function, NumPy only passes the call on to the recording.
+    return not any(hasattr(type(x), "knows_opskit") for x in given)
 
 
 def _host_model(x: Any) -> Any:

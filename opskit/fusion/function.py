@@ -55,7 +55,7 @@ class Fused(Generic[P, R]):
                 recording.close()
             result = hand_back(result)
         except TypeError as error:
-            if "StandIn" in str(error) or "buffer API" in str(error):
+            if any(sign in str(error) for sign in ("StandIn", "buffer API", "unbox array")):
                 error.add_note("Compiled code needs a real array: pass it np.asarray(x).")
             raise
         finally:

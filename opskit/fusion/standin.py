@@ -188,12 +188,12 @@ class StandIn(Lazy):
             if name not in sys._getframe(1).f_code.co_names:
                 raise AttributeError(name)
             return getattr(hand_out(self), name)
-        if self._form.on_device:  # whatever its own library offers
+        if self._form.on_device and name != "__dict__":  # whatever its own library offers
             return getattr(hand_out(self), name)
         if name == "device":
             return "cpu"
-        attribute = getattr(np.ndarray, name, None)
-        if attribute is None and (self._position is not None or type(self._value) is np.ndarray):
+        attribute = vars(np.ndarray).get(name)
+        if attribute is None and (type(self._value) is not np.memmap or name == "__dict__"):
             raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
         if attribute is None or name in _MEMORY:
             return getattr(hand_out(self), name)
