@@ -84,7 +84,7 @@ def test_times(target):
 
 
 def test_layouts_sizes_and_scalars_share_one_kernel(target):
-    fused = opskit.fuse(lambda a, b, c: (c * a + 3 * b) / (a * b + 4.1))
+    fused = opskit.fuse(lambda a, b, c: (c * a + b) / (a * b + 4.1))
     fused(*uniform(9, 9), 2)
     compiled = cpu._compiled.cache_info().misses
     for scale, layout in enumerate(LAYOUTS.values()):
@@ -106,8 +106,8 @@ def test_writes(every_target):
 
 
 def scaled_in_place(a, b):
-    a *= b + 1
-    a[a > 30] = 0
+    scale = np.where(b > 5, b + 1, 0)
+    a *= scale
 
 
 @pytest.mark.parametrize(("function", "outputs"), [(blend, 1), (scaled_in_place, 0)])

@@ -72,6 +72,12 @@ def _copy_graph(dtype: np.dtype) -> Graph:
     return builder.finish()
 
 
+def copy_on_device(source: DeviceArray, target: DeviceArray | None, options: Options) -> Any:
+    operands = [source, target]
+    Plan(_copy_graph(source.dtype), operands, options, 0).run(operands)
+    return operands[1]
+
+
 class DevicePlan(Plan):
     """For operands of which some are a `DeviceArray`. Results are of the first one's library."""
 
@@ -140,7 +146,5 @@ class DevicePlan(Plan):
     def _run_on_copies(self, operands: Operands, slots: Sequence[int]) -> bytes:
         apart = list(operands)
         for slot in slots:
-            copying = [operands[slot], None]
-            Plan(_copy_graph(operands[slot].dtype), copying, self._options, 0).run(copying)
-            apart[slot] = copying[1]
+            apart[slot] = copy_on_device(operands[slot], None, self._options)
         return Plan(self.graph, apart, self._options, self._cost, self._order).run(apart)

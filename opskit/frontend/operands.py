@@ -4,7 +4,8 @@ A `Plan` takes either. Importing this does not load Numba.
 """
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import getitem
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -27,6 +28,7 @@ class DeviceArray:
     """An array in a GPU's memory. It has a layout like an ndarray, but no values on the host."""
 
     __array_ufunc__ = None
+    keys: tuple[Any, ...] = ()  # the slices that lead here from `original`
 
     def __init__(self, original: Any) -> None:
         self.original, self.producer = original, producer_of(original.__class__)
@@ -68,6 +70,12 @@ class DeviceArray:
         view._lay_out(view_of(self.stand_in))
         return view
 
+    def sliced(self, key: Any) -> "DeviceArray":
+        """A view by NumPy's basic indexing, of which its library need know nothing."""
+        view = self.rearranged(lambda layout: layout[key])
+        view.keys = (*self.keys, key)
+        return view
+
     def empty(self, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> "DeviceArray":
         """A dense array from the same library, on the same device. By default in C order."""
         if strides is None:
@@ -95,7 +103,9 @@ def as_operand(x: Any, dtype: Any = None) -> Any:
 
 def as_result(operand: Any) -> Any:
     """What the caller gets for an operand that a plan has filled."""
-    return operand.original if type(operand) is DeviceArray else operand
+    if type(operand) is DeviceArray:
+        return reduce(getitem, operand.keys, operand.original)
+    return operand
 
 
 def holds_device_array(values: Iterable[Any]) -> bool:

@@ -18,6 +18,7 @@ from opskit.fusion.reporter import Reporter
 from opskit.fusion.sites import Setting, Site, log, setting_of
 from opskit.fusion.tape import Tape
 
+_NEEDED = "an operation that is not fused needs the pending steps"
 with np.errstate(all="warn", under="ignore"):
     _ATTENTIVE = error_state.get()  # a GPU is asked for its faults only if they would be heard
 
@@ -34,7 +35,9 @@ class Evaluator:
 
     def watch(self, array: Any) -> Any:
         """A stand-in for an array that exists."""
-        stand_in, array = self._stand_in(), array if type(array) in ARRAYS else DeviceArray(array)
+        if type(array) not in ARRAYS and type(array) is not DeviceArray:
+            array = DeviceArray(array)
+        stand_in = self._stand_in()
         stand_in._recording, stand_in._position = self, None
         stand_in._value, stand_in._form = array, form_of(array)
         return stand_in
@@ -72,7 +75,7 @@ class Evaluator:
                 access = Access.KEEP
             setting = setting_of(error_state.get(), current.get())
             if self._tape.steps and self._waits_for_tape(operands, access, setting):
-                self._interrupt(cause or "an operation that is not fused needs the pending steps")
+                self._interrupt(cause or _NEEDED)
             elif cause:
                 self._note_break(cause)
             if access is not Access.KEEP:
@@ -81,6 +84,12 @@ class Evaluator:
             for stand_in in operands.stand_ins:
                 self._expose(stand_in._value)
             return operands.call(function)
+
+    def slice_on_device(self, stand_in: Any, key: Any) -> Any:
+        with self._lock:
+            if stand_in._position is not None:
+                self._interrupt(_NEEDED)
+            return self.watch(stand_in._value.sliced(key))
 
     def _waits_for_tape(self, operands: Operands, access: Access, setting: Setting) -> bool:
         if any(stand_in._position is not None for stand_in in operands.stand_ins):
@@ -156,6 +165,14 @@ class Evaluator:
         if tape.steps:
             self._tape = Tape()
             self._conclude(tape, tape.run)
+
+    def _check_ahead(self, cause: str) -> None:
+        """Raise what the pending steps would. They stay pending, which needs no temporaries."""
+        if self._tape.stores:
+            self._flush()
+        else:
+            self._conclude(self._tape, self._tape.check)
+        self._note_break(cause)
 
     def _conclude(self, tape: Tape, run: Callable[[], Any]) -> None:
         token = error_state.set(_ATTENTIVE)

@@ -31,6 +31,8 @@ def get_item(x: Any, key: Any) -> Any:
     access = _access(key, x._form.ndim)
     if access is None:
         return x._recording.evaluate(getitem, (x, key), {}, Access.READ, "a gather is not fused")
+    if access is Access.VIEW and x._form.on_device and x._recording.is_open:
+        return x._recording.slice_on_device(x, key)
     return x._recording.evaluate(lambda array: array[key], (x,), {}, access)
 
 

@@ -143,7 +143,7 @@ class Recording(Evaluator):
     def _store(self, step: Step, operands: list[Any], setting: Setting, array: Any) -> str | None:
         view, stores = (address(layout_of(array)), form_of(array)), self._tape.stores
         if self._tape.may_raise:
-            self._interrupt("a write follows a step that may raise")
+            self._check_ahead("a write follows a step that may raise")
         elif stores and next(iter(stores))[1].shape != step.shape:
             self._interrupt("a write differs in shape from the one before")
         elif stores and view not in stores and self._tape.will_write(array):

@@ -5,7 +5,6 @@ from weakref import ref
 
 import numpy as np
 
-from opskit.frontend import formulas
 from opskit.frontend.operands import DeviceArray
 from opskit.frontend.options import DEFAULTS
 from opskit.fusion.arrays import Lazy, overlap
@@ -96,10 +95,30 @@ class Tape:
             kernel.run(arrays, faults)
         for position, array in self._staged:
             if type(array) is DeviceArray:
-                formulas.CAST(arrays[position], np.zeros((), array.dtype), out=array)
+                from opskit.frontend.gpu_plans import copy_on_device
+
+                copy_on_device(arrays[position], array, self.options)
             else:
                 np.copyto(array, arrays[position])
         for position, stand_in in live.items():
             array = arrays[position]
             stand_in._value, stand_in._form, stand_in._position = array, form_of(array), None
         return faults, kernels
+
+    def check(self) -> tuple[Faults, Any]:
+        """Find the faults, and leave the steps pending. The tape must have no stores."""
+        from opskit.fusion import program
+
+        faults = Faults()
+        kernels = program.kernels_for(tuple(self.structure), (), (), self.options)
+        for kernel in kernels:
+            kernel.run(self.arrays, faults)
+        self.silence()
+        return faults, kernels
+
+    def silence(self) -> None:
+        """Every step has been computed once. None reports when it is computed again."""
+        for position in self.origins:
+            step, _, *operands = self.structure[position]
+            self.structure[position] = (step, SILENT, *operands)
+        self.may_raise = False
