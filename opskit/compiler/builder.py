@@ -19,6 +19,7 @@ from opskit.compiler.graph import (
     Scalar,
     Value,
     code_of,
+    literal,
 )
 from opskit.compiler.units import unit_ratio
 from opskit.kernels.record import Kernel, catalogue
@@ -51,15 +52,23 @@ class Builder:
         self._nodes: dict[tuple[Node, tuple[np.dtype, ...]], int] = {}
         self._stores: list[tuple[int, Value]] = []
 
+    @classmethod
+    def resume(cls, graph: Graph) -> "Builder":
+        """A builder that has the nodes of `graph`, so that its values stay valid, but no stores."""
+        builder = cls()
+        pairs = zip(graph.nodes, graph.dtypes, strict=True)
+        builder._nodes = {pair: number for number, pair in enumerate(pairs)}
+        return builder
+
     def load(self, slot: int, dtype: np.dtype) -> Value:
         return self._add(Load(slot), native(dtype))[0]
 
     def scalar(self, slot: int, dtype: np.dtype) -> Value:
         return self._add(Scalar(slot), native(dtype))[0]
 
-    def constant(self, number: int | float, dtype: np.dtype) -> Value:
-        """A finite real number. A float16 is given by its bits, a time by its count."""
-        return self._add(Constant(repr(number)), dtype)[0]
+    def constant(self, number: complex, dtype: np.dtype) -> Value:
+        """A float16 is given by its bits, a time by its count."""
+        return self._add(Constant(literal(number)), dtype)[0]
 
     def index(self) -> Value:
         return self._add(Index(), INT64)[0]

@@ -26,6 +26,13 @@ def code_of(dtype: np.dtype) -> str:
     return code
 
 
+def literal(number: complex) -> str:
+    """A number as source."""
+    if isinstance(number, complex):
+        return f"complex({literal(number.real)}, {literal(number.imag)})"
+    return repr(number).replace("inf", "np.inf").replace("nan", "np.nan")
+
+
 class Value(NamedTuple):
     """One result of a node."""
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from opskit.compiler import device_memory, memory
-from opskit.compiler.graph import Graph
+from opskit.compiler.graph import Graph, Value
 from opskit.compiler.schedule import Nest
 from opskit.compiler.source import HEADER, Element, Writer, name_of, type_name
 from opskit.compiler.words import MOVER, SHARE, SIZE, SLOTS
@@ -72,10 +72,13 @@ class GridSource:
                 self._load_lanes()
                 with out.loops(Nest(nest.statements[lanes_at:])):
                     self._lane()
-            for step in steps:
-                report = out.call(memory.address_of, "faults")
-                out.line(out.call(device_memory.merge_faults, report, step, f"faults{step}"))
+            self._report(steps)
         return out.text()
+
+    def _report(self, steps: list[int]) -> None:
+        for step in steps:
+            report = self.out.call(memory.address_of, "faults")
+            self.out.line(self.out.call(device_memory.merge_faults, report, step, f"faults{step}"))
 
     def _prologue(self) -> None:
         out = self.out
@@ -85,11 +88,7 @@ class GridSource:
         out.line(f"block, thread = item >> {THREADS.bit_length() - 1}, item & {THREADS - 1}")
         if not self.form.masked:
             out.line(f"turns = size // ({THREADS * self.lanes} * blocks)")
-        self.element.invariants(
-            lambda slot, kind: out.call(
-                device_memory.load_aligned, f"plan + {8 * (SLOTS + 2 * slot)}", kind
-            )
-        )
+        self.element.invariants(self._scalar)
         for slot in self.arrays if self.form.dense else ():
             out.line(f"base{slot} = {self._word(SLOTS + 2 * slot)}")
 
@@ -114,11 +113,17 @@ class GridSource:
         )
         self.element.note_faults("faults")
         for slot, value in self.graph.stores:
-            address = self._address(slot, "index")
-            if self.form.aligned:
-                out.line(out.call(device_memory.store_aligned, address, name_of(value)))
-            else:
-                out.line(out.call(memory.store, address, 0, name_of(value)))
+            self._store(slot, value)
+
+    def _store(self, slot: int, value: Value) -> None:
+        out, address = self.out, self._address(slot, "index")
+        if self.form.aligned:
+            out.line(out.call(device_memory.store_aligned, address, name_of(value)))
+        else:
+            out.line(out.call(memory.store, address, 0, name_of(value)))
+
+    def _scalar(self, slot: int, kind: str) -> str:
+        return self.out.call(device_memory.load_aligned, f"plan + {8 * (SLOTS + 2 * slot)}", kind)
 
     def _load(self, slot: int, index: str) -> str:
         address, kind = self._address(slot, index), type_name(self.arrays[slot])

@@ -8,7 +8,17 @@ from typing import Any
 import numpy as np
 
 from opskit.compiler.builder import find_kernel
-from opskit.compiler.graph import UNWATCHED, Apply, Constant, Graph, Index, Load, Value, code_of
+from opskit.compiler.graph import (
+    UNWATCHED,
+    Apply,
+    Constant,
+    Graph,
+    Index,
+    Load,
+    Value,
+    code_of,
+    literal,
+)
 from opskit.compiler.schedule import Nest
 from opskit.kernels import faults
 from opskit.kernels.record import Kernel
@@ -38,6 +48,13 @@ class Writer:
         yield
         self._depth -= depth
 
+    @contextmanager
+    def function(self, decorator: Any, header: str) -> Iterator[None]:
+        """A helper that stands before the gufunc."""
+        with self.block("@" + self.call(decorator).removesuffix("()"), f"def {header}:"):
+            yield
+        self._lines += ["", ""]
+
     def loops(self, nest: Nest) -> Any:
         lines, depth = nest.lines()
         return self.block(*lines, depth=depth)
@@ -62,6 +79,10 @@ class Writer:
 def type_name(dtype: np.dtype) -> str:
     """The type that carries `dtype` in a kernel."""
     return f"np.{_CARRIERS.get(code_of(dtype), dtype.name)}"
+
+
+def typed(dtype: np.dtype, number: complex) -> str:
+    return f"{type_name(dtype)}({literal(number)})"
 
 
 def name_of(value: Value) -> str:

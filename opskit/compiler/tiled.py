@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
+import numpy as np
+
 from opskit.compiler import memory, tiles
 from opskit.compiler.builder import find_kernel
 from opskit.compiler.graph import BLOCK, Graph, Lane
@@ -49,6 +51,7 @@ class TiledSource:
         *outer, _, _ = nest.statements  # the loop over a tile's elements is written for each pass
         with out.block(HEADER):
             self._prologue()
+            self._buffers("out", self.graph.outputs)
             with out.loops(Nest(tuple(outer))):
                 out.line(f"start, count = {self.tile} * tile, {nest.loop('i').extent}")
                 self._tile()
@@ -59,34 +62,41 @@ class TiledSource:
         out = self.out
         out.line(f"plan = {out.call(memory.address_of, 'descriptor')}")
         out.line(f"size, share = {self._word(SIZE)}, {self._word(SHARE)}")
-        self.element.invariants(
-            lambda slot, kind: out.call(memory.load, self._word(SLOTS + 2 * slot), 0, kind)
-        )
-        for side, slots in (("in", self.graph.loads), ("out", self.graph.outputs)):
-            for slot, dtype in slots.items():
-                size = self.tile * dtype.itemsize
-                out.line(f"{side}{slot}_buffer = {out.call(memory.scratch, size)}")
+        self.element.invariants(self._scalar)
+        self._buffers("in", self.graph.loads)
         self._clear("faults")
         if self.screens:
             out.line("clean = True")
 
+    def _buffers(self, side: str, slots: dict[int, np.dtype]) -> None:
+        for slot, dtype in slots.items():
+            buffer = self.out.call(memory.scratch, self.tile * dtype.itemsize)
+            self.out.line(f"{side}{slot}_buffer = {buffer}")
+
     def _tile(self) -> None:
         out, outputs = self.out, self.graph.outputs.items()
-        for slot, dtype in self.graph.loads.items():
-            where = ("plan", slot, dtype.itemsize, "start", "count", f"in{slot}_buffer")
-            out.line(f"in{slot} = {out.call(tiles.fetch, *where)}")
+        self._fetch()
         for slot, dtype in outputs:
             place = ("plan", slot, dtype.itemsize, "start", f"out{slot}_buffer")
             out.line(f"out{slot} = {out.call(tiles.reserve, *place)}")
+        self._compute()
+        for slot, dtype in outputs:
+            where = ("plan", slot, dtype.itemsize, "start", "count", f"out{slot}")
+            out.line(out.call(tiles.flush, *where))
+
+    def _fetch(self) -> None:
+        for slot, dtype in self.graph.loads.items():
+            where = ("plan", slot, dtype.itemsize, "start", "count", f"in{slot}_buffer")
+            self.out.line(f"in{slot} = {self.out.call(tiles.fetch, *where)}")
+
+    def _compute(self) -> None:
+        """The `count` elements from `start`, stored at `out` followed by each slot's number."""
         for number, node in _lanes(self.graph).items():
             self._blocks(number, node)
         if self.screens:
             self._screened_passes()
         else:
             self._passes()
-        for slot, dtype in outputs:
-            where = ("plan", slot, dtype.itemsize, "start", "count", f"out{slot}")
-            out.line(out.call(tiles.flush, *where))
 
     def _blocks(self, number: int, node: Lane) -> None:
         """Compute the blocks that cover the tile, for its elements to read their lanes from."""
@@ -153,6 +163,9 @@ class TiledSource:
     def _clear(self, variable: str) -> None:
         for step in self.steps:
             self.out.line(f"{variable}{step} = np.uint8(0)")
+
+    def _scalar(self, slot: int, kind: str) -> str:
+        return self.out.call(memory.load, self._word(SLOTS + 2 * slot), 0, kind)
 
     def _word(self, position: int) -> str:
         return self.out.call(memory.word, "plan", position)

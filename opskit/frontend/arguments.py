@@ -26,6 +26,12 @@ def overrides(operand: object) -> bool:
     return not holds_device_array([operand])  # CuPy's arrays run opskit's kernels too
 
 
+def refuse_overrides(*operands: object) -> None:
+    for operand in operands:
+        if overrides(operand):
+            raise LeftToNumPy(f"{type(operand).__name__} overrides __array_ufunc__")
+
+
 @dataclass
 class Arguments:
     inputs: list[Any]  # plain ndarrays, device arrays or weak scalars
@@ -56,7 +62,13 @@ def _outputs(ufunc: np.ufunc, positional: tuple[Any, ...], keywords: dict[str, A
     return out
 
 
-def _mask(where: Any) -> np.ndarray | None:
+def read_output(out: Any) -> Any:
+    if not (out is None or isinstance(out, np.ndarray) or holds_device_array([out])):
+        raise TypeError("an output is not an array")
+    return out if out is None else as_operand(out)
+
+
+def read_mask(where: Any) -> np.ndarray | None:
     if where is True:
         return None
     if isinstance(where, np.ndarray):
@@ -73,12 +85,7 @@ def read_arguments(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, A
         raise TypeError("the arguments do not fit the signature")
     inputs, outputs = args[: ufunc.nin], _outputs(ufunc, args[ufunc.nin :], keywords)
     where, subok = keywords.get("where", True), keywords.get("subok", True)
-    for operand in (*inputs, *outputs, where):
-        if overrides(operand):
-            raise LeftToNumPy(f"{type(operand).__name__} overrides __array_ufunc__")
-    for out in outputs:
-        if not (out is None or isinstance(out, np.ndarray) or holds_device_array([out])):
-            raise TypeError("an output is not an array")
+    refuse_overrides(*inputs, *outputs, where)
     if type(subok) is not bool or keywords.keys() >= {"dtype", "signature"}:
         raise TypeError("subok is no bool, or both dtype and signature are given")
     signature = keywords.get("signature", ())
@@ -88,9 +95,9 @@ def read_arguments(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, A
     operands = plain if "signature" in keywords else within_reach(ufunc.__name__, plain)
     return Arguments(
         operands,
-        [out if out is None else as_operand(out) for out in outputs],
+        list(map(read_output, outputs)),
         (*inputs, *outputs),
-        _mask(where),
+        read_mask(where),
         {"signature": signature} if "signature" in keywords or signature else {},
         keywords.get("casting", "same_kind"),
         keywords.get("order") or "K",

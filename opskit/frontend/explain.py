@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import singledispatch
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,12 +11,16 @@ from opskit.containers import adapter_for
 from opskit.frontend.arguments import LeftToNumPy, read_arguments
 from opskit.frontend.dispatch import REFUSALS, choose_route
 from opskit.frontend.gpu_dispatch import gpu_route
+from opskit.frontend.methods import METHODS, outer_operands
 from opskit.frontend.operands import wants_gpu
 from opskit.frontend.operators import Operator
 from opskit.frontend.options import current
+from opskit.frontend.reduce import choose_reduction
 
 if TYPE_CHECKING:
+    from opskit.compiler.schedule import Nest
     from opskit.frontend.plan import Plan
+    from opskit.frontend.reduction_plan import ReductionPlan
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,12 +52,32 @@ def explain_plan(plan: "Plan", loop: str) -> Explanation:
         where = "that lie on" if isinstance(plan, DevicePlan) else "copied to and from"
         reason = f"{plan.size} elements {where} the GPU, {plan.grid.items} threads"
         return Explanation("cuda", reason, loop, plan.grid.nest, plan.grid.source)
+    return _on_cpu(plan, loop, tiled_nest(tile_size(plan.graph)), cpu.source_of(plan.graph))
+
+
+def explain_reduction(plan: "ReductionPlan", loop: str) -> Explanation:
+    from opskit.compiler import grid_reduction
+    from opskit.compiler.tiled_reduction import unit_nest
+    from opskit.frontend.gpu_reduction_plans import GpuReductionPlan
+    from opskit.targets import cpu_reduction
+
+    if isinstance(plan, GpuReductionPlan):
+        reason = f"{plan.size} elements in {len(plan.passes)} passes on the GPU"
+        nest = "\n".join(grid_reduction.subtree_nest().lines()[0])
+        return Explanation(
+            "cuda", reason, loop, nest, grid_reduction.source_of(plan.reduction, True)
+        )
+    return _on_cpu(plan, loop, unit_nest(), cpu_reduction.source_of(plan.reduction))
+
+
+def _on_cpu(plan: "Plan | ReductionPlan", loop: str, nest: "Nest", source: str) -> Explanation:
+    from opskit.targets import cpu
+
     engine, threads = current.get().engine, cpu.thread_count(plan.thread_limit, plan.work)
     reason = f"{plan.size} elements on {threads} thread{'s' * (threads > 1)}, engine={engine!r}"
     if engine == "auto":
         engine = "parallel" if threads > 1 else "serial"
-    nest = "\n".join(tiled_nest(tile_size(plan.graph)).lines()[0])
-    return Explanation(engine, reason, loop, nest, cpu.source_of(plan.graph))
+    return Explanation(engine, reason, loop, "\n".join(nest.lines()[0]), source)
 
 
 @singledispatch
@@ -82,6 +107,23 @@ def _explain_operator(operator: Operator, /, *args: Any, **keywords: Any) -> Exp
     except REFUSALS as error:
         return Explanation("numpy", f"the call is left to NumPy to refuse: {error}")
     return explain_plan(route.plan, f"{route.name} {route.loop}")
+
+
+@explain_call.register(MethodType)
+def _explain_method(method: MethodType, /, *args: Any, **keywords: Any) -> Explanation:
+    operator, name = method.__self__, method.__name__
+    if not isinstance(operator, Operator) or name not in METHODS:
+        return explain_call.dispatch(object)(method)
+    try:
+        if name == "outer":
+            operands = outer_operands(operator._ufunc, args, keywords)
+            return _explain_operator(operator, *operands, **keywords)
+        if name != "reduce":
+            raise LeftToNumPy(f"{name} goes in order")
+        route, _ = choose_reduction(operator._ufunc, args, keywords)
+    except LeftToNumPy as why:
+        return Explanation("numpy", str(why))
+    return explain_reduction(route.plan, f"{operator.__name__}.reduce {route.dtype}")
 
 
 def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:

@@ -1,22 +1,27 @@
 """Plans that run on the GPU. `Plan` makes one of these where the operands or the engine ask."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opskit.compiler.builder import Builder
 from opskit.compiler.graph import Apply, Graph, Load, Scalar
 from opskit.compiler.source import Element, Writer
-from opskit.frontend.operands import DeviceArray, stand_in
+from opskit.frontend.layouts import fresh_layout
+from opskit.frontend.operands import DeviceArray, layout_of, stand_in
 from opskit.frontend.options import Options
 from opskit.frontend.plan import Operands, Plan
-from opskit.frontend.producers import NotOnGpuError, Shape
+from opskit.frontend.producers import NotOnGpuError
 from opskit.frontend.reports import error_modes
 from opskit.targets.descriptor import OverlapError
 from opskit.targets.gpu_launch import LARGEST_PIECE, Launch, StagedLaunch
+
+if TYPE_CHECKING:
+    from opskit.targets.cuda import Stream
 
 
 class StagedPlan(Plan):
@@ -32,7 +37,7 @@ class StagedPlan(Plan):
         return Launch(self.graph, max(1, min(self.size, LARGEST_PIECE)), dense=True)
 
 
-def _placed(graph: Graph, operands: Operands) -> Graph:
+def placed_graph(graph: Graph, operands: Operands) -> Graph:
     """What lies on the device is loaded, and a 0-d array on the host travels as a scalar."""
     for slot in graph.loads | graph.outputs:
         x = operands[slot]
@@ -50,21 +55,6 @@ def _placed(graph: Graph, operands: Operands) -> Graph:
     return replace(graph, nodes=nodes)
 
 
-def fresh_layout(views: Sequence[Any], dtype: np.dtype, order: Any) -> tuple[Shape, Shape]:
-    """The shape and strides that NumPy would give a result, without allocating one."""
-    shape = np.broadcast_shapes(*(view.shape for view in views))
-    if str(order).upper() == "A":
-        order = "F" if all(view.flags.f_contiguous for view in views) else "C"
-    corners = [view[(..., *[slice(2)] * view.ndim)] for view in views]
-    access: Any = [["readonly"]] * len(views) + [["writeonly", "allocate"]]
-    dtypes: Any = [None] * len(views) + [np.uint8]
-    small = np.nditer([*corners, None], ["zerosize_ok"], access, dtypes, order).operands[-1]
-    strides, step = [0] * len(shape), dtype.itemsize
-    for axis in sorted(range(len(shape)), key=lambda axis: (small.strides[axis], shape[axis])):
-        strides[axis], step = step, step * max(shape[axis], 1)
-    return shape, tuple(strides)
-
-
 @cache
 def _copy_graph(dtype: np.dtype) -> Graph:
     builder = Builder()
@@ -78,14 +68,51 @@ def copy_on_device(source: DeviceArray, target: DeviceArray | None, options: Opt
     return operands[1]
 
 
+class Listener:
+    """Knows whether a fault would be heard of. If not, a call returns while the device works."""
+
+    def __init__(self, options: Options, *graphs: Graph) -> None:
+        self._can_fault = any(Element(graph, Writer()).faulting_steps for graph in graphs)
+        self._can_raise = options.zero_division == "raise" or any(
+            isinstance(node, Apply) and node.name == "power" and node.loop[0] in "bhiq"
+            for graph in graphs
+            for node in graph.nodes
+        )
+
+    def must_wait(self) -> bool:
+        heard = self._can_raise or any(mode != "ignore" for mode in error_modes().values())
+        return self._can_fault and heard
+
+
+@contextmanager
+def on_one_stream(operands: Operands, outputs: Iterable[int]) -> Iterator["Stream"]:
+    """The first device array's stream. The block's work on it keeps its place in the others'."""
+    arrays = [x for x in operands if type(x) is DeviceArray]
+    stream = arrays[0].stream
+    others = {x.stream for x in arrays if x.size} - {stream}
+    for other in others:
+        if other.device is not stream.device:
+            raise ValueError(
+                f"the operands are on GPUs {stream.device.ordinal} and {other.device.ordinal}: "
+                "move them to one device"
+            )
+    for other in others:
+        stream.order(other.handle, stream.handle)
+    yield stream
+    for other in others:
+        stream.order(stream.handle, other.handle)
+    for slot in outputs:
+        operands[slot].producer.written(operands[slot].original)
+
+
 class DevicePlan(Plan):
     """For operands of which some are a `DeviceArray`. Results are of the first one's library."""
 
     def __init__(
         self, graph: Graph, operands: Operands, options: Options, cost: float, order: Any = "K"
     ) -> None:
-        graph = _placed(graph, operands)
-        views = [x.stand_in if type(x) is DeviceArray else x for x in operands]
+        graph = placed_graph(graph, operands)
+        views = list(map(layout_of, operands))
         present = [views[slot] for slot in graph.loads | graph.outputs if views[slot] is not None]
         layouts = []
         for slot, dtype in graph.outputs.items():
@@ -101,47 +128,22 @@ class DevicePlan(Plan):
                 "pass an output that is not broadcast"
             )
         self.grid = Launch(graph, max(1, self.size), self.descriptor.is_dense)
-        self._can_fault = bool(Element(graph, Writer()).faulting_steps)
-        self._can_raise = options.zero_division == "raise" or any(
-            isinstance(node, Apply) and node.name == "power" and node.loop[0] in "bhiq"
-            for node in graph.nodes
-        )
+        self._listener = Listener(options, graph)
 
     def run(self, operands: Operands) -> bytes:
-        arrays = [x for x in operands if type(x) is DeviceArray]
-        lead, stream = arrays[0], arrays[0].stream
-        others = {x.stream for x in arrays if x.size} - {stream}
-        for other in others:
-            if other.device is not stream.device:
-                raise ValueError(
-                    f"the operands are on GPUs {stream.device.ordinal} and {other.device.ordinal}: "
-                    "move them to one device"
-                )
+        lead = next(x for x in operands if type(x) is DeviceArray)
         for slot, shape, dtype, strides in self._layouts:
             operands[slot] = lead.empty(shape, dtype, strides)
         if not self.size:
             return b""
-        views = [x.stand_in if type(x) is DeviceArray else x for x in operands]
-        for slot, dtype in self.graph.scalars.items():
-            views[slot] = views[slot].astype(dtype, copy=False)  # in native byte order
+        views = list(map(layout_of, operands))
         try:
             words = self.descriptor.bind(views)
         except OverlapError as overlap:
             return self._run_on_copies(operands, [overlap.slot])
-        for other in others:
-            stream.order(other.handle, stream.handle)
         aligned = all(view.flags.aligned for view in views)
-        faults = self.grid.run(stream, words, views, self._must_wait(), aligned)
-        for other in others:
-            stream.order(stream.handle, other.handle)
-        for slot in self.graph.outputs:
-            operands[slot].producer.written(operands[slot].original)
-        return faults
-
-    def _must_wait(self) -> bool:
-        """Whether a fault would be heard of. If not, the call returns while the device works."""
-        heard = self._can_raise or any(mode != "ignore" for mode in error_modes().values())
-        return self._can_fault and heard
+        with on_one_stream(operands, self.graph.outputs) as stream:
+            return self.grid.run(stream, words, views, self._listener.must_wait(), aligned)
 
     def _run_on_copies(self, operands: Operands, slots: Sequence[int]) -> bytes:
         apart = list(operands)

@@ -1,14 +1,32 @@
-"""The ufunc methods whose result depends on the order of evaluation. NumPy serves them."""
+"""`outer` as a broadcast call, and the methods that must go in order, which NumPy serves."""
 
 from typing import Any
 
 import numpy as np
 
 from opskit.frontend import policy
-from opskit.frontend.arguments import overrides
-from opskit.frontend.operands import holds_device_array
+from opskit.frontend.arguments import LeftToNumPy, overrides, refuse_overrides
+from opskit.frontend.operands import DeviceArray, as_operand, holds_device_array
 from opskit.frontend.options import current
 from opskit.frontend.producers import NotOnGpuError
+
+METHODS = ("reduce", "outer", "accumulate", "reduceat", "at")
+MOST_AXES = 64
+
+
+def outer_operands(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Two arrays on which the plain call is `outer`."""
+    if len(args) != 2 or ufunc.nin != 2 or any(isinstance(x, np.matrix) for x in args):
+        raise LeftToNumPy("outer takes a binary operator and two arrays, neither a matrix")
+    out = keywords.get("out")
+    refuse_overrides(*args, *(out if type(out) is tuple else (out,)), keywords.get("where"))
+    first, second = (x if isinstance(x, np.ndarray) else as_operand(x) for x in args)
+    if first.ndim + second.ndim > MOST_AXES:
+        raise LeftToNumPy("the result has too many axes")
+    shape = first.shape + (1,) * second.ndim
+    if type(first) is DeviceArray:
+        return first.rearranged(lambda view: view.reshape(shape)), second
+    return first.reshape(shape), second
 
 
 def _divides_integers(method: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:

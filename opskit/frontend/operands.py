@@ -84,6 +84,12 @@ class DeviceArray:
         fresh.stream = self.stream
         return fresh
 
+    def uploaded(self, values: np.ndarray) -> "DeviceArray":
+        """A host array's copy, beside this array."""
+        copy = self.empty(values.shape, values.dtype)
+        self.stream.upload(copy._address, np.ascontiguousarray(values))
+        return copy
+
     def item(self) -> Any:
         """The first element, as a NumPy scalar. This waits for the device."""
         value = np.empty((), self.dtype)
@@ -99,6 +105,11 @@ def as_operand(x: Any, dtype: Any = None) -> Any:
         if is_on_device(x):
             return DeviceArray(x)
     return np.asarray(x, dtype)
+
+
+def layout_of(operand: Any) -> Any:
+    """An ndarray that is laid out as `operand` is. That of a device array must not be read."""
+    return operand.stand_in if type(operand) is DeviceArray else operand
 
 
 def as_result(operand: Any) -> Any:

@@ -6,8 +6,10 @@ import numpy as np
 
 from opskit.containers import adapter_for
 from opskit.frontend import methods, policy
+from opskit.frontend.arguments import LeftToNumPy
 from opskit.frontend.dispatch import dispatch
 from opskit.frontend.options import current
+from opskit.frontend.reduce import reduce
 from opskit.frontend.reports import watches_underflow
 
 ndarray = np.ndarray
@@ -94,8 +96,8 @@ class Operator:
         return dispatch(self._ufunc, args, keywords, current.get())[0]
 
     def reduce(self, /, *args: Any, **keywords: Any) -> Any:
-        """As `numpy.ufunc.reduce`."""
-        return methods.in_order(self._ufunc, "reduce", args, keywords)
+        """As `numpy.ufunc.reduce`. Float sums and products are taken in pairs, in a fixed order."""
+        return reduce(self._ufunc, args, keywords)
 
     def accumulate(self, /, *args: Any, **keywords: Any) -> Any:
         """As `numpy.ufunc.accumulate`."""
@@ -107,7 +109,13 @@ class Operator:
 
     def outer(self, /, *args: Any, **keywords: Any) -> Any:
         """As `numpy.ufunc.outer`."""
-        return methods.in_order(self._ufunc, "outer", args, keywords)
+        try:
+            operands = methods.outer_operands(self._ufunc, args, keywords)
+        except LeftToNumPy:
+            operands = None
+        if operands is None:
+            return methods.in_order(self._ufunc, "outer", args, keywords)
+        return self(*operands, **keywords)
 
     def at(self, /, *args: Any, **keywords: Any) -> Any:
         """As `numpy.ufunc.at`."""

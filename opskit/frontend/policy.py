@@ -34,3 +34,11 @@ def needs_kernel(name: str, dtype: np.dtype, zero_division: str) -> bool:
 def element_cost(stated: float | None, dtypes: Iterable[np.dtype]) -> float:
     """About what NumPy takes for an element, in ns, from the cost in a kernel's record."""
     return max(stated or 0, NANOSECONDS_PER_BYTE * sum(dtype.itemsize for dtype in dtypes))
+
+
+def reduction_cost(name: str, given: np.dtype, loop: np.dtype, masked: bool) -> float:
+    """About what NumPy takes for a term of a reduction, in ns."""
+    if masked or loop.char == "e":
+        return HALF_COST
+    is_serial = given != loop or loop.kind in "cmM" or name in ("add", "multiply", "logical_xor")
+    return element_cost(0.25 * is_serial, [loop])

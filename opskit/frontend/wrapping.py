@@ -61,3 +61,11 @@ def wrap_results(
         else:
             wrapped.append(_call_wrapper(wrap, result, (ufunc, shown, number), scalar))
     return wrapped[0] if ufunc.nout == 1 else tuple(wrapped)
+
+
+def wrap_reduction(array: Any, result: np.ndarray, scalars: bool) -> Any:
+    """A fresh result of reducing `array`, as the caller passed it."""
+    wrap, scalar = _wrapper([array]), scalars and result.ndim == 0
+    if wrap is None:
+        return result[()] if scalar else result
+    return _call_wrapper(wrap, result, None, scalar)

@@ -66,12 +66,12 @@ def to_nearest(z: Number) -> Number:
 
 
 @inlined
-def _product_faults(x: Number, y: Number, z: Number) -> Number:
+def product_faults(x: Number, y: Number, z: Number) -> Number:
     overflowed = ~is_finite(z) & is_finite(x) & is_finite(y)
     return fault(OVERFLOW, overflowed) | fault(INVALID, has_nan(z) & ~has_nan(x) & ~has_nan(y))
 
 
-@kernel("multiply", BINARY, faults=_product_faults, ulp=2)
+@kernel("multiply", BINARY, faults=product_faults, ulp=2)
 def product(x: Number, y: Number) -> Number:
     # Fused as NumPy fuses it on processors that can.
     real = fma(x.real, y.real, -mul(x.imag, y.imag))
@@ -80,7 +80,7 @@ def product(x: Number, y: Number) -> Number:
 
 @inlined
 def _square_faults(z: Number, result: Number) -> Number:
-    return _product_faults(z, z, result)
+    return product_faults(z, z, result)
 
 
 @kernel("square", UNARY, faults=_square_faults, ulp=2)

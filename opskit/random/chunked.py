@@ -9,6 +9,7 @@ import dask.array as da
 import numpy as np
 from dask.array.core import normalize_chunks
 
+from opskit.containers.dask_objects import Task
 from opskit.frontend.options import Options, current
 from opskit.random.recipes import Recipe
 
@@ -39,16 +40,8 @@ def _draw_chunk(
     extents = tuple(axis[at + 1] - axis[at] for axis, at in zip(edges, block_id, strict=True))
     out = np.empty(extents, recipe.dtype)
     offsets = _offsets(corner, extents, tuple(axis[-1] for axis in edges))
-    token = current.set(options)
-    try:
-        fill(
-            out,
-            recipe._replace(parameters=parameters or recipe.parameters),
-            lambda: stream,
-            offsets,
-        )
-    finally:
-        current.reset(token)
+    recipe = recipe._replace(parameters=parameters or recipe.parameters)
+    Task(fill, {}, options)(out, recipe, lambda: stream, offsets)
     return out
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opskit.frontend.operands import DeviceArray
 from opskit.frontend.options import current
 from opskit.frontend.plan import Plan
 from opskit.random.graphs import KEY, OFFSET, POSITION, fill_graph, philox_graph
@@ -18,7 +19,7 @@ _plans: dict[tuple[Any, ...], Plan] = {}
 
 def _plan(recipe: Recipe, operands: list[Any]) -> Plan:
     options, kind = current.get(), recipe[:3]
-    layout = options, kind, *((x.dtype, x.shape, x.strides) for x in operands)
+    layout = options, kind, *((type(x), x.dtype, x.shape, x.strides) for x in operands)
     plan = _plans.get(layout)
     if plan is None:
         if len(_plans) >= REMEMBERED_PLANS:
@@ -29,10 +30,12 @@ def _plan(recipe: Recipe, operands: list[Any]) -> Plan:
 
 
 def fill(
-    out: np.ndarray, recipe: Recipe, claim: Callable[[], tuple[int, int]], offset: Any = _ZERO
+    out: Any, recipe: Recipe, claim: Callable[[], tuple[int, int]], offset: Any = _ZERO
 ) -> None:
     """`claim` gives the key and the position. It is called once nothing can be refused."""
     operands = [out, _ZERO, _ZERO, offset, *recipe.parameters]
+    if type(out) is DeviceArray:
+        operands[1:] = [out.uploaded(x) if x.ndim else x for x in operands[1:]]
     plan = _plan(recipe, operands)
     key, position = claim()
     operands[KEY], operands[POSITION] = np.array(key, "Q"), np.array(position, "Q")

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from opskit.frontend.operands import as_operand, holds_device_array, layout_of
 from opskit.random import recipes
 from opskit.random.recipes import Recipe
 
@@ -44,12 +45,13 @@ def _result_shape(recipe: Recipe, size: Any, out: np.ndarray | None) -> tuple[in
     return shape
 
 
-def _destination(out: Any) -> np.ndarray:
-    if not isinstance(out, np.ndarray):
+def _destination(out: Any) -> Any:
+    if not (isinstance(out, np.ndarray) or holds_device_array([out])) or type(out) is tuple:
         raise TypeError(f"only an array can be filled, not {type(out).__name__}")
-    if not out.flags.writeable:
+    target = as_operand(out)
+    if not layout_of(target).flags.writeable:
         raise ValueError("output array is read-only")
-    return np.asarray(out)
+    return target
 
 
 def _word(name: str, value: Any, end: int) -> int:

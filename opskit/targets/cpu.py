@@ -95,7 +95,7 @@ class Launch:
 
     def __init__(self, graph: Graph, descriptor: Descriptor, limit: int, work: float) -> None:
         self._descriptor, self._limit, self._work = descriptor, limit, work
-        self._gufunc = _compiled(source_of(graph), graph.steps, limit > 1)
+        self._gufunc = compiled(source_of(graph), graph.steps, limit > 1)
         self._tile = tile_size(graph)
         self._splits: dict[int, tuple[int, int]] = {}
         if not descriptor.is_dense:
@@ -122,7 +122,7 @@ class Launch:
         return self._splits.setdefault(available, (share, items))
 
 
-_compiled = lru_cache(None)(Gufunc)
+compiled = lru_cache(None)(Gufunc)
 
 
 @lru_cache(None)

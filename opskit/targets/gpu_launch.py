@@ -28,6 +28,14 @@ SMALLEST_PIECE = 2**10
 _ACCESS = {(True, False): "readonly", (False, True): "writeonly", (True, True): "readwrite"}
 
 
+def place_scalars(
+    words: "array[int]", scalars: Mapping[int, np.dtype], operands: Sequence[np.ndarray]
+) -> None:
+    for slot, dtype in scalars.items():
+        value = operands[slot].astype(dtype, copy=False).tobytes()  # in native byte order
+        words[SLOTS + 2 * slot : SLOTS + 2 * slot + 2] = array("q", value.ljust(16, b"\0"))
+
+
 class Launch:
     """A graph and its grid, for `size` elements."""
 
@@ -52,9 +60,7 @@ class Launch:
     ) -> bytes:
         """`words` place the arrays and `operands` hold the scalars. Faults need `wait`."""
         words[SIZE], words[BLOCKS], words[ORIGIN] = self._size, self._blocks, origin
-        for slot in self._graph.scalars:
-            value = operands[slot].tobytes().ljust(16, b"\0")
-            words[SLOTS + 2 * slot : SLOTS + 2 * slot + 2] = array("q", value)
+        place_scalars(words, self._graph.scalars, operands)
         source = self.source
         if not aligned:
             source = source_of(self._graph, self.form._replace(aligned=False))

@@ -1,0 +1,66 @@
+"""Runs reductions on arrays that lie on the GPU."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from opskit.compiler import grid_reduction as grid
+from opskit.compiler.grid import BLOCKS, THREADS, grid_size
+from opskit.compiler.reduction import Extents, Reduction, power_of_two_above
+from opskit.compiler.words import SIZE
+from opskit.targets.descriptor import address
+from opskit.targets.gpu_launch import place_scalars
+
+if TYPE_CHECKING:
+    from opskit.targets.cuda import Stream
+
+
+class Pass(NamedTuple):
+    results: int
+    blocks: int
+    shape: "array[int]"
+
+
+def plan_passes(extents: Extents) -> list[Pass]:
+    """Rows are merged first and lanes then, the upper half with the lower."""
+    passes = list[Pass]()
+    while extents.length > 1 or not passes:
+        rows = min(power_of_two_above(extents.rows), grid.MOST_LEAVES)
+        offsets, lanes = [row * extents.lanes for row in range(rows)], extents.lanes
+        while lanes > 1 and len(offsets) < grid.MOST_LEAVES:
+            lanes //= 2
+            offsets += [offset + lanes for offset in offsets]
+        kept = -(-extents.rows // rows) * lanes
+        words = extents.length, rows * extents.lanes, lanes, kept, extents.inner, len(offsets), 0, 0
+        shape = array("q", (*words, *offsets, *[0] * (grid.MOST_LEAVES - len(offsets))))
+        results = extents.outer * kept * extents.inner
+        passes.append(Pass(results, grid_size(results, 1)[0], shape))
+        extents = extents._replace(length=kept, lanes=lanes)
+    return passes
+
+
+def launch(
+    reduction: Reduction,
+    passes: Sequence[Pass],
+    stream: "Stream",
+    placed: "array[int]",
+    operands: Sequence[np.ndarray],
+    allocate: Callable[[int], np.ndarray],
+    wait: bool,
+) -> list[bytes]:
+    """`allocate` gives so many bytes on the device. With `wait`, each pass's faults come back."""
+    source = grid.source_of(reduction, all(x.flags.aligned for x in operands))
+    place_scalars(placed, reduction.terms.scalars | reduction.finish.scalars, operands)
+    # Passes write to either end in turn, and each leaves less than the one before.
+    sizes = [-(-one.results * grid.record_size(reduction) // 16) * 16 for one in passes[:-1][:2]]
+    start = address(allocate(sum(sizes))) if sizes else 0
+    faults, filled = [], 0
+    for number, (results, blocks, shape) in enumerate(passes):
+        words = placed + shape
+        words[SIZE], words[BLOCKS], words[len(placed) + grid.SOURCE] = results, blocks, filled
+        if number < len(passes) - 1:
+            filled = words[len(placed) + grid.TARGET] = start + sizes[0] * (number % 2)
+        faults.append(stream.launch(source, words, THREADS * blocks, reduction.steps, wait))
+    return faults

@@ -1,0 +1,132 @@
+"""Float sums and products: accurate, in one order on every engine, and over any graph."""
+
+import math
+
+import numpy as np
+import pytest
+
+import opskit
+from opskit.compiler.builder import Builder
+from opskit.compiler.reduction import arrange
+from opskit.frontend.operands import NotOnGpuError, as_operand, as_result
+from opskit.frontend.options import current
+from opskit.frontend.reduction_plan import ReductionPlan
+from opskit.kernels import faults
+from tests.support.oracle import assert_same_bits, assert_same_outcome, outcome
+from tests.support.trees import in_pairs
+from tests.support.values import LAYOUTS, ordinary
+
+# Reduced along the middle axis: short and ragged rows, strips, and more than one pass.
+SHAPES = [(1, n, 1) for n in (1, 3, 31, 32, 100, 513, 4097, 70_001, 300_000)]
+SHAPES += [(50, 7, 3), (3, 40, 2), (2, 1500, 3), (3, 70, 200), (1, 600, 513), (2, 3, 1100)]
+
+
+def terms(shape, dtype="d"):
+    return ordinary(dtype, math.prod(shape), np.random.default_rng(0)).reshape(shape)
+
+
+def expected(a, combine=np.add):
+    lanes = arrange(a.shape, [0, 1, 2], (1,), 512)[1].lanes
+    return in_pairs(a.swapaxes(0, 1), lanes, combine)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_one_order_on_any_number_of_threads(shape):
+    a = terms(shape)
+    total, factors = expected(a), 1 + a / 2**12
+    for setting in ({"engine": "auto"}, {"engine": "serial"}, {"engine": "parallel"}):
+        with opskit.options(**setting):
+            assert_same_bits(opskit.add.reduce(a, 1), total)
+    assert_same_bits(opskit.multiply.reduce(factors, 1), expected(factors, np.multiply))
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_the_same_order_on_the_gpu(shape, gpu):
+    a = terms(shape)
+    assert_same_bits(gpu.to_host(opskit.add.reduce(gpu.to_device(a), 1)), expected(a))
+
+
+@pytest.mark.parametrize("layout", sorted(set(LAYOUTS) - {"fortran"}))
+def test_only_the_order_of_the_axes_in_memory_counts(layout, every_target):
+    a = terms((2, 1500, 3))
+    assert_same_bits(opskit.add.reduce(LAYOUTS[layout](a), 1), expected(a))
+    assert_same_bits(opskit.add.reduce(LAYOUTS[layout](a).T, 1), expected(a).T)
+
+
+def test_complex_products_agree_with_the_gpu(gpu):
+    a = np.exp(1j * terms((5, 700)))
+    a[0, 3], a[1, 5], a[2] = np.inf, 0, -1
+    keywords = {"axis": 1, "where": terms((700,)) > -1}
+    on_gpu = outcome(opskit.multiply.reduce, a, **keywords)
+    with opskit.options(engine="parallel"):
+        assert_same_outcome(on_gpu, outcome(opskit.multiply.reduce, a, **keywords))
+    np.testing.assert_allclose(on_gpu.result[1:], np.prod(a[1:], **keywords), rtol=1e-13)
+
+
+@pytest.mark.parametrize("shape", [(10**6,), (10**6, 3), (10**4, 1100)])
+def test_sums_are_as_accurate_as_pairwise(shape, target):
+    total = opskit.add.reduce(np.full(shape, 0.1, "f"))
+    exact = shape[0] * float(np.float32(0.1))
+    assert np.abs(total.astype("d") - exact).max() <= 2e-7 * exact
+
+
+def test_float16_is_summed_in_float32(target):
+    assert opskit.add.reduce(np.ones((5000, 2), "e")).tolist() == [5000, 5000]
+
+
+def _masked_sum_of_quotients(operands):
+    """`np.sum(x // y * scale, 1, where=x > 0)`, in two steps and then the reduction."""
+    builder, dtype = Builder(), np.dtype("d")
+    x, y, scale = builder.load(0, dtype), builder.load(1, dtype), builder.scalar(2, dtype)
+    quotient = builder.call("floor_divide", dtype, x, y)
+    builder.step = 1
+    builder.store(3, builder.call("multiply", dtype, quotient, scale))
+    mask = builder.call("greater", np.dtype(bool), x, builder.constant(0, dtype))
+    plan = ReductionPlan(builder.finish(), "add", operands, (1,), current.get(), 1, mask=mask)
+    return list(plan.run(operands)), as_result(operands[3])
+
+
+def test_a_graph_is_reduced_as_its_values_would_be(every_target):
+    x, y = terms((90, 1)), np.linspace(0.01, 3, 1500)
+    x[4] = 1e30  # beyond the quick form of the division
+    found, total = _masked_sum_of_quotients([x, y, np.array(0.1), None])
+    assert not found
+    assert_same_bits(total, opskit.add.reduce(np.where(x > 0, x // y * 0.1, 0), 1))
+
+    x[4], y[:2] = 1e308, 1
+    x[5], y[2] = -1, 0
+    found, _ = _masked_sum_of_quotients([x, y[:3], np.array(1.0), None])
+    assert found == [faults.DIVIDE, 0, faults.OVERFLOW]
+
+
+def test_keywords_on_the_device(gpu):
+    a = np.rint(terms((6, 70, 5))).transpose(1, 2, 0)
+    on_device, mask = gpu.to_device(a), a[0] > 0
+    for keywords in ({"axis": (0, 2), "keepdims": True}, {"axis": 1, "initial": 2}, {"axis": None}):
+        total = gpu.to_host(opskit.add.reduce(on_device, **keywords))
+        theirs = outcome(np.add.reduce, a, out=..., **keywords)
+        assert_same_outcome(theirs._replace(result=total), theirs)
+    masked = opskit.add.reduce(on_device, where=gpu.to_device(mask))
+    assert np.array_equal(gpu.to_host(masked), a.sum(0, where=mask))
+    assert gpu.to_host(opskit.add.reduce(gpu.to_device(a[:0, 0]), initial=3)).tolist() == [3] * 6
+    first = as_operand(on_device).rearranged(lambda view: view[0])
+    opskit.add.reduce(on_device, out=first)
+    assert np.array_equal(gpu.to_host(on_device)[0], a.sum(0))
+    assert opskit.explain(opskit.add.reduce, on_device).engine == "cuda"
+
+
+def test_outer_on_the_device(gpu):
+    x, y = terms((3, 4)), terms((5,))
+    assert_same_bits(gpu.to_host(opskit.add.outer(*map(gpu.to_device, (x, y)))), np.add.outer(x, y))
+
+
+def test_refusals_on_the_device(gpu):
+    a = gpu.to_device(np.ones((0, 3)))
+    with pytest.raises(np.exceptions.AxisError):
+        opskit.add.reduce(a, 2)
+    with pytest.raises(ValueError, match="no identity"):
+        opskit.maximum.reduce(a)
+    with pytest.raises(NotOnGpuError, match="order"):
+        opskit.subtract.reduce(a)
+    with pytest.raises(NotOnGpuError, match="mixed"):
+        opskit.add.reduce(a, out=np.ones(3))
