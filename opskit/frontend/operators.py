@@ -45,8 +45,9 @@ class Operator:
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         options = current.get()
-        if options[0] == "auto" and options[2] == "numpy" and not self._is_inexact:
-            for x in args + tuple(keywords.values()) if keywords else args:
+        engine, _, zero_division = options
+        if engine == "auto" and zero_division == "numpy" and not self._is_inexact:
+            for x in (*args, *keywords.values()) if keywords else args:
                 if type(x) is ndarray:
                     if x.size > TINY or (self._own_answers and x.dtype.char in self._own_answers):
                         break
@@ -64,8 +65,8 @@ class Operator:
             outputs = out if type(out) is tuple else (out,)
         layout: list[Any] = [options, watches_underflow(), len(args), bool(keywords)]
         for x in inputs + outputs:
-            if type(x) is ndarray and x.ndim:
-                layout += x.dtype, x.shape, x.strides
+            if type(x) is ndarray and (shape := x.shape):
+                layout += x.dtype, shape, x.strides
             elif type(x) in _SCALARS:
                 layout.append((type(x), x) if self._ufunc is np.power else type(x))
             else:

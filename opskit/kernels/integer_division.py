@@ -1,4 +1,4 @@
-"""Division and remainders of integers, through floats: no processor divides integer vectors.
+"""Division of 8-, 16- and 64-bit integers through floats, as integer vectors have none.
 
 Half a unit added to the dividend keeps the true quotient at least 0.5 / y from a whole number.
 That outweighs the two roundings of `x * (1 / y)` for 16 bits in float32 and for 50 in float64.
@@ -104,45 +104,45 @@ def _wide_remainder(x: Number, y: Number) -> Number:
 
 
 @inlined
-def _remainder_faults(x: Number, y: Number, rest: Number) -> Number:
+def remainder_faults(x: Number, y: Number, rest: Number) -> Number:
     return fault(ZERO_DIVISOR, y == 0)
 
 
 @inlined
-def _quotient_faults(x: Number, y: Number, quotient: Number) -> Number:
+def quotient_faults(x: Number, y: Number, quotient: Number) -> Number:
     return fault(ZERO_DIVISOR, y == 0) | fault(OVERFLOW, (x == lowest(x)) & _is_minus_one(y))
 
 
 @inlined
-def _divmod_faults(x: Number, y: Number, quotient: Number, rest: Number) -> Number:
-    return _quotient_faults(x, y, quotient)
+def divmod_faults(x: Number, y: Number, quotient: Number, rest: Number) -> Number:
+    return quotient_faults(x, y, quotient)
 
 
 def _division(name: str, pattern: str, repair: Function, faults: Function) -> Any:
     """Only 64-bit operands can be too large for a float."""
-    narrow = kernel(name, loops(pattern, "bBhHiI"), faults=faults, cost=2.5)
+    narrow = kernel(name, loops(pattern, "bBhH"), faults=faults, cost=2.5)
     wide = kernel(
         name, loops(pattern, "qQ"), faults=faults, cost=3, holds=fit_a_double, repair=repair
     )
     return lambda function: narrow(wide(function))
 
 
-@_division("fmod", "xx->x", _wide_fmod, _remainder_faults)
+@_division("fmod", "xx->x", _wide_fmod, remainder_faults)
 def fmod(x: Number, y: Number) -> Number:
     quotient = _as_integer(x, trunc(_nudged_quotient(x, y, x)))
     return select(y != 0, sub(x, mul(quotient, y)), 0)
 
 
-@_division("remainder", "xx->x", _wide_remainder, _remainder_faults)
+@_division("remainder", "xx->x", _wide_remainder, remainder_faults)
 def remainder(x: Number, y: Number) -> Number:
     return floored(x, y)[1]
 
 
-@_division("floor_divide", "xx->x", _wide_floor_divide, _quotient_faults)
+@_division("floor_divide", "xx->x", _wide_floor_divide, quotient_faults)
 def floor_divide(x: Number, y: Number) -> Number:
     return floored(x, y)[0]
 
 
-@_division("divmod", "xx->xx", wide_floored, _divmod_faults)
+@_division("divmod", "xx->xx", wide_floored, divmod_faults)
 def divmod_(x: Number, y: Number) -> tuple[Number, Number]:
     return floored(x, y)

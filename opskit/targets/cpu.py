@@ -51,14 +51,17 @@ class Gufunc:
         self._steps = steps
         self._idle: dict[tuple[int, int], Frame] = {}
 
-    def run(self, words: "array[int]", items: int) -> bytes:
-        """Run the items, each on a thread of its own if possible; return each step's faults."""
+    def run(self, words: "array[int]", items: int, available: int = 0) -> bytes:
+        """Run the items, each on a thread of its own if possible; return each step's faults.
+
+        `available` is the pool's size, if the caller has just asked for it.
+        """
         shape = len(words), items
         frame = self._idle.pop(shape, None) or Frame(len(words), self._steps, items)
         frame.words[:] = words
         if items == 1:
             self._serial(*frame.pointers)
-        elif (threads := pool()).size() == items and not threads.turn:
+        elif items == available and not pool().turn:
             self._parallel(*frame.pointers)
         else:
             self._run_with_care(frame, items)
@@ -111,9 +114,9 @@ class Launch:
         for slot in self._large:
             if slot not in fresh:  # the system has just zeroed a fresh page, through the cache
                 self._descriptor.set_mode(words, slot, STREAMED)
-        available = self._limit > 1 and pool().usable and pool().size()
+        available = self._limit > 1 and (threads := pool()).usable and threads.size()
         words[SHARE], items = self._splits.get(available) or self._split(available)
-        return self._gufunc.run(words, items)
+        return self._gufunc.run(words, items, available)
 
     def _split(self, available: int) -> tuple[int, int]:
         size, threads = self._descriptor.size, thread_count(self._limit, self._work)

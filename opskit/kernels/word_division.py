@@ -1,0 +1,53 @@
+"""Division of 32-bit integers in float32, which has twice the lanes of float64.
+
+The reciprocal is biased low by more than its four roundings, so no estimate is too large. The
+first leaves a quotient below 2**12, of which the second misses at most 1.
+"""
+
+import numpy as np
+
+from opskit.kernels.integer_division import divmod_faults, quotient_faults, remainder_faults
+from opskit.kernels.primitives import Number, add, div, inlined, like, mul, select, sub, to_integer
+from opskit.kernels.record import kernel, loops
+
+BINARY = loops("xx->x", "iI")
+
+
+@inlined
+def _with_sign(negative: bool, size: Number) -> Number:
+    return select(negative, sub(like(size, 0), size), size)
+
+
+@inlined
+def _divide_sizes(x: Number, y: Number) -> tuple[Number, Number]:
+    a, b = _with_sign(x < 0, np.uint32(x)), _with_sign(y < 0, np.uint32(y))
+    scale = div(np.float32(1 - 2**-21), np.float32(b))
+    most = to_integer(a, mul(np.float32(a), scale))
+    rest = sub(a, mul(most, b))
+    more = to_integer(a, mul(np.float32(rest), scale))
+    rest = sub(rest, mul(more, b))
+    quotient = add(add(most, more), rest >= b)
+    return like(x, quotient), like(x, select(rest >= b, sub(rest, b), rest))
+
+
+@kernel("fmod", BINARY, faults=remainder_faults, cost=2)
+def fmod(x: Number, y: Number) -> Number:
+    return select(y != 0, _with_sign(x < 0, _divide_sizes(x, y)[1]), 0)
+
+
+@kernel("remainder", BINARY, faults=remainder_faults, cost=2.5)
+def remainder(x: Number, y: Number) -> Number:
+    rest = fmod(x, y)
+    return select(((x < 0) != (y < 0)) & (rest != 0), add(rest, y), rest)
+
+
+@kernel("floor_divide", BINARY, faults=quotient_faults, cost=2.5)
+def floor_divide(x: Number, y: Number) -> Number:
+    size, rest = _divide_sizes(x, y)
+    negative = (x < 0) != (y < 0)
+    return select(y != 0, _with_sign(negative, add(size, negative & (rest != 0))), 0)
+
+
+@kernel("divmod", loops("xx->xx", "iI"), faults=divmod_faults, cost=2.5)
+def divmod_(x: Number, y: Number) -> tuple[Number, Number]:
+    return floor_divide(x, y), remainder(x, y)
