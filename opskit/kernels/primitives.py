@@ -28,13 +28,13 @@ BYTE, HALF_BITS, WORD, LONG = (ir.IntType(width) for width in (8, 16, 32, 64))
 @cache  # stacked decorators must not register a function twice
 def inlined(function: Function) -> Function:
     """Make a function callable in kernels, as part of the caller's vector loop."""
-    register_jitable(forceinline=True)(function)
+    register_jitable(forceinline=True, no_cfunc_wrapper=True)(function)
     return function
 
 
 def out_of_line(function: Function) -> Function:
     """Make a function callable in kernels. For rare work that may branch and loop."""
-    register_jitable(function)
+    register_jitable(no_cfunc_wrapper=True)(function)
     return function
 
 
