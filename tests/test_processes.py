@@ -10,9 +10,9 @@ LAYERS = ["omp", "workqueue"]
 PRELUDE = """
 import multiprocessing, os, sys, threading
 import numpy as np, opskit
-x = np.arange(2.0**18)
+x, sevens = np.arange(2.0**18), np.full(2**18, 7.0)
 def right(_=None):
-    return np.array_equal(opskit.fmod(x, 7.0), np.arange(x.size) % 7)
+    return np.array_equal(opskit.fmod(x, sevens), np.arange(x.size) % 7)
 """
 
 
@@ -36,7 +36,7 @@ print(numba.threading_layer(), multiprocessing.get_start_method(allow_none=True)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_forked_child_computes(layer):
     code = """
-assert right()
+assert all(map(right, range(60)))  # often enough to be replayed
 multiprocessing.set_start_method("fork")
 with multiprocessing.Pool(2) as pool:
     print(pool.map_async(right, range(4)).get(300), right())

@@ -48,6 +48,7 @@ def info() -> None:
 
 
 def warm(names: list[str]) -> None:
+    from opskit.frontend.replay import compiled_replay
     from opskit.kernels.record import catalogue
     from opskit.takeover.replacements import compile_helpers
     from opskit.takeover.selection import chosen_loops, dense_graph
@@ -65,6 +66,7 @@ def warm(names: list[str]) -> None:
     sources += [cpu.source_of(dense_graph(name, codes, False)) for name, codes in loops]
     compiled = ahead.compile_ahead(sources)
     compile_helpers()
+    compiled_replay()
     print(f"Compiled {compiled} kernels; {len(cache.entries())} are in {cache.directory()}.")
 
 

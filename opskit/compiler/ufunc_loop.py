@@ -1,43 +1,24 @@
 """A loop with NumPy's calling convention that runs one of opskit's kernels, without the GIL.
 
 One compiled function serves every ufunc: a record of int64 words tells it which kernel to run,
-and a second record, shared by all, how to reach the threads and the C library.
+and a second record, shared by all, how to reach the pool and the C library.
 """
 
 import numpy as np
 
+from opskit.compiler.launch import KERNEL_WORDS, PLAN_BYTES, SERIAL, launch, put
 from opskit.compiler.memory import call_address, load, scratch, store, word
-from opskit.compiler.words import (
-    AXES,
-    BUFFERED,
-    DIRECT,
-    ITEMSIZE,
-    MOVER,
-    RANK,
-    SHARE,
-    SIZE,
-    SLOTS,
-    SWAP,
-)
+from opskit.compiler.words import AXES, BUFFERED, DIRECT, ITEMSIZE, MOVER, RANK, SIZE, SLOTS, SWAP
 from opskit.kernels.faults import DIVIDE, NEGATIVE_POWER, ZERO_DIVISOR
-from opskit.kernels.primitives import div, inlined, out_of_line, select
+from opskit.kernels.primitives import inlined, out_of_line, select
 
-# A loop's record. LEAST is the fewest elements for the kernel, and GRAIN the fewest for a thread.
-ORIGINAL, SERIAL, PARALLEL, INPUTS, OPERANDS, LEAST, GRAIN, TILE, INEXACT, IS_POWER = range(10)
-ITEMSIZES = 10
-# The shared record. TURN is the lock of a pool that one thread may use at a time, or 0.
-LIMIT, GET_THREADS, SET_THREADS, TURN, ACQUIRE, RELEASE, GET_FLAGS, SET_FLAGS = range(8)
-MOVER_ADDRESS, ITEM_NUMBERS, LOAD, QUOTIENTS = range(8, 12)
+# After a kernel's record. LEAST is the fewest elements for the kernel.
+ORIGINAL, INPUTS, OPERANDS, LEAST, INEXACT, IS_POWER = range(KERNEL_WORDS, KERNEL_WORDS + 6)
+ITEMSIZES = IS_POWER + 1
+# The shared record.
+POOL, LIMIT, GET_FLAGS, SET_FLAGS, MOVER_ADDRESS, LOAD, QUOTIENTS = range(7)
 
-MOST_OPERANDS, MOST_THREADS = 4, 1024
-LAYOUT_WORDS = AXES + 2
-PLAN_WORDS = SLOTS + MOST_OPERANDS * (2 + LAYOUT_WORDS)
-PLAN_BYTES = 8 * PLAN_WORDS
-
-
-@inlined
-def _put(address: int, index: int, value: int) -> None:
-    store(address, index, np.int64(value))
+MOST_OPERANDS, LAYOUT_WORDS = 4, AXES + 2
 
 
 @inlined
@@ -81,7 +62,7 @@ def _has_shortcut(record: int, args: int, steps: int) -> bool:
 
 @out_of_line
 def _describe(plan: int, record: int, args: int, steps: int, first: int, count: int) -> None:
-    _put(plan, SIZE, count)
+    put(plan, SIZE, count)
     for slot in range(word(record, OPERANDS)):
         size, step = word(record, ITEMSIZES + slot), word(steps, slot)
         # A single element may lie on any part of an input.
@@ -90,46 +71,13 @@ def _describe(plan: int, record: int, args: int, steps: int, first: int, count: 
             mode = select((other != slot) & (word(args, other) == word(args, slot)), BUFFERED, mode)
         if step != size and count > 1:
             mode = SLOTS + 2 * MOST_OPERANDS + LAYOUT_WORDS * slot
-            _put(plan, mode + ITEMSIZE, size)
-            _put(plan, mode + SWAP, 0)
-            _put(plan, mode + RANK, 1)
-            _put(plan, mode + AXES, count)
-            _put(plan, mode + AXES + 1, step)
-        _put(plan, SLOTS + 2 * slot, word(args, slot) + first * step)
-        _put(plan, SLOTS + 2 * slot + 1, mode)
-
-
-@out_of_line
-def _launch(plan: int, record: int, shared: int) -> int:
-    """Run the kernel's gufunc; return its fault bits."""
-    count, tile, turn = word(plan, SIZE), word(record, TILE), word(shared, TURN)
-    threads = available = 1
-    if count >= 2 * word(record, GRAIN) and word(shared, LIMIT) > 1:
-        available = int(np.int32(call_address(word(shared, GET_THREADS), (0,))))
-        threads = min(available, word(shared, LIMIT), div(count, word(record, GRAIN)))
-    if threads > 1 and turn and not np.int32(call_address(word(shared, ACQUIRE), (turn, 0))):
-        threads = 1
-    _put(plan, SHARE, div(count + tile * threads - 1, tile * threads))
-    _put(plan, MOVER, word(shared, MOVER_ADDRESS))
-    frame, faults = scratch(72), scratch(MOST_THREADS)
-    for at, value in enumerate(
-        (word(shared, ITEM_NUMBERS), plan, faults, threads, PLAN_WORDS, 8, 0, 1, 8)
-    ):
-        _put(frame, at, value)
-    for item in range(threads):
-        store(faults, item, np.uint8(0))
-    if threads == 1:
-        call_address(word(record, SERIAL), (frame, frame + 24, frame + 40, 0))
-    else:
-        call_address(word(shared, SET_THREADS), (threads,))
-        call_address(word(record, PARALLEL), (frame, frame + 24, frame + 40, 0))
-        call_address(word(shared, SET_THREADS), (available,))
-        if turn:
-            call_address(word(shared, RELEASE), (turn,))
-    bits = 0
-    for item in range(threads):
-        bits |= load(faults, item, np.uint8)
-    return bits
+            put(plan, mode + ITEMSIZE, size)
+            put(plan, mode + SWAP, 0)
+            put(plan, mode + RANK, 1)
+            put(plan, mode + AXES, count)
+            put(plan, mode + AXES + 1, step)
+        put(plan, SLOTS + 2 * slot, word(args, slot) + first * step)
+        put(plan, SLOTS + 2 * slot + 1, mode)
 
 
 @out_of_line
@@ -143,7 +91,7 @@ def _signal(bits: int, record: int, shared: int, data: int) -> None:
     call_address(word(shared, GET_FLAGS), (spare + 32,))  # or the divisions would be dead code
     if bits & NEGATIVE_POWER:  # NumPy's loop raises the exception, for (-1) ** -1
         for at, value in enumerate((spare + 56, spare + 56, spare + 64, 1, 0, 0, 0, -1)):
-            _put(spare, at, value)
+            put(spare, at, value)
         call_address(word(record, ORIGINAL), (spare, spare + 24, spare + 32, data))
 
 
@@ -157,10 +105,11 @@ def run_loop(args: int, extents: int, steps: int, data: int, record: int, shared
     call_address(word(shared, GET_FLAGS), (flags,))
     while not word(record, SERIAL):  # loading every kernel on entry would take a third of a second
         call_address(word(shared, LOAD), (record,))
+    put(plan, MOVER, word(shared, MOVER_ADDRESS))
     length = select(in_order, 1, count)
     for first in range(0, count, length):
         _describe(plan, record, args, steps, first, length)
-        bits |= _launch(plan, record, shared)
+        bits |= launch(plan, record, word(shared, POOL), word(shared, LIMIT))
     call_address(word(shared, SET_FLAGS), (flags,))  # the quick pass raises flags of no meaning
     if bits:
         _signal(bits, record, shared, data)

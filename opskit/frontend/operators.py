@@ -8,7 +8,7 @@ from opskit.containers import adapter_for
 from opskit.frontend import methods, policy
 from opskit.frontend.arguments import LeftToNumPy
 from opskit.frontend.dispatch import dispatch
-from opskit.frontend.options import current
+from opskit.frontend.options import Options, current
 from opskit.frontend.reduce import reduce
 from opskit.frontend.reports import watches_underflow
 
@@ -42,6 +42,7 @@ class Operator:
         self._own_answers, self._is_inexact = own, "d" in own
         self._tiny_scalars = {kind for kind in _SCALARS if np.dtype(kind).char not in own}
         self._servers: dict[tuple[Any, ...], Any] = {}
+        self._replay: Any = None
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         options = current.get()
@@ -56,7 +57,14 @@ class Operator:
             else:
                 return self._ufunc(*args, **keywords)
 
-        # Calls with only plain operands are remembered by their layout.
+        if self._replay and (result := self._replay.attempt(args, keywords, options)) is not None:
+            return result
+        return self._call_by_layout(args, keywords, options)
+
+    def _call_by_layout(
+        self, args: tuple[Any, ...], keywords: dict[str, Any], options: Options
+    ) -> Any:
+        """Who serves a call with only plain operands is remembered."""
         inputs, outputs = args[: self.nin], args[self.nin :]
         if keywords:
             out = keywords.get("out")
@@ -84,6 +92,7 @@ class Operator:
             results = server.run(inputs, outputs or (None,) * self.nout)
         except OverflowError:  # a Python int that the remembered loop cannot take
             return dispatch(self._ufunc, args, keywords, options)[0]
+        self._replay = server.replay_after([*inputs, *results], not outputs, options)
         if not results[0].ndim:
             results = [result[()] for result in results]
         return results[0] if self.nout == 1 else tuple(results)

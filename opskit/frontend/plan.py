@@ -55,6 +55,11 @@ class Plan:
         self.thread_limit = 1 if options.engine == "serial" else options.threads or 2**12
         self.work = self.size * cost if options.engine == "auto" else math.inf
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether `run` launches one kernel on the operands themselves, unless they overlap."""
+        return bool(self.size) and not self._tangled
+
     def is_one_stream(self) -> bool:
         """Whether a single thread would walk dense arrays, just as NumPy does."""
         return self.descriptor.is_dense and cpu.thread_count(self.thread_limit, self.work) == 1

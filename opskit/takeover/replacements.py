@@ -11,11 +11,13 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
+from opskit.compiler import launch
 from opskit.compiler import ufunc_loop as fields
 from opskit.frontend import policy
 from opskit.frontend.reports import ufunc_api
 from opskit.takeover.selection import SPECIAL, Loop, chosen_loops, signatures
-from opskit.targets import ahead, cpu, native
+from opskit.targets import ahead, native
+from opskit.targets.records import address_of, pool_address, record
 from opskit.targets.threads import pool
 
 _REPLACE_LOOP_BY_SIGNATURE = 30
@@ -34,12 +36,8 @@ _by_record: dict[int, "Replacement"] = {}
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_size_t)
-def _load(record: int) -> None:
-    _by_record[record].load()
-
-
-def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+def _load(address: int) -> None:
+    _by_record[address].load()
 
 
 @cache
@@ -49,23 +47,17 @@ def _shared_record() -> "array[int]":
     raising = [(1, 0), (huge, tiny), (tiny, huge), (0, 0)]  # in the order of the fault bits
     quotients = np.array([(1, 1, *pair) for pair in raising], float).view(np.int64).ravel()
     words = {
-        fields.GET_THREADS: _address(pool().size),
-        fields.SET_THREADS: _address(pool().resize),
-        fields.ACQUIRE: _address(ctypes.pythonapi.PyThread_acquire_lock),
-        fields.RELEASE: _address(ctypes.pythonapi.PyThread_release_lock),
-        fields.GET_FLAGS: _address(maths.fegetenv),
-        fields.SET_FLAGS: _address(maths.fesetenv),
-        fields.LOAD: _address(_load),
+        fields.POOL: pool_address(),
+        fields.GET_FLAGS: address_of(maths.fegetenv),
+        fields.SET_FLAGS: address_of(maths.fesetenv),
         fields.MOVER_ADDRESS: native.mover(),
-        fields.ITEM_NUMBERS: cpu.ITEM_NUMBERS.buffer_info()[0],
+        fields.LOAD: address_of(_load),
     }
-    return array("q", [*(words.get(at, 0) for at in range(fields.QUOTIENTS)), *quotients])
+    return record(words, fields.QUOTIENTS, quotients)
 
 
 def allow_threads(limit: int) -> None:
-    shared, threads = _shared_record(), pool()
-    shared[fields.TURN] = threads.turn.address if threads.turn else 0
-    shared[fields.LIMIT] = min(limit, fields.MOST_THREADS) if threads.usable else 1
+    _shared_record()[fields.LIMIT] = limit
 
 
 class Replacement:
@@ -79,22 +71,22 @@ class Replacement:
             fields.INPUTS: ufunc.nin,
             fields.OPERANDS: ufunc.nargs,
             fields.LEAST: 1 if loop.inexact else int(policy.LEAST_WORK_IN_A_LOOP / loop.cost),
-            fields.GRAIN: max(loop.tile, int(pool().grain / loop.cost)),
-            fields.TILE: loop.tile,
+            launch.GRAIN: max(loop.tile, int(pool().grain / loop.cost)),
+            launch.TILE: loop.tile,
             fields.INEXACT: loop.inexact,
             fields.IS_POWER: ufunc is np.power,
         }
         sizes = [np.dtype(code).itemsize for code in loop.codes.replace("->", "")]
-        self.record = array("q", [*(words.get(at, 0) for at in range(fields.ITEMSIZES)), *sizes])
-        _by_record[self.record.buffer_info()[0]] = self
+        self.record = record(words, fields.ITEMSIZES, sizes)
+        _by_record[address_of(self.record)] = self
 
     def load(self) -> None:
         gufunc = native.load(self._code)
-        self.record[fields.PARALLEL] = gufunc["parallel"]
-        self.record[fields.SERIAL] = gufunc["serial"]  # last: other threads go by it
+        self.record[launch.PARALLEL] = gufunc["parallel"]
+        self.record[launch.SERIAL] = gufunc["serial"]  # last: other threads go by it
 
     def install(self) -> None:
-        self._swap(self.entry, self.record.buffer_info()[0] + 8 * fields.ORIGINAL)
+        self._swap(self.entry, address_of(self.record) + 8 * fields.ORIGINAL)
 
     def remove(self) -> None:
         self._swap(self.record[fields.ORIGINAL], ctypes.byref(ctypes.c_void_p()))
@@ -134,9 +126,9 @@ def replacements(inexact: bool) -> list[Replacement]:
         if isinstance(ufunc := _ufunc_of(loop), np.ufunc)
         for signature in signatures(ufunc, loop.codes)
     ]
-    run, shared = compile_helpers(), _shared_record().buffer_info()[0]
+    run, shared = compile_helpers(), address_of(_shared_record())
     entries = (
-        _ENTRY.format(number=number, run=run, record=each.record.buffer_info()[0], shared=shared)
+        _ENTRY.format(number=number, run=run, record=address_of(each.record), shared=shared)
         for number, each in enumerate(made)
     )
     engine = native.new_engine(llvm.parse_assembly("".join(entries)))

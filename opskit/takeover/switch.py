@@ -5,7 +5,6 @@ import threading
 from typing import Any, Self
 
 from opskit.frontend.options import current
-from opskit.targets import threads  # noqa: F401  its fork handler must run before the one below
 
 _lock = threading.RLock()
 _active: list["Acceleration"] = []  # the last one decides
@@ -29,7 +28,6 @@ def _apply() -> None:
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
-    _apply()  # the child may have lost its threads
 
 
 if os.name == "posix":

@@ -114,6 +114,11 @@ class Descriptor:
                 self._share_memory(words, operands, (out - SLOTS) // 2, (other - SLOTS) // 2)
         return words
 
+    def overlaps(self) -> list[tuple[int, int, bool]]:
+        """For each pair that `bind` checks: its interval, and whether it could be in place."""
+        forms = {SLOTS + 2 * slot: form for slot, form in self._forms.items()}
+        return [(low, high, forms[out] == forms.get(at)) for out, at, low, high in self._pairs]
+
     def _share_memory(
         self, words: "array[int]", operands: Sequence[np.ndarray], out: int, other: int
     ) -> None:

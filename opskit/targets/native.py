@@ -6,7 +6,6 @@ against races. So the object file is taken as LLVM emits it, and loaded the same
 
 import json
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -39,15 +38,17 @@ class Compiled:
     module: llvm.ModuleRef  # the optimised IR
 
 
-def _decorator(target: str) -> Callable[[Any], Any]:
+def _decorate(work: Any, target: str) -> None:
     if target == "function":
-        return numba.cfunc(numba.int64(*[numba.int64] * 6), error_model="numpy")
-    return numba.guvectorize([SIGNATURE], LAYOUT, target=target, nopython=True)
+        words = [numba.int64] * work.__code__.co_argcount
+        numba.cfunc(numba.int64(*words), error_model="numpy")(work)
+    else:
+        numba.guvectorize([SIGNATURE], LAYOUT, target=target, nopython=True)(work)
 
 
 @global_compiler_lock
 def compile_source(source: str, target: str) -> Compiled:
-    """Compile the function `work` in `source`, for Numba's target "cpu" or "parallel"."""
+    """Compile the function `work` in `source`, for the target "cpu", "parallel" or "function"."""
     namespace: dict[str, Any] = {"__name__": "opskit.generated"}
     exec(compile(source, "<opskit kernel>", "exec"), namespace)
     codegen = cpu_target.target_context.codegen()
@@ -59,7 +60,7 @@ def compile_source(source: str, target: str) -> Compiled:
 
     codegen._engine.set_object_cache(note, library._object_getbuffer_hook)
     try:
-        _decorator(target)(namespace["work"])
+        _decorate(namespace["work"], target)
     finally:
         codegen._engine.set_object_cache(
             library._object_compiled_hook, library._object_getbuffer_hook

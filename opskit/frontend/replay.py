@@ -1,0 +1,89 @@
+"""A short call that keeps recurring with one layout skips Python's planning, some 4 µs of it."""
+
+import ctypes
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opskit.compiler import launch, replay
+from opskit.compiler.tiled import tile_size
+from opskit.frontend.options import Options
+from opskit.frontend.plan import Plan
+from opskit.frontend.reports import report, watches_underflow
+from opskit.targets import cpu, native
+from opskit.targets.records import address_of, pool_address, record
+from opskit.targets.threads import pool
+
+if TYPE_CHECKING:
+    from opskit.frontend.route import Route
+
+MOST_ELEMENTS = 2**18  # beyond it the saving is lost, and one thread would hold the GIL too long
+_SOURCE = "from opskit.compiler.replay import replay as work"
+
+
+@cache
+def compiled_replay() -> Any:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_size_t, ctypes.py_object)
+    return prototype(native.entries(_SOURCE, "function")["function"])
+
+
+def can_replay(route: "Route", operands: list[Any]) -> bool:
+    plan = route.plan
+    return (
+        type(plan) is Plan
+        and plan.is_direct
+        and len(route.graph.outputs) == route.graph.steps == 1
+        and len(route.graph.loads) + 1 == len(operands)
+        and not route.conversions
+        and plan.size <= MOST_ELEMENTS
+        and len(plan.descriptor.words) <= launch.MOST_WORDS
+    )
+
+
+class Replay:
+    """For a route that has just run on `operands`, the last of which it allocated if `fresh`."""
+
+    def __init__(self, route: "Route", operands: list[Any], fresh: bool, options: Options) -> None:
+        plan, out = route.plan, operands[-1]
+        self._name, self._setting = route.name, (options, watches_underflow())
+        self._fresh = fresh and (out.shape, out.dtype, None, 0, out.strides)
+        self._first_shape, self._inputs = operands[0].shape, len(operands) - 1
+        self._held = plan, [x.dtype for x in operands]  # the record holds their addresses
+        parallel, tile = plan.thread_limit > 1, tile_size(route.graph)
+        gufunc = native.entries(cpu.source_of(route.graph), "parallel" if parallel else "cpu")
+        grain = int(pool().grain * plan.size / plan.work) if parallel else 0
+        fields = {
+            launch.SERIAL: gufunc["serial"],
+            launch.PARALLEL: gufunc.get("parallel", 0),
+            launch.TILE: tile,
+            launch.GRAIN: max(tile, grain),
+            replay.POOL: pool_address(),
+            replay.LIMIT: plan.thread_limit,
+            replay.NDARRAY: id(np.ndarray),
+            replay.OPERANDS: len(operands),
+            replay.WORDS: address_of(plan.descriptor.words),
+            replay.WORD_BYTES: 8 * len(plan.descriptor.words),
+        }
+        layouts = [word for x in operands for word in (id(x.dtype), x.ndim, *x.shape, *x.strides)]
+        overlaps = [word for each in plan.descriptor.overlaps() for word in each]
+        self._record = record(fields, replay.LAYOUTS, layouts + overlaps)
+        self._address, self._run = address_of(self._record), compiled_replay()
+
+    def attempt(self, args: tuple[Any, ...], keywords: dict[str, Any], options: Options) -> Any:
+        """The result, or None if this is another kind of call."""
+        if (options, watches_underflow()) != self._setting:
+            return None
+        if keywords:
+            if len(keywords) > 1 or len(args) != self._inputs:
+                return None
+            args += (keywords.get("out"),)
+        elif len(args) == self._inputs:
+            first = args[0]
+            if not self._fresh or type(first) is not np.ndarray or first.shape != self._first_shape:
+                return None
+            args += (np.ndarray(*self._fresh),)
+        bits = self._run(self._address, args)
+        if bits > 0:
+            report(self._name, bits, options.zero_division)
+        return None if bits == replay.DECLINED else args[-1]

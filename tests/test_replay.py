@@ -1,0 +1,77 @@
+"""A call that has recurred often takes a shorter way, which must notice every difference."""
+
+import numpy as np
+import pytest
+
+import opskit
+from opskit.frontend.route import REPEATS_BEFORE_REPLAY, Route
+from tests.support.oracle import assert_same_outcome, outcome
+from tests.support.values import LAYOUTS, ordinary
+
+N = 150
+
+
+def operands():
+    x, y = (ordinary("d", N * N, np.random.default_rng(seed)).reshape(N, N) for seed in (0, 1))
+    x[3, 3] = 1e200  # needs repair, which must still see the inputs
+    return x, y, np.zeros((N, N))
+
+
+def make_hot(fresh):
+    x, y, out = operands()
+    for _ in range(REPEATS_BEFORE_REPLAY + 1):
+        opskit.floor_divide(x, y, *[out] * (not fresh))
+
+
+def read_only(a):
+    a.flags.writeable = False
+    return a
+
+
+def shifted(f, x, y, out):
+    memory = np.append(x, 0)
+    return f(memory[:-1].reshape(N, N), y, out=memory[1:].reshape(N, N))
+
+
+SAME = {
+    "keyword": lambda f, x, y, out: f(x, y, out=out),
+    "positional": lambda f, x, y, out: f(x, y, out),
+    "in place": lambda f, x, y, out: f(x, y, out=x),
+    "faults": lambda f, x, y, out: f(x, 0 * y, out=out),
+}
+OTHER = {
+    **{name: lambda f, x, y, out, lay=lay: f(x, lay(y), lay(out)) for name, lay in LAYOUTS.items()},
+    "fresh": lambda f, x, y, out: f(x, y),
+    "fresh, fortran": lambda f, x, y, out: f(x.T, y.T),
+    "dtype": lambda f, x, y, out: f(x, np.ones((N, N), "q"), out),
+    "rows": lambda f, x, y, out: f(x[1:], y[1:], out[1:]),
+    "rank": lambda f, x, y, out: f(x, y[0], out),
+    "scalar": lambda f, x, y, out: f(x, 2.0, out),
+    "subclass": lambda f, x, y, out: f(x, y.view(np.matrix)),
+    "transposed": lambda f, x, y, out: f(x, x.T, x),
+    "shifted": shifted,
+    "read-only": lambda f, x, y, out: f(x, y, read_only(out)),
+    "where": lambda f, x, y, out: f(x, y, out=out, where=x > 0),
+    "other keyword": lambda f, x, y, out: f(x, y, order="F"),
+    "out twice": lambda f, x, y, out: f(x, y, out, out=out),
+    "too few": lambda f, x, y, out: f(x),
+    "too many": lambda f, x, y, out: f(x, y, out, out),
+    "underflow": np.errstate(under="raise")(lambda f, x, y, out: f(x * 0 + 1e-300, y * 1e100, out)),
+}
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+@pytest.mark.parametrize("case", SAME | OTHER)
+def test_the_next_call_is_right(case, fresh, target):
+    make_hot(fresh)
+    ours, theirs = (
+        outcome((SAME | OTHER)[case], m.floor_divide, *operands()) for m in (opskit, np)
+    )
+    assert_same_outcome(ours, theirs)
+
+
+@pytest.mark.parametrize("call", SAME.values(), ids=SAME)
+def test_the_same_layout_is_not_planned_again(call, engine, monkeypatch):
+    make_hot(fresh=False)
+    monkeypatch.delattr(Route, "run")
+    assert_same_outcome(*(outcome(call, m.floor_divide, *operands()) for m in (opskit, np)))
