@@ -27,7 +27,7 @@ EVEN = {"cos", "cosh"}
 
 
 @numba.njit(error_model="numpy")
-def _compare(actual, true, sign, errors):
+def largest_error(actual, true, sign, errors):
     """`accuracy.ulp_errors` for float32, in one pass. Returns the largest."""
     edge, largest = 2.0**128, 0
     for i in range(actual.size):
@@ -66,7 +66,7 @@ def sweep_float32(name):
             if not (negative and name in ODD | EVEN):
                 _fill_true(theirs, x, true)
             sign = -1.0 if negative and name in ODD else 1.0
-            largest = _compare(ours(x, out=actual), true, sign, errors)
+            largest = largest_error(ours(x, out=actual), true, sign, errors)
             if largest > worst[0]:
                 worst = largest, [x[errors.argmax()]]
     return worst

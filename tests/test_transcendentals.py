@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import opskit
-from scripts import fit_coefficients
+from scripts import fit_coefficients, measure_accuracy
 from tests.support import accuracy
 from tests.support.accuracy import LOOPS, hard_inputs, ours, theirs, ulp_errors, worst_case
 from tests.support.digests import digest, pinned
@@ -37,7 +37,9 @@ def test_errors_are_measured_in_last_places():
     tiny, huge = np.finfo("f").smallest_subnormal, np.finfo("f").max
     actual = np.array([1, 2, tiny, huge, np.inf, 0.0, np.nan, 1, np.nan], "f")
     true = np.array([1 + 2.0**-24, 2 - 2.0**-23, 0, 1e99, 1e99, -0.0, 1, np.nan, np.nan])
-    assert ulp_errors(actual, true).tolist() == [0.5, 1, 1, 1, 0, np.inf, np.inf, np.inf, 0]
+    expected, swept = [0.5, 1, 1, 1, 0, np.inf, np.inf, np.inf, 0], np.empty(true.size)
+    assert measure_accuracy.largest_error(actual, -true, -1.0, swept) == np.inf
+    assert ulp_errors(actual, true).tolist() == swept.tolist() == expected
 
 
 @NEEDS_LONG_DOUBLE
@@ -150,11 +152,12 @@ def test_values_at_zero_and_one_are_exact(dtype, target):
             assert_same_bits(ours(name)(np.full(3, x, dtype)), np.full(3, value, dtype))
 
 
-@pytest.mark.parametrize("dtype", "fd")
+@FLOATS
 @pytest.mark.parametrize("exponent", [2, 0.5, -1])
 def test_power_by_a_common_scalar_has_numpys_bits(exponent, dtype, target):
     rng = np.random.default_rng(0)
-    for x in (*combinations(dtype), ordinary(dtype, 5000, rng), random_bits(dtype, 5000, rng)):
+    anything = accuracy.every_half() if dtype == "e" else random_bits(dtype, 5000, rng)
+    for x in (*combinations(dtype), ordinary(dtype, 5000, rng), anything):
         with np.errstate(all="warn", under="ignore"):
             assert_matches_numpy("power", x, exponent)
 

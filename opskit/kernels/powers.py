@@ -45,7 +45,7 @@ from opskit.kernels.primitives import (
 )
 from opskit.kernels.record import FLOATS, kernel, loops
 
-BINARY = loops("xx->x", FLOATS)
+SHORTCUTS = {2: "square", 0.5: "sqrt", -1: "reciprocal"}
 
 
 @inlined
@@ -95,7 +95,8 @@ _POWER = {"faults": _faults, "underflow": _underflows, "ulp": 1, "domain": ((0.0
 
 
 @kernel("float_power", ("dd->d",), cost=13, **_POWER)
-@kernel("power", BINARY, cost=2, shortcuts={2: "square", 0.5: "sqrt", -1: "reciprocal"}, **_POWER)
+@kernel("power", ("ee->e",), cost=2, **_POWER)  # NumPy takes no shortcut: (-0.0) ** 0.5 is 0.0
+@kernel("power", loops("xx->x", "fd"), cost=2, shortcuts=SHORTCUTS, **_POWER)
 def power(x: Number, y: Number) -> Number:
     """`exp(y log|x|)` in pairs, and then the sign."""
     size, limit = fabs(x), matching(x, SATURATED)
@@ -143,7 +144,7 @@ def _hypot_underflows(x: Number, y: Number, result: Number) -> bool:
 
 @kernel(
     "hypot",
-    BINARY,
+    loops("xx->x", FLOATS),
     faults=_hypot_faults,
     underflow=_hypot_underflows,
     ulp=1,
