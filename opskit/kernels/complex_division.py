@@ -21,12 +21,15 @@ from opskit.kernels.record import COMPLEXES, kernel, loops
 def _faults(x: Number, y: Number, z: Number) -> Number:
     by_zero = (y.real == 0) & (y.imag == 0)
     pole = (isinf(z.real) & isfinite(x.real)) | (isinf(z.imag) & isfinite(x.imag))
+    no_ratio = (div(y.imag, y.real) == 0) | (div(y.real, y.imag) == 0)
     return (
         fault(DIVIDE, by_zero & pole)
         | fault(OVERFLOW, ~by_zero & ~is_finite(z) & is_finite(x) & is_finite(y))
         | fault(INVALID, has_nan(z) & ~has_nan(x) & ~has_nan(y))
         | fault(INVALID, by_zero & ((x.real == 0) | (x.imag == 0)))
         | fault(INVALID, has_nan(y))  # NumPy compares the divisor's parts with a signalling >=
+        # inf / inf and inf * 0, which a NaN in the dividend would hide.
+        | fault(INVALID, (isinf(y.real) & isinf(y.imag)) | (has_infinity(x) & no_ratio))
     )
 
 
