@@ -37,8 +37,8 @@ def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Ro
         raise LeftToNumPy(error) from None
     if optional and size * route.cost < policy.LEAST_WORK:
         raise LeftToNumPy(f"{size} elements are too few to gain for so cheap an operator")
-    if optional and route.only_moves_memory and route.plan.is_one_stream():
-        raise LeftToNumPy("memory bounds this call, so a single thread cannot gain")
+    if optional and route.only_moves_memory and not route.plan.gains_on_memory():
+        raise LeftToNumPy("memory bounds this call, and so few threads cannot gain")
     return route
 
 

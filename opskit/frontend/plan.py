@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opskit.compiler.graph import Graph
+from opskit.frontend import policy
 from opskit.frontend.operands import DeviceArray
 from opskit.frontend.options import Options
 from opskit.targets import cpu
@@ -60,9 +61,14 @@ class Plan:
         """Whether `run` launches one kernel on the operands themselves, unless they overlap."""
         return bool(self.size) and not self._tangled
 
-    def is_one_stream(self) -> bool:
-        """Whether a single thread would walk dense arrays, just as NumPy does."""
-        return self.descriptor.is_dense and cpu.thread_count(self.thread_limit, self.work) == 1
+    def gains_on_memory(self) -> bool:
+        """Whether a kernel that only moves memory would beat NumPy's loop."""
+        threads = cpu.thread_count(self.thread_limit, self.work)
+        if self.descriptor.is_dense:
+            return threads > 1
+        # Gathering tiles takes a second pass, but NumPy pays more than that for short rows.
+        in_cache = self.work < policy.WORK_WITHIN_THE_CACHE
+        return self.shape[-1] < policy.SHORT_ROW or threads > (2 if in_cache else 1)
 
     @cached_property
     def _launch(self) -> cpu.Launch:
