@@ -22,8 +22,9 @@ SHAPES += [(5, 7, 130), (4, 3, 5, 6), (0, 2, 3), (70, 9, 2)]
 
 
 def check(name, *args, **keywords):
-    ours, theirs = (outcome(getattr(m, name).reduce, *args, **keywords) for m in (opskit, np))
-    assert_same_outcome(ours, theirs)
+    theirs = outcome(getattr(np, name).reduce, *args, **keywords)
+    for _ in ("planned", "remembered"):
+        assert_same_outcome(outcome(getattr(opskit, name).reduce, *args, **keywords), theirs)
     return theirs
 
 
@@ -217,7 +218,7 @@ def test_who_serves_under_auto():
         assert engine(opskit.remainder.outer, np.ones(300), np.ones(300)) == "serial"
         assert "order" in opskit.explain(opskit.subtract.reduce, A)
         assert "order" in opskit.explain(opskit.add.accumulate, A)
-        assert "def merge" in opskit.explain(opskit.add.reduce, A)
+        assert "def finish" in opskit.explain(opskit.add.reduce, A)
     with pytest.raises(TypeError, match="explain takes"):
         opskit.explain(opskit.add.resolve_dtypes)
 

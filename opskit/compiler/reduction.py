@@ -55,12 +55,17 @@ class Reduction:
     parts: tuple[Part, ...]
     terms: Graph  # stores an element as parts
     merge_two: Graph  # loads partial results from slots 0, 1... and stores one
-    merge_eight: Graph
+    merge_eight: Graph  # its step is 0 whatever the terms are, so that they share its code
     finish: Graph  # loads the parts, takes the initial value in and stores the result
 
     @property
     def steps(self) -> int:
         return self.finish.steps
+
+    @property
+    def only_loads(self) -> bool:
+        """Whether the terms are an array's elements as they are."""
+        return len(self.terms.nodes) == len(self.terms.loads) == 1
 
     @property
     def row(self) -> int:
@@ -135,7 +140,7 @@ def reduction_of(
     rest = [finish.load(slot, part.dtype) for slot, part in parts.items()]
     total = carrier.leave(finish, *carrier.merge(finish, *first, *rest))
     finish.store(out, finish.cast(finish.cast(total, term.dtype), result))
-    builders = terms, _merging(carrier, 2, step), _merging(carrier, 8, step), finish
+    builders = terms, _merging(carrier, 2, step), _merging(carrier, 8, 0), finish
     return Reduction(carrier.parts, *(builder.finish(graph.underflow) for builder in builders))
 
 

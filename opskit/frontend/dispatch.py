@@ -9,7 +9,7 @@ from opskit.frontend import policy
 from opskit.frontend.arguments import Arguments, LeftToNumPy, read_arguments, resolve_loop
 from opskit.frontend.operands import wants_gpu
 from opskit.frontend.options import Options
-from opskit.frontend.reports import warn
+from opskit.frontend.reports import warn, warn_of_imaginary_part
 from opskit.frontend.wrapping import wrap_results
 
 if TYPE_CHECKING:
@@ -54,10 +54,7 @@ def warn_as_numpy(route: "Route", arguments: Arguments, keywords: dict[str, Any]
             UserWarning,
         )
     if route.discards_imaginary:
-        warn(
-            "Casting complex values to real discards the imaginary part",
-            np.exceptions.ComplexWarning,
-        )
+        warn_of_imaginary_part()
 
 
 def dispatch(

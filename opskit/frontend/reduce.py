@@ -31,7 +31,8 @@ ANY_ORDER = {"add", "multiply", *EXTREMA}
 ANY_ORDER |= {f"{kind}_{rule}" for kind in ("logical", "bitwise") for rule in ("and", "or", "xor")}
 REMEMBERED_ROUTES = 1024
 _OMITTED = vars(np)["_NoValue"]
-_routes: dict[tuple[Any, ...], "ReductionRoute"] = {}
+_PLAIN = {int, bool, type(None)}
+_routes: dict[Any, Any] = {}  # by the layout of a call; None where NumPy serves it
 
 
 class Call(NamedTuple):
@@ -108,6 +109,12 @@ def _layout(x: Any) -> Any:
     return x if x is None else (type(x), x.dtype, x.shape, x.strides)
 
 
+def _remember(key: Any, route: "ReductionRoute | None") -> None:
+    if len(_routes) >= REMEMBERED_ROUTES:
+        _routes.clear()
+    _routes[key] = route
+
+
 def _choose(ufunc: np.ufunc, call: Call, options: Options) -> "ReductionRoute":
     """Raises LeftToNumPy, or one of REFUSALS, if no kernel is to run."""
     name, arrays = ufunc.__name__, call[:3]
@@ -124,16 +131,15 @@ def _choose(ufunc: np.ufunc, call: Call, options: Options) -> "ReductionRoute":
     key = name, options, watches_underflow(), *call[3:6], *map(_layout, arrays)
     route = _routes.get(key)
     if route is None:
-        if len(_routes) >= REMEMBERED_ROUTES:
-            _routes.clear()
         try:
             for dtype in (call.dtype, *(x.dtype for x in arrays if x is not None)):
                 code_of(dtype)
             from opskit.frontend.reduction_route import ReductionRoute  # loads Numba
 
-            route = _routes[key] = ReductionRoute(name, call, options, cost)
+            route = ReductionRoute(name, call, options, cost)
         except NoKernelError as error:
             raise LeftToNumPy(error) from None
+        _remember(key, route)
     return route
 
 
@@ -156,14 +162,34 @@ def choose_reduction(
     raise LeftToNumPy(f"the call is left to NumPy to refuse: {why}")
 
 
+def _plain_key(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """For an ndarray with at most one axis and `keepdims`, all that decides who serves the call."""
+    if not 0 < len(args) <= 2 or type(a := args[0]) is not np.ndarray:
+        return None
+    rest = (*args[1:], *keywords.values())
+    kinds = tuple(map(type, rest))
+    if not (keywords.keys() <= {"axis", "keepdims"} and _PLAIN.issuperset(kinds)):
+        return None
+    settings = current.get(), watches_underflow()
+    return ufunc, settings, a.dtype, a.shape, a.strides, rest, kinds, *keywords
+
+
 def reduce(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    try:
-        route, call = choose_reduction(ufunc, args, keywords)
-    except LeftToNumPy:
-        route = None
+    key = _plain_key(ufunc, args, keywords)
+    route = _routes.get(key, ...)
+    if route is ...:
+        try:
+            route, call = choose_reduction(ufunc, args, keywords)
+        except LeftToNumPy:
+            route = None
+        if key:
+            _remember(key, route)
+    elif route:
+        result = route.run(args[0])
+        return result if result.ndim else result[()]
     if route is None:
         return methods.in_order(ufunc, "reduce", args, keywords)
-    result, (array, out) = route.run(call), call.given
+    result, (array, out) = route.run(*call[:3], call.initial), call.given
     if type(result) is DeviceArray:
         return as_result(result)
     return wrap_reduction(array, result, out is None) if call.out is None else out

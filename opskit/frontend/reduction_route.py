@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +11,13 @@ from opskit.frontend.options import Options
 from opskit.frontend.plan import Operands
 from opskit.frontend.reduce import Call
 from opskit.frontend.reduction_plan import ReductionPlan, neutral_value
-from opskit.frontend.reports import report, warn, watches_underflow
+from opskit.frontend.reports import report, warn_of_imaginary_part, watches_underflow
 
 ARRAY, OUT, WHERE = range(3)
 
 
-def _operands(call: Call) -> Operands:
-    return [call.array, call.out] if call.where is None else [call.array, call.out, call.where]
+def _operands(array: Any, out: Any, where: Any) -> Operands:
+    return [array, out] if where is None else [array, out, where]
 
 
 class ReductionRoute:
@@ -27,25 +28,22 @@ class ReductionRoute:
         value = builder.load(ARRAY, call.array.dtype)
         mask = None if call.where is None else builder.load(WHERE, np.dtype(bool))
         builder.store(OUT, builder.cast(value, call.dtype))
-        graph, operands = builder.finish(watches_underflow()), _operands(call)
+        graph, operands = builder.finish(watches_underflow()), _operands(*call[:3])
         self.plan = ReductionPlan(
             graph, name, operands, call.axes, options, cost, keepdims=call.keepdims, mask=mask
         )
         casts = (call.array.dtype, call.dtype), (call.dtype, getattr(call.out, "dtype", call.dtype))
         self._discards_imaginary = any(old.kind == "c" and new.kind in "iuf" for old, new in casts)
 
-    def run(self, call: Call) -> np.ndarray:
-        operands, initial = _operands(call), None
-        if call.initial is None:
-            initial = neutral_value(self.name, self.dtype)
-        elif call.initial is not ...:
-            initial = np.empty((), self.dtype)
-            initial[()] = call.initial
+    def run(self, array: Any, out: Any = None, where: Any = None, initial: Any = ...) -> Any:
+        operands, start = _operands(array, out, where), None
+        if initial is None:
+            start = neutral_value(self.name, self.dtype)
+        elif initial is not ...:
+            start = np.empty((), self.dtype)
+            start[()] = initial
         if self._discards_imaginary:
-            warn(
-                "Casting complex values to real discards the imaginary part",
-                np.exceptions.ComplexWarning,
-            )
-        if faults := self.plan.run(operands, initial):
+            warn_of_imaginary_part()
+        if faults := self.plan.run(operands, start):
             report("reduce", functools.reduce(operator.or_, faults), "numpy")
         return operands[OUT]

@@ -45,6 +45,10 @@ def warn(message: str, category: type[Warning]) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+def warn_of_imaginary_part() -> None:
+    warn("Casting complex values to real discards the imaginary part", np.exceptions.ComplexWarning)
+
+
 def report(name: str, bits: int, zero_division: str) -> None:
     """Report what operator `name` met, as the current `np.errstate` asks."""
     from opskit.kernels import faults

@@ -1,5 +1,6 @@
 """Runs reductions on the processor. How the work is cut changes no bit of the result."""
 
+import math
 from array import array
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,12 +10,14 @@ import numpy as np
 
 from opskit.compiler import tree
 from opskit.compiler.reduction import Extents, Reduction, power_of_two_above
-from opskit.compiler.tiled_reduction import TiledReductionSource, part_offsets
+from opskit.compiler.tiled_reduction import TiledReductionSource, merge_source, part_offsets
 from opskit.compiler.words import MOVER, SHARE, SIZE
 from opskit.targets import cpu, native
 from opskit.targets.descriptor import Descriptor, address
 from opskit.targets.threads import pool
 
+_WALK = "from opskit.compiler.tree import walk as work"
+PREFETCH_ABOVE = 2**23  # bytes
 UNITS_PER_THREAD = 8  # which evens the threads' shares out
 
 
@@ -28,7 +31,7 @@ class Pass(NamedTuple):
 
     units: int
     share: int
-    shape: "array[int]"
+    shape: "array[int]"  # the words from SPAN on
 
 
 def _divide_up(whole: int, part: int) -> int:
@@ -41,7 +44,7 @@ def _shares_evenly(trees: int, rows: int, run: int, threads: int) -> bool:
     return is_exact or units >= UNITS_PER_THREAD * threads
 
 
-def plan_passes(extents: Extents, row: int, threads: int) -> list[Pass]:
+def plan_passes(extents: Extents, row: int, threads: int, ahead: int) -> list[Pass]:
     pitch, rows, passes = extents.lanes * extents.inner, extents.rows, list[Pass]()
     strips = _divide_up(pitch, row)
     trees = extents.outer * strips
@@ -50,11 +53,19 @@ def plan_passes(extents: Extents, row: int, threads: int) -> list[Pass]:
         while run > tree.FAN and not _shares_evenly(trees, rows, run, threads):
             run //= 2
         runs = _divide_up(rows, run)
-        span = extents.length * extents.inner
-        shape = array("q", (span, extents.inner, extents.lanes, strips, rows, run, runs, 0, 0))
+        shape = array("q", (extents.length * extents.inner, extents.inner, extents.lanes, strips))
+        shape.extend((rows, run, runs, ahead, 0, 0))
         passes.append(Pass(trees * runs, _divide_up(trees * runs, threads), shape))
-        rows, threads = runs, 1  # what is left is little
+        rows, threads, ahead = runs, 1, 0  # what is left is little
     return passes
+
+
+def _lookahead(reduction: Reduction, extents: Extents) -> int:
+    """The bytes from a row of a dense array to the one that takes its place in a later merge."""
+    itemsize = reduction.parts[0].dtype.itemsize
+    if not reduction.only_loads or math.prod(extents[:3]) * itemsize < PREFETCH_ABOVE:
+        return 0
+    return tree.FAN * max(extents.lanes * extents.inner, reduction.row) * itemsize
 
 
 class Launch:
@@ -70,8 +81,11 @@ class Launch:
     ) -> None:
         self._row, self._extents, self._descriptor = reduction.row, extents, descriptor
         self._limit, self._work, self._buffer = limit, work, part_offsets(reduction)[-1]
+        helpers = (native.function(source) for source in (_WALK, merge_source(reduction)))
+        self._common = array("q", (*helpers, self._buffer, reduction.parts[0].dtype.itemsize))
         self._gufunc = cpu.compiled(source_of(reduction), reduction.steps, limit > 1)
         self._passes: dict[int, list[Pass]] = {}
+        self._ahead = _lookahead(reduction, extents) * descriptor.is_dense
         if not descriptor.is_dense:
             descriptor.words[MOVER] = native.mover()
 
@@ -80,14 +94,14 @@ class Launch:
         available = self._limit > 1 and pool().usable and pool().size()
         if available not in self._passes:
             threads = cpu.thread_count(self._limit, self._work)
-            self._passes[available] = plan_passes(self._extents, self._row, threads)
+            self._passes[available] = plan_passes(self._extents, self._row, threads, self._ahead)
         placed, faults, source = self._descriptor.bind(operands), [], None
         for units, share, shape in self._passes[available]:
-            words, target = placed + shape, None
+            words, target = placed + self._common + shape, None
             words[SIZE], words[SHARE] = units, share
             if source is not None:
                 words[len(placed) + tree.SOURCE] = address(source)
-            if shape[tree.RUNS] > 1:
+            if words[len(placed) + tree.RUNS] > 1:
                 target = np.empty(units * self._buffer, np.uint8)
                 words[len(placed) + tree.TARGET] = address(target)
             faults.append(self._gufunc.run(words, _divide_up(units, share)))

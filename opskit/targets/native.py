@@ -124,5 +124,10 @@ def entries(source: str, target: str) -> dict[str, int]:
     return load(machine_code(source, target))
 
 
+def function(source: str) -> int:
+    """The address of `work` in `source`, as a C function of six int64."""
+    return entries(source, "function")["function"]
+
+
 def mover() -> int:
-    return entries(_MOVER, "function")["function"]
+    return function(_MOVER)
