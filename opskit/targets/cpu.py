@@ -7,7 +7,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from opskit.compiler.graph import Graph
+from opskit.compiler.builder import find_kernel
+from opskit.compiler.graph import Apply, Graph
 from opskit.compiler.schedule import Extent
 from opskit.compiler.tiled import TiledSource, tile_size, tiled_nest
 from opskit.compiler.words import MOVER, SHARE, STREAMED
@@ -93,6 +94,12 @@ def thread_count(limit: int, work: float) -> int:
     return max(1, int(min(limit, threads.size(), work / threads.grain))) if threads.usable else 1
 
 
+def _hides_its_stores(graph: Graph) -> bool:
+    """Direct stores overlap with an approximation's arithmetic; streamed ones come after it."""
+    applied = (node for node in graph.nodes if isinstance(node, Apply))
+    return any(find_kernel(node.name, node.loop).ulp for node in applied)
+
+
 class Launch:
     """A graph, compiled and ready for operands that are laid out as `descriptor` says."""
 
@@ -106,7 +113,7 @@ class Launch:
         self._large = [
             slot
             for slot, dtype in graph.outputs.items()
-            if descriptor.size * dtype.itemsize > STREAM_ABOVE
+            if descriptor.size * dtype.itemsize > STREAM_ABOVE and not _hides_its_stores(graph)
         ]
 
     def run(self, operands: Sequence[np.ndarray], fresh: Sequence[int]) -> bytes:
