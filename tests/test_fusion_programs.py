@@ -35,7 +35,7 @@ def test_staged_on_the_gpu(gpu, examples):
 
 
 @counts(150, 2000)
-def test_small_arrays_go_step_by_step(examples):
+def test_small_arrays_go_step_by_step(interpreted, examples):
     with opskit.options(engine="auto"):
         check(programs(), examples)
 

@@ -69,7 +69,7 @@ def _bind(
     return array, axis, dtype, out, keepdims, initial, where
 
 
-def _read(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
+def read_reduction(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
     """Raises LeftToNumPy, or one of REFUSALS for a call that NumPy refuses."""
     if ufunc.__name__ not in ANY_ORDER:
         raise LeftToNumPy(f"{ufunc.__name__}.reduce depends on the order of its terms")
@@ -151,7 +151,7 @@ def choose_reduction(
     if for_gpu := wants_gpu(options, args, keywords):
         options = options._replace(engine="cuda")
     try:
-        call = _read(ufunc, args, keywords)
+        call = read_reduction(ufunc, args, keywords)
         return _choose(ufunc, call, options), call
     except (LeftToNumPy, *REFUSALS) as error:
         why = error

@@ -5,7 +5,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from opskit.frontend.operands import DeviceArray
+from opskit.frontend.operands import DeviceArray, layout_of
 from opskit.frontend.producers import is_on_device
 from opskit.fusion.forms import Form
 from opskit.targets.descriptor import OVERLAP_EFFORT
@@ -28,11 +28,6 @@ def is_watchable(x: Any) -> bool:
     if type(x) in ARRAYS:
         return x.ndim > 0 and x.dtype.kind in "biufcmMV" and not x.dtype.hasobject
     return is_on_device(x)
-
-
-def layout_of(array: Any) -> np.ndarray:
-    """An ndarray at the same addresses."""
-    return array.stand_in if type(array) is DeviceArray else array
 
 
 def overlap(one: Any, other: Any) -> bool:

@@ -31,18 +31,19 @@ class Observer:
 
     def __init__(self) -> None:
         self.events: list[Any] = []
-        self._reduction: Site | None = None
+        self._reduction: tuple[str, Site] | None = None
 
     def on_break(self, cause: str, site: Site) -> None:
         self.events.append(Break(cause, site.file, site.line))
 
-    def on_reduction(self, site: Site) -> None:
-        self._reduction = self._reduction or site
+    def on_reduction(self, name: str, site: Site) -> None:
+        """It is a break only if it does not close the function."""
+        self._reduction = self._reduction or (f"{name} is needed before later steps", site)
 
     def on_step(self) -> None:
-        site, self._reduction = self._reduction, None
-        if site:
-            self.on_break("more steps follow a reduction", site)
+        reduction, self._reduction = self._reduction, None
+        if reduction:
+            self.on_break(*reduction)
 
 
 class Strict(Observer):

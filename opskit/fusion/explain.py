@@ -7,7 +7,7 @@ import numpy as np
 
 from opskit.containers import adapter_for, library_of
 from opskit.frontend import functions
-from opskit.frontend.explain import Explanation, explain_call, explain_plan
+from opskit.frontend.explain import Explanation, explain_call
 from opskit.frontend.operands import DeviceArray
 from opskit.frontend.options import current
 from opskit.frontend.policy import SMALLEST_GAIN
@@ -69,10 +69,7 @@ def _explain_fused(fused: Fused[Any, Any], /, *args: Any, **keywords: Any) -> Ex
     keywords = {name: copy_container(x) for name, x in keywords.items()}
     observer = Observer()
     fused.run(*replace_arrays(args, keywords, copy), observer)
-    events = tuple(
-        x if isinstance(x, Break) else explain_plan(x.plan, ", ".join(x.names))
-        for x in observer.events
-    )
+    events = tuple(x if isinstance(x, Break) else x.explain() for x in observer.events)
     kernels = [event for event in events if isinstance(event, Explanation)]
     reason = f"{_count(len(kernels), 'kernel')}, {_count(len(events) - len(kernels), 'break')}"
     engine = kernels[-1].engine if kernels else "numpy"

@@ -1,7 +1,6 @@
 """What is known of an operand before it is computed: dtype, shape, strides and place."""
 
 import math
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -9,11 +8,11 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from opskit.frontend.arguments import WEAK
+from opskit.frontend.layouts import fresh_layout
 from opskit.frontend.operands import DeviceArray
+from opskit.frontend.producers import Shape
 
 REMEMBERED = 4096  # forms, and steps on them
-
-Shape = tuple[int, ...]
 
 
 class Form:
@@ -24,17 +23,13 @@ class Form:
         self.ndim, self.size, self.on_device = len(shape), math.prod(shape), on_device
         self.is_scalar = not shape and not on_device
 
-    def unreadable(self, largest_extent: float = math.inf) -> np.ndarray:
-        """An array with these axes, for NumPy to lay results out by. It has no memory."""
-        shape = [int(min(extent, largest_extent)) for extent in self.shape]
-        return as_strided(np.empty(1, self.dtype), shape, self.strides, writeable=False)
+    def unreadable(self) -> np.ndarray:
+        """An array of this form, for NumPy to work out layouts on. It has no memory."""
+        return as_strided(np.empty(1, self.dtype), self.shape, self.strides, writeable=False)
 
     def is_dense(self, order: str) -> bool:
-        axes = range(self.ndim)
-        dense = _dense_strides(self.dtype, self.shape, axes if order == "F" else axes[::-1])
-        return all(
-            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense, strict=True)
-        )
+        flags = self.unreadable().flags
+        return flags.f_contiguous if order == "F" else flags.c_contiguous
 
 
 form = lru_cache(REMEMBERED)(Form)
@@ -48,21 +43,9 @@ def form_of(array: Any) -> Form:
     return form(array.dtype, array.shape, array.strides, type(array) is DeviceArray)
 
 
-def _dense_strides(dtype: Any, shape: Sequence[int], inner_first: Sequence[int]) -> Shape:
-    strides, step = [0] * len(shape), dtype.itemsize
-    for axis in inner_first:
-        strides[axis], step = step, step * shape[axis]
-    return tuple(strides)
-
-
 @lru_cache(REMEMBERED)
 def fresh_form(dtype: np.dtype, *operands: Form) -> Form:
     """Of the result that a ufunc would allocate."""
     arrays = [operand for operand in operands if not operand.is_scalar]
-    shape = np.broadcast_shapes(*(operand.shape for operand in arrays))
-    corners = [operand.unreadable(2) for operand in arrays]
-    walk = np.nditer([*corners, None], op_dtypes=[*(corner.dtype for corner in corners), dtype])
-    steps = walk.operands[-1].strides
-    inner_first = sorted(range(len(shape)), key=lambda axis: (steps[axis], shape[axis] > 1))
-    on_device = any(operand.on_device for operand in arrays)
-    return form(dtype, shape, _dense_strides(dtype, shape, inner_first), on_device)
+    shape, strides = fresh_layout([operand.unreadable() for operand in arrays], dtype, "K")
+    return form(dtype, shape, strides, any(operand.on_device for operand in arrays))

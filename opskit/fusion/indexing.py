@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from opskit.frontend import formulas
-from opskit.fusion.arrays import ARRAYS, Lazy, layout_of
+from opskit.frontend.operands import layout_of
+from opskit.fusion.arrays import ARRAYS, Lazy
 from opskit.fusion.calls import CAST
 from opskit.fusion.forms import SCALAR_FORMS
 from opskit.fusion.operands import Access

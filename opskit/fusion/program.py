@@ -1,20 +1,29 @@
 """Turns a tape's structure into kernels: one for each shape that has something to deliver."""
 
+import gc
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
 
 from opskit.compiler.builder import Builder
 from opskit.compiler.graph import UNWATCHED, Graph, Value
+from opskit.frontend.explain import Explanation, explain_plan, explain_reduction
+from opskit.frontend.layouts import axis_order
 from opskit.frontend.operands import DeviceArray
 from opskit.frontend.options import Options
 from opskit.frontend.plan import Plan
+from opskit.frontend.policy import reduction_cost
+from opskit.frontend.reduction_plan import ReductionPlan
 from opskit.fusion.forms import Form
 from opskit.fusion.steps import Step
-from opskit.fusion.tape import UNDERFLOW, Faults, Structure
+from opskit.fusion.tape import UNDERFLOW, Faults, Request, Structure
+
+QUICKEST_COMPILATION = 0.2  # seconds
 
 
 def _owner(structure: Structure, position: int) -> int:
@@ -47,7 +56,7 @@ class Assembly:
         self.builder = Builder()
         self.values: dict[int, Value] = {}
         self.inputs: list[int] = []  # the position that each slot reads
-        self.steps: list[int] = []
+        self.steps: dict[int, str] = {}  # the name at each position that is computed
         self.fault_bytes: list[tuple[int, int]] = []
         self.cost, self.underflow = 0.0, False
         for position in needed_for(structure, roots, known):
@@ -55,6 +64,7 @@ class Assembly:
                 self._read(position, form_at(structure, position))
             else:
                 self._compute(position, *structure[position])
+        self.shape = np.broadcast_shapes(*(form_at(structure, at).shape for at in self.inputs))
 
     def _read(self, position: int, source: Form) -> None:
         read = self.builder.scalar if source.is_scalar else self.builder.load
@@ -68,7 +78,7 @@ class Assembly:
             self.fault_bytes += [(position, number) for number in range(len(fragment.names))]
         values = {slot: self.values[operands[slot]] for slot in fragment.reads}
         self.values.update(enumerate(self.builder.splice(fragment.graph, values), position))
-        self.steps.append(position)
+        self.steps[position] = fragment.name
         self.cost += fragment.cost
         self.underflow |= watch == UNDERFLOW
 
@@ -90,18 +100,16 @@ class Kernel:
     ) -> None:
         """`outputs` tells of each position whether it goes to an array that exists."""
         self.assembly, self._options = assembly, options
-        self.names = [structure[position][0].fragment.name for position in assembly.steps]
         self._outputs = list(outputs)
         for slot, position in enumerate(outputs, len(assembly.inputs)):
             assembly.builder.store(slot, assembly.values[position])
         self.graph: Graph = assembly.builder.finish(assembly.underflow)
         self._slots = assembly.inputs + self._outputs
         fresh = {at: form_at(structure, at) for at, exists in outputs.items() if not exists}
-        shape = np.broadcast_shapes(*(form_at(structure, at).shape for at in assembly.inputs))
-        self._order = _common_order(fresh.values(), shape)
+        self._order = _common_order(fresh.values(), assembly.shape)
         # A plan allocates where it can: it then knows that the pages are new.
         self._allocated = list(fresh.items()) if self._order == "K" else []
-        self.plan: Plan | None = None
+        self.plan: Any = None
 
     def run(self, arrays: list[Any], faults: Faults) -> None:
         """`arrays` holds the memory at each position, and receives that of fresh results."""
@@ -111,11 +119,69 @@ class Kernel:
         if self.plan is None:
             cost = self.assembly.cost
             self.plan = Plan(self.graph, operands, self._options, cost, self._order)
-        found = self.plan.run(operands)
+            found = _run_first(self.plan, operands)
+        else:
+            found = self.plan.run(operands)
         for slot, position in enumerate(self._outputs, len(self.assembly.inputs)):
             arrays[position] = operands[slot]
         if found:
             self.assembly.collect(found, faults)
+
+    def explain(self) -> Explanation:
+        return explain_plan(self.plan, ", ".join(self.assembly.steps.values()))
+
+
+class Reducer:
+    """One pass over memory that reduces the value at `position`, and stores no term."""
+
+    def __init__(
+        self, structure: Structure, position: int, request: Request, options: Options
+    ) -> None:
+        self.assembly, self._request, self._options = (
+            Assembly(structure, [position], set()),
+            request,
+            options,
+        )
+        self._terms, builder = form_at(structure, position), self.assembly.builder
+        builder.step = len(self.assembly.fault_bytes)
+        term = builder.cast(self.assembly.values[position], request.dtype)
+        builder.store(len(self.assembly.inputs), term)
+        self._graph = builder.finish(self.assembly.underflow or request.watches_underflow)
+        self.is_possible = self.assembly.shape == self._terms.shape  # not so after `x[...] = 0`
+        self.plan: Any = None
+
+    def run(self, arrays: list[Any], faults: Faults) -> tuple[Any, int]:
+        """The result, and the reduction's own faults."""
+        operands = [*(arrays[position] for position in self.assembly.inputs), None]
+        if self.plan is None:
+            name, axes, dtype, keepdims, _ = self._request
+            cost = self.assembly.cost + reduction_cost(name, self._terms.dtype, dtype, False)
+            # The terms meet in the order in which they would, had they been stored.
+            manner: Any = {"keepdims": keepdims, "order": axis_order([self._terms.unreadable()])}
+            self.plan = ReductionPlan(
+                self._graph, name, operands, axes, self._options, cost, **manner
+            )
+            found = _run_first(self.plan, operands)
+        else:
+            found = self.plan.run(operands)
+        self.assembly.collect(found, faults)
+        return operands[-1], reduce(or_, found[len(self.assembly.fault_bytes) :], 0)
+
+    def explain(self) -> Explanation:
+        names = [*self.assembly.steps.values(), f"{self._request.name}.reduce"]
+        return explain_reduction(self.plan, ", ".join(names))
+
+
+reducer_for = lru_cache(1024)(Reducer)
+
+
+def _run_first(plan: Any, operands: list[Any]) -> bytes:
+    """Numba's compiler leaves cycles that hold our callers' frames, and so their dead stand-ins."""
+    start = time.perf_counter()
+    found = plan.run(operands)
+    if time.perf_counter() - start > QUICKEST_COMPILATION:
+        gc.collect()
+    return found
 
 
 def _allocate(result: Form, arrays: list[Any]) -> Any:

@@ -8,14 +8,14 @@ from weakref import ref
 
 import numpy as np
 
-from opskit.frontend.operands import DeviceArray
+from opskit.frontend.operands import DeviceArray, layout_of
 from opskit.frontend.options import current
 from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.frontend.producers import is_on_device
 from opskit.frontend.reports import error_state
-from opskit.fusion.arrays import ARRAYS, layout_of
-from opskit.fusion.evaluation import Evaluator
+from opskit.fusion.arrays import ARRAYS
 from opskit.fusion.forms import SCALAR_FORMS, Form, form_of
+from opskit.fusion.reducing import ReducingEvaluator
 from opskit.fusion.sites import Setting, callers_frame, setting_of
 from opskit.fusion.steps import SMALL, Operation, Refusal, Step, find_step
 from opskit.fusion.tape import FAULTS, SILENT, UNDERFLOW
@@ -41,7 +41,7 @@ def convert(scalar: Any, dtype: np.dtype) -> np.ndarray:
         error_state.reset(token)
 
 
-class Recording(Evaluator):
+class Recording(ReducingEvaluator):
     _records_all = False
 
     def fit_to(self, arguments: Iterable[Any]) -> None:

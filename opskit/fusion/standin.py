@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opskit.fusion import calls, indexing
+from opskit.fusion import calls, indexing, reductions
 from opskit.fusion.arrays import Lazy
 from opskit.fusion.forms import form_of
 from opskit.fusion.operands import Access, hand_out
@@ -54,6 +54,7 @@ _CONVERSIONS = {
 _ELEMENTWISE = {np.where: "where", np.clip: "clip", np.round: "round", np.around: "round"}
 _ELEMENTWISE[np.astype] = "astype"
 _ALLOCATIONS = {np.empty_like, np.zeros_like, np.ones_like, np.full_like}
+_REDUCTIONS = {getattr(np, name) for name in reductions.UFUNCS}
 _DESCRIPTIONS = {np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj}
 _MEMORY = {"base", "ctypes", "data", "flags", "flat", "__dlpack__", "resize"}
 
@@ -125,6 +126,10 @@ class StandIn(Lazy):
         return self._recording.evaluate(np.asarray, (self,), keywords, Access.KEEP, cause)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if method == "reduce" and inputs[0] is self:
+            result = reductions.call_method(ufunc, self, keywords)
+            if result is not NotImplemented:
+                return result
         return calls.call_ufunc(self._recording, ufunc, method, inputs, keywords)
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
@@ -135,6 +140,10 @@ class StandIn(Lazy):
         if function is np.result_type:
             return function(*(x.dtype if type(x) is StandIn else x for x in args))
         if args and args[0] is self:
+            if function in _REDUCTIONS:
+                result = reductions.call_function(function.__name__, self, args[1:], keywords)
+                if result is not NotImplemented:
+                    return result
             if function in _ALLOCATIONS:
                 return calls.allocate_like(function, *args, **keywords)
             if function is np.copy and len(args) + len(keywords) == 1:
@@ -188,6 +197,8 @@ class StandIn(Lazy):
             if name not in sys._getframe(1).f_code.co_names:
                 raise AttributeError(name)
             return getattr(hand_out(self), name)
+        if name in reductions.UFUNCS and hasattr(np.ndarray, name):
+            return partial(_call_method, self, name)
         if self._form.on_device and name != "__dict__":  # whatever its own library offers
             return getattr(hand_out(self), name)
         if name == "device":
@@ -206,6 +217,10 @@ def _call_method(self: StandIn, name: str, /, *args: Any, **keywords: Any) -> An
     def call(array: np.ndarray, /, *args: Any, **keywords: Any) -> Any:
         return getattr(array, name)(*args, **keywords)
 
+    if name in reductions.UFUNCS:
+        result = reductions.call_function(name, self, args, keywords)
+        if result is not NotImplemented:
+            return result
     return calls.call_plainly(self._recording, name, call, (self, *args), keywords)
 
 

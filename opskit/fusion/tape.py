@@ -1,6 +1,7 @@
 """The steps that have been recorded and not yet run, and the memory that they read and write."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 from weakref import ref
 
 import numpy as np
@@ -16,6 +17,16 @@ View = tuple[int, Form]  # an address and a form name an array's elements
 Faults = dict[tuple[int, int], int]  # bits, by a step's position and the number within the step
 
 SILENT, FAULTS, UNDERFLOW = range(3)  # how closely a step is watched
+
+
+class Request(NamedTuple):
+    """A reduction, as `ReductionPlan` takes it."""
+
+    name: str
+    axes: tuple[int, ...]
+    dtype: np.dtype
+    keepdims: bool
+    watches_underflow: bool = False
 
 
 def _private(array: Any) -> Any:
@@ -106,19 +117,19 @@ class Tape:
         return faults, kernels
 
     def check(self) -> tuple[Faults, Any]:
-        """Find the faults, and leave the steps pending. The tape must have no stores."""
+        """Find the faults, and leave the steps pending."""
         from opskit.fusion import program
 
         faults = Faults()
         kernels = program.kernels_for(tuple(self.structure), (), (), self.options)
         for kernel in kernels:
             kernel.run(self.arrays, faults)
-        self.silence()
+        self.silence(self.origins)
+        self.may_raise = False
         return faults, kernels
 
-    def silence(self) -> None:
-        """Every step has been computed once. None reports when it is computed again."""
-        for position in self.origins:
+    def silence(self, positions: Iterable[int]) -> None:
+        """These steps have been computed, and are not to report when they are computed again."""
+        for position in positions:
             step, _, *operands = self.structure[position]
             self.structure[position] = (step, SILENT, *operands)
-        self.may_raise = False

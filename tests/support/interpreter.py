@@ -1,12 +1,15 @@
 """Runs a fused kernel's graph node by node in NumPy, so that many programs need no compiler."""
 
 from contextlib import contextmanager
+from functools import cache, partial
 from unittest.mock import patch
 
 import numpy as np
 
 from opskit.compiler.graph import UNWATCHED, Apply, Constant
+from opskit.frontend import reduce, reduction_route
 from opskit.frontend.plan import Plan
+from opskit.frontend.reduction_plan import ReductionPlan
 from opskit.fusion import program
 from opskit.kernels.faults import NEGATIVE_POWER
 
@@ -27,11 +30,11 @@ def _call(name, operands, dtype):
     return (_OTHERS.get(name) or getattr(np, name))(*operands)
 
 
-def _faults(name, operands, dtype):
+def _faults_of(call):
     seen = [0]
     try:
         with np.errstate(all="call", call=lambda _, bits: seen.append(bits)):
-            _call(name, operands, dtype)
+            call()
     except ValueError:
         return NEGATIVE_POWER
     return seen[-1]
@@ -55,7 +58,7 @@ class InterpretedPlan(Plan):
                 inputs = list(map(value_of, node.operands))
                 if node.step != UNWATCHED:
                     watched = [x[value_of(node.mask)] for x in inputs] if node.mask else inputs
-                    faults[node.step] |= _faults(node.name, watched, dtypes[0])
+                    faults[node.step] |= _faults_of(partial(_call, node.name, watched, dtypes[0]))
                 with np.errstate(all="ignore"):
                     result = _call(node.name, inputs, dtypes[0])
             elif isinstance(node, Constant):
@@ -68,9 +71,32 @@ class InterpretedPlan(Plan):
         return bytes(faults)
 
 
+class InterpretedReductionPlan(ReductionPlan):
+    def __init__(self, graph, name, operands, axes, options, cost, **manner):
+        super().__init__(graph, name, operands, axes, options, cost, **manner)
+        self._terms = InterpretedPlan(graph, operands, options, cost)
+        self._manner = {"axis": axes, "keepdims": manner.get("keepdims", False)}
+
+    def run(self, operands, initial=None):
+        slot, apart = self._slot, list(operands)
+        faults = self._terms.run(apart)
+        fold = partial(getattr(np, self.name).reduce, apart[slot], dtype=apart[slot].dtype.type)
+        own = _faults_of(partial(fold, **self._manner))
+        with np.errstate(all="ignore"):
+            operands[slot] = np.asarray(fold(**self._manner))
+        return faults + bytes([own])
+
+
 @contextmanager
 def interpreting():
-    program.kernels_for.cache_clear()
-    with patch.object(program, "Plan", InterpretedPlan):
+    """Also serves the reductions of real arrays, whose routes are kept apart meanwhile."""
+    plans = {"Plan": InterpretedPlan, "ReductionPlan": InterpretedReductionPlan}
+    caches = {
+        name: cache(getattr(program, name).__wrapped__) for name in ("kernels_for", "reducer_for")
+    }
+    with (
+        patch.multiple(program, **plans, **caches),
+        patch.object(reduction_route, "ReductionPlan", InterpretedReductionPlan),
+        patch.object(reduce, "_routes", {}),
+    ):
         yield
-    program.kernels_for.cache_clear()

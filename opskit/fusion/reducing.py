@@ -1,0 +1,70 @@
+"""Reduces a pending value without storing it. The steps that feed it stay on the tape."""
+
+from typing import Any
+
+import numpy as np
+
+from opskit.frontend.operands import as_result
+from opskit.frontend.options import current
+from opskit.frontend.reports import report, watches_underflow
+from opskit.fusion.evaluation import Evaluator
+from opskit.fusion.operands import Access
+from opskit.fusion.sites import Site
+from opskit.fusion.tape import Faults, Request
+
+
+class ReducingEvaluator(Evaluator):
+    _reduced_at: tuple[object, ...] = ()
+
+    def reduce(self, stand_in: Any, request: Request, label: str, unfused: Any, finish: Any) -> Any:
+        """`finish(unfused(array))`. Pending steps feed the reduction, and stay pending."""
+        finish = finish or (lambda total: total)
+        with self._lock:
+            if self._reporter.owed:
+                raise self._reporter.owed
+            if self._observer and self.is_open:
+                self._observer.on_reduction(label, Site.here())
+            reducer = self._reducer(stand_in, request)
+            if reducer is None:
+                is_stale = stand_in._position is not None or self._tape.will_write(stand_in._value)
+                if is_stale:
+                    self._flush()
+                return self.evaluate(lambda x: finish(unfused(x)), (stand_in,), {}, Access.READ)
+            total, bits = self._run_reducer(reducer)
+
+            def conclude() -> Any:
+                if bits:
+                    report("reduce", bits, "numpy")
+                is_scalar = type(total) is np.ndarray and not total.ndim
+                return finish(total[()] if is_scalar else as_result(total))
+
+            return self.evaluate(conclude, (), {}, Access.VIEW)
+
+    def _reducer(self, stand_in: Any, request: Request) -> Any:
+        if stand_in._position is None or not stand_in._form.ndim:
+            return None
+        place = Site.here()[:2]
+        if place in self._reduced_at:  # a loop would compute all its earlier rounds again
+            return None
+        self._reduced_at += (place,)
+        from opskit.fusion.program import reducer_for  # loads Numba
+
+        request = request._replace(watches_underflow=watches_underflow())
+        reducer = reducer_for(
+            tuple(self._tape.structure), stand_in._position, request, current.get()
+        )
+        return reducer if reducer.is_possible else None
+
+    def _run_reducer(self, reducer: Any) -> tuple[Any, int]:
+        tape, outcome = self._tape, []
+
+        def run() -> tuple[Faults, list[Any]]:
+            faults = Faults()
+            outcome.extend(reducer.run(tape.arrays, faults))
+            tape.silence(reducer.assembly.steps)
+            # Any other step that has something to report must keep its turn among these.
+            others, kernels = tape.check() if faults else ({}, [])
+            return faults | others, [reducer, *kernels]
+
+        self._conclude(tape, run)
+        return outcome[0], outcome[1]
