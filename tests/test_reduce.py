@@ -17,7 +17,7 @@ from tests.support.values import LAYOUTS, ordinary, specials
 
 NAMES = sorted(ANY_ORDER)
 DTYPES = [*"?bBhHiIqQefdFD", "m8[s]", "M8[s]"]
-SHAPES = [(), (1,), (31,), (33,), (5000,), (2, 0), (700, 3), (9, 600), (3, 1100), (40, 1, 50)]
+SHAPES = [(), (1,), (127,), (129,), (5000,), (2, 0), (700, 3), (9, 600), (3, 1100), (40, 1, 50)]
 SHAPES += [(5, 7, 130), (4, 3, 5, 6), (0, 2, 3), (70, 9, 2)]
 
 
@@ -64,13 +64,13 @@ def _terms(name, dtype):
     rng, dtype = np.random.default_rng(2), np.dtype(dtype)
     if dtype.kind in "fc" and name in ("add", "multiply"):
         units = [1, -1, 1j, 1 + 1j] if dtype.kind == "c" else [1, -1, 2, 0.5]
-        a = rng.choice(units, (40, 70), p=[0.45, 0.45, 0.05, 0.05]).astype(dtype)
-        return a * (1 + 2j) ** (np.arange(70) == 0) if dtype.char == "D" else a
-    a = ordinary(dtype, 40 * 70, rng).reshape(40, 70)
+        a = rng.choice(units, (40, 170), p=[0.45, 0.45, 0.05, 0.05]).astype(dtype)
+        return a * (1 + 2j) ** (np.arange(170) == 0) if dtype.char == "D" else a
+    a = ordinary(dtype, 40 * 170, rng).reshape(40, 170)
     a[:20] = a[:20, :1]
     odd = specials(dtype)
     odd = odd[~np.isnan(odd)] if dtype.kind == "c" else odd[-40:]
-    a[np.arange(40), rng.integers(70, size=40)] = rng.permutation(np.resize(odd, 40))
+    a[np.arange(40), rng.integers(170, size=40)] = rng.permutation(np.resize(odd, 40))
     return a
 
 

@@ -17,8 +17,8 @@ from tests.support.trees import in_pairs
 from tests.support.values import LAYOUTS, ordinary
 
 # Reduced along the middle axis: short and ragged rows, strips, and more than one pass.
-SHAPES = [(1, n, 1) for n in (1, 3, 31, 32, 100, 513, 4097, 70_001, 300_000)]
-SHAPES += [(50, 7, 3), (3, 40, 2), (2, 1500, 3), (3, 70, 200), (1, 600, 513), (2, 3, 1100)]
+SHAPES = [(1, n, 1) for n in (1, 3, 127, 128, 200, 513, 4097, 70_001, 300_000)]
+SHAPES += [(50, 7, 3), (3, 70, 2), (2, 1500, 3), (3, 70, 200), (1, 600, 513), (2, 3, 1100)]
 
 
 def terms(shape, dtype="d"):

@@ -162,7 +162,7 @@ def power_of_two_above(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-SHORT = 32  # fewer terms than this in a stretch of memory are reduced side by side with others
+SHORT = 128  # fewer terms than this in a stretch of memory are reduced side by side with others
 
 
 def arrange(
