@@ -50,18 +50,16 @@ def test_exact_loop(loop, gpu):
     for operands in samples(loop):
         assert opskit.explain(ours, *operands).engine == "cuda"
         check_values(loop, operands)
-    if loop.inputs[0].kind == "c":  # NumPy's warnings from inner steps are not promised
-        theirs = opskit.options(engine="parallel")(ours)
     check_faults(ours, theirs, next(samples(loop)))
 
 
 @pytest.mark.parametrize("loop", sampled(accuracy.LOOPS, 8))
 def test_transcendental_loop(loop, gpu):
     assert digest(loop) == pinned()[str(loop)]
-    if loop.codes[0] in "efd" and hasattr(np, loop.name):
-        values = np.array([0, 0.5, 1, -1, 3, -3, np.inf, -np.inf, np.nan], loop.inputs[0])
-        grid = [x.ravel() for x in np.meshgrid(*[values] * len(loop.inputs))]
-        check_faults(getattr(opskit, loop.name), getattr(np, loop.name), grid)
+    values = np.array([0, 0.5, 1, -1, 3, -3, 6e4, np.inf, -np.inf, np.nan], loop.inputs[0])
+    grid = [x.ravel() for x in np.meshgrid(*[values] * len(loop.inputs))]
+    ours = accuracy.ours(loop.name)
+    check_faults(ours, opskit.options(engine="parallel")(ours), grid)  # NumPy's vary by processor
 
 
 @pytest.mark.parametrize("loop", sampled(UNPINNED, 2))

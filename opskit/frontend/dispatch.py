@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from opskit.frontend.route import Route
 
 REFUSALS = (TypeError, ValueError, OverflowError)
+_UNINITIALIZED = "unitialized" if np.__version__.startswith("2.4.") else "uninitialized"  # sic
 
 
 def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Route":
@@ -49,7 +50,7 @@ def warn_as_numpy(route: "Route", arguments: Arguments, keywords: dict[str, Any]
         and not any(out is not None for out in arguments.outputs)
     ):
         warn(
-            "'where' used without 'out', expect unitialized memory in output. If this is "
+            f"'where' used without 'out', expect {_UNINITIALIZED} memory in output. If this is "
             "intentional, use out=None.",
             UserWarning,
         )

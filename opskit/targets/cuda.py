@@ -10,8 +10,8 @@ import re
 import threading
 import weakref
 from array import array
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -74,7 +74,7 @@ def _compile(source: str) -> str:
     return nvvm.compile_ir(modules, **NVVM_OPTIONS).decode().rstrip("\0")
 
 
-def _cached(key: str, make: Any) -> bytes:
+def _cached(key: str, make: Callable[[], bytes]) -> bytes:
     payload = disk.read(key)
     if payload is None:
         payload = make()
@@ -162,11 +162,11 @@ class Device:
             "pass NumPy arrays under options(engine='cuda'), which go through the GPU in pieces"
         )
 
-    @contextmanager
-    def allocating(self, size: int) -> Iterator[None]:
+    def allocating(self, size: int, call: Callable[..., Any], *args: Any) -> Any:
+        """Make a call that takes `size` bytes of this device."""
         try:
             with self:
-                yield
+                return call(*args)
         except CudaAPIError as error:
             if error.code != binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 raise
@@ -176,8 +176,8 @@ class Device:
         if source not in self._functions:
             ptx = ptx_of(source)
             (entry,), code = re.findall(r"\.entry (\w+)", ptx), assemble(ptx, self.capability)
-            with self.allocating(len(code)):
-                module = driver.cuModuleLoadData(code)
+            module = self.allocating(len(code), driver.cuModuleLoadData, code)
+            with self:
                 self._functions[source] = driver.cuModuleGetFunction(module, entry.encode())
         return self._functions[source]
 
@@ -189,8 +189,7 @@ class Memory:
     """Bytes on a device. They are freed with this object, once the work queued so far is done."""
 
     def __init__(self, owner: Device, size: int) -> None:
-        with owner.allocating(size):
-            self.address, self.size = int(driver.cuMemAlloc(max(size, 1))), size
+        self.address, self.size = int(owner.allocating(size, driver.cuMemAlloc, size or 1)), size
         weakref.finalize(self, self._free, driver, owner._context, self.address).atexit = False
 
     @staticmethod
@@ -228,8 +227,8 @@ class Stream:
         """One of Numba's arrays, which names this stream or else the Numba stream `bound_to`."""
         if not bound_to and self.handle != DEFAULT_STREAM:
             bound_to = NumbaStream(binding.CUstream(self.handle), external=True)
-        with self.device.allocating(math.prod(shape) * dtype.itemsize):
-            return DeviceNDArray(shape, strides, dtype, bound_to)
+        size = math.prod(shape) * dtype.itemsize
+        return self.device.allocating(size, DeviceNDArray, shape, strides, dtype, bound_to)
 
     def upload(self, to: int, values: np.ndarray) -> None:
         """Queue a copy of a contiguous array."""

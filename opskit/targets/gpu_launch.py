@@ -1,7 +1,7 @@
 """Runs graphs on the GPU: on arrays that lie there, or on host arrays a piece at a time."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +22,8 @@ from opskit.targets.descriptor import Descriptor
 
 if TYPE_CHECKING:
     from opskit.targets.cuda import Memory, Stream
+
+Buffers = dict[int, "Memory"]  # by slot
 
 LARGEST_PIECE = 2**24  # elements; more would gain nothing, and NumPy's buffers are as long
 SMALLEST_PIECE = 2**10
@@ -78,11 +80,20 @@ class StagedLaunch:
         from opskit.targets import cuda
 
         self._descriptor.bind(operands)  # which objects to read-only and overlapping outputs
-        graph, stream = self._graph, cuda.stream()
+        stream = cuda.stream()
         length, buffers = self._allocate(stream)
+        try:
+            return self._run_pieces(stream, operands, length, buffers)
+        finally:
+            buffers.clear()  # a compilation leaves cycles that would keep this frame alive
+
+    def _run_pieces(
+        self, stream: "Stream", operands: Sequence[np.ndarray], length: int, buffers: Buffers
+    ) -> bytes:
+        graph = self._graph
         words = array("q", bytes(8 * (SLOTS + 2 * len(operands))))
-        for slot, buffer in buffers.items():
-            words[SLOTS + 2 * slot] = buffer.address
+        for slot in buffers:
+            words[SLOTS + 2 * slot] = buffers[slot].address
         faults, origin = np.zeros(graph.steps, np.uint8), 0
         with self._pieces(operands, length) as walk:
             for parts in walk:
@@ -97,7 +108,7 @@ class StagedLaunch:
                 origin += size
         return faults.tobytes() if faults.any() else b""
 
-    def _allocate(self, stream: "Stream") -> tuple[int, Mapping[int, "Memory"]]:
+    def _allocate(self, stream: "Stream") -> tuple[int, Buffers]:
         """The longest piece that the device has room for, and a buffer for each array."""
         length = min(self._descriptor.size, LARGEST_PIECE)
         while True:
