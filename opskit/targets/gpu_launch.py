@@ -1,7 +1,7 @@
 """Runs graphs on the GPU: on arrays that lie there, or on host arrays a piece at a time."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
