@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import opskit
 from opskit.targets import cpu
 from tests.support.fused import assert_fuses
-from tests.support.values import LAYOUTS, combinations, ordinary
+from tests.support.values import LAYOUTS, combinations, ordinary, random_bits, specials
 
 
 def blend(a, b):
@@ -66,6 +66,20 @@ def test_integer_divisions(every_target):
         assert_array_equal(fused(a, a + 1), integer_divisions(a, a + 1))
         with pytest.raises(ZeroDivisionError, match="in remainder"):
             fused(a, a)  # in the branch that `where` discards
+
+
+@pytest.mark.parametrize("dtype", ["q", "Q"])
+def test_wide_integers_by_any_scalar(every_target, dtype):
+    def function(a, divisor):
+        return *divmod(a, divisor), np.fmod(a, divisor), a // divisor - a % divisor
+
+    rng = np.random.default_rng(0)
+    spread = random_bits(dtype, 2000, rng) >> rng.integers(0, 64, 2000, dtype)
+    for divisor in (*specials(dtype), *spread[:60]):
+        multiples = spread // max(divisor, 1) * divisor
+        a = np.concatenate([specials(dtype), spread, multiples, multiples - 1, ~spread])
+        assert_fuses(function, lambda a=a, divisor=divisor: (a, divisor))
+    assert "holds &=" not in opskit.explain(opskit.fuse(function), a, 7).source
 
 
 def test_an_unused_step_still_reports(every_target):

@@ -1,12 +1,13 @@
 """One recorded call: the graph that the unfused operator would run, and its results' forms."""
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opskit.compiler.graph import Apply, Graph, NoKernelError
+from opskit.compiler.graph import Apply, Graph, Node, NoKernelError, Scalar
 from opskit.frontend import policy
 from opskit.frontend.arguments import LeftToNumPy, read_arguments
 from opskit.frontend.dispatch import REFUSALS, choose_route
@@ -34,13 +35,21 @@ class Refusal(NamedTuple):
 SMALL = Refusal(None)
 
 
+def _specialised(node: Node, graph: Graph) -> Node:
+    if not isinstance(node, Apply) or node.name not in policy.INTEGER_DIVISIONS:
+        return node
+    by_scalar = node.loop[0] in "qQ" and isinstance(graph.nodes[node.operands[1].node], Scalar)
+    return replace(node, name=f"{node.name}_by_scalar") if by_scalar else node
+
+
 class Fragment:
     """An operator's graph. Slot i stands for operand i, and it stores the results in order."""
 
     def __init__(self, name: str, graph: Graph, names: tuple[str, ...], cost: float) -> None:
         from opskit.compiler.builder import find_kernel
 
-        self.name, self.graph, self.names, self.cost = name, graph, names, cost
+        self.name, self.names, self.cost = name, names, cost
+        self.graph = replace(graph, nodes=tuple(_specialised(node, graph) for node in graph.nodes))
         self.reads = sorted(graph.loads | graph.scalars)
         nodes = [node for node in graph.nodes if isinstance(node, Apply)]
         kernels = [find_kernel(node.name, node.loop) for node in nodes]

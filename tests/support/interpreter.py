@@ -27,7 +27,7 @@ def _call(name, operands, dtype):
         return operands[0].astype(dtype)
     if name == "from_parts":
         return np.stack(operands, -1).view(dtype)[..., 0]
-    return (_OTHERS.get(name) or getattr(np, name))(*operands)
+    return (_OTHERS.get(name) or getattr(np, name.removesuffix("_by_scalar")))(*operands)
 
 
 def _faults_of(call):

@@ -1,0 +1,74 @@
+"""Division of 64-bit integers by a scalar, over their whole range, with no repair.
+
+A hash fills all 64 bits, and one repair would take a whole fused kernel off its vector loop. The
+quotient is found in two parts, each small enough for a float. The reciprocal, which leaves the
+loop, is made too small by more than four roundings, so that neither estimate overshoots.
+"""
+
+from opskit.kernels.integer_division import divmod_faults, quotient_faults, remainder_faults
+from opskit.kernels.primitives import (
+    Number,
+    add,
+    bits,
+    div,
+    floor,
+    inlined,
+    like,
+    mul,
+    select,
+    sub,
+    to_float,
+    unsigned,
+)
+from opskit.kernels.record import kernel, loops
+
+ONE_RESULT, TWO_RESULTS = loops("xx->x", "qQ"), loops("xx->xx", "qQ")
+LOW_PART = 2**16
+
+
+@inlined
+def _whole(x: Number) -> Number:
+    """The floor of a float in [0, 2**52). AVX2 has no such conversion of vectors."""
+    return unsigned(sub(bits(add(floor(x), 2.0**52)), bits(like(x, 2.0**52))))
+
+
+@inlined
+def _negated_if(condition: bool, x: Number) -> Number:
+    return select(condition, sub(like(x, 0), x), x)
+
+
+@inlined
+def _truncated(x: Number, y: Number) -> tuple[Number, Number]:
+    x_below, y_below = x < like(x, 0), y < like(y, 0)
+    rest, size = unsigned(_negated_if(x_below, x)), unsigned(_negated_if(y_below, y))
+    inverse = div(1 - 2.0**-50, to_float(size))
+    high = mul(_whole(mul(to_float(rest), mul(inverse, 1 / LOW_PART))), LOW_PART)
+    rest = sub(rest, mul(high, size))
+    low = _whole(mul(to_float(rest), inverse))  # below 2**17, and short by one at most
+    rest = sub(rest, mul(low, size))
+    quotient, rest = add(add(high, low), rest >= size), select(rest >= size, sub(rest, size), rest)
+    return _negated_if(x_below != y_below, like(x, quotient)), _negated_if(x_below, like(x, rest))
+
+
+@kernel("fmod_by_scalar", ONE_RESULT, faults=remainder_faults)
+def fmod_by_scalar(x: Number, y: Number) -> Number:
+    return select(y != like(y, 0), _truncated(x, y)[1], 0)
+
+
+@kernel("divmod_by_scalar", TWO_RESULTS, faults=divmod_faults)
+def divmod_by_scalar(x: Number, y: Number) -> tuple[Number, Number]:
+    zero = like(x, 0)
+    quotient, rest = _truncated(x, y)
+    down = (rest != zero) & ((x < zero) != (y < zero))
+    quotient, rest = sub(quotient, down), select(down, add(rest, y), rest)
+    return select(y != zero, quotient, 0), select(y != zero, rest, 0)
+
+
+@kernel("floor_divide_by_scalar", ONE_RESULT, faults=quotient_faults)
+def floor_divide_by_scalar(x: Number, y: Number) -> Number:
+    return divmod_by_scalar(x, y)[0]
+
+
+@kernel("remainder_by_scalar", ONE_RESULT, faults=remainder_faults)
+def remainder_by_scalar(x: Number, y: Number) -> Number:
+    return divmod_by_scalar(x, y)[1]
