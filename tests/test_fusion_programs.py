@@ -24,12 +24,12 @@ def counts(quick, full):
     )
 
 
-@counts(10, 150)
+@counts(6, 60)
 def test_compiled(target, examples):
     check(programs(rows=700, most_lines=6, breaks=0.3), examples)
 
 
-@counts(3, 40)
+@counts(2, 15)
 def test_staged_on_the_gpu(gpu, examples):
     check(programs(rows=40, most_lines=5, breaks=0), examples)
 

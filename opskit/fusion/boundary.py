@@ -4,16 +4,18 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from operator import setitem
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from opskit.frontend.operands import as_result
 from opskit.fusion.arrays import is_watchable
+from opskit.fusion.operands import is_inert
 from opskit.fusion.recording import Recording
 from opskit.fusion.standin import StandIn
 
-SEARCH_EFFORT = 20_000  # references that are followed in search of stand-ins that escaped
+SEARCH_EFFORT = 4000  # references that are followed in search of stand-ins that escaped
 
 
 def _rebuilt(original: tuple[Any, ...], items: list[Any]) -> Any:
@@ -28,7 +30,9 @@ def _is_rebuildable(x: Any) -> bool:
 
 
 def _replaced(x: Any, replace: Callable[[Any], Any]) -> Any:
-    if type(x) is StandIn:  # that escaped from a finished call
+    if type(x) is StandIn:
+        if x._recording.is_open:  # the function is called by another
+            return x
         x = as_result(x._value)
     if is_watchable(x):
         return replace(x)
@@ -69,7 +73,7 @@ def _places(holder: Any) -> Iterator[tuple[Any, Callable[[Any], None] | None]]:
     """What `holder` refers to, each with a way to replace it if there is one."""
     kind = type(holder)
     if issubclass(kind, dict):
-        for key, item in list(dict.items(holder)):
+        for key, item in list(islice(reversed(dict.items(holder)), SEARCH_EFFORT)):
             yield item, partial(dict.__setitem__, holder, key)
     elif kind is deque or issubclass(kind, list):
         for index in reversed(range(len(holder))):  # what is new tends to be at the end
@@ -111,6 +115,7 @@ def recall(holders: Iterable[Any], any_left: Callable[[], object]) -> None:
                 item = real
             else:
                 effort -= 1
-            queue.append(item)
+            if not is_inert(item):
+                queue.append(item)
             if effort <= 0 or not any_left():
                 return

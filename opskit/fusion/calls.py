@@ -57,7 +57,7 @@ def any_on_device(operands: Sequence[Any]) -> bool:
 
 
 def _is_ordinary(x: Any) -> bool:
-    return type(x) in SCALAR_FORMS or type(x) in ARRAYS or isinstance(x, Lazy)
+    return type(x) in SCALAR_FORMS or type(x) in (list, tuple) or _is_array(x)
 
 
 def _exponent(x: Any) -> Any:

@@ -41,6 +41,10 @@ def convert(scalar: Any, dtype: np.dtype) -> np.ndarray:
         error_state.reset(token)
 
 
+def _holds_numbers(items: Sequence[Any]) -> bool:
+    return SCALAR_FORMS.keys() >= set(map(type, items))
+
+
 class Recording(ReducingEvaluator):
     _records_all = False
 
@@ -78,6 +82,8 @@ class Recording(ReducingEvaluator):
                     forms.append(scalar)
                 elif type(x) in ARRAYS or type(x) is DeviceArray or isinstance(x, np.generic):
                     forms.append(form_of(x))
+                elif type(x) in (list, tuple) and x is not target and _holds_numbers(x):
+                    forms.append(form_of(x := np.array(x)))
                 elif type(x) is not kind and is_on_device(x):
                     forms.append(form_of(x := DeviceArray(x)))
                 else:
@@ -221,6 +227,8 @@ class Recording(ReducingEvaluator):
         elif insists or (fragment.faults and not setting.is_silent):
             watch = FAULTS
         if watch:
+            # Neither a positive divisor nor a positive exponent can be refused.
+            insists = insists and not (1 in step.scalars and operands[1] > 0)
             urgency = self._reporter.expect(tape, setting, insists) or urgency
         return tape.add_step(step, watch, positions), urgency
 
