@@ -72,6 +72,9 @@ CALLS = {
     "out twice": lambda m: m.remainder(A, B, A.copy(), out=A.copy()),
     "read-only out": lambda m: m.remainder(A, B, out=read_only(A.copy())),
     "scalar out": lambda m: m.remainder(1.0, 2.0, 3.0),
+    "empty order": lambda m: m.remainder(A, B, order=""),
+    "huge int as a bool": lambda m: m.logical_and(A, 2**70),
+    "deprecated third argument": lambda m: m.maximum(A, B, A.copy()),
     "too few": lambda m: m.remainder(A),
     "too many": lambda m: m.remainder(A, B, None, None),
     "ragged": lambda m: m.remainder([[1], [2, 3]], 2),
@@ -99,6 +102,26 @@ def test_a_remembered_call_still_refuses_a_read_only_output(engine):
     with pytest.raises(ValueError, match="output array is read-only"):
         opskit.remainder(A, B, out=out)
     assert not out.any()
+
+
+def test_a_result_does_not_get_the_equal_dtype_of_an_earlier_call(target):
+    tagged = np.dtype("l", metadata={"unit": "m"})
+    for dtype in ("q", "l", tagged, "l", "q"):
+        x = A.astype(dtype)
+        for call in (lambda m, x=x: m.add(x, x), lambda m, x=x: m.astype(A, x.dtype)):
+            ours, theirs = call(opskit).dtype, call(np).dtype
+            assert (ours.type, ours.metadata) == (theirs.type, theirs.metadata)
+
+
+def test_a_python_int_does_not_get_the_dtype_of_an_earlier_one(target):
+    for number in (2**63, 5, 2**63, 2**70, 5):
+        ours, theirs = opskit.negative(number), np.negative(number)
+        assert (type(ours), ours) == (type(theirs), theirs)
+
+
+def test_auto_takes_as_many_axes_as_numpy():
+    x = np.arange(1.0, 301.0).reshape((1,) * 63 + (-1,))
+    assert np.array_equal(opskit.remainder(x, 7.0), x % 7)
 
 
 def test_masked_arrays_keep_their_mask_and_domain(target):

@@ -43,6 +43,7 @@ class Arguments:
     order: Any
     subok: bool
     is_typical: bool = True  # other values of the same types would take the same loop
+    is_deprecated: bool = False  # a third argument of `maximum`, often meant as an input
 
     @property
     def arrays(self) -> list[Any]:
@@ -93,6 +94,7 @@ def read_arguments(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, A
         signature = (None,) * ufunc.nin + (keywords["dtype"],) * ufunc.nout
     plain = [x if type(x) in WEAK and ufunc.nin > 1 else as_operand(x) for x in inputs]
     operands = plain if "signature" in keywords else within_reach(ufunc.__name__, plain)
+    is_deprecated = len(args) == 3 and ufunc in (np.maximum, np.minimum)
     return Arguments(
         operands,
         list(map(read_output, outputs)),
@@ -100,9 +102,10 @@ def read_arguments(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, A
         read_mask(where),
         {"signature": signature} if "signature" in keywords or signature else {},
         keywords.get("casting", "same_kind"),
-        keywords.get("order") or "K",
+        "K" if keywords.get("order") is None else keywords["order"],
         subok,
-        operands is plain,
+        operands is plain and not is_deprecated,
+        is_deprecated,
     )
 
 
@@ -129,4 +132,8 @@ def resolve_loop(ufunc: np.ufunc, arguments: Arguments) -> tuple[np.dtype, ...]:
         operands = list(map(as_operand, operands))
     dtypes = [type(x) if type(x) in WEAK else x.dtype for x in operands]
     dtypes += [out if out is None else out.dtype for out in arguments.outputs]
-    return ufunc.resolve_dtypes(tuple(dtypes), casting=arguments.casting, **arguments.signature)
+    loop = ufunc.resolve_dtypes(tuple(dtypes), casting=arguments.casting, **arguments.signature)
+    for x, dtype in zip(operands, loop, strict=False):
+        if type(x) is int and dtype.kind == "b":
+            np.int64(x)  # NumPy's way to a bool, on which a huge int overflows
+    return loop

@@ -25,7 +25,8 @@ def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Ro
     optional = options.engine == "auto" and not policy.needs_kernel(
         name, loop[0], options.zero_division
     )
-    size = np.broadcast(*arrays).size if optional and arrays else 1
+    # np.broadcast takes only 32 axes.
+    size = np.nditer(arrays, ["zerosize_ok", "refs_ok"]).itersize if optional and arrays else 1
     if optional and size < policy.SMALLEST_GAIN:
         raise LeftToNumPy(f"{size} elements are too few to gain")
     try:
@@ -44,6 +45,8 @@ def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Ro
 
 
 def warn_as_numpy(route: "Route", arguments: Arguments, keywords: dict[str, Any]) -> None:
+    if arguments.is_deprecated:
+        getattr(np, route.name)(0, 0, None)  # for NumPy's own warning, in versions that have it
     if (
         arguments.where is not None
         and "out" not in keywords

@@ -118,7 +118,8 @@ def _is_usual(x: Any, dtype: np.dtype) -> bool:
     """Whether an operator's fresh result is also what NumPy's functions would allocate."""
     if type(x) is DeviceArray:
         return True
-    return not x.ndim or (type(x) is np.ndarray and x.flags.forc and dtype.isnative)
+    is_bare = dtype.isnative and dtype.metadata is None
+    return not x.ndim or (type(x) is np.ndarray and x.flags.forc and is_bare)
 
 
 def _like(x: Any, dtype: np.dtype) -> dict[str, Any]:

@@ -73,9 +73,10 @@ class Operator:
             outputs = out if type(out) is tuple else (out,)
         layout: list[Any] = [options, watches_underflow(), len(args), bool(keywords)]
         for x in inputs + outputs:
-            if type(x) is ndarray and (shape := x.shape):
-                layout += x.dtype, shape, x.strides
-            elif type(x) in _SCALARS:
+            # Equal dtypes may differ, as long and long long do. A huge int has another dtype.
+            if type(x) is ndarray and (shape := x.shape) and (dtype := x.dtype).metadata is None:
+                layout += dtype, dtype.num, shape, x.strides
+            elif type(x) in _SCALARS and (type(x) is not int or -(2**63) <= x < 2**63):
                 layout.append((type(x), x) if self._ufunc is np.power else type(x))
             else:
                 return self._call_in_general(args, keywords)

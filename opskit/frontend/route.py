@@ -1,6 +1,7 @@
 """From a ufunc call whose loop is known to a graph, a plan and its execution."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -57,6 +58,14 @@ def call_graph(
     return builder.finish(underflow)
 
 
+def _with_outputs(graph: Graph, dtypes: Mapping[int, np.dtype]) -> Graph:
+    """A graph is shared by equal dtypes, such as long and long long, or two with other metadata."""
+    if all(graph.outputs[slot] is dtype for slot, dtype in dtypes.items()):
+        return graph
+    stores = ((slot, x._replace(dtype=dtypes.get(slot, x.dtype))) for slot, x in graph.stores)
+    return replace(graph, stores=tuple(stores))
+
+
 def _conversion(operand: Any, dtype: np.dtype) -> np.dtype | None:
     """The dtype that an input is converted to before the launch, if any."""
     if type(operand) is DeviceArray:
@@ -110,7 +119,9 @@ class Route:
             for old, new in (*casts, *[loop[:2]] * (name == "astype"))
         )
         masked = arguments.where is not None
-        self.graph = call_graph(name, loop, described, outputs, masked, watches_underflow())
+        graph = call_graph(name, loop, described, outputs, masked, watches_underflow())
+        fresh = [slot for slot, out in enumerate(arguments.outputs, self._count) if out is None]
+        self.graph = _with_outputs(graph, {slot: loop[slot] for slot in fresh})
         widens = HALF in loop and not kernel.raw_halves
         scalars = {slot for slot, x in enumerate(described) if x.is_scalar}
         moved = [dtype for slot, dtype in enumerate(loop) if slot not in scalars]
