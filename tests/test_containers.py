@@ -2,6 +2,7 @@
 
 import operator
 
+import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -113,6 +114,39 @@ BY_LIBRARY = {
 def test_an_operator_answers_as_numpy_does(name, case, kernels):
     assert_same_calls(getattr(opskit, name), getattr(np, name), (BY_KERNEL | BY_LIBRARY)[case])
     assert kernels or case in BY_LIBRARY or (case, name) == ("frames", "divmod")
+
+
+class Tagged(pd.Series):
+    @property
+    def _constructor(self):
+        return Tagged
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("less", BY_KERNEL["unaligned"]),
+        ("equal", lambda: (frame(X), frame(Y).rename(columns={"a": "c"}))),
+        ("bitwise_or", lambda: (series(I), series(J, start=7))),
+        ("fmod", lambda: (series(X), Tagged(Y))),
+    ],
+)
+def test_pandas_decides_on_joins_and_subclasses(name, make):
+    assert_same_calls(getattr(opskit, name), getattr(np, name), make)
+
+
+@pytest.mark.parametrize(
+    ("case", "function"),
+    [
+        ("series", lambda x, y: pd.concat([x * 2, y])),
+        ("frames", lambda x, y: pd.merge(x * 2, y, left_index=True, right_index=True)),
+        ("grids", lambda x, y: xr.concat([x * 2, y], "new")),
+        ("grids", lambda x, y: xr.where(x > 0, x * 2, y)),
+        ("dask", lambda x, y: dask.compute(x * 2, y)),
+    ],
+)
+def test_a_library_takes_stand_ins(case, function, interpreted):
+    assert_same_calls(opskit.fuse(function), function, BY_KERNEL[case])
 
 
 def formula(x, y):

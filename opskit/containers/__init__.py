@@ -41,6 +41,13 @@ def _library_of_class(kind: type) -> str | None:
     return None
 
 
+def first_asked(operands: Iterable[object], classes: Any) -> Any:
+    """The one among instances of `classes` that NumPy asks: the leftmost, but subclasses first."""
+    found = [x for x in operands if isinstance(x, classes)]
+    kinds = set(map(type, found))
+    return next(x for x in found if not any(issubclass(k, type(x)) for k in kinds - {type(x)}))
+
+
 def adapter_for(operands: Iterable[object]) -> Any:
     """The adapter that answers for these operands, or None."""
     present = set(map(library_of, operands))

@@ -81,7 +81,8 @@ def call(op: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     shapes = [np.shape(x) for x in args]
     rank = len(da.core.broadcast_shapes(*shapes))
     empty = [x if np.isscalar(x) else da.utils.meta_from_array(x, max(rank, 1)) for x in args]
-    metas = op._ufunc(*empty, **keywords)
+    with np.errstate(all="ignore"):  # a scalar that overflows is for the tasks to report
+        metas = op._ufunc(*empty, **keywords)
     metas = [da.utils.meta_from_array(x, rank) for x in (metas if op.nout > 1 else [metas])]
     results = _map_chunks(Task(op, keywords, current.get()), args, metas)
     return tuple(results) if op.nout > 1 else results[0]

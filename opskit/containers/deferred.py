@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import partial
-from inspect import isfunction
+from inspect import getattr_static, isfunction
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -54,7 +54,9 @@ class Deferred:
 
     def __getattr__(self, name: str) -> Any:
         session, value = self._session, self._term.value
-        if isfunction(method := getattr(self.__class__, name, None)):
+        if name.startswith("_"):  # a library is at work, which may go by type(): no more stand-ins
+            return real(session.perform(getattr, self, name))
+        if isfunction(method := getattr_static(self.__class__, name, None)):
             return partial(session.perform, method, self)
         if value is None and name in _IN_THE_SHADOW:
             return getattr(self._term.shadow, name)

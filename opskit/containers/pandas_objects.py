@@ -12,14 +12,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from opskit.containers import first_asked
 from opskit.frontend import policy
 from opskit.frontend.options import current
 
 LABELLED = DEFERRABLE = pd.Series | pd.DataFrame
 _DIVISIONS = {"floor_divide", "remainder", "divmod", "floordiv", "mod"}
-_SWAPPED = _DIVISIONS | {"add", "subtract", "multiply", "divide", "power", "negative", "positive"}
-_SWAPPED |= {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "absolute"}
-_SWAPPED |= {"bitwise_and", "bitwise_or", "bitwise_xor"}
+# Comparisons refuse other labels, and logic fills the gaps in its own way.
+_JOINING = _DIVISIONS | {"add", "subtract", "multiply", "divide", "power"}
+_SWAPPED = _JOINING | {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+_SWAPPED |= {"negative", "positive", "absolute", "bitwise_and", "bitwise_or", "bitwise_xor"}
 
 
 def is_plain(x: Any) -> bool:
@@ -98,6 +100,8 @@ def _call_swapped(op: Any, args: Sequence[Any]) -> Any:
     if not all(np.isscalar(x) or (type(x) is np.ndarray and x.shape == shape) for x in others):
         return NotImplemented
     if len(labelled) == 2 and not all(map(pd.Index.equals, args[0].axes, args[1].axes)):
+        if op.__name__ not in _JOINING:
+            return NotImplemented
         args = args[0].align(args[1], join="outer")
         if not all(map(is_plain, args)):  # a bool with gaps is an object
             return NotImplemented
@@ -119,7 +123,7 @@ def _call_swapped(op: Any, args: Sequence[Any]) -> Any:
 
 
 def call(op: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    first = next(x for x in args if isinstance(x, LABELLED | pd.Index))
+    first = first_asked(args, LABELLED | pd.Index)
     if op.__name__ not in _SWAPPED or keywords:
         return first.__array_ufunc__(op, "__call__", *args, **keywords)
     options = current.get()

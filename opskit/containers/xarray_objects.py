@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from opskit.containers import first_asked
+
 DEFERRABLE = xr.DataArray | xr.Dataset
 
 
 def call(op: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    first = next(x for x in args if isinstance(x, xr.DataArray | xr.Dataset | xr.Variable))
+    first = first_asked(args, xr.DataArray | xr.Dataset | xr.Variable)
     return first.__array_ufunc__(op, "__call__", *args, **keywords)
 
 
