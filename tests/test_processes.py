@@ -74,3 +74,15 @@ def test_the_environment_sets_the_default_engine():
     assert run(code, OPSKIT_ENGINE="serial") == "serial"
     refused = start("-c", "import opskit", OPSKIT_ENGINE="fast").communicate()[1]
     assert "OPSKIT_ENGINE must be one of" in refused
+
+
+def test_threads_that_come_first_together_share_one_pool():
+    code = """
+    import multiprocessing
+    from concurrent.futures import ThreadPoolExecutor
+    from opskit.targets.threads import pool
+    with ThreadPoolExecutor(4) as threads:
+        pools = set(threads.map(lambda _: pool(), range(4)))
+    print(len(pools), multiprocessing.get_start_method(allow_none=True))
+    """
+    assert run(code) == "1 None"

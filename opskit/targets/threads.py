@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import threading
 from contextlib import suppress
 from functools import cache, partial
 
@@ -17,8 +18,9 @@ def _openmp_is_loaded() -> bool:
 
 
 def _after_fork() -> None:
-    global _inherited_openmp
-    _inherited_openmp = _openmp_is_loaded()
+    global _inherited_openmp, _starting
+    _inherited_openmp, _starting = _openmp_is_loaded(), threading.Lock()
+    _started.clear()
     pool.cache_clear()
 
 
@@ -59,8 +61,16 @@ class Pool:
         self.grain = 200_000 if self.layer == "workqueue" else 6_000
 
 
-pool = cache(Pool)
+@cache
+def pool() -> Pool:
+    with _starting:  # threads that came first together would each have a turn of their own
+        if not _started:
+            _started.append(Pool())
+        return _started[0]
 
+
+_starting = threading.Lock()
+_started: list[Pool] = []
 _inherited_openmp = False
 if os.name == "posix":
     os.register_at_fork(after_in_child=_after_fork)
