@@ -1,10 +1,14 @@
 """The kernel cache may be in any state."""
 
 import os
+from pathlib import Path
 
 import pytest
 
 from opskit.compiler import cache
+from opskit.takeover.selection import dense_graph
+from opskit.targets import cpu, native
+from opskit.targets.ahead import compile_ahead
 from tests.support.processes import finish, run, start
 
 CALL = """
@@ -71,3 +75,39 @@ def test_the_key_changes_with_a_helper_of_a_helper(monkeypatch):
 
     assert key_after_editing("opskit.kernels.primitives") != cache.key_of(source)
     assert key_after_editing("opskit.kernels.neighbours") == cache.key_of(source)
+
+
+def test_an_interrupted_compilation_leaves_nothing_in_the_cache(folder):
+    code = """
+    import numpy as np, opskit
+    from opskit.targets import native
+    Compiled = native.Compiled
+    def interrupt_the_last(code, module):
+        if any(function.name.startswith(".kernel.") for function in module.functions):
+            raise KeyboardInterrupt
+        return Compiled(code, module)
+    x = np.arange(50_000, dtype="i2")
+    for native.Compiled in (interrupt_the_last, Compiled):
+        try:
+            print(np.array_equal(opskit.fmod(x, 7), np.fmod(x, 7)))
+        except RuntimeError as error:
+            print(error)
+    """
+    assert run(code) == "the compilation of a kernel was interrupted\nTrue"
+
+
+def test_a_tilde_is_the_home_folder_or_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPSKIT_CACHE_DIR", "~nobody-of-this-name/kernels")
+    cache.write("key", b"machine code")
+    assert cache.entries() == list(tmp_path.iterdir()) == []
+    monkeypatch.setenv("OPSKIT_CACHE_DIR", "~/kernels")
+    assert cache.directory() == Path.home() / "kernels"
+
+
+def test_compiling_ahead_needs_no_writable_cache(folder):
+    folder.write_text("a file where the folder should be")
+    source = cpu.source_of(dense_graph("invert", "b->b", underflow=False))
+    assert native.load(compile_ahead([source])[source]).keys() >= {"serial", "parallel"}
+    warming = start("-m", "opskit", "warm")
+    assert f"cannot write {folder}" in warming.communicate()[1]

@@ -52,7 +52,7 @@ def warm(names: list[str]) -> None:
     from opskit.kernels.record import catalogue
     from opskit.takeover.replacements import compile_helpers
     from opskit.takeover.selection import chosen_loops, dense_graph
-    from opskit.targets import ahead, cpu
+    from opskit.targets import ahead, cpu, native
 
     operators = {**vars(opskit), **vars(opskit.special)}
     for name in names:
@@ -64,8 +64,10 @@ def warm(names: list[str]) -> None:
         own_names = [operators[name].__name__ for name in names]
         loops, sources = [(name, codes) for name in own_names for codes in catalogue()[name]], []
     sources += [cpu.source_of(dense_graph(name, codes, False)) for name, codes in loops]
-    compiled = ahead.compile_ahead(sources)
     compile_helpers()
+    if not native.is_cached(native.MOVER, "function"):
+        sys.exit(f"python -m opskit warm: cannot write {cache.directory()}; set OPSKIT_CACHE_DIR")
+    compiled = len(ahead.compile_ahead(sources))
     compiled_replay()
     print(f"Compiled {compiled} kernels; {len(cache.entries())} are in {cache.directory()}.")
 

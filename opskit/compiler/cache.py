@@ -18,8 +18,10 @@ _IMPORT = re.compile(r"^from (opskit[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE
 
 
 def directory() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("OPSKIT_CACHE_DIR") or Path(home, "opskit"))
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = os.path.expanduser(os.environ.get("OPSKIT_CACHE_DIR") or Path(home, "opskit"))
+    # A user without a home gets no cache, rather than a folder named ~ wherever they are.
+    return Path(os.devnull if folder.startswith("~") else folder)
 
 
 # Read as the compiler is imported: a later edit or upgrade is not what this process runs.

@@ -63,10 +63,12 @@ def allow_threads(limit: int) -> None:
 class Replacement:
     """One loop of one ufunc. Neither it nor its code is ever freed: a thread may be inside."""
 
-    def __init__(self, ufunc: np.ufunc, signature: tuple[int, ...], loop: Loop) -> None:
+    def __init__(
+        self, ufunc: np.ufunc, signature: tuple[int, ...], loop: Loop, code: bytes | None
+    ) -> None:
         self._ufunc, self._signature = ufunc, (ctypes.c_int * len(signature))(*signature)
         self.entry = 0
-        self._code = native.machine_code(loop.source, "parallel")
+        self._code = code or native.machine_code(loop.source, "parallel")
         words = {
             fields.INPUTS: ufunc.nin,
             fields.OPERANDS: ufunc.nargs,
@@ -119,9 +121,9 @@ def compile_helpers() -> int:
 def replacements(inexact: bool) -> list[Replacement]:
     """Those for the inexact operators, or those for the exact ones."""
     loops = [loop for loop in chosen_loops() if loop.inexact == inexact]
-    ahead.compile_ahead(loop.source for loop in loops)
+    compiled = ahead.compile_ahead(loop.source for loop in loops)
     made = [
-        Replacement(ufunc, signature, loop)
+        Replacement(ufunc, signature, loop, compiled.get(loop.source))
         for loop in loops
         if isinstance(ufunc := _ufunc_of(loop), np.ufunc)
         for signature in signatures(ufunc, loop.codes)

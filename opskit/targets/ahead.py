@@ -14,6 +14,7 @@ from opskit.targets import native
 from opskit.targets.threads import pool
 
 BAR = 30
+REPLY = "machine code:"  # whatever else a worker's libraries print is passed over
 KERNELS_PER_PROCESS = 6  # fewer do not repay starting one
 
 
@@ -29,7 +30,7 @@ def _start_worker() -> "subprocess.Popen[str]":
     # Not multiprocessing: it would import the user's script again, or fix the start method.
     paths = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
     return subprocess.Popen(
-        [sys.executable, "-m", __name__],
+        [sys.executable, "-P", "-m", __name__],
         env={**os.environ, "PYTHONPATH": paths},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -37,27 +38,33 @@ def _start_worker() -> "subprocess.Popen[str]":
     )
 
 
-def compile_ahead(sources: Iterable[str]) -> int:
-    """Have the parallel form of each source in the cache; return how many were not."""
+def compile_ahead(sources: Iterable[str]) -> dict[str, bytes]:
+    """Compile the parallel form of each source that the cache lacks.
+
+    The code is also returned, since the cache may not be writable.
+    """
     missing = [each for each in dict.fromkeys(sources) if not native.is_cached(each, "parallel")]
     own = threading.local()
 
-    def delegate(source: str) -> None:
+    def delegate(source: str) -> bytes:
         if not hasattr(own, "worker"):
             own.worker = workers.enter_context(_start_worker())
         print(json.dumps(source), file=own.worker.stdin, flush=True)
-        if not own.worker.stdout.readline():
-            raise RuntimeError("a process that compiles kernels for opskit has died")
+        for line in own.worker.stdout:
+            if REPLY in line:
+                return bytes.fromhex(line.partition(REPLY)[2])
+        raise RuntimeError("a process that compiles kernels for opskit has died")
 
     count = min(pool().size(), 1 + len(missing) // KERNELS_PER_PROCESS)
+    compiled = {}
     with ExitStack() as workers, ThreadPoolExecutor(count) as threads:
-        for done, _ in enumerate(threads.map(delegate, missing), 1):
-            _show(done, len(missing))
-    return len(missing)
+        for source, code in zip(missing, threads.map(delegate, missing), strict=True):
+            compiled[source] = code
+            _show(len(compiled), len(missing))
+    return compiled
 
 
 if __name__ == "__main__":
     pool()
     for line in sys.stdin:
-        native.machine_code(json.loads(line), "parallel")
-        print(flush=True)
+        print(REPLY, native.machine_code(json.loads(line), "parallel").hex(), flush=True)

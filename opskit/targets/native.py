@@ -20,8 +20,9 @@ from numba.core.runtime import rtsys
 from opskit.compiler import cache as disk
 from opskit.compiler.source import LAYOUT, SIGNATURE
 
-_MOVER = "from opskit.compiler.mover import move as work"
+MOVER = "from opskit.compiler.mover import move as work"
 _ENTRY_PREFIXES = {"serial": "__gufunc__.", "parallel": ".kernel.", "function": "cfunc."}
+_OUTERMOST = {"cpu": "serial", "parallel": "parallel", "function": "function"}
 _engines: list[llvm.ExecutionEngine] = []
 
 if os.name == "posix":  # a child must not inherit a lock that another thread holds
@@ -65,6 +66,9 @@ def compile_source(source: str, target: str) -> Compiled:
         codegen._engine.set_object_cache(
             library._object_compiled_hook, library._object_getbuffer_hook
         )
+    # A Ctrl-C during code generation is raised in `note`, where ctypes drops it.
+    if not emitted or _OUTERMOST[target] not in _entry_names(emitted[-1]):
+        raise RuntimeError("the compilation of a kernel was interrupted")
     return emitted[-1]  # the outermost wrapper, into which all the rest is linked
 
 
@@ -75,15 +79,18 @@ def _key(source: str, target: str) -> str:
     return disk.key_of(source, target, machine, tuning, numba.__version__, llvmlite.__version__)
 
 
-def _pack(compiled: Compiled) -> bytes:
+def _entry_names(compiled: Compiled) -> dict[str, str]:
     defined = [function.name for function in compiled.module.functions]
-    entries = {
+    return {
         entry: name
         for entry, prefix in _ENTRY_PREFIXES.items()
         for name in defined
         if name.startswith(prefix)
     }
-    return json.dumps(entries).encode() + b"\n" + compiled.code
+
+
+def _pack(compiled: Compiled) -> bytes:
+    return json.dumps(_entry_names(compiled)).encode() + b"\n" + compiled.code
 
 
 def new_engine(module: llvm.ModuleRef) -> llvm.ExecutionEngine:
@@ -130,4 +137,4 @@ def function(source: str) -> int:
 
 
 def mover() -> int:
-    return function(_MOVER)
+    return function(MOVER)
