@@ -20,9 +20,8 @@ def main() -> int:
 
     run = commands.add_parser("run", help="run a script with NumPy accelerated")
     run.add_argument("--exact", action="store_true", help="change no bit of any result")
-    run.add_argument("script")
-    run.add_argument("arguments", nargs=argparse.REMAINDER)
-    run.set_defaults(run=lambda args: launcher.run(args.script, args.arguments, args.exact))
+    run.add_argument("script", nargs=argparse.PARSER)  # with its arguments, a `--` included
+    run.set_defaults(run=lambda args: launcher.run(args.script[0], args.script[1:], args.exact))
 
     cache = commands.add_parser("cache", help="`cache clear` empties the kernel cache")
     cache.add_argument("action", choices=["clear"])

@@ -184,3 +184,28 @@ def test_run_accelerates_a_script(tmp_path):
     )
     printed = finish(start("-m", "opskit", "run", script, "--exact", "2"))
     assert printed == "__main__ ['--exact', '2'] True"
+
+
+def test_a_script_stays_the_main_module_to_the_end(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import atexit, pickle, sys\n"
+        "def job(): pass\n"
+        "atexit.register(lambda: print(pickle.loads(pickle.dumps(job)) is job, sys.argv[1:]))\n"
+        "sys.exit(3)"
+    )
+    process = start("-m", "opskit", "run", "--exact", script, "--", "-h")
+    assert (process.communicate()[0], process.returncode) == ("True ['--', '-h']\n", 3)
+
+
+def test_numpy_serves_a_loop_whose_kernel_cannot_be_loaded():
+    code = """
+    import numpy as np, opskit
+    from opskit.targets import native
+    x = np.arange(1e5)
+    expected = x % 7
+    with opskit.accelerate(exact=True):
+        native.load = None
+        print(np.array_equal(x % 7, expected))
+    """
+    assert run(code) == "True"

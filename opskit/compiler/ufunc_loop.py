@@ -19,6 +19,7 @@ ITEMSIZES = IS_POWER + 1
 POOL, LIMIT, GET_FLAGS, SET_FLAGS, MOVER_ADDRESS, LOAD, QUOTIENTS = range(7)
 
 MOST_OPERANDS, LAYOUT_WORDS = 4, AXES + 2
+LOAD_ATTEMPTS = 3  # a signal's handler may cut one short
 
 
 @inlined
@@ -103,8 +104,12 @@ def run_loop(args: int, extents: int, steps: int, data: int, record: int, shared
         return call_address(word(record, ORIGINAL), (args, extents, steps, data))
     plan, flags, bits = scratch(PLAN_BYTES), scratch(64), 0
     call_address(word(shared, GET_FLAGS), (flags,))
-    while not word(record, SERIAL):  # loading every kernel on entry would take a third of a second
-        call_address(word(shared, LOAD), (record,))
+    for _ in range(LOAD_ATTEMPTS):  # loading every kernel on entry would take a third of a second
+        if not word(record, SERIAL):
+            call_address(word(shared, LOAD), (record,))
+    if not word(record, SERIAL):  # Python cannot run, as at its recursion limit
+        call_address(word(shared, SET_FLAGS), (flags,))
+        return call_address(word(record, ORIGINAL), (args, extents, steps, data))
     put(plan, MOVER, word(shared, MOVER_ADDRESS))
     length = select(in_order, 1, count)
     for first in range(0, count, length):
