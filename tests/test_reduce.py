@@ -158,6 +158,12 @@ def test_underflow_and_raising(target):
             assert check("multiply", np.full(999, factor)).error
 
 
+class NeverThreeAxes(np.ndarray):
+    def __array_finalize__(self, source):
+        if self.ndim == 3:
+            self.resize((*self.shape, 1))
+
+
 class Tagged(np.ndarray):
     pass
 
@@ -232,6 +238,7 @@ def test_who_serves_under_auto():
         ((7, 2), {}),
         ((np.ma.masked_less(A[0], 0), A[1] + 0.5), {}),
         ((A, A, A), {}),
+        ((A.view(NeverThreeAxes), [1, 2]), {}),
     ],
 )
 def test_outer(args, keywords, target):

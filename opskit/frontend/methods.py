@@ -26,7 +26,10 @@ def outer_operands(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, A
     shape = first.shape + (1,) * second.ndim
     if type(first) is DeviceArray:
         return first.rearranged(lambda view: view.reshape(shape)), second
-    return first.reshape(shape), second
+    first = first.reshape(shape)
+    if first.shape != shape:
+        raise LeftToNumPy(f"{type(first).__name__} does not keep the shape that it is given")
+    return first, second
 
 
 def _divides_integers(method: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
