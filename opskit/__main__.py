@@ -19,7 +19,7 @@ def main() -> int:
     warm.set_defaults(run=lambda args: housekeeping.warm(args.operators))
 
     run = commands.add_parser("run", help="run a script with NumPy accelerated")
-    run.add_argument("--exact", action="store_true", help="change no bit of any result")
+    run.add_argument("--exact", action="store_true", help="change no number in any result")
     run.add_argument("script", nargs=argparse.PARSER)  # with its arguments, a `--` included
     run.set_defaults(run=lambda args: launcher.run(args.script[0], args.script[1:], args.exact))
 

@@ -73,6 +73,6 @@ def accelerate(*, exact: bool = False) -> Acceleration:
     Parameters
     ----------
     exact
-        Leave the inexact functions, such as `exp` and `sin`, to NumPy, so that no bit changes.
+        Leave the inexact functions, such as `exp` and `sin`, to NumPy, so that no number changes.
     """
     return Acceleration(exact)
