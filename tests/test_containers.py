@@ -1,6 +1,7 @@
 """pandas, xarray and Dask objects in operators and fused functions."""
 
 import operator
+import sys
 
 import dask
 import dask.array as da
@@ -216,3 +217,13 @@ def test_options_travel_with_tasks_which_take_one_thread(kernels):
     with pytest.raises(ZeroDivisionError):
         failing.compute()
     assert {plan.thread_limit for plan in kernels} == {1}
+
+
+def test_special_functions_of_dask_arrays_need_no_scipy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "scipy.special", None)
+    assert_same_bits(opskit.special.expit(lazy(Y)).compute(), opskit.special.expit(Y))
+
+
+def test_explain_takes_chunks_of_unknown_size():
+    x = lazy(X)
+    assert opskit.explain(opskit.fmod, x[x > 0], 2.5).loop == "fmod dd->d"

@@ -8,6 +8,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from opskit.containers import model_chunk
 from opskit.frontend.arguments import overrides
 from opskit.frontend.options import Options, current
 
@@ -40,7 +41,7 @@ def shadow(x: Any) -> Any:
 
 
 def bare(x: Any) -> Any:
-    return np.zeros(x.chunksize, x.dtype) if is_plain(x) else x
+    return model_chunk(x) if is_plain(x) else x
 
 
 def lift(x: Any) -> Any:
@@ -82,7 +83,7 @@ def call(op: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     rank = len(da.core.broadcast_shapes(*shapes))
     empty = [x if np.isscalar(x) else da.utils.meta_from_array(x, max(rank, 1)) for x in args]
     with np.errstate(all="ignore"):  # a scalar that overflows is for the tasks to report
-        metas = op._ufunc(*empty, **keywords)
+        metas = Task(op, keywords, Options("auto", None, "numpy"))(*empty)
     metas = [da.utils.meta_from_array(x, rank) for x in (metas if op.nout > 1 else [metas])]
     results = _map_chunks(Task(op, keywords, current.get()), args, metas)
     return tuple(results) if op.nout > 1 else results[0]

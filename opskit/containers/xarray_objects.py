@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from opskit.containers import first_asked
+from opskit.containers import first_asked, model_chunk
 
 DEFERRABLE = xr.DataArray | xr.Dataset
 
@@ -31,7 +31,7 @@ def shadow(x: xr.DataArray) -> xr.DataArray:
 def bare(x: Any) -> Any:
     if not is_plain(x):
         return x
-    return np.zeros([sizes[0] for sizes in x.chunks], x.dtype) if x.chunks else x.data
+    return model_chunk(x.data) if x.chunks else x.data
 
 
 def lift(x: Any) -> Any:
