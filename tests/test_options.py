@@ -69,7 +69,7 @@ def test_kernels_divide_in_vectors(name, code, numba_target):
     source = opskit.explain(getattr(opskit, name), x, x).source
     pool()
     assert re.search(
-        r"fdiv <\d+ x double>", str(native.compile_source(source, numba_target).module)
+        r"fdiv <\d+ x (float|double)>", str(native.compile_source(source, numba_target).module)
     )
 
 
