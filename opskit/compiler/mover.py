@@ -18,16 +18,21 @@ def _copy_as(dtype: Number, to: int, to_step: int, source: int, step: int, count
         store(to + i * to_step, 0, load(source + i * step, 0, dtype))
 
 
+@inlined
+def _repeat(buffer: int, done: int, total: int) -> None:
+    """Fill `total` bytes with copies of the first `done`, by doubling."""
+    while done < total:
+        copy_bytes(buffer + done, buffer, min(done, total - done))
+        done *= 2
+
+
 @out_of_line
 def _copy_run(size: int, to: int, to_step: int, source: int, step: int, count: int) -> None:
     if to_step == size and step == size:
         copy_bytes(to, source, count * size)
-    elif to_step == size and step == 0 and count >= 256:  # fill by doubling
+    elif to_step == size and step == 0 and count >= 256:
         _copy_strided(size, to, size, source, 0, 32)
-        done = 32
-        while done < count:
-            copy_bytes(to + done * size, to, min(done, count - done) * size)
-            done *= 2
+        _repeat(to, 32 * size, count * size)
     else:
         _copy_strided(size, to, to_step, source, step, count)
 
@@ -90,6 +95,11 @@ def move(layout: int, base: int, start: int, count: int, buffer: int, inward: in
         tall = 1
         if wide == columns:
             tall = min(div(count - done, columns), rows * (div(row, rows) + 1) - row)
+        if inward and row_step == 0 and tall > 1:  # as for shape (3,) against (n, 3)
+            _copy_run(size, here, size, there, column_step, wide)
+            _repeat(here, wide * size, wide * tall * size)
+            done += wide * tall
+            continue
         by_column = (wide < NARROW) & (tall > wide)
         length = select(by_column, tall, wide)
         step = select(by_column, row_step, column_step)
