@@ -100,12 +100,12 @@ def test_times(target):
 def test_layouts_sizes_and_scalars_share_one_kernel(target):
     fused = opskit.fuse(lambda a, b, c: (c * a + b) / (a * b + 4.1))
     fused(*uniform(9, 9), 2)
-    compiled = cpu._compiled.cache_info().misses
+    compiled = cpu.compiled.cache_info().misses
     for scale, layout in enumerate(LAYOUTS.values()):
         for shapes in [((900, 3), (3,)), ((40, 30, 3), (40, 30, 1)), (5000 + scale, 1)]:
             a, b = map(layout, uniform(*shapes))
             assert_array_equal(fused(a, b, scale + 0.5), fused.__wrapped__(a, b, scale + 0.5))
-    assert cpu._compiled.cache_info().misses == compiled
+    assert cpu.compiled.cache_info().misses == compiled
 
 
 def relax(u, source):

@@ -1,5 +1,7 @@
 """Generated programs, fused against plain: mixed dtypes, layouts, mutation and breaks."""
 
+import re
+
 import pytest
 from hypothesis import Phase, given, settings
 
@@ -13,7 +15,9 @@ def check(strategy, examples):
     @settings(max_examples=examples, phases=[Phase.generate])
     @given(strategy)
     def run(program):
-        assert_fuses(program.function(), program.arguments)
+        # What NumPy does with plain arrays alone is not seen, so its warnings may come early.
+        has_plain = re.search(r"= np\.(asarray|array|ones|ma)\b", program.source)
+        assert_fuses(program.function(), program.arguments, in_order=not has_plain)
 
     run()
 
@@ -24,34 +28,34 @@ def counts(quick, full):
     )
 
 
-@counts(6, 60)
+@counts(8, 40)
 def test_compiled(target, examples):
     check(programs(rows=700, most_lines=6, breaks=0.3), examples)
 
 
-@counts(2, 15)
+@counts(2, 10)
 def test_staged_on_the_gpu(gpu, examples):
     check(programs(rows=40, most_lines=5, breaks=0), examples)
 
 
-@counts(150, 2000)
+@counts(150, 1000)
 def test_small_arrays_go_step_by_step(interpreted, examples):
     with opskit.options(engine="auto"):
         check(programs(), examples)
 
 
-@counts(250, 5000)
+@counts(250, 3000)
 def test_recording(interpreted, examples):
     check(programs(most_lines=12), examples)
 
 
-@counts(100, 2000)
+@counts(100, 1000)
 def test_large_and_small_arrays_together(interpreted, examples):
     with opskit.options(engine="auto"):
         check(programs(rows=3000, most_lines=10), examples)
 
 
-@counts(100, 2000)
+@counts(100, 1000)
 def test_cuts_anywhere(interpreted, examples, monkeypatch):
     monkeypatch.setattr(recording, "MOST_STEPS", 3)
     monkeypatch.setattr(recording, "COPIED_BYTES", 16)

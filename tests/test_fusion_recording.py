@@ -139,6 +139,7 @@ FAILING = [
     "with np.errstate(all='raise'):\n        t = a / b\n    return a[99]",
     "with np.errstate(all='raise'):\n        a /= b\n        b += 1",
     "warnings.simplefilter('error'); a / b; a += 1",
+    "raw = np.asarray(a); 2 ** (b - 1).astype(int); raw += 1",
 ]
 
 

@@ -230,6 +230,8 @@ class Recording(ReducingEvaluator):
             # Neither a positive divisor nor a positive exponent can be refused.
             insists = insists and not (1 in step.scalars and operands[1] > 0)
             urgency = self._reporter.expect(tape, setting, insists) or urgency
+            if tape.may_raise and self._exposed:
+                urgency = "a step may raise, and memory that was handed out may be written unseen"
         return tape.add_step(step, watch, positions), urgency
 
     def _read(self, stand_in: Any) -> int | None:
