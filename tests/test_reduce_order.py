@@ -7,9 +7,9 @@ import pytest
 
 import opskit
 from opskit.compiler.builder import Builder
-from opskit.compiler.reduction import arrange
 from opskit.frontend.operands import NotOnGpuError, as_operand, as_result
 from opskit.frontend.options import current
+from opskit.frontend.reduce import choose_reduction
 from opskit.frontend.reduction_plan import ReductionPlan
 from opskit.kernels import faults
 from tests.support.oracle import assert_same_bits, assert_same_outcome, outcome
@@ -26,7 +26,8 @@ def terms(shape, dtype="d"):
 
 
 def expected(a, combine=np.add):
-    lanes = arrange(a.shape, [0, 1, 2], (1,), 512)[1].lanes
+    with opskit.options(engine="serial"):
+        lanes = choose_reduction(combine, (a, 1), {})[0].plan.extents.lanes
     return in_pairs(a.swapaxes(0, 1), lanes, combine)
 
 
@@ -38,6 +39,22 @@ def test_one_order_on_any_number_of_threads(shape):
         with opskit.options(**setting):
             assert_same_bits(opskit.add.reduce(a, 1), total)
     assert_same_bits(opskit.multiply.reduce(factors, 1), expected(factors, np.multiply))
+
+
+@pytest.mark.parametrize("shape", [(3, 130, 1), (1, 70_001, 1), (2, 1500, 3)], ids=str)
+def test_the_order_in_float32_and_beside_nan(shape, target):
+    a = terms(shape, "f")
+    assert_same_bits(opskit.add.reduce(a, 1), expected(a))
+    a[0, 77] = np.nan
+    assert_same_bits(opskit.add.reduce(a, 1), expected(a))
+
+
+@pytest.mark.parametrize("second", [1, 8, 64, 512, 4096, 69_999])
+def test_overflow_at_any_level_is_reported(second, target):
+    a = np.zeros(70_000)
+    a[[0, second]] = 1e308
+    with pytest.warns(RuntimeWarning, match="overflow encountered in reduce"):
+        assert opskit.add.reduce(a) == np.inf
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
