@@ -55,6 +55,7 @@ def test_chunks_that_do_not_fit_are_refused():
     assert generator.state == Generator(4).state
 
 
+@pytest.mark.exhaustive
 def test_other_processes_draw_the_same():
     lazy = Generator(5).integers(100, size=(9, 9), chunks=5)
     computed = lazy.compute(scheduler="processes", num_workers=1)

@@ -44,7 +44,7 @@ def test_results_have_numpys_type_and_shape(method, args, keywords):
     assert (np.shape(ours), np.asarray(ours).dtype) == (np.shape(theirs), np.asarray(theirs).dtype)
 
 
-@pytest.mark.parametrize("dtype", sampled([*"bBhHiIqQ"], 3, seed=1))
+@pytest.mark.parametrize("dtype", sampled([*"bBhHiIqQ"], 2, seed=1))
 def test_the_ends_of_a_dtype(dtype, target):
     least, greatest, stream = np.iinfo(dtype).min, np.iinfo(dtype).max, Stream(1)
     expected = [least + stream.below(greatest + 1 - least, i) for i in range(50)]

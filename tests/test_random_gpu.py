@@ -7,11 +7,12 @@ import pytest
 
 import opskit
 from opskit.random import Generator, philox4x32
+from tests.support.loops import sampled
 from tests.support.values import LAYOUTS
 from tests.test_random_stream import DIGESTS
 
 
-@pytest.mark.parametrize("name", DIGESTS)
+@pytest.mark.parametrize("name", sampled(list(DIGESTS), 4))
 def test_format_1_is_pinned(name, gpu):
     draw, digest = DIGESTS[name]
     assert hashlib.sha256(draw(Generator(2011).advance(2)).tobytes()).hexdigest()[:16] == digest

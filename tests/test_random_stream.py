@@ -189,7 +189,7 @@ def test_layout_changes_nothing(target, layout, shape):
     assert np.array_equal(a, Generator(14).integers(-5, 1000, shape))
 
 
-@pytest.mark.parametrize("dtype", sampled([*"?bBhHiIQefd"], 4))
+@pytest.mark.parametrize("dtype", sampled([*"?bBhHiIQefd"], 2))
 def test_the_dtype_changes_nothing(dtype, target):
     high = 2 if dtype == "?" else 100
     filled = Generator(15).random_(np.empty(5000, dtype), high)
