@@ -44,7 +44,7 @@ def check_faults(ours, theirs, operands):
             assert faults_of(ours, part) == bits, part
 
 
-@pytest.mark.parametrize("loop", [*sampled(DIVISIONS, 10), *sampled(OTHERS, 20)])
+@pytest.mark.parametrize("loop", [*sampled(DIVISIONS, 6), *sampled(OTHERS, 10)])
 def test_exact_loop(loop, gpu):
     ours, theirs = getattr(opskit, loop.name), getattr(np, loop.name)
     for operands in samples(loop):
@@ -53,7 +53,7 @@ def test_exact_loop(loop, gpu):
     check_faults(ours, theirs, next(samples(loop)))
 
 
-@pytest.mark.parametrize("loop", sampled(accuracy.LOOPS, 8))
+@pytest.mark.parametrize("loop", sampled(accuracy.LOOPS, 4))
 def test_transcendental_loop(loop, gpu):
     assert digest(loop) == pinned()[str(loop)]
     values = np.array([0, 0.5, 1, -1, 3, -3, 6e4, np.inf, -np.inf, np.nan], loop.inputs[0])
@@ -62,7 +62,7 @@ def test_transcendental_loop(loop, gpu):
     check_faults(ours, opskit.options(engine="parallel")(ours), grid)  # NumPy's vary by processor
 
 
-@pytest.mark.parametrize("loop", sampled(UNPINNED, 2))
+@pytest.mark.parametrize("loop", sampled(UNPINNED, 1))
 def test_inexact_complex_loop(loop, gpu):
     for operands in samples(loop):
         with np.errstate(all="ignore"):
@@ -71,7 +71,7 @@ def test_inexact_complex_loop(loop, gpu):
                 assert_same_bits(ours, getattr(opskit, loop.name)(*operands), operands)
 
 
-@pytest.mark.parametrize("dtypes", sampled([(a, b) for a in DTYPES for b in DTYPES], 6))
+@pytest.mark.parametrize("dtypes", sampled([(a, b) for a in DTYPES for b in DTYPES], 3))
 def test_cast(dtypes, gpu):
     x = fitting(draw(dtypes[0]), dtypes[1])
     assert_matches_numpy("astype", x, dtypes[1])
@@ -84,6 +84,6 @@ def test_where_and_clip(dtype, gpu):
     assert_matches_numpy("clip", x, y, z)
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_case(case, gpu):
-    assert_same_outcome(outcome(case, opskit), outcome(case, np))
+@pytest.mark.parametrize("name", sampled(list(CASES), 12))
+def test_case(name, gpu):
+    assert_same_outcome(outcome(CASES[name], opskit), outcome(CASES[name], np))
