@@ -22,7 +22,8 @@ from opskit.fusion.tape import FAULTS, SILENT, UNDERFLOW
 from opskit.targets.descriptor import address, may_overlap_itself
 
 COPIED_BYTES = 64 * 1024  # the largest unwatched array that is copied so that its step can wait
-MOST_STEPS = 64  # in one kernel
+# In one kernel. Compiling is linear only up to half of this, where loops are cut.
+MOST_STEPS = 64
 MOST_ARRAYS = 24  # that one kernel reads
 WIDE_BROADCAST = 8  # a value that is repeated so often is computed beforehand
 
