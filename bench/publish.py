@@ -16,7 +16,7 @@ No figure here is from a GPU.
 
 - **Machine:** {machine}.
 - **Memory:** a plain copy of 2^23 float64 on all threads moves {copy:.0f} GB/s, and a plain add
-  {add:.0f} GB/s. opskit can exceed these, since it writes a large `out=` past the cache.
+  {add:.0f} GB/s.
 - **Method:** a row's result is first compared with NumPy's. The contenders then take turns for
   three rounds, with compiled kernels, and each keeps its least time. Operators write to `out=`
   unless the row says otherwise, and opskit uses its default engine.

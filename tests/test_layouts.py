@@ -79,8 +79,8 @@ def test_two_outputs_in_place(engine):
 
 
 @pytest.mark.parametrize("offset", [0, 1, 24])
-def test_an_output_larger_than_the_cache(offset):
-    x = np.arange(2.0**22 + 3)
+def test_nothing_is_written_around_an_output(offset):
+    x = np.arange(2.0**17 + 3)
     memory = np.zeros(x.nbytes + 128, "B")
     out = opskit.fmod(x, 7.0, out=memory[offset : offset + x.nbytes].view("d"))
     assert np.array_equal(out, np.arange(x.size) % 7)

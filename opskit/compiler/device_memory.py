@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from opskit.compiler.memory import ADDRESS, word
 from opskit.compiler.mover import offset_of
-from opskit.compiler.words import STREAMED
+from opskit.compiler.words import BUFFERED
 from opskit.kernels.primitives import BYTE, WORD, Emitter, Number, inlined, primitive
 
 GLOBAL = 1  # the address space of device memory
@@ -65,6 +65,6 @@ def merge_faults(report: int, step: int, bits: Number) -> None:
 def locate(plan: int, entry: int, itemsize: int, index: int) -> int:
     """The address of an element of the operand whose two words start at `entry`."""
     base, mode = word(plan, entry), word(plan, entry + 1)
-    if mode <= STREAMED:
+    if mode <= BUFFERED:
         return base + itemsize * index
     return base + offset_of(plan + 8 * mode, index)

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from opskit.kernels.primitives import BYTE, LONG, WORD, Emitter, Number, primitive
+from opskit.kernels.primitives import BYTE, LONG, Emitter, Number, primitive
 
 ADDRESS = types.int64
 CACHE_LINE = 64
@@ -109,20 +109,6 @@ def scratch(e: Emitter, size: int) -> Number:
 def copy_bytes(e: Emitter, to: Number, source: Number, size: Number) -> None:
     pointers = [e.builder.inttoptr(address, BYTE.as_pointer()) for address in (to, source)]
     cgutils.raw_memcpy(e.builder, *pointers, size, 1)
-
-
-@primitive(lambda to, source: types.void(ADDRESS, ADDRESS))
-def stream_line(e: Emitter, to: Number, source: Number) -> None:
-    """Copy to an aligned cache line without reading it first. Follow a series with `fence`."""
-    line = ir.VectorType(LONG, CACHE_LINE // 8).as_pointer()
-    value = e.builder.load(e.builder.inttoptr(source, line), align=1)
-    stored = e.builder.store(value, e.builder.inttoptr(to, line), align=CACHE_LINE)
-    stored.set_metadata("nontemporal", e.builder.module.add_metadata([WORD(1)]))
-
-
-@primitive(lambda: types.void())
-def fence(e: Emitter) -> None:
-    e.builder.fence("seq_cst")
 
 
 @primitive(lambda x: x(x))

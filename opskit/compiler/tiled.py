@@ -158,7 +158,6 @@ class TiledSource:
         for step in self.steps:
             report = out.call(memory.address_of, "faults")
             out.line(out.call(memory.store, report, step, f"faults{step}"))
-        out.line(out.call(memory.fence))
 
     def _clear(self, variable: str) -> None:
         for step in self.steps:

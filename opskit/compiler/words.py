@@ -4,7 +4,7 @@
     each slot  its address, then its mode
     layouts    ITEMSIZE, SWAP, RANK, then an extent and a stride for each axis, innermost first
 
-A mode is one of the three below for an operand that is dense in the order of iteration, and
+A mode is one of the two below for an operand that is dense in the order of iteration, and
 otherwise the position of its layout.
 """
 
@@ -15,7 +15,6 @@ SLOTS = 3
 
 DIRECT = 0
 BUFFERED = 1  # an output that is also read: stored only once its tile is final
-STREAMED = 2  # an output too large to stay in the cache
 
 ITEMSIZE = 0
 SWAP = 1  # the size of the units whose bytes are reversed, or 0

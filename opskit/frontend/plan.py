@@ -83,7 +83,7 @@ class Plan:
         if not self.size:
             return b""
         try:
-            return self._launch.run(operands, self._fresh)
+            return self._launch.run(operands)
         except OverlapError as overlap:
             return self._run_on_copies(operands, [overlap.slot])
 

@@ -7,11 +7,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from opskit.compiler.builder import find_kernel
-from opskit.compiler.graph import Apply, Graph
+from opskit.compiler.graph import Graph
 from opskit.compiler.schedule import Extent
 from opskit.compiler.tiled import TiledSource, tile_size, tiled_nest
-from opskit.compiler.words import MOVER, SHARE, STREAMED
+from opskit.compiler.words import MOVER, SHARE
 from opskit.targets import native
 from opskit.targets.descriptor import Descriptor
 from opskit.targets.threads import pool
@@ -20,7 +19,6 @@ from opskit.targets.threads import pool
 _SerialLoop = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)  # releases the GIL
 _ParallelLoop = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4)  # releases it by itself
 ITEM_NUMBERS = array("q", range(4096))
-STREAM_ABOVE = 24 * 2**20  # bytes of output that would push everything else out of the cache
 
 
 @lru_cache(4096)
@@ -94,12 +92,6 @@ def thread_count(limit: int, work: float) -> int:
     return max(1, int(min(limit, threads.size(), work / threads.grain))) if threads.usable else 1
 
 
-def _hides_its_stores(graph: Graph) -> bool:
-    """Direct stores overlap with an approximation's arithmetic; streamed ones come after it."""
-    applied = (node for node in graph.nodes if isinstance(node, Apply))
-    return any(find_kernel(node.name, node.loop).ulp for node in applied)
-
-
 class Launch:
     """A graph, compiled and ready for operands that are laid out as `descriptor` says."""
 
@@ -110,17 +102,9 @@ class Launch:
         self._splits: dict[int, tuple[int, int]] = {}
         if not descriptor.is_dense:
             descriptor.words[MOVER] = native.mover()
-        self._large = [
-            slot
-            for slot, dtype in graph.outputs.items()
-            if descriptor.size * dtype.itemsize > STREAM_ABOVE and not _hides_its_stores(graph)
-        ]
 
-    def run(self, operands: Sequence[np.ndarray], fresh: Sequence[int]) -> bytes:
+    def run(self, operands: Sequence[np.ndarray]) -> bytes:
         words = self._descriptor.bind(operands)
-        for slot in self._large:
-            if slot not in fresh:  # the system has just zeroed a fresh page, through the cache
-                self._descriptor.set_mode(words, slot, STREAMED)
         available = self._limit > 1 and (threads := pool()).usable and threads.size()
         words[SHARE], items = self._splits.get(available) or self._split(available)
         return self._gufunc.run(words, items, available)

@@ -56,6 +56,12 @@ def may_overlap_itself(view: np.ndarray) -> bool:
     return False
 
 
+def _buffer(words: "array[int]", slot: int) -> None:
+    """Have an output stored only once its tile is final, as one with a layout always is."""
+    if words[SLOTS + 2 * slot + 1] == DIRECT:
+        words[SLOTS + 2 * slot + 1] = BUFFERED
+
+
 class Descriptor:
     """The words for operands of given dtypes, shapes and strides, wherever they lie in memory.
 
@@ -84,7 +90,7 @@ class Descriptor:
         self.is_dense = len(words) == SLOTS + 2 * len(operands)
         for slot in self.outputs:
             if slot in graph.loads:
-                self.set_mode(self.words, slot, BUFFERED)
+                _buffer(self.words, slot)
         self._forms = forms
         # Two operands overlap if the distance between their addresses lies in this interval.
         self._pairs = [
@@ -93,12 +99,6 @@ class Descriptor:
             for slot, (low, high) in reach.items()
             if slot != out
         ]
-
-    @staticmethod
-    def set_mode(words: "array[int]", slot: int, mode: int) -> None:
-        """Choose how a dense output is stored, unless that is settled already."""
-        if words[SLOTS + 2 * slot + 1] == DIRECT:
-            words[SLOTS + 2 * slot + 1] = mode
 
     def bind(self, operands: Sequence[np.ndarray]) -> "array[int]":
         """The words for these operands, which the caller keeps alive while a kernel runs."""
@@ -124,7 +124,7 @@ class Descriptor:
     ) -> None:
         same_start = words[SLOTS + 2 * out] == words[SLOTS + 2 * other]
         if same_start and self._forms[out] == self._forms.get(other):  # in place
-            self.set_mode(words, out, BUFFERED)
+            _buffer(words, out)
         elif other not in self.outputs and np.may_share_memory(
             operands[out], operands[other], max_work=OVERLAP_EFFORT
         ):

@@ -76,7 +76,7 @@ class StagedLaunch:
         self._graph, self._descriptor, self._order = graph, descriptor, order
         self._dtypes = graph.loads | graph.outputs
 
-    def run(self, operands: Sequence[np.ndarray], fresh: Sequence[int]) -> bytes:
+    def run(self, operands: Sequence[np.ndarray]) -> bytes:
         from opskit.targets import cuda
 
         self._descriptor.bind(operands)  # which objects to read-only and overlapping outputs
