@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from types import SimpleNamespace
 
 import dask
 import dask.array as da
@@ -227,3 +228,13 @@ def test_special_functions_of_dask_arrays_need_no_scipy(monkeypatch):
 def test_explain_takes_chunks_of_unknown_size():
     x = lazy(X)
     assert opskit.explain(opskit.fmod, x[x > 0], 2.5).loop == "fmod dd->d"
+
+
+def test_stand_ins_that_are_kept_become_real():
+    kept = {}
+
+    def keep(x):
+        kept["twice"] = 2 * x
+        return SimpleNamespace(more=x + 1)
+
+    assert type(opskit.fuse(keep)(series(X)).more) is type(kept["twice"]) is pd.Series

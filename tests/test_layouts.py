@@ -114,3 +114,9 @@ def test_more_elements_than_int32_counts():
     opskit.remainder(x, 7, out=x)
     assert x[-7:].tolist() == [0] + [2] * 6
     assert np.count_nonzero(x) == 6
+
+
+def test_more_axes_than_broadcast_shapes_takes():
+    x = np.arange(20_000.0).reshape(2, *[1] * 38, -1)
+    assert_same_bits(opskit.fuse(lambda x: 2 * x + 1)(x), 2 * x + 1)
+    assert_same_bits(opskit.add.reduce(x, axis=-1), x.sum(axis=-1))

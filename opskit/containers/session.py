@@ -35,20 +35,20 @@ class Session:
     def __init__(self, fuse: Callable[[Any], Any], on_break: Callable[[str], None]) -> None:
         self._fuse, self._on_break = fuse, on_break
         self._pending: WeakValueDictionary[int, Deferred] = WeakValueDictionary()
-        self._is_open = True
+        self.is_open = True
 
     def run(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         try:
             result = function(*self.wrap(args), **{k: self.wrap(x) for k, x in keywords.items()})
         finally:
-            self._is_open = False
+            self.is_open = False
             self._settle()
         return real(result)
 
     def wrap(self, x: Any) -> Any:
         if type(x) is tuple:
             return tuple(map(self.wrap, x))
-        adapter = self._is_open and adapter_for([x])
+        adapter = self.is_open and adapter_for([x])
         is_held = adapter and isinstance(x, adapter.DEFERRABLE)
         return Deferred(self, Term(adapter, {id(x): x}, value=x)) if is_held else x
 
@@ -61,7 +61,7 @@ class Session:
 
     def apply(self, function: Any, *operands: Any) -> Any:
         """An elementwise step."""
-        term = self._is_open and self._put_off(function, operands)
+        term = self.is_open and self._put_off(function, operands)
         if not term:
             return self.perform(_own(function), *operands)
         result = self._pending[term.serial] = Deferred(self, term)

@@ -1,12 +1,19 @@
 """How NumPy would lay a result out, found without allocating it or reading its operands."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from opskit.frontend.producers import Shape
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    """`np.broadcast_shapes`, which takes only 32 of an array's 64 axes."""
+    inward = zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
+    return tuple(np.broadcast_shapes(*extents)[0] for extents in inward)[::-1]
 
 
 def axis_order(views: Sequence[np.ndarray], order: Any = "K") -> list[int]:
@@ -30,5 +37,5 @@ def dense_strides(shape: Shape, axes: list[int], itemsize: int) -> Shape:
 
 def fresh_layout(views: Sequence[Any], dtype: np.dtype, order: Any) -> tuple[Shape, Shape]:
     """The shape and strides of an elementwise result."""
-    shape = np.broadcast_shapes(*(view.shape for view in views))
+    shape = broadcast_shape(*(view.shape for view in views))
     return shape, dense_strides(shape, axis_order(views, order), dtype.itemsize)

@@ -11,6 +11,7 @@ from opskit.compiler.graph import NoKernelError, code_of
 from opskit.frontend import methods, policy
 from opskit.frontend.arguments import LeftToNumPy, read_mask, read_output, refuse_overrides
 from opskit.frontend.dispatch import REFUSALS
+from opskit.frontend.layouts import broadcast_shape
 from opskit.frontend.operands import (
     DeviceArray,
     as_operand,
@@ -80,7 +81,7 @@ def read_reduction(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, A
     out = None if target is ... and "out" in keywords else target
     array, out, where = as_operand(given), read_output(out), read_mask(where)
     if where is not None:
-        if np.broadcast_shapes(where.shape, array.shape) != array.shape:
+        if broadcast_shape(where.shape, array.shape) != array.shape:
             raise ValueError("the mask does not broadcast to the array's shape")
         if initial is None or (initial is _OMITTED and ufunc.identity is None):
             raise ValueError("a mask needs an initial value")

@@ -10,7 +10,7 @@ import numpy as np
 from opskit.compiler.builder import Builder
 from opskit.compiler.graph import Graph, Value
 from opskit.compiler.reduction import arrange, neutral, reduction_of
-from opskit.frontend.layouts import axis_order, dense_strides
+from opskit.frontend.layouts import axis_order, broadcast_shape, dense_strides
 from opskit.frontend.operands import DeviceArray, layout_of, stand_in
 from opskit.frontend.options import Options
 from opskit.frontend.plan import Operands, Plan
@@ -96,7 +96,7 @@ class ReductionPlan:
             mask=mask,
         )
         out, loads = operands[self._slot], {slot: operands[slot] for slot in graph.loads}
-        shape = np.broadcast_shapes(*(view.shape for view in loads.values()))
+        shape = broadcast_shape(*(view.shape for view in loads.values()))
         self._order = order = order or (axis_order(list(loads.values())) if shape else [])
         kept = [axis for axis in range(len(shape)) if keepdims or axis not in axes]
         result = tuple(1 if axis in axes else shape[axis] for axis in kept)

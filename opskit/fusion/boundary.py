@@ -9,6 +9,7 @@ from operator import setitem
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+from opskit.containers.deferred import Deferred
 from opskit.frontend.operands import as_result
 from opskit.fusion.arrays import is_watchable
 from opskit.fusion.operands import is_inert
@@ -66,6 +67,8 @@ def hand_back(x: Any) -> Any:
     """`x` with arrays for the stand-ins of finished calls, through tuples."""
     if type(x) is StandIn:
         return x if x._recording.is_open else as_result(x._value)
+    if type(x) is Deferred:
+        return x if x._session.is_open else x._term.value
     return _rebuilt(x, [*map(hand_back, x)]) if _is_rebuildable(x) else x
 
 
@@ -87,7 +90,7 @@ def _places(holder: Any) -> Iterator[tuple[Any, Callable[[Any], None] | None]]:
         yield from ((x, None) for x in (*(holder.__closure__ or ()), holder.__globals__))
     elif kind is MethodType:
         yield from ((holder.__self__, None), (holder.__func__, None))
-    if issubclass(kind, type | ModuleType) or kind is StandIn:
+    if issubclass(kind, type | ModuleType) or kind in (StandIn, Deferred):
         return
     with suppress(AttributeError):
         yield object.__getattribute__(holder, "__dict__"), None

@@ -45,7 +45,7 @@ class Fused(Generic[P, R]):
                 return function(*args, **keywords)  # a helper joins its caller's kernel
             has_container |= library_of(x) is not None
         if has_container:
-            return _session(observer).run(function, args, keywords)
+            return _run_on_containers(function, args, keywords, observer)
         recording, result = Recording(StandIn, observer, self._package), None
         any_left = ref(recording)  # each stand-in holds on to it
         try:
@@ -80,7 +80,9 @@ class Fused(Generic[P, R]):
         return f"<opskit fused {self.__wrapped__!r}>"
 
 
-def _session(observer: Observer | None) -> Session:
+def _run_on_containers(
+    function: Any, args: tuple[Any, ...], keywords: dict[str, Any], observer: Observer | None
+) -> Any:
     def fuse_program(program: Any) -> Any:
         if type(observer) is not Observer:
             return Fused(program)  # it may be sent to another process
@@ -90,7 +92,12 @@ def _session(observer: Observer | None) -> Session:
         if observer:
             observer.on_break(cause, Site.here())
 
-    return Session(fuse_program, on_break)
+    session = Session(fuse_program, on_break)
+    result, any_left = session.run(function, args, keywords), ref(session)
+    del session
+    if any_left():
+        recall((result, *args, *keywords.values(), function), any_left)
+    return result
 
 
 def _call_with_stand_ins(

@@ -13,7 +13,7 @@ import numpy as np
 from opskit.compiler.builder import Builder
 from opskit.compiler.graph import UNWATCHED, Graph, Value
 from opskit.frontend.explain import Explanation, explain_plan, explain_reduction
-from opskit.frontend.layouts import axis_order
+from opskit.frontend.layouts import axis_order, broadcast_shape
 from opskit.frontend.operands import DeviceArray
 from opskit.frontend.options import Options
 from opskit.frontend.plan import Plan
@@ -64,7 +64,7 @@ class Assembly:
                 self._read(position, form_at(structure, position))
             else:
                 self._compute(position, *structure[position])
-        self.shape = np.broadcast_shapes(*(form_at(structure, at).shape for at in self.inputs))
+        self.shape = broadcast_shape(*(form_at(structure, at).shape for at in self.inputs))
 
     def _read(self, position: int, source: Form) -> None:
         read = self.builder.scalar if source.is_scalar else self.builder.load

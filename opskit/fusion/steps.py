@@ -11,6 +11,7 @@ from opskit.compiler.graph import Apply, Graph, Node, NoKernelError, Scalar
 from opskit.frontend import policy
 from opskit.frontend.arguments import LeftToNumPy, read_arguments
 from opskit.frontend.dispatch import REFUSALS, choose_route
+from opskit.frontend.layouts import broadcast_shape
 from opskit.frontend.options import Options
 from opskit.fusion.forms import REMEMBERED, Form, form, fresh_form
 
@@ -103,7 +104,7 @@ def _route(operation: Operation, target: Any, *operands: tuple[Any, bool]) -> An
 def is_small(smallest: int, *operands: Form) -> bool:
     """Shapes that do not fit count as small: NumPy then refuses them in its own words."""
     try:
-        size = math.prod(np.broadcast_shapes(*(operand.shape for operand in operands)))
+        size = math.prod(broadcast_shape(*(operand.shape for operand in operands)))
     except ValueError:
         return True
     return size < (1 if any(operand.on_device for operand in operands) else smallest)
@@ -114,7 +115,7 @@ def _obstacle(operation: Operation, target: Form | None, *operands: Form) -> Ref
     places = {x.on_device for x in everything if not x.is_scalar}
     if len(places) != 1 or (target and target.is_scalar):
         return Refusal(None)
-    if target and np.broadcast_shapes(*(x.shape for x in everything)) != target.shape:
+    if target and broadcast_shape(*(x.shape for x in everything)) != target.shape:
         return Refusal(None)
     for operand in everything:
         if not isinstance(operand.dtype, type) and operand.dtype.kind not in "biufcmM":
