@@ -78,6 +78,7 @@ CALLS = {
     "too few": lambda m: m.remainder(A),
     "too many": lambda m: m.remainder(A, B, None, None),
     "ragged": lambda m: m.remainder([[1], [2, 3]], 2),
+    "ellipsis in a tuple": lambda m: m.add.reduce(A, out=(...,)),
     "reduce": lambda m: m.remainder.reduce(A, axis=1),
     "accumulate": lambda m: m.divide.accumulate(B),
     "reduceat": lambda m: m.fmod.reduceat(B, [0, 2]),

@@ -129,6 +129,6 @@ def _explain_method(method: MethodType, /, *args: Any, **keywords: Any) -> Expla
 def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """Say which engine and loop `op(*args, **kwargs)` would run and why, with the kernel's source.
 
-    Nothing is compiled or written.
+    No argument is written. A fused function is run on copies; otherwise nothing is compiled.
     """
     return explain_call(op, *args, **kwargs)

@@ -78,7 +78,7 @@ def read_reduction(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, A
     if type(target) is tuple and "out" in keywords:
         (target,) = target
     refuse_overrides(given, target, where)
-    out = None if target is ... and "out" in keywords else target
+    out = None if keywords.get("out") is ... else target
     array, out, where = as_operand(given), read_output(out), read_mask(where)
     if where is not None:
         if broadcast_shape(where.shape, array.shape) != array.shape:

@@ -107,7 +107,7 @@ class Kernel:
         self._slots = assembly.inputs + self._outputs
         fresh = {at: form_at(structure, at) for at, exists in outputs.items() if not exists}
         self._order = _common_order(fresh.values(), assembly.shape)
-        # A plan allocates where it can: it then knows that the pages are new.
+        # The plan allocates them, unless they differ in memory order.
         self._allocated = list(fresh.items()) if self._order == "K" else []
         self.plan: Any = None
 
