@@ -91,7 +91,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="ufuncs to replace")
     parser.add_argument("--min", type=float, default=100, help="the pass rate needed, in percent")
+    parser.add_argument("--accelerate", action="store_true", help="run them under accelerate()")
     args = parser.parse_args()
+    if args.accelerate:
+        with opskit.accelerate():
+            return run_numpys_tests()
     ufuncs = {getattr(np, name, None) for name in args.names or opskit.__all__}
     tally = Tally([ufunc for ufunc in ufuncs if isinstance(ufunc, np.ufunc)])
     with opskit.options(engine="parallel"):

@@ -78,7 +78,6 @@ CALLS = {
     "too few": lambda m: m.remainder(A),
     "too many": lambda m: m.remainder(A, B, None, None),
     "ragged": lambda m: m.remainder([[1], [2, 3]], 2),
-    "ellipsis in a tuple": lambda m: m.add.reduce(A, out=(...,)),
     "reduce": lambda m: m.remainder.reduce(A, axis=1),
     "accumulate": lambda m: m.divide.accumulate(B),
     "reduceat": lambda m: m.fmod.reduceat(B, [0, 2]),
@@ -167,3 +166,7 @@ def test_an_operator_looks_like_its_ufunc(name):
     assert inspect.signature(ours) == inspect.signature(theirs)
     assert "x1 : array_like" in pydoc.render_doc(ours)
     assert pickle.loads(pickle.dumps(ours)) is copy.deepcopy(ours) is ours
+
+
+def test_an_ellipsis_stands_only_for_all_outputs(engine):
+    assert_same_outcome(*(outcome(m.add.reduce, A, out=(...,)) for m in (opskit, np)))

@@ -21,6 +21,7 @@ from opskit.kernels.primitives import (
     unsigned,
 )
 from opskit.kernels.record import kernel, loops
+from opskit.kernels.word_division import negated_if
 
 ONE_RESULT, TWO_RESULTS = loops("xx->x", "qQ"), loops("xx->xx", "qQ")
 LOW_PART = 2**16
@@ -33,21 +34,16 @@ def _whole(x: Number) -> Number:
 
 
 @inlined
-def _negated_if(condition: bool, x: Number) -> Number:
-    return select(condition, sub(like(x, 0), x), x)
-
-
-@inlined
 def _truncated(x: Number, y: Number) -> tuple[Number, Number]:
     x_below, y_below = x < like(x, 0), y < like(y, 0)
-    rest, size = unsigned(_negated_if(x_below, x)), unsigned(_negated_if(y_below, y))
+    rest, size = unsigned(negated_if(x_below, x)), unsigned(negated_if(y_below, y))
     inverse = div(1 - 2.0**-50, to_float(size))
     high = mul(_whole(mul(to_float(rest), mul(inverse, 1 / LOW_PART))), LOW_PART)
     rest = sub(rest, mul(high, size))
     low = _whole(mul(to_float(rest), inverse))  # below 2**17, and short by one at most
     rest = sub(rest, mul(low, size))
     quotient, rest = add(add(high, low), rest >= size), select(rest >= size, sub(rest, size), rest)
-    return _negated_if(x_below != y_below, like(x, quotient)), _negated_if(x_below, like(x, rest))
+    return negated_if(x_below != y_below, like(x, quotient)), negated_if(x_below, like(x, rest))
 
 
 @kernel("fmod_by_scalar", ONE_RESULT, faults=remainder_faults)

@@ -14,13 +14,13 @@ BINARY = loops("xx->x", "iI")
 
 
 @inlined
-def _with_sign(negative: bool, size: Number) -> Number:
+def negated_if(negative: bool, size: Number) -> Number:
     return select(negative, sub(like(size, 0), size), size)
 
 
 @inlined
 def _divide_sizes(x: Number, y: Number) -> tuple[Number, Number]:
-    a, b = _with_sign(x < 0, np.uint32(x)), _with_sign(y < 0, np.uint32(y))
+    a, b = negated_if(x < 0, np.uint32(x)), negated_if(y < 0, np.uint32(y))
     scale = div(np.float32(1 - 2**-21), np.float32(b))
     most = to_integer(a, mul(np.float32(a), scale))
     rest = sub(a, mul(most, b))
@@ -32,7 +32,7 @@ def _divide_sizes(x: Number, y: Number) -> tuple[Number, Number]:
 
 @kernel("fmod", BINARY, faults=remainder_faults, cost=2)
 def fmod(x: Number, y: Number) -> Number:
-    return select(y != 0, _with_sign(x < 0, _divide_sizes(x, y)[1]), 0)
+    return select(y != 0, negated_if(x < 0, _divide_sizes(x, y)[1]), 0)
 
 
 @kernel("remainder", BINARY, faults=remainder_faults, cost=2.5)
@@ -45,7 +45,7 @@ def remainder(x: Number, y: Number) -> Number:
 def floor_divide(x: Number, y: Number) -> Number:
     size, rest = _divide_sizes(x, y)
     negative = (x < 0) != (y < 0)
-    return select(y != 0, _with_sign(negative, add(size, negative & (rest != 0))), 0)
+    return select(y != 0, negated_if(negative, add(size, negative & (rest != 0))), 0)
 
 
 @kernel("divmod", loops("xx->xx", "iI"), faults=divmod_faults, cost=2.5)
