@@ -5,7 +5,7 @@ import importlib
 import json
 import pkgutil
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from bench import machine, suites
 from bench.publish import publish
 from bench.results import HEADINGS, Result, mean_cells, text_line
-from bench.rows import Contest, Suite
+from bench.rows import Contest, Row, Suite
 from opskit.cli.timing import best_times
 
 
@@ -36,21 +36,28 @@ def check(contest: Contest) -> None:
         np.testing.assert_allclose(ours, theirs, rtol=contest.tolerance, atol=scale)
 
 
+def _measure(suite: Suite, row: Row, budget: float) -> Result:
+    contest = row.prepare(row.size)
+    check(contest)
+    times, goals = best_times(contest.calls, budget), (row.over_numpy, row.over_best)
+    return Result(suite.title, row.name, row.size, times, contest.bytes_moved, *goals)
+
+
 def run(suite: Suite, args: argparse.Namespace) -> list[Result]:
-    results = []
-    for row in suite.rows:
-        if not re.search(args.only, f"{suite.title}: {row.name} {row.size}"):
-            continue
-        contest = row.prepare(row.size)
-        check(contest)
-        if args.check:
+    rows = [r for r in suite.rows if re.search(args.only, f"{suite.title}: {r.name} {r.size}")]
+    if args.check:
+        for row in rows:
+            check(row.prepare(row.size))
             print(f"{suite.title}: {row.name} {row.size} agrees")
-            continue
-        if not results:
-            print(f"\n{suite.title}\n{text_line(HEADINGS)}")
-        times = best_times(contest.calls, args.budget)
-        goals = row.over_numpy, row.over_best
-        results.append(Result(suite.title, row.name, row.size, times, contest.bytes_moved, *goals))
+        return []
+    if rows:
+        print(f"\n{suite.title}\n{text_line(HEADINGS)}", flush=True)
+    # Noise comes in bursts, so each row is visited again once the others have had their turn.
+    visits = [[_measure(suite, row, args.budget) for row in rows] for _ in range(args.visits)]
+    results = []
+    for each in zip(*visits, strict=True):
+        least = {name: min(visit.seconds[name] for visit in each) for name in each[0].seconds}
+        results.append(replace(each[0], seconds=least))
         print(text_line(results[-1].cells()))
     if results:
         print(text_line(mean_cells(results, suite.mean_over_numpy, suite.mean_over_best)))
@@ -89,7 +96,8 @@ def main() -> None:
     )
     parser.add_argument("--json", type=Path, help="write the times to this file")
     parser.add_argument("--check", action="store_true", help="compile and compare, but do not time")
-    parser.add_argument("--budget", type=float, default=0.02, help="seconds for each turn")
+    parser.add_argument("--budget", type=float, default=0.01, help="seconds for each turn")
+    parser.add_argument("--visits", type=int, default=2, help="how often each row is timed")
     parser.add_argument("--publish", action="store_true", help="write a whole run into docs/")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     args = parser.parse_args()

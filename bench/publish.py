@@ -17,9 +17,9 @@ No figure here is from a GPU.
 - **Machine:** {machine}.
 - **Memory:** a plain copy of 2^23 float64 on all threads moves {copy:.0f} GB/s, and a plain add
   {add:.0f} GB/s.
-- **Method:** a row's result is first compared with NumPy's. The contenders then take turns for
-  three rounds, with compiled kernels, and each keeps its least time. Operators write to `out=`
-  unless the row says otherwise, and opskit uses its default engine.
+- **Method:** a row's result is first compared with NumPy's. The contenders then take turns,
+  with compiled kernels, on two separate visits, and each keeps its least time. Operators write to
+  `out=` unless the row says otherwise, and opskit uses its default engine.
 - **Columns:** how many times faster opskit is than each peer, and than the best of them. Below 1
   it is slower. GB/s counts each operand once. *Short of* names a target that the row misses.
 - **Caveats:** PyTorch's and numexpr's answers are not always NumPy's. NumPy's float `fmod` and

@@ -7,7 +7,7 @@ where a result is not finite, and most sums and products pass such an operand on
 from opskit.compiler.graph import Apply, Value
 from opskit.compiler.source import Element, name_of
 from opskit.kernels.faults import fresh_nan
-from opskit.kernels.primitives import isfinite
+from opskit.kernels.primitives import Number, fabs, inlined, isfinite, isnan, smallest_normal
 
 # How many leading operands make the result non-finite if they are.
 _PASSED_ON = {"add": 2, "subtract": 2, "multiply": 2}
@@ -19,14 +19,47 @@ def _shows_its_faults(element: Element, number: int) -> bool:
     return floats and not element.kernels[number].finite_faults
 
 
+def _watches_underflow(element: Element) -> bool:
+    return element.graph.underflow and any(k.underflow for k in element.kernels.values())
+
+
+def _lone_real_step(element: Element) -> int | None:
+    """The node that can fault, if it is the only one and has real floats on both sides."""
+    (number, node), *others = element.faulting.items()
+    is_real = set(node.loop) <= set("fd->") and _shows_its_faults(element, number)
+    return number if is_real and not others else None
+
+
 def screening_pays(element: Element) -> bool:
     rules = [element.kernels[n].faults for n in element.faulting if _shows_its_faults(element, n)]
-    underflows = element.graph.underflow and any(k.underflow for k in element.kernels.values())
-    return rules not in ([], [fresh_nan]) and not underflows
+    if _watches_underflow(element):
+        return _lone_real_step(element) is not None
+    return rules not in ([], [fresh_nan])
+
+
+@inlined
+def is_ordinary(x: Number) -> bool:
+    return isfinite(x) & (fabs(x) > smallest_normal(x))
+
+
+def _screen_lone_step(element: Element, number: int) -> None:
+    """A sharper test, which data full of NaN or zeros passes: neither makes a product fault."""
+    out, node, underflow = element.out, element.faulting[number], _watches_underflow(element)
+    operands = list(map(name_of, node.operands))
+    excuses = [out.call(isnan, x) for x in operands]
+    for result in element.results(number):
+        tests = [out.call(is_ordinary if underflow else isfinite, result), *excuses]
+        if underflow and node.name in ("multiply", "divide", "square"):
+            factors = " | ".join(f"({x} == 0)" for x in operands)
+            tests.append(f"({result} == 0) & ({factors})")
+        out.line(f"clean &= {' | '.join(tests)}")
 
 
 def write_screen(element: Element) -> None:
     """Turn `clean` false if the element may have a fault."""
+    if (number := _lone_real_step(element)) is not None:
+        _screen_lone_step(element, number)
+        return
     graph, out = element.graph, element.out
     covered: set[Value] = set()  # values whose not being finite shows in a later test
     for number, node in reversed(list(enumerate(graph.nodes))):

@@ -8,7 +8,7 @@ from opskit.containers import adapter_for
 from opskit.frontend import methods, policy
 from opskit.frontend.arguments import LeftToNumPy
 from opskit.frontend.dispatch import dispatch
-from opskit.frontend.options import Options, current
+from opskit.frontend.options import DEFAULTS, Options, current
 from opskit.frontend.reduce import reduce
 from opskit.frontend.reports import watches_underflow
 
@@ -39,18 +39,20 @@ class Operator:
             setattr(self, name, getattr(ufunc, name))
         self.__signature__ = getattr(ufunc, "__signature__", None)
         own = policy.OWN_ANSWERS.get(self.__name__, "")
-        self._own_answers, self._is_inexact = own, "d" in own
+        self._own_answers = own
+        # Under other options, a tiny call finds its way to NumPy a microsecond later.
+        self._forwarding = [DEFAULTS] * ("d" not in own and DEFAULTS.engine == "auto")
         self._tiny_scalars = {kind for kind in _SCALARS if np.dtype(kind).char not in own}
         self._servers: dict[tuple[Any, ...], Any] = {}
         self._replay: Any = None
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         options = current.get()
-        engine, _, zero_division = options
-        if engine == "auto" and zero_division == "numpy" and not self._is_inexact:
+        if options in self._forwarding:
+            own = self._own_answers
             for x in (*args, *keywords.values()) if keywords else args:
                 if type(x) is ndarray:
-                    if x.size > TINY or (self._own_answers and x.dtype.char in self._own_answers):
+                    if x.size > TINY or (own and x.dtype.char in own):
                         break
                 elif type(x) not in self._tiny_scalars:
                     break

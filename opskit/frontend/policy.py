@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 SMALLEST_GAIN = 8192  # elements; below it not even the dearest operator repays a compilation
-LEAST_WORK = 14_000  # nanoseconds of NumPy's that repay a launch
+LEAST_WORK = 8_000  # nanoseconds of NumPy's that repay a launch
 LEAST_WORK_IN_A_LOOP = 4_000  # and one from within a ufunc, which runs no Python
 NANOSECONDS_PER_BYTE = 0.0125  # of an operator that only moves memory, within the cache
 WORK_WITHIN_THE_CACHE = 250_000  # nanoseconds of that

@@ -58,7 +58,7 @@ class Pool:
         self.usable = not (self.layer == "omp" and _inherited_openmp)
         self.turn = Turn() if self.layer == "workqueue" else None
         # The least work, in NumPy's nanoseconds, that pays for waking a thread.
-        self.grain = 200_000 if self.layer == "workqueue" else 6_000
+        self.grain = 200_000 if self.layer == "workqueue" else 4_000
 
 
 @cache
