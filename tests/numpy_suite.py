@@ -67,6 +67,10 @@ class Tally:
         items[:] = [item for item in items if item.originalname not in ABOUT_IDENTITY]
         for module in {item.module for item in items}:
             vars(module).update(self._swapped(vars(module)))
+        for group in {item.cls for item in items} - {None}:
+            for name, value in list(vars(group).items()):
+                if type(value) is list:
+                    setattr(group, name, self._swapped(value))
         for item in items:
             if hasattr(item, "callspec"):
                 parameters = item.callspec.params

@@ -25,9 +25,11 @@ def _watches_underflow(element: Element) -> bool:
 
 def _lone_real_step(element: Element) -> int | None:
     """The node that can fault, if it is the only one and has real floats on both sides."""
-    (number, node), *others = element.faulting.items()
+    if len(element.faulting) != 1:
+        return None
+    ((number, node),) = element.faulting.items()
     is_real = set(node.loop) <= set("fd->") and _shows_its_faults(element, number)
-    return number if is_real and not others else None
+    return number if is_real else None
 
 
 def screening_pays(element: Element) -> bool:
