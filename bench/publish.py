@@ -10,9 +10,10 @@ DOCS = Path(__file__).parents[1] / "docs"
 INTRODUCTION = """\
 # Benchmarks
 
-`python -m bench --publish` writes this page and the README's chart from one run, after `pip
-install ".[bench]"`. `python -m bench PATTERN` runs some rows, and `--json FILE` keeps the times.
-No figure here is from a GPU.
+`python -m bench --publish` writes this page and the README's chart from one run, after
+`pip install ".[bench]"`. `python -m bench PATTERN` runs some rows, and `--json FILE` keeps the
+times. `python -m bench.sweep` lists the calls that are below 0.8x NumPy, over every loop and
+several layouts. No figure here is from a GPU.
 
 - **Machine:** {machine}.
 - **Memory:** a plain copy of 2^23 float64 on all threads moves {copy:.0f} GB/s, and a plain add
@@ -23,8 +24,8 @@ No figure here is from a GPU.
 - **Columns:** how many times faster opskit is than each peer, and than the best of them. Below 1
   it is slower. GB/s counts each operand once. *Short of* names a target that the row misses.
 - **Caveats:** PyTorch's and numexpr's answers are not always NumPy's. NumPy's float `fmod` and
-  `remainder` call the C library, which is faster from glibc 2.38 on. On a virtual machine, expect
-  a row to move by some 10 to 20% between runs.
+  `remainder` call the C library, which is faster from glibc 2.38 on. On a virtual machine, a row
+  moves by 10 to 20% between runs, and up to twofold if it is bound by memory or by page faults.
 """
 
 
@@ -49,7 +50,7 @@ def _chart(tables: dict[str, list[Result]]) -> None:
 
     figure = Figure(figsize=(9, 0.27 * len(tables) + 1.1), layout="constrained")
     sides = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
-    titles = {"numpy": "times faster than NumPy", "best": "than the best, with PyTorch or numexpr"}
+    titles = {"numpy": "times faster than NumPy", "best": "than the best peer"}
     for axes, (peer, title) in zip(sides, titles.items(), strict=True):
         for line, results in enumerate(tables.values()):
             ratios = [r.ratio(peer) for r in results if peer == "numpy" or len(r.seconds) > 2]
