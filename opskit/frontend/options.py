@@ -16,6 +16,11 @@ class Options(NamedTuple):
     threads: int | None
     zero_division: str
 
+    @property
+    def thread_limit(self) -> int:
+        """The most threads that these options allow. The pool's size applies as well."""
+        return 1 if self.engine == "serial" else self.threads or 2**12
+
 
 def _one_of(name: str, value: str, choices: object) -> str:
     if value not in get_args(choices):

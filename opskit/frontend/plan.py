@@ -53,7 +53,7 @@ class Plan:
         self._tangled = [s for s in graph.outputs if self.size and may_overlap_itself(views[s])]
         complete = [placed.get(slot, operand) for slot, operand in enumerate(operands)]
         self.descriptor = Descriptor(graph, complete, views)
-        self.thread_limit = 1 if options.engine == "serial" else options.threads or 2**12
+        self.thread_limit = options.thread_limit
         self.work = self.size * cost if options.engine == "auto" else math.inf
 
     @property

@@ -109,7 +109,7 @@ class ReductionPlan:
         self._identity = _identity(name, term.dtype, all(shape[axis] for axis in axes))
         self.name, self.size = name, math.prod(shape)
         self.reduction = reduction_of(graph, name, mask, out.dtype, len(operands))
-        self.thread_limit = 1 if options.engine == "serial" else options.threads or 2**12
+        self.thread_limit = options.thread_limit
         self.work = self.size * cost if options.engine == "auto" else math.inf
         if self.size:
             walk, self.extents = arrange(shape, order, axes, self.reduction.row)

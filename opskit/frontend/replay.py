@@ -25,7 +25,7 @@ _SOURCE = "from opskit.compiler.replay import replay as work"
 @cache
 def compiled_replay() -> Any:
     prototype = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_size_t, ctypes.py_object)
-    return prototype(native.entries(_SOURCE, "function")["function"])
+    return prototype(native.function(_SOURCE))
 
 
 def can_replay(route: "Route", operands: list[Any]) -> bool:

@@ -114,7 +114,7 @@ def _ufunc_of(loop: Loop) -> Any:
 def compile_helpers() -> int:
     """The code that all loops share; returns the address of `run_loop`."""
     native.mover()
-    return native.entries(_RUN_LOOP, "function")["function"]
+    return native.function(_RUN_LOOP)
 
 
 @cache

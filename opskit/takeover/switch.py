@@ -40,8 +40,7 @@ class Acceleration:
     def __init__(self, exact: bool) -> None:
         from opskit.takeover.replacements import replacements
 
-        options = current.get()
-        self._threads = 1 if options.engine == "serial" else options.threads or 2**12
+        self._threads = current.get().thread_limit
         with _lock:
             self._replacements = {*replacements(False), *([] if exact else replacements(True))}
             self.__enter__()

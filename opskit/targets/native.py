@@ -132,7 +132,7 @@ def entries(source: str, target: str) -> dict[str, int]:
 
 
 def function(source: str) -> int:
-    """The address of `work` in `source`, as a C function of six int64."""
+    """The address of `work` in `source`, as a C function that takes and returns int64."""
     return entries(source, "function")["function"]
 
 
