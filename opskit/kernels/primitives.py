@@ -267,11 +267,6 @@ def popcount(e: Emitter, x: Number) -> Number:
 
 
 @primitive(_as_first)
-def leading_zeros(e: Emitter, x: Number) -> Number:
-    return e.builder.ctlz(x, cgutils.false_bit)
-
-
-@primitive(_as_first)
 def trailing_zeros(e: Emitter, x: Number) -> Number:
     return e.builder.cttz(x, cgutils.false_bit)
 
