@@ -15,7 +15,7 @@ import numpy as np
 import opskit
 from bench.results import text_line
 from bench.rows import Contest, Row, peer, torch_function, uniform
-from opskit.frontend.operands import as_operand
+from opskit.plans.operands import as_operand
 from opskit.targets import cuda
 
 SIZE = 2**27

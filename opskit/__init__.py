@@ -4,10 +4,10 @@ from opskit import random, special
 from opskit.frontend.explain import explain
 from opskit.frontend.functions import astype, clip, round, where
 from opskit.frontend.operators import numpy_operators as _numpy_operators
-from opskit.frontend.options import options
 from opskit.fusion import explain as _explain  # noqa: F401  registers fused functions
 from opskit.fusion.breaks import FusionError
 from opskit.fusion.function import fuse
+from opskit.plans.options import options
 from opskit.takeover.switch import accelerate
 from opskit.targets import threads as _threads  # noqa: F401  must see every fork
 

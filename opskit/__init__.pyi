@@ -7,10 +7,10 @@ from numpy import where as where
 from opskit import random as random
 from opskit import special as special
 from opskit.frontend.explain import explain as explain
-from opskit.frontend.options import options as options
 from opskit.frontend.signatures import Binary, BinaryPair, Unary, UnaryPair
 from opskit.fusion.breaks import FusionError as FusionError
 from opskit.fusion.function import fuse as fuse
+from opskit.plans.options import options as options
 from opskit.takeover.switch import accelerate as accelerate
 
 __version__: str

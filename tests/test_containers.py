@@ -13,7 +13,7 @@ import pytest
 import xarray as xr
 
 import opskit
-from opskit.frontend.plan import Plan
+from opskit.plans.elementwise import Plan
 from tests.support.oracle import assert_same_bits, outcome
 
 N = 40_000

@@ -9,9 +9,9 @@ import pytest
 
 import opskit
 from opskit.compiler.builder import Builder
-from opskit.frontend.operands import as_operand
-from opskit.frontend.options import current
-from opskit.frontend.plan import Plan
+from opskit.plans.choice import plan_for
+from opskit.plans.operands import as_operand
+from opskit.plans.options import current
 from opskit.targets import gpu_launch
 from tests.support.oracle import assert_same_bits
 from tests.support.processes import run
@@ -74,7 +74,7 @@ def test_each_step_has_its_own_fault_byte(gpu):
     a[[7, 4000, 4999]], b[[7, 4000, 4999]] = (np.inf, 1e200, 1), (-np.inf, 1e200, 0)
     for move in (np.asarray, lambda x: as_operand(gpu.to_device(x))):
         operands = [move(a), move(b), None, None, None]
-        faults = Plan(builder.finish(), operands, current.get(), 1).run(operands)
+        faults = plan_for(builder.finish(), operands, current.get(), 1).run(operands)
         assert list(faults) == [8, 0, 2, 0, 0, 8 | 1]
 
 
@@ -82,7 +82,7 @@ def test_the_index_runs_on_from_piece_to_piece(gpu, monkeypatch):
     monkeypatch.setattr(gpu_launch, "LARGEST_PIECE", 1000)
     builder, out = Builder(), np.zeros((70, 90), ">i8", "F")[::-1]
     builder.store(0, builder.index())
-    Plan(builder.finish(), [out], current.get(), 1, "C").run([out])
+    plan_for(builder.finish(), [out], current.get(), 1, "C").run([out])
     assert np.array_equal(out, np.arange(out.size).reshape(out.shape))
 
 

@@ -11,8 +11,8 @@ from scipy.stats import chisquare
 
 import opskit
 from opskit.compiler.builder import Builder
-from opskit.frontend.options import current
-from opskit.frontend.plan import Plan
+from opskit.plans.choice import plan_for
+from opskit.plans.options import current
 from opskit.random import Generator, philox4x32
 from tests.support.loops import sampled
 from tests.support.stream import Stream, philox, width_for
@@ -96,7 +96,7 @@ def test_the_edge_of_rejection(form):
     builder = Builder()
     loads = [builder.load(slot, x.dtype) for slot, x in enumerate(operands[:-1])]
     builder.store(len(loads), builder.call(f"draw_from_{form}", np.dtype("Q"), *loads))
-    Plan(builder.finish(), operands, current.get(), 1).run(operands)
+    plan_for(builder.finish(), operands, current.get(), 1).run(operands)
     expected = [stream.below(count, i, word) for i, (count, word, _) in enumerate(cases)]
     assert operands[-1].tolist() == expected
 

@@ -7,11 +7,11 @@ import pytest
 
 import opskit
 from opskit.compiler.builder import Builder
-from opskit.frontend.operands import NotOnGpuError, as_operand, as_result
-from opskit.frontend.options import current
 from opskit.frontend.reduce import choose_reduction
-from opskit.frontend.reduction_plan import ReductionPlan
 from opskit.kernels import faults
+from opskit.plans.choice import reduction_plan_for
+from opskit.plans.operands import NotOnGpuError, as_operand, as_result
+from opskit.plans.options import current
 from tests.support.oracle import assert_same_bits, assert_same_outcome, outcome
 from tests.support.trees import in_pairs
 from tests.support.values import LAYOUTS, ordinary
@@ -99,7 +99,7 @@ def _masked_sum_of_quotients(operands):
     builder.step = 1
     builder.store(3, builder.call("multiply", dtype, quotient, scale))
     mask = builder.call("greater", np.dtype(bool), x, builder.constant(0, dtype))
-    plan = ReductionPlan(builder.finish(), "add", operands, (1,), current.get(), 1, mask=mask)
+    plan = reduction_plan_for(builder.finish(), "add", operands, (1,), current.get(), 1, mask=mask)
     return list(plan.run(operands)), as_result(operands[3])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import opskit
 from opskit.compiler import cache
 from opskit.frontend.operators import Operator
-from opskit.frontend.options import current
+from opskit.plans.options import current
 from opskit.targets.threads import pool
 
 VECTOR_FEATURES = ("sse4.2", "avx", "avx2", "fma", "f16c", "avx512f", "neon", "sve")

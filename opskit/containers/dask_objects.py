@@ -10,7 +10,7 @@ import numpy as np
 
 from opskit.containers import model_chunk
 from opskit.frontend.arguments import overrides
-from opskit.frontend.options import Options, current
+from opskit.plans.options import Options, current
 
 DEFERRABLE = da.Array
 

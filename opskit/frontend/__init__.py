@@ -1,1 +1,1 @@
-"""NumPy's calling convention: operator objects, promotion, layout, fault reports, options."""
+"""NumPy's calling convention: operator objects, promotion, who serves a call, fault reports."""

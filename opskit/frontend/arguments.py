@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opskit.frontend.operands import DeviceArray, as_operand, holds_device_array
+from opskit.plans.operands import DeviceArray, as_operand, holds_device_array
 
 WEAK = (int, float, complex)  # Python scalars take the other operand's precision (NEP 50)
 _KEYWORDS = {"out", "where", "casting", "order", "dtype", "signature", "subok"}

@@ -9,18 +9,18 @@ import numpy as np
 
 from opskit.containers import adapter_for
 from opskit.frontend.arguments import LeftToNumPy, read_arguments
-from opskit.frontend.dispatch import REFUSALS, choose_route
 from opskit.frontend.gpu_dispatch import gpu_route
 from opskit.frontend.methods import METHODS, outer_operands
-from opskit.frontend.operands import wants_gpu
 from opskit.frontend.operators import Operator
-from opskit.frontend.options import current
 from opskit.frontend.reduce import choose_reduction
+from opskit.frontend.routing import REFUSALS, choose_route
+from opskit.plans.operands import wants_gpu
+from opskit.plans.options import current
 
 if TYPE_CHECKING:
     from opskit.compiler.schedule import Nest
-    from opskit.frontend.plan import Plan
-    from opskit.frontend.reduction_plan import ReductionPlan
+    from opskit.plans.elementwise import Plan
+    from opskit.plans.reduction import ReductionPlan
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,7 +45,7 @@ class Explanation:
 
 def explain_plan(plan: "Plan", loop: str) -> Explanation:
     from opskit.compiler.tiled import tile_size, tiled_nest
-    from opskit.frontend.gpu_plans import DevicePlan, StagedPlan
+    from opskit.plans.gpu_elementwise import DevicePlan, StagedPlan
     from opskit.targets import cpu
 
     if isinstance(plan, DevicePlan | StagedPlan):
@@ -58,7 +58,7 @@ def explain_plan(plan: "Plan", loop: str) -> Explanation:
 def explain_reduction(plan: "ReductionPlan", loop: str) -> Explanation:
     from opskit.compiler import grid_reduction
     from opskit.compiler.tiled_reduction import unit_nest
-    from opskit.frontend.gpu_reduction_plans import GpuReductionPlan
+    from opskit.plans.gpu_reduction import GpuReductionPlan
     from opskit.targets import cpu_reduction
 
     if isinstance(plan, GpuReductionPlan):

@@ -13,11 +13,11 @@ from opskit.compiler.graph import NoKernelError, code_of
 from opskit.frontend import formulas
 from opskit.frontend.arguments import WEAK, LeftToNumPy
 from opskit.frontend.explain import Explanation, explain_call
-from opskit.frontend.operands import DeviceArray, as_operand, refuse_for_gpu, wants_gpu
 from opskit.frontend.operators import Operator
-from opskit.frontend.options import current
 from opskit.frontend.policy import SMALLEST_GAIN
-from opskit.frontend.producers import is_on_device
+from opskit.plans.operands import DeviceArray, as_operand, refuse_for_gpu, wants_gpu
+from opskit.plans.options import current
+from opskit.plans.producers import is_on_device
 
 Call = functools.partial[Any]
 _NO_ARRAYS = (*WEAK, str, type, np.generic, np.dtype, type(None))

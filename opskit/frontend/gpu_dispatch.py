@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opskit.frontend.arguments import Arguments, LeftToNumPy, read_arguments
-from opskit.frontend.dispatch import REFUSALS, choose_route, warn_as_numpy
-from opskit.frontend.operands import DeviceArray, as_result, refuse_for_gpu
-from opskit.frontend.options import Options
-from opskit.frontend.reports import watches_underflow
+from opskit.frontend.routing import REFUSALS, choose_route, warn_as_numpy
 from opskit.frontend.wrapping import wrap_results
+from opskit.plans.error_state import watches_underflow
+from opskit.plans.operands import DeviceArray, as_result, refuse_for_gpu
+from opskit.plans.options import Options
 
 if TYPE_CHECKING:
     from opskit.frontend.route import Route

@@ -6,9 +6,9 @@ import numpy as np
 
 from opskit.frontend import policy
 from opskit.frontend.arguments import LeftToNumPy, overrides, refuse_overrides
-from opskit.frontend.operands import DeviceArray, as_operand, holds_device_array
-from opskit.frontend.options import current
-from opskit.frontend.producers import NotOnGpuError
+from opskit.plans.operands import DeviceArray, as_operand, holds_device_array
+from opskit.plans.options import current
+from opskit.plans.producers import NotOnGpuError
 
 METHODS = ("reduce", "outer", "accumulate", "reduceat", "at")
 MOST_AXES = 64

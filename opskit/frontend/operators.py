@@ -8,9 +8,9 @@ from opskit.containers import adapter_for
 from opskit.frontend import methods, policy
 from opskit.frontend.arguments import LeftToNumPy
 from opskit.frontend.dispatch import dispatch
-from opskit.frontend.options import DEFAULTS, Options, current
 from opskit.frontend.reduce import reduce
-from opskit.frontend.reports import watches_underflow
+from opskit.plans.error_state import watches_underflow
+from opskit.plans.options import DEFAULTS, Options, current
 
 ndarray = np.ndarray
 TINY = 90  # two such operands broadcast to fewer elements than policy.SMALLEST_GAIN

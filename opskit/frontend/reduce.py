@@ -10,9 +10,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from opskit.compiler.graph import NoKernelError, code_of
 from opskit.frontend import methods, policy
 from opskit.frontend.arguments import LeftToNumPy, read_mask, read_output, refuse_overrides
-from opskit.frontend.dispatch import REFUSALS
-from opskit.frontend.layouts import broadcast_shape
-from opskit.frontend.operands import (
+from opskit.frontend.routing import REFUSALS
+from opskit.frontend.wrapping import wrap_reduction
+from opskit.plans.error_state import watches_underflow
+from opskit.plans.layouts import broadcast_shape
+from opskit.plans.operands import (
     DeviceArray,
     as_operand,
     as_result,
@@ -20,9 +22,7 @@ from opskit.frontend.operands import (
     refuse_for_gpu,
     wants_gpu,
 )
-from opskit.frontend.options import Options, current
-from opskit.frontend.reports import watches_underflow
-from opskit.frontend.wrapping import wrap_reduction
+from opskit.plans.options import Options, current
 
 if TYPE_CHECKING:
     from opskit.frontend.reduction_route import ReductionRoute

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from opskit.compiler.builder import Builder
-from opskit.frontend.options import Options
-from opskit.frontend.plan import Operands
 from opskit.frontend.reduce import Call
-from opskit.frontend.reduction_plan import ReductionPlan, neutral_value
-from opskit.frontend.reports import report, warn_of_imaginary_part, watches_underflow
+from opskit.frontend.reports import report, warn_of_imaginary_part
+from opskit.plans.choice import reduction_plan_for
+from opskit.plans.elementwise import Operands
+from opskit.plans.error_state import watches_underflow
+from opskit.plans.options import Options
+from opskit.plans.reduction import neutral_value
 
 ARRAY, OUT, WHERE = range(3)
 
@@ -29,7 +31,7 @@ class ReductionRoute:
         mask = None if call.where is None else builder.load(WHERE, np.dtype(bool))
         builder.store(OUT, builder.cast(value, call.dtype))
         graph, operands = builder.finish(watches_underflow()), _operands(*call[:3])
-        self.plan = ReductionPlan(
+        self.plan = reduction_plan_for(
             graph, name, operands, call.axes, options, cost, keepdims=call.keepdims, mask=mask
         )
         casts = (call.array.dtype, call.dtype), (call.dtype, getattr(call.out, "dtype", call.dtype))

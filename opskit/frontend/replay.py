@@ -2,21 +2,19 @@
 
 import ctypes
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from opskit.compiler import launch, replay
 from opskit.compiler.tiled import tile_size
-from opskit.frontend.options import Options
-from opskit.frontend.plan import Plan
-from opskit.frontend.reports import report, watches_underflow
+from opskit.frontend.reports import report
+from opskit.plans.elementwise import Plan
+from opskit.plans.error_state import watches_underflow
+from opskit.plans.options import Options
 from opskit.targets import cpu, native
 from opskit.targets.records import address_of, pool_address, record
 from opskit.targets.threads import pool
-
-if TYPE_CHECKING:
-    from opskit.frontend.route import Route
 
 MOST_ELEMENTS = 2**18  # beyond it the saving is lost, and one thread would hold the GIL too long
 _SOURCE = "from opskit.compiler.replay import replay as work"
@@ -28,30 +26,30 @@ def compiled_replay() -> Any:
     return prototype(native.function(_SOURCE))
 
 
-def can_replay(route: "Route", operands: list[Any]) -> bool:
-    plan = route.plan
+def can_replay(plan: Plan, operands: list[Any]) -> bool:
     return (
         type(plan) is Plan
         and plan.is_direct
-        and len(route.graph.outputs) == route.graph.steps == 1
-        and len(route.graph.loads) + 1 == len(operands)
-        and not route.conversions
+        and len(plan.graph.outputs) == plan.graph.steps == 1
+        and len(plan.graph.loads) + 1 == len(operands)
         and plan.size <= MOST_ELEMENTS
         and len(plan.descriptor.words) <= launch.MOST_WORDS
     )
 
 
 class Replay:
-    """For a route that has just run on `operands`, the last of which it allocated if `fresh`."""
+    """For a plan that has just run on `operands`, the last of which it allocated if `fresh`."""
 
-    def __init__(self, route: "Route", operands: list[Any], fresh: bool, options: Options) -> None:
-        plan, out = route.plan, operands[-1]
-        self._name, self._setting = route.name, (options, watches_underflow())
+    def __init__(
+        self, name: str, plan: Plan, operands: list[Any], fresh: bool, options: Options
+    ) -> None:
+        out = operands[-1]
+        self._name, self._setting = name, (options, watches_underflow())
         self._fresh = fresh and (out.shape, out.dtype, None, 0, out.strides)
         self._first_shape, self._inputs = operands[0].shape, len(operands) - 1
         self._held = plan, [x.dtype for x in operands]  # the record holds their addresses
-        parallel, tile = plan.thread_limit > 1, tile_size(route.graph)
-        gufunc = native.entries(cpu.source_of(route.graph), "parallel" if parallel else "cpu")
+        parallel, tile = plan.thread_limit > 1, tile_size(plan.graph)
+        gufunc = native.entries(cpu.source_of(plan.graph), "parallel" if parallel else "cpu")
         grain = int(pool().grain * plan.size / plan.work) if parallel else 0
         fields = {
             launch.SERIAL: gufunc["serial"],

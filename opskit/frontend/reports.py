@@ -4,15 +4,15 @@ import ctypes
 import os
 import sys
 import warnings
-from functools import cache, lru_cache
-from typing import Any
+from functools import cache
 
 import numpy as np
-from numpy._core._multiarray_umath import _UFUNC_API, _extobj_contextvar
+from numpy._core._multiarray_umath import _UFUNC_API
+
+from opskit.plans.error_state import error_modes
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _GIVE_FLOATING_POINT_ERRORS = 46
-error_state = _extobj_contextvar  # what np.errstate sets
 
 
 @cache
@@ -21,20 +21,6 @@ def ufunc_api(slot: int) -> int:
     unwrap = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
     table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(_UFUNC_API, None)
     return int(table[slot])
-
-
-@lru_cache(16)
-def _modes(_state: object) -> dict[str, Any]:
-    return dict(np.geterr())
-
-
-def error_modes() -> dict[str, Any]:
-    """`np.geterr()` in a tenth of the time."""
-    return _modes(error_state.get())
-
-
-def watches_underflow() -> bool:
-    return _modes(error_state.get())["under"] != "ignore"
 
 
 def warn(message: str, category: type[Warning]) -> None:

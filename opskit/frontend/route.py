@@ -12,11 +12,13 @@ from opskit.compiler.graph import Graph, Value
 from opskit.compiler.recipes import RECIPES
 from opskit.frontend import policy
 from opskit.frontend.arguments import Arguments
-from opskit.frontend.operands import DeviceArray
-from opskit.frontend.options import Options
-from opskit.frontend.plan import Operands, Plan
 from opskit.frontend.replay import Replay, can_replay
-from opskit.frontend.reports import report, watches_underflow
+from opskit.frontend.reports import report
+from opskit.plans.choice import plan_for
+from opskit.plans.elementwise import Operands
+from opskit.plans.error_state import watches_underflow
+from opskit.plans.operands import DeviceArray
+from opskit.plans.options import Options
 
 REPEATS_BEFORE_REPLAY = 50
 CAST_BEFOREHAND = 8192  # NumPy casts a vector up to this length before its loop; so do we
@@ -130,15 +132,16 @@ class Route:
         self.only_moves_memory = not (kernel.cost or widens or is_cast or masked)
         with np.errstate(all="ignore"):  # an overflowing scalar warns when the call runs
             operands = self.operands(arguments.inputs, arguments.outputs, arguments.where)
-        self.plan = Plan(self.graph, operands, options, self.cost, arguments.order)
+        self.plan = plan_for(self.graph, operands, options, self.cost, arguments.order)
         self._repeats = 0
         self._replay: Replay | None = None
 
     def replay_after(self, operands: Operands, fresh: bool, options: Options) -> Replay | None:
         """Note that this route has served again; once it often has, there is a shorter way."""
         self._repeats += 1
-        if self._repeats == REPEATS_BEFORE_REPLAY and can_replay(self, operands):
-            self._replay = Replay(self, operands, fresh, options)
+        is_due = self._repeats == REPEATS_BEFORE_REPLAY and not self.conversions
+        if is_due and can_replay(self.plan, operands):
+            self._replay = Replay(self.name, self.plan, operands, fresh, options)
         return self._replay
 
     def operands(self, inputs: Any, outputs: Any, where: np.ndarray | None = None) -> Operands:

@@ -5,9 +5,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from opskit.frontend.operands import DeviceArray, layout_of
-from opskit.frontend.producers import is_on_device
 from opskit.fusion.forms import Form
+from opskit.plans.operands import DeviceArray, layout_of
+from opskit.plans.producers import is_on_device
 from opskit.targets.descriptor import OVERLAP_EFFORT
 
 ARRAYS = {np.ndarray, np.memmap}  # any other subclass has its own idea of the operators

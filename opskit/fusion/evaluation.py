@@ -7,9 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from opskit.frontend.operands import DeviceArray, as_result
-from opskit.frontend.options import current
-from opskit.frontend.reports import error_state
 from opskit.fusion.arrays import ARRAYS, Exposure, Lazy, is_watchable, owner_of
 from opskit.fusion.breaks import Observer
 from opskit.fusion.forms import form_of
@@ -17,6 +14,9 @@ from opskit.fusion.operands import Access, Operands, is_inert
 from opskit.fusion.reporter import Reporter
 from opskit.fusion.sites import Setting, Site, log, setting_of
 from opskit.fusion.tape import Tape
+from opskit.plans.error_state import error_state
+from opskit.plans.operands import DeviceArray, as_result
+from opskit.plans.options import current
 
 _NEEDED = "an operation that is not fused needs the pending steps"
 with np.errstate(all="warn", under="ignore"):

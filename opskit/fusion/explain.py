@@ -8,12 +8,12 @@ import numpy as np
 from opskit.containers import adapter_for, library_of
 from opskit.frontend import functions
 from opskit.frontend.explain import Explanation, explain_call
-from opskit.frontend.operands import DeviceArray
-from opskit.frontend.options import current
 from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.fusion.boundary import replace_arrays
 from opskit.fusion.breaks import Break, Observer
 from opskit.fusion.function import Fused
+from opskit.plans.operands import DeviceArray
+from opskit.plans.options import current
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from opskit.frontend.arguments import WEAK
-from opskit.frontend.layouts import fresh_layout
-from opskit.frontend.operands import DeviceArray
-from opskit.frontend.producers import Shape
+from opskit.plans.layouts import fresh_layout
+from opskit.plans.operands import DeviceArray
+from opskit.plans.producers import Shape
 
 REMEMBERED = 4096  # forms, and steps on them
 

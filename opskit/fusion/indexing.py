@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from opskit.frontend import formulas
-from opskit.frontend.operands import layout_of
 from opskit.fusion.arrays import ARRAYS, Lazy
 from opskit.fusion.calls import CAST
 from opskit.fusion.forms import SCALAR_FORMS
 from opskit.fusion.operands import Access
 from opskit.fusion.recording import convert
 from opskit.fusion.steps import SMALL, Operation, Refusal
+from opskit.plans.operands import layout_of
 from opskit.targets.descriptor import address
 
 _CHOOSE = Operation(formulas.CHOOSE._ufunc)

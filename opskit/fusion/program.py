@@ -13,15 +13,14 @@ import numpy as np
 from opskit.compiler.builder import Builder
 from opskit.compiler.graph import UNWATCHED, Graph, Value
 from opskit.frontend.explain import Explanation, explain_plan, explain_reduction
-from opskit.frontend.layouts import axis_order, broadcast_shape
-from opskit.frontend.operands import DeviceArray
-from opskit.frontend.options import Options
-from opskit.frontend.plan import Plan
 from opskit.frontend.policy import reduction_cost
-from opskit.frontend.reduction_plan import ReductionPlan
 from opskit.fusion.forms import Form
 from opskit.fusion.steps import Step
 from opskit.fusion.tape import UNDERFLOW, Faults, Request, Structure
+from opskit.plans.choice import plan_for, reduction_plan_for
+from opskit.plans.layouts import axis_order, broadcast_shape
+from opskit.plans.operands import DeviceArray
+from opskit.plans.options import Options
 
 QUICKEST_COMPILATION = 0.2  # seconds
 
@@ -118,7 +117,7 @@ class Kernel:
         operands = [arrays[position] for position in self._slots]
         if self.plan is None:
             cost = self.assembly.cost
-            self.plan = Plan(self.graph, operands, self._options, cost, self._order)
+            self.plan = plan_for(self.graph, operands, self._options, cost, self._order)
             found = _run_first(self.plan, operands)
         else:
             found = self.plan.run(operands)
@@ -158,7 +157,7 @@ class Reducer:
             cost = self.assembly.cost + reduction_cost(name, self._terms.dtype, dtype, False)
             # The terms meet in the order in which they would, had they been stored.
             manner: Any = {"keepdims": keepdims, "order": axis_order([self._terms.unreadable()])}
-            self.plan = ReductionPlan(
+            self.plan = reduction_plan_for(
                 self._graph, name, operands, axes, self._options, cost, **manner
             )
             found = _run_first(self.plan, operands)

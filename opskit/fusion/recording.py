@@ -8,17 +8,17 @@ from weakref import ref
 
 import numpy as np
 
-from opskit.frontend.operands import DeviceArray, layout_of
-from opskit.frontend.options import current
 from opskit.frontend.policy import SMALLEST_GAIN
-from opskit.frontend.producers import is_on_device
-from opskit.frontend.reports import error_state
 from opskit.fusion.arrays import ARRAYS
 from opskit.fusion.forms import SCALAR_FORMS, Form, form_of
 from opskit.fusion.reducing import ReducingEvaluator
 from opskit.fusion.sites import Setting, callers_frame, setting_of
 from opskit.fusion.steps import SMALL, Operation, Refusal, Step, find_step
 from opskit.fusion.tape import FAULTS, SILENT, UNDERFLOW
+from opskit.plans.error_state import error_state
+from opskit.plans.operands import DeviceArray, layout_of
+from opskit.plans.options import current
+from opskit.plans.producers import is_on_device
 from opskit.targets.descriptor import address, may_overlap_itself
 
 COPIED_BYTES = 64 * 1024  # the largest unwatched array that is copied so that its step can wait

@@ -8,8 +8,8 @@ import numpy as np
 
 from opskit.frontend import functions
 from opskit.frontend.arguments import LeftToNumPy
-from opskit.frontend.dispatch import REFUSALS
 from opskit.frontend.reduce import EXTREMA, read_reduction
+from opskit.frontend.routing import REFUSALS
 from opskit.fusion.calls import Keywords, operator_for
 from opskit.fusion.forms import REMEMBERED, Form
 from opskit.fusion.tape import Request

@@ -4,10 +4,11 @@ import sys
 import warnings
 from types import FrameType
 
-from opskit.frontend.reports import error_state, report
+from opskit.frontend.reports import report
 from opskit.fusion import sites
 from opskit.fusion.sites import Setting, Site, log
 from opskit.fusion.tape import Faults, Tape
+from opskit.plans.error_state import error_state
 
 
 class Reporter:

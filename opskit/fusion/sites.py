@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opskit.frontend.options import Options
 from opskit.frontend.policy import SMALLEST_GAIN
-from opskit.frontend.reports import PACKAGE, error_state
+from opskit.frontend.reports import PACKAGE
+from opskit.plans.error_state import error_state
+from opskit.plans.options import Options
 
 _HARMLESS_CONTEXTS = {"errstate", "options"}
 

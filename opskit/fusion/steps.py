@@ -10,10 +10,10 @@ import numpy as np
 from opskit.compiler.graph import Apply, Graph, Node, NoKernelError, Scalar
 from opskit.frontend import policy
 from opskit.frontend.arguments import LeftToNumPy, read_arguments
-from opskit.frontend.dispatch import REFUSALS, choose_route
-from opskit.frontend.layouts import broadcast_shape
-from opskit.frontend.options import Options
+from opskit.frontend.routing import REFUSALS, choose_route
 from opskit.fusion.forms import REMEMBERED, Form, form, fresh_form
+from opskit.plans.layouts import broadcast_shape
+from opskit.plans.options import Options
 
 _ALWAYS_A_KERNEL = Options("serial", None, "numpy")
 

@@ -6,11 +6,11 @@ from weakref import ref
 
 import numpy as np
 
-from opskit.frontend.operands import DeviceArray
-from opskit.frontend.options import DEFAULTS
 from opskit.fusion.arrays import Lazy, overlap
 from opskit.fusion.forms import Form, form_of, fresh_form
 from opskit.fusion.steps import Step
+from opskit.plans.operands import DeviceArray
+from opskit.plans.options import DEFAULTS
 
 Structure = tuple[Any, ...]
 View = tuple[int, Form]  # an address and a form name an array's elements
@@ -106,7 +106,7 @@ class Tape:
             kernel.run(arrays, faults)
         for position, array in self._staged:
             if type(array) is DeviceArray:
-                from opskit.frontend.gpu_plans import copy_on_device
+                from opskit.plans.gpu_elementwise import copy_on_device
 
                 copy_on_device(arrays[position], array, self.options)
             else:

@@ -10,7 +10,7 @@ import numpy as np
 from dask.array.core import normalize_chunks
 
 from opskit.containers.dask_objects import Task
-from opskit.frontend.options import Options, current
+from opskit.plans.options import Options, current
 from opskit.random.recipes import Recipe
 
 

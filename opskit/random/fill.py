@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from opskit.frontend.operands import DeviceArray
-from opskit.frontend.options import current
-from opskit.frontend.plan import Plan
+from opskit.plans.choice import plan_for
+from opskit.plans.elementwise import Plan
+from opskit.plans.operands import DeviceArray
+from opskit.plans.options import current
 from opskit.random.graphs import KEY, OFFSET, POSITION, fill_graph, philox_graph
 from opskit.random.recipes import Recipe
 
@@ -25,7 +26,7 @@ def _plan(recipe: Recipe, operands: list[Any]) -> Plan:
         if len(_plans) >= REMEMBERED_PLANS:
             _plans.clear()
         graph = fill_graph(*kind, tuple(x.ndim > 0 for x in operands[OFFSET:]))
-        plan = _plans[layout] = Plan(graph, operands, options, COST, "C")
+        plan = _plans[layout] = plan_for(graph, operands, options, COST, "C")
     return plan
 
 
@@ -45,4 +46,4 @@ def fill(
 def fill_blocks(out: np.ndarray, counter: np.ndarray, key: np.ndarray) -> None:
     """Each holds pairs of words along its last axis."""
     operands = [out[..., 0], out[..., 1], counter[..., 0], counter[..., 1], key[..., 0]]
-    Plan(philox_graph(), operands, current.get(), COST).run(operands)
+    plan_for(philox_graph(), operands, current.get(), COST).run(operands)

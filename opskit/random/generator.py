@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from opskit.frontend.operands import as_operand, holds_device_array, layout_of
+from opskit.plans.operands import as_operand, holds_device_array, layout_of
 from opskit.random import recipes
 from opskit.random.recipes import Recipe
 

@@ -4,7 +4,7 @@ import os
 import threading
 from typing import Any, Self
 
-from opskit.frontend.options import current
+from opskit.plans.options import current
 
 _lock = threading.RLock()
 _active: list["Acceleration"] = []  # the last one decides

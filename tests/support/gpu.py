@@ -42,7 +42,7 @@ class Gpu:
 
     def to_host(self, x):
         """A device array's values with its strides. A tuple is converted item by item."""
-        from opskit.frontend.operands import DeviceArray
+        from opskit.plans.operands import DeviceArray
 
         if isinstance(x, tuple):
             return tuple(map(self.to_host, x))

@@ -8,10 +8,10 @@ import numpy as np
 
 from opskit.compiler.graph import UNWATCHED, Apply, Constant
 from opskit.frontend import reduce, reduction_route
-from opskit.frontend.plan import Plan
-from opskit.frontend.reduction_plan import ReductionPlan
 from opskit.fusion import program
 from opskit.kernels.faults import NEGATIVE_POWER
+from opskit.plans.elementwise import Plan
+from opskit.plans.reduction import ReductionPlan
 
 _CONVERSIONS = {"cast", "widen", "narrow"}
 _OTHERS = {
@@ -90,13 +90,13 @@ class InterpretedReductionPlan(ReductionPlan):
 @contextmanager
 def interpreting():
     """Also serves the reductions of real arrays, whose routes are kept apart meanwhile."""
-    plans = {"Plan": InterpretedPlan, "ReductionPlan": InterpretedReductionPlan}
+    plans = {"plan_for": InterpretedPlan, "reduction_plan_for": InterpretedReductionPlan}
     caches = {
         name: cache(getattr(program, name).__wrapped__) for name in ("kernels_for", "reducer_for")
     }
     with (
         patch.multiple(program, **plans, **caches),
-        patch.object(reduction_route, "ReductionPlan", InterpretedReductionPlan),
+        patch.object(reduction_route, "reduction_plan_for", InterpretedReductionPlan),
         patch.object(reduce, "_routes", {}),
     ):
         yield

@@ -1,4 +1,4 @@
-"""Plans that run on the GPU. `Plan` makes one of these where the operands or the engine ask."""
+"""Elementwise plans that run on the GPU."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,12 +11,12 @@ import numpy as np
 from opskit.compiler.builder import Builder
 from opskit.compiler.graph import Apply, Graph, Load, Scalar
 from opskit.compiler.source import Element, Writer
-from opskit.frontend.layouts import fresh_layout
-from opskit.frontend.operands import DeviceArray, layout_of, stand_in
-from opskit.frontend.options import Options
-from opskit.frontend.plan import Operands, Plan
-from opskit.frontend.producers import NotOnGpuError
-from opskit.frontend.reports import error_modes
+from opskit.plans.elementwise import Operands, Plan
+from opskit.plans.error_state import error_modes
+from opskit.plans.layouts import fresh_layout
+from opskit.plans.operands import DeviceArray, layout_of, stand_in
+from opskit.plans.options import Options
+from opskit.plans.producers import NotOnGpuError
 from opskit.targets.descriptor import OverlapError
 from opskit.targets.gpu_launch import LARGEST_PIECE, Launch, StagedLaunch
 
@@ -64,7 +64,7 @@ def _copy_graph(dtype: np.dtype) -> Graph:
 
 def copy_on_device(source: DeviceArray, target: DeviceArray | None, options: Options) -> Any:
     operands = [source, target]
-    Plan(_copy_graph(source.dtype), operands, options, 0).run(operands)
+    DevicePlan(_copy_graph(source.dtype), operands, options, 0).run(operands)
     return operands[1]
 
 
@@ -149,4 +149,4 @@ class DevicePlan(Plan):
         apart = list(operands)
         for slot in slots:
             apart[slot] = copy_on_device(operands[slot], None, self._options)
-        return Plan(self.graph, apart, self._options, self._cost, self._order).run(apart)
+        return DevicePlan(self.graph, apart, self._options, self._cost, self._order).run(apart)

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from opskit.compiler.graph import Graph
-from opskit.frontend import policy
-from opskit.frontend.operands import DeviceArray
-from opskit.frontend.options import Options
+from opskit.plans.options import Options
 from opskit.targets import cpu
 from opskit.targets.descriptor import Descriptor, OverlapError, may_overlap_itself
 
@@ -23,14 +21,6 @@ class Plan:
     Scalar slots hold 0-d arrays in native byte order. `cost` is NumPy's time for an element, in ns.
     Making a plan writes nothing and compiles nothing.
     """
-
-    def __new__(cls, graph: Graph, operands: Operands, options: Options, *_: Any, **__: Any) -> Any:
-        on_device = DeviceArray in map(type, operands)
-        if on_device or options.engine == "cuda":
-            from opskit.frontend.gpu_plans import DevicePlan, StagedPlan
-
-            return object.__new__(DevicePlan if on_device else StagedPlan)
-        return object.__new__(cls)
 
     def __init__(
         self, graph: Graph, operands: Operands, options: Options, cost: float, order: Any = "K"
@@ -61,14 +51,9 @@ class Plan:
         """Whether `run` launches one kernel on the operands themselves, unless they overlap."""
         return bool(self.size) and not self._tangled
 
-    def gains_on_memory(self) -> bool:
-        """Whether a kernel that only moves memory would beat NumPy's loop."""
-        threads = cpu.thread_count(self.thread_limit, self.work)
-        if self.descriptor.is_dense:
-            return threads > 1
-        # Gathering tiles takes a second pass, but NumPy pays more than that for short rows.
-        in_cache = self.work < policy.WORK_WITHIN_THE_CACHE
-        return self.shape[-1] < policy.SHORT_ROW or threads > (2 if in_cache else 1)
+    @property
+    def threads(self) -> int:
+        return cpu.thread_count(self.thread_limit, self.work)
 
     @cached_property
     def _launch(self) -> cpu.Launch:
@@ -89,7 +74,7 @@ class Plan:
 
     def _run_on_copies(self, operands: Operands, slots: Sequence[int]) -> bytes:
         apart = [x.copy("K") if slot in slots else x for slot, x in enumerate(operands)]
-        faults = Plan(self.graph, apart, self._options, self._cost, self._order).run(apart)
+        faults = type(self)(self.graph, apart, self._options, self._cost, self._order).run(apart)
         for slot in self.graph.outputs.keys() & slots:
             np.copyto(operands[slot], apart[slot])
         return faults

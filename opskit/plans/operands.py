@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from opskit.frontend.options import Options
-from opskit.frontend.producers import PLAIN, NotOnGpuError, Shape, is_on_device, producer_of
+from opskit.plans.options import Options
+from opskit.plans.producers import PLAIN, NotOnGpuError, Shape, is_on_device, producer_of
 
 if TYPE_CHECKING:
     from opskit.targets.cuda import Stream

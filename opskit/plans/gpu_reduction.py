@@ -1,4 +1,4 @@
-"""Reductions on the GPU. `ReductionPlan` makes one where the operands or the engine ask."""
+"""Plans of reductions that run on the GPU."""
 
 from functools import cached_property
 from typing import Any
@@ -6,11 +6,17 @@ from typing import Any
 import numpy as np
 
 from opskit.compiler.graph import Graph
-from opskit.frontend.gpu_plans import Listener, on_one_stream, placed_graph
-from opskit.frontend.operands import DeviceArray, layout_of
-from opskit.frontend.plan import Operands
-from opskit.frontend.producers import Shape
-from opskit.frontend.reduction_plan import ReductionPlan
+from opskit.plans.elementwise import Operands
+from opskit.plans.gpu_elementwise import (
+    DevicePlan,
+    Listener,
+    StagedPlan,
+    on_one_stream,
+    placed_graph,
+)
+from opskit.plans.operands import DeviceArray, layout_of
+from opskit.plans.producers import Shape
+from opskit.plans.reduction import ReductionPlan
 from opskit.targets import gpu_reduction
 from opskit.targets.descriptor import address
 
@@ -23,6 +29,8 @@ class GpuReductionPlan(ReductionPlan):
 
 class DeviceReductionPlan(GpuReductionPlan):
     """For operands of which some are a `DeviceArray`. The result is of the first one's library."""
+
+    _copying = DevicePlan
 
     def __init__(self, graph: Graph, name: str, operands: Operands, *args: Any, **kw: Any) -> None:
         graph = placed_graph(graph, operands)
@@ -52,6 +60,8 @@ class DeviceReductionPlan(GpuReductionPlan):
 class StagedReductionPlan(GpuReductionPlan):
     """For host arrays under the `cuda` engine. They are copied to the device whole."""
 
+    _copying = StagedPlan
+
     def _reduce(self, operands: Operands) -> list[bytes]:
         from opskit.targets import cuda
 
@@ -63,7 +73,7 @@ class StagedReductionPlan(GpuReductionPlan):
                 staged[slot] = DeviceArray(stream.numba_array(x.shape, x.dtype, x.strides))
             if x.ndim and slot != self._slot:
                 stream.upload(address(staged[slot].stand_in), x)
-        faults = self._remake(staged, order=self._order).run(staged, initial)
+        faults = self._remade(DeviceReductionPlan, staged).run(staged, initial)
         stream.download(dense[self._slot], address(staged[self._slot].stand_in))
         given[self._slot][...] = dense[self._slot]
         return [faults]

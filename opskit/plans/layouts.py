@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from opskit.frontend.producers import Shape
+from opskit.plans.producers import Shape
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:

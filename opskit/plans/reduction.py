@@ -1,7 +1,7 @@
 """Lays the reduction of a graph over arrays, with no array of the terms in between."""
 
 import math
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 from operator import or_
 from typing import Any
 
@@ -10,11 +10,11 @@ import numpy as np
 from opskit.compiler.builder import Builder
 from opskit.compiler.graph import Graph, Value
 from opskit.compiler.reduction import arrange, neutral, reduction_of
-from opskit.frontend.layouts import axis_order, broadcast_shape, dense_strides
-from opskit.frontend.operands import DeviceArray, layout_of, stand_in
-from opskit.frontend.options import Options
-from opskit.frontend.plan import Operands, Plan
-from opskit.frontend.producers import Shape
+from opskit.plans.elementwise import Operands, Plan
+from opskit.plans.layouts import axis_order, broadcast_shape, dense_strides
+from opskit.plans.operands import layout_of, stand_in
+from opskit.plans.options import Options
+from opskit.plans.producers import Shape
 from opskit.targets import cpu_reduction
 from opskit.targets.descriptor import Descriptor, may_overlap_itself
 
@@ -54,22 +54,7 @@ class ReductionPlan:
     NumPy reports under the name "reduce". Making a plan writes nothing and compiles nothing.
     """
 
-    def __new__(
-        cls,
-        graph: Graph,
-        name: str,
-        operands: Operands,
-        axes: Shape,
-        options: Options,
-        *_: Any,
-        **__: Any,
-    ) -> Any:
-        on_device = DeviceArray in map(type, operands)
-        if on_device or options.engine == "cuda":
-            from opskit.frontend import gpu_reduction_plans as gpu
-
-            return object.__new__(gpu.DeviceReductionPlan if on_device else gpu.StagedReductionPlan)
-        return object.__new__(cls)
+    _copying: type[Plan] = Plan
 
     def __init__(
         self,
@@ -85,16 +70,14 @@ class ReductionPlan:
         order: list[int] | None = None,
     ) -> None:
         ((self._slot, term),), self._options = graph.stores, options
-        self._remake = partial(
-            ReductionPlan,
-            graph,
-            name,
-            axes=axes,
-            options=options,
-            cost=cost,
-            keepdims=keepdims,
-            mask=mask,
-        )
+        manner = {
+            "axes": axes,
+            "options": options,
+            "cost": cost,
+            "keepdims": keepdims,
+            "mask": mask,
+        }
+        self._arguments: dict[str, Any] = {"graph": graph, "name": name, **manner}
         out, loads = operands[self._slot], {slot: operands[slot] for slot in graph.loads}
         shape = broadcast_shape(*(view.shape for view in loads.values()))
         self._order = order = order or (axis_order(list(loads.values())) if shape else [])
@@ -138,13 +121,17 @@ class ReductionPlan:
         elif self.size and (self._tangled or self._overlaps(operands)):
             apart = list(operands)
             apart[self._slot] = self._allocate(operands, out.shape, out.dtype)
-            faults = self._remake(apart, order=self._order).run(apart, initial)
+            faults = self._remade(type(self), apart).run(apart, initial)
             self._copy(apart[self._slot], out)
             return faults
         if not self.size:
             return self._copy(initial, operands[self._slot])
         found = [faults for faults in self._reduce([*operands, initial]) if faults]
         return bytes(reduce(or_, bits) for bits in zip(*found, strict=True)) if found else b""
+
+    def _remade(self, kind: "type[ReductionPlan]", operands: Operands) -> "ReductionPlan":
+        """The same reduction, in the same order, for operands that lie elsewhere."""
+        return kind(operands=operands, order=self._order, **self._arguments)
 
     def _allocate(
         self, operands: Operands, shape: Shape, dtype: np.dtype, strides: Any = None
@@ -164,4 +151,4 @@ class ReductionPlan:
         builder, pair = Builder(), [source, out]
         builder.step = self.reduction.steps - 1
         builder.store(1, builder.cast(builder.load(0, source.dtype), out.dtype))
-        return Plan(builder.finish(), pair, self._options, 0).run(pair)
+        return self._copying(builder.finish(), pair, self._options, 0).run(pair)
