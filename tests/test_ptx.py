@@ -34,16 +34,16 @@ def computed(expression, gpu, source=SOURCE):
 
 
 def ptx_for(*operands, name="add"):
-    from opskit.targets import cuda
+    from opskit.targets import ptx
 
-    return cuda.ptx_of(opskit.explain(getattr(opskit, name), *operands).source)
+    return ptx.ptx_of(opskit.explain(getattr(opskit, name), *operands).source)
 
 
 @pytest.fixture
 def numbas_defaults(monkeypatch):
-    from opskit.targets import cuda
+    from opskit.targets import ptx
 
-    monkeypatch.delitem(cuda.NVVM_OPTIONS, "fma")
+    monkeypatch.delitem(ptx.NVVM_OPTIONS, "fma")
 
 
 def test_a_product_beside_a_sum_is_rounded_twice(gpu):

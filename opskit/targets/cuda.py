@@ -1,105 +1,35 @@
-"""The GPU, by way of numba-cuda: compile a gufunc, allocate, copy and launch.
+"""The GPU's driver: devices, their memory, and the streams that copy and launch.
 
 Everything that reaches the device is a call on `driver`, so the tests can put an emulator there.
 """
 
-import importlib
-import importlib.metadata
 import math
-import re
 import threading
 import weakref
 from array import array
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, lru_cache
-from types import SimpleNamespace
+from functools import cache, cached_property, lru_cache
 from typing import Any
-from unittest.mock import patch
 
-import numba
 import numpy as np
 
-from opskit.compiler import cache as disk
-from opskit.compiler.grid import THREADS
-from opskit.compiler.source import LAYOUT, SIGNATURE
+from opskit.compiler.grid import MOST_BLOCKS, THREADS
 from opskit.targets.descriptor import address
 
 try:
-    _TOOLS = importlib.metadata.version("numba-cuda"), numba.__version__
-    from numba.cuda import codegen, dispatcher
-    from numba.cuda.core.compiler_lock import global_compiler_lock
-    from numba.cuda.cudadrv import nvvm
     from numba.cuda.cudadrv.devicearray import DeviceNDArray
-    from numba.cuda.cudadrv.driver import CudaAPIError, _Linker, binding, driver
+    from numba.cuda.cudadrv.driver import CudaAPIError, binding, driver
     from numba.cuda.cudadrv.driver import Stream as NumbaStream
     from numba.cuda.cudadrv.error import CudaSupportError
+
+    from opskit.targets.ptx import OLDEST_GPU, assemble, entry_of, parameters, ptx_of
 except ImportError as error:
     raise ImportError(
         'running on a GPU needs opskit\'s cuda extra: pip install "numba-opskit[cuda]"'
     ) from error
 
 DEFAULT_STREAM = 1  # CUDA's legacy stream, as `__cuda_array_interface__` numbers it
-OLDEST_GPU = (7, 5)  # every GPU is given the same PTX, which is the one that the tests run
-# No multiply may be contracted, whether or not a kernel's author thought of it.
-NVVM_OPTIONS = {"arch": "compute_{}{}".format(*OLDEST_GPU), "opt": 3, "fma": False}
-
-
-# Compiling, which needs no device
-
-
-@cache
-def _import_array_support() -> None:
-    """numba-cuda 0.30 overloads `np.row_stack`, which NumPy 2.5 has removed."""
-    with patch.object(np, "row_stack", vars(np).get("row_stack", lambda arrays: None), create=True):
-        importlib.import_module("numba.cuda.np.arrayobj")
-
-
-@global_compiler_lock
-def _compile(source: str) -> str:
-    namespace: dict[str, Any] = {"__name__": "opskit.generated"}
-    exec(compile(source, "<opskit kernel>", "exec"), namespace)
-    _import_array_support()
-    oldest = SimpleNamespace(compute_capability=OLDEST_GPU)
-    # Numba would go on to make PTX with options of its own, and load it on the current device.
-    with (
-        patch.object(dispatcher, "get_current_device", lambda: oldest),
-        patch.object(dispatcher._Kernel, "bind", lambda kernel: None),
-        patch.object(codegen.CUDACodeLibrary, "get_asm_str", lambda library: ""),
-    ):
-        gufunc = numba.guvectorize([SIGNATURE], LAYOUT, target="cuda")(namespace["work"])
-    ((_, launcher),) = gufunc.kernelmap.values()
-    (kernel,) = launcher.overloads.values()
-    modules = list(dict.fromkeys(kernel.library.llvm_strs))  # a helper is listed once for each use
-    return nvvm.compile_ir(modules, **NVVM_OPTIONS).decode().rstrip("\0")
-
-
-def _cached(key: str, make: Callable[[], bytes]) -> bytes:
-    payload = disk.read(key)
-    if payload is None:
-        payload = make()
-        disk.write(key, payload)
-    return payload
-
-
-def ptx_of(source: str) -> str:
-    """The PTX of the gufunc `work(item, descriptor, faults)` in `source`."""
-    key = disk.key_of(source, NVVM_OPTIONS, _TOOLS, nvvm.NVVM().get_version())
-    return _cached(key, lambda: _compile(source).encode()).decode()
-
-
-def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
-    """Machine code for a GPU of that compute capability."""
-
-    def link() -> bytes:
-        linker = _Linker(cc=capability)
-        linker.add_ptx(ptx.encode())
-        return bytes(linker.complete().code)
-
-    return _cached(disk.key_of(ptx, capability, _TOOLS), link)
-
-
-# Devices
 
 
 def require_gpu() -> None:
@@ -175,11 +105,20 @@ class Device:
     def function(self, source: str) -> Any:
         if source not in self._functions:
             ptx = ptx_of(source)
-            (entry,), code = re.findall(r"\.entry (\w+)", ptx), assemble(ptx, self.capability)
+            code = assemble(ptx, self.capability)
             module = self.allocating(len(code), driver.cuModuleLoadData, code)
             with self:
-                self._functions[source] = driver.cuModuleGetFunction(module, entry.encode())
+                self._functions[source] = driver.cuModuleGetFunction(module, entry_of(ptx))
         return self._functions[source]
+
+    @cached_property
+    def item_numbers(self) -> "Memory":
+        """The gufunc's loop operand: 0, 1, 2 and so on, for the largest grid."""
+        numbers = np.arange(MOST_BLOCKS * THREADS, dtype=np.int64)
+        memory, queue = Memory(self, numbers.nbytes), stream(self.ordinal)
+        queue.upload(memory.address, numbers)
+        queue.synchronize()  # other streams read them too
+        return memory
 
 
 device = cache(Device)
@@ -201,16 +140,6 @@ class Memory:
                 driver.cuMemFree(pointer)
             finally:
                 driver.cuCtxPopCurrent()
-
-
-@lru_cache(16)
-def _item_numbers(owner: Device, count: int) -> Memory:
-    """The gufunc's loop operand: 0, 1, 2 and so on."""
-    numbers = np.arange(count, dtype=np.int64)
-    memory, queue = Memory(owner, numbers.nbytes), stream(owner.ordinal)
-    queue.upload(memory.address, numbers)
-    queue.synchronize()  # other streams read them too
-    return memory
 
 
 class Stream:
@@ -259,18 +188,14 @@ class Stream:
         All items share `steps` fault bytes, which they set with `merge_faults`. With `wait`, these
         are returned once the kernel is done, unless they are all zero.
         """
-        function = self.device.function(source)
-        numbers = _item_numbers(self.device, max(2**20, 1 << (items - 1).bit_length()))
+        function, numbers = self.device.function(source), self.device.item_numbers
         message = words.tobytes() + bytes(steps + -steps % 8)
         if len(message) > self._workspace.size:
             self._workspace = self.allocate(2 * len(message))
         # A stream does one thing at a time, so one workspace serves all its launches.
         descriptor, length = self._workspace.address, len(words)
         faults = descriptor + 8 * length
-        # Numba passes an array as two owners, its size, item size, address, shape and strides.
-        frame = array("q", (0, 0, items, 8, numbers.address, items, 8))
-        frame.extend((0, 0, items * length, 8, descriptor, items, length, 0, 8))
-        frame.extend((0, 0, items, 1, faults, items, 0))
+        frame = parameters(items, numbers.address, descriptor, length, faults)
         first = frame.buffer_info()[0]
         pointers = array("q", range(first, first + 8 * len(frame), 8))
         grid = -(-items // THREADS), 1, 1, THREADS, 1, 1

@@ -78,10 +78,7 @@ def _emulated():
         memory = cuda.Memory(cuda.device(emulator.cuCtxGetDevice()), size)
         return MemoryPointer(None, memory.address, size, memory)
 
-    own_caches = {
-        name: cache(getattr(cuda, name).__wrapped__)
-        for name in ("device", "_stream", "_item_numbers")
-    }
+    own_caches = {name: cache(getattr(cuda, name).__wrapped__) for name in ("device", "_stream")}
     replaced = {"driver": emulator, "assemble": assemble_but_load_ptx, **own_caches}
     return emulator, replaced, SimpleNamespace(memalloc=memalloc)
 
