@@ -4,17 +4,16 @@ import operator
 import sys
 from types import SimpleNamespace
 
-import dask
-import dask.array as da
 import numpy as np
 import pandas as pd
-import pint
 import pytest
 import xarray as xr
 
 import opskit
 from opskit.plans.elementwise import Plan
 from tests.support.oracle import assert_same_bits, outcome
+
+dask, da, pint = map(pytest.importorskip, ("dask", "dask.array", "pint"))
 
 N = 40_000
 RNG = np.random.default_rng(0)
