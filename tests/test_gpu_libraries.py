@@ -1,5 +1,7 @@
 """CuPy's and PyTorch's arrays and streams. On the emulated GPU, the libraries are imitated."""
 
+import doctest
+import re
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +11,7 @@ import pytest
 
 import opskit
 from tests.support.oracle import assert_same_bits, assert_same_outcome, outcome
+from tests.support.processes import ROOT
 from tests.test_layouts import filled
 
 
@@ -64,6 +67,12 @@ def queue_long_work(x, gpu):
     for _ in range(steps):
         x += 1
     return steps
+
+
+def test_the_manuals_session(cupy):
+    (text,) = re.findall(r"```pycon\n(.*?)```", (ROOT / "docs/cuda.md").read_text(), re.DOTALL)
+    session = doctest.DocTestParser().get_doctest(text, {}, "cuda.md", None, 0)
+    assert doctest.DocTestRunner().run(session) == (0, text.count(">>>"))
 
 
 @pytest.mark.parametrize("shape", [(30, 50), (0, 3), ()])

@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from traceback import TracebackException
 from types import SimpleNamespace
 
 import numpy as np
@@ -218,22 +219,80 @@ def test_a_read_only_device_array_is_not_written(gpu):
     assert_same_bits(gpu.to_host(x), X)
 
 
+def failing(error):
+    def call(*_):
+        raise error
+
+    return call
+
+
 @pytest.mark.parametrize(
-    ("reported", "message"),
+    ("kind", "reported", "message"),
     [
-        ("CUDA driver library cannot be found", "driver could not be loaded: install"),
-        ("Call to cuInit results in CUDA_ERROR_NO_DEVICE (100)", "finds no GPU: check"),
+        ("CudaSupportError", "CUDA driver library cannot be found", "not be loaded: install"),
+        ("CudaSupportError", "cuInit results in CUDA_ERROR_NO_DEVICE", "finds no GPU: check"),
+        ("CudaDriverError", "cuInit results in CUDA_ERROR_NO_DEVICE", "finds no GPU: check"),
+        ("CudaSupportError", "cuInit results in CUDA_ERROR_NOT_INITIALIZED", "forked.*spawn"),
+        ("CudaDriverError", "CUDA initialized before forking", "forked.*spawn"),
     ],
 )
-def test_no_driver_or_no_gpu(reported, message, emulated, monkeypatch):
-    from numba.cuda.cudadrv.error import CudaSupportError
+def test_a_driver_that_does_not_start(kind, reported, message, emulated, monkeypatch):
+    from numba.cuda.cudadrv import error
 
-    def fail():
-        raise CudaSupportError(f"Error at driver init: {reported}")
-
-    monkeypatch.setattr(emulated.emulator, "cuDeviceGetCount", fail)
+    monkeypatch.setattr(emulated.emulator, "cuInit", failing(getattr(error, kind)(reported)))
     with pytest.raises(RuntimeError, match=message):
         opskit.add(X, Y)
+
+
+def test_a_driver_that_is_too_old(emulated, monkeypatch):
+    monkeypatch.setattr(emulated.emulator, "cuDriverGetVersion", lambda: 11080)
+    with pytest.raises(RuntimeError, match="too old: install release 580"):
+        opskit.add(X, Y)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_forked_process_drops_memory_in_silence(emulated, monkeypatch):
+    from numba.cuda.cudadrv.error import CudaDriverError
+
+    x, forked = emulated.to_device(X), CudaDriverError("CUDA initialized before forking")
+    used = emulated.emulator.used
+    monkeypatch.setattr(emulated.emulator, "cuCtxPushCurrent", failing(forked))
+    del x
+    assert emulated.emulator.used == used
+
+
+def test_a_call_is_not_captured_in_a_graph(emulated, monkeypatch):
+    x = emulated.to_device(X)
+    monkeypatch.setattr(emulated.emulator, "cuStreamIsCapturing", lambda stream: 1)
+    with pytest.raises(RuntimeError, match="cannot be captured"), np.errstate(all="ignore"):
+        opskit.remainder(x, x, out=x)
+    assert_same_bits(emulated.to_host(x), X)
+
+
+def test_two_threads_that_open_a_device_at_once_have_the_same_one(emulated, monkeypatch):
+    from opskit.targets import cuda
+
+    x = emulated.to_device(X)
+    monkeypatch.setattr(cuda, "device", cuda.Device)  # a cache does not hold the second one back
+    assert_same_bits(emulated.to_host(opskit.remainder(x, described(x, stream=56))), X % X)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: opskit.remainder(x, x),
+        lambda x: opskit.add.reduce(x),
+        lambda x: opskit.add.reduce(x, out=x),
+        lambda x: opskit.remainder(x, x, out=described(x, strides=(0,))),
+    ],
+)
+def test_a_traceback_can_print_its_variables(call, emulated, monkeypatch):
+    x = emulated.to_device(X)
+    monkeypatch.setattr(emulated.emulator, "cuLaunchKernel", failing(ValueError("no launch")))
+    with pytest.raises((TypeError, ValueError)) as caught:
+        call(x)
+    printed = TracebackException.from_exception(caught.value, capture_locals=True).format()
+    assert "DeviceNDArray" in "".join(printed)
 
 
 def test_without_the_extra():

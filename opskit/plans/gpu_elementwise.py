@@ -91,7 +91,7 @@ def on_one_stream(operands: Operands, outputs: Iterable[int]) -> Iterator["Strea
     stream = arrays[0].stream
     others = {x.stream for x in arrays if x.size} - {stream}
     for other in others:
-        if other.device is not stream.device:
+        if other.device.ordinal != stream.device.ordinal:
             raise ValueError(
                 f"the operands are on GPUs {stream.device.ordinal} and {other.device.ordinal}: "
                 "move them to one device"

@@ -18,10 +18,18 @@ if TYPE_CHECKING:
     from opskit.targets.cuda import Stream
 
 
+class _StandIn(np.ndarray):
+    def __repr__(self) -> str:
+        """pytest and debuggers print a frame's variables, which must not read the device."""
+        return f"<device array of shape {self.shape} and dtype {self.dtype}>"
+
+    __str__ = __repr__
+
+
 def stand_in(address: int, shape: Shape, dtype: Any, strides: Any, read_only: bool) -> np.ndarray:
     """An ndarray over device memory, for NumPy to work out layouts on. Reading it would crash."""
     layout = {"shape": shape, "typestr": dtype, "strides": strides, "data": (address, read_only)}
-    return np.asarray(SimpleNamespace(__array_interface__=layout))
+    return np.asarray(SimpleNamespace(__array_interface__=layout)).view(_StandIn)
 
 
 class DeviceArray:
@@ -51,7 +59,7 @@ class DeviceArray:
         raise NotOnGpuError("this call has no GPU kernel: copy the device array to the host first")
 
     def __repr__(self) -> str:
-        return f"<device array of shape {self.shape} and dtype {self.dtype}>"
+        return repr(self.stand_in)
 
     @cached_property
     def stream(self) -> "Stream":

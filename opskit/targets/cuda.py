@@ -21,7 +21,7 @@ try:
     from numba.cuda.cudadrv.devicearray import DeviceNDArray
     from numba.cuda.cudadrv.driver import CudaAPIError, binding, driver
     from numba.cuda.cudadrv.driver import Stream as NumbaStream
-    from numba.cuda.cudadrv.error import CudaSupportError
+    from numba.cuda.cudadrv.error import CudaDriverError, CudaSupportError
 
     from opskit.targets.ptx import OLDEST_GPU, assemble, entry_of, parameters, ptx_of
 except ImportError as error:
@@ -30,22 +30,26 @@ except ImportError as error:
     ) from error
 
 DEFAULT_STREAM = 1  # CUDA's legacy stream, as `__cuda_array_interface__` numbers it
+ON_THE_HOST = "NumPy arrays and another engine than 'cuda'"
 
 
 def require_gpu() -> None:
     try:
-        if driver.cuDeviceGetCount():
-            return
-    except CudaSupportError as error:
-        if "CUDA_ERROR_NO_DEVICE" not in str(error):
-            raise RuntimeError(
-                "the CUDA driver could not be loaded: install NVIDIA's driver, release 580 or "
-                "later, or use NumPy arrays and another engine than 'cuda'"
-            ) from error
-    raise RuntimeError(
-        "the CUDA driver finds no GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES, or use NumPy "
-        "arrays and another engine than 'cuda'"
-    )
+        driver.cuInit(0)  # numba-cuda's own start lets a second thread past before it is done
+    except (CudaDriverError, CudaSupportError) as error:
+        why = "the CUDA driver could not be loaded: install NVIDIA's driver, release 580 or later"
+        if "CUDA_ERROR_NO_DEVICE" in str(error):
+            why = "the CUDA driver finds no GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        elif "CUDA_ERROR_NOT_INITIALIZED" in str(error) or "before forking" in str(error):
+            why = (
+                "the CUDA driver cannot start, as in a process forked from one that has used it: "
+                "start processes with the 'spawn' method"
+            )
+        raise RuntimeError(f"{why}, or use {ON_THE_HOST}") from error
+    if driver.cuDriverGetVersion() // 1000 < binding.CUDA_VERSION // 1000:
+        raise RuntimeError(
+            f"the CUDA driver is too old: install release 580 or later, or use {ON_THE_HOST}"
+        )
 
 
 def current_device() -> int:
@@ -75,7 +79,7 @@ class Device:
         if self.capability < OLDEST_GPU:
             raise RuntimeError(
                 f"GPU {ordinal} has compute capability {self.capability}, and opskit needs "
-                f"{OLDEST_GPU}: use a newer GPU, or NumPy arrays and another engine than 'cuda'"
+                f"{OLDEST_GPU}: use a newer GPU, or {ON_THE_HOST}"
             )
         self._context = driver.cuDevicePrimaryCtxRetain(handle)
         self._functions: dict[str, Any] = {}
@@ -133,7 +137,7 @@ class Memory:
 
     @staticmethod
     def _free(driver: Any, context: Any, pointer: int) -> None:
-        with suppress(CudaAPIError):  # after a fork or a fatal error there is nothing to free
+        with suppress(CudaDriverError):  # after a fork or a fatal error there is nothing to free
             driver.cuCtxPushCurrent(context)
             try:
                 driver.cuCtxSynchronize()
@@ -200,6 +204,10 @@ class Stream:
         pointers = array("q", range(first, first + 8 * len(frame), 8))
         grid = -(-items // THREADS), 1, 1, THREADS, 1, 1
         with self.device:
+            if int(driver.cuStreamIsCapturing(self.handle)):  # a replay would read a dead `message`
+                raise RuntimeError(
+                    "opskit's calls cannot be captured in a CUDA graph: make this one outside it"
+                )
             driver.cuMemcpyHtoDAsync(descriptor, message, len(message), self.handle)
             driver.cuLaunchKernel(function, *grid, 0, self.handle, pointers.buffer_info()[0], 0)
         if not wait:

@@ -94,8 +94,11 @@ class EmulatedDriver:
     def _contexts(self):
         return vars(self._threads).setdefault("contexts", [])
 
-    def cuDeviceGetCount(self):
-        return 2
+    def cuInit(self, flags):
+        assert flags == 0
+
+    def cuDriverGetVersion(self):
+        return binding.CUDA_VERSION
 
     def cuDeviceGet(self, ordinal):
         assert ordinal in (0, 1)
@@ -174,6 +177,10 @@ class EmulatedDriver:
     def cuStreamSynchronize(self, stream):
         self.counts["waits"] += 1
         self.finish(stream, self.cuCtxGetDevice())
+
+    def cuStreamIsCapturing(self, stream):
+        assert self._contexts, "no context is current"
+        return binding.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 
     def cuEventCreate(self, flags):
         return next(self._handles)
