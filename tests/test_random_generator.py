@@ -28,6 +28,7 @@ from tests.support.stream import Stream
         ("integers", ([1, 2, 3], 9, (4, 3)), {}),
         ("integers", ([], 9), {}),
         ("integers", (0, 0, (3, 0)), {}),
+        ("integers", ([1, 2], 5, 0), {}),
         ("random", (), {}),
         ("random", (None, np.float32), {}),
         ("random", ((2, 3), np.float32), {}),
@@ -135,6 +136,7 @@ REFUSED = [
     (lambda g, a: setattr(g, "state", {"version": 1}), ValueError, "lacks key"),
     (lambda g, a: setattr(g, "state", g.state | {"key": [1, 2**32]}), ValueError, "key"),
     (lambda g, a: setattr(g, "state", Generator().state | {"position": -1}), ValueError, "-1"),
+    (lambda g, a: setattr(g, "state", g.state | {"seed_sequence": {}}), ValueError, "entropy"),
     (lambda g, a: philox4x32([0] * 3, [0] * 2), ValueError, "4 words"),
     (lambda g, a: philox4x32([0] * 4, [0, -1]), ValueError, "key holds -1"),
 ]
@@ -175,12 +177,35 @@ def _through_json(generator):
 @pytest.mark.parametrize(
     "clone", [copy.copy, _through_json, lambda g: pickle.loads(pickle.dumps(g))]
 )
-def test_a_copy_goes_on_alike(clone):
-    generator = Generator(np.array([8, 9])).spawn(2)[1].advance(5)
+@pytest.mark.parametrize("seed", [np.array([8, 9]), [[1, 2], 3], ["0x10", 2**70]], ids=str)
+def test_a_copy_goes_on_alike(clone, seed):
+    generator = Generator(seed).spawn(2)[1].advance(5)
     generator.spawn(1)
     twin = clone(generator)
     assert np.array_equal(twin.random(9), generator.random(9))
     assert twin.spawn(1)[0].random() == generator.spawn(1)[0].random()
+
+
+# What release 0.1.0 stored for Generator(2011).spawn(3)[2].advance(5), once that had a child.
+STORED_PICKLE = (
+    b"\x80\x05\x95\xad\x00\x00\x00\x00\x00\x00\x00\x8c\ropskit.random\x94\x8c\tGenerator\x94\x93"
+    b"\x94)\x81\x94}\x94(\x8c\x07version\x94K\x01\x8c\x03key\x94]\x94(J\xf9\r\xd2T\x8a\x05b\xa1U"
+    b"\xcc\x00e\x8c\x08position\x94K\x05\x8c\rseed_sequence\x94}\x94(\x8c\x07entropy\x94M\xdb\x07"
+    b"\x8c\tspawn_key\x94]\x94K\x02a\x8c\tpool_size\x94K\x04\x8c\x12n_children_spawned\x94K\x01uub."
+)
+STORED_JSON = (
+    b'{"version": 1, "key": [1423052281, 3428163938], "position": 5, "seed_sequence": '
+    b'{"entropy": 2011, "spawn_key": [2], "pool_size": 4, "n_children_spawned": 1}}'
+)
+
+
+def test_a_stored_generator_goes_on_as_it_did():
+    restored = Generator()
+    restored.state = json.loads(STORED_JSON)
+    for generator in (restored, pickle.loads(STORED_PICKLE)):
+        assert generator.state == json.loads(STORED_JSON)
+        assert generator.integers(1000, size=4).tolist() == [249, 217, 692, 215]
+        assert generator.spawn(1)[0].integers(1000, size=4).tolist() == [576, 3, 385, 292]
 
 
 def test_children_are_those_of_the_seed_sequence():

@@ -31,6 +31,14 @@ def test_a_fill_on_the_device(layout, high, gpu):
         assert np.array_equal(gpu.to_host(a), Generator(1).integers(-5, high, (30, 37)))
 
 
+def test_a_draw_that_the_gpu_fails_leaves_its_numbers_to_the_processor(emulated, monkeypatch):
+    monkeypatch.setattr(emulated.emulator, "capacity", 0)
+    generator = Generator(3)
+    with pytest.raises(MemoryError):
+        generator.random(9)
+    assert generator.state == Generator(3).state
+
+
 def test_a_refused_fill_changes_nothing(gpu):
     generator, a = Generator(2), gpu.to_device(np.ones(9, np.int8))
     with pytest.raises(ValueError, match="int8: 200"):

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import dask.array as da
@@ -41,12 +40,12 @@ def _draw_chunk(
     out = np.empty(extents, recipe.dtype)
     offsets = _offsets(corner, extents, tuple(axis[-1] for axis in edges))
     recipe = recipe._replace(parameters=parameters or recipe.parameters)
-    Task(fill, {}, options)(out, recipe, lambda: stream, offsets)
+    Task(fill, {}, options)(out, recipe, stream, offsets)
     return out
 
 
 def draw_lazily(
-    recipe: Recipe, shape: tuple[int, ...], chunks: Any, claim: Callable[[], tuple[int, int]]
+    recipe: Recipe, shape: tuple[int, ...], chunks: Any, stream: tuple[int, int]
 ) -> da.Array:
     chunks = normalize_chunks(chunks, shape, dtype=recipe.dtype)
     if any(extent < 0 for axis in chunks for extent in axis):
@@ -64,7 +63,7 @@ def draw_lazily(
         recipe=recipe,
         edges=tuple((0, *itertools.accumulate(axis)) for axis in chunks),
         options=current.get(),
-        stream=claim(),
+        stream=stream,
     )
 
 

@@ -1,6 +1,5 @@
 """Runs a recipe on an array."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from opskit.plans.choice import plan_for
 from opskit.plans.elementwise import Plan
 from opskit.plans.operands import DeviceArray
 from opskit.plans.options import current
-from opskit.random.graphs import KEY, OFFSET, POSITION, fill_graph, philox_graph
+from opskit.random.graphs import OFFSET, fill_graph, philox_graph
 from opskit.random.recipes import Recipe
 
 COST = 1.0  # nanoseconds for an element, to choose the number of threads by
@@ -30,17 +29,13 @@ def _plan(recipe: Recipe, operands: list[Any]) -> Plan:
     return plan
 
 
-def fill(
-    out: Any, recipe: Recipe, claim: Callable[[], tuple[int, int]], offset: Any = _ZERO
-) -> None:
-    """`claim` gives the key and the position. It is called once nothing can be refused."""
-    operands = [out, _ZERO, _ZERO, offset, *recipe.parameters]
+def fill(out: Any, recipe: Recipe, stream: tuple[int, int], offset: Any = _ZERO) -> None:
+    """`stream` is the key and the call's position."""
+    key, position = stream
+    operands = [out, np.array(position, "Q"), np.array(key, "Q"), offset, *recipe.parameters]
     if type(out) is DeviceArray:
         operands[1:] = [out.uploaded(x) if x.ndim else x for x in operands[1:]]
-    plan = _plan(recipe, operands)
-    key, position = claim()
-    operands[KEY], operands[POSITION] = np.array(key, "Q"), np.array(position, "Q")
-    plan.run(operands)
+    _plan(recipe, operands).run(operands)
 
 
 def fill_blocks(out: np.ndarray, counter: np.ndarray, key: np.ndarray) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from opskit.plans.operands import as_operand, holds_device_array, layout_of
+from opskit.plans.producers import Shape
 from opskit.random import recipes
 from opskit.random.recipes import Recipe
 
@@ -23,7 +24,9 @@ if os.name == "posix":
     )
 
 
-def _shape(size: Any) -> tuple[int, ...]:
+def _shape(size: Any) -> Shape | None:
+    if size is None:
+        return None
     shape = tuple(map(operator.index, size)) if np.iterable(size) else (operator.index(size),)
     if min(shape, default=0) < 0:
         raise ValueError(f"negative dimensions are not allowed: size is {size}")
@@ -32,12 +35,12 @@ def _shape(size: Any) -> tuple[int, ...]:
     return shape
 
 
-def _result_shape(recipe: Recipe, size: Any, out: np.ndarray | None) -> tuple[int, ...]:
+def _result_shape(recipe: Recipe, size: Shape | None, out: np.ndarray | None) -> Shape:
     shapes = [x.shape for x in recipe.parameters if x.ndim]
-    if size is None and out is None:
+    shape = size if out is None else out.shape
+    if shape is None:
         return np.broadcast_shapes(*shapes) if shapes else ()
-    shape = _shape(size) if out is None else out.shape
-    if out is not None and size is not None and _shape(size) != shape:
+    if size not in (None, shape):
         raise ValueError(f"size {size} does not match the shape of out, {shape}")
     if shapes and np.broadcast_shapes(shape, *shapes) != shape:
         bounds = np.broadcast_shapes(*shapes)
@@ -61,7 +64,10 @@ def _word(name: str, value: Any, end: int) -> int:
 
 
 def _plain(value: Any) -> Any:
-    return [_plain(part) for part in value] if np.ndim(value) else int(value)
+    """A copy in lists and ints. A seed may be ragged, and may spell a number as a string."""
+    if isinstance(value, str):
+        return value
+    return list(map(_plain, value)) if np.iterable(value) else int(value)
 
 
 class Generator:
@@ -96,13 +102,9 @@ class Generator:
         kind = np.dtype(dtype)
         if kind.kind not in "biu":
             raise TypeError(f"dtype must be bool or an integer type, not {kind}")
-        try:
-            recipe = recipes.integers(low, high, kind, bool(endpoint))
-        except ValueError:
-            if size is None or all(_shape(size)):
-                raise
-            recipe = recipes.integers(0, 1, kind, False)  # NumPy draws nothing from any range
-        result = self._draw(recipe, size, out, chunks)
+        if (size := _shape(size)) and 0 in size:
+            low, high = 0, 1  # NumPy draws nothing from any range
+        result = self._draw(recipes.integers(low, high, kind, bool(endpoint)), size, out, chunks)
         is_python = isinstance(result, np.generic) and (dtype is int or dtype is bool)
         return result.item() if is_python else result
 
@@ -121,7 +123,7 @@ class Generator:
         self, size: Any = None, dtype: Any = np.float64, out: Any = None, *, chunks: Any = None
     ) -> Any:
         """Floats in [0, 1): multiples of 2**-53, or of 2**-24 in float32."""
-        result = self._draw(recipes.fractions(np.dtype(dtype)), size, out, chunks)
+        result = self._draw(recipes.fractions(np.dtype(dtype)), _shape(size), out, chunks)
         return result.item() if isinstance(result, np.generic) else result
 
     def uniform(
@@ -135,7 +137,7 @@ class Generator:
         chunks: Any = None,
     ) -> Any:
         """Floats in [low, high). The bounds may be arrays, and are first rounded to `dtype`."""
-        result = self._draw(recipes.uniform(low, high, np.dtype(dtype)), size, out, chunks)
+        result = self._draw(recipes.uniform(low, high, np.dtype(dtype)), _shape(size), out, chunks)
         return result.item() if isinstance(result, np.generic) else result
 
     def spawn(self, n_children: int) -> list[Self]:
@@ -175,6 +177,8 @@ class Generator:
         low, high = (_word("a word of the key", word, 2**32) for word in state["key"])
         position = _word("position", state["position"], POSITIONS)
         seeds = np.random.SeedSequence(**state["seed_sequence"])
+        if state["seed_sequence"].get("entropy") is None:  # NumPy has made some up
+            raise ValueError("state lacks the entropy of its seed_sequence")
         with _lock:
             self._key, self._position, self._seeds = low | high << 32, position, seeds
 
@@ -187,7 +191,7 @@ class Generator:
     def __repr__(self) -> str:
         return f"<opskit.random.Generator key={self._key:#018x} position={self._position}>"
 
-    def _claim(self, count: int = 1) -> tuple[int, int]:
+    def _claim(self, count: int) -> tuple[int, int]:
         """The key, and the first of `count` positions that no other call will get."""
         with _lock:
             position = self._position
@@ -196,22 +200,32 @@ class Generator:
             self._position += count
             return self._key, position
 
-    def _draw(self, recipe: Recipe, size: Any, out: Any, chunks: Any) -> Any:
+    def _give_back(self, key: int, position: int) -> None:
+        """Undo the claim of a call that failed, unless another has come since."""
+        with _lock:
+            if (self._key, self._position) == (key, position + 1):
+                self._position = position
+
+    def _draw(self, recipe: Recipe, size: Shape | None, out: Any, chunks: Any) -> Any:
         target = None if out is None else _destination(out)
         shape = _result_shape(recipe, size, target)
-        if chunks is not None:
-            if out is not None:
-                raise TypeError("a draw takes out or chunks, not both")
-            from opskit.random.chunked import draw_lazily  # loads Dask
-
-            return draw_lazily(recipe, shape, chunks, self._claim)
-        if target is None:
-            target = np.empty(shape, recipe.dtype)
-        elif not np.can_cast(recipe.dtype, target.dtype, "equiv"):
+        if target is not None and chunks is not None:
+            raise TypeError("a draw takes out or chunks, not both")
+        if target is not None and not np.can_cast(recipe.dtype, target.dtype, "equiv"):
             raise TypeError(f"out has dtype {target.dtype}, but dtype is {recipe.dtype}")
-        from opskit.random.fill import fill  # loads Numba
+        stream = self._claim(1)
+        try:
+            if chunks is not None:
+                from opskit.random.chunked import draw_lazily  # loads Dask
 
-        fill(target, recipe, self._claim)
+                return draw_lazily(recipe, shape, chunks, stream)
+            from opskit.random.fill import fill  # loads Numba
+
+            target = np.empty(shape, recipe.dtype) if target is None else target
+            fill(target, recipe, stream)
+        except Exception:  # such as that there is no GPU, after which the caller may try the CPU
+            self._give_back(*stream)
+            raise
         if out is not None:
             return out
         return target[()] if size is None and not shape else target
