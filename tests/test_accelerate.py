@@ -9,13 +9,14 @@ import pytest
 import scipy.special
 
 import opskit
-from opskit.takeover.selection import chosen_loops
+from opskit.takeover.selection import chosen_loops, split_loops
 from tests.support.oracle import assert_same_bits, assert_same_outcome, fault_bits, outcome
 from tests.support.processes import finish, run, start
 from tests.support.values import LAYOUTS, combinations, ordinary
 
 RNG = np.random.default_rng(0)
 X, Y = (ordinary("d", 120_000, RNG).reshape(300, 400) for _ in range(2))
+LONG_X, LONG_Y = (np.tile(x, (3, 3)) for x in (X, Y))  # a third is enough to split a cheap loop
 
 
 def loop_addresses(ufunc):
@@ -69,6 +70,44 @@ def test_every_replaced_loop_keeps_the_contract():
                     assert_same_bits(ufunc(*operands), own(*operands), operands)
 
 
+def test_a_split_loop_changes_no_byte_and_reports_from_every_thread():
+    def calls():
+        for name, codes, *_ in split_loops():
+            special = combinations(*codes.partition("->")[0])
+            operands = [np.concatenate([np.ones(2**18 + 3, x.dtype), x]) for x in special]
+            result, warnings, error = outcome(getattr(np._core.umath, name), *operands)
+            yield name, codes, hash(result.tobytes()), warnings, error
+
+    expected = list(calls())
+    assert any(warnings for *_, warnings, _ in expected)
+    with opskit.accelerate(exact=True):
+        assert list(calls()) == expected
+
+
+@pytest.mark.parametrize(
+    ("ufunc", "code", "scalars"),
+    [(np.floor_divide, "i", [7, -1, 0]), (np.remainder, "Q", [7, 0]), (np.power, "d", [0, 1, -1])],
+)
+def test_numpys_short_ways_with_a_scalar_are_split(ufunc, code, scalars):
+    x = np.resize(combinations(code)[0], 2**18 + 3)
+    expected = [outcome(ufunc, x, scalar) for scalar in scalars]
+    with opskit.accelerate():
+        for scalar, theirs in zip(scalars, expected, strict=True):
+            assert_same_outcome(outcome(ufunc, x, scalar), theirs)
+
+
+@pytest.mark.parametrize("code", "dfq")
+@pytest.mark.parametrize("ufunc", [np.divmod, np.modf])
+def test_outputs_that_are_one_array_end_as_numpy_leaves_them(ufunc, code):
+    def both(out):
+        return ufunc(*[X.astype(code), 7][: ufunc.nin], out=(out, out))
+
+    dtype = both(None)[0].dtype
+    expected = both(np.zeros_like(X, dtype))
+    with opskit.accelerate(exact=True):
+        assert_same_bits(both(np.zeros_like(X, dtype)), expected)
+
+
 def in_place(ufunc, x, y):
     x = x.copy()
     return ufunc(x, y, out=x)
@@ -107,9 +146,10 @@ USES = {
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
 @pytest.mark.parametrize("ufunc", [np.remainder, np.add, np.divide])
 def test_exact_ufuncs_change_no_bit(ufunc, use):
-    expected = outcome(use, ufunc, X, Y)
+    operands = (X, Y) if ufunc is np.remainder else (LONG_X, LONG_Y)
+    expected = outcome(use, ufunc, *operands)
     with opskit.accelerate(exact=True):
-        assert_same_outcome(outcome(use, ufunc, X, Y), expected)
+        assert_same_outcome(outcome(use, ufunc, *operands), expected)
 
 
 def test_an_inexact_result_is_the_same_however_it_is_reached():
@@ -128,7 +168,7 @@ def test_faults_are_the_true_ones():
         assert fault_bits(np.remainder, X * 1e300, 1e-300) == 0  # the quick pass overflows
         assert fault_bits(np.log, np.zeros(X.size)) == 1
         assert fault_bits(np.exp, np.full(X.size, 1e3)) == 2
-        assert fault_bits(np.multiply, X * 1e-200, Y * 1e-200) == 4
+        assert fault_bits(np.multiply, LONG_X * 1e-200, LONG_Y * 1e-200) == 4
         assert fault_bits(np.fmod, X, 0.0) == 8
         with pytest.raises(ValueError, match="negative integer powers"):
             np.power(np.arange(50_000), np.arange(50_000)[::-1] - 1)

@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import importlib.util
 import os
+import sys
 from array import array
 from functools import cache
 from typing import Any
@@ -15,13 +16,16 @@ from opskit.compiler import launch
 from opskit.compiler import ufunc_loop as fields
 from opskit.frontend import policy
 from opskit.frontend.reports import ufunc_api
-from opskit.takeover.selection import SPECIAL, Loop, chosen_loops, signatures
+from opskit.takeover.selection import SPECIAL, Loop, chosen_loops, signatures, split_loops
 from opskit.targets import ahead, native
 from opskit.targets.records import address_of, pool_address, record
 from opskit.targets.threads import pool
 
-_REPLACE_LOOP_BY_SIGNATURE = 30
+_GET_FP_ERRORS, _REPLACE_LOOP_BY_SIGNATURE = 28, 30  # in NumPy's ufunc C API
 _RUN_LOOP = "from opskit.compiler.ufunc_loop import run_loop as work"
+_RUN_PART = "from opskit.compiler.ufunc_loop import run_part as work"
+_LEAST_PART = 2**17  # elements for a thread; fewer stay in one core's cache, and gain nothing
+_PART_COST = 0.2  # about what NumPy takes for one of them, in ns
 # NumPy passes a loop nothing of ours, so each needs an entry point that knows its record.
 _ENTRY = """
 define void @loop{number}(i64 %args, i64 %extents, i64 %steps, i64 %data) {{
@@ -42,14 +46,21 @@ def _load(address: int) -> None:
 
 @cache
 def _shared_record() -> "array[int]":
+    pool()  # its symbols must exist before a parallel gufunc is loaded
     maths = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
     huge, tiny = np.finfo(float).max, np.finfo(float).smallest_normal
     raising = [(1, 0), (huge, tiny), (tiny, huge), (0, 0)]  # in the order of the fault bits
     quotients = np.array([(1, 1, *pair) for pair in raising], float).view(np.int64).ravel()
+    parts = native.entries(_RUN_PART, "parallel")
     words = {
+        launch.SERIAL: parts["serial"],
+        launch.PARALLEL: parts["parallel"],
+        launch.TILE: fields.PART_TILE,
+        launch.GRAIN: max(_LEAST_PART, int(pool().grain / _PART_COST)),
         fields.POOL: pool_address(),
         fields.GET_FLAGS: address_of(maths.fegetenv),
         fields.SET_FLAGS: address_of(maths.fesetenv),
+        fields.TAKE_FAULTS: ufunc_api(_GET_FP_ERRORS),
         fields.MOVER_ADDRESS: native.mover(),
         fields.LOAD: address_of(_load),
     }
@@ -68,16 +79,19 @@ class Replacement:
     ) -> None:
         self._ufunc, self._signature = ufunc, (ctypes.c_int * len(signature))(*signature)
         self.entry = 0
-        self._code = code or native.machine_code(loop.source, "parallel")
         words = {
             fields.INPUTS: ufunc.nin,
             fields.OPERANDS: ufunc.nargs,
-            fields.LEAST: 1 if loop.inexact else int(policy.LEAST_WORK_IN_A_LOOP / loop.cost),
-            launch.GRAIN: max(loop.tile, int(pool().grain / loop.cost)),
-            launch.TILE: loop.tile,
+            fields.LEAST: sys.maxsize,
             fields.INEXACT: loop.inexact,
-            fields.IS_POWER: ufunc is np.power,
+            fields.SHORTCUT: loop.shortcut,
         }
+        if loop.source:
+            self._code = code or native.machine_code(loop.source, "parallel")
+            worthwhile = int(policy.LEAST_WORK_IN_A_LOOP / loop.cost)
+            words[fields.LEAST] = 1 if loop.inexact else worthwhile
+            words[launch.GRAIN] = max(loop.tile, int(pool().grain / loop.cost))
+            words[launch.TILE] = loop.tile
         sizes = [np.dtype(code).itemsize for code in loop.codes.replace("->", "")]
         self.record = record(words, fields.ITEMSIZES, sizes)
         _by_record[address_of(self.record)] = self
@@ -106,22 +120,22 @@ def _replace_loop() -> Any:
 
 def _ufunc_of(loop: Loop) -> Any:
     if loop.name not in SPECIAL:
-        return getattr(np, loop.name)
+        return getattr(importlib.import_module("numpy._core.umath"), loop.name)
     has_scipy = importlib.util.find_spec("scipy")
     return has_scipy and getattr(importlib.import_module("scipy.special"), loop.name)
 
 
 def compile_helpers() -> int:
     """The code that all loops share; returns the address of `run_loop`."""
-    native.mover()
+    _shared_record()
     return native.function(_RUN_LOOP)
 
 
 @cache
 def replacements(inexact: bool) -> list[Replacement]:
     """Those for the inexact operators, or those for the exact ones."""
-    loops = [loop for loop in chosen_loops() if loop.inexact == inexact]
-    compiled = ahead.compile_ahead(loop.source for loop in loops)
+    loops = [loop for loop in chosen_loops() + split_loops() if loop.inexact == inexact]
+    compiled = ahead.compile_ahead(loop.source for loop in loops if loop.source)
     made = [
         Replacement(ufunc, signature, loop, compiled.get(loop.source))
         for loop in loops
