@@ -10,6 +10,7 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 from numpy.lib.stride_tricks import as_strided
 
 import opskit
+from opskit.targets.cpu import BEYOND_THE_CACHE
 from tests.support.oracle import assert_matches_numpy, assert_same_bits
 from tests.support.values import LAYOUTS, ordinary
 
@@ -78,9 +79,11 @@ def test_two_outputs_in_place(engine):
     assert_same_bits(opskit.divmod(x, y, out=(y, x)), expected)
 
 
-@pytest.mark.parametrize("offset", [0, 1, 24])
-def test_nothing_is_written_around_an_output(offset):
-    x = np.arange(2.0**17 + 3)
+@pytest.mark.parametrize("offset", [0, 1, 16, 24, 32, 48])
+@pytest.mark.parametrize("size", [2**17 + 3, *(BEYOND_THE_CACHE // 16 + n for n in (2, 3, 10))])
+def test_nothing_is_written_around_an_output(size, offset):
+    x = np.arange(float(size))
+    x[size // 3] = 7 * 2.0**60 + 2.0**12 * (size // 3)  # repaired; 2**12 is 1 modulo 7
     memory = np.zeros(x.nbytes + 128, "B")
     out = opskit.fmod(x, 7.0, out=memory[offset : offset + x.nbytes].view("d"))
     assert np.array_equal(out, np.arange(x.size) % 7)

@@ -6,7 +6,7 @@ Two records of int64 words steer it: the kernel's, which its callers extend, and
 import numpy as np
 
 from opskit.compiler.memory import call_address, load, scratch, store, word
-from opskit.compiler.words import SHARE, SIZE
+from opskit.compiler.words import SHARE, SIZE, SPAN
 from opskit.kernels.primitives import div, inlined, out_of_line
 
 # A kernel's record. GRAIN is the fewest elements for a thread.
@@ -34,6 +34,7 @@ def launch(plan: int, kernel: int, pool: int, limit: int) -> int:
         threads = min(available, limit, MOST_THREADS, div(count, word(kernel, GRAIN)))
     if threads > 1 and turn and not np.int32(call_address(word(pool, ACQUIRE), (turn, 0))):
         threads = 1
+    put(plan, SPAN, tile)
     put(plan, SHARE, div(count + tile * threads - 1, tile * threads))
     frame, faults = scratch(72), scratch(MOST_THREADS)
     numbers = word(pool, ITEM_NUMBERS)

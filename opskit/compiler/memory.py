@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from opskit.kernels.primitives import BYTE, LONG, Emitter, Number, primitive
+from opskit.kernels.primitives import BYTE, LONG, WORD, Emitter, Number, primitive
 
 ADDRESS = types.int64
 CACHE_LINE = 64
@@ -109,6 +109,26 @@ def scratch(e: Emitter, size: int) -> Number:
 def copy_bytes(e: Emitter, to: Number, source: Number, size: Number) -> None:
     pointers = [e.builder.inttoptr(address, BYTE.as_pointer()) for address in (to, source)]
     cgutils.raw_memcpy(e.builder, *pointers, size, 1)
+
+
+@primitive(lambda to, source, size: types.void(ADDRESS, ADDRESS, types.int64))
+def stream_bytes(e: Emitter, to: Number, source: Number, size: Number) -> None:
+    """`copy_bytes` of a line or more past the cache. `to` and `size` are multiples of 16."""
+    b, in_line = e.builder, LONG(CACHE_LINE - 1)
+    head = b.and_(b.neg(to), in_line)
+    tail = b.sub(size, b.and_(b.add(to, size), in_line))
+    for first, last, step in ((LONG(0), head, 16), (head, tail, CACHE_LINE), (tail, size, 16)):
+        with cgutils.for_range_slice(b, first, last, LONG(step)) as (at, _):
+            kind = ir.VectorType(LONG, step // 8).as_pointer()
+            here, there = (b.inttoptr(b.add(address, at), kind) for address in (source, to))
+            put = b.store(b.load(here, align=1), there, align=step)
+            put.set_metadata("nontemporal", b.module.add_metadata([WORD(1)]))
+
+
+@primitive(lambda: types.void())
+def fence(e: Emitter) -> None:
+    """Other threads may not see what was streamed until then."""
+    e.builder.fence("seq_cst")
 
 
 @primitive(lambda x: x(x))

@@ -12,7 +12,7 @@ from opskit.compiler.graph import BLOCK, Graph, Lane
 from opskit.compiler.schedule import Nest
 from opskit.compiler.screen import screening_pays, write_screen
 from opskit.compiler.source import HEADER, Element, Writer, name_of, type_name
-from opskit.compiler.words import SHARE, SIZE, SLOTS
+from opskit.compiler.words import SHARE, SIZE, SLOTS, SPAN
 
 FIRST_LEVEL_CACHE = 32 * 1024
 SMALLEST_TILE, LARGEST_TILE = 256, 4096
@@ -32,8 +32,8 @@ def tile_size(graph: Graph) -> int:
 
 
 @cache
-def tiled_nest(tile: int) -> Nest:
-    nest = Nest.over("index", "size").split("index", tile, ("tile", "i"), "tail")
+def tiled_nest() -> Nest:
+    nest = Nest.over("index", "size").split("index", "span", ("tile", "i"), "tail")
     return nest.split("tile", "share", ("item", "turn"), "tail")
 
 
@@ -47,14 +47,16 @@ class TiledSource:
         self.screens = screening_pays(self.element)
 
     def text(self) -> str:
-        out, nest = self.out, tiled_nest(self.tile).without("item")
+        out, nest = self.out, tiled_nest().without("item")
         *outer, _, _ = nest.statements  # the loop over a tile's elements is written for each pass
         with out.block(HEADER):
             self._prologue()
+            out.line(f"span = {self._word(SPAN)}")
             self._buffers("out", self.graph.outputs)
             with out.loops(Nest(tuple(outer))):
-                out.line(f"start, count = {self.tile} * tile, {nest.loop('i').extent}")
+                out.line(f"start, count = span * tile, {nest.loop('i').extent}")
                 self._tile()
+            out.line(out.call(memory.fence))
             self._epilogue()
         return out.text()
 

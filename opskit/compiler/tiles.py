@@ -1,7 +1,7 @@
 """How a CPU kernel gets a tile of each operand as dense memory, and puts results back."""
 
-from opskit.compiler.memory import call_address, copy_bytes, word
-from opskit.compiler.words import BUFFERED, DIRECT, MOVER, SLOTS
+from opskit.compiler.memory import CACHE_LINE, call_address, copy_bytes, stream_bytes, word
+from opskit.compiler.words import DIRECT, MOVER, SLOTS, STREAMED
 from opskit.kernels.primitives import inlined, select
 
 
@@ -9,7 +9,7 @@ from opskit.kernels.primitives import inlined, select
 def fetch(plan: int, slot: int, itemsize: int, start: int, count: int, buffer: int) -> int:
     """The address of an input's tile: in the array if it is dense there, else in `buffer`."""
     base, mode = word(plan, SLOTS + 2 * slot), word(plan, SLOTS + 2 * slot + 1)
-    if mode <= BUFFERED:
+    if mode < SLOTS:
         return base + start * itemsize
     return call_address(word(plan, MOVER), (plan + 8 * mode, base, start, count, buffer, 1))
 
@@ -24,7 +24,10 @@ def reserve(plan: int, slot: int, itemsize: int, start: int, buffer: int) -> int
 @inlined
 def flush(plan: int, slot: int, itemsize: int, start: int, count: int, buffer: int) -> None:
     base, mode = word(plan, SLOTS + 2 * slot), word(plan, SLOTS + 2 * slot + 1)
-    if mode == BUFFERED:
-        copy_bytes(base + start * itemsize, buffer, count * itemsize)
-    elif mode != DIRECT:
+    to, size = base + start * itemsize, count * itemsize
+    if mode == STREAMED and (to | size) & 15 == 0 and size >= CACHE_LINE:
+        stream_bytes(to, buffer, size)
+    elif mode >= SLOTS:
         call_address(word(plan, MOVER), (plan + 8 * mode, base, start, count, buffer, 0))
+    elif mode != DIRECT:
+        copy_bytes(to, buffer, size)

@@ -44,7 +44,7 @@ class Explanation:
 
 
 def explain_plan(plan: "Plan", loop: str) -> Explanation:
-    from opskit.compiler.tiled import tile_size, tiled_nest
+    from opskit.compiler.tiled import tiled_nest
     from opskit.plans.gpu_elementwise import DevicePlan, StagedPlan
     from opskit.targets import cpu
 
@@ -52,7 +52,7 @@ def explain_plan(plan: "Plan", loop: str) -> Explanation:
         where = "that lie on" if isinstance(plan, DevicePlan) else "copied to and from"
         reason = f"{plan.size} elements {where} the GPU, {plan.grid.items} threads"
         return Explanation("cuda", reason, loop, plan.grid.nest, plan.grid.source)
-    return _on_cpu(plan, loop, tiled_nest(tile_size(plan.graph)), cpu.source_of(plan.graph))
+    return _on_cpu(plan, loop, tiled_nest(), cpu.source_of(plan.graph))
 
 
 def explain_reduction(plan: "ReductionPlan", loop: str) -> Explanation:

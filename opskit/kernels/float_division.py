@@ -1,7 +1,8 @@
 """Division and remainders of floats.
 
-The remainder of a truncated quotient q is `fma(-q, y, x)`, with no rounding error. A rounded
-division gives q or q + 1 while q is below 1 / epsilon, and a negative remainder tells which.
+The remainder of a floored quotient q is `fma(-q, y, x)`, which rounds only where NumPy's does: as
+it adds y to the exact fmod. A rounded division gives q or q + 1 while q is below 1 / epsilon, and a
+remainder of the wrong sign tells which.
 """
 
 from opskit.kernels.faults import INVALID, fault, fresh_nan, quotient_faults, quotient_underflows
@@ -17,17 +18,18 @@ from opskit.kernels.primitives import (
     fma,
     fraction_bits,
     from_bits,
+    highest,
     inlined,
-    isfinite,
     isinf,
+    isnan,
     like,
+    lowest,
     mul,
     out_of_line,
     select,
     signbit,
     smallest_normal,
     sub,
-    trunc,
 )
 from opskit.kernels.record import FLOATS, kernel, loops
 
@@ -40,29 +42,40 @@ def divide(x: Number, y: Number) -> Number:
 
 
 @inlined
-def _divide_sizes(a: Number, b: Number) -> tuple[Number, Number]:
-    """Whole quotient and remainder of two sizes. The remainder is NaN for inf / b and a / 0."""
-    quotient = trunc(div(a, b))
-    rest = select(a < b, a, fma(-quotient, b, a))  # 0 * inf would be NaN
+def _floored(a: Number, b: Number) -> tuple[Number, Number]:
+    """Quotient and remainder by a size. The remainder is NaN for inf / b and a / 0."""
+    quotient = floor(div(a, b))
+    rest = fma(-quotient, select(highest(b) < b, highest(b), b), a)  # 0 * inf would be NaN
     over = rest < 0
     return select(over, sub(quotient, 1), quotient), select(over, rest + b, rest)
 
 
 @inlined
-def _quotient_is_below(x: Number, y: Number, limit: Number) -> bool:
+def _by_a_size(x: Number, y: Number) -> tuple[Number, Number]:
+    """Operands with the same quotient, and a divisor that is not negative."""
+    return from_bits(x, bits(x) ^ (bits(y) & lowest(bits(y)))), fabs(y)
+
+
+@inlined
+def _quotient_is_below(a: Number, b: Number, limit: Number) -> bool:
     """Or there is no quotient to speak of: NaN, infinity and zero divisors need no repair."""
-    return ~((fabs(x) >= mul(fabs(y), limit)) & isfinite(x) & (y != 0))
+    return (fabs(div(a, b)) < div(like(a, limit), epsilon(a))) | isnan(_floored(a, b)[1])
+
+
+@inlined
+def _fmod_holds(x: Number, y: Number) -> bool:
+    return _quotient_is_below(fabs(x), fabs(y), 1)
 
 
 @inlined
 def _remainder_holds(x: Number, y: Number) -> bool:
-    return _quotient_is_below(x, y, div(like(x, 1), epsilon(x)))
+    return _quotient_is_below(*_by_a_size(x, y), 1)
 
 
 @inlined
 def _floor_holds(x: Number, y: Number) -> bool:
     # NumPy's (x - fmod) / y rounds twice. Below this, its last step still finds the true floor.
-    return _quotient_is_below(x, y, div(like(x, 0.25), epsilon(x)))
+    return _quotient_is_below(*_by_a_size(x, y), 0.25)
 
 
 @out_of_line
@@ -72,18 +85,18 @@ def _long_fmod(x: Number, y: Number) -> Number:
     places = fraction_bits(x)
     while a >= b:
         multiple = b
-        while (multiple < smallest_normal(x)) and not _remainder_holds(a, multiple):
+        while (multiple < smallest_normal(x)) and not _fmod_holds(a, multiple):
             multiple = mul(multiple, div(like(x, 0.5), epsilon(x)))
         gap = (bits(a) >> places) - (bits(multiple) >> places) - (places - 2)
         if gap > 0 and multiple >= smallest_normal(x):
             multiple = from_bits(x, bits(multiple) + (gap << places))
-        a = _divide_sizes(a, multiple)[1]
+        a = _floored(a, multiple)[1]
     return copysign(a, x)
 
 
-@kernel("fmod", BINARY, holds=_remainder_holds, repair=_long_fmod, faults=fresh_nan, cost=8)
+@kernel("fmod", BINARY, holds=_fmod_holds, repair=_long_fmod, faults=fresh_nan, cost=8)
 def fmod(x: Number, y: Number) -> Number:
-    return copysign(_divide_sizes(fabs(x), fabs(y))[1], x)
+    return copysign(_floored(fabs(x), fabs(y))[1], x)
 
 
 @inlined
@@ -106,7 +119,7 @@ def _long_remainder(x: Number, y: Number) -> Number:
     "remainder", BINARY, holds=_remainder_holds, repair=_long_remainder, faults=fresh_nan, cost=12
 )
 def remainder(x: Number, y: Number) -> Number:
-    return _with_divisors_sign(x, y, _divide_sizes(fabs(x), fabs(y))[1])
+    return copysign(_floored(*_by_a_size(x, y))[1], y)
 
 
 @out_of_line
@@ -147,10 +160,8 @@ def _floor_underflows(x: Number, y: Number, quotient: Number) -> bool:
     cost=12,
 )
 def floor_divide(x: Number, y: Number) -> Number:
-    size, rest = _divide_sizes(fabs(x), fabs(y))
-    size = select(_rounds_down(x, y, rest) & (rest > 0), add(size, 1), size)
-    size = select(isinf(x) & (y != 0), rest, size)  # inf // 2 is NaN, but inf // 0 is inf
-    return select(signbit(x) != signbit(y), -size, size)
+    quotient, rest = _floored(*_by_a_size(x, y))
+    return select(isnan(rest) & (y != 0), rest, quotient)  # inf // 2 is NaN, but inf // 0 is inf
 
 
 @inlined

@@ -57,7 +57,8 @@ class Plan:
 
     @cached_property
     def _launch(self) -> cpu.Launch:
-        return cpu.Launch(self.graph, self.descriptor, self.thread_limit, self.work)
+        threads = self.thread_limit, self.work
+        return cpu.Launch(self.graph, self.descriptor, *threads, allocates=bool(self._fresh))
 
     def run(self, operands: Operands) -> bytes:
         """Fill `operands` with the missing outputs; return each step's faults, if there are any."""

@@ -8,9 +8,8 @@ from functools import lru_cache
 import numpy as np
 
 from opskit.compiler.graph import Graph
-from opskit.compiler.schedule import Extent
-from opskit.compiler.tiled import TiledSource, tile_size, tiled_nest
-from opskit.compiler.words import MOVER, SHARE
+from opskit.compiler.tiled import SMALLEST_TILE, TiledSource, tile_size, tiled_nest
+from opskit.compiler.words import MOVER, SHARE, SPAN
 from opskit.targets import native
 from opskit.targets.descriptor import Descriptor
 from opskit.targets.threads import pool
@@ -19,6 +18,7 @@ from opskit.targets.threads import pool
 _SerialLoop = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)  # releases the GIL
 _ParallelLoop = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4)  # releases it by itself
 ITEM_NUMBERS = array("q", range(4096))
+BEYOND_THE_CACHE = 64 * 2**20  # bytes in a call: twice what a common last-level cache holds
 
 
 @lru_cache(4096)
@@ -93,32 +93,37 @@ def thread_count(limit: int, work: float) -> int:
 
 
 class Launch:
-    """A graph, compiled and ready for operands that are laid out as `descriptor` says."""
+    """A graph, compiled and ready for operands that are laid out as `descriptor` says.
 
-    def __init__(self, graph: Graph, descriptor: Descriptor, limit: int, work: float) -> None:
+    It `allocates` if an output is fresh from the system, which clears it through the cache.
+    """
+
+    def __init__(
+        self, graph: Graph, descriptor: Descriptor, limit: int, work: float, allocates: bool
+    ) -> None:
         self._descriptor, self._limit, self._work = descriptor, limit, work
         self._gufunc = compiled(source_of(graph), graph.steps, limit > 1)
-        self._tile = tile_size(graph)
+        self._streams = descriptor.dense_bytes >= BEYOND_THE_CACHE and not allocates
+        # Short tiles let the stores of one overlap with the loads of the next.
+        self._span = max(SMALLEST_TILE, tile_size(graph) // (4 if self._streams else 1))
         self._splits: dict[int, tuple[int, int]] = {}
+        descriptor.words[SPAN] = self._span
         if not descriptor.is_dense:
             descriptor.words[MOVER] = native.mover()
 
     def run(self, operands: Sequence[np.ndarray]) -> bytes:
         words = self._descriptor.bind(operands)
+        if self._streams:
+            self._descriptor.stream_outputs(words)
         available = self._limit > 1 and (threads := pool()).usable and threads.size()
         words[SHARE], items = self._splits.get(available) or self._split(available)
         return self._gufunc.run(words, items, available)
 
     def _split(self, available: int) -> tuple[int, int]:
         size, threads = self._descriptor.size, thread_count(self._limit, self._work)
-        share = -(-size // (self._tile * threads))
-        items = _item_count(self._tile).evaluate(size=size, share=share)
+        share = -(-size // (self._span * threads))
+        items = tiled_nest().loop("item").extent.evaluate(size=size, span=self._span, share=share)
         return self._splits.setdefault(available, (share, items))
 
 
 compiled = lru_cache(None)(Gufunc)
-
-
-@lru_cache(None)
-def _item_count(tile: int) -> Extent:
-    return tiled_nest(tile).loop("item").extent

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from opskit.compiler.graph import Graph
-from opskit.compiler.words import BUFFERED, DIRECT, SIZE, SLOTS
+from opskit.compiler.words import BUFFERED, DIRECT, SIZE, SLOTS, STREAMED
 
 # Indexed by id(array) // 8, this is PyArrayObject's `data`. `.ctypes.data` costs 25 times as much.
 _DATA_FIELDS = (ctypes.c_int64 * 2**59).from_address(object.__basicsize__)
@@ -56,10 +56,10 @@ def may_overlap_itself(view: np.ndarray) -> bool:
     return False
 
 
-def _buffer(words: "array[int]", slot: int) -> None:
-    """Have an output stored only once its tile is final, as one with a layout always is."""
+def _change_mode(words: "array[int]", slot: int, mode: int) -> None:
+    """An output with a layout, or one that is buffered already, stays as it is."""
     if words[SLOTS + 2 * slot + 1] == DIRECT:
-        words[SLOTS + 2 * slot + 1] = BUFFERED
+        words[SLOTS + 2 * slot + 1] = mode
 
 
 class Descriptor:
@@ -90,8 +90,9 @@ class Descriptor:
         self.is_dense = len(words) == SLOTS + 2 * len(operands)
         for slot in self.outputs:
             if slot in graph.loads:
-                _buffer(self.words, slot)
+                _change_mode(self.words, slot, BUFFERED)
         self._forms = forms
+        self.dense_bytes = self.size * sum(size for size, layout in forms.values() if not layout)
         # Two operands overlap if the distance between their addresses lies in this interval.
         self._pairs = [
             (SLOTS + 2 * out, SLOTS + 2 * slot, low - reach[out][1], high - reach[out][0])
@@ -114,6 +115,11 @@ class Descriptor:
                 self._share_memory(words, operands, (out - SLOTS) // 2, (other - SLOTS) // 2)
         return words
 
+    def stream_outputs(self, words: "array[int]") -> None:
+        """Spare the reading of each line before it is written. One in place is read anyway."""
+        for slot in self.outputs:
+            _change_mode(words, slot, STREAMED)
+
     def overlaps(self) -> list[tuple[int, int, bool]]:
         """For each pair that `bind` checks: its interval, and whether it could be in place."""
         forms = {SLOTS + 2 * slot: form for slot, form in self._forms.items()}
@@ -124,7 +130,7 @@ class Descriptor:
     ) -> None:
         same_start = words[SLOTS + 2 * out] == words[SLOTS + 2 * other]
         if same_start and self._forms[out] == self._forms.get(other):  # in place
-            _buffer(words, out)
+            _change_mode(words, out, BUFFERED)
         elif other not in self.outputs and np.may_share_memory(
             operands[out], operands[other], max_work=OVERLAP_EFFORT
         ):
