@@ -22,7 +22,6 @@ from opskit.kernels.primitives import (
     like,
     lowest,
     mul,
-    out_of_line,
     select,
     sub,
     to_float,
@@ -31,6 +30,7 @@ from opskit.kernels.primitives import (
     width,
 )
 from opskit.kernels.record import kernel, loops
+from opskit.kernels.wide_division import wide_divmod, wide_floor_divide, wide_fmod, wide_remainder
 
 LIMIT = 2**50
 
@@ -60,13 +60,13 @@ def _nudged_quotient(x: Number, y: Number, toward: Number) -> Number:
 
 
 @inlined
-def floored(x: Number, y: Number) -> tuple[Number, Number]:
+def _floored(x: Number, y: Number) -> tuple[Number, Number]:
     quotient = _as_integer(x, floor(_nudged_quotient(x, y, y)))
     return select(y != 0, quotient, 0), select(y != 0, sub(x, mul(quotient, y)), 0)
 
 
 @inlined
-def fit_a_double(x: Number, y: Number) -> bool:
+def _fit_a_double(x: Number, y: Number) -> bool:
     shift = select(lowest(x) < 0, like(x, LIMIT // 2), 0)
     return (unsigned(add(x, shift)) | unsigned(add(y, shift))) < unsigned(LIMIT)
 
@@ -74,33 +74,6 @@ def fit_a_double(x: Number, y: Number) -> bool:
 @inlined
 def _is_minus_one(y: Number) -> bool:
     return (lowest(y) < 0) & (y == like(y, -1))
-
-
-@out_of_line
-def _wide_fmod(x: Number, y: Number) -> Number:
-    if y == 0 or _is_minus_one(y):  # both trap
-        return like(x, 0)
-    return sub(x, mul(div(x, y), y))
-
-
-@out_of_line
-def wide_floored(x: Number, y: Number) -> tuple[Number, Number]:
-    if y == 0 or _is_minus_one(y):
-        return mul(x, y), like(x, 0)
-    quotient = div(x, y)
-    rest = sub(x, mul(quotient, y))
-    down = (rest != 0) & ((x < 0) != (y < 0))
-    return sub(quotient, down), select(down, add(rest, y), rest)
-
-
-@out_of_line
-def _wide_floor_divide(x: Number, y: Number) -> Number:
-    return wide_floored(x, y)[0]
-
-
-@out_of_line
-def _wide_remainder(x: Number, y: Number) -> Number:
-    return wide_floored(x, y)[1]
 
 
 @inlined
@@ -120,29 +93,31 @@ def divmod_faults(x: Number, y: Number, quotient: Number, rest: Number) -> Numbe
 
 def _division(name: str, pattern: str, repair: Function, faults: Function) -> Any:
     """Only 64-bit operands can be too large for a float."""
+    # For fusion: a hash fills all 64 bits, and a repair would compute every step a second time.
+    kernel(f"{name}_by_scalar", loops(pattern, "qQ"), faults=faults)(repair)
     narrow = kernel(name, loops(pattern, "bBhH"), faults=faults, cost=2.5)
     wide = kernel(
-        name, loops(pattern, "qQ"), faults=faults, cost=3, holds=fit_a_double, repair=repair
+        name, loops(pattern, "qQ"), faults=faults, cost=3, holds=_fit_a_double, repair=repair
     )
     return lambda function: narrow(wide(function))
 
 
-@_division("fmod", "xx->x", _wide_fmod, remainder_faults)
+@_division("fmod", "xx->x", wide_fmod, remainder_faults)
 def fmod(x: Number, y: Number) -> Number:
     quotient = _as_integer(x, trunc(_nudged_quotient(x, y, x)))
     return select(y != 0, sub(x, mul(quotient, y)), 0)
 
 
-@_division("remainder", "xx->x", _wide_remainder, remainder_faults)
+@_division("remainder", "xx->x", wide_remainder, remainder_faults)
 def remainder(x: Number, y: Number) -> Number:
-    return floored(x, y)[1]
+    return _floored(x, y)[1]
 
 
-@_division("floor_divide", "xx->x", _wide_floor_divide, quotient_faults)
+@_division("floor_divide", "xx->x", wide_floor_divide, quotient_faults)
 def floor_divide(x: Number, y: Number) -> Number:
-    return floored(x, y)[0]
+    return _floored(x, y)[0]
 
 
-@_division("divmod", "xx->xx", wide_floored, divmod_faults)
+@_division("divmod", "xx->xx", wide_divmod, divmod_faults)
 def divmod_(x: Number, y: Number) -> tuple[Number, Number]:
-    return floored(x, y)
+    return _floored(x, y)

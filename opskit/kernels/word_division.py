@@ -9,13 +9,9 @@ import numpy as np
 from opskit.kernels.integer_division import divmod_faults, quotient_faults, remainder_faults
 from opskit.kernels.primitives import Number, add, div, inlined, like, mul, select, sub, to_integer
 from opskit.kernels.record import kernel, loops
+from opskit.kernels.wide_division import negated_if
 
 BINARY = loops("xx->x", "iI")
-
-
-@inlined
-def negated_if(negative: bool, size: Number) -> Number:
-    return select(negative, sub(like(size, 0), size), size)
 
 
 @inlined

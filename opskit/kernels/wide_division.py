@@ -1,11 +1,9 @@
-"""Division of 64-bit integers by a scalar, over their whole range, with no repair.
+"""Division of 64-bit integers over their whole range, with no branch.
 
-A hash fills all 64 bits, and one repair would take a whole fused kernel off its vector loop. The
-quotient is found in two parts, each small enough for a float. The reciprocal, which leaves the
-loop, is made too small by more than four roundings, so that neither estimate overshoots.
+The quotient is found in two parts, each small enough for a float. The reciprocal is made too small
+by more than four roundings, so that neither estimate overshoots.
 """
 
-from opskit.kernels.integer_division import divmod_faults, quotient_faults, remainder_faults
 from opskit.kernels.primitives import (
     Number,
     add,
@@ -20,11 +18,13 @@ from opskit.kernels.primitives import (
     to_float,
     unsigned,
 )
-from opskit.kernels.record import kernel, loops
-from opskit.kernels.word_division import negated_if
 
-ONE_RESULT, TWO_RESULTS = loops("xx->x", "qQ"), loops("xx->xx", "qQ")
 LOW_PART = 2**16
+
+
+@inlined
+def negated_if(negative: bool, size: Number) -> Number:
+    return select(negative, sub(like(size, 0), size), size)
 
 
 @inlined
@@ -46,13 +46,13 @@ def _truncated(x: Number, y: Number) -> tuple[Number, Number]:
     return negated_if(x_below != y_below, like(x, quotient)), negated_if(x_below, like(x, rest))
 
 
-@kernel("fmod_by_scalar", ONE_RESULT, faults=remainder_faults)
-def fmod_by_scalar(x: Number, y: Number) -> Number:
+@inlined
+def wide_fmod(x: Number, y: Number) -> Number:
     return select(y != like(y, 0), _truncated(x, y)[1], 0)
 
 
-@kernel("divmod_by_scalar", TWO_RESULTS, faults=divmod_faults)
-def divmod_by_scalar(x: Number, y: Number) -> tuple[Number, Number]:
+@inlined
+def wide_divmod(x: Number, y: Number) -> tuple[Number, Number]:
     zero = like(x, 0)
     quotient, rest = _truncated(x, y)
     down = (rest != zero) & ((x < zero) != (y < zero))
@@ -60,11 +60,11 @@ def divmod_by_scalar(x: Number, y: Number) -> tuple[Number, Number]:
     return select(y != zero, quotient, 0), select(y != zero, rest, 0)
 
 
-@kernel("floor_divide_by_scalar", ONE_RESULT, faults=quotient_faults)
-def floor_divide_by_scalar(x: Number, y: Number) -> Number:
-    return divmod_by_scalar(x, y)[0]
+@inlined
+def wide_floor_divide(x: Number, y: Number) -> Number:
+    return wide_divmod(x, y)[0]
 
 
-@kernel("remainder_by_scalar", ONE_RESULT, faults=remainder_faults)
-def remainder_by_scalar(x: Number, y: Number) -> Number:
-    return divmod_by_scalar(x, y)[1]
+@inlined
+def wide_remainder(x: Number, y: Number) -> Number:
+    return wide_divmod(x, y)[1]
