@@ -44,6 +44,16 @@ CALLS = {
     "where": lambda m: m.remainder(A, B * MASK, out=np.full((3, 4), -1.0), where=MASK),
     "where list": lambda m: m.remainder(A, B, out=np.zeros((3, 4)), where=[1, 0, 0, 1]),
     "where false": lambda m: m.remainder(A, B, out=np.zeros((3, 4)), where=False),
+    "where casts every input": lambda m: m.remainder(
+        np.where(MASK, A, 1e300), B, out=np.zeros((3, 4), "f4"), where=MASK, dtype="f4"
+    ),
+    "where casts the old out": lambda m: m.add(
+        A.astype("f4"), 1, out=np.full((3, 4), 1e300), where=MASK
+    ),
+    "where into complex": lambda m: m.add(A, 1, out=np.zeros((3, 4), complex), where=MASK),
+    "where hides a cast": lambda m: m.maximum(
+        A.astype("f4"), 1, out=np.full((3, 4), 1e300), where=MASK
+    ),
     "where without out": lambda m: m.remainder(A, B, where=MASK)[:, MASK],
     "where with out=None": lambda m: m.remainder(A, B, out=None, where=MASK)[:, MASK],
     "dtype": lambda m: m.remainder(A, B, dtype="f4"),

@@ -29,6 +29,13 @@ class Input(NamedTuple):
     is_scalar: bool
 
 
+def _hides_casts(name: str, loop: tuple[np.dtype, ...], count: int) -> bool:
+    """NumPy's float loops that cannot fault, such as `maximum`, clear the flags as they end."""
+    return (
+        loop[0].kind in "fc" and not find_kernel(name, loop_of(loop[:count], loop[count:])).faults
+    )
+
+
 @lru_cache(4096)
 def call_graph(
     name: str,
@@ -40,12 +47,17 @@ def call_graph(
 ) -> Graph:
     """The slots are the inputs, the outputs and then the mask."""
     builder, count = Builder(), len(inputs)
-    if masked:
-        builder.mask = builder.load(count + len(outputs), np.dtype(bool))
+    mask = builder.load(count + len(outputs), np.dtype(bool)) if masked else None
+    builder.mask = mask if masked and _hides_casts(name, loop, count) else None
     operands = [
         builder.cast((builder.scalar if is_scalar else builder.load)(slot, dtype), loop[slot])
         for slot, (dtype, is_scalar) in enumerate(inputs)
     ]
+    # NumPy casts the inputs whatever the mask says, and with them what the outputs held before.
+    for slot, dtype in enumerate(outputs, count):
+        if masked and not builder.mask and dtype != loop[slot]:
+            builder.cast(builder.load(slot, dtype), loop[slot])  # for its faults alone
+    builder.mask = mask
     if name in RECIPES:
         results: Sequence[Value] = [RECIPES[name].build(builder, operands, loop[-1])]
     else:
@@ -116,11 +128,12 @@ class Route:
             loop[: len(inputs)] + outputs,
             strict=True,
         )
+        masked = arguments.where is not None
+        read_back = zip(outputs, loop[len(inputs) :], strict=True) if masked else ()
         self.discards_imaginary = any(
             old.kind == "c" and new.kind in "iuf"
-            for old, new in (*casts, *[loop[:2]] * (name == "astype"))
+            for old, new in (*casts, *read_back, *[loop[:2]] * (name == "astype"))
         )
-        masked = arguments.where is not None
         graph = call_graph(name, loop, described, outputs, masked, watches_underflow())
         fresh = [slot for slot, out in enumerate(arguments.outputs, self._count) if out is None]
         self.graph = _with_outputs(graph, {slot: loop[slot] for slot in fresh})

@@ -29,7 +29,7 @@ EXPRESSIONS = [
 WRITES = [
     *["{x} {op}= {w}"] * 3,
     *("{x}[1:] {op}= {y}[:-1]", "{x}[...] = {x} * {w}", "{x}[{x} > {w}] = {small}"),
-    *("np.subtract({y}, {w}, out={x})", "np.multiply({x}, {w}, out={x}, where={z} > 1)"),
+    *("np.subtract({y}, {w}, out={x})", "np.multiply({y}, {w}, out={x}, where={z} > 1)"),
     *("{x}[:1] = {small}", "{x}[::-1] = {x}", "{x}[...] = {y} > {w}", "{x}.flat[0] = 1"),
 ]
 BREAKS = [
