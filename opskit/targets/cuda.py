@@ -26,7 +26,7 @@ try:
     from opskit.targets.ptx import OLDEST_GPU, assemble, entry_of, parameters, ptx_of
 except ImportError as error:
     raise ImportError(
-        'running on a GPU needs opskit\'s cuda extra: pip install "numba-opskit[cuda]"'
+        f'running on a GPU needs opskit\'s cuda extra: pip install "numba-opskit[cuda]" ({error})'
     ) from error
 
 DEFAULT_STREAM = 1  # CUDA's legacy stream, as `__cuda_array_interface__` numbers it
