@@ -1,10 +1,9 @@
 """Drop-in NumPy operators with NumPy's answers, on every core and on the GPU."""
 
 from opskit import random, special
-from opskit.frontend.explain import explain
+from opskit.explaining import explain
 from opskit.frontend.functions import astype, clip, round, where
 from opskit.frontend.operators import numpy_operators as _numpy_operators
-from opskit.fusion import explain as _explain  # noqa: F401  registers fused functions
 from opskit.fusion.breaks import FusionError
 from opskit.fusion.function import fuse
 from opskit.plans.options import options
@@ -13,8 +12,7 @@ from opskit.targets import threads as _threads  # noqa: F401  must see every for
 
 __version__ = "0.1.0"
 
-_operators = _numpy_operators()
-_operators["div"] = _operators["divide"]
+_operators = {**_numpy_operators(), "div": _numpy_operators()["divide"]}
 globals().update(_operators)
 
 __all__ = ["astype", "clip", "explain", "options", "random", "round", "special", "where"]

@@ -8,7 +8,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from opskit.containers import model_chunk
+from opskit.containers.common import model_chunk
 from opskit.frontend.arguments import overrides
 from opskit.plans.options import Options, current
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from opskit.containers import first_asked
+from opskit.containers.common import first_asked
 from opskit.frontend import policy
 from opskit.plans.options import current
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from opskit.containers import first_asked, model_chunk
+from opskit.containers.common import first_asked, model_chunk
 
 DEFERRABLE = xr.DataArray | xr.Dataset
 

@@ -124,11 +124,3 @@ def _explain_method(method: MethodType, /, *args: Any, **keywords: Any) -> Expla
     except LeftToNumPy as why:
         return Explanation("numpy", str(why))
     return explain_reduction(route.plan, f"{operator.__name__}.reduce {route.dtype}")
-
-
-def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
-    """Say which engine and loop `op(*args, **kwargs)` would run and why, with the kernel's source.
-
-    No argument is written. A fused function is run on copies; otherwise nothing is compiled.
-    """
-    return explain_call(op, *args, **kwargs)

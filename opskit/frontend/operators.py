@@ -1,5 +1,6 @@
 """The operator objects, which stand in for NumPy's ufuncs."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -145,6 +146,7 @@ class Operator:
         return self.__name__
 
 
+@cache
 def numpy_operators() -> dict[str, Operator]:
     """An operator for each elementwise ufunc, under each of NumPy's names for it."""
     ufuncs = {

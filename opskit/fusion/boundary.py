@@ -9,8 +9,8 @@ from operator import setitem
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-from opskit.containers.deferred import Deferred
 from opskit.fusion.arrays import is_watchable
+from opskit.fusion.deferred import Deferred
 from opskit.fusion.operands import is_inert
 from opskit.fusion.recording import Recording
 from opskit.fusion.standin import StandIn

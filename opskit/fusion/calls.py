@@ -11,7 +11,7 @@ import numpy as np
 from opskit import special
 from opskit.frontend import formulas, functions, policy
 from opskit.frontend.arguments import WEAK, LeftToNumPy
-from opskit.frontend.operators import Operator
+from opskit.frontend.operators import Operator, numpy_operators
 from opskit.fusion.arrays import ARRAYS, Lazy
 from opskit.fusion.forms import SCALAR_FORMS, form_of
 from opskit.fusion.operands import Access
@@ -49,7 +49,9 @@ def operator_for(ufunc: np.ufunc) -> Operator | None:
         theirs = getattr(sys.modules.get("scipy.special"), name, None)
         return operator if ufunc is theirs or ufunc is operator._ufunc else None
     is_numpys = getattr(import_module("numpy._core.umath"), name, None) is ufunc
-    return Operator(ufunc) if is_numpys and ufunc.signature is None else None
+    if not is_numpys or ufunc.signature:
+        return None
+    return numpy_operators().get(name) or Operator(ufunc)  # only a public one can be pickled
 
 
 def any_on_device(operands: Sequence[Any]) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from opskit.containers import adapter_for, library_of
 from opskit.frontend import functions
-from opskit.frontend.explain import Explanation, explain_call
+from opskit.frontend.explain import Explanation
 from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.fusion.boundary import replace_arrays
 from opskit.fusion.breaks import Break, Observer
@@ -52,8 +52,7 @@ def _writable_copy(array: Any) -> Any:
     return array.copy("K") if array.flags.writeable else array
 
 
-@explain_call.register(Fused)
-def _explain_fused(fused: Fused[Any, Any], /, *args: Any, **keywords: Any) -> Explanation:
+def explain_fused(fused: Fused[Any, Any], /, *args: Any, **keywords: Any) -> Explanation:
     copies: dict[int, Any] = {}
 
     def copy(array: Any) -> Any:

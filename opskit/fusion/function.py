@@ -8,11 +8,11 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 from weakref import ref
 
 from opskit.containers import library_of
-from opskit.containers.deferred import Deferred
-from opskit.containers.session import Session
 from opskit.fusion.boundary import hand_back, recall, take_in
 from opskit.fusion.breaks import Observer, Strict
+from opskit.fusion.deferred import Deferred
 from opskit.fusion.recording import Recording
+from opskit.fusion.session import Session
 from opskit.fusion.sites import Site
 from opskit.fusion.standin import StandIn
 

@@ -2,7 +2,6 @@
 
 import gc
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, reduce
 from operator import or_
@@ -16,36 +15,22 @@ from opskit.frontend.explain import Explanation, explain_plan, explain_reduction
 from opskit.frontend.policy import reduction_cost
 from opskit.fusion.forms import Form
 from opskit.fusion.steps import Step
-from opskit.fusion.tape import UNDERFLOW, Faults, Request, Structure
+from opskit.fusion.structure import (
+    UNDERFLOW,
+    Faults,
+    Request,
+    Structure,
+    form_at,
+    needed_for,
+    step_of,
+    unreported,
+)
 from opskit.plans.choice import plan_for, reduction_plan_for
 from opskit.plans.layouts import axis_order, broadcast_shape
 from opskit.plans.operands import DeviceArray
 from opskit.plans.options import Options
 
 QUICKEST_COMPILATION = 0.2  # seconds
-
-
-def _owner(structure: Structure, position: int) -> int:
-    return position - (structure[position] is None)
-
-
-def form_at(structure: Structure, position: int) -> Form:
-    owner = _owner(structure, position)
-    entry = structure[owner]
-    return entry if type(entry) is Form else entry[0].results[position - owner]
-
-
-def needed_for(structure: Structure, roots: Iterable[int], known: set[int]) -> list[int]:
-    """The positions that a kernel for `roots` reads or computes, in order."""
-    needed, unvisited = set(), list(roots)
-    while unvisited:
-        position = unvisited.pop()
-        position = position if position in known else _owner(structure, position)
-        if position not in needed:
-            needed.add(position)
-            if position not in known and type(entry := structure[position]) is tuple:
-                unvisited += [entry[2 + slot] for slot in entry[0].fragment.reads]
-    return sorted(needed)
 
 
 class Assembly:
@@ -198,17 +183,6 @@ def _common_order(results: Iterable[Form], shape: tuple[int, ...]) -> str:
     return "K"
 
 
-def unreported(structure: Structure, covered: set[int]) -> dict[tuple[int, ...], list[int]]:
-    """By shape, the steps to compute so that no fault is missed. Adds them to `covered`."""
-    roots = defaultdict(list)
-    for position in reversed(range(len(structure))):
-        entry = structure[position]
-        if type(entry) is tuple and entry[1] and position not in covered:
-            roots[entry[0].shape].append(position)
-            covered.update(needed_for(structure, [position], covered))
-    return roots
-
-
 @lru_cache(1024)
 def kernels_for(
     structure: Structure, kept: tuple[int, ...], stored: tuple[int, ...], options: Options
@@ -228,5 +202,5 @@ def kernels_for(
         kernels.append(
             Kernel(structure, Assembly(structure, roots[shape], known), outputs, options)
         )
-        known |= {at for at in outputs if len(structure[_owner(structure, at)][0].results) == 1}
+        known |= {at for at in outputs if len(structure[step_of(structure, at)][0].results) == 1}
     return kernels

@@ -14,7 +14,7 @@ from opskit.fusion.forms import SCALAR_FORMS, Form, form_of
 from opskit.fusion.reducing import ReducingEvaluator
 from opskit.fusion.sites import Setting, callers_frame, setting_of
 from opskit.fusion.steps import SMALL, Operation, Refusal, Step, find_step
-from opskit.fusion.tape import FAULTS, SILENT, UNDERFLOW
+from opskit.fusion.structure import FAULTS, SILENT, UNDERFLOW
 from opskit.plans.error_state import error_state
 from opskit.plans.operands import DeviceArray, layout_of
 from opskit.plans.options import current

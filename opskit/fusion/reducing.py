@@ -8,7 +8,7 @@ from opskit.frontend.reports import report
 from opskit.fusion.evaluation import Evaluator
 from opskit.fusion.operands import Access
 from opskit.fusion.sites import Site
-from opskit.fusion.tape import Faults, Request
+from opskit.fusion.structure import Faults, Request
 from opskit.plans.error_state import watches_underflow
 from opskit.plans.operands import as_result
 from opskit.plans.options import current

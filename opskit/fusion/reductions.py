@@ -12,7 +12,7 @@ from opskit.frontend.reduce import EXTREMA, read_reduction
 from opskit.frontend.routing import REFUSALS
 from opskit.fusion.calls import Keywords, operator_for
 from opskit.fusion.forms import REMEMBERED, Form
-from opskit.fusion.tape import Request
+from opskit.fusion.structure import Request
 
 # By the name of NumPy's function or method.
 UFUNCS: dict[str, np.ufunc] = {

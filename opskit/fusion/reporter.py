@@ -7,7 +7,8 @@ from types import FrameType
 from opskit.frontend.reports import report
 from opskit.fusion import sites
 from opskit.fusion.sites import Setting, Site, log
-from opskit.fusion.tape import Faults, Tape
+from opskit.fusion.structure import Faults
+from opskit.fusion.tape import Tape
 from opskit.plans.error_state import error_state
 
 

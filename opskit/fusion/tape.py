@@ -1,7 +1,7 @@
 """The steps that have been recorded and not yet run, and the memory that they read and write."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
 
 import numpy as np
@@ -9,24 +9,11 @@ import numpy as np
 from opskit.fusion.arrays import Lazy, overlap
 from opskit.fusion.forms import Form, form_of, fresh_form
 from opskit.fusion.steps import Step
+from opskit.fusion.structure import SILENT, Faults
 from opskit.plans.operands import DeviceArray
 from opskit.plans.options import DEFAULTS
 
-Structure = tuple[Any, ...]
 View = tuple[int, Form]  # an address and a form name an array's elements
-Faults = dict[tuple[int, int], int]  # bits, by a step's position and the number within the step
-
-SILENT, FAULTS, UNDERFLOW = range(3)  # how closely a step is watched
-
-
-class Request(NamedTuple):
-    """A reduction, as `ReductionPlan` takes it."""
-
-    name: str
-    axes: tuple[int, ...]
-    dtype: np.dtype
-    keepdims: bool
-    watches_underflow: bool = False
 
 
 def _private(array: Any) -> Any:
@@ -35,11 +22,7 @@ def _private(array: Any) -> Any:
 
 
 class Tape:
-    """Values by position. A view that is stored into overlaps no other view of the tape.
-
-    `structure` has an entry for each value: the `Form` of an array or scalar that is read, a step
-    as `(step, watch, *positions of its operands)`, or None for the second result of a step.
-    """
+    """Values by position. A view that is stored into overlaps no other view of the tape."""
 
     def __init__(self) -> None:
         self.structure: list[Any] = []

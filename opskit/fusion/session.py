@@ -11,22 +11,17 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-import opskit
 from opskit.containers import adapter_for
-from opskit.containers.deferred import Deferred, real
-from opskit.containers.program import Term, program_for
+from opskit.fusion.calls import operator_for
+from opskit.fusion.deferred import Deferred, real
+from opskit.fusion.terms import Term, program_for
 
 NUMBER = np.number | np.bool | int | float | complex
 
 
 def _own(function: Any) -> Any:
     """opskit's operator for a ufunc of NumPy's or SciPy's."""
-    if not isinstance(function, np.ufunc):
-        return function
-    name = function.__name__
-    return getattr(
-        opskit if function is getattr(np, name, None) else opskit.special, name, function
-    )
+    return (isinstance(function, np.ufunc) and operator_for(function)) or function
 
 
 class Session:

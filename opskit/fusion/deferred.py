@@ -4,15 +4,12 @@ import operator
 from collections.abc import Callable
 from functools import partial
 from inspect import getattr_static, isfunction
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from opskit.containers import adapter_for
-from opskit.containers.program import Term
-
-if TYPE_CHECKING:
-    from opskit.containers.session import Session
+from opskit.fusion.terms import Term
 
 _IN_THE_SHADOW = {"dtype", "ndim", "name", "dims"}
 _BINARY = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
@@ -26,10 +23,10 @@ class Deferred:
 
     __slots__ = ("__weakref__", "_session", "_term")
     __pandas_priority__ = 10_000  # or a real Series on the left would take this for a list
-    _session: "Session"
+    _session: Any
     _term: Term
 
-    def __init__(self, session: "Session", term: Term) -> None:
+    def __init__(self, session: Any, term: Term) -> None:
         object.__setattr__(self, "_session", session)
         object.__setattr__(self, "_term", term)
 
