@@ -1,7 +1,10 @@
 """pandas, xarray and Dask objects in operators and fused functions."""
 
+import copy
 import operator
+import pickle
 import sys
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -148,6 +151,52 @@ def test_pandas_decides_on_joins_and_subclasses(name, make):
 )
 def test_a_library_takes_stand_ins(case, function, interpreted):
     assert_same_calls(opskit.fuse(function), function, BY_KERNEL[case])
+
+
+def into_a_total(x, y):
+    total = copy.deepcopy(copy.copy(x))
+    total += x * y
+    return total
+
+
+def changes_an_unwatched_operand(x, y):
+    weights = copy.deepcopy(y)
+    before = weights * x + (x - weights)
+    weights[:] = 0
+    return before
+
+
+def writes_through_the_values(x, y):
+    values = x.values
+    before = x * y
+    values[:] = 0
+    return before
+
+
+@pytest.mark.parametrize(
+    ("case", "function"),
+    [
+        *product(
+            ["series", "frames", "grids", "dask"], [into_a_total, changes_an_unwatched_operand]
+        ),
+        ("grids", writes_through_the_values),
+    ],
+)
+def test_real_objects_beside_stand_ins(case, function, interpreted):
+    assert_same_calls(opskit.fuse(function), function, BY_KERNEL[case])
+
+
+def test_a_scalar_that_overflows_warns_only_if_pandas_does():
+    def make():
+        return series(X.astype("f4")), 1e300
+
+    assert_same_calls(opskit.multiply, np.multiply, make)
+    assert_same_calls(opskit.fuse(operator.mul), operator.mul, make)
+
+
+def test_a_step_that_takes_in_a_dask_array_can_be_pickled():
+    result = opskit.fuse(lambda x: np.remainder(x.astype(int), lazy(J)))(X)
+    assert_same_bits(pickle.loads(pickle.dumps(result)).compute(), X.astype(int) % J)
 
 
 def formula(x, y):

@@ -71,6 +71,7 @@ ONE_KERNEL = [
     "return opskit.fuse(lambda both: both[0] * both[1])((a + 1, b))",
     "return a + 1 if isinstance(a, np.ndarray) and isinstance(a + 1, np.ndarray) else None",
     "return opskit.fuse(lambda x: x * 2)(a + b) - 1",
+    "t = (a > 0) + 1; t[...] = 0; 1 // t",
     "w = np.ones(12); t = a * w; w[:] = 5; return t + w",
 ]
 
@@ -132,6 +133,8 @@ FAILING = [
     "return np.add(a, 1, out=b[:3])",
     "return (a > 0) - (b > 0)",
     "return bool(a + 1)",
+    "del a[0]",
+    "return range(a.astype(int))",
     "return (a + 1).no_such_thing",
     "t = a.astype(int); t[t > 0] = np.nan",
     "t = 2 ** a.astype(int); a += 1",
@@ -287,6 +290,18 @@ def test_other_libraries_get_real_arrays():
     assert_fuses(function, pair)
 
 
+def test_a_stand_in_is_a_mask_to_pandas():
+    pandas = pytest.importorskip("pandas")
+
+    def function(a, b):
+        table = pandas.DataFrame({"row": range(12)})
+        picked = table[a > 0], table.iloc[b > 0], table.row.loc[a > b]
+        table.loc[a > 1, "row"] = 0
+        return [x.to_numpy() for x in (*picked, table)]
+
+    assert_fuses(function, pair)
+
+
 def test_compiled_code_is_told_the_cure():
     with pytest.raises(TypeError, match="pass it np"):
         opskit.fuse(lambda a: hashlib.sha256(a + 1))(pair()[0])
@@ -303,6 +318,18 @@ def test_numba_functions_take_stand_ins():
         return clear_first(a), clear_first(a + b), before
 
     assert_fuses(function, pair)
+
+
+def test_equal_dtypes_are_told_apart():
+    def function(a):
+        return a + a, -a[::2], np.add(a, 1, dtype=np.dtype("q"), casting="unsafe"), (a * a).copy()
+
+    for dtype in ["l", "q", "d", *(np.dtype("d", metadata={"unit": unit}) for unit in "ms"), "l"]:
+        ours, theirs = (
+            [(x.dtype.char, x.dtype.metadata) for x in call(np.ones(4, dtype))]
+            for call in (opskit.fuse(function), function)
+        )
+        assert ours == theirs
 
 
 def test_memory_order_is_numpys():
@@ -327,6 +354,11 @@ class Model:
     def step(self, a):
         """Keeps its result."""
         self.state = a * 2
+
+    @opskit.fuse
+    @staticmethod
+    def double(a):
+        return a * 2
 
 
 @opskit.fuse
@@ -410,6 +442,7 @@ def test_threads_may_share_a_function_or_its_operands():
 
 def test_it_looks_like_the_function_and_pickles():
     assert (Model.step.__name__, Model.step.__doc__) == ("step", "Keeps its result.")
+    assert Model().double(np.ones(1)) == 2
     assert list(inspect.signature(remembers).parameters) == ["a", "into", "fails"]
     assert pickle.loads(pickle.dumps(remembers)) is remembers
     again = pickle.loads(pickle.dumps(opskit.fuse(handles_its_fault, strict=True)))

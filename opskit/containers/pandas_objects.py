@@ -57,7 +57,8 @@ def _models(function: Any, shadows: Sequence[Any]) -> tuple[Any, ...] | None:
     """Empty results, unless pandas promotes otherwise than NumPy, as it does NumPy's scalars."""
     models = _as_tuple(function(*shadows))
     try:
-        plain = _as_tuple(function(*map(bare, shadows)))
+        with np.errstate(all="ignore"):  # a scalar that overflows is for pandas to report
+            plain = _as_tuple(function(*map(bare, shadows)))
     except TypeError:
         return None
     same = all(is_plain(x) and bare(x).dtype == y.dtype for x, y in zip(models, plain, strict=True))

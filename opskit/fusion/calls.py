@@ -88,7 +88,9 @@ def _record_call(
     if masked and out is None:
         return Refusal("where= is given without out=")
     exponent = _exponent(inputs[1]) if ufunc is np.power else None
-    operation = Operation(ufunc, tuple(keywords.items()), masked, exponent)
+    operation = Operation(
+        ufunc, tuple(keywords.items()), masked, exponent, type(keywords.get("dtype"))
+    )
     return recording.record(operation, (*inputs, out, where) if masked else inputs, out)
 
 

@@ -1,6 +1,8 @@
 """The stand-in for a pandas, xarray or Dask object inside a fused function."""
 
+import copy
 import operator
+import sys
 from collections.abc import Callable
 from functools import partial
 from inspect import getattr_static, isfunction
@@ -14,7 +16,7 @@ from opskit.fusion.terms import Term
 _IN_THE_SHADOW = {"dtype", "ndim", "name", "dims"}
 _BINARY = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
 _UNREFLECTED = "lt le gt ge eq ne neg pos abs invert"
-_PASSED_ON = """array bool complex contains copy deepcopy delitem divmod float format index int iter
+_PASSED_ON = """array bool complex contains deepcopy delitem divmod float format index int iter
     len matmul rdivmod reduce_ex repr rmatmul round setattr setitem str"""
 
 
@@ -22,7 +24,6 @@ class Deferred:
     """Puts elementwise steps off, and passes for its container in `isinstance`."""
 
     __slots__ = ("__weakref__", "_session", "_term")
-    __pandas_priority__ = 10_000  # or a real Series on the left would take this for a list
     _session: Any
     _term: Term
 
@@ -34,6 +35,11 @@ class Deferred:
     def __class__(self) -> type:
         return type(self._term.shadow if self._term.value is None else self._term.value)
 
+    @property
+    def __pandas_priority__(self) -> int | None:
+        """A real Series on the left defers to us, except in `+=`, which could not go on then."""
+        return None if sys._getframe(2).f_code.co_name == "_inplace_method" else 10_000
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if method == "__call__" and not keywords and ufunc.nout == 1 and not ufunc.signature:
             return self._session.apply(ufunc, *inputs)
@@ -43,6 +49,9 @@ class Deferred:
         if function in (np.where, np.clip) and len(args) == 3 and not keywords:
             return self._session.apply(function, *args)
         return self._session.perform(function, *args, **keywords)
+
+    def __copy__(self) -> Any:
+        return self._session.perform(copy.copy, self)  # a Dask array has no method for it
 
     def __getitem__(self, key: Any) -> Any:
         if type(key) is str and self._term.value is not None:  # a column or a variable

@@ -32,7 +32,15 @@ class Form:
         return flags.f_contiguous if order == "F" else flags.c_contiguous
 
 
-form = lru_cache(REMEMBERED)(Form)
+@lru_cache(REMEMBERED, typed=True)  # long and long long are equal, but differ in type
+def _shared(dtype: np.dtype, shape: Shape, strides: Shape, on_device: bool, _id: int) -> Form:
+    return Form(dtype, shape, strides, on_device)
+
+
+def form(dtype: np.dtype, shape: Shape, strides: Shape, on_device: bool) -> Form:
+    """Equality overlooks metadata, so a dtype that has any goes by its identity."""
+    return _shared(dtype, shape, strides, on_device, dtype.metadata is not None and id(dtype))
+
 
 SCALAR_FORMS: dict[type, Form] = {kind: Form(kind, (), ()) for kind in WEAK}
 SCALAR_FORMS |= {np.dtype(c).type: Form(np.dtype(c), (), ()) for c in "?bBhHiIlLqQefdFD"}
@@ -44,8 +52,10 @@ def form_of(array: Any) -> Form:
 
 
 @lru_cache(REMEMBERED)
+def _fresh_layout(dtype: np.dtype, *operands: Form) -> tuple[Shape, Shape]:
+    return fresh_layout([x.unreadable() for x in operands if not x.is_scalar], dtype, "K")
+
+
 def fresh_form(dtype: np.dtype, *operands: Form) -> Form:
     """Of the result that a ufunc would allocate."""
-    arrays = [operand for operand in operands if not operand.is_scalar]
-    shape, strides = fresh_layout([operand.unreadable() for operand in arrays], dtype, "K")
-    return form(dtype, shape, strides, any(operand.on_device for operand in arrays))
+    return form(dtype, *_fresh_layout(dtype, *operands), any(x.on_device for x in operands))

@@ -54,9 +54,9 @@ class Fused(Generic[P, R]):
             finally:
                 recording.close()
             result = hand_back(result)
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             if any(sign in str(error) for sign in ("StandIn", "buffer API", "unbox array")):
-                error.add_note("Compiled code needs a real array: pass it np.asarray(x).")
+                error.add_note("This code needs a real array: pass it np.asarray(x).")
             raise
         finally:
             del recording
@@ -65,8 +65,8 @@ class Fused(Generic[P, R]):
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        binds = instance is not None and hasattr(self.__wrapped__, "__get__")
-        return MethodType(self, instance) if binds else self
+        binds = hasattr(self.__wrapped__, "__get__") and type(self.__wrapped__) is not staticmethod
+        return MethodType(self, instance) if binds and instance is not None else self
 
     def __reduce__(self) -> Any:
         """By name if the decorator took the function's name, as the function then cannot be."""

@@ -86,7 +86,10 @@ class Kernel:
         self.assembly, self._options = assembly, options
         self._outputs = list(outputs)
         for slot, position in enumerate(outputs, len(assembly.inputs)):
-            assembly.builder.store(slot, assembly.values[position])
+            value = assembly.values[position]
+            if not outputs[position]:  # the builder does not tell equal dtypes apart
+                value = value._replace(dtype=form_at(structure, position).dtype)
+            assembly.builder.store(slot, value)
         self.graph: Graph = assembly.builder.finish(assembly.underflow)
         self._slots = assembly.inputs + self._outputs
         fresh = {at: form_at(structure, at) for at, exists in outputs.items() if not exists}
@@ -121,15 +124,12 @@ class Reducer:
     def __init__(
         self, structure: Structure, position: int, request: Request, options: Options
     ) -> None:
-        self.assembly, self._request, self._options = (
-            Assembly(structure, [position], set()),
-            request,
-            options,
-        )
+        self.assembly = Assembly(structure, [position], set())
+        self._request, self._options = request, options
         self._terms, builder = form_at(structure, position), self.assembly.builder
         builder.step = len(self.assembly.fault_bytes)
         term = builder.cast(self.assembly.values[position], request.dtype)
-        builder.store(len(self.assembly.inputs), term)
+        builder.store(len(self.assembly.inputs), term._replace(dtype=request.dtype))
         self._graph = builder.finish(self.assembly.underflow or request.watches_underflow)
         self.is_possible = self.assembly.shape == self._terms.shape  # not so after `x[...] = 0`
         self.plan: Any = None
@@ -138,7 +138,7 @@ class Reducer:
         """The result, and the reduction's own faults."""
         operands = [*(arrays[position] for position in self.assembly.inputs), None]
         if self.plan is None:
-            name, axes, dtype, keepdims, _ = self._request
+            name, axes, dtype, keepdims, *_ = self._request
             cost = self.assembly.cost + reduction_cost(name, self._terms.dtype, dtype, False)
             # The terms meet in the order in which they would, had they been stored.
             manner: Any = {"keepdims": keepdims, "order": axis_order([self._terms.unreadable()])}
@@ -199,8 +199,9 @@ def kernels_for(
     kernels, known = [], set[int]()
     for shape in sorted(roots, key=lambda shape: (shape == last, np.prod(shape), len(shape))):
         outputs = {at: at in stored for at in sorted(roots[shape]) if at in kept + stored}
-        kernels.append(
-            Kernel(structure, Assembly(structure, roots[shape], known), outputs, options)
-        )
+        assembly = Assembly(structure, roots[shape], known)
+        if not (outputs or assembly.shape):  # after `x[...] = 0`: a plan needs an array to go by
+            outputs = {roots[shape][0]: False}
+        kernels.append(Kernel(structure, assembly, outputs, options))
         known |= {at for at in outputs if len(structure[step_of(structure, at)][0].results) == 1}
     return kernels

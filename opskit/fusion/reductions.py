@@ -37,7 +37,7 @@ def _request(ufunc: np.ufunc, terms: Form, axis: Any, dtype: Any, keepdims: Any)
         return None
     if kinds[0] == "c" and (kinds[1] in "iuf" or ufunc.__name__ in EXTREMA):
         return None
-    return Request(ufunc.__name__, call.axes, call.dtype, call.keepdims)
+    return Request(ufunc.__name__, call.axes, call.dtype, call.keepdims, type(call.dtype))
 
 
 def _is_simple(keywords: Keywords) -> bool:

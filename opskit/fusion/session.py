@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from opskit.containers import adapter_for
+from opskit.fusion.arrays import ARRAYS, Exposure
 from opskit.fusion.calls import operator_for
 from opskit.fusion.deferred import Deferred, real
 from opskit.fusion.terms import Term, program_for
@@ -30,6 +31,7 @@ class Session:
     def __init__(self, fuse: Callable[[Any], Any], on_break: Callable[[str], None]) -> None:
         self._fuse, self._on_break = fuse, on_break
         self._pending: WeakValueDictionary[int, Deferred] = WeakValueDictionary()
+        self._exposed: Exposure | None = None
         self.is_open = True
 
     def run(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -52,7 +54,11 @@ class Session:
         if self._pending:
             self._on_break(f"{getattr(function, '__name__', 'a call')} needs the real object")
             self._settle()
-        return self.wrap(function(*real(args), **real(keywords)))
+        result = function(*real(args), **real(keywords))
+        if type(result) in ARRAYS and result.flags.writeable:  # such as `x.values`
+            self._exposed = self._exposed or Exposure()
+            self._exposed.add(result)
+        return self.wrap(result)
 
     def apply(self, function: Any, *operands: Any) -> Any:
         """An elementwise step."""
@@ -81,7 +87,16 @@ class Session:
         shadow = adapter.preview(function, shadows, list(sources.values()))
         if shadow is None:
             return None
+        parts = list(map(self._secured, parts, operands))
         return Term(adapter, sources, None, shadow, function, parts, adapter.errors(function))
+
+    def _secured(self, part: Any, operand: Any) -> Any:
+        """A container that may change unseen is copied, so that its step can wait."""
+        if type(part) is not Term or part.value is None:
+            return part
+        is_exposed = self._exposed and part.adapter.bare(part.value) in self._exposed
+        is_unsafe = is_exposed or operand is part.value
+        return Term(part.adapter, part.sources, part.value.copy()) if is_unsafe else part
 
     def _settle(self) -> None:
         """Compute what the function can still see, in one pass for each set of sources."""

@@ -44,12 +44,14 @@ _ONE_SIDED = {
 _CONVERSIONS = {
     "bool": bool,
     "int": int,
+    "index": operator.index,
     "float": float,
     "complex": complex,
     "repr": repr,
     "str": str,
     "format": format,
     "contains": operator.contains,
+    "delitem": operator.delitem,
 }
 _ELEMENTWISE = {np.where: "where", np.clip: "clip", np.round: "round", np.around: "round"}
 _ELEMENTWISE[np.astype] = "astype"
@@ -57,11 +59,15 @@ _ALLOCATIONS = {np.empty_like, np.zeros_like, np.ones_like, np.full_like}
 _REDUCTIONS = {getattr(np, name) for name in reductions.UFUNCS}
 _DESCRIPTIONS = {np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj}
 _MEMORY = {"base", "ctypes", "data", "flags", "flat", "__dlpack__", "resize"}
+# pandas converts a mask that passes these. It would take any other for labels or positions.
+_TESTS_OF_A_MASK = {"is_bool_indexer", "is_array_like_deprecate_non_pandas"}
 
 
 def _is_library(frame: FrameType, own_package: str) -> bool:
     while frame.f_back and frame.f_globals.get("__name__") in ("abc", "functools"):
         frame = frame.f_back  # they ask for someone else
+    if frame.f_code.co_name in _TESTS_OF_A_MASK:
+        return False
     package = frame.f_globals.get("__name__", "").partition(".")[0]
     is_installed = "-packages" in frame.f_code.co_filename
     return package == "opskit" or (is_installed and package != own_package)

@@ -25,6 +25,7 @@ class Operation(NamedTuple):
     keywords: tuple[tuple[str, Any], ...] = ()
     is_masked: bool = False  # its operands then end with `out` and `where`
     exponent: Any = None  # of a power, where the value selects another operator
+    dtype_class: type | None = None  # tells a keyword's long from long long, which are equal
 
 
 class Refusal(NamedTuple):
@@ -80,23 +81,26 @@ class Step:
 _fragment, _step = lru_cache(REMEMBERED)(Fragment), lru_cache(REMEMBERED)(Step)
 
 
-def _example(dtype: Any, is_array: bool, value: Any = 0) -> Any:
-    if isinstance(dtype, type):
-        return dtype(value)
-    return np.full((1, 1) if is_array else (), value).astype(dtype)  # a vector may be cast ahead
+def _shrunk(x: Form) -> Form:
+    """Of one element. It is no vector, which may be cast ahead of the loop."""
+    return x if x.is_scalar else form(x.dtype, (1, 1), (0, 0), False)
 
 
-@lru_cache(REMEMBERED, typed=True)
-def _route(operation: Operation, target: Any, *operands: tuple[Any, bool]) -> Any:
+def _example(x: Form, value: Any = 0) -> Any:
+    return x.dtype(value) if isinstance(x.dtype, type) else np.full(x.shape, value).astype(x.dtype)
+
+
+@lru_cache(REMEMBERED)
+def _route(operation: Operation, target: Form | None, *operands: Form) -> Any:
     """What the front end makes of the call, on examples of one element."""
     ufunc, keywords = operation.ufunc, dict(operation.keywords)
-    inputs = [_example(*operand) for operand in operands[: ufunc.nin]]
+    inputs = [*map(_example, operands[: ufunc.nin])]
     if operation.exponent is not None:
-        inputs[1] = _example(*operands[1], operation.exponent)
+        inputs[1] = _example(operands[1], operation.exponent)
     if target is not None:
-        keywords["out"] = np.empty((1, 1), target)
+        keywords["out"] = _example(target)
     if operation.is_masked:
-        keywords["where"] = _example(*operands[-1])
+        keywords["where"] = _example(operands[-1])
     return choose_route(ufunc, read_arguments(ufunc, tuple(inputs), keywords), _ALWAYS_A_KERNEL)
 
 
@@ -135,8 +139,7 @@ def find_step(
     if obstacle := _obstacle(operation, target, *operands):
         return obstacle
     try:
-        kinds = [(operand.dtype, not operand.is_scalar) for operand in operands]
-        route = _route(operation, target and target.dtype, *kinds)
+        route = _route(operation, target and _shrunk(target), *map(_shrunk, operands))
     except (LeftToNumPy, NoKernelError) as why:
         return Refusal(str(why))
     except REFUSALS:

@@ -25,6 +25,7 @@ class Request(NamedTuple):
     axes: tuple[int, ...]
     dtype: np.dtype
     keepdims: bool
+    dtype_class: type  # tells long from long long, which are equal
     watches_underflow: bool = False
 
 
