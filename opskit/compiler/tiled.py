@@ -9,6 +9,7 @@ import numpy as np
 from opskit.compiler import memory, tiles
 from opskit.compiler.builder import find_kernel
 from opskit.compiler.graph import BLOCK, Graph, Lane
+from opskit.compiler.interleave import interleave, interleaving_pays
 from opskit.compiler.schedule import Nest
 from opskit.compiler.screen import screening_pays, write_screen
 from opskit.compiler.source import HEADER, Element, Writer, name_of, type_name
@@ -45,6 +46,7 @@ class TiledSource:
         self.element = Element(graph, self.out)
         self.steps = self.element.faulting_steps
         self.screens = screening_pays(self.element)
+        self.interleaves = interleaving_pays(self.element.kernels.values())
 
     def text(self) -> str:
         out, nest = self.out, tiled_nest().without("item")
@@ -154,6 +156,8 @@ class TiledSource:
             yield
             for slot, value in self.graph.stores:
                 out.line(out.call(memory.store_output, f"out{slot}", "i", name_of(value), slot))
+            if self.interleaves and not repair:
+                out.line(out.call(interleave))
 
     def _epilogue(self) -> None:
         out = self.out
