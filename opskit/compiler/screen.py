@@ -48,6 +48,10 @@ def _screen_lone_step(element: Element, number: int) -> None:
     """A sharper test, which data full of NaN or zeros passes: neither makes a product fault."""
     out, node, underflow = element.out, element.faulting[number], _watches_underflow(element)
     operands = list(map(name_of, node.operands))
+    if len(operands) == 1 and not underflow:  # its own rule is as cheap
+        rule = out.call(element.kernels[number].faults, *operands, *element.results(number))
+        out.line(f"clean &= {rule} == 0")
+        return
     excuses = [out.call(isnan, x) for x in operands]
     for result in element.results(number):
         tests = [out.call(is_ordinary if underflow else isfinite, result), *excuses]
