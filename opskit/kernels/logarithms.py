@@ -17,6 +17,7 @@ from opskit.kernels.coefficients import (
 )
 from opskit.kernels.exponentials import UNARY, exp, exp2
 from opskit.kernels.faults import DIVIDE, INVALID, OVERFLOW, fault
+from opskit.kernels.halves import narrow, widen
 from opskit.kernels.precision import matching
 from opskit.kernels.primitives import (
     Number,
@@ -38,8 +39,6 @@ from opskit.kernels.primitives import (
 )
 from opskit.kernels.record import FLOATS, kernel, loops
 
-POSITIVE = ((0.01, 100),)
-
 
 @inlined
 def _beyond_linear(f: Number, small: Number) -> Number:
@@ -50,7 +49,7 @@ def _beyond_linear(f: Number, small: Number) -> Number:
 
 
 @inlined
-def with_log_limits(x: Number, ordinary: Number) -> Number:
+def _with_log_limits(x: Number, ordinary: Number) -> Number:
     """`ordinary` for a positive finite `x`, and otherwise `log(x)`."""
     edge = select(x == 0, like(x, -np.inf), select(x < np.inf, ordinary, x))
     return select(x < 0, like(x, np.nan), edge)
@@ -61,12 +60,11 @@ def _faults(x: Number, result: Number) -> Number:
     return fault(DIVIDE, x == 0) | fault(INVALID, x < 0)
 
 
-@kernel("log", UNARY, faults=_faults, ulp=1, cost=0.8, domain=POSITIVE)
-def log(x: Number) -> Number:
-    ln2, ln2_low = matching(x, SHORT_LN2)
-    k, m = split(x)
+@inlined
+def _natural(k: Number, m: Number) -> Number:
+    ln2, ln2_low = matching(m, SHORT_LN2)
     f = sub(m, 1)
-    return with_log_limits(x, fma(k, ln2, f + _beyond_linear(f, mul(k, ln2_low))))
+    return fma(k, ln2, f + _beyond_linear(f, mul(k, ln2_low)))
 
 
 @inlined
@@ -82,19 +80,57 @@ def _log_times(f: Number, factor: Number, factor_low: Number, small: Number) -> 
     return fma(f, factor, fma(beyond, factor, small))
 
 
-@kernel("log2", UNARY, faults=_faults, ulp=1, cost=0.7, domain=POSITIVE)
+@inlined
+def _binary(k: Number, m: Number) -> Number:
+    factor, factor_low = matching(m, LOG2_E)
+    return k + _log_times(sub(m, 1), factor, factor_low, like(m, -0.0))
+
+
+@inlined
+def _decimal(k: Number, m: Number) -> Number:
+    (factor, factor_low), (step, step_low) = matching(m, LOG10_E), matching(m, SHORT_LOG10_2)
+    return fma(k, step, _log_times(sub(m, 1), factor, factor_low, mul(k, step_low)))
+
+
+_LOG = {"ulp": 1, "cost": 0.8, "domain": ((0.01, 100),)}
+
+
+@kernel("log", loops("x->x", "fd"), faults=_faults, **_LOG)
+def log(x: Number) -> Number:
+    return _with_log_limits(x, _natural(*split(x)))
+
+
+@kernel("log2", loops("x->x", "fd"), faults=_faults, **_LOG)
 def log2(x: Number) -> Number:
-    factor, factor_low = matching(x, LOG2_E)
-    k, m = split(x)
-    return with_log_limits(x, k + _log_times(sub(m, 1), factor, factor_low, like(x, -0.0)))
+    return _with_log_limits(x, _binary(*split(x)))
 
 
-@kernel("log10", UNARY, faults=_faults, ulp=1, cost=0.9, domain=POSITIVE)
+@kernel("log10", loops("x->x", "fd"), faults=_faults, **_LOG)
 def log10(x: Number) -> Number:
-    (factor, factor_low), (step, step_low) = matching(x, LOG10_E), matching(x, SHORT_LOG10_2)
-    k, m = split(x)
-    rest = _log_times(sub(m, 1), factor, factor_low, mul(k, step_low))
-    return with_log_limits(x, fma(k, step, rest))
+    return _with_log_limits(x, _decimal(*split(x)))
+
+
+# A widened float16 is never subnormal and its logarithm always fits, which spares both tests.
+
+
+@inlined
+def _half_faults(half: Number, result: Number) -> Number:
+    return _faults(widen(half), result)
+
+
+@kernel("log", ("e->e",), faults=_half_faults, raw_halves=True, **_LOG)
+def half_log(half: Number) -> Number:
+    return narrow(_with_log_limits(widen(half), _natural(*split_normal(widen(half)))))
+
+
+@kernel("log2", ("e->e",), faults=_half_faults, raw_halves=True, **_LOG)
+def half_log2(half: Number) -> Number:
+    return narrow(_with_log_limits(widen(half), _binary(*split_normal(widen(half)))))
+
+
+@kernel("log10", ("e->e",), faults=_half_faults, raw_halves=True, **_LOG)
+def half_log10(half: Number) -> Number:
+    return narrow(_with_log_limits(widen(half), _decimal(*split_normal(widen(half)))))
 
 
 @inlined
@@ -117,7 +153,7 @@ def _log1p_faults(x: Number, result: Number) -> Number:
 @kernel("log1p", UNARY, faults=_log1p_faults, ulp=1, cost=0.8, domain=((-0.9, 10),))
 def log1p(x: Number) -> Number:
     nothing = like(x, -0.0)  # adding it, unlike 0.0, compiles to no instruction
-    return with_log_limits(add(x, 1), copysign(log1p_of_pair(x, nothing, nothing), x))
+    return _with_log_limits(add(x, 1), copysign(log1p_of_pair(x, nothing, nothing), x))
 
 
 @inlined
