@@ -45,7 +45,7 @@ from opskit.kernels.primitives import (
 )
 from opskit.kernels.record import FLOATS, kernel, loops
 
-SHORTCUTS = {2: "square", 0.5: "sqrt", -1: "reciprocal"}
+SHORTCUTS = {2: "square", 1: "positive", 0.5: "sqrt", 0: "zeroth_power", -1: "reciprocal"}
 
 
 @inlined
@@ -110,6 +110,11 @@ def power(x: Number, y: Number) -> Number:
 
     odd = fabs(fma(rint(mul(y, 0.5)), -2, y)) == 1
     return select(_is_complex(x, y), like(x, np.nan), select(odd, copysign(result, x), result))
+
+
+@kernel("zeroth_power", loops("x->x", "fd"), cost=0.3)
+def zeroth_power(x: Number) -> Number:
+    return like(x, 1)
 
 
 @kernel("cbrt", UNARY, ulp=1, cost=0.9, domain=((-100, 100),))
