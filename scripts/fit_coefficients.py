@@ -102,6 +102,20 @@ def _two_over_pi(words: int = 20) -> str:
     return f"# In base 2**64, from the units down.\nTWO_OVER_PI_DIGITS = (\n{body}\n)"
 
 
+def _two_over_pi_bands(exponents: range = range(17, 128, 23)) -> str:
+    """A float32 from 2**e on is a multiple of 2**(e - 23), so earlier digits add whole turns."""
+    lines = [
+        "# From which float32 on, and the two float64 that then stand for 2/pi.",
+        "TWO_OVER_PI_BANDS = (",
+    ]
+    for exponent in exponents:
+        turn = mp.ldexp(4, 23 - exponent)
+        rest = 2 / mp.pi - turn * mp.nint(2 / mp.pi / turn)
+        high = mp.ldexp(turn, -54) * mp.nint(rest / mp.ldexp(turn, -54))
+        lines.append(_wrapped([f"2.0**{exponent}", repr(float(high)), repr(float(rest - high))]))
+    return "\n".join([*lines, ")"])
+
+
 def _of_root(curve: Curve) -> Curve:
     return lambda z: curve(mp.sqrt(z))
 
@@ -259,6 +273,7 @@ def source() -> str:
             _parts("HALF_PI", mp.pi / 2, 3),
             _parts("SHORT_QUARTER_PI", mp.pi / 4, 2, spare=(2, 2)),
             _two_over_pi(),
+            _two_over_pi_bands(),
             *(fit.source() for fit in _fits()),
         ]
     return "\n\n".join(sections) + "\n"

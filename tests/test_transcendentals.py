@@ -73,6 +73,14 @@ def test_huge_angles_against_mpmath(target):
                 assert abs(getattr(mpmath, name)(angle) - actual) < np.spacing(abs(actual)), angle
 
 
+def test_huge_float32_angles_at_both_ends_of_each_binade(target):
+    """The digits of 2/pi are chosen by bands of exponents."""
+    powers = np.ldexp(np.float32(1), np.arange(16, 127))
+    x = np.concatenate([powers, np.nextafter(2 * powers, 0), [np.finfo("f").max]])
+    for name in ("sin", "cos", "tan"):
+        assert worst_case(BY_NAME[f"{name}-f_f"], [x])[0] <= 1
+
+
 def _landmarks(x):
     """Keeps NaN, infinities and signs. A subnormal counts as zero, which SciPy's expit gives."""
     parts = x.view(np.finfo(x.dtype).dtype)
@@ -153,7 +161,7 @@ def test_values_at_zero_and_one_are_exact(dtype, target):
 
 
 @FLOATS
-@pytest.mark.parametrize("exponent", [2, 0.5, -1])
+@pytest.mark.parametrize("exponent", [2, 1, 0.5, 0, -1])
 def test_power_by_a_common_scalar_has_numpys_bits(exponent, dtype, target):
     rng = np.random.default_rng(0)
     anything = accuracy.every_half() if dtype == "e" else random_bits(dtype, 5000, rng)

@@ -7,7 +7,7 @@ those digits of 2/pi that matter (Payne and Hanek).
 import numpy as np
 
 from opskit.kernels.binades import low_bits
-from opskit.kernels.coefficients import COS, HALF_PI, SIN, TWO_OVER_PI_DIGITS
+from opskit.kernels.coefficients import COS, HALF_PI, SIN, TWO_OVER_PI_BANDS, TWO_OVER_PI_DIGITS
 from opskit.kernels.exponentials import UNARY
 from opskit.kernels.faults import INVALID, fault
 from opskit.kernels.precision import exact_product, matching, ordered_sum, pair_quotient
@@ -66,9 +66,9 @@ def _digit(position: int) -> Number:
 
 
 @out_of_line
-def reduce_huge(x: Number) -> Angle:
-    """Of `|x|`. No float64 is within 2**-62 of a multiple of pi/2, so 126 places are enough."""
-    pattern = bits(np.float64(fabs(x)))
+def _quadrants_of_double(size: Number) -> Angle:
+    """No float64 is within 2**-62 of a multiple of pi/2, so 126 places are enough."""
+    pattern = bits(size)
     significand = np.uint64((pattern & (2**52 - 1)) | 2**52)
     position = (pattern >> 52) - 1075 + 62  # earlier digits only add whole turns
     first, second, third = _digit(position), _digit(position + 64), _digit(position + 128)
@@ -82,12 +82,31 @@ def reduce_huge(x: Number) -> Angle:
     fine = mul(np.float64(bits(bottom) & (2**42 - 1)), 2.0**-126)
     part, part_low = ordered_sum(coarse, middle)
     part, part_low = ordered_sum(part, part_low + fine)
+    return add(top, 2**61) >> 62, part, part_low
 
+
+@inlined
+def _quadrants_of_single(size: Number) -> Angle:
+    """No float32 is within 2**-30 of such a multiple, so float64 products do, and vectorise."""
+    _, high, low = TWO_OVER_PI_BANDS[0]
+    for start, band_high, band_low in TWO_OVER_PI_BANDS[1:]:
+        high, low = select(size < start, high, band_high), select(size < start, low, band_low)
+    whole = rint(mul(size, high))
+    rough = fma(size, high, -whole)  # exact
+    part = fma(size, low, rough)
+    return low_bits(whole + rint(part), 0), part - rint(part), fma(size, low, rough - part)
+
+
+@inlined
+def reduce_huge(x: Number) -> Angle:
+    """Of `|x|`, from the whole and the fractional part of `|x| / (pi/2)`."""
+    size = np.float64(fabs(x))
+    k, part, part_low = _quadrants_of_single(size) if width(x) == 32 else _quadrants_of_double(size)
     half_pi, half_pi_low, _ = matching(part, HALF_PI)
     high, low = exact_product(part, half_pi)
     low = fma(part, half_pi_low, fma(part_low, half_pi, low))
     r = like(x, high + low)
-    return like(bits(x), add(top, 2**61) >> 62), r, like(x, (high - r) + low)
+    return like(bits(x), k), r, like(x, (high - r) + low)
 
 
 @inlined
@@ -138,17 +157,17 @@ def _tangent(x: Number, angle: Angle) -> Number:
     return _flipped(high + low, like(k, bits(x) ^ (k << (width(k) - 1))))
 
 
-@out_of_line
+@inlined
 def _huge_sin(x: Number) -> Number:
     return sine(x, reduce_huge(x))
 
 
-@out_of_line
+@inlined
 def _huge_cos(x: Number) -> Number:
     return cosine(reduce_huge(x))
 
 
-@out_of_line
+@inlined
 def _huge_tan(x: Number) -> Number:
     return _tangent(x, reduce_huge(x))
 
