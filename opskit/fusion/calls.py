@@ -123,15 +123,16 @@ def call_ufunc(
 
 
 def python_operator(ufunc: np.ufunc, plain: Callable[..., Any], *, in_place: bool = False) -> Any:
-    """Makes `apply(recording, *operands)`. `plain` is Python's, which can defer to other types."""
+    """Makes `apply(recording, operands)`. `plain` is Python's, which can defer to other types."""
     operator, operation, serve = _usual_call(ufunc)
     has_own_answers = serve is operator
     if_small = None if in_place or ufunc.nout > 1 else serve if has_own_answers else plain
+    is_direct = operator is not None and ufunc is not np.power
     unfused = Refusal(f"this {ufunc.__name__} is not fused")
 
-    def apply(recording: Recording, *operands: Any) -> Any:
+    def apply(recording: Recording, operands: tuple[Any, ...]) -> Any:
         result = unfused
-        if operator and ufunc is not np.power:
+        if is_direct:
             target = operands[0] if in_place else None
             result = recording.record(operation, operands, target, if_small)
             if type(result) is not Refusal:

@@ -79,7 +79,7 @@ class Evaluator:
             elif cause:
                 self._note_break(cause)
             if access is not Access.KEEP:
-                result = self._call_in_turn(setting, operands.call, function)
+                result = self._call_in_turn(setting, operands.call, [function])
                 return self._adopt(result, operands)
             for stand_in in operands.stand_ins:
                 self._expose(stand_in._value)
@@ -98,7 +98,7 @@ class Evaluator:
             return bool(self._tape.stores) and any(map(self._tape.will_write, operands.arrays()))
         return access is not Access.VIEW
 
-    def _call_in_turn(self, setting: Setting, function: Any, *args: Any) -> Any:
+    def _call_in_turn(self, setting: Setting, function: Any, args: Sequence[Any]) -> Any:
         """The call may overtake pending steps, but its warnings and exceptions do not."""
         token, has_failed = error_state.set(setting.logging_state), True
         try:

@@ -48,7 +48,10 @@ SCALAR_FORMS[bool] = SCALAR_FORMS[np.bool]
 
 
 def form_of(array: Any) -> Form:
-    return form(array.dtype, array.shape, array.strides, type(array) is DeviceArray)
+    """`form`, with a call less: each small step comes through here."""
+    dtype, on_device = array.dtype, type(array) is DeviceArray
+    identity = dtype.metadata is not None and id(dtype)
+    return _shared(dtype, array.shape, array.strides, on_device, identity)
 
 
 @lru_cache(REMEMBERED)

@@ -7,6 +7,8 @@ from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 from weakref import ref
 
+import numpy as np
+
 from opskit.containers import library_of
 from opskit.fusion.boundary import hand_back, recall, take_in
 from opskit.fusion.breaks import Observer, Strict
@@ -41,6 +43,8 @@ class Fused(Generic[P, R]):
         has_container = False
         for x in (*args, *keywords.values()):
             kind = type(x)
+            if kind is np.ndarray:
+                continue
             if kind is Deferred or (kind is StandIn and x._recording.is_open):
                 return function(*args, **keywords)  # a helper joins its caller's kernel
             has_container |= library_of(x) is not None

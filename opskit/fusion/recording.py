@@ -10,7 +10,7 @@ import numpy as np
 
 from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.fusion.arrays import ARRAYS
-from opskit.fusion.forms import SCALAR_FORMS, Form, form_of
+from opskit.fusion.forms import SCALAR_FORMS, form_of
 from opskit.fusion.reducing import ReducingEvaluator
 from opskit.fusion.sites import Setting, callers_frame, setting_of
 from opskit.fusion.steps import SMALL, Operation, Refusal, Step, find_step
@@ -103,10 +103,9 @@ class Recording(ReducingEvaluator):
                 return refusal or target
             if step is SMALL and if_small and smallest > 1 and not self._tape.steps:
                 arrays = [x._value if type(x) is kind else x for x in values]
-                if DeviceArray not in map(type, arrays):
-                    result = self._call_in_turn(setting, if_small, *arrays)
-                    is_numeric = type(result) is np.ndarray and result.dtype.kind in "biufcmM"
-                    return self.watch(result) if is_numeric else result
+                result = self._call_in_turn(setting, if_small, arrays)
+                is_numeric = type(result) is np.ndarray and result.dtype.kind in "biufcmM"
+                return self.watch(result) if is_numeric else result
             return step
 
     def _append(self, step: Step, operands: list[Any], setting: Setting) -> Any:
@@ -203,10 +202,11 @@ class Recording(ReducingEvaluator):
         for slot, x in enumerate(operands):
             if type(x) is self._stand_in:
                 position = x._position
-                if position is None:
-                    position = self._read(x)
-                elif x._form.size * WIDE_BROADCAST <= step.size:
-                    tape.kept.add(position)
+                if position is not None:
+                    if x._form.size * WIDE_BROADCAST <= step.size:
+                        tape.kept.add(position)
+                elif not (self._exposed and x._value in self._exposed):  # else it may change unseen
+                    position = tape.position_of(x._value, x._form)
             elif slot in step.scalars:
                 position = len(tape.arrays)
                 tape.structure.append(step.scalars[slot])
@@ -219,7 +219,7 @@ class Recording(ReducingEvaluator):
                     array = array.copy("K")
                 else:
                     urgency = "a large array that no stand-in watches is read"
-                position = self._position_of(array, form_of(array))
+                position = tape.position_of(array, form_of(array))
             positions.append(position)
         tape.options, fragment, watch = setting.options, step.fragment, SILENT
         insists = fragment.may_refuse or (fragment.divides_integers and setting.raises_on_zero)
@@ -234,14 +234,3 @@ class Recording(ReducingEvaluator):
             if tape.may_raise and self._exposed:
                 urgency = "a step may raise, and memory that was handed out may be written unseen"
         return tape.add_step(step, watch, positions), urgency
-
-    def _read(self, stand_in: Any) -> int | None:
-        """The position of a stand-in's array, unless that may change unseen."""
-        if self._exposed and stand_in._value in self._exposed:
-            return None
-        return self._position_of(stand_in._value, stand_in._form)
-
-    def _position_of(self, array: Any, its_form: Form) -> int:
-        view = address(array.stand_in if its_form.on_device else array), its_form
-        position = self._tape.views.get(view)
-        return self._tape.add_array(array, view) if position is None else position

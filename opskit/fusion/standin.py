@@ -232,10 +232,10 @@ def _call_method(self: StandIn, name: str, /, *args: Any, **keywords: Any) -> An
 
 def _define(name: str, apply: Any, *, reflected: bool = False) -> None:
     def forward(self: StandIn, *others: Any) -> Any:
-        return apply(self._recording, self, *others)
+        return apply(self._recording, (self, *others))
 
     def backward(self: StandIn, other: Any) -> Any:
-        return apply(self._recording, other, self)
+        return apply(self._recording, (other, self))
 
     setattr(StandIn, f"__{name}__", forward)
     if reflected:
@@ -244,7 +244,7 @@ def _define(name: str, apply: Any, *, reflected: bool = False) -> None:
 
 def _conversion(name: str, plain: Any) -> Any:
     cause = f"{name}() needs the values"
-    return lambda recording, *args: recording.evaluate(plain, args, {}, Access.READ, cause)
+    return lambda recording, args: recording.evaluate(plain, args, {}, Access.READ, cause)
 
 
 for _name, _ufunc in _ARITHMETIC.items():

@@ -34,7 +34,7 @@ class Refusal(NamedTuple):
     cause: str | None
 
 
-SMALL = Refusal(None)
+SMALL = Refusal(None)  # told by its identity: the call is on the host, and cannot gain
 
 
 def _specialised(node: Node, graph: Graph) -> Node:
@@ -135,7 +135,8 @@ def find_step(
 ) -> Step | Refusal:
     """The step for a call of at least `smallest` elements. A smaller one does not load Numba."""
     if is_small(smallest, *operands, target or operands[0]):
-        return SMALL
+        on_device = any(x.on_device for x in operands)
+        return Refusal(None) if on_device else SMALL
     if obstacle := _obstacle(operation, target, *operands):
         return obstacle
     try:

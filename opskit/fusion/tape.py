@@ -1,6 +1,7 @@
 """The steps that have been recorded and not yet run, and the memory that they read and write."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 from weakref import ref
 
@@ -12,8 +13,16 @@ from opskit.fusion.steps import Step
 from opskit.fusion.structure import SILENT, Faults
 from opskit.plans.operands import DeviceArray
 from opskit.plans.options import DEFAULTS
+from opskit.targets.descriptor import address
 
 View = tuple[int, Form]  # an address and a form name an array's elements
+
+
+@cache
+def _program() -> Any:
+    from opskit.fusion import program  # loads Numba
+
+    return program
 
 
 def _private(array: Any) -> Any:
@@ -36,12 +45,16 @@ class Tape:
         self._staged: list[tuple[int, Any]] = []
         self.steps, self.may_raise, self.options = 0, False, DEFAULTS
 
-    def add_array(self, array: Any, view: View) -> int:
-        position = self.views[view] = len(self.arrays)
-        array = _private(array)
-        self.structure.append(view[1])
-        self.arrays.append(array)
-        self.memory.append(array)
+    def position_of(self, array: Any, form: Form) -> int:
+        """Of the latest value of an array, which is added if it is new."""
+        view = address(array.stand_in if form.on_device else array), form
+        position = self.views.get(view)
+        if position is None:
+            position = self.views[view] = len(self.arrays)
+            array = _private(array)
+            self.structure.append(form)
+            self.arrays.append(array)
+            self.memory.append(array)
         return position
 
     def add_step(self, step: Step, watch: int, operands: list[int]) -> int:
@@ -73,8 +86,6 @@ class Tape:
 
     def run(self) -> tuple[Faults, Any]:
         """Store, and fill the stand-ins that still wait. Returns the faults and the kernels."""
-        from opskit.fusion import program  # loads Numba
-
         arrays, faults = self.arrays, Faults()
         live = {x._position: x for weak in self.holders if (x := weak()) is not None}
         for stand_in in live.values():  # should this fail, they must not point into another tape
@@ -84,7 +95,7 @@ class Tape:
             stored.append(self.views[view])
             arrays[stored[-1]] = array
         kept = tuple(sorted(self.kept.union(live)))
-        kernels = program.kernels_for(tuple(self.structure), kept, tuple(stored), self.options)
+        kernels = _program().kernels_for(tuple(self.structure), kept, tuple(stored), self.options)
         for kernel in kernels:
             kernel.run(arrays, faults)
         for position, array in self._staged:
@@ -101,10 +112,8 @@ class Tape:
 
     def check(self) -> tuple[Faults, Any]:
         """Find the faults, and leave the steps pending."""
-        from opskit.fusion import program
-
         faults = Faults()
-        kernels = program.kernels_for(tuple(self.structure), (), (), self.options)
+        kernels = _program().kernels_for(tuple(self.structure), (), (), self.options)
         for kernel in kernels:
             kernel.run(self.arrays, faults)
         self.silence(self.origins)
