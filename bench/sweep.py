@@ -1,81 +1,109 @@
 """Looks for calls that the default engine makes slower: `python -m bench.sweep [PATTERN]`.
 
-Every loop is timed in several layouts, at the least power of two for which NumPy takes 50 µs.
+Every loop is timed in each layout, at the least power of two for which NumPy takes `--least` µs.
 """
 
 import argparse
+import random
 import re
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
 import opskit
 from bench.rows import uniform
 from opskit.cli.timing import best_times
-from opskit.kernels.record import catalogue
+from opskit.kernels.record import Kernel, catalogue
 
-LEAST_TIME, FLOOR = 50e-6, 0.8
+FLOOR = 0.8
+Arrangement = Callable[..., list[Any]]
 
 
-def _each(arrange):
+def _each(arrange: Callable[[np.ndarray], np.ndarray]) -> Arrangement:
     return lambda *operands: [arrange(x) for x in operands]
 
 
-LAYOUTS = {
+def _unaligned(x: np.ndarray) -> np.ndarray:
+    return np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1)
+
+
+LAYOUTS: dict[str, Arrangement] = {
     "dense": _each(np.asarray),
     "strided": _each(lambda x: np.repeat(x, 2)[::2]),
+    "column": _each(lambda x: np.repeat(x, 5)[::5]),
     "reversed": _each(lambda x: x[::-1]),
     "byte-swapped": _each(lambda x: x.astype(x.dtype.newbyteorder())),
+    "unaligned": _each(_unaligned),
     "padded rows": _each(lambda x: np.repeat(x.reshape(-1, 1, 64), 2, axis=1)[:, 0]),
-    "broadcast row": lambda *xs: [xs[0].reshape(-1, 512), *(x[:512] for x in xs[1:])],
-    "broadcast column": lambda *xs: [xs[0].reshape(-1, 512), *(x[::512, None] for x in xs[1:])],
+}
+BINARY_LAYOUTS: dict[str, Arrangement] = {
+    "scalar": lambda x, y: [x, y[0]],
+    "broadcast row": lambda x, y: [x.reshape(-1, 512), y[:512]],
+    "broadcast column": lambda x, y: [x.reshape(-1, 512), y[::512, None]],
+    "three columns": lambda x, y: [x[: x.size // 3 * 3].reshape(-1, 3), y[:3]],
+    "transposed": lambda x, y: [x.reshape(-1, 128), y.reshape(128, -1).T],
 }
 
 
-def _operand(code, size, interval, seed):
+@lru_cache(64)
+def _operand(code: str, size: int, interval: tuple[float, float], seed: int) -> np.ndarray:
     if code == "?":
         return uniform("f", size, 0, 1, seed) < 0.5
     if code in "mM":
         return uniform("q", size, 1, 10**6, seed).view(f"{code}8[s]")
     if code in "FD":
-        parts = uniform(np.finfo(code).dtype, 2 * size, *interval, seed)
-        return parts.view(code)
+        return uniform(np.finfo(code).dtype, 2 * size, *interval, seed).view(code)
     return uniform(code, size, *(interval if code in "efd" else (1, 7 if seed else 100)), seed)
 
 
-def _ratio(name, codes, kernel, arrange):
-    """The size that was timed, and how many times faster opskit was."""
-    inputs, size = codes.partition("->")[0], 2**9
+def _operands(name: str, codes: str, kernel: Kernel, arrange: Arrangement, least: float) -> Any:
+    inputs, size = codes.partition("->")[0], 2**10
     intervals = kernel.domain or [(0.5, 100)] * len(inputs)
     while True:
-        size *= 2
-        operands = arrange(*map(_operand, inputs, [size] * 3, intervals, range(3)))
-        calls = {m.__name__: partial(getattr(m, name), *operands) for m in (opskit, np)}
-        if best_times({"numpy": calls["numpy"]}, 0)["numpy"] > LEAST_TIME:
-            break
+        operands = arrange(*map(_operand, inputs, [size] * 2, intervals, range(2)))
+        time = best_times({"numpy": partial(getattr(np, name), *operands)}, 3e-4, 2)["numpy"]
+        if time > least:
+            return operands
+        size *= 8 if 8 * time < least else 2
+
+
+def _ratio(name: str, operands: list[Any]) -> float:
+    """How many times faster opskit is. A loss is timed again with more care."""
+    calls = {m.__name__: partial(getattr(m, name), *operands) for m in (opskit, np)}
     calls["opskit"]()
-    for budget in (0.001, 0.02):  # a loss is timed again with more care
-        times = best_times(calls, budget)
+    for budget, rounds in ((0, 2), (0.002, 4), (0.005, 16)):
+        times = best_times(calls, budget, rounds)
         if times["numpy"] >= FLOOR * times["opskit"]:
             break
-    return size, times["numpy"] / times["opskit"]
+    return times["numpy"] / times["opskit"]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="?", default="", help='matches "operator loop layout"')
-    only, ratios = parser.parse_args().only, []
+def _cases() -> Iterator[tuple[str, str, Kernel, str, Arrangement]]:
     for name, kernels in catalogue().items():
-        if not isinstance(getattr(np, name, None), np.ufunc):
-            continue
-        for codes, kernel in kernels.items():
-            for layout, arrange in LAYOUTS.items():
-                label = f"{name} {codes} {layout}"
-                if re.search(only, label) and (codes[1] != "-" or "broadcast" not in layout):
-                    size, ratio = _ratio(name, codes, kernel, arrange)
-                    ratios.append(ratio)
-                    if ratio < FLOOR:
-                        print(f"{label:<44} {size:>9,} {ratio:5.2f}x", flush=True)
+        if isinstance(ufunc := getattr(np, name, None), np.ufunc):
+            layouts = LAYOUTS | BINARY_LAYOUTS if ufunc.nin == 2 else LAYOUTS
+            for codes, kernel in kernels.items():
+                yield from ((name, codes, kernel, *layout) for layout in layouts.items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.sweep", description=__doc__)
+    parser.add_argument("only", nargs="?", default="", help='matches "operator loop layout"')
+    parser.add_argument("--least", type=float, default=50, help="NumPy's time for a call, in µs")
+    parser.add_argument("--share", type=float, default=1, help="time this share of the calls")
+    args, ratios, draw = parser.parse_args(), [], random.Random(0).random
+    for name, codes, kernel, layout, arrange in _cases():
+        label = f"{name} {codes} {layout}"
+        if re.search(args.only, label) and draw() < args.share:
+            operands = _operands(name, codes, kernel, arrange, args.least * 1e-6)
+            ratios.append(_ratio(name, operands))
+            if ratios[-1] < FLOOR:
+                engine = opskit.explain(getattr(opskit, name), *operands).engine
+                print(
+                    f"{label:<44} {operands[0].size:>10,} {ratios[-1]:5.2f}x  {engine}", flush=True
+                )
     slow, median = sum(ratio < FLOOR for ratio in ratios), np.median(ratios)
     print(f"{slow} of {len(ratios)} calls are below {FLOOR}x NumPy; the median is {median:.2f}x.")
 

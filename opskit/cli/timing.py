@@ -3,8 +3,6 @@
 import time
 from collections.abc import Callable, Mapping
 
-ROUNDS = 3
-
 
 def _best(call: Callable[[], object], budget: float) -> float:
     start = time.perf_counter()
@@ -21,11 +19,14 @@ def _best(call: Callable[[], object], budget: float) -> float:
             return best
 
 
-def best_times(calls: Mapping[str, Callable[[], object]], budget: float) -> dict[str, float]:
+def best_times(
+    calls: Mapping[str, Callable[[], object]], budget: float, rounds: int = 3
+) -> dict[str, float]:
     """Each call's least time in seconds, over rounds in which they take turns for `budget` each."""
     times = dict.fromkeys(calls, float("inf"))
-    for round_ in range(ROUNDS):
+    for round_ in range(rounds):
         for name, call in calls.items():
-            if round_ == 0 or times[name] < 4 * budget:  # so slow a call is steady
+            is_far_behind = times[name] > 4 * max(budget, min(times.values()))
+            if round_ == 0 or not is_far_behind:
                 times[name] = min(times[name], _best(call, budget))
     return times
