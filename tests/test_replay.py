@@ -75,3 +75,31 @@ def test_the_same_layout_is_not_planned_again(call, engine, monkeypatch):
     make_hot(fresh=False)
     monkeypatch.delattr(Route, "run")
     assert_same_outcome(*(outcome(call, m.floor_divide, *operands()) for m in (opskit, np)))
+
+
+def test_a_power_that_became_a_square_is_not_replayed(target):
+    x, y, _ = operands()
+    x = abs(x) % 3
+    for _ in range(REPEATS_BEFORE_REPLAY + 1):
+        opskit.power(x, 2)
+    ones = np.ones_like(y)
+    assert np.array_equal(opskit.power(x, ones), x)
+    assert (ones == 1).all()
+
+
+def test_a_call_with_a_dtype_is_not_replayed_for_one_without(target):
+    x, y = np.ones(N, "d"), np.full(N, 3.0)
+    out = np.zeros(N)
+    for _ in range(REPEATS_BEFORE_REPLAY + 1):
+        opskit.divide(x, y, out=out, dtype="f")
+    assert opskit.divide(x, y, out=out)[0] == 1 / 3
+
+
+def test_a_size_is_replayed_on_the_plan_of_another(target):
+    x, y, out = (a.ravel() for a in operands())
+    for size in (N * N - 500, N * N):
+        for _ in range(REPEATS_BEFORE_REPLAY + 2):
+            out[:] = 0
+            opskit.fmod(x[:size], y[:size], out=out[:size])
+        assert np.array_equal(out[:size], np.fmod(x, y)[:size])
+        assert not out[size:].any()

@@ -38,9 +38,6 @@ class Extent:
         rest = Counter(self.terms) - Counter(divisor.terms)
         return Extent.of(self.number // divisor.number, *rest.elements())
 
-    def evaluate(self, **symbols: int) -> int:
-        return int(eval(str(self), {"__builtins__": {"min": min}}, symbols))
-
 
 @dataclass(frozen=True)
 class Loop:

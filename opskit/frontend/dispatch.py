@@ -1,4 +1,4 @@
-"""Carries out a ufunc call that no remembered route serves."""
+"""Carries out a ufunc call in full: reads its arguments, has it served, and wraps the results."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -16,26 +16,36 @@ if TYPE_CHECKING:
 
 
 def dispatch(
-    ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any], options: Options
+    ufunc: np.ufunc,
+    args: tuple[Any, ...],
+    keywords: dict[str, Any],
+    options: Options,
+    known: "Route | None" = None,
 ) -> tuple[Any, "Route | np.ufunc | None"]:
-    """The call's result, and who served it: a route, NumPy's ufunc, or None if that may vary."""
-    if wants_gpu(options, args, keywords):
+    """The call's result, and who served it: a route, NumPy's ufunc, or None if that may vary.
+
+    `known` is the route that served a call with the same key.
+    """
+    if not known and wants_gpu(options, args, keywords):
         return dispatch_to_gpu(ufunc, args, keywords, options), None
-    server: Any
+    server: Any = None
+    is_typical = True
     try:
         arguments = read_arguments(ufunc, args, keywords)
-        # Should NumPy serve the call after all, it need not convert a list again.
-        converted = zip(args, arguments.inputs, strict=False)
-        args = (*(new if type(old) is list else old for old, new in converted), *args[ufunc.nin :])
-        server = choose_route(ufunc, arguments, options)
+        is_typical = arguments.is_typical
+        if list in map(type, args):  # should NumPy serve after all, it need not convert it again
+            pairs = zip(args, arguments.inputs, strict=False)
+            args = (*(new if type(old) is list else old for old, new in pairs), *args[ufunc.nin :])
+        route = known if known and is_typical else choose_route(ufunc, arguments, options)
+        operands = route.operands(arguments.inputs, arguments.outputs, arguments.where)
+        server = route
     except LeftToNumPy:
-        server = ufunc
+        server = ufunc if is_typical else None
     except REFUSALS:
-        server = None
+        pass
     if server is None or server is ufunc:
         return ufunc(*args, **keywords), server
-    warn_as_numpy(server, arguments, keywords)
-    results = server.run(arguments.inputs, arguments.outputs, arguments.where)
+    warn_as_numpy(route, arguments, keywords)
     scalars = keywords.get("out") is not ...
-    wrapped = wrap_results(ufunc, arguments.given, results, arguments.subok, scalars)
-    return wrapped, server if arguments.is_typical and not server.discards_imaginary else None
+    wrapped = wrap_results(ufunc, arguments.given, route.run(operands), arguments.subok, scalars)
+    return wrapped, route if is_typical and not route.discards_imaginary else None

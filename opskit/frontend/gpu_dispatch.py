@@ -53,7 +53,7 @@ def dispatch_to_gpu(
 ) -> Any:
     route, arguments = gpu_route(ufunc, args, keywords, options)
     warn_as_numpy(route, arguments, keywords)
-    results = route.run(arguments.inputs, arguments.outputs, arguments.where)
+    results = route.run(route.operands(arguments.inputs, arguments.outputs, arguments.where))
     if type(results[0]) is DeviceArray:
         return as_result(results[0]) if ufunc.nout == 1 else tuple(map(as_result, results))
     scalars = keywords.get("out") is not ...

@@ -9,14 +9,15 @@ from opskit.containers import adapter_for
 from opskit.frontend import methods, policy
 from opskit.frontend.arguments import LeftToNumPy
 from opskit.frontend.dispatch import dispatch
+from opskit.frontend.keys import IS_DENSE, IS_PLAIN, SCALARS, Key, key_of
 from opskit.frontend.reduce import reduce
+from opskit.frontend.routing import REFUSALS
 from opskit.plans.error_state import watches_underflow
 from opskit.plans.options import DEFAULTS, Options, current
 
 ndarray = np.ndarray
 TINY = 90  # two such operands broadcast to fewer elements than policy.SMALLEST_GAIN
 REMEMBERED_CALLS = 1024
-_SCALARS: set[Any] = {bool, int, float, complex, *(np.dtype(c).type for c in "?bBhHiIlLqQefdFD")}
 _ATTRIBUTES: tuple[str, ...] = ("nin", "nout", "nargs", "ntypes", "types", "identity", "signature")
 _ATTRIBUTES += ("_resolve_dtypes_and_context", "_get_strided_loop")
 
@@ -43,8 +44,8 @@ class Operator:
         self._own_answers = own
         # Under other options, a tiny call finds its way to NumPy a microsecond later.
         self._forwarding = [DEFAULTS] * ("d" not in own and DEFAULTS.engine == "auto")
-        self._tiny_scalars = {kind for kind in _SCALARS if np.dtype(kind).char not in own}
-        self._servers: dict[tuple[Any, ...], Any] = {}
+        self._tiny_scalars = {kind for kind in SCALARS if np.dtype(kind).char not in own}
+        self._servers: dict[Key, Any] = {}
         self._replay: Any = None
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
@@ -62,44 +63,50 @@ class Operator:
 
         if self._replay and (result := self._replay.attempt(args, keywords, options)) is not None:
             return result
-        return self._call_by_layout(args, keywords, options)
+        return self._call_by_key(args, keywords, options)
 
-    def _call_by_layout(
+    def _call_by_key(
         self, args: tuple[Any, ...], keywords: dict[str, Any], options: Options
     ) -> Any:
-        """Who serves a call with only plain operands is remembered."""
-        inputs, outputs = args[: self.nin], args[self.nin :]
-        if keywords:
-            out = keywords.get("out")
-            if out is None or outputs or len(keywords) > 1:
-                return self._call_in_general(args, keywords)
-            outputs = out if type(out) is tuple else (out,)
-        layout: list[Any] = [options, watches_underflow(), len(args), bool(keywords)]
-        for x in inputs + outputs:
-            # Equal dtypes may differ, as long and long long do. A huge int has another dtype.
-            if type(x) is ndarray and (shape := x.shape) and (dtype := x.dtype).metadata is None:
-                layout += dtype, dtype.num, shape, x.strides
-            elif type(x) in _SCALARS and (type(x) is not int or -(2**63) <= x < 2**63):
-                layout.append((type(x), x) if self._ufunc is np.power else type(x))
+        """Who serves a call is remembered for all calls with its key."""
+        ufunc, values, outputs = self._ufunc, args, args[self.nin :]
+        setting = options, watches_underflow(), len(args), *keywords
+        for name, value in keywords.items():
+            if name == "out":
+                outputs = value if type(value) is tuple else (value,)
+                values, setting = values + outputs, (*setting, len(outputs))
             else:
-                return self._call_in_general(args, keywords)
-        key = tuple(layout)
+                values += (value,)
+        key = key_of(values, ufunc is np.power, "order" not in keywords, setting)
+        if key is None:
+            return self._call_in_general(args, keywords)
         server = self._servers.get(key)
-        if server is self._ufunc:
-            return server(*args, **keywords)
-        if server is None or 0 < len(outputs) < self.nout:
-            if len(self._servers) >= REMEMBERED_CALLS:
-                self._servers.clear()
-            result, self._servers[key] = dispatch(self._ufunc, args, keywords, options)
+        if server is ufunc:
+            return ufunc(*args, **keywords)
+        if server is None:
+            result, server = dispatch(ufunc, args, keywords, options)
+            self._remember(key, server)
             return result
-        try:
-            results = server.run(inputs, outputs or (None,) * self.nout)
-        except OverflowError:  # a Python int that the remembered loop cannot take
-            return dispatch(self._ufunc, args, keywords, options)[0]
-        self._replay = server.replay_after([*inputs, *results], not outputs, options)
-        if not results[0].ndim:
-            results = [result[()] for result in results]
-        return results[0] if self.nout == 1 else tuple(results)
+        outputs = outputs or (None,) * self.nout
+        if key[IS_PLAIN] and "where" not in keywords and len(outputs) == self.nout:
+            try:
+                operands = server.operands(args, outputs)
+            except REFUSALS:  # such as a Python int that the remembered loop cannot take
+                return self._call_in_general(args, keywords)
+            results = server.run(operands)
+            # A power by 2 has become a square, and lost an operand.
+            if len(keywords) == ("out" in keywords) and len(operands) == self.nargs:
+                self._replay = server.replay_after(operands, outputs[0] is None, options)
+            if not results[0].ndim:
+                results = [result[()] for result in results]
+            return results[0] if self.nout == 1 else tuple(results)
+        return dispatch(ufunc, args, keywords, options, server)[0]
+
+    def _remember(self, key: Key, server: Any) -> None:
+        if len(self._servers) >= REMEMBERED_CALLS:
+            self._servers.clear()
+        if server is self._ufunc or (server and (server.plan.is_elastic or not key[IS_DENSE])):
+            self._servers[key] = server
 
     def _call_in_general(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         adapter = adapter_for(args)

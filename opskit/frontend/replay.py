@@ -8,10 +8,12 @@ import numpy as np
 
 from opskit.compiler import launch, replay
 from opskit.compiler.tiled import tile_size
+from opskit.compiler.words import SIZE
 from opskit.frontend.reports import report
 from opskit.plans.elementwise import Plan
 from opskit.plans.error_state import watches_underflow
 from opskit.plans.options import Options
+from opskit.plans.sizes import size_class
 from opskit.targets import cpu, native
 from opskit.targets.records import address_of, pool_address, record
 from opskit.targets.threads import pool
@@ -26,8 +28,10 @@ def compiled_replay() -> Any:
     return prototype(native.function(_SOURCE))
 
 
-def can_replay(plan: Plan, operands: list[Any]) -> bool:
-    return (
+def replay_of(
+    name: str, plan: Plan, operands: list[Any], fresh: bool, options: Options
+) -> "Replay | None":
+    suits = (
         type(plan) is Plan
         and plan.is_direct
         and len(plan.graph.outputs) == plan.graph.steps == 1
@@ -35,6 +39,7 @@ def can_replay(plan: Plan, operands: list[Any]) -> bool:
         and plan.size <= MOST_ELEMENTS
         and len(plan.descriptor.words) <= launch.MOST_WORDS
     )
+    return Replay(name, plan, operands, fresh, options) if suits else None
 
 
 class Replay:
@@ -47,10 +52,12 @@ class Replay:
         self._name, self._setting = name, (options, watches_underflow())
         self._fresh = fresh and (out.shape, out.dtype, None, 0, out.strides)
         self._first_shape, self._inputs = operands[0].shape, len(operands) - 1
-        self._held = plan, [x.dtype for x in operands]  # the record holds their addresses
+        words = plan.descriptor.words[:]
+        words[SIZE] = out.size
+        self._held = words, [x.dtype for x in operands]  # the record holds their addresses
         parallel, tile = plan.thread_limit > 1, tile_size(plan.graph)
         gufunc = native.entries(cpu.source_of(plan.graph), "parallel" if parallel else "cpu")
-        grain = int(pool().grain * plan.size / plan.work) if parallel else 0
+        grain = int(pool().grain * size_class(plan.size) / plan.work) if parallel else 0
         fields = {
             launch.SERIAL: gufunc["serial"],
             launch.PARALLEL: gufunc.get("parallel", 0),
@@ -60,11 +67,11 @@ class Replay:
             replay.LIMIT: plan.thread_limit,
             replay.NDARRAY: id(np.ndarray),
             replay.OPERANDS: len(operands),
-            replay.WORDS: address_of(plan.descriptor.words),
-            replay.WORD_BYTES: 8 * len(plan.descriptor.words),
+            replay.WORDS: address_of(words),
+            replay.WORD_BYTES: 8 * len(words),
         }
         layouts = [word for x in operands for word in (id(x.dtype), x.ndim, *x.shape, *x.strides)]
-        overlaps = [word for each in plan.descriptor.overlaps() for word in each]
+        overlaps = [word for each in plan.descriptor.overlaps(out.size) for word in each]
         self._record = record(fields, replay.LAYOUTS, layouts + overlaps)
         self._address, self._run = address_of(self._record), compiled_replay()
 

@@ -12,7 +12,7 @@ from opskit.compiler.graph import Graph, Value
 from opskit.compiler.recipes import RECIPES
 from opskit.frontend import policy
 from opskit.frontend.arguments import Arguments
-from opskit.frontend.replay import Replay, can_replay
+from opskit.frontend.replay import Replay, replay_of
 from opskit.frontend.reports import report
 from opskit.plans.choice import plan_for
 from opskit.plans.elementwise import Operands
@@ -112,7 +112,7 @@ class Route:
                 kernel = find_kernel(name, loop_of(loop[: count - 1], loop[count - 1 :]))
         conversions = list(map(_conversion, inputs, loop))
         self.conversions = [pair for pair in enumerate(conversions) if pair[1] is not None]
-        self._count = len(inputs)
+        self._count, self._results = len(inputs), slice(len(inputs), len(loop))
         # Scalars alone are read as arrays, which spares a kernel of their own.
         has_array = any(np.ndim(x) for x in inputs)
         described = tuple(
@@ -146,15 +146,15 @@ class Route:
         with np.errstate(all="ignore"):  # an overflowing scalar warns when the call runs
             operands = self.operands(arguments.inputs, arguments.outputs, arguments.where)
         self.plan = plan_for(self.graph, operands, options, self.cost, arguments.order)
-        self._repeats = 0
+        self._repeats = self._last_size = 0
         self._replay: Replay | None = None
 
     def replay_after(self, operands: Operands, fresh: bool, options: Options) -> Replay | None:
-        """Note that this route has served again; once it often has, there is a shorter way."""
-        self._repeats += 1
-        is_due = self._repeats == REPEATS_BEFORE_REPLAY and not self.conversions
-        if is_due and can_replay(self.plan, operands):
-            self._replay = Replay(self.name, self.plan, operands, fresh, options)
+        """Note that this route has served again; for a size that recurs, there is a shorter way."""
+        size = operands[-1].size
+        self._repeats, self._last_size = self._repeats + 1 if size == self._last_size else 1, size
+        if self._repeats == REPEATS_BEFORE_REPLAY and not self.conversions:
+            self._replay = replay_of(self.name, self.plan, operands, fresh, options)
         return self._replay
 
     def operands(self, inputs: Any, outputs: Any, where: np.ndarray | None = None) -> Operands:
@@ -163,10 +163,9 @@ class Route:
             operands[slot] = np.asarray(operands[slot], dtype)
         return operands if where is None else [*operands, where]
 
-    def run(self, inputs: Any, outputs: Any, where: np.ndarray | None = None) -> list[np.ndarray]:
-        operands = self.operands(inputs, outputs, where)
+    def run(self, operands: Operands) -> list[np.ndarray]:
         faults = self.plan.run(operands)
         if faults:
             for name, bits in zip(self.steps, faults, strict=False):
                 report(name, bits, self._zero_division)
-        return operands[self._count : self._count + len(outputs)]
+        return operands[self._results]

@@ -45,7 +45,7 @@ def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Ro
         route = Route(name, loop, arguments, options)
     except NoKernelError as error:
         raise LeftToNumPy(error) from None
-    if optional and size * route.cost < policy.LEAST_WORK:
+    if optional and route.plan.work < policy.LEAST_WORK:
         raise LeftToNumPy(f"{size} elements are too few to gain for so cheap an operator")
     if optional and route.only_moves_memory and not _gains_on_memory(route.plan):
         raise LeftToNumPy("memory bounds this call, and so few threads cannot gain")

@@ -9,6 +9,7 @@ import numpy as np
 
 from opskit.compiler.graph import Graph
 from opskit.plans.options import Options
+from opskit.plans.sizes import size_class
 from opskit.targets import cpu
 from opskit.targets.descriptor import Descriptor, OverlapError, may_overlap_itself
 
@@ -18,6 +19,7 @@ Operands = list[Any]  # for each slot, what `as_operand` gives, or None for an o
 class Plan:
     """How a graph runs on any operands that have the types, dtypes, shapes and strides of these.
 
+    If it `is_elastic`, any other dense arrays of one shape will do as well, given two elements.
     Scalar slots hold 0-d arrays in native byte order. `cost` is NumPy's time for an element, in ns.
     Making a plan writes nothing and compiles nothing.
     """
@@ -44,7 +46,13 @@ class Plan:
         complete = [placed.get(slot, operand) for slot, operand in enumerate(operands)]
         self.descriptor = Descriptor(graph, complete, views)
         self.thread_limit = options.thread_limit
-        self.work = self.size * cost if options.engine == "auto" else math.inf
+        self.work = size_class(self.size) * cost if options.engine == "auto" else math.inf
+        self._model = next((slot for slot in slots if slot not in fresh), slots[0])
+        self._model_shape = shape = placed[self._model].shape
+        alike = all(x.shape == shape and x.flags.c_contiguous for x in placed.values())
+        has_model = self._model not in fresh
+        self.is_elastic = alike and has_model and self.descriptor.is_dense and self.size > 1
+        self._apart: dict[tuple[int, ...], Plan] = {}
 
     @property
     def is_direct(self) -> bool:
@@ -62,20 +70,30 @@ class Plan:
 
     def run(self, operands: Operands) -> bytes:
         """Fill `operands` with the missing outputs; return each step's faults, if there are any."""
-        for slot, shape, dtype, strides in self._layouts:
-            operands[slot] = np.ndarray(shape, dtype, None, 0, strides)
+        size = None
+        if self.is_elastic and (model := operands[self._model]).shape != self._model_shape:
+            size = model.size
+            for slot, _, dtype, _ in self._layouts:
+                operands[slot] = np.empty(model.shape, dtype)
+        else:
+            for slot, shape, dtype, strides in self._layouts:
+                operands[slot] = np.ndarray(shape, dtype, None, 0, strides)
         if self._tangled:
             return self._run_on_copies(operands, self._tangled)
         if not self.size:
+            self.descriptor.bind(operands)  # which objects to a read-only output
             return b""
         try:
-            return self._launch.run(operands)
+            return self._launch.run(operands, size)
         except OverlapError as overlap:
             return self._run_on_copies(operands, [overlap.slot])
 
     def _run_on_copies(self, operands: Operands, slots: Sequence[int]) -> bytes:
         apart = [x.copy("K") if slot in slots else x for slot, x in enumerate(operands)]
-        faults = type(self)(self.graph, apart, self._options, self._cost, self._order).run(apart)
+        if (plan := self._apart.get(tuple(slots))) is None:
+            plan = type(self)(self.graph, apart, self._options, self._cost, self._order)
+            self._apart[tuple(slots)] = plan
+        faults = plan.run(apart)
         for slot in self.graph.outputs.keys() & slots:
             np.copyto(operands[slot], apart[slot])
         return faults

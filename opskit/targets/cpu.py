@@ -8,8 +8,8 @@ from functools import lru_cache
 import numpy as np
 
 from opskit.compiler.graph import Graph
-from opskit.compiler.tiled import SMALLEST_TILE, TiledSource, tile_size, tiled_nest
-from opskit.compiler.words import MOVER, SHARE, SPAN
+from opskit.compiler.tiled import SMALLEST_TILE, TiledSource, tile_size
+from opskit.compiler.words import MOVER, SHARE, SIZE, SPAN
 from opskit.targets import native
 from opskit.targets.descriptor import Descriptor
 from opskit.targets.threads import pool
@@ -106,24 +106,21 @@ class Launch:
         self._streams = descriptor.dense_bytes >= BEYOND_THE_CACHE and not allocates
         # Short tiles let the stores of one overlap with the loads of the next.
         self._span = max(SMALLEST_TILE, tile_size(graph) // (4 if self._streams else 1))
-        self._splits: dict[int, tuple[int, int]] = {}
+        self._items: dict[int, int] = {}  # for each size of the pool
         descriptor.words[SPAN] = self._span
         if not descriptor.is_dense:
             descriptor.words[MOVER] = native.mover()
 
-    def run(self, operands: Sequence[np.ndarray]) -> bytes:
-        words = self._descriptor.bind(operands)
+    def run(self, operands: Sequence[np.ndarray], size: int | None = None) -> bytes:
+        words = self._descriptor.bind(operands, size)
         if self._streams:
             self._descriptor.stream_outputs(words)
         available = self._limit > 1 and (threads := pool()).usable and threads.size()
-        words[SHARE], items = self._splits.get(available) or self._split(available)
+        if not (items := self._items.get(available)):
+            tiles = -(-self._descriptor.size // self._span)
+            items = self._items[available] = min(tiles, thread_count(self._limit, self._work))
+        words[SHARE] = -(-words[SIZE] // (self._span * items))
         return self._gufunc.run(words, items, available)
-
-    def _split(self, available: int) -> tuple[int, int]:
-        size, threads = self._descriptor.size, thread_count(self._limit, self._work)
-        share = -(-size // (self._span * threads))
-        items = tiled_nest().loop("item").extent.evaluate(size=size, span=self._span, share=share)
-        return self._splits.setdefault(available, (share, items))
 
 
 compiled = lru_cache(None)(Gufunc)

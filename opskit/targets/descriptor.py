@@ -101,16 +101,21 @@ class Descriptor:
             if slot != out
         ]
 
-    def bind(self, operands: Sequence[np.ndarray]) -> "array[int]":
-        """The words for these operands, which the caller keeps alive while a kernel runs."""
-        words, at = self.words[:], SLOTS
+    def bind(self, operands: Sequence[np.ndarray], size: int | None = None) -> "array[int]":
+        """The words for these operands, which the caller keeps alive while a kernel runs.
+
+        Dense ones may have another `size`.
+        """
+        words, at, pairs = self.words[:], SLOTS, self._pairs
+        if size is not None:
+            words[SIZE], pairs = size, self._pairs_at(size)
         for operand in operands:
             words[at] += _DATA_FIELDS[id(operand) >> 3]
             at += 2
         for slot in self.outputs:
             if not operands[slot].flags.writeable:
                 raise ValueError("output array is read-only")
-        for out, other, low, high in self._pairs:
+        for out, other, low, high in pairs:
             if low < words[out] - words[other] < high:
                 self._share_memory(words, operands, (out - SLOTS) // 2, (other - SLOTS) // 2)
         return words
@@ -120,10 +125,16 @@ class Descriptor:
         for slot in self.outputs:
             _change_mode(words, slot, STREAMED)
 
-    def overlaps(self) -> list[tuple[int, int, bool]]:
+    def overlaps(self, size: int) -> list[tuple[int, int, bool]]:
         """For each pair that `bind` checks: its interval, and whether it could be in place."""
         forms = {SLOTS + 2 * slot: form for slot, form in self._forms.items()}
-        return [(low, high, forms[out] == forms.get(at)) for out, at, low, high in self._pairs]
+        pairs = self._pairs_at(size)
+        return [(low, high, forms[out] == forms.get(at)) for out, at, low, high in pairs]
+
+    def _pairs_at(self, size: int) -> list[tuple[int, int, int, int]]:
+        """The intervals never shrink, since a scalar's does not."""
+        most, own = max(size, self.size), self.size
+        return [(o, at, low * most // own, high * most // own) for o, at, low, high in self._pairs]
 
     def _share_memory(
         self, words: "array[int]", operands: Sequence[np.ndarray], out: int, other: int

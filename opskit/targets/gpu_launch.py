@@ -76,7 +76,8 @@ class StagedLaunch:
         self._graph, self._descriptor, self._order = graph, descriptor, order
         self._dtypes = graph.loads | graph.outputs
 
-    def run(self, operands: Sequence[np.ndarray]) -> bytes:
+    def run(self, operands: Sequence[np.ndarray], size: None = None) -> bytes:
+        """There is no other `size`, since a plan for the GPU is remembered by exact shapes."""
         from opskit.targets import cuda
 
         self._descriptor.bind(operands)  # which objects to read-only and overlapping outputs
