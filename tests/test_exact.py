@@ -98,6 +98,17 @@ def test_ldexp_rounds_once_among_subnormals(dtype, target):
     )
 
 
+@pytest.mark.parametrize("dtype", "fd")
+def test_ldexp_carries_any_exponent_to_any_other(dtype, target):
+    """Its factors change at the ends of the normal range; a shift may span that range twice."""
+    info = np.finfo(dtype)
+    exponents = np.arange(info.minexp - info.nmant, info.maxexp, 7)
+    x = np.ldexp(np.random.default_rng(0).uniform(1, 2, exponents.size), exponents).astype(dtype)
+    assert_matches_numpy(
+        "ldexp", x, np.arange(-3 * info.maxexp, 3 * info.maxexp, dtype="i")[:, None]
+    )
+
+
 def test_auto_weighs_the_operators_cost_and_the_size():
     def engine(name, dtype, size):
         x = np.ones(size, dtype)

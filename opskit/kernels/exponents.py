@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opskit.kernels.binades import scale
+from opskit.kernels.extrema import integer_clip
 from opskit.kernels.faults import OVERFLOW, fault
 from opskit.kernels.primitives import (
     Number,
@@ -26,13 +26,6 @@ from opskit.kernels.primitives import (
 from opskit.kernels.record import FLOATS, kernel, loops
 
 
-@inlined
-def _within(x: Number, limit: int) -> Number:
-    return select(
-        x > like(x, limit), like(x, limit), select(x < like(x, -limit), like(x, -limit), x)
-    )
-
-
 @kernel("frexp", loops("x->xi", FLOATS), cost=1)
 def frexp(x: Number) -> tuple[Number, Number]:
     places, subnormal = fraction_bits(x), fabs(x) < smallest_normal(x)
@@ -42,6 +35,17 @@ def frexp(x: Number) -> tuple[Number, Number]:
     exponent = select(subnormal, sub(exponent, places), exponent)
     ordinary = isfinite(x) & (x != 0)
     return select(ordinary, fraction, x), select(ordinary, np.int32(exponent), 0)
+
+
+@inlined
+def _normal_exponent(x: Number, shift: Number) -> Number:
+    limit = like(shift, exponent_bias(x) - 1)
+    return integer_clip(shift, like(shift, -limit), limit)
+
+
+@inlined
+def _shifted(x: Number, exponent: Number) -> Number:
+    return mul(x, from_bits(x, add(exponent, exponent_bias(x)) << fraction_bits(x)))
 
 
 @inlined
@@ -63,7 +67,8 @@ def _underflows(x: Number, shift: Number, result: Number) -> bool:
     domain=((-100, 100), (-8, 8)),
 )
 def ldexp(x: Number, shift: Number) -> Number:
-    # Scaled from a fraction, only the last factor can round.
-    fraction, exponent = frexp(x)
-    exponent = _within(add(exponent, _within(shift, 2**15)), 2 * exponent_bias(x) - 4)
-    return scale(fraction, like(x, exponent))
+    """By three factors, the most extreme last: if an earlier one rounds, the last leaves zero."""
+    last = _normal_exponent(x, shift)
+    second = _normal_exponent(x, sub(shift, last))
+    first = _normal_exponent(x, sub(sub(shift, last), second))
+    return _shifted(_shifted(_shifted(x, first), second), last)
