@@ -1,6 +1,8 @@
 """Taking floats apart and scaling them. Exponents stay floats: AVX2 cannot convert int64."""
 
-from opskit.kernels.precision import matching
+import numpy as np
+
+from opskit.kernels.precision import at_least, at_most, matching
 from opskit.kernels.primitives import (
     Number,
     add,
@@ -8,6 +10,7 @@ from opskit.kernels.primitives import (
     exponent_bias,
     fraction_bits,
     from_bits,
+    highest,
     inlined,
     like,
     mul,
@@ -41,6 +44,14 @@ def scale(x: Number, k: Number) -> Number:
     first = like(both, both >> 1)
     half_way = mul(x, from_bits(x, first << fraction_bits(x)))
     return mul(half_way, from_bits(x, sub(both, first) << fraction_bits(x)))
+
+
+@inlined
+def unit_near(size: Number) -> tuple[Number, Number]:
+    """A power of two and its inverse, both normal. In that unit, `size` can be squared."""
+    invertible = at_most(at_least(size, smallest_normal(size)), mul(highest(size), 0.5))
+    field, one = bits(invertible) & bits(like(size, np.inf)), bits(like(size, 1))
+    return from_bits(size, field), from_bits(size, add(one, sub(one, field)))
 
 
 @inlined

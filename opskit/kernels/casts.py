@@ -55,14 +55,9 @@ def truncate(x: Number, model: Number) -> Number:
     return to_integer(model, x)
 
 
-@kernel("cast", loops("x->?", INTEGERS + "fd"))
+@kernel("cast", loops("x->?", INTEGERS + "fd" + COMPLEXES))
 def nonzero(x: Number) -> bool:
     return x != like(x, 0)
-
-
-@kernel("cast", loops("x->?", COMPLEXES))
-def nonzero_complex(z: Number) -> bool:
-    return (z.real != 0) | (z.imag != 0)
 
 
 @kernel("real_part", ("F->f", "D->d"))

@@ -6,19 +6,18 @@ bounds hold for each part.
 
 import numpy as np
 
+from opskit.kernels.binades import unit_near
 from opskit.kernels.classes import has_infinity, has_nan, is_finite
-from opskit.kernels.extrema import larger, smaller
+from opskit.kernels.extrema import larger
 from opskit.kernels.faults import INVALID, OVERFLOW, arithmetic_faults, fault
+from opskit.kernels.precision import ordered
 from opskit.kernels.primitives import (
     Number,
-    add,
-    bits,
     copysign,
     div,
     epsilon,
     fabs,
     fma,
-    from_bits,
     inlined,
     isinf,
     like,
@@ -26,9 +25,7 @@ from opskit.kernels.primitives import (
     mul,
     rint,
     select,
-    smallest_normal,
     sqrt,
-    sub,
 )
 from opskit.kernels.record import COMPLEXES, kernel, loops
 
@@ -89,25 +86,18 @@ def square(z: Number) -> Number:
 
 
 @inlined
-def _normalise(z: Number) -> tuple[Number, Number]:
-    """A power of two near the larger part, and its inverse: dividing by it makes squares safe."""
-    one, tiny = like(z.real, 1), smallest_normal(z.real)
-    size = smaller(larger(larger(fabs(z.real), fabs(z.imag)), tiny), div(one, tiny))
-    unit = from_bits(one, bits(size) & bits(like(one, np.inf)))
-    return unit, from_bits(one, add(sub(bits(one), bits(unit)), bits(one)))
-
-
-@inlined
-def _scaled_modulus(z: Number, scale: Number) -> Number:
-    a, b = mul(fabs(z.real), scale), mul(fabs(z.imag), scale)
-    major, minor = select(a > b, a, b), select(a > b, b, a)
-    return sqrt(fma(major, major, mul(minor, minor)))
+def _modulus_in_units(z: Number) -> tuple[Number, Number, Number]:
+    """The modulus in units near the larger part, that unit, and its inverse."""
+    major, minor = ordered(fabs(z.real), fabs(z.imag))
+    unit, per_unit = unit_near(major)
+    major, minor = mul(major, per_unit), mul(minor, per_unit)
+    return sqrt(fma(major, major, mul(minor, minor))), unit, per_unit
 
 
 @kernel("absolute", ("F->f", "D->d"), ulp=1.25, cost=1)
 def modulus(z: Number) -> Number:
-    unit, inverse = _normalise(z)
-    return select(~has_infinity(z), mul(_scaled_modulus(z, inverse), unit), np.inf)
+    size, unit, _ = _modulus_in_units(z)
+    return select(~has_infinity(z), mul(size, unit), np.inf)
 
 
 @inlined
@@ -123,8 +113,7 @@ def _direction_part(part: Number, other: Number, finite_case: Number) -> Number:
 
 @kernel("sign", UNARY, ulp=2.75, cost=8)
 def direction(z: Number) -> Number:
-    scale = _normalise(z)[1]
-    size = _scaled_modulus(z, scale)
+    size, _, scale = _modulus_in_units(z)
     real = select(size != 0, div(mul(z.real, scale), size), 0)
     imag = select(size != 0, div(mul(z.imag, scale), size), 0)
     return make_complex(

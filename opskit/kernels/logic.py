@@ -1,15 +1,11 @@
 """Operators on truth values. Any number but zero is true, NaN included."""
 
-from opskit.kernels.primitives import Number, inlined, like
+from opskit.kernels.casts import nonzero
+from opskit.kernels.primitives import Number, like
 from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, kernel, loops
 
 ON_BOOLS = ("??->?",)
 WHOLE, FRACTIONAL = "?" + INTEGERS, FLOATS + COMPLEXES
-
-
-@inlined
-def _truth(x: Number) -> bool:
-    return x != like(x, 0)
 
 
 @kernel("logical_and", loops("xx->?", WHOLE))
@@ -19,7 +15,7 @@ def _truth(x: Number) -> bool:
 @kernel("minimum", ON_BOOLS)
 @kernel("fmin", ON_BOOLS)
 def both(x: Number, y: Number) -> bool:
-    return _truth(x) & _truth(y)
+    return nonzero(x) & nonzero(y)
 
 
 @kernel("logical_or", loops("xx->?", WHOLE))
@@ -29,14 +25,14 @@ def both(x: Number, y: Number) -> bool:
 @kernel("maximum", ON_BOOLS)
 @kernel("fmax", ON_BOOLS)
 def either(x: Number, y: Number) -> bool:
-    return _truth(x) | _truth(y)
+    return nonzero(x) | nonzero(y)
 
 
 @kernel("logical_xor", loops("xx->?", WHOLE))
 @kernel("logical_xor", loops("xx->?", FRACTIONAL), cost=1)
 @kernel("bitwise_xor", ON_BOOLS)
 def just_one(x: Number, y: Number) -> bool:
-    return _truth(x) ^ _truth(y)
+    return nonzero(x) ^ nonzero(y)
 
 
 @kernel("logical_not", loops("x->?", WHOLE))

@@ -5,7 +5,7 @@ Each is within half a unit before its last rounding, so a result that a float ca
 
 import numpy as np
 
-from opskit.kernels.binades import scale, split
+from opskit.kernels.binades import scale, split, unit_near
 from opskit.kernels.coefficients import INVERSE_CBRT, LONG_LOG, SHORT_LN2, TWO_THIRDS
 from opskit.kernels.exponentials import SATURATED, UNARY, plus_expm1, reduce_pair_by_ln2
 from opskit.kernels.faults import DIVIDE, INVALID, OVERFLOW, fault
@@ -159,14 +159,11 @@ def _hypot_underflows(x: Number, y: Number, result: Number) -> bool:
 def hypot(x: Number, y: Number) -> Number:
     """In units of a power of two near the longer side, so that no square leaves the range."""
     a, b = ordered(fabs(x), fabs(y))
-    least, one = smallest_normal(x), bits(like(x, 1))
-    invertible = at_most(at_least(a, least), mul(highest(x), 0.5))
-    unit = from_bits(x, bits(invertible) & bits(like(x, np.inf)))  # its exponent alone
-    per_unit = from_bits(x, add(one, sub(one, bits(unit))))
+    unit, per_unit = unit_near(a)
     a, b = mul(a, per_unit), mul(b, per_unit)
     square, square_low = exact_product(b, b)
     root = sqrt(fma(a, a, square))  # up to 1.03 ULP, hence a step of Newton's method
     gain = root - a
     rest = fma(-gain, gain, fma(-gain, a + a, square)) + square_low
-    root = root + div(rest, fma(root, 2, least))
+    root = root + div(rest, fma(root, 2, smallest_normal(x)))
     return select(isinf(x) | isinf(y), like(x, np.inf), mul(root, unit))

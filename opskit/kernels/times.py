@@ -25,10 +25,9 @@ from opskit.kernels.primitives import (
     sub,
     to_float,
     to_integer,
-    unsigned,
 )
 from opskit.kernels.record import kernel
-from opskit.kernels.signs import integer_absolute, integer_negative
+from opskit.kernels.wide_division import wide_divmod, wide_truncated
 
 NAT = -(2**63)
 NAN = float("nan")
@@ -125,41 +124,20 @@ def ratio(x: Number, y: Number) -> Number:
     return div(_as_float(x), _as_float(y))
 
 
-# Whole quotients
-
-
-@inlined
-def _truncated(x: Number, y: Number) -> tuple[Number, Number]:
-    """Quotient and remainder over the whole range: 13 days of nanoseconds outgrow one float step.
-
-    The reciprocal is made too small, so that no estimate overshoots. The first leaves a quotient
-    below 2**15, and the second is then short by one at most.
-    """
-    rest, size = integer_absolute(x), integer_absolute(y)
-    inverse = div(1 - 2.0**-50, fabs(to_float(y)))
-    first = to_integer(x, mul(fabs(to_float(x)), inverse))
-    rest = sub(rest, mul(first, size))
-    second = to_integer(x, mul(to_float(rest), inverse))
-    rest = sub(rest, mul(second, size))
-    short = unsigned(rest) >= unsigned(size)
-    quotient, rest = add(add(first, second), short), select(short, sub(rest, size), rest)
-    return (
-        select((x < 0) != (y < 0), integer_negative(quotient), quotient),
-        select(x < 0, integer_negative(rest), rest),
-    )
+# Whole quotients, over the whole range: 13 days of nanoseconds outgrow one float step.
 
 
 @kernel("divide", ("mq->m",), cost=2.5)
 @kernel("floor_divide", ("mq->m",), cost=2.5)  # NumPy truncates here too
 def whole_portion(span: Number, count: Number) -> Number:
-    return select(isnat(span) | (count == 0), NAT, _truncated(span, count)[0])
+    return select(isnat(span) | (count == 0), NAT, wide_truncated(span, count)[0])
 
 
 @kernel("rescale", ("mqq->m",))
 def rescale(count: Number, times: Number, over: Number) -> Number:
     """A count in another unit, rounded down."""
     lowered = sub(mul(count, times), select(count < 0, sub(over, 1), 0))
-    return select(isnat(count), NAT, _truncated(lowered, over)[0])
+    return select(isnat(count), NAT, wide_truncated(lowered, over)[0])
 
 
 @inlined
@@ -179,13 +157,9 @@ def _divmod_faults(x: Number, y: Number, quotient: Number, rest: Number) -> Numb
 
 @kernel("divmod", ("mm->qm",), faults=_divmod_faults, cost=4)
 def divmod_(x: Number, y: Number) -> tuple[Number, Number]:
-    quotient, rest = _truncated(x, y)
-    down = (rest != 0) & ((x < 0) != (y < 0))
+    quotient, rest = wide_divmod(x, y)
     defined = ~(isnat(x) | isnat(y) | (y == 0))
-    return (
-        select(defined, sub(quotient, down), 0),
-        select(defined, select(down, add(rest, y), rest), NAT),
-    )
+    return select(defined, quotient, 0), select(defined, rest, NAT)
 
 
 @kernel("floor_divide", ("mm->q",), faults=_floor_faults, cost=4)

@@ -34,7 +34,7 @@ def _whole(x: Number) -> Number:
 
 
 @inlined
-def _truncated(x: Number, y: Number) -> tuple[Number, Number]:
+def wide_truncated(x: Number, y: Number) -> tuple[Number, Number]:
     x_below, y_below = x < like(x, 0), y < like(y, 0)
     rest, size = unsigned(negated_if(x_below, x)), unsigned(negated_if(y_below, y))
     inverse = div(1 - 2.0**-50, to_float(size))
@@ -48,13 +48,13 @@ def _truncated(x: Number, y: Number) -> tuple[Number, Number]:
 
 @inlined
 def wide_fmod(x: Number, y: Number) -> Number:
-    return select(y != like(y, 0), _truncated(x, y)[1], 0)
+    return select(y != like(y, 0), wide_truncated(x, y)[1], 0)
 
 
 @inlined
 def wide_divmod(x: Number, y: Number) -> tuple[Number, Number]:
     zero = like(x, 0)
-    quotient, rest = _truncated(x, y)
+    quotient, rest = wide_truncated(x, y)
     down = (rest != zero) & ((x < zero) != (y < zero))
     quotient, rest = sub(quotient, down), select(down, add(rest, y), rest)
     return select(y != zero, quotient, 0), select(y != zero, rest, 0)
