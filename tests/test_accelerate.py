@@ -86,7 +86,11 @@ def test_a_split_loop_changes_no_byte_and_reports_from_every_thread():
 
 @pytest.mark.parametrize(
     ("ufunc", "code", "scalars"),
-    [(np.floor_divide, "i", [7, -1, 0]), (np.remainder, "Q", [7, 0]), (np.power, "d", [0, 1, -1])],
+    [
+        (np.floor_divide, "i", [7, -1, 0]),
+        (np.floor_divide, "B", [7, 0]),
+        (np.power, "d", [0, 1, -1]),
+    ],
 )
 def test_numpys_short_ways_with_a_scalar_are_split(ufunc, code, scalars):
     x = np.resize(combinations(code)[0], 2**18 + 3)

@@ -61,9 +61,8 @@ def dense_graph(name: str, codes: str, underflow: bool) -> Graph:
 def _shortcut(name: str, code: str) -> int:
     if name == "power" and code in "fd":
         return SIMPLE_EXPONENT
-    # NumPy multiplies and shifts. And a uint64 tends to be a hash, too wide for the quick pass.
-    is_quick = name == "floor_divide" and np.dtype(code).kind in "iu"
-    return ANY_SCALAR if is_quick or (name, code) == ("remainder", "Q") else NO_SCALAR
+    multiplies_and_shifts = name == "floor_divide" and np.dtype(code).kind in "iu"
+    return ANY_SCALAR if multiplies_and_shifts else NO_SCALAR
 
 
 def _loop(kernel: Kernel, codes: str) -> Loop:
