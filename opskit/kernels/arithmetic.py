@@ -8,6 +8,7 @@ from opskit.kernels.faults import (
     NEGATIVE_POWER,
     arithmetic_faults,
     fault,
+    fresh_infinity,
     headroom,
     quotient_faults,
     quotient_underflows,
@@ -62,17 +63,12 @@ def product(x: Number, y: Number) -> Number:
 
 
 @inlined
-def _overflows(x: Number, result: Number) -> Number:
-    return arithmetic_faults(x, x, result)
-
-
-@inlined
 def _square_underflows(x: Number, result: Number) -> bool:
     return product_underflows(x, x, result)
 
 
 @kernel("square", loops("x->x", INTEGERS))
-@kernel("square", UNARY, faults=_overflows, underflow=_square_underflows)
+@kernel("square", UNARY, faults=fresh_infinity, underflow=_square_underflows)
 def square(x: Number) -> Number:
     return mul(x, x)
 
@@ -174,7 +170,7 @@ def _degrees_underflow(x: Number, result: Number) -> bool:
     return product_underflows(x, div(like(x, 180), math.pi), result)
 
 
-@kernel("degrees", UNARY, faults=_overflows, underflow=_degrees_underflow, cost=1.3)
-@kernel("rad2deg", UNARY, faults=_overflows, underflow=_degrees_underflow, cost=1.3)
+@kernel("degrees", UNARY, faults=fresh_infinity, underflow=_degrees_underflow, cost=1.3)
+@kernel("rad2deg", UNARY, faults=fresh_infinity, underflow=_degrees_underflow, cost=1.3)
 def degrees(x: Number) -> Number:
     return mul(x, div(like(x, 180), math.pi))

@@ -1,13 +1,11 @@
 """Conversions between dtypes, and selection. The graph builder chains them into any cast."""
 
-from opskit.kernels.faults import INVALID, OVERFLOW, fault, headroom
+from opskit.kernels.faults import INVALID, fault, fresh_infinity, headroom
 from opskit.kernels.primitives import (
     Number,
     fabs,
     highest,
     inlined,
-    isfinite,
-    isinf,
     like,
     lowest,
     make_complex,
@@ -25,11 +23,6 @@ def _between(sources: str, targets: str) -> tuple[str, ...]:
 
 
 @inlined
-def _overflows(x: Number, result: Number) -> Number:
-    return fault(OVERFLOW, isinf(result) & isfinite(x))
-
-
-@inlined
 def _underflows(x: Number, result: Number) -> bool:
     lift = headroom(result)
     tiny = fabs(like(result, mul(x, lift))) < mul(smallest_normal(result), lift)
@@ -37,7 +30,7 @@ def _underflows(x: Number, result: Number) -> bool:
 
 
 @kernel("cast", (*_between("?" + INTEGERS, INTEGERS + "fd"), "f->d"), takes_model=True)
-@kernel("cast", ("d->f",), takes_model=True, faults=_overflows, underflow=_underflows)
+@kernel("cast", ("d->f",), takes_model=True, faults=fresh_infinity, underflow=_underflows)
 def convert(x: Number, model: Number) -> Number:
     return like(model, x)
 

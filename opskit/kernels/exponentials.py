@@ -32,8 +32,8 @@ NEGLIGIBLE = (20.0, 40.0)  # exp(-x) no longer shows beside 1
 
 
 @inlined
-def overflows(x: Number, result: Number) -> Number:
-    """For a function that overflows only upward."""
+def _overflows(x: Number, result: Number) -> Number:
+    """`fresh_infinity` in fewer steps, for a function that overflows only upward."""
     return fault(OVERFLOW, (result == np.inf) & (x < np.inf))
 
 
@@ -79,7 +79,9 @@ def plus_expm1(start: Number, r: Number, r_low: Number) -> Pair:
     return high, fma(mul(r, 0.5), r, cubic + low)
 
 
-@kernel("exp", UNARY, faults=overflows, underflow=_underflows, ulp=1, cost=0.7, domain=((-20, 20),))
+@kernel(
+    "exp", UNARY, faults=_overflows, underflow=_underflows, ulp=1, cost=0.7, domain=((-20, 20),)
+)
 def exp(x: Number) -> Number:
     limit = matching(x, SATURATED)
     k, r, _ = reduce_by_ln2(at_most(at_least(x, -limit), limit))
@@ -94,7 +96,7 @@ def _exp2_underflows(x: Number, result: Number) -> bool:
 @kernel(
     "exp2",
     UNARY,
-    faults=overflows,
+    faults=_overflows,
     underflow=_exp2_underflows,
     ulp=1,
     cost=0.6,
@@ -107,7 +109,7 @@ def exp2(x: Number) -> Number:
     return scale(exp2_near_zero(x - k), k)
 
 
-@kernel("expm1", UNARY, faults=overflows, ulp=1, cost=0.9, domain=((-5, 5),))
+@kernel("expm1", UNARY, faults=_overflows, ulp=1, cost=0.9, domain=((-5, 5),))
 def expm1(x: Number) -> Number:
     """`2**k (1 - 2**-k + expm1(r))`."""
     least, most = -matching(x, NEGLIGIBLE), matching(x, OVERFLOWED)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from opskit.kernels.extrema import integer_clip
-from opskit.kernels.faults import OVERFLOW, fault
+from opskit.kernels.faults import fresh_infinity
 from opskit.kernels.primitives import (
     Number,
     add,
@@ -16,7 +16,6 @@ from opskit.kernels.primitives import (
     from_bits,
     inlined,
     isfinite,
-    isinf,
     like,
     mul,
     select,
@@ -50,7 +49,7 @@ def _shifted(x: Number, exponent: Number) -> Number:
 
 @inlined
 def _overflows(x: Number, shift: Number, result: Number) -> Number:
-    return fault(OVERFLOW, isinf(result) & isfinite(x))
+    return fresh_infinity(x, result)
 
 
 @inlined

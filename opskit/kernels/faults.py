@@ -38,6 +38,12 @@ def fresh_nan(x: Number, y: Number, result: Number) -> Number:
 
 
 @inlined
+def fresh_infinity(x: Number, result: Number) -> Number:
+    """Overflow: an infinity from a finite operand."""
+    return fault(OVERFLOW, isinf(result) & isfinite(x))
+
+
+@inlined
 def arithmetic_faults(x: Number, y: Number, result: Number) -> Number:
     """IEEE 754's rule for a sum or product."""
     return fresh_nan(x, y, result) | fault(OVERFLOW, isinf(result) & isfinite(x) & isfinite(y))

@@ -4,8 +4,8 @@ import numpy as np
 
 from opskit.kernels.binades import power_of_two
 from opskit.kernels.coefficients import COSH, LN2, LOG2_E, SINH, TANH
-from opskit.kernels.exponentials import UNARY, overflows, reduce_by_ln2
-from opskit.kernels.faults import DIVIDE, INVALID, fault
+from opskit.kernels.exponentials import UNARY, reduce_by_ln2
+from opskit.kernels.faults import DIVIDE, INVALID, fault, fresh_infinity
 from opskit.kernels.logarithms import log1p_of_pair
 from opskit.kernels.precision import (
     at_most,
@@ -58,17 +58,12 @@ def _half_sum(size: Number, sign: float) -> Number:
     return mul(total + total, power_of_two(k, -2))
 
 
-@inlined
-def _overflows(x: Number, result: Number) -> Number:
-    return overflows(fabs(x), fabs(result))
-
-
-@kernel("sinh", UNARY, faults=_overflows, ulp=1, cost=1, domain=((-10, 10),))
+@kernel("sinh", UNARY, faults=fresh_infinity, ulp=1, cost=1, domain=((-10, 10),))
 def sinh(x: Number) -> Number:
     return copysign(_half_sum(fabs(x), -1.0), x)
 
 
-@kernel("cosh", UNARY, faults=_overflows, ulp=1, cost=0.8, domain=((-10, 10),))
+@kernel("cosh", UNARY, faults=fresh_infinity, ulp=1, cost=0.8, domain=((-10, 10),))
 def cosh(x: Number) -> Number:
     return _half_sum(fabs(x), 1.0)
 
