@@ -210,6 +210,13 @@ def test_a_result_depends_on_neither_size_layout_nor_neighbours(name):
         assert_same_bits(function(*map(arrange, operands)), together, operands)
 
 
+@pytest.mark.parametrize("loop", [loop for loop in LOOPS if loop.kernel.attempt], ids=str)
+def test_a_tile_of_ordinary_numbers_gets_the_same_bits(loop, target):
+    """Alone, a value is given the cheaper form; among the others, the complete one."""
+    function, (x,) = ours(loop.name), hard_inputs(loop, 40)
+    assert_same_bits(np.array([function(one) for one in x]), function(x), [x])
+
+
 def test_the_docs_list_the_complex_loops_that_numpy_serves():
     z = np.ones(3, "D")
     served = {

@@ -64,12 +64,13 @@ def _screen_lone_step(element: Element, number: int) -> None:
 def write_screen(element: Element) -> None:
     """Turn `clean` false if the element may have a fault."""
     if (number := _lone_real_step(element)) is not None:
-        _screen_lone_step(element, number)
+        if not element.kernels[number].attempt:
+            _screen_lone_step(element, number)
         return
     graph, out = element.graph, element.out
     covered: set[Value] = set()  # values whose not being finite shows in a later test
     for number, node in reversed(list(enumerate(graph.nodes))):
-        if not isinstance(node, Apply):
+        if not isinstance(node, Apply) or element.kernels[number].attempt:  # it screens itself
             continue
         results = [Value(number, part, dtype) for part, dtype in enumerate(graph.dtypes[number])]
         if number in element.faulting and _shows_its_faults(element, number):

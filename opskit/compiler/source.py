@@ -119,8 +119,13 @@ class Element:
             elif not isinstance(node, Apply | Index | Load):
                 self.out.line(f"v{number} = {read_scalar(node.slot, kind)}")
 
-    def compute(self, read: Callable[[int, str], str], index: str, *, repair: bool) -> None:
-        """Every value. Without `repair`, `holds` turns false where a quick form does not."""
+    def compute(
+        self, read: Callable[[int, str], str], index: str, *, repair: bool, screened: bool = False
+    ) -> None:
+        """Every value. Without `repair`, `holds` turns false where a quick form does not.
+
+        If `screened`, kernels make their attempts, and `clean` turns false where one fails.
+        """
         for number, node in enumerate(self.graph.nodes):
             if number in self.ready:
                 self.out.line(f"v{number} = {self.ready[number]}")
@@ -129,6 +134,10 @@ class Element:
                 self.out.line(f"v{number} = {read(node.slot, kind)}")
             elif isinstance(node, Index):
                 self.out.line(f"v{number} = {index}")
+            elif isinstance(node, Apply) and screened and self.kernels[number].attempt:
+                value = self.out.call(self.kernels[number].attempt, *map(name_of, node.operands))
+                self.out.line(f"v{number}, succeeded = {value}")
+                self.out.line("clean &= succeeded")
             elif isinstance(node, Apply):
                 self._apply(number, node, repair)
 

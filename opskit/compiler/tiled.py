@@ -121,7 +121,7 @@ class TiledSource:
         # Data that fails the screen tends to go on so; it is tried again on every 16th tile.
         with out.block("if clean or turn & 15 == 0:"):
             out.line("clean = holds = True")
-            with self._pass(repair=False):
+            with self._pass(repair=False, screened=True):
                 write_screen(self.element)
             out.line("clean &= holds")
         with out.block("if not clean:"):
@@ -144,7 +144,7 @@ class TiledSource:
             self.element.note_faults("found")
 
     @contextmanager
-    def _pass(self, repair: bool) -> Iterator[None]:
+    def _pass(self, repair: bool, screened: bool = False) -> Iterator[None]:
         """A loop over the tile. The caller adds its checks between the values and their stores."""
         out = self.out
         with out.block("for i in range(count):"):
@@ -152,6 +152,7 @@ class TiledSource:
                 lambda slot, kind: out.call(memory.load_input, f"in{slot}", "i", kind),
                 "start + i",
                 repair=repair,
+                screened=screened,
             )
             yield
             for slot, value in self.graph.stores:

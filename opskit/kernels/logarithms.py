@@ -92,20 +92,41 @@ def _decimal(k: Number, m: Number) -> Number:
     return fma(k, step, _log_times(sub(m, 1), factor, factor_low, mul(k, step_low)))
 
 
+@inlined
+def _if_normal(x: Number, ordinary: Number) -> tuple[Number, bool]:
+    """NaN and infinity succeed too: real data is full of them."""
+    return select(x < np.inf, ordinary, x), ~(x < smallest_normal(x))
+
+
+@inlined
+def _attempt_log(x: Number) -> tuple[Number, bool]:
+    return _if_normal(x, _natural(*split_normal(x)))
+
+
+@inlined
+def _attempt_log2(x: Number) -> tuple[Number, bool]:
+    return _if_normal(x, _binary(*split_normal(x)))
+
+
+@inlined
+def _attempt_log10(x: Number) -> tuple[Number, bool]:
+    return _if_normal(x, _decimal(*split_normal(x)))
+
+
 _LOG = {"ulp": 1, "cost": 0.8, "domain": ((0.01, 100),)}
 
 
-@kernel("log", loops("x->x", "fd"), faults=_faults, **_LOG)
+@kernel("log", loops("x->x", "fd"), attempt=_attempt_log, faults=_faults, **_LOG)
 def log(x: Number) -> Number:
     return _with_log_limits(x, _natural(*split(x)))
 
 
-@kernel("log2", loops("x->x", "fd"), faults=_faults, **_LOG)
+@kernel("log2", loops("x->x", "fd"), attempt=_attempt_log2, faults=_faults, **_LOG)
 def log2(x: Number) -> Number:
     return _with_log_limits(x, _binary(*split(x)))
 
 
-@kernel("log10", loops("x->x", "fd"), faults=_faults, **_LOG)
+@kernel("log10", loops("x->x", "fd"), attempt=_attempt_log10, faults=_faults, **_LOG)
 def log10(x: Number) -> Number:
     return _with_log_limits(x, _decimal(*split(x)))
 

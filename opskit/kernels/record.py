@@ -33,6 +33,8 @@ class Kernel:
     repair: Function | None = None
     faults: Function | None = None
     underflow: Function | None = None
+    # A cheaper form for a tile's first try. It also returns whether that is right and faultless.
+    attempt: Function | None = None
     # May fault although its float results are all finite, so that they cannot be used as a screen.
     finite_faults: bool = False
     # The error bound of an inexact kernel. An exact one has NumPy's bits.
