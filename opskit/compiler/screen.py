@@ -81,5 +81,5 @@ def write_screen(element: Element) -> None:
         elif number in element.faulting:
             operands = map(name_of, (*node.operands, *results))
             out.line(f"clean &= {out.call(element.kernels[number].faults, *operands)} == 0")
-        if results[0] in covered and set(node.loop) <= set("fd->"):
+        if results[0] in covered and (set(node.loop) <= set("fd->") or node.name == "add"):
             covered.update(node.operands[: _PASSED_ON.get(node.name, 0)])
