@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
 
 import opskit
-from opskit.frontend.reduce import ANY_ORDER
+from opskit.frontend.reduction_arguments import ANY_ORDER
 from tests.support.loops import sampled
 from tests.support.oracle import assert_same_bits, assert_same_outcome, outcome
 from tests.support.values import LAYOUTS, ordinary, specials
@@ -115,6 +115,8 @@ CALLS = [
     ("add", (np.array([np.inf, np.nan] * 999),), {}),
     ("add", (np.full(99, 6e4, "e"),), {}),
     ("add", (A.astype("g"),), {}),
+    ("maximum", (-1 - abs(A).astype("b"), 1, "d"), {}),
+    ("maximum", (A * 0, 1, "?"), {}),
     ("add", (A.astype(object),), {}),
     ("add", (np.ones((0, 3)),), {"initial": 7}),
     ("multiply", (np.arange(1000.0),), {}),
@@ -150,6 +152,14 @@ CALLS = [
 @pytest.mark.parametrize(("name", "args", "keywords"), CALLS)
 def test_calls(name, args, keywords, target):
     check(name, *args, **keywords)
+
+
+def test_a_result_keeps_long_long_and_metadata(target):
+    for dtype in ("l", "q", np.dtype("l", metadata={"unit": "m"}), "l"):
+        a = A.astype(dtype)
+        ours, theirs = (m.maximum.reduce(a).dtype for m in (opskit, np))
+        assert (ours.char, ours.metadata) == (theirs.char, theirs.metadata)
+    assert type(opskit.maximum.reduce(a, None, "q")) is np.longlong
 
 
 def test_underflow_and_raising(target):
@@ -221,10 +231,12 @@ def test_who_serves_under_auto():
         assert engine(opskit.add.reduce, np.ones(3)) == "serial"
         assert engine(opskit.add.reduce, np.ones(3, int)) == "numpy"
         assert engine(opskit.add.reduce, np.ones(2**20, "i")) == "serial"
+        assert "memory bounds" in opskit.explain(opskit.maximum.reduce, np.ones(2**20))
+        assert engine(opskit.maximum.reduce, np.ones((2**13, 3)), 1) == "serial"
         assert engine(opskit.remainder.outer, np.ones(300), np.ones(300)) == "serial"
         assert "order" in opskit.explain(opskit.subtract.reduce, A)
         assert "order" in opskit.explain(opskit.add.accumulate, A)
-        assert "def finish" in opskit.explain(opskit.add.reduce, A)
+        assert "arithmetic_faults" in opskit.explain(opskit.add.reduce, A)
     with pytest.raises(TypeError, match="explain takes"):
         opskit.explain(opskit.add.resolve_dtypes)
 

@@ -19,6 +19,16 @@ from tests.support.values import LAYOUTS, ordinary
 # Reduced along the middle axis: short and ragged rows, strips, and more than one pass.
 SHAPES = [(1, n, 1) for n in (1, 3, 127, 128, 200, 513, 4097, 70_001, 300_000)]
 SHAPES += [(50, 7, 3), (3, 70, 2), (2, 1500, 3), (3, 70, 200), (1, 600, 513), (2, 3, 1100)]
+# Small trees, which the CPU takes side by side.
+SMALL = [
+    (700, 3, 1),
+    (70, 100, 1),
+    (70, 200, 1),
+    (9, 520, 1),
+    (40, 3, 50),
+    (20, 65, 9),
+    (5, 9, 300),
+]
 
 
 def terms(shape, dtype="d"):
@@ -31,7 +41,7 @@ def expected(a, combine=np.add):
     return in_pairs(a.swapaxes(0, 1), lanes, combine)
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("shape", SHAPES + SMALL, ids=str)
 def test_one_order_on_any_number_of_threads(shape):
     a = terms(shape)
     total, factors = expected(a), 1 + a / 2**12
@@ -68,6 +78,26 @@ def test_only_the_order_of_the_axes_in_memory_counts(layout, every_target):
     a = terms((2, 1500, 3))
     assert_same_bits(opskit.add.reduce(LAYOUTS[layout](a), 1), expected(a))
     assert_same_bits(opskit.add.reduce(LAYOUTS[layout](a).T, 1), expected(a).T)
+
+
+@pytest.mark.parametrize("shape", [*SMALL, (2, 5000, 1), (2, 700, 20), (2, 20, 600)], ids=str)
+def test_gaps_along_any_axis_change_no_bit(shape, target):
+    a = terms(shape)
+    for axis in range(3):
+        padded = np.concatenate([a, a + np.nan], axis)[tuple(map(slice, shape))]
+        strided = np.repeat(a, 2, axis).swapaxes(0, axis)[::2].swapaxes(0, axis)
+        for same in (padded, strided, np.flip(np.flip(a, axis).copy(), axis)):
+            assert_same_bits(opskit.add.reduce(same, 1), expected(a))
+
+
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize("shape", [(70, 100, 1), (2, 300_000, 1), (1, 90, 600)], ids=str)
+def test_a_product_has_the_same_bits_however_its_factors_are_scaled(shape, dtype, target):
+    info, rng = np.finfo(dtype), np.random.default_rng(1)
+    a, shifts = rng.uniform(1, 1.0001, shape).astype(dtype), np.zeros(shape, "i")
+    shifts[:, :16], shifts[:, -16:] = info.maxexp - 2, 2 - info.maxexp
+    shifts[:, 20], shifts[:, 30:32], a[:, 20] = info.minexp - 10, (10 - info.minexp) // 2, 1
+    assert_same_bits(*(opskit.multiply.reduce(x, 1) for x in (np.ldexp(a, shifts), a)))
 
 
 def test_complex_products_agree_with_the_gpu(gpu):

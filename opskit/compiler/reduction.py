@@ -15,10 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opskit.compiler.builder import HALF, INT64, SINGLE, Builder
+from opskit.compiler.builder import DOUBLE, HALF, INT64, SINGLE, Builder
 from opskit.compiler.graph import Graph, Value
+from opskit.compiler.schedule import divide_up
 
-ROW_BYTES, LONGEST_ROW = 4096, 1024
+ROW_BYTES = 4096
+LONGEST_ROW = 1024  # of terms that are computed, since each operand then needs a buffer as long
 
 
 def neutral(name: str, dtype: np.dtype) -> Any:
@@ -47,15 +49,32 @@ class Part(NamedTuple):
     dtype: np.dtype
     neutral: Any
 
+    def as_array(self) -> np.ndarray:
+        stored = "q" if self.dtype.kind in "mM" else self.dtype
+        return np.array(self.neutral, stored).view(self.dtype)
+
+
+class Merge(NamedTuple):
+    """Eight things into one partial result. Its step is 0, so that reductions share its code."""
+
+    graph: Graph  # loads their parts from slots 0, 1...
+    parts: tuple[Part, ...]
+
+    @property
+    def itemsize(self) -> int:
+        return self.parts[0].dtype.itemsize
+
 
 @dataclass(frozen=True)
 class Reduction:
-    """Parts have slots of their own after the operands', in the order of `parts`."""
+    """Parts are of one size, and have slots of their own after the operands'."""
 
     parts: tuple[Part, ...]
+    row: int  # the most elements in one
     terms: Graph  # stores an element as parts
     merge_two: Graph  # loads partial results from slots 0, 1... and stores one
-    merge_eight: Graph  # its step is 0 whatever the terms are, so that they share its code
+    merge_eight: Merge
+    merge_elements: Merge | None  # if the terms are one array's, it takes the place of `terms`
     finish: Graph  # loads the parts, takes the initial value in and stores the result
 
     @property
@@ -63,43 +82,93 @@ class Reduction:
         return self.finish.steps
 
     @property
-    def only_loads(self) -> bool:
-        """Whether the terms are an array's elements as they are."""
-        return len(self.terms.nodes) == len(self.terms.loads) == 1
+    def first_merge(self) -> Merge:
+        return self.merge_elements or self.merge_eight
 
-    @property
-    def row(self) -> int:
-        """The most elements in a row."""
-        return min(LONGEST_ROW, ROW_BYTES // max(part.dtype.itemsize for part in self.parts))
+
+Partial = tuple[Value, ...]  # a value for each part
 
 
 class _Carrier:
-    """How partial results are held: float16 as float32, and float products with an exponent."""
+    """How partial results are held: as they are, but float16 as float32."""
 
     def __init__(self, name: str, dtype: np.dtype) -> None:
-        self.name, self.scaled = name, name == "multiply" and dtype.kind in "fc"
-        self.wide = (
-            np.result_type(dtype, "d") if self.scaled else SINGLE if dtype == HALF else dtype
-        )
-        self.dtypes = [self.wide, *[INT64] * self.scaled]
-        self.parts = tuple(map(Part, self.dtypes, (neutral(name, self.wide), 0)))
+        self.name, self.wide = name, SINGLE if dtype == HALF else dtype
+        self.parts: tuple[Part, ...] = (Part(self.wide, neutral(name, self.wide)),)
 
-    def enter(self, builder: Builder, value: Value) -> tuple[Value, ...]:
-        value = builder.cast(value, self.wide)
-        return builder.apply("unscale", [value], self.dtypes) if self.scaled else (value,)
+    def enter(self, builder: Builder, term: Value) -> Partial:
+        return (builder.cast(term, self.wide),)
 
-    def merge(self, builder: Builder, *values: Value) -> tuple[Value, ...]:
-        return builder.apply("scaled_product" if self.scaled else self.name, values, self.dtypes)
+    def pair(self, builder: Builder, left: Partial, right: Partial) -> Partial:
+        return (builder.call(self.name, self.wide, *left, *right),)
 
-    def leave(self, builder: Builder, *values: Value) -> Value:
-        if not self.scaled:
-            return values[0]
-        if self.wide.kind == "f":
-            return builder.call("ldexp", self.wide, *values)
-        real = np.dtype("d")
-        sides = (builder.call(side, real, values[0]) for side in ("real_part", "imaginary_part"))
-        scaled = [builder.call("ldexp", real, side, values[1]) for side in sides]
-        return builder.call("from_parts", self.wide, *scaled)
+    def merge(self, builder: Builder, level: list[Partial]) -> Partial:
+        """Up to eight, in pairs."""
+        while len(level) > 1:
+            level = [self.pair(builder, *two) for two in zip(level[::2], level[1::2], strict=True)]
+        return level[0]
+
+    def leave(self, builder: Builder, partial: Partial) -> Value:
+        return partial[0]
+
+
+class _RealProduct(_Carrier):
+    """A float64 and an exponent."""
+
+    def __init__(self) -> None:
+        self.name, self.wide, self.parts = "multiply", DOUBLE, (Part(DOUBLE, 1), Part(INT64, 0))
+
+    def enter(self, builder: Builder, term: Value) -> Partial:
+        if term.dtype == DOUBLE:
+            return builder.apply("moderate", [term], [DOUBLE, INT64])
+        return builder.cast(term, DOUBLE), builder.constant(0, INT64)
+
+    def pair(self, builder: Builder, left: Partial, right: Partial) -> Partial:
+        (x, m), (y, n) = left, right
+        return builder.call("multiply", DOUBLE, x, y), builder.call("add", INT64, m, n)
+
+    def merge(self, builder: Builder, level: list[Partial]) -> Partial:
+        """Four moderate factors, or four float32, stay in range."""
+        halves, middle = [], len(level) // 2
+        for half in (level[:middle], level[middle:]):
+            x, m = super().merge(builder, half)
+            fraction, n = builder.apply("unscale", [x], [DOUBLE, INT64])
+            halves.append((fraction, builder.call("add", INT64, m, n)))
+        return self.pair(builder, *halves)
+
+    def leave(self, builder: Builder, partial: Partial) -> Value:
+        return builder.call("ldexp", DOUBLE, *partial)
+
+
+class _ComplexProduct(_Carrier):
+    """Two float64 and their exponent. The lesser may be subnormal, so each product is scaled."""
+
+    def __init__(self) -> None:
+        self.wide, self.parts = np.dtype("D"), (Part(DOUBLE, 1), Part(DOUBLE, 0), Part(INT64, 0))
+
+    def _scaled(self, builder: Builder, name: str, *operands: Value) -> Partial:
+        z, exponent = builder.apply(name, operands, [self.wide, INT64])
+        return *(
+            builder.call(side, DOUBLE, z) for side in ("real_part", "imaginary_part")
+        ), exponent
+
+    def enter(self, builder: Builder, term: Value) -> Partial:
+        return self._scaled(builder, "unscale", builder.cast(term, self.wide))
+
+    def pair(self, builder: Builder, left: Partial, right: Partial) -> Partial:
+        factors = (builder.call("from_parts", self.wide, *side[:2]) for side in (left, right))
+        *z, k = self._scaled(builder, "scaled_product", *factors)
+        return *z, builder.call("add", INT64, k, builder.call("add", INT64, left[2], right[2]))
+
+    def leave(self, builder: Builder, partial: Partial) -> Value:
+        sides = (builder.call("ldexp", DOUBLE, side, partial[2]) for side in partial[:2])
+        return builder.call("from_parts", self.wide, *sides)
+
+
+def _carrier(name: str, dtype: np.dtype) -> _Carrier:
+    if name == "multiply" and dtype.kind in "fc":
+        return _RealProduct() if dtype.kind == "f" else _ComplexProduct()
+    return _Carrier(name, dtype)
 
 
 def _builder(step: int, graph: Graph | None = None) -> Builder:
@@ -108,15 +177,37 @@ def _builder(step: int, graph: Graph | None = None) -> Builder:
     return builder
 
 
-def _merging(carrier: _Carrier, count: int, step: int) -> Builder:
+def _stored(builder: Builder, slot: int, partial: Partial, underflow: bool = False) -> Graph:
+    for at, value in enumerate(partial, slot):
+        builder.store(at, value)
+    return builder.finish(underflow)
+
+
+def _merging(carrier: _Carrier, count: int, step: int) -> Graph:
+    """No merge underflows: a sum that small is exact, and a product is scaled."""
     builder, slots = _builder(step), itertools.count()
-    level = [tuple(builder.load(next(slots), d) for d in carrier.dtypes) for _ in range(count)]
-    while len(level) > 1:
-        pairs = zip(level[::2], level[1::2], strict=True)
-        level = [carrier.merge(builder, *left, *right) for left, right in pairs]
-    for value in level[0]:
-        builder.store(next(slots), value)
-    return builder
+    level = [tuple(builder.load(next(slots), p.dtype) for p in carrier.parts) for _ in range(count)]
+    return _stored(builder, next(slots), carrier.merge(builder, level))
+
+
+def _only_casts(graph: Graph) -> bool:
+    """Whether it stores an array's elements as they are, or after a cast that cannot fault."""
+    (slot, given), ((out, term),) = next(iter(graph.loads.items())), graph.stores
+    if term.dtype != given and (term.dtype.kind in "mM" or given.kind in "mM"):
+        return False
+    if not (np.can_cast(given, term.dtype) or term.dtype.kind == "b"):
+        return False
+    builder = Builder()
+    cast = builder.cast(builder.load(slot, given), term.dtype)
+    return graph == _stored(builder, out, (cast,), graph.underflow)
+
+
+def _merging_elements(carrier: _Carrier, given: np.dtype, dtype: np.dtype) -> Merge:
+    builder = Builder()
+    terms = [builder.cast(builder.load(k, given), dtype) for k in range(8)]
+    total = carrier.merge(builder, [carrier.enter(builder, term) for term in terms])
+    number = neutral(carrier.name, dtype if dtype.kind == "b" else given)
+    return Merge(_stored(builder, 8, total), (Part(given, number),))
 
 
 @lru_cache(1024)
@@ -125,23 +216,31 @@ def reduction_of(
 ) -> Reduction:
     """Reduce what `graph` stores. `initial` is the last slot; it holds a scalar of that dtype."""
     ((out, term),), step = graph.stores, graph.steps
-    carrier = _Carrier(name, term.dtype)
-    parts = dict(enumerate(carrier.parts, initial + 1))
+    carrier = _carrier(name, term.dtype)
 
-    terms = _builder(step, graph)
-    for (slot, part), value in zip(parts.items(), carrier.enter(terms, term), strict=True):
-        if mask:
-            absent = terms.constant(part.neutral, part.dtype)
-            value = terms.call("where", part.dtype, mask, value, absent)
-        terms.store(slot, value)
+    builder = _builder(step, graph)
+    partial = carrier.enter(builder, term)
+    if mask:
+        partial = tuple(
+            builder.call("where", dtype, mask, value, builder.constant(number, dtype))
+            for (dtype, number), value in zip(carrier.parts, partial, strict=True)
+        )
+    terms = _stored(builder, initial + 1, partial, graph.underflow)
 
-    finish = _builder(step)
-    first = carrier.enter(finish, finish.scalar(initial, term.dtype))
-    rest = [finish.load(slot, part.dtype) for slot, part in parts.items()]
-    total = carrier.leave(finish, *carrier.merge(finish, *first, *rest))
-    finish.store(out, finish.cast(finish.cast(total, term.dtype), result))
-    builders = terms, _merging(carrier, 2, step), _merging(carrier, 8, 0), finish
-    return Reduction(carrier.parts, *(builder.finish(graph.underflow) for builder in builders))
+    builder = _builder(step)
+    first = carrier.enter(builder, builder.scalar(initial, term.dtype))
+    rest = tuple(builder.load(slot, dtype) for slot, dtype in terms.outputs.items())
+    total = carrier.leave(builder, carrier.pair(builder, first, rest))
+    total = builder.cast(builder.cast(total, term.dtype), result)
+    finish = _stored(builder, out, (total,), graph.underflow)
+
+    row, elements = ROW_BYTES // carrier.wide.itemsize, None
+    # No complex element is a neutral factor: `inf * (1 + 0j)` is not `inf`.
+    if not mask and _only_casts(graph) and not isinstance(carrier, _ComplexProduct):
+        elements = _merging_elements(carrier, next(iter(graph.loads.values())), term.dtype)
+    row = min(row, ROW_BYTES // elements.itemsize if elements else LONGEST_ROW)
+    two, eight = _merging(carrier, 2, step), Merge(_merging(carrier, 8, 0), carrier.parts)
+    return Reduction(carrier.parts, row, terms, two, eight, elements, finish)
 
 
 class Extents(NamedTuple):
@@ -154,7 +253,7 @@ class Extents(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return -(-self.length // self.lanes)
+        return divide_up(self.length, self.lanes)
 
 
 def power_of_two_above(count: int) -> int:
@@ -162,7 +261,7 @@ def power_of_two_above(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-SHORT = 128  # fewer terms than this in a stretch of memory are reduced side by side with others
+SHORT = 128  # fewer terms than this in a stretch of memory have one lane
 
 
 def arrange(
@@ -177,9 +276,7 @@ def arrange(
     end = max((at for at, axis in enumerate(order) if axis in axes and shape[axis] > 1), default=0)
     outer, inner = ([a for a in side if a not in axes] for side in (order[:end], order[end:]))
     length, lanes = size(reduced), 1
-    if length * size(inner) < SHORT:
-        outer, inner = [], outer + inner
-    elif size(inner) <= row:
+    if length * size(inner) >= SHORT and size(inner) <= row:
         # One row if the terms fit it, else eight, else as many as need be.
         most, lanes = 1 << (row // size(inner)).bit_length() - 1, power_of_two_above(length)
         lanes = lanes if lanes <= most else max(1, min(most, lanes // 8))

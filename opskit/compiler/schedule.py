@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 
+def divide_up(whole: int, part: int) -> int:
+    return -(-whole // part)
+
+
 @dataclass(frozen=True)
 class Extent:
     """A product of a number and some expressions, kept apart so that divisibility shows."""
@@ -108,7 +112,7 @@ class Nest:
         index = Let(name, f"{Extent.of(size, outer)} + {inner}")
         if part == Extent():
             return self._replace(loop, Loop(outer, whole), Loop(inner, size), index)
-        turns = Loop(outer, _divide_up(whole, part))
+        turns = Loop(outer, _turns(whole, part))
         if rest == "mask":
             return self._replace(loop, turns, Loop(inner, size), index, Mask(name, loop.extent))
         tail = Extent.of(common, f"min({part}, {whole} - {Extent.of(part, outer)})")
@@ -131,10 +135,10 @@ class Nest:
         return Nest((*self.statements[:at], *by, *self.statements[at + 1 :]))
 
 
-def _divide_up(whole: Extent, part: Extent) -> Extent:
+def _turns(whole: Extent, part: Extent) -> Extent:
     if part.terms:
         divisor = f"({part})" if " " in str(part) else part
         return Extent.of(f"(({whole} + {part} - 1) // {divisor})")
     if whole.terms:
         return Extent.of(f"(({whole} + {part.number - 1}) // {part})")
-    return Extent(-(-whole.number // part.number))
+    return Extent(divide_up(whole.number, part.number))

@@ -1,170 +1,142 @@
-"""The CPU's schedule for a reduction: a work item is a run of units, and a tile is a row of one."""
-
-from itertools import accumulate
+"""The CPU's source for a reduction: the gufunc that all share, and the functions that it calls."""
 
 from opskit.compiler import memory, tiles, tree
-from opskit.compiler.reduction import Reduction
+from opskit.compiler.reduction import Merge, Reduction
 from opskit.compiler.schedule import Nest
 from opskit.compiler.screen import write_screen
-from opskit.compiler.source import HEADER, Element, Writer, name_of, typed
+from opskit.compiler.source import HEADER, Element, Writer, name_of
 from opskit.compiler.tiled import TiledSource
-from opskit.kernels.primitives import inlined
+from opskit.compiler.words import SHARE, SIZE, SLOTS
 
 
-def part_offsets(reduction: Reduction) -> list[int]:
-    """Where each part starts in a row's buffer, and then the buffer's size."""
-    sizes = (reduction.row * part.dtype.itemsize for part in reduction.parts)
+def scratch_sizes(reduction: Reduction) -> tuple[int, int, int]:
+    """The bytes of a stage, of a buffer, and from one part of a partial result to the next."""
+    row, size = reduction.row, reduction.merge_eight.itemsize
+    stage = tree.FAN * row * max(size, reduction.first_merge.itemsize)
     # A line between buffers, or the eight that are merged would compete for one set of the cache.
-    return [0, *accumulate(size + memory.CACHE_LINE for size in sizes)]
+    buffer = row * size + memory.CACHE_LINE
+    return stage, buffer, stage + tree.BUFFERS * buffer
 
 
-def _parts(reduction: Reduction, row: str) -> list[str]:
-    return [f"{row} + {offset}" if offset else row for offset in part_offsets(reduction)[:-1]]
+def _parts(reduction: Reduction, first: str) -> list[str]:
+    plane = scratch_sizes(reduction)[-1]
+    return [first, *(f"{first} + {k * plane}" for k in range(1, len(reduction.parts)))]
 
 
-def merge_source(reduction: Reduction) -> str:
-    """The function that merges eight rows."""
-    out, graph = Writer(), reduction.merge_eight
-    element, rows = Element(graph, out), range(tree.FAN)
-    places = [(part, f"skip{k} + i") for k in rows for part in _parts(reduction, f"row{k}")]
+def unit_nest() -> Nest:
+    return Nest.over("unit", "size").split("unit", "share", ("item", "nth"), "tail")
+
+
+def walk_source() -> str:
+    """A work item is a run of units."""
+    out = Writer()
+    with out.block(HEADER):
+        out.line(f"plan = {out.call(memory.address_of, 'descriptor')}")
+        out.line(f"size, share = word(plan, {SIZE}), word(plan, {SHARE})")
+        out.line(f"shape = plan + 8 * (len(descriptor) - {tree.WORDS})")
+        out.line(f"table = {out.call(memory.scratch, 8 * tree.TABLE_WORDS)}")
+        size = " * ".join(out.call(memory.word, "shape", k) for k in (tree.PARTS, tree.PLANE_SIZE))
+        places = out.call(tree.scratch_of, size), out.call(memory.address_of, "faults")
+        out.line(out.call(tree.set_up, "shape", "table", *places))
+        with out.loops(unit_nest().without("item")):
+            out.line(out.call(tree.walk, "plan", "shape", "table", "unit"))
+    return out.text()
+
+
+class TermsSource(TiledSource):
+    """Computes a tile of terms, as parts, at `place`. It returns whether they passed the screen."""
+
+    def __init__(self, reduction: Reduction) -> None:
+        super().__init__(reduction.terms)
+        self.tile, self.places = reduction.row, _parts(reduction, "place")
+
+    def text(self) -> str:
+        out = self.out
+        with out.block("def work(plan, start, count, place, faults, turn, was_clean):"):
+            self.element.invariants(self._scalar)
+            self._buffers("in", self.graph.loads)
+            self._clear("faults")
+            self._fetch()
+            for slot, place in zip(self.graph.outputs, self.places, strict=True):
+                out.line(f"out{slot} = {place}")
+            out.line("clean = was_clean != 0")
+            self._compute()
+            for step in self.steps:
+                out.line(out.call(tree.note, "faults", step, f"faults{step}"))
+            out.line("return clean")
+        return out.text()
+
+
+def merge_source(reduction: Reduction, merge: Merge, dense: bool) -> str:
+    """Merges eight blocks, and returns its faults."""
+    out, blocks = Writer(), range(tree.FAN)
+    element = Element(merge.graph, out)
+
+    def place(row: str, part: int, across: str) -> tuple[str, str]:
+        start = _parts(reduction, row)[part]
+        return (start, "i") if dense else (f"{start} + i * {across}", "0")
 
     def read(slot: int, kind: str) -> str:
-        return out.call(memory.load_input, *places[slot], kind)
+        k, part = divmod(slot, len(merge.parts))
+        return out.call(memory.load_input, *place(f"row{k}", part, f"(across & moving{k})"), kind)
 
-    with out.block("def work(to, rows, skips, start, end, _):"):
-        for k in rows:
-            place = (out.call(memory.word, table, k) for table in ("rows", "skips"))
-            out.line(f"row{k}, skip{k} = {', '.join(place)}")
-        out.line("clean, found0 = True, np.uint8(0)")
-        with out.block("for i in range(start, end):"):
-            element.compute(read, "", repair=True)
-            write_screen(element)
-            for (slot, value), part in zip(graph.stores, _parts(reduction, "to"), strict=True):
-                out.line(out.call(memory.store_output, part, "i", name_of(value), slot))
-        if element.faulting:
-            with out.block("if not clean:"), out.block("for i in range(start, end):"):
-                element.compute(read, "", repair=True)
-                element.note_faults("found")
+    def write() -> None:
+        for part, (slot, value) in enumerate(merge.graph.stores):
+            where = place("to", part, "to_across")
+            out.line(out.call(memory.store_output, *where, name_of(value), slot))
+        # This also keeps the loop scalar. AVX-512's gathers take four times as long as loads, and
+        # only a product has work enough to repay that.
+        if not dense and len(reduction.parts) == 1:
+            out.line(out.call(tree.prefetch, "row0 + i * across + ahead"))
+
+    with out.block("def work(table, to, to_down, to_across, height, down, width, across, ahead):"):
+        element.invariants(lambda slot, kind: "")  # constants alone
+        out.line("found0 = np.uint8(0)")
+        with out.block("for y in range(height):"):
+            out.line("offset, clean, holds = y * down, True, True")
+            for k in blocks:
+                out.line(f"moving{k} = {out.call(memory.word, 'table', tree.MOVING + k)}")
+                out.line(f"row{k} = {out.call(memory.word, 'table', k)} + (offset & moving{k})")
+            if dense:
+                rows = "table", "offset + ahead", f"{merge.itemsize} * width"
+                with out.block("if ahead:"):
+                    out.line(out.call(tree.prefetch_rows, *rows))
+            with out.block("for i in range(width):"):
+                element.compute(read, "", repair=False)
+                write_screen(element)
+                write()
+            if element.faulting or element.repairs:
+                with out.block("if not clean & holds:"), out.block("for i in range(width):"):
+                    element.compute(read, "", repair=True)
+                    element.note_faults("found")
+                    write()
+            out.line("to += to_down")
         out.line("return found0")
     return out.text()
 
 
-def unit_nest() -> Nest:
-    units = Nest.over("unit", "size").split("unit", "share", ("item", "nth"), "tail")
-    return Nest(units.statements + Nest.over("turn", "rows").statements)
+def finish_source(reduction: Reduction) -> str:
+    """Turns a row of partial results into `count` results from `start`, and returns its faults."""
+    out, graph, found = Writer(), reduction.finish, f"found{reduction.steps - 1}"
+    element, ((slot, value),) = Element(graph, out), graph.stores
+    parts = dict(zip(graph.loads, _parts(reduction, "row"), strict=True))
+    size = value.dtype.itemsize
 
+    def scalar(slot: int, kind: str) -> str:
+        return out.call(memory.load, out.call(memory.word, "plan", SLOTS + 2 * slot), 0, kind)
 
-class TiledReductionSource(TiledSource):
-    """The gufunc of a reduction, after the function that finishes its results."""
+    def read(slot: int, kind: str) -> str:
+        return out.call(memory.load_input, parts[slot], "i", kind)
 
-    def __init__(self, reduction: Reduction) -> None:
-        super().__init__(reduction.terms)
-        self.reduction, self.tile = reduction, reduction.row
-        self.size = part_offsets(reduction)[-1]
-        self.own_step = reduction.steps - 1
-        self.steps = sorted({*self.steps, self.own_step})
-
-    def text(self) -> str:
-        out = self.out
-        *units, rows = unit_nest().without("item").statements
-        self._define_finish()
-        with out.block(HEADER):
-            self._prologue()
-            self._set_up_tree()
-            with out.loops(Nest(tuple(units))):
-                out.line(
-                    f"outer, strip, first_row, rows = {out.call(tree.locate, 'shape', 'unit')}"
-                )
-                out.line(f"column = {self.tile} * strip")
-                out.line(f"width, row = min({self.tile}, lanes * inner - column), 0")
-                with out.loops(Nest((rows,))):
-                    self._row()
-                self._conclude()
-            self._note(out.call(memory.word, "table", tree.FAULTS))
-            self._epilogue()
-        return out.text()
-
-    def _set_up_tree(self) -> None:
-        out = self.out
-        out.line(f"shape = plan + 8 * (len(descriptor) - {tree.WORDS})")
-        for name in ("span", "inner", "lanes", "source", "target"):
-            out.line(f"{name} = {self._shape(getattr(tree, name.upper()))}")
-        out.line(f"stack = {out.call(memory.scratch, tree.BUFFERS * self.size)}")
-        out.line(f"table = {out.call(memory.scratch, 8 * tree.TABLE_WORDS)}")
-        out.line(out.call(memory.store, "table", tree.STACK, "stack"))
-        out.line(out.call(memory.store, "table", tree.FAULTS, 0))
-        self._pad(f"stack + {tree.NEUTRAL * self.size}", "0", str(self.tile))
-
-    def _row(self) -> None:
-        out, size = self.out, self.size
-        with out.block("if source:"):
-            number = f"outer * {self._shape(tree.ROWS)} + first_row + turn"
-            out.line(f"row = source + {size} * (({number}) * {self._shape(tree.STRIPS)} + strip)")
-        with out.block("else:"):
-            out.line("done = (first_row + turn) * lanes * inner + column")
-            out.line("start, count = outer * span + done, min(width, span - done)")
-            out.line(f"row = stack + {size} * (turn & {tree.FAN - 1})")
-            self._terms()
-            self._pad("row", "count", "width")
-        operands = "(shape, table, turn, rows, row, width)"
-        out.line(f"row = {out.call(memory.call_address, self._shape(tree.WALK), operands)}")
-
-    def _terms(self) -> None:
-        out = self.out
-        if self.reduction.only_loads:  # a dense row stays where it is
-            ((slot, dtype),) = self.graph.loads.items()
-            itemsize = dtype.itemsize
-            place = out.call(tiles.fetch, "plan", slot, itemsize, "start", "count", "row")
-            out.line(f"there = {place}")
-            with out.block("if count == width:"):
-                out.line("row = there")
-            with out.block("elif there != row:"):
-                out.line(out.call(memory.copy_bytes, "row", "there", f"{itemsize} * count"))
-        else:
-            self._fetch()
-            for slot, part in zip(self.graph.outputs, _parts(self.reduction, "row"), strict=True):
-                out.line(f"out{slot} = {part}")
-            self._compute()
-
-    def _pad(self, row: str, start: str, end: str) -> None:
-        for part, place in zip(self.reduction.parts, _parts(self.reduction, row), strict=True):
-            self.out.line(self.out.call(tree.pad, place, start, end, typed(*part)))
-
-    def _conclude(self) -> None:
-        out = self.out
-        with out.block("if target:"):
-            # A lone row of the array itself may end before a buffer would.
-            last, start = self.reduction.parts[-1], part_offsets(self.reduction)[-2]
-            end = f"{start} + {last.dtype.itemsize} * width"
-            out.line(out.call(memory.copy_bytes, f"target + {self.size} * unit", "row", end))
-        with out.block("else:"):
-            self._note("finish(plan, row, outer * inner + column, min(width, inner))")
-
-    def _note(self, bits: str) -> None:
-        self.out.line(f"faults{self.own_step} = np.uint8(faults{self.own_step} | {bits})")
-
-    def _define_finish(self) -> None:
-        out, graph = self.out, self.reduction.finish
-        element, ((slot, value),) = Element(graph, out), graph.stores
-        parts, size = (
-            dict(zip(graph.loads, _parts(self.reduction, "row"), strict=True)),
-            value.dtype.itemsize,
-        )
-        with out.function(inlined, "finish(plan, row, start, count)"):
-            element.invariants(self._scalar)
-            buffer = out.call(memory.scratch, self.tile * size)
-            out.line(f"to = {out.call(tiles.reserve, 'plan', slot, size, 'start', buffer)}")
-            out.line(f"found{self.own_step} = np.uint8(0)")
-            with out.block("for i in range(count):"):
-                element.compute(  # not `load_input`: these may be the kernel's own stores
-                    lambda slot, kind: out.call(memory.load, parts[slot], "i", kind),
-                    "",
-                    repair=True,
-                )
-                element.note_faults("found")
-                out.line(out.call(memory.store, "to", "i", name_of(value)))
-            out.line(out.call(tiles.flush, "plan", slot, size, "start", "count", "to"))
-            out.line(f"return found{self.own_step}")
-
-    def _shape(self, position: int) -> str:
-        return self.out.call(memory.word, "shape", position)
+    with out.block("def work(plan, row, start, count):"):
+        element.invariants(scalar)
+        buffer = out.call(memory.scratch, reduction.row * size)
+        out.line(f"to = {out.call(tiles.reserve, 'plan', slot, size, 'start', buffer)}")
+        out.line(f"{found} = np.uint8(0)")
+        with out.block("for i in range(count):"):
+            element.compute(read, "", repair=True)
+            element.note_faults("found")
+            out.line(out.call(memory.store_output, "to", "i", name_of(value), slot))
+        out.line(out.call(tiles.flush, "plan", slot, size, "start", "count", "to"))
+        out.line(f"return {found}")
+    return out.text()

@@ -1,64 +1,81 @@
-"""The CPU's walk over a reduction's tree, a row at a time.
+"""The CPU's walk over a reduction's tree, eight rows at a time.
 
-Rows are merged eight at once: so many streams keep the memory busy, where two reach half its speed.
-A unit of work is a run of rows, or a strip of them if they are longer than a buffer. Its partial
-results wait in a stack of buffers like the digits of an octal counter, and a table lists where.
+So many streams keep the memory busy, where two reach half its speed. A unit of work is a run of
+one tree's rows, a strip of them if they are longer than a buffer, or several small trees side by
+side. Its partial results wait in a stack of buffers like the digits of an octal counter. Terms that
+cannot be merged where they lie are first computed or gathered onto a stage of eight tiles.
 
-`walk` is compiled once and called by address, and so is each operator's merge, whatever graph
-gives the terms. A merge takes `(to, rows, skips, start, end)`: it combines those elements of the
-eight rows whose addresses stand at `rows`, counting in each from the number that stands at
-`skips`, and returns its faults.
+The walk is compiled once. It calls what is particular to a reduction by address: the functions of
+tiled_reduction.py. A merge combines eight blocks of `height` by `width` elements, whose addresses
+stand in a table; `down` and `across` are their strides in bytes.
 """
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 
-from opskit.compiler.memory import ADDRESS, CACHE_LINE, call_address, store, word
-from opskit.kernels.primitives import BYTE, WORD, Emitter, Number, div, inlined, primitive, select
+from opskit.compiler.memory import ADDRESS, CACHE_LINE, call_address, copy_bytes, load, store, word
+from opskit.compiler.tiles import fetch
+from opskit.compiler.words import SLOTS
+from opskit.kernels.primitives import (
+    BYTE,
+    LONG,
+    WORD,
+    Emitter,
+    Number,
+    div,
+    inlined,
+    out_of_line,
+    primitive,
+    select,
+)
 
 FAN, LEVELS = 8, 3
 LONGEST_RUN = FAN**LEVELS
 HALVING = (0, 4, 2, 6, 1, 5, 3, 7)  # eighths in this order pair up as three halvings pair them
-PREFETCHED = 512  # bytes of each row at a time
+NARROW = 8  # a block with fewer columns is merged column by column
+PREFETCHED = 1024  # bytes of a row; the processor's own prefetcher takes over from there
 
-# The stack: each level's buffers, the root's, one to fold lanes into, and one of neutral values.
-ROOT, SPARE, NEUTRAL, BUFFERS = range(FAN * LEVELS, FAN * LEVELS + 4)
-# The table's words: each level's addresses and the root's, then the skips and these two.
-SKIPS = FAN * (LEVELS + 1)
-STACK, FAULTS, TABLE_WORDS = range(SKIPS + FAN, SKIPS + FAN + 3)
+# The stack has eight buffers for each level but the root's, and four more to fold lanes into.
+BUFFERS = FAN * (LEVELS - 1) + 1 + 4
 
-# The words that end the descriptor.
-WALK, MERGE = 0, 1  # addresses
-BUFFER, ITEMSIZE = 2, 3  # bytes
-SPAN = 4  # terms for each index of the outer axis
-INNER = 5  # results for each
-LANES = 6
-STRIPS = 7  # in a row
-ROWS = 8
-RUN = 9  # rows in a unit
-RUNS = 10
-AHEAD = 11  # if not 0, the bytes from a row in a large array to one that is merged soon
-SOURCE = 12  # if not 0, the address of an earlier pass's buffers, which stand for the rows
-TARGET = 13  # if not 0, where to leave each unit's buffer unfinished
-WORDS = 14
+# The table's words: each block's address, and all ones if it has strides. Then the walk's state.
+MOVING = FAN
+STAGE, FAULTS, TILES, CLEAN, TABLE_WORDS = range(2 * FAN, 2 * FAN + 5)
+
+# A merge's words: its address for dense rows, and if not 0 for any; the bytes of what it reads;
+# and the address of neutral values, which stand for a block that is missing.
+DENSE, STRIDED, ITEMSIZE, ABSENT, MERGE_WORDS = range(5)
+
+# The words that end the descriptor. First the reduction's:
+MERGE_TERMS, MERGE = 0, MERGE_WORDS
+TERMS = 8  # the address of what computes them, or 0 if they are the elements of this slot:
+SLOT = 9
+FINISH = 10  # an address
+STEPS, PARTS, TILE = range(11, 14)  # counts
+STAGE_SIZE, BUFFER_SIZE, PLANE_SIZE = range(14, 17)  # each part has a plane: a stage and a stack
+# Then the pass's:
+OUTER, LENGTH, INNER, LANES, ROWS = range(17, 22)  # the extents
+HALVES = 22  # whether the rows are really the eighths of one
+TREES, STRIP, RUN = range(23, 26)  # a unit's outer indices, inner ones and rows, at most
+STRIPS, RUNS = 26, 27
+BATCH = 28  # the rows that are staged at once, or 0 if the terms are read in the array
+OUTER_STEP, LANE_STEP, INNER_STEP = range(29, 32)  # of the terms, in bytes
+AHEAD = 32  # if not 0, the bytes from terms in a large array to some that are merged soon
+SOURCE = 33  # if not 0, an earlier pass's results, part after part, which stand for the terms
+TARGET = 34  # if not 0, where to leave this pass's
+WORDS = 35
+
+# Height, down, width, across, and the elements from one row of the result to the next.
+Block = tuple[int, int, int, int, int]
 
 
-@inlined
-def locate(shape: int, unit: int) -> tuple[int, int, int, int]:
-    """A unit's index on the outer axis, its strip, its first row and its number of rows."""
-    if word(shape, STRIPS) == word(shape, RUNS) == 1:  # short rows cannot afford to divide
-        return unit, 0, 0, word(shape, ROWS)
-    rest = div(unit, word(shape, STRIPS))
-    outer = div(rest, word(shape, RUNS))
-    first = (rest - outer * word(shape, RUNS)) * word(shape, RUN)
-    rows = min(word(shape, RUN), word(shape, ROWS) - first)
-    return outer, unit - rest * word(shape, STRIPS), first, rows
-
-
-@inlined
-def pad(buffer: int, count: int, width: int, neutral: Number) -> None:
-    for i in range(count, width):
-        store(buffer, i, neutral)
+@primitive(lambda size: ADDRESS(types.int64))
+def scratch_of(e: Emitter, size: Number) -> Number:
+    """`scratch` for a size that is not a constant."""
+    block = e.builder.alloca(BYTE, size)
+    block.align = CACHE_LINE
+    return e.builder.ptrtoint(block, LONG)
 
 
 @primitive(lambda address: types.void(ADDRESS))
@@ -69,66 +86,169 @@ def prefetch(e: Emitter, address: Number) -> None:
 
 
 @inlined
+def prefetch_rows(table: int, offset: int, size: int) -> None:
+    for k in range(FAN):
+        start = word(table, k) + offset
+        for line in range(start, start + min(size, PREFETCHED), CACHE_LINE):
+            prefetch(line)
+
+
+@inlined
+def note(faults: int, step: int, bits: int) -> None:
+    if bits:  # the threads' bytes share a cache line
+        store(faults, step, np.uint8(load(faults, step, np.uint8) | bits))
+
+
+@out_of_line
+def _choose(merge: int, table: int, first: int, apart: int, count: int, halves: int) -> None:
+    """List `count` blocks for the next merge."""
+    for k in range(FAN):
+        nth = select(halves != 0, HALVING[k], k)
+        store(table, k, select(nth < count, first + nth * apart, word(merge, ABSENT)))
+        store(table, MOVING + k, select(nth < count, -1, 0))
+
+
+@out_of_line
+def _merge(shape: int, merge: int, table: int, to: int, block: Block, ahead: int) -> None:
+    height, down, width, across, pitch = block
+    size = word(shape, MERGE + ITEMSIZE)
+    function = word(merge, select(across == word(merge, ITEMSIZE), DENSE, STRIDED))
+    operands = table, to, pitch * size, size, height, down, width, across, ahead
+    if width < min(NARROW, height) and word(merge, STRIDED):
+        function = word(merge, STRIDED)
+        operands = table, to, size, pitch * size, width, across, height, down, ahead
+    note(word(table, FAULTS), word(shape, STEPS) - 1, call_address(function, operands))
+
+
+@inlined
+def _merge_terms(
+    shape: int, table: int, to: int, terms: int, left: int, trees: int, columns: int
+) -> None:
+    """Eight rows, or what there is of them if fewer terms are `left` along the reduced axis."""
+    merge, lanes, size = shape + 8 * MERGE_TERMS, word(shape, LANES), word(shape, MERGE + ITEMSIZE)
+    step, across = word(shape, LANE_STEP), word(shape, INNER_STEP)
+    full = div(left, lanes)
+    cut = select(full < FAN, left - full * lanes, 0)  # the lanes before it have one row more
+    for low, count, rows in ((0, cut, full + 1), (cut, lanes - cut, full)):
+        if not count:
+            continue
+        _choose(merge, table, terms + low * step, lanes * step, rows, word(shape, HALVES))
+        if lanes == 1 or step == columns * across:
+            block = trees, word(shape, OUTER_STEP), count * columns, across, lanes * columns
+        else:  # a gap follows each lane; the unit is then of one tree
+            block = count, step, columns, across, columns
+        _merge(shape, merge, table, to + low * columns * size, block, word(shape, AHEAD))
+
+
+@inlined
 def _buffer(shape: int, table: int, number: int) -> int:
-    return word(table, STACK) + number * word(shape, BUFFER)
+    return word(table, STAGE) + word(shape, STAGE_SIZE) + number * word(shape, BUFFER_SIZE)
 
 
 @inlined
-def _merge(shape: int, table: int, level: int, to: int, count: int, ahead: int) -> None:
-    rows, skips, itemsize = table + 8 * level, table + 8 * SKIPS, word(shape, ITEMSIZE)
-    start = 0
-    while start < count:
-        end = count
-        if ahead:  # the processor's own prefetcher needs longer streams to reach its full speed
-            end = min(start + div(PREFETCHED, itemsize), count)
-            for k in range(FAN):
-                later = word(rows, k) + ahead + itemsize * (word(skips, k) + start)
-                for offset in range(0, itemsize * (end - start), CACHE_LINE):
-                    prefetch(later + offset)
-        met = call_address(word(shape, MERGE), (to, rows, skips, start, end, 0))
-        store(table, FAULTS, word(table, FAULTS) | met)
-        start = end
+def _climb(shape: int, table: int, number: int, is_last: bool, width: int) -> int:
+    """Merge each level that the lowest's buffer `number` completes. The last gives the root."""
+    level, merge = 0, shape + 8 * MERGE
+    while select(is_last, number > 0, number % FAN == FAN - 1):
+        first = _buffer(shape, table, level)
+        _choose(merge, table, first, word(shape, BUFFER_SIZE), number % FAN + 1, 0)
+        level, number = level + FAN, number // FAN
+        to = _buffer(shape, table, level + number % FAN)
+        _merge(shape, merge, table, to, (1, 0, width, word(merge, ITEMSIZE), width), 0)
+    return _buffer(shape, table, level)
 
 
 @inlined
-def _climb(shape: int, table: int, turn: int, last: bool, row: int, width: int) -> int:
-    level, ahead = 0, word(shape, AHEAD)
-    while True:
-        digit = turn & (FAN - 1)
-        store(table, level + digit, row)
-        if select(last, turn == 0, digit < FAN - 1):
-            return row
-        turn >>= 3
-        if digit:
-            for k in range(FAN):
-                store(table, SKIPS + k, 0)
-                if k > digit:
-                    store(table, level + k, _buffer(shape, table, NEUTRAL))
-            row = _buffer(shape, table, level + FAN + (turn & (FAN - 1)))
-            _merge(shape, table, level, row, width, ahead)
-        level, ahead = level + FAN, 0
-
-
-@inlined
-def _fold(shape: int, table: int, row: int, ahead: int) -> int:
-    lanes, inner = word(shape, LANES), word(shape, INNER)
+def _fold(shape: int, table: int, row: int, trees: int, columns: int) -> int:
+    lanes, merge, size = word(shape, LANES), shape + 8 * MERGE, word(shape, MERGE + ITEMSIZE)
     while lanes > 1:
-        shares, lanes = min(lanes, FAN), max(lanes >> 3, 1)
-        for k in range(FAN):
-            store(table, k, select(HALVING[k] < shares, row, _buffer(shape, table, NEUTRAL)))
-            store(table, SKIPS + k, select(HALVING[k] < shares, HALVING[k] * lanes * inner, 0))
-        row = _buffer(shape, table, select(row == _buffer(shape, table, SPARE), ROOT, SPARE))
-        _merge(shape, table, 0, row, lanes * inner, ahead)
-        ahead = 0
+        down, shares, lanes = lanes * columns * size, min(lanes, FAN), max(lanes // FAN, 1)
+        width = lanes * columns
+        _choose(merge, table, row, width * size, shares, 1)
+        row += word(shape, BUFFER_SIZE)
+        _merge(shape, merge, table, row, (trees, down, width, size, width), 0)
     return row
 
 
-def walk(shape: int, table: int, turn: int, rows: int, row: int, width: int) -> int:
-    """Enter a unit's row number `turn`, and merge each level that it completes.
+@inlined
+def _stage_tile(plan: int, shape: int, table: int, start: int, count: int, place: int) -> None:
+    size = word(shape, MERGE_TERMS + ITEMSIZE)
+    if word(shape, SOURCE):
+        total = word(shape, OUTER) * word(shape, LENGTH) * word(shape, INNER)
+        for part in range(word(shape, PARTS)):
+            there = word(shape, SOURCE) + (part * total + start) * size
+            copy_bytes(place + part * word(shape, PLANE_SIZE), there, count * size)
+    elif word(shape, TERMS):
+        tile = plan, start, count, place
+        state = word(table, FAULTS), word(table, TILES), word(table, CLEAN)
+        store(table, CLEAN, call_address(word(shape, TERMS), tile + state))
+        store(table, TILES, word(table, TILES) + 1)
+    else:
+        there = fetch(plan, word(shape, SLOT), size, start, count, place)
+        if there != place:
+            copy_bytes(place, there, count * size)
 
-    The last row gives the address of the root, its lanes merged unless another pass follows.
-    """
-    row = _climb(shape, table, turn, turn == rows - 1, row, width)
-    if turn < rows - 1 or word(shape, TARGET):
-        return row
-    return _fold(shape, table, row, select(rows == 1, word(shape, AHEAD), 0))
+
+@inlined
+def _stage(plan: int, shape: int, table: int, start: int, end: int, columns: int) -> None:
+    """A tile is a strip of a row, or else the terms follow one another."""
+    place, most = word(table, STAGE), word(shape, TILE)
+    advance, width = (word(shape, INNER), columns) if word(shape, STRIPS) > 1 else (most, most)
+    for first in range(start, end, advance):
+        _stage_tile(plan, shape, table, first, min(width, end - first), place)
+        place += most * word(shape, MERGE_TERMS + ITEMSIZE)
+
+
+@inlined
+def _leave(shape: int, root: int, row: int, column: int, count: int) -> None:
+    size, pitch = word(shape, MERGE + ITEMSIZE), word(shape, LANES) * word(shape, INNER)
+    for part in range(word(shape, PARTS)):
+        at = (part * word(shape, OUTER) * word(shape, RUNS) + row) * pitch + column
+        here = root + part * word(shape, PLANE_SIZE)
+        copy_bytes(word(shape, TARGET) + at * size, here, count * size)
+
+
+@inlined
+def set_up(shape: int, table: int, planes: int, faults: int) -> None:
+    store(table, STAGE, planes)
+    store(table, FAULTS, faults)
+    store(table, TILES, np.int64(0))
+    store(table, CLEAN, np.int64(1))
+    for step in range(word(shape, STEPS)):
+        store(faults, step, np.uint8(0))
+
+
+@inlined
+def walk(plan: int, shape: int, table: int, unit: int) -> None:
+    """Reduce one unit, and finish its results unless another pass follows."""
+    length, inner, lanes = word(shape, LENGTH), word(shape, INNER), word(shape, LANES)
+    run, strip = divmod(unit, word(shape, STRIPS))
+    group, nth = divmod(run, word(shape, RUNS))
+    outer, first = group * word(shape, TREES), nth * word(shape, RUN)
+    trees = min(word(shape, TREES), word(shape, OUTER) - outer)
+    rows = min(word(shape, RUN), word(shape, ROWS) - first)
+    column = strip * word(shape, STRIP)
+    columns = min(word(shape, STRIP), inner - column)
+
+    batch, step, root = word(shape, BATCH), lanes * word(shape, LANE_STEP), 0
+    terms = word(plan, SLOTS + 2 * word(shape, SLOT)) + outer * word(shape, OUTER_STEP)
+    terms += first * step + column * word(shape, INNER_STEP)
+    for row in range(0, rows, FAN):
+        done, number = (first + row) * lanes, row // FAN
+        if batch and row % batch == 0:
+            start = (outer * length + done) * inner
+            end = min(start + trees * batch * lanes * inner, (outer + trees) * length * inner)
+            _stage(plan, shape, table, start + column, end, columns)
+            terms = word(table, STAGE)
+        to = _buffer(shape, table, number % FAN)
+        _merge_terms(shape, table, to, terms, length - done, trees, columns)
+        root = _climb(shape, table, number, row + FAN >= rows, trees * lanes * columns)
+        terms += FAN * step
+
+    if word(shape, TARGET):
+        _leave(shape, root, run, column, lanes * columns)
+    else:
+        root = _fold(shape, table, root, trees, columns)
+        results = plan, root, outer * inner + column, trees * columns
+        met = call_address(word(shape, FINISH), results)
+        note(word(table, FAULTS), word(shape, STEPS) - 1, met)

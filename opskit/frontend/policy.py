@@ -1,5 +1,6 @@
 """Which calls the `auto` engine leaves to NumPy. Deciding on a small one does not load Numba."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -7,9 +8,12 @@ import numpy as np
 SMALLEST_GAIN = 8192  # elements; below it not even the dearest operator repays a compilation
 LEAST_WORK = 8_000  # nanoseconds of NumPy's that repay a launch
 LEAST_WORK_IN_A_LOOP = 4_000  # and one from within a ufunc, which runs no Python
+LEAST_WORK_IN_A_REDUCTION = 20_000  # which may take two launches
 NANOSECONDS_PER_BYTE = 0.0125  # of an operator that only moves memory, within the cache
 WORK_WITHIN_THE_CACHE = 250_000  # nanoseconds of that
 SHORT_ROW = 32  # elements; NumPy starts its loop anew for each row, or copies the rows
+ROW_COST = 10.0  # nanoseconds for that start, in a reduction
+LONG_ROW = 256  # elements, beside which it counts for little
 HALF_COST = 3.0  # NumPy converts float16 in software
 
 _TRANSCENDENTAL = """
@@ -38,9 +42,16 @@ def element_cost(stated: float | None, dtypes: Iterable[np.dtype]) -> float:
     return max(stated or 0, NANOSECONDS_PER_BYTE * sum(dtype.itemsize for dtype in dtypes))
 
 
-def reduction_cost(name: str, given: np.dtype, loop: np.dtype, masked: bool) -> float:
-    """About what NumPy takes for a term of a reduction, in ns."""
+def reduces_in_vectors(name: str, given: np.dtype, loop: np.dtype) -> bool:
+    """Whether NumPy reduces a long row as fast as memory gives it."""
+    is_serial = name.endswith("xor") if loop.kind == "b" else name == "multiply"
+    return given == loop and loop.kind in "biuf" and loop.char != "e" and not is_serial
+
+
+def reduction_cost(
+    name: str, given: np.dtype, loop: np.dtype, masked: bool, row: float = math.inf
+) -> float:
+    """About what NumPy takes for a term of a reduction, in ns, with `row` terms in a row."""
     if masked or loop.char == "e":
-        return HALF_COST
-    is_serial = given != loop or loop.kind in "cmM" or name in ("add", "multiply", "logical_xor")
-    return element_cost(0.25 * is_serial, [loop])
+        return HALF_COST + ROW_COST / row
+    return element_cost(0.25 * (not reduces_in_vectors(name, given, loop)), [loop]) + ROW_COST / row

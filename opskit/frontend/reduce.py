@@ -1,109 +1,55 @@
-"""Reads a call of `reduce` as NumPy does, decides who serves it, and carries it out."""
+"""Decides who serves a call of `reduce`, and carries it out."""
 
 import math
-import operator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from opskit.compiler.graph import NoKernelError, code_of
 from opskit.frontend import methods, policy
-from opskit.frontend.arguments import LeftToNumPy, read_mask, read_output, refuse_overrides
+from opskit.frontend.arguments import LeftToNumPy
+from opskit.frontend.reduction_arguments import EXTREMA, Call, read_reduction
 from opskit.frontend.routing import REFUSALS
 from opskit.frontend.wrapping import wrap_reduction
 from opskit.plans.error_state import watches_underflow
-from opskit.plans.layouts import broadcast_shape
-from opskit.plans.operands import (
-    DeviceArray,
-    as_operand,
-    as_result,
-    layout_of,
-    refuse_for_gpu,
-    wants_gpu,
-)
+from opskit.plans.operands import DeviceArray, as_result, layout_of, refuse_for_gpu, wants_gpu
 from opskit.plans.options import Options, current
 
 if TYPE_CHECKING:
     from opskit.frontend.reduction_route import ReductionRoute
 
-EXTREMA = {"maximum", "minimum", "fmax", "fmin"}
-ANY_ORDER = {"add", "multiply", *EXTREMA}
-ANY_ORDER |= {f"{kind}_{rule}" for kind in ("logical", "bitwise") for rule in ("and", "or", "xor")}
 REMEMBERED_ROUTES = 1024
-_OMITTED = vars(np)["_NoValue"]
 _PLAIN = {int, bool, type(None)}
 _routes: dict[Any, Any] = {}  # by the layout of a call; None where NumPy serves it
 
 
-class Call(NamedTuple):
-    array: Any
-    out: Any
-    where: Any
-    axes: tuple[int, ...]
-    dtype: np.dtype  # of the loop
-    keepdims: bool
-    initial: Any  # None to start from the first term; `...` for the identity
-    given: tuple[Any, Any]  # the array and the output, as the caller passed them
+def _row_length(call: Call) -> int:
+    """The terms that NumPy's inner loop takes at a time."""
+    view, length = layout_of(call.array), 1
+    axes = zip(map(abs, view.strides), view.shape, range(view.ndim), strict=True)
+    inward = sorted((step, extent, axis in call.axes) for step, extent, axis in axes if extent > 1)
+    for step, extent, is_reduced in inward:
+        if (step, is_reduced) != (inward[0][0] * length, inward[0][2]):
+            break
+        length *= extent
+    return length
 
 
-def _axes(axis: Any, ndim: int) -> tuple[int, ...]:
-    if axis is None:
-        return tuple(range(ndim))
-    listed = axis if type(axis) is tuple else (axis,)
-    if any(isinstance(one, bool | np.bool_) for one in listed):
-        raise TypeError("an axis is a bool")
-    if not ndim and listed is not axis and operator.index(axis) in (0, -1):
-        return ()
-    return normalize_axis_tuple(listed, ndim)
-
-
-def _bind(
-    array: Any,
-    axis: Any = 0,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: Any = False,
-    initial: Any = _OMITTED,
-    where: Any = True,
-) -> tuple[Any, ...]:
-    return array, axis, dtype, out, keepdims, initial, where
-
-
-def read_reduction(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
-    """Raises LeftToNumPy, or one of REFUSALS for a call that NumPy refuses."""
-    if ufunc.__name__ not in ANY_ORDER:
-        raise LeftToNumPy(f"{ufunc.__name__}.reduce depends on the order of its terms")
-    given, axis, dtype, target, keepdims, initial, where = _bind(*args, **keywords)
-    if type(target) is tuple and "out" in keywords:
-        (target,) = target
-    refuse_overrides(given, target, where)
-    out = None if keywords.get("out") is ... else target
-    array, out, where = as_operand(given), read_output(out), read_mask(where)
-    if where is not None:
-        if broadcast_shape(where.shape, array.shape) != array.shape:
-            raise ValueError("the mask does not broadcast to the array's shape")
-        if initial is None or (initial is _OMITTED and ufunc.identity is None):
-            raise ValueError("a mask needs an initial value")
-    signature: Any = {} if dtype is None else {"signature": (dtype, None, None)}
-    dtypes = out if out is None else out.dtype, array.dtype, None
-    loop = ufunc.resolve_dtypes(dtypes, casting="unsafe", reduction=True, **signature)
-    if len(set(loop)) > 1:
-        raise LeftToNumPy(f"there is no kernel that reduces {loop[1]} into {loop[0]}")
-    axes, keepdims = _axes(axis, array.ndim), bool(operator.index(keepdims))
-    initial = ... if initial is _OMITTED else initial
-    return Call(array, out, where, axes, loop[0], keepdims, initial, (given, target))
-
-
-def _leave_if_no_gain(name: str, call: Call, cost: float) -> None:
-    size, kind = call.array.size, call.dtype.kind
+def _leave_if_no_gain(name: str, call: Call, cost: float, row: int, limit: int) -> None:
+    size, kind, masked = call.array.size, call.dtype.kind, call.where is not None
     if name in ("add", "multiply") and kind in "fc" and size:
         return  # size must not decide the order of a float sum
-    if size < policy.SMALLEST_GAIN or size * cost < policy.LEAST_WORK:
+    if size < policy.SMALLEST_GAIN or (work := size * cost) < policy.LEAST_WORK_IN_A_REDUCTION:
         raise LeftToNumPy(f"{size} elements are too few to gain")
-    is_plain = call.array.dtype == call.dtype and call.where is None
-    if kind == "b" and is_plain and not name.endswith("xor"):
+    if masked or not policy.reduces_in_vectors(name, call.array.dtype, call.dtype):
+        return
+    if kind == "b":
         raise LeftToNumPy("NumPy stops at the first element that settles the result")
+    if row >= policy.LONG_ROW:
+        from opskit.targets.cpu import thread_count  # loads Numba
+
+        if thread_count(limit, work) <= (2 if work < policy.WORK_WITHIN_THE_CACHE else 1):
+            raise LeftToNumPy("memory bounds this call, and so few threads cannot gain")
 
 
 def _layout(x: Any) -> Any:
@@ -126,10 +72,13 @@ def _choose(ufunc: np.ufunc, call: Call, options: Options) -> "ReductionRoute":
         raise ValueError("there is neither a term nor an initial value")
     if name in EXTREMA and call.dtype.kind == "c" and options.engine != "cuda":
         raise LeftToNumPy("the order of the terms decides which complex NaN is the result")
-    cost = policy.reduction_cost(name, call.array.dtype, call.dtype, call.where is not None)
+    row = _row_length(call)
+    cost = policy.reduction_cost(name, call.array.dtype, call.dtype, call.where is not None, row)
     if options.engine == "auto":
-        _leave_if_no_gain(name, call, cost)
-    key = name, options, watches_underflow(), *call[3:6], *map(_layout, arrays)
+        _leave_if_no_gain(name, call, cost, row, options.thread_limit)
+    # Equal dtypes may differ, as long and long long do.
+    loop = call.dtype, call.dtype.num, repr(call.dtype.metadata)
+    key = name, options, watches_underflow(), loop, call.axes, call.keepdims, *map(_layout, arrays)
     route = _routes.get(key)
     if route is None:
         try:
@@ -165,14 +114,14 @@ def choose_reduction(
 
 def _plain_key(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """For an ndarray with at most one axis and `keepdims`, all that decides who serves the call."""
-    if not 0 < len(args) <= 2 or type(a := args[0]) is not np.ndarray:
+    if not 0 < len(args) <= 2 or type(a := args[0]) is not np.ndarray or a.dtype.metadata:
         return None
     rest = (*args[1:], *keywords.values())
     kinds = tuple(map(type, rest))
     if not (keywords.keys() <= {"axis", "keepdims"} and _PLAIN.issuperset(kinds)):
         return None
     settings = current.get(), watches_underflow()
-    return ufunc, settings, a.dtype, a.shape, a.strides, rest, kinds, *keywords
+    return ufunc, settings, a.dtype, a.dtype.num, a.shape, a.strides, rest, kinds, *keywords
 
 
 def reduce(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

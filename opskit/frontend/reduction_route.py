@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opskit.compiler.builder import Builder
-from opskit.frontend.reduce import Call
+from opskit.frontend.reduction_arguments import Call
 from opskit.frontend.reports import report, warn_of_imaginary_part
 from opskit.plans.choice import reduction_plan_for
 from opskit.plans.elementwise import Operands
@@ -29,7 +29,7 @@ class ReductionRoute:
         self.name, self.dtype, builder = name, call.dtype, Builder()
         value = builder.load(ARRAY, call.array.dtype)
         mask = None if call.where is None else builder.load(WHERE, np.dtype(bool))
-        builder.store(OUT, builder.cast(value, call.dtype))
+        builder.store(OUT, builder.cast(value, call.dtype)._replace(dtype=call.dtype))
         graph, operands = builder.finish(watches_underflow()), _operands(*call[:3])
         self.plan = reduction_plan_for(
             graph, name, operands, call.axes, options, cost, keepdims=call.keepdims, mask=mask

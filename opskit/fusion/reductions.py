@@ -8,7 +8,7 @@ import numpy as np
 
 from opskit.frontend import functions
 from opskit.frontend.arguments import LeftToNumPy
-from opskit.frontend.reduce import EXTREMA, read_reduction
+from opskit.frontend.reduction_arguments import EXTREMA, read_reduction
 from opskit.frontend.routing import REFUSALS
 from opskit.fusion.calls import Keywords, operator_for
 from opskit.fusion.forms import REMEMBERED, Form

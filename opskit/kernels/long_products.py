@@ -8,38 +8,64 @@ import numpy as np
 
 from opskit.kernels.casts import choose_complex
 from opskit.kernels.complex_arithmetic import product, product_faults
-from opskit.kernels.exponents import frexp, ldexp
+from opskit.kernels.exponents import frexp
 from opskit.kernels.extrema import larger
-from opskit.kernels.faults import fresh_nan
-from opskit.kernels.primitives import Number, add, fabs, inlined, make_complex, mul
+from opskit.kernels.primitives import (
+    Number,
+    bits,
+    fabs,
+    from_bits,
+    inlined,
+    make_complex,
+    mul,
+    select,
+)
 from opskit.kernels.record import kernel
 
+MODERATE = 2.0**240  # a product of four factors within this of 1 is a normal number
 
-@kernel("unscale", ("d->dq",))
-def unscale(x: Number) -> tuple[Number, Number]:
+
+@inlined
+def _unscale(x: Number) -> tuple[Number, Number]:
     fraction, exponent = frexp(x)
     return fraction, np.int64(exponent)
 
 
+@kernel("unscale", ("d->dq",))
+def unscale_normal(x: Number) -> tuple[Number, Number]:
+    """`frexp` in half the instructions, for what is not subnormal."""
+    field = (bits(x) >> 52) & 2047
+    exponent = select((field > 0) & (field < 2047), field - 1022, 0)
+    return from_bits(x, bits(x) - (exponent << 52)), exponent
+
+
 @inlined
-def _real_faults(x: Number, m: Number, y: Number, n: Number, z: Number, k: Number) -> Number:
-    return fresh_nan(x, y, z)
+def _is_moderate(x: Number) -> bool:
+    return ~(fabs(x) > MODERATE) & ~((fabs(x) < 1 / MODERATE) & (x != 0))
 
 
-@kernel("scaled_product", ("dqdq->dq",), faults=_real_faults)
-def scaled_product(x: Number, m: Number, y: Number, n: Number) -> tuple[Number, Number]:
-    fraction, exponent = unscale(mul(x, y))
-    return fraction, add(exponent, add(m, n))
+@kernel("moderate", ("d->dq",), holds=_is_moderate, repair=_unscale)
+def moderate(x: Number) -> tuple[Number, Number]:
+    """Most factors need no scaling, which changes no bit of a normal product."""
+    return x, np.int64(0)
+
+
+@inlined
+def _power_of_two(k: Number) -> Number:
+    return from_bits(1.0, select(k < -1022, 1 << 52 >> (-1022 - k & 63), k + 1023 << 52))
 
 
 @kernel("unscale", ("D->Dq",))
 def unscale_complex(z: Number) -> tuple[Number, Number]:
-    exponent = unscale(larger(fabs(z.real), fabs(z.imag)))[1]
-    return make_complex(ldexp(z.real, -exponent), ldexp(z.imag, -exponent)), exponent
+    exponent = _unscale(larger(fabs(z.real), fabs(z.imag)))[1]
+    # Upwards it may take two factors, and is exact. Downwards one factor rounds once.
+    lift = select(exponent < -1000, 100, 0)
+    first, second = _power_of_two(-exponent - lift), _power_of_two(lift)
+    return make_complex(mul(mul(z.real, first), second), mul(mul(z.imag, first), second)), exponent
 
 
 @inlined
-def _complex_faults(x: Number, m: Number, y: Number, n: Number, z: Number, k: Number) -> Number:
+def _complex_faults(x: Number, y: Number, z: Number, k: Number) -> Number:
     return product_faults(x, y, z)
 
 
@@ -49,8 +75,8 @@ def _is_absent(z: Number) -> bool:
     return (z.real == 1) & (z.imag == 0)
 
 
-@kernel("scaled_product", ("DqDq->Dq",), faults=_complex_faults)
-def scaled_complex_product(x: Number, m: Number, y: Number, n: Number) -> tuple[Number, Number]:
+@kernel("scaled_product", ("DD->Dq",), faults=_complex_faults)
+def scaled_product(x: Number, y: Number) -> tuple[Number, Number]:
     fraction, exponent = unscale_complex(product(x, y))
     fraction = choose_complex(_is_absent(x), y, choose_complex(_is_absent(y), x, fraction))
-    return fraction, add(mul(exponent, ~(_is_absent(x) | _is_absent(y))), add(m, n))
+    return fraction, mul(exponent, ~(_is_absent(x) | _is_absent(y)))

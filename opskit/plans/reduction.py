@@ -9,7 +9,7 @@ import numpy as np
 
 from opskit.compiler.builder import Builder
 from opskit.compiler.graph import Graph, Value
-from opskit.compiler.reduction import arrange, neutral, reduction_of
+from opskit.compiler.reduction import Extents, Part, arrange, neutral, reduction_of
 from opskit.plans.elementwise import Operands, Plan
 from opskit.plans.layouts import axis_order, broadcast_shape, dense_strides
 from opskit.plans.operands import layout_of, stand_in
@@ -21,7 +21,7 @@ from opskit.targets.descriptor import Descriptor, may_overlap_itself
 
 def neutral_value(name: str, dtype: np.dtype) -> np.ndarray:
     """As `initial`, this changes nothing."""
-    return np.array(neutral(name, dtype), "q" if dtype.kind in "mM" else dtype).view(dtype)
+    return Part(dtype, neutral(name, dtype)).as_array()
 
 
 def _identity(name: str, dtype: np.dtype, has_terms: bool) -> np.ndarray | None:
@@ -34,6 +34,14 @@ def _identity(name: str, dtype: np.dtype, has_terms: bool) -> np.ndarray | None:
 def _among(kept: list[int], axes: list[int]) -> list[int]:
     """Those of `axes` that the result has, as it numbers them."""
     return [kept.index(axis) for axis in axes if axis in kept]
+
+
+def _strides(terms: np.ndarray, extents: Extents) -> Shape | None:
+    """One for each extent, if that is all it takes to read the terms."""
+    try:
+        return terms.reshape(extents[:3], copy=False).strides if terms.dtype.isnative else None
+    except ValueError:
+        return None
 
 
 class ReductionPlan:
@@ -70,14 +78,8 @@ class ReductionPlan:
         order: list[int] | None = None,
     ) -> None:
         ((self._slot, term),), self._options = graph.stores, options
-        manner = {
-            "axes": axes,
-            "options": options,
-            "cost": cost,
-            "keepdims": keepdims,
-            "mask": mask,
-        }
-        self._arguments: dict[str, Any] = {"graph": graph, "name": name, **manner}
+        self._arguments: dict[str, Any] = {"graph": graph, "name": name, "axes": axes}
+        self._arguments |= {"options": options, "cost": cost, "keepdims": keepdims, "mask": mask}
         out, loads = operands[self._slot], {slot: operands[slot] for slot in graph.loads}
         shape = broadcast_shape(*(view.shape for view in loads.values()))
         self._order = order = order or (axis_order(list(loads.values())) if shape else [])
@@ -86,6 +88,7 @@ class ReductionPlan:
         if out is None:
             strides = dense_strides(result, _among(kept, order), term.dtype.itemsize)
             out = stand_in(term.dtype.itemsize, result, term.dtype.str, strides, False)
+            out = out.view(term.dtype)  # its string would not tell long long from long
         elif out.shape != result or not out.flags.writeable:
             raise ValueError(f"the output must be writable and have the shape {result}")
         self._layout, self._tangled = (result, out.dtype, out.strides), may_overlap_itself(out)
@@ -97,14 +100,16 @@ class ReductionPlan:
         if self.size:
             walk, self.extents = arrange(shape, order, axes, self.reduction.row)
             views = {slot: np.broadcast_to(x, shape).transpose(walk) for slot, x in loads.items()}
+            terms = next(iter(views.values()))
+            self._strides = _strides(terms, self.extents) if self.reduction.merge_elements else None
             views[self._slot] = out.transpose(_among(kept, walk))
             complete = [out if x is None else x for x in operands] + [np.empty((), term.dtype)]
             self.descriptor = Descriptor(self.reduction.finish, complete, views)
 
     @cached_property
     def _launch(self) -> cpu_reduction.Launch:
-        threads = self.thread_limit, self.work
-        return cpu_reduction.Launch(self.reduction, self.extents, self.descriptor, *threads)
+        layout = self.extents, self._strides, self.descriptor
+        return cpu_reduction.Launch(self.reduction, *layout, self.thread_limit, self.work)
 
     def run(self, operands: Operands, initial: np.ndarray | None = None) -> bytes:
         """Put the result into `operands`; return each step's faults, if there are any.

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from opskit.compiler.grid import MOST_BLOCKS, THREADS
+from opskit.compiler.schedule import divide_up
 from opskit.targets.descriptor import address
 
 try:
@@ -202,7 +203,7 @@ class Stream:
         frame = parameters(items, numbers.address, descriptor, length, faults)
         first = frame.buffer_info()[0]
         pointers = array("q", range(first, first + 8 * len(frame), 8))
-        grid = -(-items // THREADS), 1, 1, THREADS, 1, 1
+        grid = divide_up(items, THREADS), 1, 1, THREADS, 1, 1
         with self.device:
             if int(driver.cuStreamIsCapturing(self.handle)):  # a replay would read a dead `message`
                 raise RuntimeError(

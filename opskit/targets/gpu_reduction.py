@@ -9,6 +9,7 @@ import numpy as np
 from opskit.compiler import grid_reduction as grid
 from opskit.compiler.grid import BLOCKS, THREADS, grid_size
 from opskit.compiler.reduction import Extents, Reduction, power_of_two_above
+from opskit.compiler.schedule import divide_up
 from opskit.compiler.words import SIZE
 from opskit.targets.descriptor import address
 from opskit.targets.gpu_launch import place_scalars
@@ -32,7 +33,7 @@ def plan_passes(extents: Extents) -> list[Pass]:
         while lanes > 1 and len(offsets) < grid.MOST_LEAVES:
             lanes //= 2
             offsets += [offset + lanes for offset in offsets]
-        kept = -(-extents.rows // rows) * lanes
+        kept = divide_up(extents.rows, rows) * lanes
         words = extents.length, rows * extents.lanes, lanes, kept, extents.inner, len(offsets), 0, 0
         shape = array("q", (*words, *offsets, *[0] * (grid.MOST_LEAVES - len(offsets))))
         results = extents.outer * kept * extents.inner
@@ -54,7 +55,8 @@ def launch(
     source = grid.source_of(reduction, all(x.flags.aligned for x in operands))
     place_scalars(placed, reduction.terms.scalars | reduction.finish.scalars, operands)
     # Passes write to either end in turn, and each leaves less than the one before.
-    sizes = [-(-one.results * grid.record_size(reduction) // 16) * 16 for one in passes[:-1][:2]]
+    record = grid.record_size(reduction)
+    sizes = [16 * divide_up(one.results * record, 16) for one in passes[:-1][:2]]
     start = address(allocate(sum(sizes))) if sizes else 0
     faults, filled = [], 0
     for number, (results, blocks, shape) in enumerate(passes):
