@@ -1,11 +1,12 @@
 """Looks for reductions that the default engine makes slower: `python -m bench.sweep_reductions`.
 
 A sample of loops is timed over each axis of matrices with short and long rows, in several layouts,
-at the least power of two of rows for which NumPy takes 50 µs.
+with the rows doubled until NumPy takes `--least` µs.
 """
 
 import argparse
 import itertools
+import random
 import re
 from functools import partial
 
@@ -13,7 +14,7 @@ import numpy as np
 
 import opskit
 from bench.rows import uniform
-from bench.sweep import FLOOR, LEAST_TIME
+from bench.sweep import FLOOR
 from opskit.cli.timing import best_times
 
 LOOPS = {
@@ -33,6 +34,7 @@ LAYOUTS = {
     "reversed": lambda a: (a[::-1, ::-1], {}),
     "byte-swapped": lambda a: (a.astype(a.dtype.newbyteorder()), {}),
     "padded rows": lambda a: (np.concatenate([a, a[:, :5]], axis=1)[:, : a.shape[1]], {}),
+    "keyword": lambda a: (a, {"out": ...}),
     "masked": lambda a: (a, {"where": _terms("?", a.shape), "initial": a[0, 0]}),
 }
 
@@ -45,37 +47,44 @@ def _terms(code, shape):
     return uniform(code, shape, *((0.999, 1.001) if code in "efdFD" else (1, 100)))
 
 
-def _ratio(name, code, columns, axis, arrange):
-    """The rows that were timed, and how many times faster opskit was."""
-    rows, some = 1, _terms(code, (2**14,))
-    while rows * columns < 2**24:  # NumPy's `all` may stop early at any size
-        rows *= 2
+def _calls(name, code, columns, axis, arrange, least):
+    """The number of rows, and each library's call."""
+    rows, some = max(2, 2**11 // columns), _terms(code, (2**14,))
+    while True:
         a, keywords = arrange(np.resize(some, (rows, columns)))
         calls = {
             m.__name__: partial(getattr(m, name).reduce, a, axis, **keywords) for m in (opskit, np)
         }
-        if a.size > 2**10 and best_times({"numpy": calls["numpy"]}, 0)["numpy"] > LEAST_TIME:
-            break
+        time = best_times({"numpy": calls["numpy"]}, 0, 3)["numpy"]
+        if time > least or a.size > 2**23:  # NumPy's `all` may stop early at any size
+            return rows, calls
+        rows *= 8 if 8 * time < least else 2
+
+
+def _ratio(calls):
+    """How many times faster opskit is. A loss is timed again with more care."""
     calls["opskit"]()
-    for budget in (0.0005, 0.005):  # a loss is timed again with more care
-        times = best_times(calls, budget)
+    for budget, rounds in ((0, 2), (0.001, 4), (0.002, 16)):
+        times = best_times(calls, budget, rounds)
         if times["numpy"] >= FLOOR * times["opskit"]:
             break
-    return rows, times["numpy"] / times["opskit"]
+    return times["numpy"] / times["opskit"]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench.sweep_reductions", description=__doc__)
     parser.add_argument("only", nargs="?", default="", help='matches "add d N x 8 axis 1 dense"')
-    only, ratios = parser.parse_args().only, []
+    parser.add_argument("--least", type=float, default=50, help="NumPy's time for a call, in µs")
+    parser.add_argument("--share", type=float, default=1, help="time this share of the calls")
+    args, ratios, draw = parser.parse_args(), [], random.Random(0).random
     for name, codes in LOOPS.items():
         for code, layout, axis, columns in itertools.product(codes, LAYOUTS, AXES, COLUMNS):
             label = f"{name} {code} N x {columns} axis {axis} {layout}"
-            if re.search(only, label):
-                rows, ratio = _ratio(name, code, columns, axis, LAYOUTS[layout])
-                ratios.append(ratio)
-                if ratio < FLOOR:
-                    print(f"{label:<50} N = {rows:<9,} {ratio:5.2f}x", flush=True)
+            if re.search(args.only, label) and draw() < args.share:
+                rows, calls = _calls(name, code, columns, axis, LAYOUTS[layout], args.least * 1e-6)
+                ratios.append(_ratio(calls))
+                if ratios[-1] < FLOOR:
+                    print(f"{label:<50} N = {rows:<9,} {ratios[-1]:5.2f}x", flush=True)
     slow, median = sum(ratio < FLOOR for ratio in ratios), np.median(ratios)
     print(f"{slow} of {len(ratios)} calls are below {FLOOR}x NumPy; the median is {median:.2f}x.")
 
