@@ -103,3 +103,14 @@ def test_a_size_is_replayed_on_the_plan_of_another(target):
             opskit.fmod(x[:size], y[:size], out=out[:size])
         assert np.array_equal(out[:size], np.fmod(x, y)[:size])
         assert not out[size:].any()
+
+
+@pytest.mark.parametrize("other", [7.0, 0.0, -0.0, 7, True, np.float32(7), np.array(7.0), 1e300])
+def test_a_scalar_is_replayed_only_as_itself(other, target):
+    x = operands()[0].clip(-9, 9).astype("f")
+    for scalar in (0.0, other):
+        for _ in range(REPEATS_BEFORE_REPLAY + 2):
+            ours = outcome(opskit.copysign, x, scalar)
+        assert_same_outcome(ours, outcome(np.copysign, x, scalar))
+        assert_same_outcome(*(outcome(m.copysign, x, other) for m in (opskit, np)))
+        x = x[1:-1]  # another size, for another replay

@@ -50,6 +50,11 @@ class Arguments:
         return [x for x in (*self.inputs, *self.outputs, self.where) if type(x) in _ARRAYS]
 
 
+def is_in_place(inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> bool:
+    """Whether the first output is one of the inputs, as in `a += b`."""
+    return id(outputs[0]) in map(id, inputs)
+
+
 def _outputs(ufunc: np.ufunc, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     if "out" not in keywords:
         return (*positional, *[None] * (ufunc.nout - len(positional)))

@@ -7,7 +7,7 @@ import numpy as np
 
 from opskit.containers import adapter_for
 from opskit.frontend import methods, policy
-from opskit.frontend.arguments import LeftToNumPy
+from opskit.frontend.arguments import LeftToNumPy, is_in_place
 from opskit.frontend.dispatch import dispatch
 from opskit.frontend.keys import IS_DENSE, IS_PLAIN, SCALARS, Key, key_of
 from opskit.frontend.reduce import reduce
@@ -77,6 +77,8 @@ class Operator:
                 values, setting = values + outputs, (*setting, len(outputs))
             else:
                 values += (value,)
+        if outputs:
+            setting += (is_in_place(args[: self.nin], outputs),)
         key = key_of(values, ufunc is np.power, "order" not in keywords, setting)
         if key is None:
             return self._call_in_general(args, keywords)
@@ -94,9 +96,9 @@ class Operator:
             except REFUSALS:  # such as a Python int that the remembered loop cannot take
                 return self._call_in_general(args, keywords)
             results = server.run(operands)
-            # A power by 2 has become a square, and lost an operand.
-            if len(keywords) == ("out" in keywords) and len(operands) == self.nargs:
-                self._replay = server.replay_after(operands, outputs[0] is None, options)
+            if len(keywords) == ("out" in keywords):
+                inputs, fresh = args[: self.nin], outputs[0] is None
+                self._replay = server.replay_after(inputs, operands, fresh, options)
             if not results[0].ndim:
                 results = [result[()] for result in results]
             return results[0] if self.nout == 1 else tuple(results)

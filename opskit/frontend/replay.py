@@ -9,6 +9,7 @@ import numpy as np
 from opskit.compiler import launch, replay
 from opskit.compiler.tiled import tile_size
 from opskit.compiler.words import SIZE
+from opskit.frontend.keys import SCALARS
 from opskit.frontend.reports import report
 from opskit.plans.elementwise import Plan
 from opskit.plans.error_state import watches_underflow
@@ -28,30 +29,44 @@ def compiled_replay() -> Any:
     return prototype(native.function(_SOURCE))
 
 
-def replay_of(
-    name: str, plan: Plan, operands: list[Any], fresh: bool, options: Options
-) -> "Replay | None":
-    suits = (
+def can_replay(plan: Plan, inputs: tuple[Any, ...], operands: list[Any]) -> bool:
+    """`operands` are what the `inputs` were converted to, and then the output."""
+    return (
         type(plan) is Plan
         and plan.is_direct
         and len(plan.graph.outputs) == plan.graph.steps == 1
-        and len(plan.graph.loads) + 1 == len(operands)
+        and len(operands) == len(inputs) + 1  # a power by 2 has become a square
+        and operands[-1].ndim > 0
         and plan.size <= MOST_ELEMENTS
         and len(plan.descriptor.words) <= launch.MOST_WORDS
+        # An array's conversion cannot be kept, nor one that has overflowed with a warning.
+        and all(
+            old is new or (type(old) in SCALARS and np.isfinite(new))
+            for old, new in zip(inputs, operands, strict=False)
+        )
     )
-    return Replay(name, plan, operands, fresh, options) if suits else None
 
 
 class Replay:
     """For a plan that has just run on `operands`, the last of which it allocated if `fresh`."""
 
     def __init__(
-        self, name: str, plan: Plan, operands: list[Any], fresh: bool, options: Options
+        self,
+        name: str,
+        plan: Plan,
+        inputs: tuple[Any, ...],
+        operands: list[Any],
+        fresh: bool,
+        options: Options,
     ) -> None:
         out = operands[-1]
         self._name, self._setting = name, (options, watches_underflow())
         self._fresh = fresh and (out.shape, out.dtype, None, 0, out.strides)
-        self._first_shape, self._inputs = operands[0].shape, len(operands) - 1
+        self._inputs, self._model = len(inputs), min(plan.graph.loads)
+        self._model_shape = operands[self._model].shape
+        self._scalars = [
+            (slot, x, operands[slot]) for slot, x in enumerate(inputs) if x is not operands[slot]
+        ]
         words = plan.descriptor.words[:]
         words[SIZE] = out.size
         self._held = words, [x.dtype for x in operands]  # the record holds their addresses
@@ -77,15 +92,19 @@ class Replay:
 
     def attempt(self, args: tuple[Any, ...], keywords: dict[str, Any], options: Options) -> Any:
         """The result, or None if this is another kind of call."""
-        if (options, watches_underflow()) != self._setting:
+        if (options, watches_underflow()) != self._setting or len(args) < self._inputs:
             return None
+        for slot, given, converted in self._scalars:
+            if args[slot] is not given:  # an equal one will not do: 0.0 == -0.0 == False
+                return None
+            args = (*args[:slot], converted, *args[slot + 1 :])
         if keywords:
             if len(keywords) > 1 or len(args) != self._inputs:
                 return None
             args += (keywords.get("out"),)
         elif len(args) == self._inputs:
-            first = args[0]
-            if not self._fresh or type(first) is not np.ndarray or first.shape != self._first_shape:
+            model = args[self._model]
+            if not self._fresh or type(model) is not np.ndarray or model.shape != self._model_shape:
                 return None
             args += (np.ndarray(*self._fresh),)
         bits = self._run(self._address, args)

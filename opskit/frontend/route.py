@@ -12,7 +12,7 @@ from opskit.compiler.graph import Graph, Value
 from opskit.compiler.recipes import RECIPES
 from opskit.frontend import policy
 from opskit.frontend.arguments import Arguments
-from opskit.frontend.replay import Replay, replay_of
+from opskit.frontend.replay import Replay, can_replay
 from opskit.frontend.reports import report
 from opskit.plans.choice import plan_for
 from opskit.plans.elementwise import Operands
@@ -149,12 +149,14 @@ class Route:
         self._repeats = self._last_size = 0
         self._replay: Replay | None = None
 
-    def replay_after(self, operands: Operands, fresh: bool, options: Options) -> Replay | None:
+    def replay_after(
+        self, inputs: tuple[Any, ...], operands: Operands, fresh: bool, options: Options
+    ) -> Replay | None:
         """Note that this route has served again; for a size that recurs, there is a shorter way."""
         size = operands[-1].size
         self._repeats, self._last_size = self._repeats + 1 if size == self._last_size else 1, size
-        if self._repeats == REPEATS_BEFORE_REPLAY and not self.conversions:
-            self._replay = replay_of(self.name, self.plan, operands, fresh, options)
+        if self._repeats == REPEATS_BEFORE_REPLAY and can_replay(self.plan, inputs, operands):
+            self._replay = Replay(self.name, self.plan, inputs, operands, fresh, options)
         return self._replay
 
     def operands(self, inputs: Any, outputs: Any, where: np.ndarray | None = None) -> Operands:

@@ -6,7 +6,7 @@ import numpy as np
 
 from opskit.compiler.graph import NoKernelError, code_of
 from opskit.frontend import policy
-from opskit.frontend.arguments import Arguments, LeftToNumPy, resolve_loop
+from opskit.frontend.arguments import Arguments, LeftToNumPy, is_in_place, resolve_loop
 from opskit.frontend.reports import warn, warn_of_imaginary_part
 from opskit.plans.options import Options
 
@@ -18,11 +18,11 @@ REFUSALS = (TypeError, ValueError, OverflowError)
 _UNINITIALIZED = "unitialized" if np.__version__.startswith("2.4.") else "uninitialized"  # sic
 
 
-def _gains_on_memory(plan: "Plan") -> bool:
+def _gains_on_memory(plan: "Plan", in_place: bool) -> bool:
     """Whether a kernel that only moves memory would beat NumPy's loop."""
-    if plan.descriptor.is_dense:
+    if plan.descriptor.is_dense and not in_place:
         return plan.threads > 1
-    # Gathering tiles takes a second pass, but NumPy pays more than that for short rows.
+    # Buffered tiles take a second pass, but NumPy pays more than that for short rows.
     in_cache = plan.work < policy.WORK_WITHIN_THE_CACHE
     return plan.shape[-1] < policy.SHORT_ROW or plan.threads > (2 if in_cache else 1)
 
@@ -47,7 +47,8 @@ def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Ro
         raise LeftToNumPy(error) from None
     if optional and route.plan.work < policy.LEAST_WORK:
         raise LeftToNumPy(f"{size} elements are too few to gain for so cheap an operator")
-    if optional and route.only_moves_memory and not _gains_on_memory(route.plan):
+    in_place = is_in_place(arguments.given[: ufunc.nin], arguments.given[ufunc.nin :])
+    if optional and route.only_moves_memory and not _gains_on_memory(route.plan, in_place):
         raise LeftToNumPy("memory bounds this call, and so few threads cannot gain")
     return route
 
