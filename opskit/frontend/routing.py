@@ -20,11 +20,11 @@ _UNINITIALIZED = "unitialized" if np.__version__.startswith("2.4.") else "uninit
 
 def _gains_on_memory(plan: "Plan", in_place: bool) -> bool:
     """Whether a kernel that only moves memory would beat NumPy's loop."""
-    if plan.descriptor.is_dense and not in_place:
-        return plan.threads > 1
-    # Buffered tiles take a second pass, but NumPy pays more than that for short rows.
+    if plan.shape[-1] < policy.SHORT_ROW:
+        return True
+    takes_two_passes = plan.gathers or in_place
     in_cache = plan.work < policy.WORK_WITHIN_THE_CACHE
-    return plan.shape[-1] < policy.SHORT_ROW or plan.threads > (2 if in_cache else 1)
+    return plan.threads > (2 if takes_two_passes and in_cache else 1)
 
 
 def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Route":

@@ -45,6 +45,8 @@ class Plan:
         self._tangled = [s for s in graph.outputs if self.size and may_overlap_itself(views[s])]
         complete = [placed.get(slot, operand) for slot, operand in enumerate(operands)]
         self.descriptor = Descriptor(graph, complete, views)
+        # Whether an operand is copied tile by tile. A broadcast one hardly leaves the cache.
+        self.gathers = any(0 not in views[slot].strides for slot in self.descriptor.scattered)
         self.thread_limit = options.thread_limit
         self.work = size_class(self.size) * cost if options.engine == "auto" else math.inf
         self._model = next((slot for slot in slots if slot not in fresh), slots[0])

@@ -87,7 +87,8 @@ class Descriptor:
                     words[SLOTS + 2 * slot + 1] = len(words)
                     words += forms[slot][1]
         self.words = array("q", words)
-        self.is_dense = len(words) == SLOTS + 2 * len(operands)
+        self.scattered = [slot for slot, (_, layout) in forms.items() if layout]
+        self.is_dense = not self.scattered
         for slot in self.outputs:
             if slot in graph.loads:
                 _change_mode(self.words, slot, BUFFERED)
