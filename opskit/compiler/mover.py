@@ -13,9 +13,20 @@ NARROW = 16  # a block with fewer columns is walked column by column
 
 
 @inlined
-def _copy_as(dtype: Number, to: int, to_step: int, source: int, step: int, count: int) -> None:
-    for i in range(count):
-        store(to + i * to_step, 0, load(source + i * step, 0, dtype))
+def _copy_as(
+    dtype: Number, size: int, to: int, to_step: int, source: int, step: int, count: int
+) -> None:
+    """The first two loops vectorise."""
+    if to_step == size and step == 0:
+        value = load(source, 0, dtype)
+        for i in range(count):
+            store(to, i, value)
+    elif to_step == size and step == -size:
+        for i in range(count):
+            store(to, i, load(source, -i, dtype))
+    else:
+        for i in range(count):
+            store(to + i * to_step, 0, load(source + i * step, 0, dtype))
 
 
 @inlined
@@ -30,25 +41,16 @@ def _repeat(buffer: int, done: int, total: int) -> None:
 def _copy_run(size: int, to: int, to_step: int, source: int, step: int, count: int) -> None:
     if to_step == size and step == size:
         copy_bytes(to, source, count * size)
-    elif to_step == size and step == 0 and count >= 256:
-        _copy_strided(size, to, size, source, 0, 32)
-        _repeat(to, 32 * size, count * size)
-    else:
-        _copy_strided(size, to, to_step, source, step, count)
-
-
-@out_of_line
-def _copy_strided(size: int, to: int, to_step: int, source: int, step: int, count: int) -> None:
-    if size == 8:
-        _copy_as(np.uint64, to, to_step, source, step, count)
+    elif size == 8:
+        _copy_as(np.uint64, 8, to, to_step, source, step, count)
     elif size == 4:
-        _copy_as(np.uint32, to, to_step, source, step, count)
+        _copy_as(np.uint32, 4, to, to_step, source, step, count)
     elif size == 2:
-        _copy_as(np.uint16, to, to_step, source, step, count)
+        _copy_as(np.uint16, 2, to, to_step, source, step, count)
     elif size == 1:
-        _copy_as(np.uint8, to, to_step, source, step, count)
+        _copy_as(np.uint8, 1, to, to_step, source, step, count)
     else:
-        _copy_as(np.complex128, to, to_step, source, step, count)
+        _copy_as(np.complex128, 16, to, to_step, source, step, count)
 
 
 @out_of_line

@@ -45,7 +45,11 @@ def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Ro
         route = Route(name, loop, arguments, options)
     except NoKernelError as error:
         raise LeftToNumPy(error) from None
-    if optional and route.plan.work < policy.LEAST_WORK:
+    is_wrapped = any(
+        type(x) is not np.ndarray for x in arguments.given if isinstance(x, np.ndarray)
+    )
+    least = policy.LEAST_WORK_OF_A_SUBCLASS if is_wrapped else policy.LEAST_WORK
+    if optional and route.plan.work < least:
         raise LeftToNumPy(f"{size} elements are too few to gain for so cheap an operator")
     in_place = is_in_place(arguments.given[: ufunc.nin], arguments.given[ufunc.nin :])
     if optional and route.only_moves_memory and not _gains_on_memory(route.plan, in_place):
