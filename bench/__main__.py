@@ -5,12 +5,12 @@ import importlib
 import json
 import pkgutil
 import re
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
-from bench import machine, suites
+from bench import machine, scaling, suites
 from bench.publish import publish
 from bench.results import HEADINGS, Result, mean_cells, text_line
 from bench.rows import Contest, Row, Suite
@@ -36,11 +36,12 @@ def check(contest: Contest) -> None:
         np.testing.assert_allclose(ours, theirs, rtol=contest.tolerance, atol=scale)
 
 
-def _measure(suite: Suite, row: Row, budget: float) -> Result:
+def _measure(row: Row, args: argparse.Namespace) -> tuple[dict[str, float], int]:
+    """Each contender's time, and the bytes moved."""
     contest = row.prepare(row.size)
     check(contest)
-    times, goals = best_times(contest.calls, budget), (row.over_numpy, row.over_best)
-    return Result(suite.title, row.name, row.size, times, contest.bytes_moved, *goals)
+    calls = contest.calls | ({"add": contest.plain_add} if contest.plain_add else {})
+    return best_times(calls, args.budget, args.rounds), contest.bytes_moved
 
 
 def run(suite: Suite, args: argparse.Namespace) -> list[Result]:
@@ -53,11 +54,13 @@ def run(suite: Suite, args: argparse.Namespace) -> list[Result]:
     if rows:
         print(f"\n{suite.title}\n{text_line(HEADINGS)}", flush=True)
     # Noise comes in bursts, so each row is visited again once the others have had their turn.
-    visits = [[_measure(suite, row, args.budget) for row in rows] for _ in range(args.visits)]
+    visits = [[_measure(row, args) for row in rows] for _ in range(args.visits)]
     results = []
-    for each in zip(*visits, strict=True):
-        least = {name: min(visit.seconds[name] for visit in each) for name in each[0].seconds}
-        results.append(replace(each[0], seconds=least))
+    for row, *each in zip(rows, *visits, strict=True):
+        (first, moved), goals = each[0], (row.over_numpy, row.over_best)
+        least = {name: min(times[name] for times, _ in each) for name in first}
+        add = least.pop("add", None)
+        results.append(Result(suite.title, row.name, row.size, least, moved, *goals, add))
         print(text_line(results[-1].cells()))
     if results:
         print(text_line(mean_cells(results, suite.mean_over_numpy, suite.mean_over_best)))
@@ -73,7 +76,7 @@ def run_on_cpu(args: argparse.Namespace) -> dict:
     with np.errstate(all="ignore"):
         results = [result for suite in all_suites() for result in run(suite, args)]
     if args.publish:
-        publish(setting, all_suites(), results)
+        publish(setting, all_suites(), results, scaling.table())
     return {**setting, "rows": list(map(asdict, results))}
 
 
@@ -96,7 +99,8 @@ def main() -> None:
     )
     parser.add_argument("--json", type=Path, help="write the times to this file")
     parser.add_argument("--check", action="store_true", help="compile and compare, but do not time")
-    parser.add_argument("--budget", type=float, default=0.01, help="seconds for each turn")
+    parser.add_argument("--budget", type=float, default=0.005, help="seconds for each turn")
+    parser.add_argument("--rounds", type=int, default=12, help="how many turns each contender has")
     parser.add_argument("--visits", type=int, default=2, help="how often each row is timed")
     parser.add_argument("--publish", action="store_true", help="write a whole run into docs/")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")

@@ -1,6 +1,8 @@
 """What a figure was measured on."""
 
 import platform
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
@@ -20,22 +22,30 @@ def describe() -> str:
     )
 
 
-def bandwidths() -> dict[str, float]:
-    """GB/s read and written by a plain copy and a plain sum of float64, on all threads."""
+@cache
+def plain_add() -> Callable[..., None]:
+    """`add(x, y, out)` as the plainest loop on all threads: the pace that memory allows."""
     import numba
 
     pool()
-
-    @numba.njit(parallel=True)
-    def copy(x, out):
-        for i in numba.prange(x.size):
-            out[i] = x[i]
 
     @numba.njit(parallel=True)
     def add(x, y, out):
         for i in numba.prange(x.size):
             out[i] = x[i] + y[i]
 
-    x, y, out = np.ones((3, SIZES[-1]))
-    times = best_times({"copy": lambda: copy(x, out), "add": lambda: add(x, y, out)}, 0.03)
+    return add
+
+
+def bandwidths() -> dict[str, float]:
+    """GB/s read and written by a plain copy and a plain sum of float64, on all threads."""
+    import numba
+
+    @numba.njit(parallel=True)
+    def copy(x, out):
+        for i in numba.prange(x.size):
+            out[i] = x[i]
+
+    add, (x, y, out) = plain_add(), np.ones((3, SIZES[-1]))
+    times = best_times({"copy": lambda: copy(x, out), "add": lambda: add(x, y, out)}, 0.01, 20)
     return {"copy": 2 * x.nbytes / times["copy"] / 1e9, "add": 3 * x.nbytes / times["add"] / 1e9}

@@ -1,5 +1,6 @@
 """Writes a whole run into the manual: docs/benchmarks.md and the README's chart."""
 
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
@@ -12,25 +13,34 @@ INTRODUCTION = """\
 
 `python -m bench --publish` writes this page and the README's chart from one run, after
 `pip install ".[bench]"`. `python -m bench PATTERN` runs some rows, and `--json FILE` keeps the
-times. `python -m bench.sweep` lists the calls that are below 0.8x NumPy, over every loop and
-several layouts. No figure here is from a GPU.
+times. [A sweep of every loop](sweep.md) looks for calls that are slower than NumPy's. No figure
+here is from a GPU.
 
 - **Machine:** {machine}.
 - **Memory:** a plain copy of 2^23 float64 on all threads moves {copy:.0f} GB/s, and a plain add
   {add:.0f} GB/s.
-- **Method:** a row's result is first compared with NumPy's. The contenders then take turns,
-  with compiled kernels, on two separate visits, and each keeps its least time. Operators write to
-  `out=` unless the row says otherwise, and opskit uses its default engine.
+- **Method:** a row's result is first compared with NumPy's. The contenders then take up to twelve
+  short turns each, with compiled kernels, on two separate visits, and each keeps its least time.
+  Operators write to `out=` unless the row says otherwise, and opskit uses its default engine.
 - **Columns:** how many times faster opskit is than each peer, and than the best of them. Below 1
-  it is slower. GB/s counts each operand once. *Short of* names a target that the row misses.
+  it is slower. GB/s counts each operand once. *Of add* is opskit's bandwidth over that of a plain
+  add on all threads, which takes its turns on the same arrays. *Short of* names a missed target.
 - **Caveats:** PyTorch's and numexpr's answers are not always NumPy's. NumPy's float `fmod` and
   `remainder` call the C library, which is faster from glibc 2.38 on. On a virtual machine, a row
   moves by 10 to 20% between runs, and up to twofold if it is bound by memory or by page faults.
 """
+SCALING = """
+## Growth with size
+
+`python -m bench.scaling` times one call on float64 arrays against ten calls on their tenths.
+Memory is the peak that `tracemalloc` sees during a call, its result included.
+
+"""
 
 
-def _markdown(cells: list[str] | tuple[str, ...]) -> str:
-    return "| " + " | ".join(cell.replace("*", r"\*") for cell in cells) + " |"
+def _markdown(rows: Sequence[Sequence[str]]) -> str:
+    ruled = [rows[0], ["---", *["--:"] * (len(rows[0]) - 1)], *rows[1:]]
+    return "".join(f"| {' | '.join(row)} |\n" for row in ruled).replace("*", r"\*")
 
 
 def _table(suite: Suite, results: list[Result]) -> str:
@@ -39,9 +49,7 @@ def _table(suite: Suite, results: list[Result]) -> str:
     used = [at for at in range(len(HEADINGS)) if any(row[at] for row in rows[1:])]
     if all(len(result.seconds) == 2 for result in results):
         used.remove(HEADINGS.index("Best"))
-    heading, *lines = (_markdown([row[at] for at in used]) for row in rows)
-    rule = _markdown(["---", *["--:"] * (len(used) - 1)])
-    return "\n".join([f"\n## {suite.title}\n", heading, rule, *lines, ""])
+    return f"\n## {suite.title}\n\n" + _markdown([[row[at] for at in used] for row in rows])
 
 
 def _chart(tables: dict[str, list[Result]]) -> None:
@@ -69,9 +77,12 @@ def _chart(tables: dict[str, list[Result]]) -> None:
         figure.savefig(DOCS / "speedups.svg", metadata={"Date": None})
 
 
-def publish(setting: dict, suites: list[Suite], results: list[Result]) -> None:
+def publish(
+    setting: dict, suites: list[Suite], results: list[Result], scaling: list[tuple[str, ...]]
+) -> None:
     tables = {title: list(rows) for title, rows in groupby(results, lambda result: result.suite)}
     page = INTRODUCTION.format(machine=setting["machine"], **setting["bandwidth"])
     page += "".join(_table(suite, tables[suite.title]) for suite in suites if suite.title in tables)
+    page += SCALING + _markdown(scaling)
     (DOCS / "benchmarks.md").write_text(page, encoding="utf-8")
     _chart(tables)

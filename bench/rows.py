@@ -21,6 +21,7 @@ class Contest:
     calls: dict[str, Callable[[], Any]]
     bytes_moved: int = 0
     tolerance: float | None = 0  # relative, between opskit and NumPy; None if they are not to agree
+    plain_add: Callable[[], Any] | None = None  # of the same arrays, where memory is the limit
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 import opskit
+from bench.machine import plain_add
 from bench.rows import SIZES, Contest, Row, Suite, ufunc_contest, uniform
 
 FAMILY = ("fmod", "remainder", "floor_divide")
@@ -19,12 +20,20 @@ def operands(dtype, size):
     return x, np.where(uniform("f", size, 0, 1, seed=2) < 0.5, y, -y)
 
 
+def _beside_an_add(name, x, y):
+    contest = ufunc_contest(name, x, y)
+    if x.size == SIZES[-1]:
+        out = contest.calls["numpy"]()
+        contest.plain_add = partial(plain_add(), x, y if np.ndim(y) else x, out)
+    return contest
+
+
 def plain(name, dtype, size):
-    return ufunc_contest(name, *operands(dtype, size))
+    return _beside_an_add(name, *operands(dtype, size))
 
 
 def by_scalar(dtype, size):
-    return ufunc_contest("remainder", operands(dtype, size)[0], 97)
+    return _beside_an_add("remainder", operands(dtype, size)[0], 97)
 
 
 def plain_rows():
@@ -99,7 +108,7 @@ def hard(name, make, size):
 
 
 SUITES = [
-    Suite("Division and nextafter", list(plain_rows()), mean_over_best=2),
+    Suite("Division and nextafter", list(plain_rows()), mean_over_best=3),
     Suite("Division in awkward calls", list(awkward_rows())),
     Suite(
         "Division of hard data",
