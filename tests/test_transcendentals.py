@@ -54,6 +54,12 @@ def test_error_is_within_its_bound(loop, target):
     assert error <= loop.kernel.ulp, at
 
 
+@pytest.mark.parametrize("name", ["log", "log2", "log10"])
+def test_the_float16_logarithms_are_those_of_float32_rounded(name, target):
+    x = accuracy.every_half()
+    assert_same_bits(ours(name)(x), ours(name)(x.astype("f")).astype("e"), [x])
+
+
 @pytest.mark.parametrize("name", opskit.special.__all__)
 def test_special_functions_take_every_half_as_scipy_does(name):
     x = accuracy.every_half()

@@ -57,7 +57,7 @@ def _with_log_limits(x: Number, ordinary: Number) -> Number:
 
 @inlined
 def _faults(x: Number, result: Number) -> Number:
-    return fault(DIVIDE, x == 0) | fault(INVALID, x < 0)
+    return select(x < 0, np.uint8(INVALID), fault(DIVIDE, x == 0))
 
 
 @inlined
@@ -135,23 +135,35 @@ def log10(x: Number) -> Number:
 
 
 @inlined
+def _near_one(m: Number) -> Number:
+    """`log(m)`. A float16 result leaves the digits to round it before the base is changed."""
+    return sub(m, 1) + _beyond_linear(sub(m, 1), like(m, -0.0))
+
+
+@inlined
 def _half_faults(half: Number, result: Number) -> Number:
     return _faults(widen(half), result)
 
 
 @kernel("log", ("e->e",), faults=_half_faults, raw_halves=True, **_LOG)
 def half_log(half: Number) -> Number:
-    return narrow(_with_log_limits(widen(half), _natural(*split_normal(widen(half)))))
+    x = widen(half)
+    return narrow(_with_log_limits(x, _natural(*split_normal(x))))
 
 
 @kernel("log2", ("e->e",), faults=_half_faults, raw_halves=True, **_LOG)
 def half_log2(half: Number) -> Number:
-    return narrow(_with_log_limits(widen(half), _binary(*split_normal(widen(half)))))
+    x = widen(half)
+    k, m = split_normal(x)
+    return narrow(_with_log_limits(x, fma(_near_one(m), matching(x, LOG2_E)[0], k)))
 
 
 @kernel("log10", ("e->e",), faults=_half_faults, raw_halves=True, **_LOG)
 def half_log10(half: Number) -> Number:
-    return narrow(_with_log_limits(widen(half), _decimal(*split_normal(widen(half)))))
+    x = widen(half)
+    (k, m), (step, step_low) = split_normal(x), matching(x, SHORT_LOG10_2)
+    rest = fma(_near_one(m), matching(x, LOG10_E)[0], mul(k, step_low))
+    return narrow(_with_log_limits(x, fma(k, step, rest)))
 
 
 @inlined
