@@ -80,6 +80,13 @@ def _is_complex(x: Number, y: Number) -> bool:
 
 
 @inlined
+def _with_sign_of_power(size: Number, x: Number, y: Number) -> Number:
+    """By a mask: a selection on a scalar exponent would become a branch in the vector loop."""
+    odd = like(bits(x), fabs(fma(rint(mul(y, 0.5)), -2, y)) == 1)
+    return from_bits(x, bits(size) | (bits(x) & like(odd, odd << (width(x) - 1))))
+
+
+@inlined
 def _faults(x: Number, y: Number, result: Number) -> Number:
     blew_up = (fabs(result) > highest(x)) & (fabs(x) < np.inf) & (fabs(y) < np.inf)
     pole_or_overflow = select(x == 0, np.uint8(DIVIDE), OVERFLOW)
@@ -107,9 +114,7 @@ def power(x: Number, y: Number) -> Number:
     k, r, r_low = reduce_pair_by_ln2(at_most(at_least(high, -limit), limit), low)
     high, low = plus_expm1(like(x, 1), r, r_low)
     result = select((size == 1) | (y == 0), like(x, 1), scale(high + low, k))
-
-    odd = fabs(fma(rint(mul(y, 0.5)), -2, y)) == 1
-    return select(_is_complex(x, y), like(x, np.nan), select(odd, copysign(result, x), result))
+    return select(_is_complex(x, y), like(x, np.nan), _with_sign_of_power(result, x, y))
 
 
 @kernel("zeroth_power", loops("x->x", "fd"), cost=0.3)
