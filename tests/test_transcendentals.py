@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import opskit
+from opskit.targets import native
 from scripts import fit_coefficients, measure_accuracy
 from tests.support import accuracy
 from tests.support.accuracy import LOOPS, hard_inputs, ours, theirs, ulp_errors, worst_case
@@ -221,6 +222,17 @@ def test_a_tile_of_ordinary_numbers_gets_the_same_bits(loop, target):
     """Alone, a value is given the cheaper form; among the others, the complete one."""
     function, (x,) = ours(loop.name), hard_inputs(loop, 40)
     assert_same_bits(np.array([function(one) for one in x]), function(x), [x])
+
+
+def test_the_vector_loop_is_interleaved():
+    """The hint rests on how Numba emits a loop, and nothing else would show that it was lost."""
+    with opskit.options(engine="serial"):
+        source = opskit.explain(opskit.special.erf, np.ones(9000)).source
+    steps = [
+        str(native.compile_source(text, "cpu").module).count("@llvm.fma.v")
+        for text in (source, source.replace("interleave()", "pass"))
+    ]
+    assert steps[0] > steps[1]
 
 
 def test_the_docs_list_the_complex_loops_that_numpy_serves():
