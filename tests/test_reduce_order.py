@@ -63,8 +63,9 @@ def test_the_order_in_float32_and_beside_nan(shape, target):
 def test_overflow_at_any_level_is_reported(second, target):
     a = np.zeros(70_000)
     a[[0, second]] = 1e308
-    with pytest.warns(RuntimeWarning, match="overflow encountered in reduce"):
-        assert opskit.add.reduce(a) == np.inf
+    for same in (a, np.repeat(a, 2)[::2]):
+        with pytest.warns(RuntimeWarning, match="overflow encountered in reduce"):
+            assert opskit.add.reduce(same) == np.inf
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

@@ -54,7 +54,8 @@ class Part(NamedTuple):
         return np.array(self.neutral, stored).view(self.dtype)
 
 
-class Merge(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Merge:
     """Eight things into one partial result. Its step is 0, so that reductions share its code."""
 
     graph: Graph  # loads their parts from slots 0, 1...
@@ -65,7 +66,7 @@ class Merge(NamedTuple):
         return self.parts[0].dtype.itemsize
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # `reduction_of` makes each once, and graphs are slow to hash
 class Reduction:
     """Parts are of one size, and have slots of their own after the operands'."""
 

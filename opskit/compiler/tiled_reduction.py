@@ -4,7 +4,7 @@ from opskit.compiler import memory, tiles, tree
 from opskit.compiler.reduction import Merge, Reduction
 from opskit.compiler.schedule import Nest
 from opskit.compiler.screen import write_screen
-from opskit.compiler.source import HEADER, Element, Writer, name_of
+from opskit.compiler.source import HEADER, Element, Writer, name_of, typed
 from opskit.compiler.tiled import TiledSource
 from opskit.compiler.words import SHARE, SIZE, SLOTS
 
@@ -71,6 +71,7 @@ def merge_source(reduction: Reduction, merge: Merge, dense: bool) -> str:
     """Merges eight blocks, and returns its faults."""
     out, blocks = Writer(), range(tree.FAN)
     element = Element(merge.graph, out)
+    is_scalar = not dense and len(reduction.parts) == 1  # only a product has work to repay gathers
 
     def place(row: str, part: int, across: str) -> tuple[str, str]:
         start = _parts(reduction, row)[part]
@@ -84,10 +85,23 @@ def merge_source(reduction: Reduction, merge: Merge, dense: bool) -> str:
         for part, (slot, value) in enumerate(merge.graph.stores):
             where = place("to", part, "to_across")
             out.line(out.call(memory.store_output, *where, name_of(value), slot))
-        # This also keeps the loop scalar. AVX-512's gathers take four times as long as loads, and
-        # only a product has work enough to repay that.
-        if not dense and len(reduction.parts) == 1:
-            out.line(out.call(tree.prefetch, "row0 + i * across + ahead"))
+        if is_scalar:
+            out.line(out.call(tree.keep_scalar))
+
+    def quick_pass() -> None:
+        ((_, result), *_) = merge.graph.stores
+        # Without vectors, adding the sums up is the cheapest way to see that all are finite.
+        if probes := is_scalar and element.faulting and result.dtype.kind in "fc":
+            out.line(f"probe = {typed(result.dtype, 0)}")
+        with out.block("for i in range(width):"):
+            element.compute(read, "", repair=False)
+            if probes:
+                out.line(f"probe += {name_of(result)}")
+            else:
+                write_screen(element)
+            write()
+        if probes:
+            out.line("clean = probe - probe == 0")
 
     with out.block("def work(table, to, to_down, to_across, height, down, width, across, ahead):"):
         element.invariants(lambda slot, kind: "")  # constants alone
@@ -97,14 +111,13 @@ def merge_source(reduction: Reduction, merge: Merge, dense: bool) -> str:
             for k in blocks:
                 out.line(f"moving{k} = {out.call(memory.word, 'table', tree.MOVING + k)}")
                 out.line(f"row{k} = {out.call(memory.word, 'table', k)} + (offset & moving{k})")
-            if dense:
-                rows = "table", "offset + ahead", f"{merge.itemsize} * width"
-                with out.block("if ahead:"):
-                    out.line(out.call(tree.prefetch_rows, *rows))
-            with out.block("for i in range(width):"):
-                element.compute(read, "", repair=False)
-                write_screen(element)
-                write()
+            with out.block("if ahead:"):
+                if dense:
+                    size = f"{merge.itemsize} * width"
+                    out.line(out.call(tree.prefetch_rows, "table", "offset + ahead", size))
+                else:
+                    out.line(out.call(tree.prefetch_column, "row0 + ahead", "width", "across"))
+            quick_pass()
             if element.faulting or element.repairs:
                 with out.block("if not clean & holds:"), out.block("for i in range(width):"):
                     element.compute(read, "", repair=True)

@@ -79,7 +79,7 @@ def scratch_of(e: Emitter, size: Number) -> Number:
 
 
 @primitive(lambda address: types.void(ADDRESS))
-def prefetch(e: Emitter, address: Number) -> None:
+def _prefetch(e: Emitter, address: Number) -> None:
     """Ask for a line in the second-level cache. Any address will do."""
     line = e.builder.inttoptr(address, BYTE.as_pointer())
     e.call("llvm.prefetch.p0", ir.VoidType(), line, WORD(0), WORD(2), WORD(1))
@@ -90,7 +90,20 @@ def prefetch_rows(table: int, offset: int, size: int) -> None:
     for k in range(FAN):
         start = word(table, k) + offset
         for line in range(start, start + min(size, PREFETCHED), CACHE_LINE):
-            prefetch(line)
+            _prefetch(line)
+
+
+@inlined
+def prefetch_column(start: int, count: int, step: int) -> None:
+    if step >= CACHE_LINE:
+        for i in range(count):
+            _prefetch(start + i * step)
+
+
+@primitive(lambda: types.void())
+def keep_scalar(e: Emitter) -> None:
+    """Stops a loop from being vectorised: AVX-512's gathers take four times as long as loads."""
+    e.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
 
 @inlined
