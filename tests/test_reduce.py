@@ -133,6 +133,7 @@ CALLS = [
     ("maximum", (A,), {"where": A > 0}),
     ("maximum", (A.astype("b"),), {"initial": 300}),
     ("add", (A,), {"initial": [1, 2]}),
+    ("add", (A,), {"initial": ...}),
     ("add", (np.ones(0),), {"initial": None}),
     ("add", (A,), {"where": np.ones((2, 6, 50), bool)}),
     ("add", (A,), {"where": A}),
@@ -160,6 +161,18 @@ def test_a_result_keeps_long_long_and_metadata(target):
         ours, theirs = (m.maximum.reduce(a).dtype for m in (opskit, np))
         assert (ours.char, ours.metadata) == (theirs.char, theirs.metadata)
     assert type(opskit.maximum.reduce(a, None, "q")) is np.longlong
+
+
+@pytest.mark.parametrize("axis", [1, (0, 1)])
+def test_a_remembered_call_takes_new_keywords(axis, target):
+    shape = np.shape(A.sum(axis))
+    for initial, mask in ((1, A > 0), (2.5, A < 3), (7, A < 0)):
+        out, expected = np.zeros(shape), A.sum(axis, initial=initial, where=mask)
+        assert opskit.add.reduce(A, axis, out=out, initial=initial, where=mask) is out
+        assert np.array_equal(out, expected)
+        check("add", A, axis, out=..., initial=initial)
+    out.flags.writeable = False
+    assert check("add", A, axis, out=out, initial=7, where=mask).error
 
 
 def test_underflow_and_raising(target):

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from opskit.frontend.reduction_route import ReductionRoute
 
 REMEMBERED_ROUTES = 1024
-_PLAIN = {int, bool, type(None)}
+_POSITIONAL, _ARRAYS = ("array", "axis", "dtype"), ("array", "out", "where")
+_NUMBERS, _SETTINGS = {bool, int, float, complex}, {bool, int, str, type, type(None), type(...)}
 _routes: dict[Any, Any] = {}  # by the layout of a call; None where NumPy serves it
 
 
@@ -112,16 +113,37 @@ def choose_reduction(
     raise LeftToNumPy(f"the call is left to NumPy to refuse: {why}")
 
 
+def _is_setting(x: Any) -> bool:
+    """Whether all that equals `x` and is of its type means the same."""
+    if type(x) is tuple:
+        return {int}.issuperset(map(type, x))
+    return type(x) in _SETTINGS or (isinstance(x, np.dtype) and x.metadata is None)
+
+
 def _plain_key(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """For an ndarray with at most one axis and `keepdims`, all that decides who serves the call."""
-    if not 0 < len(args) <= 2 or type(a := args[0]) is not np.ndarray or a.dtype.metadata:
+    """All that decides who serves a call on ndarrays with plain settings; None for any other."""
+    if not 0 < len(args) <= len(_POSITIONAL):
         return None
-    rest = (*args[1:], *keywords.values())
-    kinds = tuple(map(type, rest))
-    if not (keywords.keys() <= {"axis", "keepdims"} and _PLAIN.issuperset(kinds)):
-        return None
-    settings = current.get(), watches_underflow()
-    return ufunc, settings, a.dtype, a.dtype.num, a.shape, a.strides, rest, kinds, *keywords
+    key = [ufunc, current.get(), watches_underflow(), *keywords]
+    for name, x in (*zip(_POSITIONAL, args, strict=False), *keywords.items()):
+        kind = type(x)
+        if name in _ARRAYS and kind is np.ndarray and (dtype := x.dtype).metadata is None:
+            key += dtype, dtype.num, x.shape, x.strides, name != "out" or x.flags.writeable
+        elif name == "initial" and (kind in _NUMBERS or isinstance(x, np.generic)):
+            key.append(kind)
+        elif name in ("array", "where", "initial"):
+            return None
+        elif _is_setting(x):
+            key += kind, x
+        else:
+            return None
+    return tuple(key)
+
+
+def _run_again(route: "ReductionRoute", array: np.ndarray, keywords: dict[str, Any]) -> Any:
+    out, where = keywords.get("out"), keywords.get("where")
+    result = route.run(array, None if out is ... else out, where, keywords.get("initial", ...))
+    return result[()] if out is None and not result.ndim else result
 
 
 def reduce(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -135,8 +157,7 @@ def reduce(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> 
         if key:
             _remember(key, route)
     elif route:
-        result = route.run(args[0])
-        return result if result.ndim else result[()]
+        return _run_again(route, args[0], keywords)
     if route is None:
         return methods.in_order(ufunc, "reduce", args, keywords)
     result, (array, out) = route.run(*call[:3], call.initial), call.given

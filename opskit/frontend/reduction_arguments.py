@@ -71,5 +71,7 @@ def read_reduction(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, A
     if len(set(loop)) > 1:
         raise LeftToNumPy(f"there is no kernel that reduces {loop[1]} into {loop[0]}")
     axes, keepdims = _axes(axis, array.ndim), bool(operator.index(keepdims))
+    if initial is ...:
+        raise TypeError("the initial value is no number")
     initial = ... if initial is _OMITTED else initial
     return Call(array, out, where, axes, loop[0], keepdims, initial, (given, target))
