@@ -12,6 +12,7 @@ from opskit.kernels import faults
 from opskit.plans.choice import reduction_plan_for
 from opskit.plans.operands import NotOnGpuError, as_operand, as_result
 from opskit.plans.options import current
+from opskit.targets.cpu_reduction import PREFETCH_ABOVE
 from tests.support.oracle import assert_same_bits, assert_same_outcome, outcome
 from tests.support.trees import in_pairs
 from tests.support.values import LAYOUTS, ordinary
@@ -89,6 +90,13 @@ def test_gaps_along_any_axis_change_no_bit(shape, target):
         strided = np.repeat(a, 2, axis).swapaxes(0, axis)[::2].swapaxes(0, axis)
         for same in (padded, strided, np.flip(np.flip(a, axis).copy(), axis)):
             assert_same_bits(opskit.add.reduce(same, 1), expected(a))
+
+
+@pytest.mark.parametrize("shape", [(1, 2**21 + 64, 1), (21_000, 100, 1), (1, 1100, 2000)], ids=str)
+def test_an_array_that_is_prefetched(shape, target):
+    a = terms(shape)
+    assert a.nbytes >= PREFETCH_ABOVE
+    assert_same_bits(opskit.add.reduce(a, 1), expected(a))
 
 
 @pytest.mark.parametrize("dtype", "fd")

@@ -150,6 +150,9 @@ def _merge_terms(
             block = trees, word(shape, OUTER_STEP), count * columns, across, lanes * columns
         else:  # a gap follows each lane; the unit is then of one tree
             block = count, step, columns, across, columns
+        if word(shape, AHEAD) and block[0] == 1 and block[2] % (FAN * NARROW) == 0:
+            eighth = block[2] // FAN  # so that prefetches take turns with loads
+            block = FAN, eighth * across, eighth, across, eighth
         _merge(shape, merge, table, to + low * columns * size, block, word(shape, AHEAD))
 
 
