@@ -8,7 +8,7 @@ import numpy as np
 from opskit.compiler.graph import NoKernelError, code_of
 from opskit.frontend import methods, policy
 from opskit.frontend.arguments import LeftToNumPy
-from opskit.frontend.reduction_arguments import EXTREMA, Call, read_reduction
+from opskit.frontend.reduction_arguments import ANY_ORDER, EXTREMA, Call, read_reduction
 from opskit.frontend.routing import REFUSALS
 from opskit.frontend.wrapping import wrap_reduction
 from opskit.plans.error_state import watches_underflow
@@ -158,6 +158,8 @@ def reduce(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> 
             _remember(key, route)
     elif route:
         return _run_again(route, args[0], keywords)
+    elif ufunc.__name__ in ANY_ORDER:  # which has no zero divisor, and a plain call no GPU array
+        return ufunc.reduce(*args, **keywords)
     if route is None:
         return methods.in_order(ufunc, "reduce", args, keywords)
     result, (array, out) = route.run(*call[:3], call.initial), call.given
