@@ -33,9 +33,11 @@ OTHERS = {
     "add.reduce int32": ("add", "int32", 1, None),
     "add.reduce N x 4 float64, axis 0": ("add", "float64", 4, 0),
     "add.reduce N x 4 float64, axis 1": ("add", "float64", 4, 1),
+    "add.reduce N x 64 float64, axis 1": ("add", "float64", 64, 1),
     "add.reduce N x 128 float64, axis 1": ("add", "float64", 128, 1),
     "maximum.reduce float64": ("maximum", "float64", 1, None),
     "multiply.reduce float64": ("multiply", "float64", 1, None),
+    "multiply.reduce N x 512 float64, axis 0": ("multiply", "float64", 512, 0),
 }
 
 SUITES = [
