@@ -48,17 +48,18 @@ def _terms(code, shape):
 
 
 def _calls(name, code, columns, axis, arrange, least):
-    """The number of rows, and each library's call."""
+    """The number of rows and each library's call, or None: NumPy's `all` may stop early."""
     rows, some = max(2, 2**11 // columns), _terms(code, (2**14,))
-    while True:
+    while rows * columns <= 2**24:
         a, keywords = arrange(np.resize(some, (rows, columns)))
         calls = {
             m.__name__: partial(getattr(m, name).reduce, a, axis, **keywords) for m in (opskit, np)
         }
-        time = best_times({"numpy": calls["numpy"]}, 0, 3)["numpy"]
-        if time > least or a.size > 2**23:  # NumPy's `all` may stop early at any size
+        time = best_times({"numpy": calls["numpy"]}, 3e-4, 2)["numpy"]
+        if time > least:
             return rows, calls
         rows *= 8 if 8 * time < least else 2
+    return None
 
 
 def _ratio(calls):
@@ -80,8 +81,10 @@ def main():
     for name, codes in LOOPS.items():
         for code, layout, axis, columns in itertools.product(codes, LAYOUTS, AXES, COLUMNS):
             label = f"{name} {code} N x {columns} axis {axis} {layout}"
-            if re.search(args.only, label) and draw() < args.share:
-                rows, calls = _calls(name, code, columns, axis, LAYOUTS[layout], args.least * 1e-6)
+            if not (re.search(args.only, label) and draw() < args.share):
+                continue
+            if sized := _calls(name, code, columns, axis, LAYOUTS[layout], args.least * 1e-6):
+                rows, calls = sized
                 ratios.append(_ratio(calls))
                 if ratios[-1] < FLOOR:
                     print(f"{label:<50} N = {rows:<9,} {ratios[-1]:5.2f}x", flush=True)
