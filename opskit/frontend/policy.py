@@ -46,7 +46,8 @@ def element_cost(stated: float | None, dtypes: Iterable[np.dtype]) -> float:
 def reduces_in_vectors(name: str, given: np.dtype, loop: np.dtype) -> bool:
     """Whether NumPy reduces a long row as fast as memory gives it."""
     is_serial = name.endswith("xor") if loop.kind == "b" else name == "multiply"
-    return given == loop and loop.kind in "biuf" and loop.char != "e" and not is_serial
+    is_cast = not np.can_cast(given, loop, "equiv")
+    return not is_cast and loop.kind in "biuf" and loop.char != "e" and not is_serial
 
 
 def reduction_cost(
