@@ -322,7 +322,8 @@ def test_numba_functions_take_stand_ins():
 
 def test_equal_dtypes_are_told_apart():
     def function(a):
-        return a + a, -a[::2], np.add(a, 1, dtype=np.dtype("q"), casting="unsafe"), (a * a).copy()
+        cast = np.add(a, 1, dtype=np.dtype("q"), casting="unsafe")
+        return a + a, -a[::2], cast, (a * a).copy(), (a * a).sum(keepdims=True)
 
     for dtype in ["l", "q", "d", *(np.dtype("d", metadata={"unit": unit}) for unit in "ms"), "l"]:
         ours, theirs = (
