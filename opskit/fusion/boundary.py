@@ -42,16 +42,16 @@ def _replaced(x: Any, replace: Callable[[Any], Any]) -> Any:
 
 def replace_arrays(
     args: tuple[Any, ...], keywords: dict[str, Any], replace: Callable[[Any], Any]
-) -> tuple[Any, dict[str, Any]]:
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Looks into tuples. Lists and dicts are the caller's own, and stay as they are."""
     if keywords:
         keywords = {name: _replaced(x, replace) for name, x in keywords.items()}
-    return [_replaced(x, replace) for x in args], keywords
+    return tuple([_replaced(x, replace) for x in args]), keywords
 
 
 def take_in(
     recording: Recording, args: tuple[Any, ...], keywords: dict[str, Any]
-) -> tuple[Any, dict[str, Any]]:
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments with one stand-in for each array."""
     stand_ins: dict[int, Any] = {}
 
