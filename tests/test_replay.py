@@ -114,3 +114,11 @@ def test_a_scalar_is_replayed_only_as_itself(other, target):
         assert_same_outcome(ours, outcome(np.copysign, x, scalar))
         assert_same_outcome(*(outcome(m.copysign, x, other) for m in (opskit, np)))
         x = x[1:-1]  # another size, for another replay
+
+
+def test_an_exponent_in_an_array_may_change(target):
+    x, exponent = np.full(N, -np.inf), np.array(3.0)
+    for _ in range(REPEATS_BEFORE_REPLAY + 2):
+        opskit.power(x, exponent)
+    exponent[...] = 0.5
+    assert_same_outcome(*(outcome(m.power, x, exponent) for m in (opskit, np)))

@@ -5,35 +5,45 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from opskit.frontend.arguments import is_in_place
+from opskit.plans.error_state import watches_underflow
+from opskit.plans.options import Options
 from opskit.plans.producers import is_on_device
 from opskit.plans.sizes import size_class
 
 SCALARS: set[Any] = {bool, int, float, complex, *(np.dtype(c).type for c in "?bBhHiIlLqQefdFD")}
 _SETTINGS = {str, type, type(None)}
 
-# A key starts with whether the operands go to a plan as they are, and whether any size would do.
+# A key starts with whether the operands go to a plan as they are, and whether they are dense.
 IS_PLAIN, IS_DENSE = range(2)
 Key = tuple[Any, ...]
 
 
-def key_of(values: tuple[Any, ...], by_value: bool, by_class: bool, setting: Any) -> Key | None:
-    """For a call's operands and keywords' values, or None if it cannot be remembered.
+def given_outputs(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    if "out" not in keywords:
+        return args[ufunc.nin :]
+    out = keywords["out"]
+    return out if type(out) is tuple else (out,)
 
-    Scalars count `by_value`, or by their type alone. With `by_class`, dense arrays of one shape
-    count by the class of their size, since many programs never meet the same length twice.
-    """
-    parts: list[Any] = []
-    arrays, is_plain = [], True
+
+def key_of(
+    ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any], options: Options
+) -> Key | None:
+    """None for a call that cannot be remembered."""
+    values, is_plain = args, True
+    parts: list[Any] = [options, watches_underflow(), len(args), *keywords]
+    if keywords or len(args) > ufunc.nin:
+        outputs = given_outputs(ufunc, args, keywords)
+        for name, value in keywords.items():
+            values += outputs if name == "out" else (value,)
+        parts += len(outputs), outputs and is_in_place(args[: ufunc.nin], outputs)
+        is_plain = "where" not in keywords and len(outputs) in (0, ufunc.nout)
+    arrays, by_value = [], ufunc is np.power  # which has shortcuts for some exponents
     for x in values:
         kind = type(x)
         if kind is not ndarray:
-            if kind in SCALARS:
-                if kind is int and not -(2**63) <= x < 2**63:  # which has another dtype
-                    return None
-                parts.append((kind, x) if by_value or kind is bool else kind)
-                continue
             if not isinstance(x, ndarray):
-                if (part := _other_part(x)) is None:
+                if (part := _part(x, by_value)) is None:
                     return None
                 parts.append(part)
                 continue
@@ -42,26 +52,36 @@ def key_of(values: tuple[Any, ...], by_value: bool, by_class: bool, setting: Any
             x, is_plain = np.asarray(x), False
         if (dtype := x.dtype).metadata is not None:
             return None
-        # Equal dtypes may differ, as long and long long do.
-        parts.append((kind, dtype.num, dtype, x.ndim))
+        parts += kind, dtype.num, dtype, x.ndim  # long and long long are equal, but not the same
         if x.ndim:
             arrays.append(x)
         elif by_value:
             parts.append(x.tobytes())
     if not arrays:
-        return is_plain and ndarray not in map(type, values), False, setting, *parts
-    shape, size = arrays[0].shape, arrays[0].size
-    by_class = by_class and size > 1
+        return is_plain and ndarray not in map(type, values), False, *parts
+    if "order" not in keywords and _are_dense(arrays):
+        return is_plain, True, *parts, size_class(arrays[0].size)  # lengths seldom recur exactly
+    return is_plain, False, *parts, *[(x.shape, x.strides) for x in arrays]
+
+
+def _are_dense(arrays: list[np.ndarray]) -> bool:
+    shape = arrays[0].shape
     for x in arrays:
-        if not (by_class and x.shape == shape and x.flags.c_contiguous and x.dtype.isnative):
-            return is_plain, False, setting, *parts, *[(x.shape, x.strides) for x in arrays]
-    return is_plain, True, setting, *parts, size_class(size)
+        if x.shape != shape or not (x.flags.c_contiguous and x.dtype.isnative):
+            return False
+    return arrays[0].size > 1
 
 
-def _other_part(x: Any) -> Any:
-    if type(x) in _SETTINGS:
-        return "setting", x
-    dtype = x.dtype if type(x) in (np.datetime64, np.timedelta64) else x
+def _part(x: Any, by_value: bool) -> Any:
+    """What counts of an argument that is no array, or None if that is unknown."""
+    kind = type(x)
+    if kind in SCALARS:
+        if kind is int and not -(2**63) <= x < 2**63:  # which has another dtype
+            return None
+        return (kind, x) if by_value or kind is bool else kind
+    if kind in _SETTINGS:
+        return kind, x
+    dtype = x.dtype if kind in (np.datetime64, np.timedelta64) else x
     if isinstance(dtype, np.dtype) and dtype.metadata is None:
-        return type(x), dtype.num, dtype
+        return kind, dtype.num, dtype
     return None

@@ -7,12 +7,11 @@ import numpy as np
 
 from opskit.containers import adapter_for
 from opskit.frontend import methods, policy
-from opskit.frontend.arguments import LeftToNumPy, is_in_place
+from opskit.frontend.arguments import LeftToNumPy
 from opskit.frontend.dispatch import dispatch
-from opskit.frontend.keys import IS_DENSE, IS_PLAIN, SCALARS, Key, key_of
+from opskit.frontend.keys import IS_DENSE, IS_PLAIN, SCALARS, Key, given_outputs, key_of
 from opskit.frontend.reduce import reduce
 from opskit.frontend.routing import REFUSALS
-from opskit.plans.error_state import watches_underflow
 from opskit.plans.options import DEFAULTS, Options, current
 
 ndarray = np.ndarray
@@ -63,48 +62,38 @@ class Operator:
 
         if self._replay and (result := self._replay.attempt(args, keywords, options)) is not None:
             return result
-        return self._call_by_key(args, keywords, options)
-
-    def _call_by_key(
-        self, args: tuple[Any, ...], keywords: dict[str, Any], options: Options
-    ) -> Any:
-        """Who serves a call is remembered for all calls with its key."""
-        ufunc, values, outputs = self._ufunc, args, args[self.nin :]
-        setting = options, watches_underflow(), len(args), *keywords
-        for name, value in keywords.items():
-            if name == "out":
-                outputs = value if type(value) is tuple else (value,)
-                values, setting = values + outputs, (*setting, len(outputs))
-            else:
-                values += (value,)
-        if outputs:
-            setting += (is_in_place(args[: self.nin], outputs),)
-        key = key_of(values, ufunc is np.power, "order" not in keywords, setting)
+        key = key_of(self._ufunc, args, keywords, options)
         if key is None:
             return self._call_in_general(args, keywords)
         server = self._servers.get(key)
-        if server is ufunc:
-            return ufunc(*args, **keywords)
-        if server is None:
-            result, server = dispatch(ufunc, args, keywords, options)
-            self._remember(key, server)
-            return result
-        outputs = outputs or (None,) * self.nout
-        if key[IS_PLAIN] and "where" not in keywords and len(outputs) == self.nout:
-            try:
-                operands = server.operands(args, outputs)
-            except REFUSALS:  # such as a Python int that the remembered loop cannot take
-                return self._call_in_general(args, keywords)
-            results = server.run(operands)
-            if len(keywords) == ("out" in keywords):
-                inputs, fresh = args[: self.nin], outputs[0] is None
-                self._replay = server.replay_after(inputs, operands, fresh, options)
-            if not results[0].ndim:
-                results = [result[()] for result in results]
-            return results[0] if self.nout == 1 else tuple(results)
-        return dispatch(ufunc, args, keywords, options, server)[0]
+        if server is self._ufunc:
+            return server(*args, **keywords)
+        if server and key[IS_PLAIN]:
+            return self._call_plainly(server, args, keywords, options)
+        result, server = dispatch(self._ufunc, args, keywords, options, server)
+        self._remember(key, server)
+        return result
+
+    def _call_plainly(
+        self, route: Any, args: tuple[Any, ...], keywords: dict[str, Any], options: Options
+    ) -> Any:
+        """A remembered call whose arguments need no reading, and whose results no wrapping."""
+        outputs = given_outputs(self._ufunc, args, keywords) or (None,) * self.nout
+        try:
+            operands = route.operands(args, outputs)
+        except REFUSALS:  # such as a Python int that the remembered loop cannot take
+            return self._call_in_general(args, keywords)
+        results = route.run(operands)
+        if len(keywords) == ("out" in keywords):
+            self._replay = route.replay_after(
+                args[: self.nin], operands, outputs[0] is None, options
+            )
+        if not results[0].ndim:
+            results = [result[()] for result in results]
+        return results[0] if self.nout == 1 else tuple(results)
 
     def _remember(self, key: Key, server: Any) -> None:
+        """`server` is NumPy's ufunc, a route, or None if neither may be counted on."""
         if len(self._servers) >= REMEMBERED_CALLS:
             self._servers.clear()
         if server is self._ufunc or (server and (server.plan.is_elastic or not key[IS_DENSE])):

@@ -39,9 +39,9 @@ def can_replay(plan: Plan, inputs: tuple[Any, ...], operands: list[Any]) -> bool
         and operands[-1].ndim > 0
         and plan.size <= MOST_ELEMENTS
         and len(plan.descriptor.words) <= launch.MOST_WORDS
-        # An array's conversion cannot be kept, nor one that has overflowed with a warning.
+        # An array may change, also as an exponent. A scalar that overflows must warn each time.
         and all(
-            old is new or (type(old) in SCALARS and np.isfinite(new))
+            np.isfinite(new) if type(old) in SCALARS else old is new and new.ndim
             for old, new in zip(inputs, operands, strict=False)
         )
     )

@@ -1,17 +1,14 @@
-"""From a ufunc call whose loop is known to a graph, a plan and its execution."""
+"""From a ufunc call whose loop is known to a plan and its execution."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from opskit.compiler.builder import HALF, Builder, find_kernel, loop_of
-from opskit.compiler.graph import Graph, Value
+from opskit.compiler.builder import HALF, find_kernel, loop_of
 from opskit.compiler.recipes import RECIPES
 from opskit.frontend import policy
 from opskit.frontend.arguments import Arguments
+from opskit.frontend.call_graph import Input, Loop, call_graph, with_outputs
 from opskit.frontend.replay import Replay, can_replay
 from opskit.frontend.reports import report
 from opskit.plans.choice import plan_for
@@ -22,62 +19,6 @@ from opskit.plans.options import Options
 
 REPEATS_BEFORE_REPLAY = 50
 CAST_BEFOREHAND = 8192  # NumPy casts a vector up to this length before its loop; so do we
-
-
-class Input(NamedTuple):
-    dtype: np.dtype
-    is_scalar: bool
-
-
-def _hides_casts(name: str, loop: tuple[np.dtype, ...], count: int) -> bool:
-    """NumPy's float loops that cannot fault, such as `maximum`, clear the flags as they end."""
-    return (
-        loop[0].kind in "fc" and not find_kernel(name, loop_of(loop[:count], loop[count:])).faults
-    )
-
-
-@lru_cache(4096)
-def call_graph(
-    name: str,
-    loop: tuple[np.dtype, ...],
-    inputs: tuple[Input, ...],
-    outputs: tuple[np.dtype, ...],
-    masked: bool,
-    underflow: bool,
-) -> Graph:
-    """The slots are the inputs, the outputs and then the mask."""
-    builder, count = Builder(), len(inputs)
-    mask = builder.load(count + len(outputs), np.dtype(bool)) if masked else None
-    builder.mask = mask if masked and _hides_casts(name, loop, count) else None
-    operands = [
-        builder.cast((builder.scalar if is_scalar else builder.load)(slot, dtype), loop[slot])
-        for slot, (dtype, is_scalar) in enumerate(inputs)
-    ]
-    # NumPy casts the inputs whatever the mask says, and with them what the outputs held before.
-    for slot, dtype in enumerate(outputs, count):
-        if masked and not builder.mask and dtype != loop[slot]:
-            builder.cast(builder.load(slot, dtype), loop[slot])  # for its faults alone
-    builder.mask = mask
-    if name in RECIPES:
-        results: Sequence[Value] = [RECIPES[name].build(builder, operands, loop[-1])]
-    else:
-        results = builder.apply(name, operands, loop[count:])
-    for slot, (result, dtype) in enumerate(zip(results, outputs, strict=True), count):
-        value = builder.cast(result, dtype)
-        if builder.mask:
-            value = builder.call(
-                "where", value.dtype, builder.mask, value, builder.load(slot, dtype)
-            )
-        builder.store(slot, value)
-    return builder.finish(underflow)
-
-
-def _with_outputs(graph: Graph, dtypes: Mapping[int, np.dtype]) -> Graph:
-    """A graph is shared by equal dtypes, such as long and long long, or two with other metadata."""
-    if all(graph.outputs[slot] is dtype for slot, dtype in dtypes.items()):
-        return graph
-    stores = ((slot, x._replace(dtype=dtypes.get(slot, x.dtype))) for slot, x in graph.stores)
-    return replace(graph, stores=tuple(stores))
 
 
 def _conversion(operand: Any, dtype: np.dtype) -> np.dtype | None:
@@ -92,57 +33,64 @@ def _conversion(operand: Any, dtype: np.dtype) -> np.dtype | None:
     )
 
 
-class Route:
-    """A call's way to a kernel. It serves again for operands that differ only in their values."""
+def _kernel_of(name: str, loop: Loop, count: int) -> Any:
+    return RECIPES.get(name) or find_kernel(name, loop_of(loop[:count], loop[count:]))
 
-    def __init__(
-        self, name: str, loop: tuple[np.dtype, ...], arguments: Arguments, options: Options
-    ) -> None:
-        inputs, count = arguments.inputs, len(arguments.inputs)
+
+def _after_shortcut(name: str, loop: Loop, inputs: list[Any]) -> tuple[str, Loop, list[Any]]:
+    """The call that NumPy makes instead, such as a square for a power by 2."""
+    count = len(inputs)
+    shortcuts = _kernel_of(name, loop, count).shortcuts
+    if shortcuts and np.ndim(inputs[-1]) == 0:
+        last = inputs[-1].item() if type(inputs[-1]) is DeviceArray else inputs[-1]
+        with np.errstate(all="ignore"):
+            shortcut = shortcuts.get(np.asarray(last, loop[count - 1]).item())
+        if shortcut and (last is inputs[-1] or type(inputs[0]) is DeviceArray):
+            return shortcut, loop[: count - 1] + loop[count:], inputs[:-1]
+    return name, loop, inputs
+
+
+def _discards_imaginary(name: str, loop: Loop, given: Loop, count: int, masked: bool) -> bool:
+    """`given` has the dtypes of the `count` inputs and then of the outputs."""
+    inward = list(zip(given, loop, strict=True))
+    casts = inward if masked else inward[:count]  # under a mask the outputs are read as well
+    casts = casts + [(new, old) for old, new in inward[count:]]
+    casts += [(loop[0], loop[1])] * (name == "astype")
+    return any(old.kind == "c" and new.kind in "iuf" for old, new in casts)
+
+
+class Route:
+    """A call's way to a kernel. It serves again for any call with the same key."""
+
+    def __init__(self, name: str, loop: Loop, arguments: Arguments, options: Options) -> None:
+        count, masked = len(arguments.inputs), arguments.where is not None
         self.name, self.loop = name, loop_of(loop[:count], loop[count:])
-        kernel = RECIPES.get(name) or find_kernel(name, self.loop)
         self.steps = RECIPES[name].steps if name in RECIPES else (name,)
         self._zero_division = options.zero_division
-        if kernel.shortcuts and np.ndim(inputs[-1]) == 0:
-            last = inputs[-1].item() if type(inputs[-1]) is DeviceArray else inputs[-1]
-            with np.errstate(all="ignore"):
-                shortcut = kernel.shortcuts.get(np.asarray(last, loop[count - 1]).item())
-            if shortcut and (last is inputs[-1] or type(inputs[0]) is DeviceArray):
-                name, loop, inputs = shortcut, loop[: count - 1] + loop[count:], inputs[:-1]
-                kernel = find_kernel(name, loop_of(loop[: count - 1], loop[count - 1 :]))
+        name, loop, inputs = _after_shortcut(name, loop, arguments.inputs)
+        self._count = count = len(inputs)
+        self._results = slice(count, len(loop))
+
         conversions = list(map(_conversion, inputs, loop))
         self.conversions = [pair for pair in enumerate(conversions) if pair[1] is not None]
-        self._count, self._results = len(inputs), slice(len(inputs), len(loop))
         # Scalars alone are read as arrays, which spares a kernel of their own.
         has_array = any(np.ndim(x) for x in inputs)
         described = tuple(
             Input(x.dtype if dtype is None else dtype, has_array and np.ndim(x) == 0)
             for x, dtype in zip(inputs, conversions, strict=True)
         )
-        outputs = tuple(
-            dtype if out is None else out.dtype
-            for out, dtype in zip(arguments.outputs, loop[len(inputs) :], strict=True)
-        )
-        casts = zip(
-            [x.dtype for x in described] + [*loop[len(inputs) :]],
-            loop[: len(inputs)] + outputs,
-            strict=True,
-        )
-        masked = arguments.where is not None
-        read_back = zip(outputs, loop[len(inputs) :], strict=True) if masked else ()
-        self.discards_imaginary = any(
-            old.kind == "c" and new.kind in "iuf"
-            for old, new in (*casts, *read_back, *[loop[:2]] * (name == "astype"))
-        )
+        outs = dict(enumerate(arguments.outputs, count))
+        outputs = tuple(loop[slot] if out is None else out.dtype for slot, out in outs.items())
         graph = call_graph(name, loop, described, outputs, masked, watches_underflow())
-        fresh = [slot for slot, out in enumerate(arguments.outputs, self._count) if out is None]
-        self.graph = _with_outputs(graph, {slot: loop[slot] for slot in fresh})
-        widens = HALF in loop and not kernel.raw_halves
-        scalars = {slot for slot, x in enumerate(described) if x.is_scalar}
-        moved = [dtype for slot, dtype in enumerate(loop) if slot not in scalars]
-        self.cost = policy.element_cost((kernel.cost or 0) + widens * policy.HALF_COST, moved)
-        is_cast = name in RECIPES or [x.dtype for x in described] + [*outputs] != [*loop]
-        self.only_moves_memory = not (kernel.cost or widens or is_cast or masked)
+        self.graph = with_outputs(graph, {s: loop[s] for s, out in outs.items() if out is None})
+        given = (*(x.dtype for x in described), *outputs)
+        self.discards_imaginary = _discards_imaginary(name, loop, given, count, masked)
+
+        kernel = _kernel_of(name, loop, count)
+        computing = (kernel.cost or 0) + (HALF in loop and not kernel.raw_halves) * policy.HALF_COST
+        moved = [dtype for slot, dtype in enumerate(loop) if slot not in graph.scalars]
+        self.cost = policy.element_cost(computing, moved)
+        self.only_moves_memory = not (computing or masked or name in RECIPES or given != loop)
         with np.errstate(all="ignore"):  # an overflowing scalar warns when the call runs
             operands = self.operands(arguments.inputs, arguments.outputs, arguments.where)
         self.plan = plan_for(self.graph, operands, options, self.cost, arguments.order)

@@ -10,7 +10,7 @@ from opskit.compiler.graph import Graph
 from opskit.compiler.tiled import tile_size
 from opskit.compiler.ufunc_loop import ANY_SCALAR, NO_SCALAR, SIMPLE_EXPONENT
 from opskit.frontend import policy
-from opskit.frontend.route import Input, call_graph
+from opskit.frontend.call_graph import Input, call_graph
 from opskit.kernels.record import Kernel, catalogue
 from opskit.targets import cpu
 
