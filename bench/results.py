@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 HEADINGS: tuple[str, ...] = ("Work", "Elements", "opskit", "NumPy", "PyTorch", "numexpr", "Best")
 HEADINGS += ("GB/s", "Of add", "Short of")
-_WIDTHS = (40, 9, 9, 7, 7, 7, 7, 5, 6, 0)
+_NAME_WIDTH, _FIGURE_WIDTHS = 40, (9, 9, 7, 7, 7, 7, 5, 6)
 LEAST_OF_ADD = 0.8
 
 
@@ -77,5 +77,6 @@ def mean_cells(rows: list[Result], over_numpy: float | None, over_best: float | 
 
 
 def text_line(cells: list[str] | tuple[str, ...]) -> str:
-    first, *rest = zip(cells, _WIDTHS, strict=True)
-    return "  ".join([first[0].ljust(first[1]), *(cell.rjust(w) for cell, w in rest)]).rstrip()
+    name, *figures, missed = cells
+    columns = map(str.rjust, figures, _FIGURE_WIDTHS)
+    return "  ".join([name.ljust(_NAME_WIDTH), *columns, missed]).rstrip()
