@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 from numpy.lib.stride_tricks import as_strided
 
 import opskit
-from opskit.targets.cpu import BEYOND_THE_CACHE
+from opskit.targets import cpu
 from tests.support.oracle import assert_matches_numpy, assert_same_bits
 from tests.support.values import LAYOUTS, ordinary
 
@@ -80,8 +80,10 @@ def test_two_outputs_in_place(engine):
 
 
 @pytest.mark.parametrize("offset", [0, 1, 16, 24, 32, 48])
-@pytest.mark.parametrize("size", [2**17 + 3, *(BEYOND_THE_CACHE // 16 + n for n in (2, 3, 10))])
-def test_nothing_is_written_around_an_output(size, offset):
+@pytest.mark.parametrize("size", [2**17 + 3, *(cpu.BEYOND_THE_CACHE // 16 + n for n in (2, 3, 10))])
+def test_nothing_is_written_around_an_output(size, offset, monkeypatch):
+    monkeypatch.setattr(cpu, "STREAMING_PAYS", True)
+    monkeypatch.setattr(opskit.fmod, "_servers", {})
     x = np.arange(float(size))
     x[size // 3] = 7 * 2.0**60 + 2.0**12 * (size // 3)  # repaired; 2**12 is 1 modulo 7
     memory = np.zeros(x.nbytes + 128, "B")

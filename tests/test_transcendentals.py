@@ -5,7 +5,6 @@ import os
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import mpmath
 import numpy as np
@@ -19,9 +18,9 @@ from tests.support.accuracy import LOOPS, hard_inputs, ours, theirs, ulp_errors,
 from tests.support.digests import digest, pinned
 from tests.support.loops import sampled
 from tests.support.oracle import assert_matches_numpy, assert_same_bits, fault_bits
+from tests.support.processes import ROOT, finish, start
 from tests.support.values import LAYOUTS, combinations, ordinary, random_bits
 
-ROOT = Path(__file__).parent.parent
 UNDERFLOW = 4
 FLOATS = pytest.mark.parametrize("dtype", "efd")
 NEEDS_LONG_DOUBLE = pytest.mark.skipif(not accuracy.HAS_LONG_DOUBLE, reason="no wider reference")
@@ -233,6 +232,17 @@ def test_the_vector_loop_is_interleaved():
         for text in (source, source.replace("interleave()", "pass"))
     ]
     assert steps[0] > steps[1]
+
+
+@pytest.mark.parametrize(("name", "is_wide"), [("exp", True), ("negative", False)])
+def test_only_a_dear_kernel_takes_512_bits_on_intel(name, is_wide):
+    """Compiled for such a processor, and never run."""
+    with opskit.options(engine="serial"):
+        source = opskit.explain(getattr(opskit, name), np.ones(9000)).source
+    script = f"from opskit.targets.native import *; print(compile_source({source!r}, 'cpu').module)"
+    intel = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": ""}
+    module = finish(start("-c", script, **intel))
+    assert ("store <8 x double>" if is_wide else "store <4 x double>") in module
 
 
 def test_the_docs_list_the_complex_loops_that_numpy_serves():

@@ -9,10 +9,10 @@ import numpy as np
 from opskit.compiler import memory, tiles
 from opskit.compiler.builder import find_kernel
 from opskit.compiler.graph import BLOCK, Graph, Lane
-from opskit.compiler.interleave import interleave, interleaving_pays
 from opskit.compiler.schedule import Nest
 from opskit.compiler.screen import screening_pays, write_screen
 from opskit.compiler.source import HEADER, Element, Writer, name_of, type_name
+from opskit.compiler.vectors import interleave, interleaving_pays, widen, widening_pays
 from opskit.compiler.words import SHARE, SIZE, SLOTS, SPAN
 
 FIRST_LEVEL_CACHE = 32 * 1024
@@ -95,7 +95,10 @@ class TiledSource:
 
     def _compute(self) -> None:
         """The `count` elements from `start`, stored at `out` followed by each slot's number."""
-        for number, node in _lanes(self.graph).items():
+        lanes = _lanes(self.graph)
+        if lanes or widening_pays(self.element.kernels.values()):  # random words are dear
+            self.out.line(self.out.call(widen))
+        for number, node in lanes.items():
             self._blocks(number, node)
         if self.screens:
             self._screened_passes()

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Sequence
 from functools import lru_cache
 
+import llvmlite.binding as llvm
 import numpy as np
 
 from opskit.compiler.graph import Graph
@@ -19,6 +20,7 @@ _SerialLoop = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)  # releases the GIL
 _ParallelLoop = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4)  # releases it by itself
 ITEM_NUMBERS = array("q", range(4096))
 BEYOND_THE_CACHE = 64 * 2**20  # bytes in a call: twice what a common last-level cache holds
+STREAMING_PAYS = llvm.get_host_cpu_name().startswith("znver")  # a Skylake Xeon loses a fifth by it
 
 
 @lru_cache(4096)
@@ -103,7 +105,8 @@ class Launch:
     ) -> None:
         self._descriptor, self._limit, self._work = descriptor, limit, work
         self._gufunc = compiled(source_of(graph), graph.steps, limit > 1)
-        self._streams = descriptor.dense_bytes >= BEYOND_THE_CACHE and not allocates
+        is_large = descriptor.dense_bytes >= BEYOND_THE_CACHE
+        self._streams = STREAMING_PAYS and is_large and not allocates
         # Short tiles let the stores of one overlap with the loads of the next.
         self._span = max(SMALLEST_TILE, tile_size(graph) // (4 if self._streams else 1))
         self._items: dict[int, int] = {}  # for each size of the pool

@@ -1,8 +1,4 @@
-"""Asks LLVM to work on several vectors in each turn of a loop.
-
-A polynomial is a chain in which each step waits for the last, and a processor looks too few
-instructions ahead to overlap one turn's chain with the next.
-"""
+"""Asks LLVM for wider vectors, and for several in each turn of a loop."""
 
 from collections.abc import Collection
 
@@ -14,9 +10,23 @@ from opskit.kernels.record import FLOATS, Kernel
 
 VECTORS = 4
 MOST_KERNELS = 6  # a longer loop has chains enough of its own, and is slow to compile
+LEAST_COST_OF_WIDE = 2.0  # NumPy's ns for an element
+
+
+def widening_pays(kernels: Collection[Kernel]) -> bool:
+    """Intel's cores lower their clock for 512 bits, which costs a cheap kernel a quarter."""
+    return any(kernel.ulp or (kernel.cost or 0) >= LEAST_COST_OF_WIDE for kernel in kernels)
+
+
+@primitive(lambda: types.void())
+def widen(e: Emitter) -> None:
+    """For the whole function. On Intel's cores LLVM would stop at 256 bits."""
+    # llvmlite's own `add` knows no attribute that has a value.
+    set.add(e.builder.function.attributes, '"prefer-vector-width"="512"')
 
 
 def interleaving_pays(kernels: Collection[Kernel]) -> bool:
+    """A polynomial's steps wait for each other, and a processor cannot see the next turn's."""
     has_chain = any(kernel.ulp and kernel.loops[0][0] in FLOATS for kernel in kernels)
     return has_chain and len(kernels) <= MOST_KERNELS
 
