@@ -8,6 +8,7 @@ import numpy as np
 from opskit.plans.operands import DeviceArray, as_operand, holds_device_array
 
 WEAK = (int, float, complex)  # Python scalars take the other operand's precision (NEP 50)
+WANT_OUT_BY_NAME = (np.maximum, np.minimum)  # a third argument is often meant as an input
 _KEYWORDS = {"out", "where", "casting", "order", "dtype", "signature", "subok"}
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _ARRAYS = (np.ndarray, DeviceArray)
@@ -43,7 +44,7 @@ class Arguments:
     order: Any
     subok: bool
     is_typical: bool = True  # other values of the same types would take the same loop
-    is_deprecated: bool = False  # a third argument of `maximum`, often meant as an input
+    is_deprecated: bool = False  # by WANT_OUT_BY_NAME
 
     @property
     def arrays(self) -> list[Any]:
@@ -99,7 +100,7 @@ def read_arguments(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, A
         signature = (None,) * ufunc.nin + (keywords["dtype"],) * ufunc.nout
     plain = [x if type(x) in WEAK and ufunc.nin > 1 else as_operand(x) for x in inputs]
     operands = plain if "signature" in keywords else within_reach(ufunc.__name__, plain)
-    is_deprecated = len(args) == 3 and ufunc in (np.maximum, np.minimum)
+    is_deprecated = len(args) == 3 and ufunc in WANT_OUT_BY_NAME
     return Arguments(
         operands,
         list(map(read_output, outputs)),

@@ -16,17 +16,10 @@ if TYPE_CHECKING:
 
 
 def dispatch(
-    ufunc: np.ufunc,
-    args: tuple[Any, ...],
-    keywords: dict[str, Any],
-    options: Options,
-    known: "Route | None" = None,
+    ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any], options: Options
 ) -> tuple[Any, "Route | np.ufunc | None"]:
-    """The call's result, and who served it: a route, NumPy's ufunc, or None if that may vary.
-
-    `known` is the route that served a call with the same key.
-    """
-    if not known and wants_gpu(options, args, keywords):
+    """The call's result, and who served it: a route, NumPy's ufunc, or None if that may vary."""
+    if wants_gpu(options, args, keywords):
         return dispatch_to_gpu(ufunc, args, keywords, options), None
     server: Any = None
     is_typical = True
@@ -36,7 +29,7 @@ def dispatch(
         if list in map(type, args):  # should NumPy serve after all, it need not convert it again
             pairs = zip(args, arguments.inputs, strict=False)
             args = (*(new if type(old) is list else old for old, new in pairs), *args[ufunc.nin :])
-        route = known if known and is_typical else choose_route(ufunc, arguments, options)
+        route = choose_route(ufunc, arguments, options)
         operands = route.operands(arguments.inputs, arguments.outputs, arguments.where)
         server = route
     except LeftToNumPy:

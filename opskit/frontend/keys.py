@@ -1,5 +1,6 @@
 """What the way of a call depends on, so that it can be remembered: everything but its values."""
 
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from opskit.plans.sizes import size_class
 
 SCALARS: set[Any] = {bool, int, float, complex, *(np.dtype(c).type for c in "?bBhHiIlLqQefdFD")}
 _SETTINGS = {str, type, type(None)}
+_layout = attrgetter("__class__", "dtype", "shape", "strides")
 
-# A key starts with whether the operands go to a plan as they are, and whether they are dense.
+# A key starts with whether no operand or result needs wrapping, and whether they are dense.
 IS_PLAIN, IS_DENSE = range(2)
 Key = tuple[Any, ...]
 
@@ -37,7 +39,6 @@ def key_of(
         for name, value in keywords.items():
             values += outputs if name == "out" else (value,)
         parts += len(outputs), outputs and is_in_place(args[: ufunc.nin], outputs)
-        is_plain = "where" not in keywords and len(outputs) in (0, ufunc.nout)
     arrays, by_value = [], ufunc is np.power  # which has shortcuts for some exponents
     for x in values:
         kind = type(x)
@@ -62,6 +63,13 @@ def key_of(
     if "order" not in keywords and _are_dense(arrays):
         return is_plain, True, *parts, size_class(arrays[0].size)  # lengths seldom recur exactly
     return is_plain, False, *parts, *[(x.shape, x.strides) for x in arrays]
+
+
+def outline_of(args: tuple[Any, ...], keywords: dict[str, Any], options: Options) -> list[Any]:
+    """Quicker than a key, and enough to tell that NumPy serves again, unless it holds a None."""
+    values = (*args, *keywords.values())
+    parts = [_layout(x) if isinstance(x, ndarray) else _part(x, False) for x in values]
+    return [options, len({*map(id, values)}), *keywords, *parts]  # one value fewer is in place
 
 
 def _are_dense(arrays: list[np.ndarray]) -> bool:

@@ -7,7 +7,6 @@ import numpy as np
 
 SMALLEST_GAIN = 8192  # elements; below it not even the dearest operator repays a compilation
 LEAST_WORK = 8_000  # nanoseconds of NumPy's that repay a launch
-LEAST_WORK_OF_A_SUBCLASS = 80_000  # whose arguments are read in full each time
 LEAST_WORK_IN_A_LOOP = 4_000  # and one from within a ufunc, which runs no Python
 LEAST_WORK_IN_A_REDUCTION = 20_000  # which may take two launches
 NANOSECONDS_PER_BYTE = 0.0125  # of an operator that only moves memory, within the cache

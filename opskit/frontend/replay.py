@@ -1,6 +1,7 @@
 """A short call that keeps recurring with one layout skips Python's planning, some 4 µs of it."""
 
 import ctypes
+from collections.abc import Collection
 from functools import cache
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 from opskit.compiler import launch, replay
 from opskit.compiler.tiled import tile_size
 from opskit.compiler.words import SIZE
+from opskit.frontend.arguments import WANT_OUT_BY_NAME
 from opskit.frontend.keys import SCALARS
 from opskit.frontend.reports import report
+from opskit.frontend.wrapping import wrap_results
 from opskit.plans.elementwise import Plan
 from opskit.plans.error_state import watches_underflow
 from opskit.plans.options import Options
@@ -29,47 +32,60 @@ def compiled_replay() -> Any:
     return prototype(native.function(_SOURCE))
 
 
-def can_replay(plan: Plan, inputs: tuple[Any, ...], operands: list[Any]) -> bool:
-    """`operands` are what the `inputs` were converted to, and then the output."""
+def can_replay(
+    plan: Plan,
+    given: tuple[Any, ...],
+    keywords: dict[str, Any],
+    operands: list[Any],
+    converted: Collection[int],
+) -> bool:
+    """`given` holds the caller's inputs and output. The inputs in `converted` slots were cast."""
+    *inputs, out = given
+    masked = "where" in keywords
     return (
         type(plan) is Plan
         and plan.is_direct
-        and len(plan.graph.outputs) == plan.graph.steps == 1
-        and len(operands) == len(inputs) + 1  # a power by 2 has become a square
-        and operands[-1].ndim > 0
+        and plan.graph.steps == 1
+        and list(plan.graph.outputs) == [len(inputs)]  # a power by 2 has become a square
+        and operands[len(inputs)].ndim > 0
         and plan.size <= MOST_ELEMENTS
         and len(plan.descriptor.words) <= launch.MOST_WORDS
+        and not (masked and (out is None or keywords["where"] is not operands[-1]))
         # An array may change, also as an exponent. A scalar that overflows must warn each time.
         and all(
-            np.isfinite(new) if type(old) in SCALARS else old is new and new.ndim
-            for old, new in zip(inputs, operands, strict=False)
+            np.isfinite(operands[slot]) if type(x) in SCALARS else slot not in converted
+            for slot, x in enumerate(inputs)
         )
     )
 
 
 class Replay:
-    """For a plan that has just run on `operands`, the last of which it allocated if `fresh`."""
+    """For a plan that has just run on `operands`, which `can_replay` accepts."""
 
     def __init__(
         self,
-        name: str,
+        ufunc: np.ufunc,
         plan: Plan,
-        inputs: tuple[Any, ...],
+        given: tuple[Any, ...],
+        keywords: dict[str, Any],
         operands: list[Any],
-        fresh: bool,
         options: Options,
     ) -> None:
-        out = operands[-1]
-        self._name, self._setting = name, (options, watches_underflow())
-        self._fresh = fresh and (out.shape, out.dtype, None, 0, out.strides)
-        self._inputs, self._model = len(inputs), min(plan.graph.loads)
+        self._ufunc, self._setting = ufunc, (options, watches_underflow())
+        self._inputs, self._masked, out = ufunc.nin, "where" in keywords, operands[ufunc.nin]
+        self._with_out = None if ufunc in WANT_OUT_BY_NAME else ufunc.nargs  # arguments
+        self._keywords = [each for each in keywords.items() if each[0] not in ("out", "where")]
+        self._fresh = given[-1] is None and (out.shape, out.dtype, None, 0, out.strides)
+        self._model = min(plan.graph.loads)
         self._model_shape = operands[self._model].shape
-        self._scalars = [
-            (slot, x, operands[slot]) for slot, x in enumerate(inputs) if x is not operands[slot]
-        ]
+        self._scalars = [(i, x, operands[i]) for i, x in enumerate(given) if type(x) in SCALARS]
+        kinds = [type(x) if isinstance(x, np.ndarray) else np.ndarray for x in given]
+        self._wraps = any(kind is not np.ndarray for kind in kinds)
+        self._subok = keywords.get("subok", True)
+        kinds += [np.ndarray] * self._masked
         words = plan.descriptor.words[:]
         words[SIZE] = out.size
-        self._held = words, [x.dtype for x in operands]  # the record holds their addresses
+        self._held = words, kinds, [x.dtype for x in operands]  # the record holds their addresses
         parallel, tile = plan.thread_limit > 1, tile_size(plan.graph)
         gufunc = native.entries(cpu.source_of(plan.graph), "parallel" if parallel else "cpu")
         grain = int(pool().grain * size_class(plan.size) / plan.work) if parallel else 0
@@ -80,34 +96,49 @@ class Replay:
             launch.GRAIN: max(tile, grain),
             replay.POOL: pool_address(),
             replay.LIMIT: plan.thread_limit,
-            replay.NDARRAY: id(np.ndarray),
+            replay.OUTPUT: ufunc.nin,
             replay.OPERANDS: len(operands),
             replay.WORDS: address_of(words),
             replay.WORD_BYTES: 8 * len(words),
         }
-        layouts = [word for x in operands for word in (id(x.dtype), x.ndim, *x.shape, *x.strides)]
+        layouts = [
+            word
+            for kind, x in zip(kinds, operands, strict=True)
+            for word in (id(kind), id(x.dtype), x.ndim, *x.shape, *x.strides)
+        ]
         overlaps = [word for each in plan.descriptor.overlaps(out.size) for word in each]
         self._record = record(fields, replay.LAYOUTS, layouts + overlaps)
         self._address, self._run = address_of(self._record), compiled_replay()
 
     def attempt(self, args: tuple[Any, ...], keywords: dict[str, Any], options: Options) -> Any:
         """The result, or None if this is another kind of call."""
-        if (options, watches_underflow()) != self._setting or len(args) < self._inputs:
+        has_out, count = "out" in keywords, self._inputs
+        if (options, watches_underflow()) != self._setting:
             return None
-        for slot, given, converted in self._scalars:
-            if args[slot] is not given:  # an equal one will not do: 0.0 == -0.0 == False
+        if len(keywords) != has_out + self._masked + len(self._keywords):
+            return None
+        for name, value in self._keywords:
+            if name not in keywords or keywords[name] is not value:
                 return None
-            args = (*args[:slot], converted, *args[slot + 1 :])
-        if keywords:
-            if len(keywords) > 1 or len(args) != self._inputs:
-                return None
-            args += (keywords.get("out"),)
-        elif len(args) == self._inputs:
+        operands = given = (*args, keywords["out"]) if has_out else args
+        if len(args) == count and not has_out and self._fresh:
             model = args[self._model]
-            if not self._fresh or type(model) is not np.ndarray or model.shape != self._model_shape:
+            if not isinstance(model, np.ndarray) or model.shape != self._model_shape:
                 return None
-            args += (np.ndarray(*self._fresh),)
-        bits = self._run(self._address, args)
-        if bits > 0:
-            report(self._name, bits, options.zero_division)
-        return None if bits == replay.DECLINED else args[-1]
+            operands, given = (*args, np.ndarray(*self._fresh)), (*args, None)
+        elif len(args) != (count if has_out else self._with_out):
+            return None
+        for slot, scalar, converted in self._scalars:
+            if args[slot] is not scalar:  # an equal one will not do: 0.0 == -0.0 == False
+                return None
+            operands = (*operands[:slot], converted, *operands[slot + 1 :])
+        if self._masked:
+            operands += (keywords.get("where"),)
+        bits = self._run(self._address, operands)
+        if bits == replay.DECLINED:
+            return None
+        if bits:
+            report(self._ufunc.__name__, bits, options.zero_division)
+        if self._wraps:
+            return wrap_results(self._ufunc, given, [operands[count]], self._subok, True)
+        return operands[count]

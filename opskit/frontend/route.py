@@ -95,17 +95,23 @@ class Route:
             operands = self.operands(arguments.inputs, arguments.outputs, arguments.where)
         self.plan = plan_for(self.graph, operands, options, self.cost, arguments.order)
         self._repeats = self._last_size = 0
-        self._replay: Replay | None = None
+        self.replay: Replay | None = None
 
-    def replay_after(
-        self, inputs: tuple[Any, ...], operands: Operands, fresh: bool, options: Options
-    ) -> Replay | None:
-        """Note that this route has served again; for a size that recurs, there is a shorter way."""
-        size = operands[-1].size
+    def note_repeat(
+        self,
+        ufunc: np.ufunc,
+        given: tuple[Any, ...],
+        keywords: dict[str, Any],
+        operands: Operands,
+        options: Options,
+    ) -> None:
+        """This route has served again. For a size that recurs, there is a shorter way."""
+        size = operands[self._count].size
         self._repeats, self._last_size = self._repeats + 1 if size == self._last_size else 1, size
-        if self._repeats == REPEATS_BEFORE_REPLAY and can_replay(self.plan, inputs, operands):
-            self._replay = Replay(self.name, self.plan, inputs, operands, fresh, options)
-        return self._replay
+        if self._repeats == REPEATS_BEFORE_REPLAY and can_replay(
+            self.plan, given, keywords, operands, dict(self.conversions)
+        ):
+            self.replay = Replay(ufunc, self.plan, given, keywords, operands, options)
 
     def operands(self, inputs: Any, outputs: Any, where: np.ndarray | None = None) -> Operands:
         operands = [*inputs[: self._count], *outputs]

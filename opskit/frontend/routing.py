@@ -1,5 +1,6 @@
 """Decides who serves a ufunc call: NumPy, or a route to a kernel."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,11 +46,7 @@ def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Ro
         route = Route(name, loop, arguments, options)
     except NoKernelError as error:
         raise LeftToNumPy(error) from None
-    is_wrapped = any(
-        type(x) is not np.ndarray for x in arguments.given if isinstance(x, np.ndarray)
-    )
-    least = policy.LEAST_WORK_OF_A_SUBCLASS if is_wrapped else policy.LEAST_WORK
-    if optional and route.plan.work < least:
+    if optional and route.plan.work < policy.LEAST_WORK:
         raise LeftToNumPy(f"{size} elements are too few to gain for so cheap an operator")
     in_place = is_in_place(arguments.given[: ufunc.nin], arguments.given[ufunc.nin :])
     if optional and route.only_moves_memory and not _gains_on_memory(route.plan, in_place):
@@ -57,18 +54,20 @@ def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Ro
     return route
 
 
-def warn_as_numpy(route: "Route", arguments: Arguments, keywords: dict[str, Any]) -> None:
-    if arguments.is_deprecated:
-        getattr(np, route.name)(0, 0, None)  # for NumPy's own warning, in versions that have it
-    if (
-        arguments.where is not None
-        and "out" not in keywords
-        and not any(out is not None for out in arguments.outputs)
-    ):
+def warn_of_unset_outputs(outputs: Sequence[Any], keywords: dict[str, Any]) -> None:
+    """For a call with a mask."""
+    if "out" not in keywords and all(out is None for out in outputs):
         warn(
             f"'where' used without 'out', expect {_UNINITIALIZED} memory in output. If this is "
             "intentional, use out=None.",
             UserWarning,
         )
+
+
+def warn_as_numpy(route: "Route", arguments: Arguments, keywords: dict[str, Any]) -> None:
+    if arguments.is_deprecated:
+        getattr(np, route.name)(0, 0, None)  # for NumPy's own warning, in versions that have it
+    if arguments.where is not None:
+        warn_of_unset_outputs(arguments.outputs, keywords)
     if route.discards_imaginary:
         warn_of_imaginary_part()
