@@ -175,8 +175,13 @@ def assert_as_numpy(call):
     assert np.array_equal(np.ma.getmask(ours.result), np.ma.getmask(theirs.result))
 
 
+def interrupt():
+    opskit.floor_divide(np.ones(3), np.ones(3))
+
+
 def repeat(call):
     x, y, out = operands()
+    interrupt()  # or another route's replay may serve every repeat
     with np.errstate(all="ignore"):
         for _ in range(REPEATS_BEFORE_REPLAY + 2):
             call(opskit.floor_divide, x.copy(), y, out)
@@ -193,7 +198,7 @@ def test_any_call_is_right_after_one_with_keywords_or_subclasses(first, target):
 @pytest.mark.parametrize("call", RECURRING.values(), ids=RECURRING)
 def test_keywords_and_subclasses_are_replayed_between_other_calls(call, target, monkeypatch):
     repeat(call)
-    opskit.floor_divide(np.ones(3), np.ones(3))
+    interrupt()
     monkeypatch.delattr(Route, "run")
     assert_as_numpy(call)
 

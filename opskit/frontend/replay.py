@@ -22,7 +22,8 @@ from opskit.targets import cpu, native
 from opskit.targets.records import address_of, pool_address, record
 from opskit.targets.threads import pool
 
-MOST_ELEMENTS = 2**18  # beyond it the saving is lost, and one thread would hold the GIL too long
+# Beyond both the saving is lost, and one thread would hold the GIL too long.
+MOST_ELEMENTS, MOST_WORK = 2**18, 250_000  # the latter in nanoseconds
 _SOURCE = "from opskit.compiler.replay import replay as work"
 
 
@@ -48,7 +49,7 @@ def can_replay(
         and plan.graph.steps == 1
         and list(plan.graph.outputs) == [len(inputs)]  # a power by 2 has become a square
         and operands[len(inputs)].ndim > 0
-        and plan.size <= MOST_ELEMENTS
+        and (plan.size <= MOST_ELEMENTS or plan.work <= MOST_WORK)
         and len(plan.descriptor.words) <= launch.MOST_WORDS
         and not (masked and (out is None or keywords["where"] is not operands[-1]))
         # An array may change, also as an exponent. A scalar that overflows must warn each time.
