@@ -102,7 +102,7 @@ SUITES = [
     ),
     Suite("Transcendental functions of small arrays", list(small_rows())),
     Suite(
-        "Transcendental functions of hard data and other dtypes",
+        "Transcendentals of hard data and other dtypes",
         [Row(label, SIZES[0], partial(other, label)) for label in OTHER],
     ),
 ]
