@@ -18,10 +18,27 @@ def operands():
     return x, y, np.zeros((N, N))
 
 
-def make_hot(fresh):
+def assert_as_numpy(call):
+    ours, theirs = (outcome(call, m.floor_divide, *operands()) for m in (opskit, np))
+    assert_same_outcome(ours, theirs)
+    assert getattr(ours.result, "tag", None) == getattr(theirs.result, "tag", None)
+    assert np.array_equal(np.ma.getmask(ours.result), np.ma.getmask(theirs.result))
+
+
+def interrupt():
+    opskit.floor_divide(np.ones(3), np.ones(3))
+
+
+def repeat(call):
     x, y, out = operands()
-    for _ in range(REPEATS_BEFORE_REPLAY + 2):
-        opskit.floor_divide(x, y, *[out] * (not fresh))
+    interrupt()  # or another route's replay may serve every repeat
+    with np.errstate(all="ignore"):
+        for _ in range(REPEATS_BEFORE_REPLAY + 2):
+            call(opskit.floor_divide, x.copy(), y, out)
+
+
+def make_hot(fresh):
+    repeat(lambda f, x, y, out: f(x, y, *[out] * (not fresh)))
 
 
 def read_only(a):
@@ -65,17 +82,14 @@ OTHER = {
 @pytest.mark.parametrize("case", SAME | OTHER)
 def test_the_next_call_is_right(case, fresh, target):
     make_hot(fresh)
-    ours, theirs = (
-        outcome((SAME | OTHER)[case], m.floor_divide, *operands()) for m in (opskit, np)
-    )
-    assert_same_outcome(ours, theirs)
+    assert_as_numpy((SAME | OTHER)[case])
 
 
 @pytest.mark.parametrize("call", SAME.values(), ids=SAME)
 def test_the_same_layout_is_not_planned_again(call, engine, monkeypatch):
     make_hot(fresh=False)
     monkeypatch.delattr(Route, "run")
-    assert_same_outcome(*(outcome(call, m.floor_divide, *operands()) for m in (opskit, np)))
+    assert_as_numpy(call)
 
 
 def test_a_power_that_became_a_square_is_not_replayed(target):
@@ -166,25 +180,6 @@ def _mask_within(out):
     mask = out.reshape(-1).view(bool)[N * N : 2 * N * N].reshape(N, N)
     mask[...] = True
     return mask
-
-
-def assert_as_numpy(call):
-    ours, theirs = (outcome(call, m.floor_divide, *operands()) for m in (opskit, np))
-    assert_same_outcome(ours, theirs)
-    assert getattr(ours.result, "tag", None) == getattr(theirs.result, "tag", None)
-    assert np.array_equal(np.ma.getmask(ours.result), np.ma.getmask(theirs.result))
-
-
-def interrupt():
-    opskit.floor_divide(np.ones(3), np.ones(3))
-
-
-def repeat(call):
-    x, y, out = operands()
-    interrupt()  # or another route's replay may serve every repeat
-    with np.errstate(all="ignore"):
-        for _ in range(REPEATS_BEFORE_REPLAY + 2):
-            call(opskit.floor_divide, x.copy(), y, out)
 
 
 @pytest.mark.parametrize("first", RECURRING.values(), ids=RECURRING)
