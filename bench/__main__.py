@@ -82,7 +82,7 @@ def run_on_cpu(args: argparse.Namespace) -> dict:
 
 def run_on_gpu(args: argparse.Namespace) -> dict:
     try:
-        from opskit.targets import cuda
+        from opskit.backends.cuda import driver as cuda
 
         cuda.require_gpu()
     except (ImportError, RuntimeError) as error:

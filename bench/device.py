@@ -15,8 +15,8 @@ import numpy as np
 import opskit
 from bench.results import text_line
 from bench.rows import Contest, Row, peer, torch_function, uniform
-from opskit.plans.operands import as_operand
-from opskit.targets import cuda
+from opskit.backends.cuda import driver as cuda
+from opskit.backends.cuda.arrays import as_operand
 
 SIZE = 2**27
 PERIOD = 2**20  # the operands repeat, so that the host need not hold them

@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 
 from bench.rows import SIZES, peer
+from opskit.backends.cpu.threads import pool
 from opskit.cli.timing import best_times
-from opskit.targets.threads import pool
 
 
 def describe() -> str:

@@ -27,7 +27,7 @@ here is from a GPU.
   add on all threads, which takes its turns on the same arrays. *Short of* names a missed target.
 - **Caveats:** PyTorch's and numexpr's answers are not always NumPy's. NumPy's float `fmod` and
   `remainder` call the C library, which is faster from glibc 2.38 on. On a virtual machine, a row
-  moves by 10 to 20% between runs, and up to twofold if it is bound by memory or by page faults.
+  moves by 10 to 20% between runs, and up to twofold if it is bound by memory or by page errors.
 """
 SCALING = """
 ## Growth with size

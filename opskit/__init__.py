@@ -1,14 +1,14 @@
 """Drop-in NumPy operators with NumPy's answers, on every core and on the GPU."""
 
 from opskit import random, special
+from opskit.acceleration.switch import accelerate
+from opskit.backends.cpu import threads as _threads  # noqa: F401  must see every fork
 from opskit.explaining import explain
 from opskit.frontend.functions import astype, clip, round, where
 from opskit.frontend.operators import numpy_operators as _numpy_operators
 from opskit.fusion.breaks import FusionError
 from opskit.fusion.function import fuse
-from opskit.plans.options import options
-from opskit.takeover.switch import accelerate
-from opskit.targets import threads as _threads  # noqa: F401  must see every fork
+from opskit.runtime.options import options
 
 __version__ = "0.1.0"
 

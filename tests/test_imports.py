@@ -7,7 +7,7 @@ from pathlib import Path
 import opskit
 
 PACKAGE = Path(opskit.__file__).parent
-LAYERS = ["frontend", "plans", "targets", "compiler", "kernels"]
+LAYERS = ["frontend", "backends", "runtime", "ir", "kernels"]
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
@@ -33,7 +33,7 @@ def folder(module):
 
 def test_a_layer_imports_only_from_those_below_it():
     pairs = {(folder(name), folder(other)) for name in IMPORTS for other in IMPORTS[name]}
-    assert ("frontend", "plans") in pairs
+    assert ("frontend", "backends") in pairs
     upward = {(a, b) for a, b in pairs if a in LAYERS and b not in LAYERS[LAYERS.index(a) :]}
     assert upward == {("frontend", "containers")}
 

@@ -6,17 +6,17 @@ import sys
 import numpy as np
 
 import opskit
-from opskit.compiler import cache
+from opskit.backends.cpu.threads import pool
 from opskit.frontend.operators import Operator
-from opskit.plans.options import current
-from opskit.targets.threads import pool
+from opskit.runtime import disk_cache
+from opskit.runtime.options import current
 
 VECTOR_FEATURES = ("sse4.2", "avx", "avx2", "fma", "f16c", "avx512f", "neon", "sve")
 
 
 def _gpu() -> str:
     try:
-        from opskit.targets import cuda
+        from opskit.backends.cuda import driver as cuda
 
         device = cuda.device(cuda.current_device())
     except (ImportError, RuntimeError) as why:
@@ -30,7 +30,7 @@ def info() -> None:
 
     _, processor, features = cpu_target.target_context.codegen().magic_tuple()
     vectors = [name for name in VECTOR_FEATURES if f"+{name}" in features.split(",")]
-    sizes = [entry.stat().st_size for entry in cache.entries()]
+    sizes = [entry.stat().st_size for entry in disk_cache.entries()]
     facts = {
         "opskit": opskit.__version__,
         "Python": platform.python_version(),
@@ -41,18 +41,19 @@ def info() -> None:
         "processor": processor,
         "vectors": " ".join(vectors) or "the baseline",
         "GPU": _gpu(),
-        "cache": f"{cache.directory()} ({len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB)",
+        "cache": f"{disk_cache.directory()} ({len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB)",
     }
     for name, fact in facts.items():
         print(f"{name:<10} {fact}")
 
 
 def warm(names: list[str]) -> None:
+    from opskit.acceleration.replacements import compile_helpers
+    from opskit.acceleration.selection import chosen_loops, dense_graph
+    from opskit.backends.cpu import compilation, precompile
+    from opskit.backends.cpu import elementwise as cpu
     from opskit.frontend.replay import compiled_replay
     from opskit.kernels.record import catalogue
-    from opskit.takeover.replacements import compile_helpers
-    from opskit.takeover.selection import chosen_loops, dense_graph
-    from opskit.targets import ahead, cpu, native
 
     operators = {**vars(opskit), **vars(opskit.special)}
     for name in names:
@@ -65,15 +66,19 @@ def warm(names: list[str]) -> None:
         loops, sources = [(name, codes) for name in own_names for codes in catalogue()[name]], []
     sources += [cpu.source_of(dense_graph(name, codes, False)) for name, codes in loops]
     compile_helpers()
-    if not native.is_cached(native.MOVER, "function"):
-        sys.exit(f"python -m opskit warm: cannot write {cache.directory()}; set OPSKIT_CACHE_DIR")
-    compiled = len(ahead.compile_ahead(sources))
+    if not compilation.is_cached(compilation.STRIDED_COPY, "function"):
+        sys.exit(
+            f"python -m opskit warm: cannot write {disk_cache.directory()}; set OPSKIT_CACHE_DIR"
+        )
+    compiled = len(precompile.compile_ahead(sources))
     compiled_replay()
-    print(f"Compiled {compiled} kernels; {len(cache.entries())} are in {cache.directory()}.")
+    print(
+        f"Compiled {compiled} kernels; {len(disk_cache.entries())} are in {disk_cache.directory()}."
+    )
 
 
 def clear_cache() -> None:
-    entries = cache.entries()
+    entries = disk_cache.entries()
     for entry in entries:
         entry.unlink(missing_ok=True)
-    print(f"Removed {len(entries)} kernels from {cache.directory()}.")
+    print(f"Removed {len(entries)} kernels from {disk_cache.directory()}.")

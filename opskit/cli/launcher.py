@@ -6,7 +6,7 @@ import sys
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
-from opskit.takeover.switch import accelerate
+from opskit.acceleration.switch import accelerate
 
 
 def run(script: str, arguments: list[str], exact: bool) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from opskit.containers.common import model_chunk
 from opskit.frontend.arguments import overrides
-from opskit.plans.options import Options, current
+from opskit.runtime.options import Options, current
 
 DEFERRABLE = da.Array
 

@@ -14,7 +14,7 @@ import pandas as pd
 
 from opskit.containers.common import first_asked
 from opskit.frontend import policy
-from opskit.plans.options import current
+from opskit.runtime.options import current
 
 LABELLED = DEFERRABLE = pd.Series | pd.DataFrame
 _DIVISIONS = {"floor_divide", "remainder", "divmod", "floordiv", "mod"}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opskit.plans.operands import DeviceArray, as_operand, holds_device_array
+from opskit.backends.cuda.arrays import DeviceArray, as_operand, has_device_array
 
 WEAK = (int, float, complex)  # Python scalars take the other operand's precision (NEP 50)
 WANT_OUT_BY_NAME = (np.maximum, np.minimum)  # a third argument is often meant as an input
@@ -15,7 +15,7 @@ _ARRAYS = (np.ndarray, DeviceArray)
 _ORDINARY = {np.ndarray, list, tuple, bool, *WEAK, type(None)}
 
 
-class LeftToNumPy(Exception):
+class Fallback(Exception):
     """NumPy serves this call, or refuses it in its own words. The message says why."""
 
 
@@ -24,13 +24,13 @@ def overrides(operand: object) -> bool:
     kind, default = type(operand), np.ndarray.__array_ufunc__
     if kind in _ORDINARY or getattr(kind, "__array_ufunc__", default) is default:
         return False
-    return not holds_device_array([operand])  # CuPy's arrays run opskit's kernels too
+    return not has_device_array([operand])  # CuPy's arrays run opskit's kernels too
 
 
 def refuse_overrides(*operands: object) -> None:
     for operand in operands:
         if overrides(operand):
-            raise LeftToNumPy(f"{type(operand).__name__} overrides __array_ufunc__")
+            raise Fallback(f"{type(operand).__name__} overrides __array_ufunc__")
 
 
 @dataclass
@@ -70,7 +70,7 @@ def _outputs(ufunc: np.ufunc, positional: tuple[Any, ...], keywords: dict[str, A
 
 
 def read_output(out: Any) -> Any:
-    if not (out is None or isinstance(out, np.ndarray) or holds_device_array([out])):
+    if not (out is None or isinstance(out, np.ndarray) or has_device_array([out])):
         raise TypeError("an output is not an array")
     return out if out is None else as_operand(out)
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opskit.compiler.builder import Builder, find_kernel, loop_of
-from opskit.compiler.graph import Graph, Value
-from opskit.compiler.recipes import RECIPES
+from opskit.ir.builder import Builder, find_kernel, loop_of
+from opskit.ir.decompositions import DECOMPOSITIONS
+from opskit.ir.graph import Graph, Value
 
 Loop = tuple[np.dtype, ...]
 
@@ -22,7 +22,7 @@ class Input(NamedTuple):
 def _hides_casts(name: str, loop: Loop, count: int) -> bool:
     """NumPy's float loops that cannot fault, such as `maximum`, clear the flags as they end."""
     return (
-        loop[0].kind in "fc" and not find_kernel(name, loop_of(loop[:count], loop[count:])).faults
+        loop[0].kind in "fc" and not find_kernel(name, loop_of(loop[:count], loop[count:])).errors
     )
 
 
@@ -48,8 +48,8 @@ def call_graph(
         if masked and not builder.mask and dtype != loop[slot]:
             builder.cast(builder.load(slot, dtype), loop[slot])  # for its faults alone
     builder.mask = mask
-    if name in RECIPES:
-        results: Sequence[Value] = [RECIPES[name].build(builder, operands, loop[-1])]
+    if name in DECOMPOSITIONS:
+        results: Sequence[Value] = [DECOMPOSITIONS[name].build(builder, operands, loop[-1])]
     else:
         results = builder.apply(name, operands, loop[count:])
     for slot, (result, dtype) in enumerate(zip(results, outputs, strict=True), count):

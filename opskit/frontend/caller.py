@@ -11,7 +11,7 @@ from opskit.frontend.dispatch import dispatch
 from opskit.frontend.keys import IS_DENSE, IS_PLAIN, SCALARS, Key, given_outputs, key_of, outline_of
 from opskit.frontend.routing import REFUSALS, warn_of_unset_outputs
 from opskit.frontend.wrapping import wrap_results
-from opskit.plans.options import DEFAULTS, Options, current
+from opskit.runtime.options import DEFAULTS, Options, current
 
 ndarray = np.ndarray
 TINY = 90  # two such operands broadcast to fewer elements than policy.SMALLEST_GAIN

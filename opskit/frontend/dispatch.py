@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opskit.frontend.arguments import LeftToNumPy, read_arguments
+from opskit.backends.cuda.arrays import wants_gpu
+from opskit.frontend.arguments import Fallback, read_arguments
 from opskit.frontend.gpu_dispatch import dispatch_to_gpu
 from opskit.frontend.routing import REFUSALS, choose_route, warn_as_numpy
 from opskit.frontend.wrapping import wrap_results
-from opskit.plans.operands import wants_gpu
-from opskit.plans.options import Options
+from opskit.runtime.options import Options
 
 if TYPE_CHECKING:
     from opskit.frontend.route import Route
@@ -32,7 +32,7 @@ def dispatch(
         route = choose_route(ufunc, arguments, options)
         operands = route.operands(arguments.inputs, arguments.outputs, arguments.where)
         server = route
-    except LeftToNumPy:
+    except Fallback:
         server = ufunc if is_typical else None
     except REFUSALS:
         pass

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opskit.backends.cuda.arrays import wants_gpu
 from opskit.containers import adapter_for
-from opskit.frontend.arguments import LeftToNumPy, read_arguments
+from opskit.frontend.arguments import Fallback, read_arguments
 from opskit.frontend.gpu_dispatch import gpu_route
 from opskit.frontend.methods import METHODS, outer_operands
 from opskit.frontend.operators import Operator
 from opskit.frontend.reduce import choose_reduction
 from opskit.frontend.routing import REFUSALS, choose_route
-from opskit.plans.operands import wants_gpu
-from opskit.plans.options import current
+from opskit.runtime.options import current
 
 if TYPE_CHECKING:
-    from opskit.compiler.schedule import Nest
-    from opskit.plans.elementwise import Plan
-    from opskit.plans.reduction import ReductionPlan
+    from opskit.ir.loops import Nest
+    from opskit.runtime.elementwise import Plan
+    from opskit.runtime.reduction import ReductionPlan
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,9 +44,9 @@ class Explanation:
 
 
 def explain_plan(plan: "Plan", loop: str) -> Explanation:
-    from opskit.compiler.tiled import tiled_nest
-    from opskit.plans.gpu_elementwise import DevicePlan, StagedPlan
-    from opskit.targets import cpu
+    from opskit.backends.cpu import elementwise as cpu
+    from opskit.backends.cpu.codegen import tiled_nest
+    from opskit.backends.cuda.elementwise import DevicePlan, StagedPlan
 
     if isinstance(plan, DevicePlan | StagedPlan):
         where = "that lie on" if isinstance(plan, DevicePlan) else "copied to and from"
@@ -56,10 +56,10 @@ def explain_plan(plan: "Plan", loop: str) -> Explanation:
 
 
 def explain_reduction(plan: "ReductionPlan", loop: str) -> Explanation:
-    from opskit.compiler import grid_reduction
-    from opskit.compiler.tiled_reduction import unit_nest
-    from opskit.plans.gpu_reduction import GpuReductionPlan
-    from opskit.targets import cpu_reduction
+    from opskit.backends.cpu import reduction as cpu_reduction
+    from opskit.backends.cpu.reduction_codegen import unit_nest
+    from opskit.backends.cuda import reduction_codegen as grid_reduction
+    from opskit.backends.cuda.reduction import GpuReductionPlan
 
     if isinstance(plan, GpuReductionPlan):
         reason = f"{plan.size} elements in {len(plan.passes)} passes on the GPU"
@@ -71,7 +71,7 @@ def explain_reduction(plan: "ReductionPlan", loop: str) -> Explanation:
 
 
 def _on_cpu(plan: "Plan | ReductionPlan", loop: str, nest: "Nest", source: str) -> Explanation:
-    from opskit.targets import cpu
+    from opskit.backends.cpu import elementwise as cpu
 
     engine, threads = current.get().engine, cpu.thread_count(plan.thread_limit, plan.work)
     reason = f"{plan.size} elements on {threads} thread{'s' * (threads > 1)}, engine={engine!r}"
@@ -102,7 +102,7 @@ def _explain_operator(operator: Operator, /, *args: Any, **keywords: Any) -> Exp
         return explain_plan(route.plan, f"{route.name} {route.loop}")
     try:
         route = choose_route(ufunc, read_arguments(ufunc, args, keywords), options)
-    except LeftToNumPy as why:
+    except Fallback as why:
         return Explanation("numpy", str(why))
     except REFUSALS as error:
         return Explanation("numpy", f"the call is left to NumPy to refuse: {error}")
@@ -119,8 +119,8 @@ def _explain_method(method: MethodType, /, *args: Any, **keywords: Any) -> Expla
             operands = outer_operands(operator._ufunc, args, keywords)
             return _explain_operator(operator, *operands, **keywords)
         if name != "reduce":
-            raise LeftToNumPy(f"{name} goes in order")
+            raise Fallback(f"{name} goes in order")
         route, _ = choose_reduction(operator._ufunc, args, keywords)
-    except LeftToNumPy as why:
+    except Fallback as why:
         return Explanation("numpy", str(why))
     return explain_reduction(route.plan, f"{operator.__name__}.reduce {route.dtype}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opskit.frontend.arguments import LeftToNumPy
+from opskit.frontend.arguments import Fallback
 from opskit.frontend.operators import Operator
 
 Loop = tuple[np.dtype, ...]
@@ -44,7 +44,7 @@ def _choice_loop(condition: Any, x: Any, y: Any, out: None) -> Loop:
 def _rounding_loop(x: np.dtype, first: type, second: type, out: np.dtype | None) -> Loop:
     """NumPy scales integers in float64, and takes each step after the first within `out`."""
     if x.kind not in "iufc":
-        raise LeftToNumPy(f"there is no kernel for round on dtype {x}")
+        raise Fallback(f"there is no kernel for round on dtype {x}")
     wide = DOUBLE if x.kind in "iu" else x
     step = np.finfo(wide).dtype
     if out is None or x.kind == "c" or out.kind in "iu":

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from opskit.compiler.graph import NoKernelError, code_of
+from opskit.backends.cuda.arrays import DeviceArray, as_operand, refuse_for_gpu, wants_gpu
+from opskit.backends.cuda.producers import is_on_device
 from opskit.frontend import formulas
-from opskit.frontend.arguments import WEAK, LeftToNumPy
+from opskit.frontend.arguments import WEAK, Fallback
 from opskit.frontend.explain import Explanation, explain_call
 from opskit.frontend.operators import Operator
 from opskit.frontend.policy import SMALLEST_GAIN
-from opskit.plans.operands import DeviceArray, as_operand, refuse_for_gpu, wants_gpu
-from opskit.plans.options import current
-from opskit.plans.producers import is_on_device
+from opskit.ir.graph import NoKernelError, code_of
+from opskit.runtime.options import current
 
 Call = functools.partial[Any]
 _NO_ARRAYS = (*WEAK, str, type, np.generic, np.dtype, type(None))
@@ -44,7 +44,7 @@ def _are_small(arguments: tuple[Any, ...]) -> bool:
     return True
 
 
-class _Unchanged(LeftToNumPy):
+class _Unchanged(Fallback):
     """The first argument is the answer."""
 
 
@@ -58,13 +58,13 @@ class Function:
         self.__signature__ = inspect.signature(self._numpy)
 
     def restate(self, /, *args: Any, **keywords: Any) -> Call:
-        """The operator's call that gives the same answer. Raises LeftToNumPy if there is none."""
+        """The operator's call that gives the same answer. Raises Fallback if there is none."""
         try:
             return self._restate(*args, **keywords)
         except NoKernelError as error:
-            raise LeftToNumPy(error) from error
+            raise Fallback(error) from error
         except (TypeError, ValueError, OverflowError) as error:
-            raise LeftToNumPy(f"the call is left to NumPy to refuse: {error}") from error
+            raise Fallback(f"the call is left to NumPy to refuse: {error}") from error
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if current.get().engine == "auto" and _are_small((*args, *keywords.values())):
@@ -73,7 +73,7 @@ class Function:
             result = self.restate(*args, **keywords)()
         except _Unchanged:
             return args[0]
-        except LeftToNumPy as why:
+        except Fallback as why:
             if wants_gpu(current.get(), args, keywords):
                 refuse_for_gpu(self._numpy, args, keywords, why.__cause__ or why)
             result = NotImplemented
@@ -90,7 +90,7 @@ class Function:
 def _explain_function(function: Function, /, *args: Any, **keywords: Any) -> Explanation:
     try:
         call = function.restate(*args, **keywords)
-    except LeftToNumPy as why:
+    except Fallback as why:
         return Explanation("numpy", str(why))
     return explain_call(call.func, *call.args, **call.keywords)
 
@@ -100,7 +100,7 @@ def _check_overrides(x: Any, *methods: str) -> None:
         for name in ("__array_function__", *methods):
             default = getattr(np.ndarray, name)
             if getattr(type(x), name, default) is not default:
-                raise LeftToNumPy(f"{type(x).__name__} overrides {name}")
+                raise Fallback(f"{type(x).__name__} overrides {name}")
 
 
 def _array(x: Any, *methods: str) -> Any:
@@ -136,7 +136,7 @@ def _wrapped(x: Any, dtype: np.dtype) -> Any:
 @Function
 def where(condition: Any, /, *choices: Any) -> Call:
     if not choices:
-        raise LeftToNumPy("finding the indices of true elements is not elementwise")
+        raise Fallback("finding the indices of true elements is not elementwise")
     condition, x, y = map(_plain, (condition, *choices))
     dtype = np.result_type(x, y)
     code_of(dtype)

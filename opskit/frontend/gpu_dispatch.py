@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opskit.frontend.arguments import Arguments, LeftToNumPy, read_arguments
+from opskit.backends.cuda.arrays import DeviceArray, as_result, refuse_for_gpu
+from opskit.frontend.arguments import Arguments, Fallback, read_arguments
 from opskit.frontend.routing import REFUSALS, choose_route, warn_as_numpy
 from opskit.frontend.wrapping import wrap_results
-from opskit.plans.error_state import watches_underflow
-from opskit.plans.operands import DeviceArray, as_result, refuse_for_gpu
-from opskit.plans.options import Options
+from opskit.runtime.error_state import watches_underflow
+from opskit.runtime.options import Options
 
 if TYPE_CHECKING:
     from opskit.frontend.route import Route
@@ -43,7 +43,7 @@ def gpu_route(
     try:
         arguments = read_arguments(ufunc, args, keywords)
         return _route(ufunc, arguments, options), arguments
-    except (LeftToNumPy, *REFUSALS) as error:
+    except (Fallback, *REFUSALS) as error:
         why = error
     refuse_for_gpu(ufunc, args, keywords, why)
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from opskit.backends.cuda.producers import is_on_device
 from opskit.frontend.arguments import is_in_place
-from opskit.plans.error_state import watches_underflow
-from opskit.plans.options import Options
-from opskit.plans.producers import is_on_device
-from opskit.plans.sizes import size_class
+from opskit.runtime.error_state import watches_underflow
+from opskit.runtime.options import Options
+from opskit.runtime.sizes import size_class
 
 SCALARS: set[Any] = {bool, int, float, complex, *(np.dtype(c).type for c in "?bBhHiIlLqQefdFD")}
 _SETTINGS = {str, type, type(None)}

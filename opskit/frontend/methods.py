@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from opskit.backends.cuda.arrays import DeviceArray, as_operand, has_device_array
+from opskit.backends.cuda.producers import NotOnGpuError
 from opskit.frontend import policy
-from opskit.frontend.arguments import LeftToNumPy, overrides, refuse_overrides
-from opskit.plans.operands import DeviceArray, as_operand, holds_device_array
-from opskit.plans.options import current
-from opskit.plans.producers import NotOnGpuError
+from opskit.frontend.arguments import Fallback, overrides, refuse_overrides
+from opskit.runtime.options import current
 
 METHODS = ("reduce", "outer", "accumulate", "reduceat", "at")
 MOST_AXES = 64
@@ -17,18 +17,18 @@ MOST_AXES = 64
 def outer_operands(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Two arrays on which the plain call is `outer`."""
     if len(args) != 2 or ufunc.nin != 2 or any(isinstance(x, np.matrix) for x in args):
-        raise LeftToNumPy("outer takes a binary operator and two arrays, neither a matrix")
+        raise Fallback("outer takes a binary operator and two arrays, neither a matrix")
     out = keywords.get("out")
     refuse_overrides(*args, *(out if type(out) is tuple else (out,)), keywords.get("where"))
     first, second = (x if isinstance(x, np.ndarray) else as_operand(x) for x in args)
     if first.ndim + second.ndim > MOST_AXES:
-        raise LeftToNumPy("the result has too many axes")
+        raise Fallback("the result has too many axes")
     shape = first.shape + (1,) * second.ndim
     if type(first) is DeviceArray:
         return first.rearranged(lambda view: view.reshape(shape)), second
     first = first.reshape(shape)
     if first.shape != shape:
-        raise LeftToNumPy(f"{type(first).__name__} does not keep the shape that it is given")
+        raise Fallback(f"{type(first).__name__} does not keep the shape that it is given")
     return first, second
 
 
@@ -42,7 +42,7 @@ def _divides_integers(method: str, args: tuple[Any, ...], keywords: dict[str, An
 
 def in_order(ufunc: np.ufunc, method: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     name, serve = ufunc.__name__, getattr(ufunc, method)
-    if holds_device_array((*args, *keywords.values())):  # NumPy might copy it to the host
+    if has_device_array((*args, *keywords.values())):  # NumPy might copy it to the host
         raise NotOnGpuError(f"{name}.{method} has no GPU kernel: copy the array to the host first")
     strict = current.get().zero_division == "raise" and name in policy.INTEGER_DIVISIONS
     if not (strict and _divides_integers(method, args, keywords)):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opskit.frontend import methods
-from opskit.frontend.arguments import LeftToNumPy
+from opskit.frontend.arguments import Fallback
 from opskit.frontend.caller import Caller
 from opskit.frontend.reduce import reduce
 
@@ -47,7 +47,7 @@ class Operator(Caller):
         """As `numpy.ufunc.outer`."""
         try:
             operands = methods.outer_operands(self._ufunc, args, keywords)
-        except LeftToNumPy:
+        except Fallback:
             operands = None
         if operands is None:
             return methods.in_order(self._ufunc, "outer", args, keywords)

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opskit.compiler.graph import NoKernelError, code_of
+from opskit.backends.cuda.arrays import DeviceArray, as_result, layout_of, refuse_for_gpu, wants_gpu
 from opskit.frontend import methods, policy
-from opskit.frontend.arguments import LeftToNumPy
+from opskit.frontend.arguments import Fallback
 from opskit.frontend.reduction_arguments import ANY_ORDER, EXTREMA, Call, read_reduction
 from opskit.frontend.routing import REFUSALS
 from opskit.frontend.wrapping import wrap_reduction
-from opskit.plans.error_state import watches_underflow
-from opskit.plans.operands import DeviceArray, as_result, layout_of, refuse_for_gpu, wants_gpu
-from opskit.plans.options import Options, current
+from opskit.ir.graph import NoKernelError, code_of
+from opskit.runtime.error_state import watches_underflow
+from opskit.runtime.options import Options, current
 
 if TYPE_CHECKING:
     from opskit.frontend.reduction_route import ReductionRoute
@@ -41,16 +41,16 @@ def _leave_if_no_gain(name: str, call: Call, cost: float, row: int, limit: int) 
     if name in ("add", "multiply") and kind in "fc" and size:
         return  # size must not decide the order of a float sum
     if size < policy.SMALLEST_GAIN or (work := size * cost) < policy.LEAST_WORK_IN_A_REDUCTION:
-        raise LeftToNumPy(f"{size} elements are too few to gain")
+        raise Fallback(f"{size} elements are too few to gain")
     if masked or not policy.reduces_in_vectors(name, call.array.dtype, call.dtype):
         return
     if kind == "b":
-        raise LeftToNumPy("NumPy stops at the first element that settles the result")
+        raise Fallback("NumPy stops at the first element that settles the result")
     if row >= policy.LONG_ROW:
-        from opskit.targets.cpu import thread_count  # loads Numba
+        from opskit.backends.cpu.elementwise import thread_count  # loads Numba
 
         if thread_count(limit, work) <= (2 if work < policy.WORK_WITHIN_THE_CACHE else 1):
-            raise LeftToNumPy("memory bounds this call, and so few threads cannot gain")
+            raise Fallback("memory bounds this call, and so few threads cannot gain")
 
 
 def _layout(x: Any) -> Any:
@@ -64,7 +64,7 @@ def _remember(key: Any, route: "ReductionRoute | None") -> None:
 
 
 def _choose(ufunc: np.ufunc, call: Call, options: Options) -> "ReductionRoute":
-    """Raises LeftToNumPy, or one of REFUSALS, if no kernel is to run."""
+    """Raises Fallback, or one of REFUSALS, if no kernel is to run."""
     name, arrays = ufunc.__name__, call[:3]
     if call.out is not None and not layout_of(call.out).flags.writeable:
         raise ValueError("the output is read-only")
@@ -72,7 +72,7 @@ def _choose(ufunc: np.ufunc, call: Call, options: Options) -> "ReductionRoute":
     if starts_from_a_term and not math.prod(call.array.shape[axis] for axis in call.axes):
         raise ValueError("there is neither a term nor an initial value")
     if name in EXTREMA and call.dtype.kind == "c" and options.engine != "cuda":
-        raise LeftToNumPy("the order of the terms decides which complex NaN is the result")
+        raise Fallback("the order of the terms decides which complex NaN is the result")
     row = _row_length(call)
     cost = policy.reduction_cost(name, call.array.dtype, call.dtype, call.where is not None, row)
     if options.engine == "auto":
@@ -89,7 +89,7 @@ def _choose(ufunc: np.ufunc, call: Call, options: Options) -> "ReductionRoute":
 
             route = ReductionRoute(name, call, options, cost)
         except NoKernelError as error:
-            raise LeftToNumPy(error) from None
+            raise Fallback(error) from None
         _remember(key, route)
     return route
 
@@ -97,20 +97,20 @@ def _choose(ufunc: np.ufunc, call: Call, options: Options) -> "ReductionRoute":
 def choose_reduction(
     ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> tuple["ReductionRoute", Call]:
-    """Raises LeftToNumPy if no kernel is to run. NumPy never serves a call that is for the GPU."""
+    """Raises Fallback if no kernel is to run. NumPy never serves a call that is for the GPU."""
     options = current.get()
     if for_gpu := wants_gpu(options, args, keywords):
         options = options._replace(engine="cuda")
     try:
         call = read_reduction(ufunc, args, keywords)
         return _choose(ufunc, call, options), call
-    except (LeftToNumPy, *REFUSALS) as error:
+    except (Fallback, *REFUSALS) as error:
         why = error
     if for_gpu:
         refuse_for_gpu(ufunc.reduce, args, keywords, why)
-    if isinstance(why, LeftToNumPy):
+    if isinstance(why, Fallback):
         raise why
-    raise LeftToNumPy(f"the call is left to NumPy to refuse: {why}")
+    raise Fallback(f"the call is left to NumPy to refuse: {why}")
 
 
 def _is_setting(x: Any) -> bool:
@@ -152,7 +152,7 @@ def reduce(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> 
     if route is ...:
         try:
             route, call = choose_reduction(ufunc, args, keywords)
-        except LeftToNumPy:
+        except Fallback:
             route = None
         if key:
             _remember(key, route)

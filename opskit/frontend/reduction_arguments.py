@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from opskit.frontend.arguments import LeftToNumPy, read_mask, read_output, refuse_overrides
-from opskit.plans.layouts import broadcast_shape
-from opskit.plans.operands import as_operand
+from opskit.backends.cuda.arrays import as_operand
+from opskit.frontend.arguments import Fallback, read_mask, read_output, refuse_overrides
+from opskit.runtime.layouts import broadcast_shape
 
 EXTREMA = {"maximum", "minimum", "fmax", "fmin"}
 ANY_ORDER = {"add", "multiply", *EXTREMA}
@@ -51,9 +51,9 @@ def _bind(
 
 
 def read_reduction(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
-    """Raises LeftToNumPy, or one of REFUSALS for a call that NumPy refuses."""
+    """Raises Fallback, or one of REFUSALS for a call that NumPy refuses."""
     if ufunc.__name__ not in ANY_ORDER:
-        raise LeftToNumPy(f"{ufunc.__name__}.reduce depends on the order of its terms")
+        raise Fallback(f"{ufunc.__name__}.reduce depends on the order of its terms")
     given, axis, dtype, target, keepdims, initial, where = _bind(*args, **keywords)
     if type(target) is tuple and "out" in keywords:
         (target,) = target
@@ -69,7 +69,7 @@ def read_reduction(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, A
     dtypes = out if out is None else out.dtype, array.dtype, None
     loop = ufunc.resolve_dtypes(dtypes, casting="unsafe", reduction=True, **signature)
     if len(set(loop)) > 1:
-        raise LeftToNumPy(f"there is no kernel that reduces {loop[1]} into {loop[0]}")
+        raise Fallback(f"there is no kernel that reduces {loop[1]} into {loop[0]}")
     axes, keepdims = _axes(axis, array.ndim), bool(operator.index(keepdims))
     if initial is ...:
         raise TypeError("the initial value is no number")

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from opskit.compiler.builder import Builder
+from opskit.backends.planning import reduction_plan_for
 from opskit.frontend.reduction_arguments import Call
 from opskit.frontend.reports import report, warn_of_imaginary_part
-from opskit.plans.choice import reduction_plan_for
-from opskit.plans.elementwise import Operands
-from opskit.plans.error_state import watches_underflow
-from opskit.plans.options import Options
-from opskit.plans.reduction import neutral_value
+from opskit.ir.builder import Builder
+from opskit.runtime.elementwise import Operands
+from opskit.runtime.error_state import watches_underflow
+from opskit.runtime.options import Options
+from opskit.runtime.reduction import neutral_value
 
 ARRAY, OUT, WHERE = range(3)
 
@@ -46,6 +46,6 @@ class ReductionRoute:
             start[()] = initial
         if self._discards_imaginary:
             warn_of_imaginary_part()
-        if faults := self.plan.run(operands, start):
-            report("reduce", functools.reduce(operator.or_, faults), "numpy")
+        if errors := self.plan.run(operands, start):
+            report("reduce", functools.reduce(operator.or_, errors), "numpy")
         return operands[OUT]

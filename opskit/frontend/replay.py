@@ -7,30 +7,31 @@ from typing import Any
 
 import numpy as np
 
-from opskit.compiler import launch, replay
-from opskit.compiler.tiled import tile_size
-from opskit.compiler.words import SIZE
+from opskit.backends.cpu import compilation, replay
+from opskit.backends.cpu import elementwise as cpu
+from opskit.backends.cpu import launcher as launch
+from opskit.backends.cpu.codegen import tile_size
+from opskit.backends.cpu.records import address_of, pool_address, record
+from opskit.backends.cpu.threads import pool
 from opskit.frontend.arguments import WANT_OUT_BY_NAME
 from opskit.frontend.keys import SCALARS
 from opskit.frontend.reports import report
 from opskit.frontend.wrapping import wrap_results
-from opskit.plans.elementwise import Plan
-from opskit.plans.error_state import watches_underflow
-from opskit.plans.options import Options
-from opskit.plans.sizes import size_class
-from opskit.targets import cpu, native
-from opskit.targets.records import address_of, pool_address, record
-from opskit.targets.threads import pool
+from opskit.runtime.descriptor_fields import SIZE
+from opskit.runtime.elementwise import Plan
+from opskit.runtime.error_state import watches_underflow
+from opskit.runtime.options import Options
+from opskit.runtime.sizes import size_class
 
 # Beyond both the saving is lost, and one thread would hold the GIL too long.
 MOST_ELEMENTS, MOST_WORK = 2**18, 250_000  # the latter in nanoseconds
-_SOURCE = "from opskit.compiler.replay import replay as work"
+_SOURCE = "from opskit.backends.cpu.replay import replay as work"
 
 
 @cache
 def compiled_replay() -> Any:
     prototype = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_size_t, ctypes.py_object)
-    return prototype(native.function(_SOURCE))
+    return prototype(compilation.function(_SOURCE))
 
 
 def can_replay(
@@ -50,7 +51,7 @@ def can_replay(
         and list(plan.graph.outputs) == [len(inputs)]  # a power by 2 has become a square
         and operands[len(inputs)].ndim > 0
         and (plan.size <= MOST_ELEMENTS or plan.work <= MOST_WORK)
-        and len(plan.descriptor.words) <= launch.MOST_WORDS
+        and len(plan.descriptor.fields) <= launch.MOST_FIELDS
         and not (masked and (out is None or keywords["where"] is not operands[-1]))
         # An array may change, also as an exponent. A scalar that overflows must warn each time.
         and all(
@@ -84,13 +85,13 @@ class Replay:
         self._wraps = any(kind is not np.ndarray for kind in kinds)
         self._subok = keywords.get("subok", True)
         kinds += [np.ndarray] * self._masked
-        words = plan.descriptor.words[:]
-        words[SIZE] = out.size
-        self._held = words, kinds, [x.dtype for x in operands]  # the record holds their addresses
+        fields = plan.descriptor.fields[:]
+        fields[SIZE] = out.size
+        self._held = fields, kinds, [x.dtype for x in operands]  # the record holds their addresses
         parallel, tile = plan.thread_limit > 1, tile_size(plan.graph)
-        gufunc = native.entries(cpu.source_of(plan.graph), "parallel" if parallel else "cpu")
+        gufunc = compilation.entries(cpu.source_of(plan.graph), "parallel" if parallel else "cpu")
         grain = int(pool().grain * size_class(plan.size) / plan.work) if parallel else 0
-        fields = {
+        values = {
             launch.SERIAL: gufunc["serial"],
             launch.PARALLEL: gufunc.get("parallel", 0),
             launch.TILE: tile,
@@ -99,16 +100,16 @@ class Replay:
             replay.LIMIT: plan.thread_limit,
             replay.OUTPUT: ufunc.nin,
             replay.OPERANDS: len(operands),
-            replay.WORDS: address_of(words),
-            replay.WORD_BYTES: 8 * len(words),
+            replay.FIELDS: address_of(fields),
+            replay.WORD_BYTES: 8 * len(fields),
         }
         layouts = [
-            word
+            field
             for kind, x in zip(kinds, operands, strict=True)
-            for word in (id(kind), id(x.dtype), x.ndim, *x.shape, *x.strides)
+            for field in (id(kind), id(x.dtype), x.ndim, *x.shape, *x.strides)
         ]
-        overlaps = [word for each in plan.descriptor.overlaps(out.size) for word in each]
-        self._record = record(fields, replay.LAYOUTS, layouts + overlaps)
+        overlaps = [field for each in plan.descriptor.overlaps(out.size) for field in each]
+        self._record = record(values, replay.LAYOUTS, layouts + overlaps)
         self._address, self._run = address_of(self._record), compiled_replay()
 
     def attempt(self, args: tuple[Any, ...], keywords: dict[str, Any], options: Options) -> Any:

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 from numpy._core._multiarray_umath import _UFUNC_API
 
-from opskit.plans.error_state import error_modes
+from opskit.runtime.error_state import error_modes
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _GIVE_FLOATING_POINT_ERRORS = 46
@@ -37,19 +37,19 @@ def warn_of_imaginary_part() -> None:
 
 def report(name: str, bits: int, zero_division: str) -> None:
     """Report what operator `name` met, as the current `np.errstate` asks."""
-    from opskit.kernels import faults
+    from opskit.kernels import errors
 
-    if bits & faults.NEGATIVE_POWER:
+    if bits & errors.NEGATIVE_POWER:
         raise ValueError("Integers to negative integer powers are not allowed.")
-    if bits & faults.ZERO_DIVISOR:
+    if bits & errors.ZERO_DIVISOR:
         if zero_division == "raise":
             raise ZeroDivisionError(f"integer division by zero in {name}")
-        bits = bits & ~faults.ZERO_DIVISOR | faults.DIVIDE
+        bits = bits & ~errors.ZERO_DIVISOR | errors.DIVIDE
     kinds = [
-        (faults.DIVIDE, "divide", "divide by zero"),
-        (faults.OVERFLOW, "over", "overflow"),
-        (faults.UNDERFLOW, "under", "underflow"),
-        (faults.INVALID, "invalid", "invalid value"),
+        (errors.DIVIDE, "divide", "divide by zero"),
+        (errors.OVERFLOW, "over", "overflow"),
+        (errors.UNDERFLOW, "under", "underflow"),
+        (errors.INVALID, "invalid", "invalid value"),
     ]
     met = {text: error_modes()[kind] for bit, kind, text in kinds if bits & bit}
     if set(met.values()) <= {"warn", "ignore"}:  # NumPy would put these down to this file

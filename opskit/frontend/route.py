@@ -4,18 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from opskit.compiler.builder import HALF, find_kernel, loop_of
-from opskit.compiler.recipes import RECIPES
+from opskit.backends.cuda.arrays import DeviceArray
+from opskit.backends.planning import plan_for
 from opskit.frontend import policy
 from opskit.frontend.arguments import Arguments
 from opskit.frontend.call_graph import Input, Loop, call_graph, with_outputs
 from opskit.frontend.replay import Replay, can_replay
 from opskit.frontend.reports import report
-from opskit.plans.choice import plan_for
-from opskit.plans.elementwise import Operands
-from opskit.plans.error_state import watches_underflow
-from opskit.plans.operands import DeviceArray
-from opskit.plans.options import Options
+from opskit.ir.builder import HALF, find_kernel, loop_of
+from opskit.ir.decompositions import DECOMPOSITIONS
+from opskit.runtime.elementwise import Operands
+from opskit.runtime.error_state import watches_underflow
+from opskit.runtime.options import Options
 
 REPEATS_BEFORE_REPLAY = 50
 CAST_BEFOREHAND = 8192  # NumPy casts a vector up to this length before its loop; so do we
@@ -34,7 +34,7 @@ def _conversion(operand: Any, dtype: np.dtype) -> np.dtype | None:
 
 
 def _kernel_of(name: str, loop: Loop, count: int) -> Any:
-    return RECIPES.get(name) or find_kernel(name, loop_of(loop[:count], loop[count:]))
+    return DECOMPOSITIONS.get(name) or find_kernel(name, loop_of(loop[:count], loop[count:]))
 
 
 def _after_shortcut(name: str, loop: Loop, inputs: list[Any]) -> tuple[str, Loop, list[Any]]:
@@ -65,7 +65,7 @@ class Route:
     def __init__(self, name: str, loop: Loop, arguments: Arguments, options: Options) -> None:
         count, masked = len(arguments.inputs), arguments.where is not None
         self.name, self.loop = name, loop_of(loop[:count], loop[count:])
-        self.steps = RECIPES[name].steps if name in RECIPES else (name,)
+        self.steps = DECOMPOSITIONS[name].steps if name in DECOMPOSITIONS else (name,)
         self._zero_division = options.zero_division
         name, loop, inputs = _after_shortcut(name, loop, arguments.inputs)
         self._count = count = len(inputs)
@@ -90,7 +90,9 @@ class Route:
         computing = (kernel.cost or 0) + (HALF in loop and not kernel.raw_halves) * policy.HALF_COST
         moved = [dtype for slot, dtype in enumerate(loop) if slot not in graph.scalars]
         self.cost = policy.element_cost(computing, moved)
-        self.only_moves_memory = not (computing or masked or name in RECIPES or given != loop)
+        self.only_moves_memory = not (
+            computing or masked or name in DECOMPOSITIONS or given != loop
+        )
         with np.errstate(all="ignore"):  # an overflowing scalar warns when the call runs
             operands = self.operands(arguments.inputs, arguments.outputs, arguments.where)
         self.plan = plan_for(self.graph, operands, options, self.cost, arguments.order)
@@ -120,8 +122,8 @@ class Route:
         return operands if where is None else [*operands, where]
 
     def run(self, operands: Operands) -> list[np.ndarray]:
-        faults = self.plan.run(operands)
-        if faults:
-            for name, bits in zip(self.steps, faults, strict=False):
+        errors = self.plan.run(operands)
+        if errors:
+            for name, bits in zip(self.steps, errors, strict=False):
                 report(name, bits, self._zero_division)
         return operands[self._results]

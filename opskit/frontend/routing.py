@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opskit.compiler.graph import NoKernelError, code_of
 from opskit.frontend import policy
-from opskit.frontend.arguments import Arguments, LeftToNumPy, is_in_place, resolve_loop
+from opskit.frontend.arguments import Arguments, Fallback, is_in_place, resolve_loop
 from opskit.frontend.reports import warn, warn_of_imaginary_part
-from opskit.plans.options import Options
+from opskit.ir.graph import NoKernelError, code_of
+from opskit.runtime.options import Options
 
 if TYPE_CHECKING:
     from opskit.frontend.route import Route
-    from opskit.plans.elementwise import Plan
+    from opskit.runtime.elementwise import Plan
 
 REFUSALS = (TypeError, ValueError, OverflowError)
 _UNINITIALIZED = "unitialized" if np.__version__.startswith("2.4.") else "uninitialized"  # sic
@@ -29,7 +29,7 @@ def _gains_on_memory(plan: "Plan", in_place: bool) -> bool:
 
 
 def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Route":
-    """Raises LeftToNumPy, or one of REFUSALS, if no kernel is to run."""
+    """Raises Fallback, or one of REFUSALS, if no kernel is to run."""
     name, loop, arrays = ufunc.__name__, resolve_loop(ufunc, arguments), arguments.arrays
     optional = options.engine == "auto" and not policy.needs_kernel(
         name, loop[0], options.zero_division
@@ -37,7 +37,7 @@ def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Ro
     # np.broadcast takes only 32 axes.
     size = np.nditer(arrays, ["zerosize_ok", "refs_ok"]).itersize if optional and arrays else 1
     if optional and size < policy.SMALLEST_GAIN:
-        raise LeftToNumPy(f"{size} elements are too few to gain")
+        raise Fallback(f"{size} elements are too few to gain")
     try:
         for dtype in (*loop, *(array.dtype for array in arrays)):
             code_of(dtype)
@@ -45,12 +45,12 @@ def choose_route(ufunc: np.ufunc, arguments: Arguments, options: Options) -> "Ro
 
         route = Route(name, loop, arguments, options)
     except NoKernelError as error:
-        raise LeftToNumPy(error) from None
+        raise Fallback(error) from None
     if optional and route.plan.work < policy.LEAST_WORK:
-        raise LeftToNumPy(f"{size} elements are too few to gain for so cheap an operator")
+        raise Fallback(f"{size} elements are too few to gain for so cheap an operator")
     in_place = is_in_place(arguments.given[: ufunc.nin], arguments.given[ufunc.nin :])
     if optional and route.only_moves_memory and not _gains_on_memory(route.plan, in_place):
-        raise LeftToNumPy("memory bounds this call, and so few threads cannot gain")
+        raise Fallback("memory bounds this call, and so few threads cannot gain")
     return route
 
 

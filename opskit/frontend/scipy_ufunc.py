@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opskit.frontend.arguments import LeftToNumPy
+from opskit.frontend.arguments import Fallback
 
 
 class SciPyUfunc:
@@ -22,7 +22,7 @@ class SciPyUfunc:
         """SciPy's promotion: float32 stays, and every other real dtype becomes float64."""
         given = np.dtype(dtypes[0])
         if given.kind not in "biuf" or given.char == "g":
-            raise LeftToNumPy(f"there is no kernel for dtype {given}; SciPy serves it")
+            raise Fallback(f"there is no kernel for dtype {given}; SciPy serves it")
         rules.setdefault("signature", (None, "f" if given.char == "f" else "d"))
         return np.cbrt.resolve_dtypes(dtypes, **rules)
 

@@ -5,10 +5,10 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from opskit.backends.cuda.arrays import DeviceArray, layout_of
+from opskit.backends.cuda.producers import is_on_device
 from opskit.fusion.forms import Form
-from opskit.plans.operands import DeviceArray, layout_of
-from opskit.plans.producers import is_on_device
-from opskit.targets.descriptor import OVERLAP_EFFORT
+from opskit.runtime.descriptor import OVERLAP_EFFORT
 
 ARRAYS = {np.ndarray, np.memmap}  # any other subclass has its own idea of the operators
 

@@ -9,12 +9,12 @@ from operator import setitem
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+from opskit.backends.cuda.arrays import as_result
 from opskit.fusion.arrays import is_watchable
 from opskit.fusion.deferred import Deferred
 from opskit.fusion.operands import is_inert
 from opskit.fusion.recording import Recording
 from opskit.fusion.standin import StandIn
-from opskit.plans.operands import as_result
 
 SEARCH_EFFORT = 4000  # references that are followed in search of stand-ins that escaped
 

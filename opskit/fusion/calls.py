@@ -10,7 +10,7 @@ import numpy as np
 
 from opskit import special
 from opskit.frontend import formulas, functions, policy
-from opskit.frontend.arguments import WEAK, LeftToNumPy
+from opskit.frontend.arguments import WEAK, Fallback
 from opskit.frontend.operators import Operator, numpy_operators
 from opskit.fusion.arrays import ARRAYS, Lazy
 from opskit.fusion.forms import SCALAR_FORMS, form_of
@@ -185,7 +185,7 @@ def _record_restated(
     args, keywords = [*map(example, args)], {name: example(x) for name, x in keywords.items()}
     try:
         call: Any = function.restate(*args, **keywords)
-    except LeftToNumPy as why:
+    except Fallback as why:
         return Refusal(str(why))
     if call.keywords.get("out") is not None and function in (functions.round, functions.astype):
         return Refusal(f"{function.__name__} has an output, or one that is byte-swapped")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opskit.backends.cuda.arrays import DeviceArray, as_result
 from opskit.fusion.arrays import ARRAYS, Exposure, Lazy, is_watchable, owner_of
 from opskit.fusion.breaks import Observer
 from opskit.fusion.forms import form_of
@@ -14,9 +15,8 @@ from opskit.fusion.operands import Access, Operands, is_inert
 from opskit.fusion.reporter import Reporter
 from opskit.fusion.sites import Setting, Site, log, setting_of
 from opskit.fusion.tape import Tape
-from opskit.plans.error_state import error_state
-from opskit.plans.operands import DeviceArray, as_result
-from opskit.plans.options import current
+from opskit.runtime.error_state import error_state
+from opskit.runtime.options import current
 
 _NEEDED = "an operation that is not fused needs the pending steps"
 with np.errstate(all="warn", under="ignore"):
@@ -177,10 +177,10 @@ class Evaluator:
     def _conclude(self, tape: Tape, run: Callable[[], Any]) -> None:
         token = error_state.set(_ATTENTIVE)
         try:
-            faults, kernels = run()
+            errors, kernels = run()
         finally:
             error_state.reset(token)
         if self._observer:
             self._observer.events += kernels
-        if faults:
-            self._reporter.report(tape, faults)
+        if errors:
+            self._reporter.report(tape, errors)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opskit.backends.cuda.arrays import DeviceArray
 from opskit.containers import adapter_for, library_of
 from opskit.frontend import functions
 from opskit.frontend.explain import Explanation
@@ -12,8 +13,7 @@ from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.fusion.boundary import replace_arrays
 from opskit.fusion.breaks import Break, Observer
 from opskit.fusion.function import Fused
-from opskit.plans.operands import DeviceArray
-from opskit.plans.options import current
+from opskit.runtime.options import current
 
 
 @dataclass(frozen=True, repr=False)

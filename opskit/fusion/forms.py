@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from opskit.backends.cuda.arrays import DeviceArray
+from opskit.backends.cuda.producers import Shape
 from opskit.frontend.arguments import WEAK
-from opskit.plans.layouts import fresh_layout
-from opskit.plans.operands import DeviceArray
-from opskit.plans.producers import Shape
+from opskit.runtime.layouts import fresh_layout
 
 REMEMBERED = 4096  # forms, and steps on them
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opskit.backends.cuda.arrays import layout_of
 from opskit.frontend import formulas
 from opskit.fusion.arrays import ARRAYS, Lazy
 from opskit.fusion.calls import CAST
@@ -12,8 +13,7 @@ from opskit.fusion.forms import SCALAR_FORMS
 from opskit.fusion.operands import Access
 from opskit.fusion.recording import convert
 from opskit.fusion.steps import SMALL, Operation, Refusal
-from opskit.plans.operands import layout_of
-from opskit.targets.descriptor import address
+from opskit.runtime.descriptor import address
 
 _CHOOSE = Operation(formulas.CHOOSE._ufunc)
 _INTEGERS = {int, *(np.dtype(code).type for code in "bBhHiIlLqQ")}

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from opskit.backends.cuda.arrays import as_result
 from opskit.fusion.arrays import ARRAYS, Lazy
 from opskit.fusion.forms import SCALAR_FORMS
-from opskit.plans.operands import as_result
 
 _INERT = {*SCALAR_FORMS, NoneType, EllipsisType, slice, range, str, bytes, type}
 _INERT |= {np.datetime64, np.timedelta64, np.longdouble, np.clongdouble, np.str_, np.bytes_}

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from opskit.compiler.builder import Builder
-from opskit.compiler.graph import UNWATCHED, Graph, Value
+from opskit.backends.cuda.arrays import DeviceArray
+from opskit.backends.planning import plan_for, reduction_plan_for
 from opskit.frontend.explain import Explanation, explain_plan, explain_reduction
 from opskit.frontend.policy import reduction_cost
 from opskit.fusion.forms import Form
 from opskit.fusion.steps import Step
 from opskit.fusion.structure import (
     UNDERFLOW,
-    Faults,
+    ErrorFlags,
     Request,
     Structure,
     form_at,
@@ -25,10 +25,10 @@ from opskit.fusion.structure import (
     step_of,
     unreported,
 )
-from opskit.plans.choice import plan_for, reduction_plan_for
-from opskit.plans.layouts import axis_order, broadcast_shape
-from opskit.plans.operands import DeviceArray
-from opskit.plans.options import Options
+from opskit.ir.builder import Builder
+from opskit.ir.graph import UNWATCHED, Graph, Value
+from opskit.runtime.layouts import axis_order, broadcast_shape
+from opskit.runtime.options import Options
 
 QUICKEST_COMPILATION = 0.2  # seconds
 
@@ -41,7 +41,7 @@ class Assembly:
         self.values: dict[int, Value] = {}
         self.inputs: list[int] = []  # the position that each slot reads
         self.steps: dict[int, str] = {}  # the name at each position that is computed
-        self.fault_bytes: list[tuple[int, int]] = []
+        self.error_flags: list[tuple[int, int]] = []
         self.cost, self.underflow = 0.0, False
         for position in needed_for(structure, roots, known):
             if position in known or type(structure[position]) is Form:
@@ -57,19 +57,19 @@ class Assembly:
 
     def _compute(self, position: int, step: Step, watch: int, *operands: int) -> None:
         fragment = step.fragment
-        self.builder.step = len(self.fault_bytes) if watch else UNWATCHED
+        self.builder.step = len(self.error_flags) if watch else UNWATCHED
         if watch:
-            self.fault_bytes += [(position, number) for number in range(len(fragment.names))]
+            self.error_flags += [(position, number) for number in range(len(fragment.names))]
         values = {slot: self.values[operands[slot]] for slot in fragment.reads}
         self.values.update(enumerate(self.builder.splice(fragment.graph, values), position))
         self.steps[position] = fragment.name
         self.cost += fragment.cost
         self.underflow |= watch == UNDERFLOW
 
-    def collect(self, found: bytes, faults: Faults) -> None:
-        for place, bits in zip(self.fault_bytes, found, strict=False):
+    def collect(self, found: bytes, errors: ErrorFlags) -> None:
+        for place, bits in zip(self.error_flags, found, strict=False):
             if bits:
-                faults[place] = faults.get(place, 0) | bits
+                errors[place] = errors.get(place, 0) | bits
 
 
 class Kernel:
@@ -98,7 +98,7 @@ class Kernel:
         self._allocated = list(fresh.items()) if self._order == "K" else []
         self.plan: Any = None
 
-    def run(self, arrays: list[Any], faults: Faults) -> None:
+    def run(self, arrays: list[Any], errors: ErrorFlags) -> None:
         """`arrays` holds the memory at each position, and receives that of fresh results."""
         for position, result in self._allocated:
             arrays[position] = _allocate(result, arrays)
@@ -112,7 +112,7 @@ class Kernel:
         for slot, position in enumerate(self._outputs, len(self.assembly.inputs)):
             arrays[position] = operands[slot]
         if found:
-            self.assembly.collect(found, faults)
+            self.assembly.collect(found, errors)
 
     def explain(self) -> Explanation:
         return explain_plan(self.plan, ", ".join(self.assembly.steps.values()))
@@ -127,14 +127,14 @@ class Reducer:
         self.assembly = Assembly(structure, [position], set())
         self._request, self._options = request, options
         self._terms, builder = form_at(structure, position), self.assembly.builder
-        builder.step = len(self.assembly.fault_bytes)
+        builder.step = len(self.assembly.error_flags)
         term = builder.cast(self.assembly.values[position], request.dtype)
         builder.store(len(self.assembly.inputs), term._replace(dtype=request.dtype))
         self._graph = builder.finish(self.assembly.underflow or request.watches_underflow)
         self.is_possible = self.assembly.shape == self._terms.shape  # not so after `x[...] = 0`
         self.plan: Any = None
 
-    def run(self, arrays: list[Any], faults: Faults) -> tuple[Any, int]:
+    def run(self, arrays: list[Any], errors: ErrorFlags) -> tuple[Any, int]:
         """The result, and the reduction's own faults."""
         operands = [*(arrays[position] for position in self.assembly.inputs), None]
         if self.plan is None:
@@ -148,8 +148,8 @@ class Reducer:
             found = _run_first(self.plan, operands)
         else:
             found = self.plan.run(operands)
-        self.assembly.collect(found, faults)
-        return operands[-1], reduce(or_, found[len(self.assembly.fault_bytes) :], 0)
+        self.assembly.collect(found, errors)
+        return operands[-1], reduce(or_, found[len(self.assembly.error_flags) :], 0)
 
     def explain(self) -> Explanation:
         names = [*self.assembly.steps.values(), f"{self._request.name}.reduce"]

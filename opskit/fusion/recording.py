@@ -8,18 +8,18 @@ from weakref import ref
 
 import numpy as np
 
+from opskit.backends.cuda.arrays import DeviceArray, layout_of
+from opskit.backends.cuda.producers import is_on_device
 from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.fusion.arrays import ARRAYS
 from opskit.fusion.forms import SCALAR_FORMS, form_of
 from opskit.fusion.reducing import ReducingEvaluator
 from opskit.fusion.sites import Setting, callers_frame, setting_of
 from opskit.fusion.steps import SMALL, Operation, Refusal, Step, find_step
-from opskit.fusion.structure import FAULTS, SILENT, UNDERFLOW
-from opskit.plans.error_state import error_state
-from opskit.plans.operands import DeviceArray, layout_of
-from opskit.plans.options import current
-from opskit.plans.producers import is_on_device
-from opskit.targets.descriptor import address, may_overlap_itself
+from opskit.fusion.structure import ERRORS, SILENT, UNDERFLOW
+from opskit.runtime.descriptor import address, may_overlap_itself
+from opskit.runtime.error_state import error_state
+from opskit.runtime.options import current
 
 COPIED_BYTES = 64 * 1024  # the largest unwatched array that is copied so that its step can wait
 # In one kernel. Compiling is linear only up to half of this, where loops are cut.
@@ -42,7 +42,7 @@ def convert(scalar: Any, dtype: np.dtype) -> np.ndarray:
         error_state.reset(token)
 
 
-def _holds_numbers(items: Sequence[Any]) -> bool:
+def _has_only_numbers(items: Sequence[Any]) -> bool:
     return SCALAR_FORMS.keys() >= set(map(type, items))
 
 
@@ -83,7 +83,7 @@ class Recording(ReducingEvaluator):
                     forms.append(scalar)
                 elif type(x) in ARRAYS or type(x) is DeviceArray or isinstance(x, np.generic):
                     forms.append(form_of(x))
-                elif type(x) in (list, tuple) and x is not target and _holds_numbers(x):
+                elif type(x) in (list, tuple) and x is not target and _has_only_numbers(x):
                     forms.append(form_of(x := np.array(x)))
                 elif type(x) is not kind and is_on_device(x):
                     forms.append(form_of(x := DeviceArray(x)))
@@ -225,8 +225,8 @@ class Recording(ReducingEvaluator):
         insists = fragment.may_refuse or (fragment.divides_integers and setting.raises_on_zero)
         if fragment.underflows and setting.watches_underflow:
             watch = UNDERFLOW
-        elif insists or (fragment.faults and not setting.is_silent):
-            watch = FAULTS
+        elif insists or (fragment.errors and not setting.is_silent):
+            watch = ERRORS
         if watch:
             # Neither a positive divisor nor a positive exponent can be refused.
             insists = insists and not (1 in step.scalars and operands[1] > 0)

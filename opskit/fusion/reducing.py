@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from opskit.backends.cuda.arrays import as_result
 from opskit.frontend.reports import report
 from opskit.fusion.evaluation import Evaluator
 from opskit.fusion.operands import Access
 from opskit.fusion.sites import Site
-from opskit.fusion.structure import Faults, Request
-from opskit.plans.error_state import watches_underflow
-from opskit.plans.operands import as_result
-from opskit.plans.options import current
+from opskit.fusion.structure import ErrorFlags, Request
+from opskit.runtime.error_state import watches_underflow
+from opskit.runtime.options import current
 
 
 class ReducingEvaluator(Evaluator):
@@ -59,13 +59,13 @@ class ReducingEvaluator(Evaluator):
     def _run_reducer(self, reducer: Any) -> tuple[Any, int]:
         tape, outcome = self._tape, []
 
-        def run() -> tuple[Faults, list[Any]]:
-            faults = Faults()
-            outcome.extend(reducer.run(tape.arrays, faults))
+        def run() -> tuple[ErrorFlags, list[Any]]:
+            errors = ErrorFlags()
+            outcome.extend(reducer.run(tape.arrays, errors))
             tape.silence(reducer.assembly.steps)
             # Any other step that has something to report must keep its turn among these.
-            others, kernels = tape.check() if faults else ({}, [])
-            return faults | others, [reducer, *kernels]
+            others, kernels = tape.check() if errors else ({}, [])
+            return errors | others, [reducer, *kernels]
 
         self._conclude(tape, run)
         return outcome[0], outcome[1]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opskit.frontend import functions
-from opskit.frontend.arguments import LeftToNumPy
+from opskit.frontend.arguments import Fallback
 from opskit.frontend.reduction_arguments import EXTREMA, read_reduction
 from opskit.frontend.routing import REFUSALS
 from opskit.fusion.calls import Keywords, operator_for
@@ -30,7 +30,7 @@ def _request(ufunc: np.ufunc, terms: Form, axis: Any, dtype: Any, keepdims: Any)
     keywords = {"axis": axis, "dtype": dtype, "keepdims": keepdims}
     try:
         call = read_reduction(ufunc, (terms.unreadable(),), keywords)
-    except (LeftToNumPy, *REFUSALS):
+    except (Fallback, *REFUSALS):
         return None
     kinds = terms.dtype.kind + call.dtype.kind
     if not terms.size or call.dtype.char in "gGO" or not set(kinds) <= set("biufcmM"):

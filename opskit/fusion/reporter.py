@@ -7,9 +7,9 @@ from types import FrameType
 from opskit.frontend.reports import report
 from opskit.fusion import sites
 from opskit.fusion.sites import Setting, Site, log
-from opskit.fusion.structure import Faults
+from opskit.fusion.structure import ErrorFlags
 from opskit.fusion.tape import Tape
-from opskit.plans.error_state import error_state
+from opskit.runtime.error_state import error_state
 
 
 class Reporter:
@@ -35,8 +35,8 @@ class Reporter:
         tape.origins[len(tape.structure)] = origin
         return urgency
 
-    def report(self, tape: Tape, faults: Faults) -> None:
-        for (position, number), bits in sorted(faults.items()):
+    def report(self, tape: Tape, errors: ErrorFlags) -> None:
+        for (position, number), bits in sorted(errors.items()):
             setting, is_in_turn, *place = tape.origins[position]
             name = tape.structure[position][0].fragment.names[number]
             token = error_state.set(setting.logging_state)

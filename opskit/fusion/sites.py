@@ -12,8 +12,8 @@ import numpy as np
 
 from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.frontend.reports import PACKAGE
-from opskit.plans.error_state import error_state
-from opskit.plans.options import Options
+from opskit.runtime.error_state import error_state
+from opskit.runtime.options import Options
 
 _HARMLESS_CONTEXTS = {"errstate", "options"}
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opskit.compiler.graph import Apply, Graph, Node, NoKernelError, Scalar
 from opskit.frontend import policy
-from opskit.frontend.arguments import LeftToNumPy, read_arguments
+from opskit.frontend.arguments import Fallback, read_arguments
 from opskit.frontend.routing import REFUSALS, choose_route
 from opskit.fusion.forms import REMEMBERED, Form, form, fresh_form
-from opskit.plans.layouts import broadcast_shape
-from opskit.plans.options import Options
+from opskit.ir.graph import Apply, Graph, Node, NoKernelError, Scalar
+from opskit.runtime.layouts import broadcast_shape
+from opskit.runtime.options import Options
 
 _ALWAYS_A_KERNEL = Options("serial", None, "numpy")
 
@@ -48,14 +48,14 @@ class Fragment:
     """An operator's graph. Slot i stands for operand i, and it stores the results in order."""
 
     def __init__(self, name: str, graph: Graph, names: tuple[str, ...], cost: float) -> None:
-        from opskit.compiler.builder import find_kernel
+        from opskit.ir.builder import find_kernel
 
         self.name, self.names, self.cost = name, names, cost
         self.graph = replace(graph, nodes=tuple(_specialised(node, graph) for node in graph.nodes))
         self.reads = sorted(graph.loads | graph.scalars)
         nodes = [node for node in graph.nodes if isinstance(node, Apply)]
         kernels = [find_kernel(node.name, node.loop) for node in nodes]
-        self.faults = any(kernel.faults for kernel in kernels)
+        self.errors = any(kernel.errors for kernel in kernels)
         self.underflows = any(kernel.underflow for kernel in kernels)
         on_integers = {node.name for node in nodes if node.loop[0] not in "efdFD"}
         self.divides_integers = bool(on_integers & policy.INTEGER_DIVISIONS)
@@ -141,7 +141,7 @@ def find_step(
         return obstacle
     try:
         route = _route(operation, target and _shrunk(target), *map(_shrunk, operands))
-    except (LeftToNumPy, NoKernelError) as why:
+    except (Fallback, NoKernelError) as why:
         return Refusal(str(why))
     except REFUSALS:
         return Refusal(None)

@@ -13,9 +13,9 @@ import numpy as np
 from opskit.fusion.forms import Form
 
 Structure = tuple[Any, ...]
-Faults = dict[tuple[int, int], int]  # bits, by a step's position and the number within the step
+ErrorFlags = dict[tuple[int, int], int]  # bits, by a step's position and the number within the step
 
-SILENT, FAULTS, UNDERFLOW = range(3)  # how closely a step is watched
+SILENT, ERRORS, UNDERFLOW = range(3)  # how closely a step is watched
 
 
 class Request(NamedTuple):

@@ -7,13 +7,13 @@ from weakref import ref
 
 import numpy as np
 
+from opskit.backends.cuda.arrays import DeviceArray
 from opskit.fusion.arrays import Lazy, overlap
 from opskit.fusion.forms import Form, form_of, fresh_form
 from opskit.fusion.steps import Step
-from opskit.fusion.structure import SILENT, Faults
-from opskit.plans.operands import DeviceArray
-from opskit.plans.options import DEFAULTS
-from opskit.targets.descriptor import address
+from opskit.fusion.structure import SILENT, ErrorFlags
+from opskit.runtime.descriptor import address
+from opskit.runtime.options import DEFAULTS
 
 View = tuple[int, Form]  # an address and a form name an array's elements
 
@@ -84,9 +84,9 @@ class Tape:
     def will_write(self, array: Any) -> bool:
         return any(overlap(array, target) for target in self.stores.values())
 
-    def run(self) -> tuple[Faults, Any]:
+    def run(self) -> tuple[ErrorFlags, Any]:
         """Store, and fill the stand-ins that still wait. Returns the faults and the kernels."""
-        arrays, faults = self.arrays, Faults()
+        arrays, errors = self.arrays, ErrorFlags()
         live = {x._position: x for weak in self.holders if (x := weak()) is not None}
         for stand_in in live.values():  # should this fail, they must not point into another tape
             del stand_in._value, stand_in._position
@@ -97,10 +97,10 @@ class Tape:
         kept = tuple(sorted(self.kept.union(live)))
         kernels = _program().kernels_for(tuple(self.structure), kept, tuple(stored), self.options)
         for kernel in kernels:
-            kernel.run(arrays, faults)
+            kernel.run(arrays, errors)
         for position, array in self._staged:
             if type(array) is DeviceArray:
-                from opskit.plans.gpu_elementwise import copy_on_device
+                from opskit.backends.cuda.elementwise import copy_on_device
 
                 copy_on_device(arrays[position], array, self.options)
             else:
@@ -108,17 +108,17 @@ class Tape:
         for position, stand_in in live.items():
             array = arrays[position]
             stand_in._value, stand_in._form, stand_in._position = array, form_of(array), None
-        return faults, kernels
+        return errors, kernels
 
-    def check(self) -> tuple[Faults, Any]:
+    def check(self) -> tuple[ErrorFlags, Any]:
         """Find the faults, and leave the steps pending."""
-        faults = Faults()
+        errors = ErrorFlags()
         kernels = _program().kernels_for(tuple(self.structure), (), (), self.options)
         for kernel in kernels:
-            kernel.run(self.arrays, faults)
+            kernel.run(self.arrays, errors)
         self.silence(self.origins)
         self.may_raise = False
-        return faults, kernels
+        return errors, kernels
 
     def silence(self, positions: Iterable[int]) -> None:
         """These steps have been computed, and are not to report when they are computed again."""

@@ -1,9 +1,9 @@
 """Inverse trigonometric functions: a multiple of pi/4, plus a series in a number up to 1/2."""
 
-from opskit.kernels.binades import LIFT
 from opskit.kernels.coefficients import ARCSIN, ARCTAN, SHORT_QUARTER_PI
+from opskit.kernels.errors import INVALID, error_flag
+from opskit.kernels.exponent_scaling import LIFT
 from opskit.kernels.exponentials import UNARY
-from opskit.kernels.faults import INVALID, fault
 from opskit.kernels.precision import (
     Pair,
     at_least,
@@ -53,16 +53,16 @@ def _reduced_arcsin(size: Number) -> Pair:
 
 @inlined
 def _outside(x: Number, result: Number) -> Number:
-    return fault(INVALID, fabs(x) > 1)
+    return error_flag(INVALID, fabs(x) > 1)
 
 
-@kernel("arcsin", UNARY, faults=_outside, ulp=1, cost=1.1, domain=((-1, 1),))
+@kernel("arcsin", UNARY, errors=_outside, ulp=1, cost=1.1, domain=((-1, 1),))
 def arcsin(x: Number) -> Number:
     angle, angle_low = _reduced_arcsin(fabs(x))
     return copysign(_plus_octants(select(fabs(x) <= 0.5, like(x, 0), -2), angle, angle_low), x)
 
 
-@kernel("arccos", UNARY, faults=_outside, ulp=1, cost=1, domain=((-1, 1),))
+@kernel("arccos", UNARY, errors=_outside, ulp=1, cost=1, domain=((-1, 1),))
 def arccos(x: Number) -> Number:
     angle, angle_low = _reduced_arcsin(fabs(x))
     octants = select(fabs(x) <= 0.5, copysign(like(x, 2), -x), select(x < 0, like(x, -4), 0))

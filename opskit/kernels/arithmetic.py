@@ -2,15 +2,15 @@
 
 import math
 
-from opskit.kernels.faults import (
+from opskit.kernels.errors import (
     DIVIDE,
     INVALID,
     NEGATIVE_POWER,
-    arithmetic_faults,
-    fault,
+    arithmetic_errors,
+    error_flag,
     fresh_infinity,
     headroom,
-    quotient_faults,
+    quotient_errors,
     quotient_underflows,
 )
 from opskit.kernels.primitives import (
@@ -35,13 +35,13 @@ UNARY, BINARY = loops("x->x", FLOATS), loops("xx->x", FLOATS)
 
 
 @kernel("add", loops("xx->x", INTEGERS))
-@kernel("add", BINARY, faults=arithmetic_faults)
+@kernel("add", BINARY, errors=arithmetic_errors)
 def total(x: Number, y: Number) -> Number:
     return add(x, y)
 
 
 @kernel("subtract", loops("xx->x", INTEGERS))
-@kernel("subtract", BINARY, faults=arithmetic_faults)
+@kernel("subtract", BINARY, errors=arithmetic_errors)
 def difference(x: Number, y: Number) -> Number:
     return sub(x, y)
 
@@ -57,7 +57,7 @@ def product_underflows(x: Number, y: Number, result: Number) -> bool:
 
 
 @kernel("multiply", loops("xx->x", INTEGERS))
-@kernel("multiply", BINARY, faults=arithmetic_faults, underflow=product_underflows)
+@kernel("multiply", BINARY, errors=arithmetic_errors, underflow=product_underflows)
 def product(x: Number, y: Number) -> Number:
     return mul(x, y)
 
@@ -68,24 +68,24 @@ def _square_underflows(x: Number, result: Number) -> bool:
 
 
 @kernel("square", loops("x->x", INTEGERS))
-@kernel("square", UNARY, faults=fresh_infinity, underflow=_square_underflows)
+@kernel("square", UNARY, errors=fresh_infinity, underflow=_square_underflows)
 def square(x: Number) -> Number:
     return mul(x, x)
 
 
 @inlined
-def _root_faults(x: Number, root: Number) -> Number:
-    return fault(INVALID, x < 0)
+def _root_errors(x: Number, root: Number) -> Number:
+    return error_flag(INVALID, x < 0)
 
 
-@kernel("sqrt", UNARY, faults=_root_faults, cost=0.5, domain=((0, 100),))
+@kernel("sqrt", UNARY, errors=_root_errors, cost=0.5, domain=((0, 100),))
 def square_root(x: Number) -> Number:
     return sqrt(x)
 
 
 @inlined
-def _reciprocal_faults(x: Number, result: Number) -> Number:
-    return quotient_faults(like(x, 1), x, result)
+def _reciprocal_errors(x: Number, result: Number) -> Number:
+    return quotient_errors(like(x, 1), x, result)
 
 
 @inlined
@@ -93,17 +93,17 @@ def _reciprocal_underflows(x: Number, result: Number) -> bool:
     return quotient_underflows(like(x, 1), x, result)
 
 
-@kernel("reciprocal", UNARY, faults=_reciprocal_faults, underflow=_reciprocal_underflows)
+@kernel("reciprocal", UNARY, errors=_reciprocal_errors, underflow=_reciprocal_underflows)
 def reciprocal(x: Number) -> Number:
     return div(like(x, 1), x)
 
 
 @inlined
-def _pole_faults(x: Number, result: Number) -> Number:
-    return fault(DIVIDE | INVALID, x == like(x, 0))  # NumPy casts 1.0 / 0 to an integer
+def _pole_errors(x: Number, result: Number) -> Number:
+    return error_flag(DIVIDE | INVALID, x == like(x, 0))  # NumPy casts 1.0 / 0 to an integer
 
 
-@kernel("reciprocal", loops("x->x", INTEGERS), faults=_pole_faults, cost=1)
+@kernel("reciprocal", loops("x->x", INTEGERS), errors=_pole_errors, cost=1)
 def integer_reciprocal(x: Number) -> Number:
     return select((x == like(x, 1)) | ((x < like(x, 0)) & (x == like(x, -1))), x, 0)
 
@@ -129,16 +129,16 @@ def _long_power(base: Number, exponent: Number) -> Number:
 
 
 @inlined
-def _power_faults(base: Number, exponent: Number, result: Number) -> Number:
-    return fault(NEGATIVE_POWER, exponent < like(exponent, 0))
+def _power_errors(base: Number, exponent: Number, result: Number) -> Number:
+    return error_flag(NEGATIVE_POWER, exponent < like(exponent, 0))
 
 
 @kernel(
     "power",
     loops("xx->x", INTEGERS),
-    holds=_exponent_is_short,
-    repair=_long_power,
-    faults=_power_faults,
+    precondition=_exponent_is_short,
+    slow_path=_long_power,
+    errors=_power_errors,
     cost=4,
     domain=((0, 100), (0, 9)),
 )
@@ -170,7 +170,7 @@ def _degrees_underflow(x: Number, result: Number) -> bool:
     return product_underflows(x, div(like(x, 180), math.pi), result)
 
 
-@kernel("degrees", UNARY, faults=fresh_infinity, underflow=_degrees_underflow, cost=1.3)
-@kernel("rad2deg", UNARY, faults=fresh_infinity, underflow=_degrees_underflow, cost=1.3)
+@kernel("degrees", UNARY, errors=fresh_infinity, underflow=_degrees_underflow, cost=1.3)
+@kernel("rad2deg", UNARY, errors=fresh_infinity, underflow=_degrees_underflow, cost=1.3)
 def degrees(x: Number) -> Number:
     return mul(x, div(like(x, 180), math.pi))

@@ -1,6 +1,6 @@
 """Conversions between dtypes, and selection. The graph builder chains them into any cast."""
 
-from opskit.kernels.faults import INVALID, fault, fresh_infinity, headroom
+from opskit.kernels.errors import INVALID, error_flag, fresh_infinity, headroom
 from opskit.kernels.primitives import (
     Number,
     fabs,
@@ -30,7 +30,7 @@ def _underflows(x: Number, result: Number) -> bool:
 
 
 @kernel("cast", (*_between("?" + INTEGERS, INTEGERS + "fd"), "f->d"), takes_model=True)
-@kernel("cast", ("d->f",), takes_model=True, faults=fresh_infinity, underflow=_underflows)
+@kernel("cast", ("d->f",), takes_model=True, errors=fresh_infinity, underflow=_underflows)
 def convert(x: Number, model: Number) -> Number:
     return like(model, x)
 
@@ -40,10 +40,10 @@ def _does_not_fit(x: Number, result: Number) -> Number:
     # x86 converts through int32 or int64, and complains only when that fails.
     edge = like(x, select(highest(result) > 2**31, 2.0**63, 2.0**31))
     top = select((width(result) == 64) & (lowest(result) == 0), edge + edge, edge)
-    return fault(INVALID, ~((x < top) & ((x >= -edge) | (x + edge > -1))))
+    return error_flag(INVALID, ~((x < top) & ((x >= -edge) | (x + edge > -1))))
 
 
-@kernel("cast", _between("fd", INTEGERS), takes_model=True, faults=_does_not_fit)
+@kernel("cast", _between("fd", INTEGERS), takes_model=True, errors=_does_not_fit)
 def truncate(x: Number, model: Number) -> Number:
     return to_integer(model, x)
 

@@ -5,7 +5,7 @@ import operator
 import numpy as np
 
 from opskit.kernels.classes import has_nan, isnat
-from opskit.kernels.faults import INVALID, fault
+from opskit.kernels.errors import INVALID, error_flag
 from opskit.kernels.primitives import Function, Number, inlined, isnan, like, select, unsigned
 from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, TIMES, kernel, loops
 
@@ -18,9 +18,9 @@ def _deciding_parts(x: Number, y: Number) -> tuple[Number, Number]:
 
 
 @inlined
-def _unordered_faults(x: Number, y: Number, result: bool) -> Number:
+def _unordered_errors(x: Number, y: Number, result: bool) -> Number:
     a, b = _deciding_parts(x, y)
-    return fault(INVALID, isnan(a) | isnan(b))
+    return error_flag(INVALID, isnan(a) | isnan(b))
 
 
 def _comparison(name: str, relation: Function) -> None:
@@ -45,7 +45,7 @@ def _comparison(name: str, relation: Function) -> None:
         return select(x_below | y_below, relation(y_below, x_below), by_bits)
 
     @kernel(
-        name, loops("xx->?", COMPLEXES), faults=_unordered_faults if is_order else None, cost=1.5
+        name, loops("xx->?", COMPLEXES), errors=_unordered_errors if is_order else None, cost=1.5
     )
     @named
     def of_complexes(x: Number, y: Number) -> bool:

@@ -6,10 +6,10 @@ bounds hold for each part.
 
 import numpy as np
 
-from opskit.kernels.binades import unit_near
 from opskit.kernels.classes import has_infinity, has_nan, is_finite
+from opskit.kernels.errors import INVALID, OVERFLOW, arithmetic_errors, error_flag
+from opskit.kernels.exponent_scaling import unit_near
 from opskit.kernels.extrema import larger
-from opskit.kernels.faults import INVALID, OVERFLOW, arithmetic_faults, fault
 from opskit.kernels.precision import ordered
 from opskit.kernels.primitives import (
     Number,
@@ -33,16 +33,16 @@ UNARY, BINARY = loops("x->x", COMPLEXES), loops("xx->x", COMPLEXES)
 
 
 @inlined
-def _sum_faults(x: Number, y: Number, z: Number) -> Number:
-    return arithmetic_faults(x.real, y.real, z.real) | arithmetic_faults(x.imag, y.imag, z.imag)
+def _sum_errors(x: Number, y: Number, z: Number) -> Number:
+    return arithmetic_errors(x.real, y.real, z.real) | arithmetic_errors(x.imag, y.imag, z.imag)
 
 
-@kernel("add", BINARY, faults=_sum_faults)
+@kernel("add", BINARY, errors=_sum_errors)
 def total(x: Number, y: Number) -> Number:
     return make_complex(x.real + y.real, x.imag + y.imag)
 
 
-@kernel("subtract", BINARY, faults=_sum_faults)
+@kernel("subtract", BINARY, errors=_sum_errors)
 def difference(x: Number, y: Number) -> Number:
     return make_complex(x.real - y.real, x.imag - y.imag)
 
@@ -63,12 +63,14 @@ def to_nearest(z: Number) -> Number:
 
 
 @inlined
-def product_faults(x: Number, y: Number, z: Number) -> Number:
+def product_errors(x: Number, y: Number, z: Number) -> Number:
     overflowed = ~is_finite(z) & is_finite(x) & is_finite(y)
-    return fault(OVERFLOW, overflowed) | fault(INVALID, has_nan(z) & ~has_nan(x) & ~has_nan(y))
+    return error_flag(OVERFLOW, overflowed) | error_flag(
+        INVALID, has_nan(z) & ~has_nan(x) & ~has_nan(y)
+    )
 
 
-@kernel("multiply", BINARY, faults=product_faults, ulp=2)
+@kernel("multiply", BINARY, errors=product_errors, ulp=2)
 def product(x: Number, y: Number) -> Number:
     # Fused as NumPy fuses it on processors that can.
     real = fma(x.real, y.real, -mul(x.imag, y.imag))
@@ -76,11 +78,11 @@ def product(x: Number, y: Number) -> Number:
 
 
 @inlined
-def _square_faults(z: Number, result: Number) -> Number:
-    return product_faults(z, z, result)
+def _square_errors(z: Number, result: Number) -> Number:
+    return product_errors(z, z, result)
 
 
-@kernel("square", UNARY, faults=_square_faults, ulp=2)
+@kernel("square", UNARY, errors=_square_errors, ulp=2)
 def square(z: Number) -> Number:
     return product(z, z)
 

@@ -1,7 +1,7 @@
 """Complex division by Smith's method, rounded step for step as NumPy rounds it."""
 
 from opskit.kernels.classes import has_infinity, has_nan, is_finite
-from opskit.kernels.faults import DIVIDE, INVALID, OVERFLOW, fault
+from opskit.kernels.errors import DIVIDE, INVALID, OVERFLOW, error_flag
 from opskit.kernels.primitives import (
     Number,
     div,
@@ -18,22 +18,22 @@ from opskit.kernels.record import COMPLEXES, kernel, loops
 
 
 @inlined
-def _faults(x: Number, y: Number, z: Number) -> Number:
+def _errors(x: Number, y: Number, z: Number) -> Number:
     by_zero = (y.real == 0) & (y.imag == 0)
     pole = (isinf(z.real) & isfinite(x.real)) | (isinf(z.imag) & isfinite(x.imag))
     no_ratio = (div(y.imag, y.real) == 0) | (div(y.real, y.imag) == 0)
     return (
-        fault(DIVIDE, by_zero & pole)
-        | fault(OVERFLOW, ~by_zero & ~is_finite(z) & is_finite(x) & is_finite(y))
-        | fault(INVALID, has_nan(z) & ~has_nan(x) & ~has_nan(y))
-        | fault(INVALID, by_zero & ((x.real == 0) | (x.imag == 0)))
-        | fault(INVALID, has_nan(y))  # NumPy compares the divisor's parts with a signalling >=
+        error_flag(DIVIDE, by_zero & pole)
+        | error_flag(OVERFLOW, ~by_zero & ~is_finite(z) & is_finite(x) & is_finite(y))
+        | error_flag(INVALID, has_nan(z) & ~has_nan(x) & ~has_nan(y))
+        | error_flag(INVALID, by_zero & ((x.real == 0) | (x.imag == 0)))
+        | error_flag(INVALID, has_nan(y))  # NumPy compares the divisor's parts with a signalling >=
         # inf / inf and inf * 0, which a NaN in the dividend would hide.
-        | fault(INVALID, (isinf(y.real) & isinf(y.imag)) | (has_infinity(x) & no_ratio))
+        | error_flag(INVALID, (isinf(y.real) & isinf(y.imag)) | (has_infinity(x) & no_ratio))
     )
 
 
-@kernel("divide", loops("xx->x", COMPLEXES), faults=_faults, cost=2.5)
+@kernel("divide", loops("xx->x", COMPLEXES), errors=_errors, cost=2.5)
 def divide(x: Number, y: Number) -> Number:
     flat = fabs(y.real) >= fabs(y.imag)
     major, minor = select(flat, y.real, y.imag), select(flat, y.imag, y.real)
@@ -50,11 +50,11 @@ def divide(x: Number, y: Number) -> Number:
 
 
 @inlined
-def _reciprocal_faults(z: Number, result: Number) -> Number:
-    return fault(INVALID, has_nan(result)) | fault(OVERFLOW, has_infinity(result))
+def _reciprocal_errors(z: Number, result: Number) -> Number:
+    return error_flag(INVALID, has_nan(result)) | error_flag(OVERFLOW, has_infinity(result))
 
 
-@kernel("reciprocal", loops("x->x", COMPLEXES), faults=_reciprocal_faults, cost=2.5)
+@kernel("reciprocal", loops("x->x", COMPLEXES), errors=_reciprocal_errors, cost=2.5)
 def reciprocal(z: Number) -> Number:
     flat = fabs(z.real) >= fabs(z.imag)
     major, minor = select(flat, z.real, z.imag), select(flat, z.imag, z.real)

@@ -3,9 +3,9 @@
 import numpy as np
 
 from opskit.kernels.angles import arctan2
-from opskit.kernels.binades import LIFT, LIFT_EXPONENT, scale, split
+from opskit.kernels.errors import DIVIDE, INVALID, OVERFLOW, error_flag
+from opskit.kernels.exponent_scaling import LIFT, LIFT_EXPONENT, scale, split
 from opskit.kernels.exponentials import exp_near_zero, reduce_by_ln2
-from opskit.kernels.faults import DIVIDE, INVALID, OVERFLOW, fault
 from opskit.kernels.logarithms import log1p_of_pair
 from opskit.kernels.precision import at_least, at_most, exact_product, exact_sum, matching, ordered
 from opskit.kernels.primitives import (
@@ -52,7 +52,7 @@ def _spiral(x: Number, y: Number, angle: Angle) -> Number:
 
 
 @inlined
-def _exp_holds(z: Number) -> bool:
+def _exp_precondition(z: Number) -> bool:
     return is_moderate(z.imag)
 
 
@@ -62,11 +62,11 @@ def _huge_exp(z: Number) -> Number:
 
 
 @inlined
-def _exp_faults(z: Number, w: Number) -> Number:
+def _exp_errors(z: Number, w: Number) -> Number:
     blew_up = (isinf(w.real) | isinf(w.imag)) & isfinite(z.real)
     # As the C library has it, a NaN in just one part is invalid too.
     spoiled = isnan(w.imag) & ~(isnan(z.imag) & ~isfinite(z.real))
-    return fault(OVERFLOW, blew_up) | fault(INVALID, spoiled)
+    return error_flag(OVERFLOW, blew_up) | error_flag(INVALID, spoiled)
 
 
 @inlined
@@ -78,9 +78,9 @@ def _exp_underflows(z: Number, w: Number) -> bool:
 @kernel(
     "exp",
     LOOPS,
-    holds=_exp_holds,
-    repair=_huge_exp,
-    faults=_exp_faults,
+    precondition=_exp_precondition,
+    slow_path=_huge_exp,
+    errors=_exp_errors,
     underflow=_exp_underflows,
     ulp=3,
     cost=25,
@@ -91,11 +91,11 @@ def exp(z: Number) -> Number:
 
 
 @inlined
-def _log_faults(z: Number, w: Number) -> Number:
-    return fault(DIVIDE, (z.real == 0) & (z.imag == 0))
+def _log_errors(z: Number, w: Number) -> Number:
+    return error_flag(DIVIDE, (z.real == 0) & (z.imag == 0))
 
 
-@kernel("log", LOOPS, faults=_log_faults, ulp=2, cost=60, domain=((-10, 10),))
+@kernel("log", LOOPS, errors=_log_errors, ulp=2, cost=60, domain=((-10, 10),))
 def log(z: Number) -> Number:
     """The real part is `log1p(a**2 + b**2 - 1) / 2`, summed exactly: near |z| = 1 it cancels."""
     large, small = ordered(fabs(z.real), fabs(z.imag))

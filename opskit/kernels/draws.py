@@ -100,7 +100,9 @@ def _product_32(word: Number, span: Number) -> Number:
 
 
 @inlined
-def _holds_32(word: Number, span: Number, element: Number, position: Number, key: Number) -> bool:
+def _precondition_32(
+    word: Number, span: Number, element: Number, position: Number, key: Number
+) -> bool:
     return (np.uint32(_product_32(word, span)) > np.uint32(span)) | _never_rejects(span)
 
 
@@ -112,13 +114,15 @@ def _exact_32(word: Number, span: Number, element: Number, position: Number, key
     return upper(product)
 
 
-@kernel("draw_from_32", ("IQQQQ->Q",), holds=_holds_32, repair=_exact_32)
+@kernel("draw_from_32", ("IQQQQ->Q",), precondition=_precondition_32, slow_path=_exact_32)
 def draw_32(word: Number, span: Number, element: Number, position: Number, key: Number) -> Number:
     return upper(_product_32(word, span))
 
 
 @inlined
-def _holds_64(word: Number, span: Number, element: Number, position: Number, key: Number) -> bool:
+def _precondition_64(
+    word: Number, span: Number, element: Number, position: Number, key: Number
+) -> bool:
     return (_times_count(word, span, ZERO)[0] > span) | _never_rejects(span)
 
 
@@ -128,13 +132,13 @@ def _exact_64(word: Number, span: Number, element: Number, position: Number, key
     return _retry(span, element, position, key) if bottom < _surplus(64, span) else draw
 
 
-@kernel("draw_from_64", ("QQQQQ->Q",), holds=_holds_64, repair=_exact_64)
+@kernel("draw_from_64", ("QQQQQ->Q",), precondition=_precondition_64, slow_path=_exact_64)
 def draw_64(word: Number, span: Number, element: Number, position: Number, key: Number) -> Number:
     return _times_count(word, span, ZERO)[1]
 
 
 @inlined
-def _holds_128(
+def _precondition_128(
     low: Number, high: Number, span: Number, element: Number, position: Number, key: Number
 ) -> bool:
     return _wide_times_count(low, high, span)[1] != ZERO
@@ -150,7 +154,7 @@ def _exact_128(
     return draw
 
 
-@kernel("draw_from_128", ("QQQQQQ->Q",), holds=_holds_128, repair=_exact_128)
+@kernel("draw_from_128", ("QQQQQQ->Q",), precondition=_precondition_128, slow_path=_exact_128)
 def draw_128(
     low: Number, high: Number, span: Number, element: Number, position: Number, key: Number
 ) -> Number:
@@ -166,7 +170,7 @@ def word_for(span: Number, element: Number, position: Number, key: Number) -> tu
 
 
 @inlined
-def _holds_any(
+def _precondition_any(
     low: Number, high: Number, span: Number, element: Number, position: Number, key: Number
 ) -> bool:
     series, middle = _series_for(span), _wide_times_count(low, high, span)[1]
@@ -185,7 +189,9 @@ def _exact_any(
     return _exact_128(low, high, span, element, position, key)
 
 
-kernel("draw_from_any", ("QQQQQQ->Q",), holds=_holds_any, repair=_exact_any)(draw_128)
+kernel("draw_from_any", ("QQQQQQ->Q",), precondition=_precondition_any, slow_path=_exact_any)(
+    draw_128
+)
 
 
 @kernel("fraction", ("I->f",))

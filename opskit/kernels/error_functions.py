@@ -1,7 +1,7 @@
 """The error function, its complement and the normal distribution function."""
 
-from opskit.kernels.binades import power_of_two, scale
 from opskit.kernels.coefficients import ERF_FAR, ERF_NEAR, ERFC, NDTR
+from opskit.kernels.exponent_scaling import power_of_two, scale
 from opskit.kernels.exponentials import exp2_near_zero, exp_near_zero, reduce_pair_by_ln2
 from opskit.kernels.precision import at_most, exact_product, matching
 from opskit.kernels.primitives import (

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from opskit.kernels.binades import power_of_two, scale
 from opskit.kernels.coefficients import EXP, EXP2, EXPM1, LN2, LOG2_E
-from opskit.kernels.faults import OVERFLOW, fault
+from opskit.kernels.errors import OVERFLOW, error_flag
+from opskit.kernels.exponent_scaling import power_of_two, scale
 from opskit.kernels.precision import Pair, at_least, at_most, matching, ordered_sum
 from opskit.kernels.primitives import (
     Number,
@@ -34,7 +34,7 @@ NEGLIGIBLE = (20.0, 40.0)  # exp(-x) no longer shows beside 1
 @inlined
 def _overflows(x: Number, result: Number) -> Number:
     """`fresh_infinity` in fewer steps, for a function that overflows only upward."""
-    return fault(OVERFLOW, (result == np.inf) & (x < np.inf))
+    return error_flag(OVERFLOW, (result == np.inf) & (x < np.inf))
 
 
 @inlined
@@ -80,7 +80,7 @@ def plus_expm1(start: Number, r: Number, r_low: Number) -> Pair:
 
 
 @kernel(
-    "exp", UNARY, faults=_overflows, underflow=_underflows, ulp=1, cost=0.7, domain=((-20, 20),)
+    "exp", UNARY, errors=_overflows, underflow=_underflows, ulp=1, cost=0.7, domain=((-20, 20),)
 )
 def exp(x: Number) -> Number:
     limit = matching(x, SATURATED)
@@ -96,7 +96,7 @@ def _exp2_underflows(x: Number, result: Number) -> bool:
 @kernel(
     "exp2",
     UNARY,
-    faults=_overflows,
+    errors=_overflows,
     underflow=_exp2_underflows,
     ulp=1,
     cost=0.6,
@@ -109,7 +109,7 @@ def exp2(x: Number) -> Number:
     return scale(exp2_near_zero(x - k), k)
 
 
-@kernel("expm1", UNARY, faults=_overflows, ulp=1, cost=0.9, domain=((-5, 5),))
+@kernel("expm1", UNARY, errors=_overflows, ulp=1, cost=0.9, domain=((-5, 5),))
 def expm1(x: Number) -> Number:
     """`2**k (1 - 2**-k + expm1(r))`."""
     least, most = -matching(x, NEGLIGIBLE), matching(x, OVERFLOWED)

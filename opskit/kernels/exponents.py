@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from opskit.kernels.errors import fresh_infinity
 from opskit.kernels.extrema import integer_clip
-from opskit.kernels.faults import fresh_infinity
 from opskit.kernels.primitives import (
     Number,
     add,
@@ -60,7 +60,7 @@ def _underflows(x: Number, shift: Number, result: Number) -> bool:
 @kernel(
     "ldexp",
     loops("xi->x", FLOATS) + loops("xq->x", FLOATS),
-    faults=_overflows,
+    errors=_overflows,
     underflow=_underflows,
     cost=1,
     domain=((-100, 100), (-8, 8)),

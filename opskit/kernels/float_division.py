@@ -5,7 +5,13 @@ it adds y to the exact fmod. A rounded division gives q or q + 1 while q is belo
 remainder of the wrong sign tells which.
 """
 
-from opskit.kernels.faults import INVALID, fault, fresh_nan, quotient_faults, quotient_underflows
+from opskit.kernels.errors import (
+    INVALID,
+    error_flag,
+    fresh_nan,
+    quotient_errors,
+    quotient_underflows,
+)
 from opskit.kernels.primitives import (
     Number,
     add,
@@ -36,7 +42,7 @@ from opskit.kernels.record import FLOATS, kernel, loops
 BINARY = loops("xx->x", FLOATS)
 
 
-@kernel("divide", BINARY, faults=quotient_faults, underflow=quotient_underflows)
+@kernel("divide", BINARY, errors=quotient_errors, underflow=quotient_underflows)
 def divide(x: Number, y: Number) -> Number:
     return div(x, y)
 
@@ -63,17 +69,17 @@ def _quotient_is_below(a: Number, b: Number, limit: Number) -> bool:
 
 
 @inlined
-def _fmod_holds(x: Number, y: Number) -> bool:
+def _fmod_precondition(x: Number, y: Number) -> bool:
     return _quotient_is_below(fabs(x), fabs(y), 1)
 
 
 @inlined
-def _remainder_holds(x: Number, y: Number) -> bool:
+def _remainder_precondition(x: Number, y: Number) -> bool:
     return _quotient_is_below(*_by_a_size(x, y), 1)
 
 
 @inlined
-def _floor_holds(x: Number, y: Number) -> bool:
+def _floor_precondition(x: Number, y: Number) -> bool:
     # NumPy's (x - fmod) / y rounds twice. Below this, its last step still finds the true floor.
     return _quotient_is_below(*_by_a_size(x, y), 0.25)
 
@@ -85,7 +91,7 @@ def _long_fmod(x: Number, y: Number) -> Number:
     places = fraction_bits(x)
     while a >= b:
         multiple = b
-        while (multiple < smallest_normal(x)) and not _fmod_holds(a, multiple):
+        while (multiple < smallest_normal(x)) and not _fmod_precondition(a, multiple):
             multiple = mul(multiple, div(like(x, 0.5), epsilon(x)))
         gap = (bits(a) >> places) - (bits(multiple) >> places) - (places - 2)
         if gap > 0 and multiple >= smallest_normal(x):
@@ -94,7 +100,9 @@ def _long_fmod(x: Number, y: Number) -> Number:
     return copysign(a, x)
 
 
-@kernel("fmod", BINARY, holds=_fmod_holds, repair=_long_fmod, faults=fresh_nan, cost=8)
+@kernel(
+    "fmod", BINARY, precondition=_fmod_precondition, slow_path=_long_fmod, errors=fresh_nan, cost=8
+)
 def fmod(x: Number, y: Number) -> Number:
     return copysign(_floored(fabs(x), fabs(y))[1], x)
 
@@ -116,7 +124,12 @@ def _long_remainder(x: Number, y: Number) -> Number:
 
 
 @kernel(
-    "remainder", BINARY, holds=_remainder_holds, repair=_long_remainder, faults=fresh_nan, cost=12
+    "remainder",
+    BINARY,
+    precondition=_remainder_precondition,
+    slow_path=_long_remainder,
+    errors=fresh_nan,
+    cost=12,
 )
 def remainder(x: Number, y: Number) -> Number:
     return copysign(_floored(*_by_a_size(x, y))[1], y)
@@ -139,9 +152,9 @@ def _long_floor_divide(x: Number, y: Number) -> Number:
 
 
 @inlined
-def _floor_faults(x: Number, y: Number, quotient: Number) -> Number:
+def _floor_errors(x: Number, y: Number, quotient: Number) -> Number:
     # NumPy takes inf - floor(inf) after an overflow, which is invalid as well.
-    return quotient_faults(x, y, quotient) | fault(INVALID, isinf(quotient) & (y != 0))
+    return quotient_errors(x, y, quotient) | error_flag(INVALID, isinf(quotient) & (y != 0))
 
 
 @inlined
@@ -153,9 +166,9 @@ def _floor_underflows(x: Number, y: Number, quotient: Number) -> bool:
 @kernel(
     "floor_divide",
     BINARY,
-    holds=_floor_holds,
-    repair=_long_floor_divide,
-    faults=_floor_faults,
+    precondition=_floor_precondition,
+    slow_path=_long_floor_divide,
+    errors=_floor_errors,
     underflow=_floor_underflows,
     cost=12,
 )
@@ -165,8 +178,8 @@ def floor_divide(x: Number, y: Number) -> Number:
 
 
 @inlined
-def _divmod_faults(x: Number, y: Number, quotient: Number, rest: Number) -> Number:
-    return _floor_faults(x, y, quotient) | fresh_nan(x, y, rest)
+def _divmod_errors(x: Number, y: Number, quotient: Number, rest: Number) -> Number:
+    return _floor_errors(x, y, quotient) | fresh_nan(x, y, rest)
 
 
 @inlined
@@ -177,9 +190,9 @@ def _divmod_underflows(x: Number, y: Number, quotient: Number, rest: Number) -> 
 @kernel(
     "divmod",
     loops("xx->xx", FLOATS),
-    holds=_floor_holds,
-    repair=_long_divmod,
-    faults=_divmod_faults,
+    precondition=_floor_precondition,
+    slow_path=_long_divmod,
+    errors=_divmod_errors,
     underflow=_divmod_underflows,
     cost=12,
 )

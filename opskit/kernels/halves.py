@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opskit.kernels.faults import OVERFLOW, fault
+from opskit.kernels.errors import OVERFLOW, error_flag
 from opskit.kernels.primitives import (
     Number,
     add,
@@ -40,7 +40,7 @@ def widen(half: Number) -> Number:
 
 @inlined
 def _overflows(x: Number, half: Number) -> Number:
-    return fault(OVERFLOW, (half & ~SIGN == INFINITY) & isfinite(x))
+    return error_flag(OVERFLOW, (half & ~SIGN == INFINITY) & isfinite(x))
 
 
 @inlined
@@ -49,7 +49,7 @@ def _underflows(x: Number, half: Number) -> bool:
     return (fabs(x) < SMALLEST_NORMAL) & (widen(half) != x)
 
 
-@kernel("narrow", ("f->e",), faults=_overflows, underflow=_underflows, raw_halves=True)
+@kernel("narrow", ("f->e",), errors=_overflows, underflow=_underflows, raw_halves=True)
 def narrow(x: Number) -> Number:
     if has_half_instructions():
         return native_narrow(x)
@@ -61,7 +61,7 @@ def narrow(x: Number) -> Number:
     return np.uint16(half | select(signbit(x), SIGN, 0))
 
 
-@kernel("narrow", ("d->e",), faults=_overflows, underflow=_underflows, raw_halves=True)
+@kernel("narrow", ("d->e",), errors=_overflows, underflow=_underflows, raw_halves=True)
 def narrow_double(x: Number) -> Number:
     # Rounding to odd first: a float32 that lands on a tie would be rounded twice.
     dropped = (1 << 29) - 1

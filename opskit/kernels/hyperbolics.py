@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from opskit.kernels.binades import power_of_two
 from opskit.kernels.coefficients import COSH, LN2, LOG2_E, SINH, TANH
+from opskit.kernels.errors import DIVIDE, INVALID, error_flag, fresh_infinity
+from opskit.kernels.exponent_scaling import power_of_two
 from opskit.kernels.exponentials import UNARY, reduce_by_ln2
-from opskit.kernels.faults import DIVIDE, INVALID, fault, fresh_infinity
 from opskit.kernels.logarithms import log1p_of_pair
 from opskit.kernels.precision import (
     at_most,
@@ -58,12 +58,12 @@ def _half_sum(size: Number, sign: float) -> Number:
     return mul(total + total, power_of_two(k, -2))
 
 
-@kernel("sinh", UNARY, faults=fresh_infinity, ulp=1, cost=1, domain=((-10, 10),))
+@kernel("sinh", UNARY, errors=fresh_infinity, ulp=1, cost=1, domain=((-10, 10),))
 def sinh(x: Number) -> Number:
     return copysign(_half_sum(fabs(x), -1.0), x)
 
 
-@kernel("cosh", UNARY, faults=fresh_infinity, ulp=1, cost=0.8, domain=((-10, 10),))
+@kernel("cosh", UNARY, errors=fresh_infinity, ulp=1, cost=0.8, domain=((-10, 10),))
 def cosh(x: Number) -> Number:
     return _half_sum(fabs(x), 1.0)
 
@@ -112,11 +112,11 @@ def arcsinh(x: Number) -> Number:
 
 
 @inlined
-def _arccosh_faults(x: Number, result: Number) -> Number:
-    return fault(INVALID, x < 1)
+def _arccosh_errors(x: Number, result: Number) -> Number:
+    return error_flag(INVALID, x < 1)
 
 
-@kernel("arccosh", UNARY, faults=_arccosh_faults, ulp=1, cost=1.9, domain=((1, 20),))
+@kernel("arccosh", UNARY, errors=_arccosh_errors, ulp=1, cost=1.9, domain=((1, 20),))
 def arccosh(x: Number) -> Number:
     """`log1p(sqrt(x**2 - 1) + (x - 1))`."""
     square, square_low = exact_product(x, x)
@@ -126,11 +126,11 @@ def arccosh(x: Number) -> Number:
 
 
 @inlined
-def _arctanh_faults(x: Number, result: Number) -> Number:
-    return fault(DIVIDE, fabs(x) == 1) | fault(INVALID, fabs(x) > 1)
+def _arctanh_errors(x: Number, result: Number) -> Number:
+    return error_flag(DIVIDE, fabs(x) == 1) | error_flag(INVALID, fabs(x) > 1)
 
 
-@kernel("arctanh", UNARY, faults=_arctanh_faults, ulp=1, cost=1.3, domain=((-1, 1),))
+@kernel("arctanh", UNARY, errors=_arctanh_errors, ulp=1, cost=1.3, domain=((-1, 1),))
 def arctanh(x: Number) -> Number:
     """`log1p(2 x / (1 - x)) / 2`."""
     size, nothing = fabs(x), like(x, -0.0)

@@ -7,7 +7,7 @@ The reciprocal of a scalar divisor leaves the loop, which then holds no division
 
 from typing import Any
 
-from opskit.kernels.faults import OVERFLOW, ZERO_DIVISOR, fault
+from opskit.kernels.errors import OVERFLOW, ZERO_DIVISOR, error_flag
 from opskit.kernels.primitives import (
     Function,
     Number,
@@ -77,47 +77,54 @@ def _is_minus_one(y: Number) -> bool:
 
 
 @inlined
-def remainder_faults(x: Number, y: Number, rest: Number) -> Number:
-    return fault(ZERO_DIVISOR, y == 0)
+def remainder_errors(x: Number, y: Number, rest: Number) -> Number:
+    return error_flag(ZERO_DIVISOR, y == 0)
 
 
 @inlined
-def quotient_faults(x: Number, y: Number, quotient: Number) -> Number:
-    return fault(ZERO_DIVISOR, y == 0) | fault(OVERFLOW, (x == lowest(x)) & _is_minus_one(y))
+def quotient_errors(x: Number, y: Number, quotient: Number) -> Number:
+    return error_flag(ZERO_DIVISOR, y == 0) | error_flag(
+        OVERFLOW, (x == lowest(x)) & _is_minus_one(y)
+    )
 
 
 @inlined
-def divmod_faults(x: Number, y: Number, quotient: Number, rest: Number) -> Number:
-    return quotient_faults(x, y, quotient)
+def divmod_errors(x: Number, y: Number, quotient: Number, rest: Number) -> Number:
+    return quotient_errors(x, y, quotient)
 
 
-def _division(name: str, pattern: str, repair: Function, faults: Function) -> Any:
+def _division(name: str, pattern: str, slow_path: Function, errors: Function) -> Any:
     """Only 64-bit operands can be too large for a float."""
     # For fusion: a hash fills all 64 bits, and a repair would compute every step a second time.
-    kernel(f"{name}_by_scalar", loops(pattern, "qQ"), faults=faults)(repair)
-    narrow = kernel(name, loops(pattern, "bBhH"), faults=faults, cost=2.5)
+    kernel(f"{name}_by_scalar", loops(pattern, "qQ"), errors=errors)(slow_path)
+    narrow = kernel(name, loops(pattern, "bBhH"), errors=errors, cost=2.5)
     wide = kernel(
-        name, loops(pattern, "qQ"), faults=faults, cost=3, holds=_fit_a_double, repair=repair
+        name,
+        loops(pattern, "qQ"),
+        errors=errors,
+        cost=3,
+        precondition=_fit_a_double,
+        slow_path=slow_path,
     )
     return lambda function: narrow(wide(function))
 
 
-@_division("fmod", "xx->x", wide_fmod, remainder_faults)
+@_division("fmod", "xx->x", wide_fmod, remainder_errors)
 def fmod(x: Number, y: Number) -> Number:
     quotient = _as_integer(x, trunc(_nudged_quotient(x, y, x)))
     return select(y != 0, sub(x, mul(quotient, y)), 0)
 
 
-@_division("remainder", "xx->x", wide_remainder, remainder_faults)
+@_division("remainder", "xx->x", wide_remainder, remainder_errors)
 def remainder(x: Number, y: Number) -> Number:
     return _floored(x, y)[1]
 
 
-@_division("floor_divide", "xx->x", wide_floor_divide, quotient_faults)
+@_division("floor_divide", "xx->x", wide_floor_divide, quotient_errors)
 def floor_divide(x: Number, y: Number) -> Number:
     return _floored(x, y)[0]
 
 
-@_division("divmod", "xx->xx", wide_divmod, divmod_faults)
+@_division("divmod", "xx->xx", wide_divmod, divmod_errors)
 def divmod_(x: Number, y: Number) -> tuple[Number, Number]:
     return _floored(x, y)

@@ -5,7 +5,6 @@ With `s = f / (2 + f)`, `log(1 + f)` is `2 atanh(s)`, whose series converges qui
 
 import numpy as np
 
-from opskit.kernels.binades import split, split_normal
 from opskit.kernels.coefficients import (
     LN2,
     LOG,
@@ -15,8 +14,9 @@ from opskit.kernels.coefficients import (
     SHORT_LN2,
     SHORT_LOG10_2,
 )
+from opskit.kernels.errors import DIVIDE, INVALID, OVERFLOW, error_flag
+from opskit.kernels.exponent_scaling import split, split_normal
 from opskit.kernels.exponentials import UNARY, exp, exp2
-from opskit.kernels.faults import DIVIDE, INVALID, OVERFLOW, fault
 from opskit.kernels.halves import narrow, widen
 from opskit.kernels.precision import matching
 from opskit.kernels.primitives import (
@@ -56,8 +56,8 @@ def _with_log_limits(x: Number, ordinary: Number) -> Number:
 
 
 @inlined
-def _faults(x: Number, result: Number) -> Number:
-    return select(x < 0, np.uint8(INVALID), fault(DIVIDE, x == 0))
+def _errors(x: Number, result: Number) -> Number:
+    return select(x < 0, np.uint8(INVALID), error_flag(DIVIDE, x == 0))
 
 
 @inlined
@@ -116,17 +116,17 @@ def _attempt_log10(x: Number) -> tuple[Number, bool]:
 _LOG = {"ulp": 1, "cost": 0.8, "domain": ((0.01, 100),)}
 
 
-@kernel("log", loops("x->x", "fd"), attempt=_attempt_log, faults=_faults, **_LOG)
+@kernel("log", loops("x->x", "fd"), attempt=_attempt_log, errors=_errors, **_LOG)
 def log(x: Number) -> Number:
     return _with_log_limits(x, _natural(*split(x)))
 
 
-@kernel("log2", loops("x->x", "fd"), attempt=_attempt_log2, faults=_faults, **_LOG)
+@kernel("log2", loops("x->x", "fd"), attempt=_attempt_log2, errors=_errors, **_LOG)
 def log2(x: Number) -> Number:
     return _with_log_limits(x, _binary(*split(x)))
 
 
-@kernel("log10", loops("x->x", "fd"), attempt=_attempt_log10, faults=_faults, **_LOG)
+@kernel("log10", loops("x->x", "fd"), attempt=_attempt_log10, errors=_errors, **_LOG)
 def log10(x: Number) -> Number:
     return _with_log_limits(x, _decimal(*split(x)))
 
@@ -141,24 +141,24 @@ def _near_one(m: Number) -> Number:
 
 
 @inlined
-def _half_faults(half: Number, result: Number) -> Number:
-    return _faults(widen(half), result)
+def _half_errors(half: Number, result: Number) -> Number:
+    return _errors(widen(half), result)
 
 
-@kernel("log", ("e->e",), faults=_half_faults, raw_halves=True, **_LOG)
+@kernel("log", ("e->e",), errors=_half_errors, raw_halves=True, **_LOG)
 def half_log(half: Number) -> Number:
     x = widen(half)
     return narrow(_with_log_limits(x, _natural(*split_normal(x))))
 
 
-@kernel("log2", ("e->e",), faults=_half_faults, raw_halves=True, **_LOG)
+@kernel("log2", ("e->e",), errors=_half_errors, raw_halves=True, **_LOG)
 def half_log2(half: Number) -> Number:
     x = widen(half)
     k, m = split_normal(x)
     return narrow(_with_log_limits(x, fma(_near_one(m), matching(x, LOG2_E)[0], k)))
 
 
-@kernel("log10", ("e->e",), faults=_half_faults, raw_halves=True, **_LOG)
+@kernel("log10", ("e->e",), errors=_half_errors, raw_halves=True, **_LOG)
 def half_log10(half: Number) -> Number:
     x = widen(half)
     (k, m), (step, step_low) = split_normal(x), matching(x, SHORT_LOG10_2)
@@ -179,11 +179,11 @@ def log1p_of_pair(x: Number, x_low: Number, doublings: Number) -> Number:
 
 
 @inlined
-def _log1p_faults(x: Number, result: Number) -> Number:
-    return _faults(add(x, 1), result)
+def _log1p_errors(x: Number, result: Number) -> Number:
+    return _errors(add(x, 1), result)
 
 
-@kernel("log1p", UNARY, faults=_log1p_faults, ulp=1, cost=0.8, domain=((-0.9, 10),))
+@kernel("log1p", UNARY, errors=_log1p_errors, ulp=1, cost=0.8, domain=((-0.9, 10),))
 def log1p(x: Number) -> Number:
     nothing = like(x, -0.0)  # adding it, unlike 0.0, compiles to no instruction
     return _with_log_limits(add(x, 1), copysign(log1p_of_pair(x, nothing, nothing), x))
@@ -198,10 +198,10 @@ def _log1p_to_one(x: Number) -> Number:
 
 
 @inlined
-def _sum_faults(x: Number, y: Number, result: Number) -> Number:
+def _sum_errors(x: Number, y: Number, result: Number) -> Number:
     # NumPy subtracts the operands, and compares the difference with a signalling >.
     apart = isinf(x - y) & isfinite(x) & isfinite(y)
-    return fault(OVERFLOW, apart) | fault(INVALID, isnan(result))
+    return error_flag(OVERFLOW, apart) | error_flag(INVALID, isnan(result))
 
 
 @inlined
@@ -215,8 +215,8 @@ def _sum2_underflows(x: Number, y: Number, result: Number) -> bool:
 
 
 _SUM = {
-    "faults": _sum_faults,
-    "finite_faults": True,
+    "errors": _sum_errors,
+    "finite_errors": True,
     "ulp": 2,
     "cost": 18,
     "domain": ((-10, 10), (-10, 10)),

@@ -7,7 +7,7 @@ one half overflows, and would turn the other half's zero into NaN.
 import numpy as np
 
 from opskit.kernels.casts import choose_complex
-from opskit.kernels.complex_arithmetic import product, product_faults
+from opskit.kernels.complex_arithmetic import product, product_errors
 from opskit.kernels.exponents import frexp
 from opskit.kernels.extrema import larger
 from opskit.kernels.primitives import (
@@ -44,7 +44,7 @@ def _is_moderate(x: Number) -> bool:
     return ~(fabs(x) > MODERATE) & ~((fabs(x) < 1 / MODERATE) & (x != 0))
 
 
-@kernel("moderate", ("d->dq",), holds=_is_moderate, repair=_unscale)
+@kernel("moderate", ("d->dq",), precondition=_is_moderate, slow_path=_unscale)
 def moderate(x: Number) -> tuple[Number, Number]:
     """Most factors need no scaling, which changes no bit of a normal product."""
     return x, np.int64(0)
@@ -65,8 +65,8 @@ def unscale_complex(z: Number) -> tuple[Number, Number]:
 
 
 @inlined
-def _complex_faults(x: Number, y: Number, z: Number, k: Number) -> Number:
-    return product_faults(x, y, z)
+def _complex_errors(x: Number, y: Number, z: Number, k: Number) -> Number:
+    return product_errors(x, y, z)
 
 
 @inlined
@@ -75,7 +75,7 @@ def _is_absent(z: Number) -> bool:
     return (z.real == 1) & (z.imag == 0)
 
 
-@kernel("scaled_product", ("DD->Dq",), faults=_complex_faults)
+@kernel("scaled_product", ("DD->Dq",), errors=_complex_errors)
 def scaled_product(x: Number, y: Number) -> tuple[Number, Number]:
     fraction, exponent = unscale_complex(product(x, y))
     fraction = choose_complex(_is_absent(x), y, choose_complex(_is_absent(y), x, fraction))

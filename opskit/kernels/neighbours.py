@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opskit.kernels.faults import INVALID, OVERFLOW, fault
+from opskit.kernels.errors import INVALID, OVERFLOW, error_flag
 from opskit.kernels.halves import INFINITY, QUIET_NAN, narrow, widen
 from opskit.kernels.primitives import (
     Number,
@@ -31,7 +31,7 @@ def _step(pattern: Number, x: Number, y: Number) -> Number:
 
 @inlined
 def _overflows(x: Number, y: Number, result: Number) -> Number:
-    return fault(OVERFLOW, isinf(result) & isfinite(x))
+    return error_flag(OVERFLOW, isinf(result) & isfinite(x))
 
 
 @inlined
@@ -39,7 +39,7 @@ def _underflows(x: Number, y: Number, result: Number) -> bool:
     return (fabs(result) < smallest_normal(x)) & (x != y)
 
 
-@kernel("nextafter", loops("xx->x", "fd"), faults=_overflows, underflow=_underflows, cost=4)
+@kernel("nextafter", loops("xx->x", "fd"), errors=_overflows, underflow=_underflows, cost=4)
 def nextafter(x: Number, y: Number) -> Number:
     moved = select(x == y, y, from_bits(x, _step(bits(x), x, y)))
     return select(isnan(x) | isnan(y), x + y, moved)
@@ -50,7 +50,7 @@ def _half_overflows(x: Number, y: Number, result: Number) -> Number:
     return _overflows(widen(x), widen(y), widen(result))
 
 
-@kernel("nextafter", ("ee->e",), faults=_half_overflows, raw_halves=True, cost=4)
+@kernel("nextafter", ("ee->e",), errors=_half_overflows, raw_halves=True, cost=4)
 def nextafter_of_halves(x: Number, y: Number) -> Number:
     a, b = widen(x), widen(y)
     moved = select(a == b, y, _step(bits(x), a, b))  # NumPy 2.4 returns x, even from 0.0 to -0.0
@@ -68,7 +68,7 @@ def _spacing_underflows(x: Number, gap: Number) -> bool:
 
 
 @kernel(
-    "spacing", loops("x->x", "fd"), faults=_spacing_overflows, underflow=_spacing_underflows, cost=2
+    "spacing", loops("x->x", "fd"), errors=_spacing_overflows, underflow=_spacing_underflows, cost=2
 )
 def spacing(x: Number) -> Number:
     """The step away from zero, and upward from both zeros."""
@@ -77,11 +77,11 @@ def spacing(x: Number) -> Number:
 
 
 @inlined
-def _half_spacing_faults(x: Number, gap: Number) -> Number:
-    return _half_overflows(x, x, gap) | fault(INVALID, ~isfinite(widen(x)))
+def _half_spacing_errors(x: Number, gap: Number) -> Number:
+    return _half_overflows(x, x, gap) | error_flag(INVALID, ~isfinite(widen(x)))
 
 
-@kernel("spacing", ("e->e",), faults=_half_spacing_faults, raw_halves=True, cost=2)
+@kernel("spacing", ("e->e",), errors=_half_spacing_errors, raw_halves=True, cost=2)
 def spacing_of_halves(x: Number) -> Number:
     """For float16 alone, NumPy steps upward from a negative number too."""
     gap = widen(nextafter_of_halves(x, np.uint16(INFINITY))) - widen(x)

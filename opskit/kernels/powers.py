@@ -5,10 +5,10 @@ Each is within half a unit before its last rounding, so a result that a float ca
 
 import numpy as np
 
-from opskit.kernels.binades import scale, split, unit_near
 from opskit.kernels.coefficients import INVERSE_CBRT, LONG_LOG, SHORT_LN2, TWO_THIRDS
+from opskit.kernels.errors import DIVIDE, INVALID, OVERFLOW, error_flag
+from opskit.kernels.exponent_scaling import scale, split, unit_near
 from opskit.kernels.exponentials import SATURATED, UNARY, plus_expm1, reduce_pair_by_ln2
-from opskit.kernels.faults import DIVIDE, INVALID, OVERFLOW, fault
 from opskit.kernels.precision import (
     Pair,
     at_least,
@@ -87,10 +87,10 @@ def _with_sign_of_power(size: Number, x: Number, y: Number) -> Number:
 
 
 @inlined
-def _faults(x: Number, y: Number, result: Number) -> Number:
+def _errors(x: Number, y: Number, result: Number) -> Number:
     blew_up = (fabs(result) > highest(x)) & (fabs(x) < np.inf) & (fabs(y) < np.inf)
     pole_or_overflow = select(x == 0, np.uint8(DIVIDE), OVERFLOW)
-    return select(blew_up, pole_or_overflow, fault(INVALID, _is_complex(x, y) & ~isnan(y)))
+    return select(blew_up, pole_or_overflow, error_flag(INVALID, _is_complex(x, y) & ~isnan(y)))
 
 
 @inlined
@@ -98,7 +98,7 @@ def _underflows(x: Number, y: Number, result: Number) -> bool:
     return (fabs(result) < smallest_normal(x)) & (x != 0) & isfinite(x) & isfinite(y)
 
 
-_POWER = {"faults": _faults, "underflow": _underflows, "ulp": 1, "domain": ((0.01, 10), (-4, 4))}
+_POWER = {"errors": _errors, "underflow": _underflows, "ulp": 1, "domain": ((0.01, 10), (-4, 4))}
 
 
 @kernel("float_power", ("dd->d",), cost=13, **_POWER)
@@ -143,8 +143,8 @@ def cbrt(x: Number) -> Number:
 
 
 @inlined
-def _hypot_faults(x: Number, y: Number, result: Number) -> Number:
-    return fault(OVERFLOW, isinf(result) & isfinite(x) & isfinite(y))
+def _hypot_errors(x: Number, y: Number, result: Number) -> Number:
+    return error_flag(OVERFLOW, isinf(result) & isfinite(x) & isfinite(y))
 
 
 @inlined
@@ -155,7 +155,7 @@ def _hypot_underflows(x: Number, y: Number, result: Number) -> bool:
 @kernel(
     "hypot",
     loops("xx->x", FLOATS),
-    faults=_hypot_faults,
+    errors=_hypot_errors,
     underflow=_hypot_underflows,
     ulp=1,
     cost=12,

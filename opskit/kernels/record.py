@@ -29,14 +29,14 @@ class Kernel:
     name: str
     loops: tuple[str, ...]
     function: Function
-    holds: Function | None = None
-    repair: Function | None = None
-    faults: Function | None = None
+    precondition: Function | None = None
+    slow_path: Function | None = None
+    errors: Function | None = None
     underflow: Function | None = None
     # A cheaper form for a tile's first try. It also returns whether that is right and faultless.
     attempt: Function | None = None
     # May fault although its float results are all finite, so that they cannot be used as a screen.
-    finite_faults: bool = False
+    finite_errors: bool = False
     # The error bound of an inexact kernel. An exact one has NumPy's bits.
     ulp: float | None = None
     # About what NumPy takes for an element, in ns. None means that memory bounds it.

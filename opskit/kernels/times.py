@@ -4,12 +4,12 @@ Sums and whole multiples wrap without a warning, as NumPy's do.
 """
 
 from opskit.kernels.classes import isnat
-from opskit.kernels.faults import (
+from opskit.kernels.errors import (
     INVALID,
     ZERO_DIVISOR,
-    arithmetic_faults,
-    fault,
-    quotient_faults,
+    arithmetic_errors,
+    error_flag,
+    quotient_errors,
     quotient_underflows,
 )
 from opskit.kernels.primitives import (
@@ -63,44 +63,44 @@ def _as_float(span: Number) -> Number:
 
 @inlined
 def _out_of_range(x: Number) -> Number:
-    return fault(INVALID, isfinite(x) & ((x >= 2.0**63) | (x < -(2.0**63))))
+    return error_flag(INVALID, isfinite(x) & ((x >= 2.0**63) | (x < -(2.0**63))))
 
 
 @inlined
-def _cast_faults(x: Number, span: Number) -> Number:
-    return _out_of_range(x) | fault(INVALID, isinf(x))
+def _cast_errors(x: Number, span: Number) -> Number:
+    return _out_of_range(x) | error_flag(INVALID, isinf(x))
 
 
-@kernel("cast", ("d->m",), faults=_cast_faults)
+@kernel("cast", ("d->m",), errors=_cast_errors)
 def as_span(x: Number) -> Number:
     return select(fabs(x) < 2.0**63, to_integer(NAT, x), NAT)
 
 
 @inlined
-def _scaling_faults(span: Number, factor: Number, result: Number) -> Number:
+def _scaling_errors(span: Number, factor: Number, result: Number) -> Number:
     x = _as_float(span)
-    return arithmetic_faults(x, factor, mul(x, factor)) | _out_of_range(mul(x, factor))
+    return arithmetic_errors(x, factor, mul(x, factor)) | _out_of_range(mul(x, factor))
 
 
-@kernel("multiply", ("md->m",), faults=_scaling_faults, cost=1)
+@kernel("multiply", ("md->m",), errors=_scaling_errors, cost=1)
 def scaled(span: Number, factor: Number) -> Number:
     return as_span(mul(_as_float(span), factor))
 
 
 @inlined
-def _reflected_scaling_faults(factor: Number, span: Number, result: Number) -> Number:
-    return _scaling_faults(span, factor, result)
+def _reflected_scaling_errors(factor: Number, span: Number, result: Number) -> Number:
+    return _scaling_errors(span, factor, result)
 
 
-@kernel("multiply", ("dm->m",), faults=_reflected_scaling_faults, cost=1)
+@kernel("multiply", ("dm->m",), errors=_reflected_scaling_errors, cost=1)
 def reflected_scaled(factor: Number, span: Number) -> Number:
     return scaled(span, factor)
 
 
 @inlined
-def _portion_faults(span: Number, y: Number, result: Number) -> Number:
+def _portion_errors(span: Number, y: Number, result: Number) -> Number:
     x = _as_float(span)
-    return quotient_faults(x, y, div(x, y)) | _out_of_range(div(x, y))
+    return quotient_errors(x, y, div(x, y)) | _out_of_range(div(x, y))
 
 
 @inlined
@@ -108,18 +108,18 @@ def _portion_underflows(span: Number, y: Number, result: Number) -> bool:
     return quotient_underflows(_as_float(span), y, div(_as_float(span), y))
 
 
-@kernel("divide", ("md->m",), faults=_portion_faults, underflow=_portion_underflows, cost=1.3)
-@kernel("floor_divide", ("md->m",), faults=_portion_faults, underflow=_portion_underflows, cost=1.3)
+@kernel("divide", ("md->m",), errors=_portion_errors, underflow=_portion_underflows, cost=1.3)
+@kernel("floor_divide", ("md->m",), errors=_portion_errors, underflow=_portion_underflows, cost=1.3)
 def portion(span: Number, y: Number) -> Number:
     return as_span(div(_as_float(span), y))
 
 
 @inlined
-def _ratio_faults(x: Number, y: Number, result: Number) -> Number:
-    return quotient_faults(_as_float(x), _as_float(y), result)
+def _ratio_errors(x: Number, y: Number, result: Number) -> Number:
+    return quotient_errors(_as_float(x), _as_float(y), result)
 
 
-@kernel("divide", ("mm->d",), faults=_ratio_faults, cost=1.3)
+@kernel("divide", ("mm->d",), errors=_ratio_errors, cost=1.3)
 def ratio(x: Number, y: Number) -> Number:
     return div(_as_float(x), _as_float(y))
 
@@ -141,32 +141,32 @@ def rescale(count: Number, times: Number, over: Number) -> Number:
 
 
 @inlined
-def _remainder_faults(x: Number, y: Number, rest: Number) -> Number:
-    return fault(ZERO_DIVISOR, (y == 0) & ~isnat(x))
+def _remainder_errors(x: Number, y: Number, rest: Number) -> Number:
+    return error_flag(ZERO_DIVISOR, (y == 0) & ~isnat(x))
 
 
 @inlined
-def _floor_faults(x: Number, y: Number, quotient: Number) -> Number:
-    return _remainder_faults(x, y, quotient) | fault(INVALID, isnat(x) | isnat(y))
+def _floor_errors(x: Number, y: Number, quotient: Number) -> Number:
+    return _remainder_errors(x, y, quotient) | error_flag(INVALID, isnat(x) | isnat(y))
 
 
 @inlined
-def _divmod_faults(x: Number, y: Number, quotient: Number, rest: Number) -> Number:
-    return _floor_faults(x, y, quotient)
+def _divmod_errors(x: Number, y: Number, quotient: Number, rest: Number) -> Number:
+    return _floor_errors(x, y, quotient)
 
 
-@kernel("divmod", ("mm->qm",), faults=_divmod_faults, cost=4)
+@kernel("divmod", ("mm->qm",), errors=_divmod_errors, cost=4)
 def divmod_(x: Number, y: Number) -> tuple[Number, Number]:
     quotient, rest = wide_divmod(x, y)
     defined = ~(isnat(x) | isnat(y) | (y == 0))
     return select(defined, quotient, 0), select(defined, rest, NAT)
 
 
-@kernel("floor_divide", ("mm->q",), faults=_floor_faults, cost=4)
+@kernel("floor_divide", ("mm->q",), errors=_floor_errors, cost=4)
 def floor_divide(x: Number, y: Number) -> Number:
     return divmod_(x, y)[0]
 
 
-@kernel("remainder", ("mm->m",), faults=_remainder_faults, cost=4)
+@kernel("remainder", ("mm->m",), errors=_remainder_errors, cost=4)
 def remainder(x: Number, y: Number) -> Number:
     return divmod_(x, y)[1]

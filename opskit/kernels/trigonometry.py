@@ -6,10 +6,10 @@ those digits of 2/pi that matter (Payne and Hanek).
 
 import numpy as np
 
-from opskit.kernels.binades import low_bits
 from opskit.kernels.coefficients import COS, HALF_PI, SIN, TWO_OVER_PI_BANDS, TWO_OVER_PI_DIGITS
+from opskit.kernels.errors import INVALID, error_flag
+from opskit.kernels.exponent_scaling import low_bits
 from opskit.kernels.exponentials import UNARY
-from opskit.kernels.faults import INVALID, fault
 from opskit.kernels.precision import exact_product, matching, ordered_sum, pair_quotient
 from opskit.kernels.primitives import (
     Number,
@@ -173,8 +173,8 @@ def _huge_tan(x: Number) -> Number:
 
 
 @inlined
-def _faults(x: Number, result: Number) -> Number:
-    return fault(INVALID, isinf(x))
+def _errors(x: Number, result: Number) -> Number:
+    return error_flag(INVALID, isinf(x))
 
 
 @inlined
@@ -182,21 +182,23 @@ def _underflows(x: Number, result: Number) -> bool:
     return (fabs(x) < smallest_normal(x)) & (x != 0)
 
 
-_PERIODIC = {"holds": is_moderate, "faults": _faults, "ulp": 1, "domain": ((-100, 100),)}
+_PERIODIC = {"precondition": is_moderate, "errors": _errors, "ulp": 1, "domain": ((-100, 100),)}
 
 
-@kernel("sin", ("d->d",), repair=_huge_sin, underflow=_underflows, cost=17, **_PERIODIC)
-@kernel("sin", loops("x->x", "ef"), repair=_huge_sin, underflow=_underflows, cost=0.6, **_PERIODIC)
+@kernel("sin", ("d->d",), slow_path=_huge_sin, underflow=_underflows, cost=17, **_PERIODIC)
+@kernel(
+    "sin", loops("x->x", "ef"), slow_path=_huge_sin, underflow=_underflows, cost=0.6, **_PERIODIC
+)
 def sin(x: Number) -> Number:
     return sine(x, reduce_moderate(x))
 
 
-@kernel("cos", ("d->d",), repair=_huge_cos, cost=17, **_PERIODIC)
-@kernel("cos", loops("x->x", "ef"), repair=_huge_cos, cost=0.6, **_PERIODIC)
+@kernel("cos", ("d->d",), slow_path=_huge_cos, cost=17, **_PERIODIC)
+@kernel("cos", loops("x->x", "ef"), slow_path=_huge_cos, cost=0.6, **_PERIODIC)
 def cos(x: Number) -> Number:
     return cosine(reduce_moderate(x))
 
 
-@kernel("tan", UNARY, repair=_huge_tan, cost=1.2, **_PERIODIC)
+@kernel("tan", UNARY, slow_path=_huge_tan, cost=1.2, **_PERIODIC)
 def tan(x: Number) -> Number:
     return _tangent(x, reduce_moderate(x))

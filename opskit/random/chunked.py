@@ -9,8 +9,8 @@ import numpy as np
 from dask.array.core import normalize_chunks
 
 from opskit.containers.dask_objects import Task
-from opskit.plans.options import Options, current
 from opskit.random.recipes import Recipe
+from opskit.runtime.options import Options, current
 
 
 def _offsets(corner: list[int], extents: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:

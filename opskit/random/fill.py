@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from opskit.plans.choice import plan_for
-from opskit.plans.elementwise import Plan
-from opskit.plans.operands import DeviceArray
-from opskit.plans.options import current
+from opskit.backends.cuda.arrays import DeviceArray
+from opskit.backends.planning import plan_for
 from opskit.random.graphs import OFFSET, fill_graph, philox_graph
 from opskit.random.recipes import Recipe
+from opskit.runtime.elementwise import Plan
+from opskit.runtime.options import current
 
 COST = 1.0  # nanoseconds for an element, to choose the number of threads by
 REMEMBERED_PLANS = 256

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from opskit.plans.operands import as_operand, holds_device_array, layout_of
-from opskit.plans.producers import Shape
+from opskit.backends.cuda.arrays import as_operand, has_device_array, layout_of
+from opskit.backends.cuda.producers import Shape
 from opskit.random import recipes
 from opskit.random.recipes import Recipe
 
@@ -49,7 +49,7 @@ def _result_shape(recipe: Recipe, size: Shape | None, out: np.ndarray | None) ->
 
 
 def _destination(out: Any) -> Any:
-    if not (isinstance(out, np.ndarray) or holds_device_array([out])) or type(out) is tuple:
+    if not (isinstance(out, np.ndarray) or has_device_array([out])) or type(out) is tuple:
         raise TypeError(f"only an array can be filled, not {type(out).__name__}")
     target = as_operand(out)
     if not layout_of(target).flags.writeable:

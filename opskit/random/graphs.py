@@ -4,8 +4,8 @@ from functools import cache
 
 import numpy as np
 
-from opskit.compiler.builder import INT64, Builder, native
-from opskit.compiler.graph import Graph, Value
+from opskit.ir.builder import INT64, Builder, native
+from opskit.ir.graph import Graph, Value
 from opskit.random.recipes import Kind
 
 UINT32, UINT64 = np.dtype("I"), np.dtype("Q")

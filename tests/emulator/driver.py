@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 from numba.cuda.cudadrv.driver import CudaAPIError, binding
 
-from opskit.compiler import cache as disk
+from opskit.runtime import disk_cache as disk
 from tests.emulator.translator import contractable, translate
 
 DEVICE = 1 << 62  # as in prelude.h

@@ -27,7 +27,7 @@ class Gpu:
         from numba.cuda.cudadrv.devicearray import DeviceNDArray
         from numba.cuda.cudadrv.driver import MemoryPointer
 
-        from opskit.targets import cuda
+        from opskit.backends.cuda import driver as cuda
 
         a, stream = np.asarray(a), cuda.stream()
         low, high = byte_bounds(a)
@@ -42,7 +42,7 @@ class Gpu:
 
     def to_host(self, x):
         """A device array's values with its strides. A tuple is converted item by item."""
-        from opskit.plans.operands import DeviceArray
+        from opskit.backends.cuda.arrays import DeviceArray
 
         if isinstance(x, tuple):
             return tuple(map(self.to_host, x))
@@ -65,7 +65,7 @@ def _emulated():
     """The emulator, and the replacements that put it in the driver's place."""
     from numba.cuda.cudadrv.driver import MemoryPointer
 
-    from opskit.targets import cuda
+    from opskit.backends.cuda import driver as cuda
     from tests.emulator.driver import EmulatedDriver
 
     emulator, assemble = EmulatedDriver(), cuda.assemble
@@ -85,7 +85,7 @@ def _emulated():
 
 @contextmanager
 def emulated_gpu():
-    cuda = pytest.importorskip("opskit.targets.cuda", exc_type=ImportError)
+    cuda = pytest.importorskip("opskit.backends.cuda.driver", exc_type=ImportError)
     if not shutil.which("cc"):
         pytest.skip("running PTX on the host needs a C compiler")
     emulator, replaced, context = _emulated()
@@ -104,7 +104,7 @@ def emulated_gpu():
 @contextmanager
 def real_gpu(required):
     try:
-        from opskit.targets import cuda
+        from opskit.backends.cuda import driver as cuda
 
         cuda.require_gpu()
     except (ImportError, RuntimeError) as error:

@@ -6,12 +6,12 @@ from unittest.mock import patch
 
 import numpy as np
 
-from opskit.compiler.graph import UNWATCHED, Apply, Constant
 from opskit.frontend import reduce, reduction_route
 from opskit.fusion import program
-from opskit.kernels.faults import NEGATIVE_POWER
-from opskit.plans.elementwise import Plan
-from opskit.plans.reduction import ReductionPlan
+from opskit.ir.graph import UNWATCHED, Apply, Constant
+from opskit.kernels.errors import NEGATIVE_POWER
+from opskit.runtime.elementwise import Plan
+from opskit.runtime.reduction import ReductionPlan
 
 _CONVERSIONS = {"cast", "widen", "narrow"}
 _OTHERS = {
@@ -30,7 +30,7 @@ def _call(name, operands, dtype):
     return (_OTHERS.get(name) or getattr(np, name.removesuffix("_by_scalar")))(*operands)
 
 
-def _faults_of(call):
+def _errors_of(call):
     seen = [0]
     try:
         with np.errstate(all="call", call=lambda _, bits: seen.append(bits)):
@@ -48,7 +48,7 @@ class InterpretedPlan(Plan):
         for slot, shape, dtype, strides in self._layouts:
             operands[slot] = np.ndarray(shape, dtype, None, 0, strides)
         shape = np.broadcast_shapes(*(operand.shape for operand in operands))
-        results, faults = [], bytearray(graph.steps)
+        results, errors = [], bytearray(graph.steps)
 
         def value_of(value):
             return np.broadcast_to(results[value.node][value.part], shape).view(value.dtype)
@@ -58,7 +58,7 @@ class InterpretedPlan(Plan):
                 inputs = list(map(value_of, node.operands))
                 if node.step != UNWATCHED:
                     watched = [x[value_of(node.mask)] for x in inputs] if node.mask else inputs
-                    faults[node.step] |= _faults_of(partial(_call, node.name, watched, dtypes[0]))
+                    errors[node.step] |= _errors_of(partial(_call, node.name, watched, dtypes[0]))
                 with np.errstate(all="ignore"):
                     result = _call(node.name, inputs, dtypes[0])
             elif isinstance(node, Constant):
@@ -68,7 +68,7 @@ class InterpretedPlan(Plan):
             results.append(result if type(result) is tuple else (result,))
         for slot, value in graph.stores:
             operands[slot][...] = value_of(value)
-        return bytes(faults)
+        return bytes(errors)
 
 
 class InterpretedReductionPlan(ReductionPlan):
@@ -79,12 +79,12 @@ class InterpretedReductionPlan(ReductionPlan):
 
     def run(self, operands, initial=None):
         slot, apart = self._slot, list(operands)
-        faults = self._terms.run(apart)
+        errors = self._terms.run(apart)
         fold = partial(getattr(np, self.name).reduce, apart[slot], dtype=apart[slot].dtype.type)
-        own = _faults_of(partial(fold, **self._manner))
+        own = _errors_of(partial(fold, **self._manner))
         with np.errstate(all="ignore"):
             operands[slot] = np.asarray(fold(**self._manner))
-        return faults + bytes([own])
+        return errors + bytes([own])
 
 
 @contextmanager

@@ -72,7 +72,7 @@ def assert_matches_numpy(name, *args, **kwargs):
     assert_same_outcome(ours, theirs, [x for x in args if isinstance(x, np.ndarray)])
 
 
-def fault_bits(function, *args, **kwargs):
+def error_flags(function, *args, **kwargs):
     """The floating-point faults of a call, as NumPy numbers them."""
     seen = [0]
     with np.errstate(all="call", call=lambda _, bits: seen.append(bits), **kwargs):

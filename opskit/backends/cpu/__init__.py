@@ -1,0 +1,1 @@
+"""The CPU back end: tiles of SIMD loops, on Numba's thread pool."""

@@ -1,0 +1,85 @@
+"""A cheap test that an element has no fault, so that most tiles skip the fault rules.
+
+The rules of a division cost five times the division itself. But a float operator can fault only
+where a result is not finite, and most sums and products pass such an operand on.
+"""
+
+from opskit.ir.graph import Apply, Value
+from opskit.ir.source import Element, name_of
+from opskit.kernels.errors import fresh_nan
+from opskit.kernels.primitives import Number, fabs, inlined, isfinite, isnan, smallest_normal
+
+# How many leading operands make the result non-finite if they are.
+_PASSED_ON = {"add": 2, "subtract": 2, "multiply": 2}
+_PASSED_ON |= dict.fromkeys(["divide", "negative", "absolute", "square", "sqrt"], 1)
+
+
+def _shows_its_errors(element: Element, number: int) -> bool:
+    floats = all(dtype.char in "fdFD" for dtype in element.graph.dtypes[number])
+    return floats and not element.kernels[number].finite_errors
+
+
+def _watches_underflow(element: Element) -> bool:
+    return element.graph.underflow and any(k.underflow for k in element.kernels.values())
+
+
+def _lone_real_step(element: Element) -> int | None:
+    """The node that can fault, if it is the only one and has real floats on both sides."""
+    if len(element.checked) != 1:
+        return None
+    ((number, node),) = element.checked.items()
+    is_real = set(node.loop) <= set("fd->") and _shows_its_errors(element, number)
+    return number if is_real else None
+
+
+def screening_pays(element: Element) -> bool:
+    rules = [element.kernels[n].errors for n in element.checked if _shows_its_errors(element, n)]
+    if _watches_underflow(element):
+        return _lone_real_step(element) is not None
+    return rules not in ([], [fresh_nan])
+
+
+@inlined
+def is_ordinary(x: Number) -> bool:
+    return isfinite(x) & (fabs(x) > smallest_normal(x))
+
+
+def _screen_lone_step(element: Element, number: int) -> None:
+    """A sharper test, which data full of NaN or zeros passes: neither makes a product fault."""
+    out, node, underflow = element.out, element.checked[number], _watches_underflow(element)
+    operands = list(map(name_of, node.operands))
+    if len(operands) == 1 and not underflow:  # its own rule is as cheap
+        rule = out.call(element.kernels[number].errors, *operands, *element.results(number))
+        out.line(f"clean &= {rule} == 0")
+        return
+    excuses = [out.call(isnan, x) for x in operands]
+    for result in element.results(number):
+        tests = [out.call(is_ordinary if underflow else isfinite, result), *excuses]
+        if underflow and node.name in ("multiply", "divide", "square"):
+            factors = " | ".join(f"({x} == 0)" for x in operands)
+            tests.append(f"({result} == 0) & ({factors})")
+        out.line(f"clean &= {' | '.join(tests)}")
+
+
+def write_screen(element: Element) -> None:
+    """Turn `clean` false if the element may have a fault."""
+    if (number := _lone_real_step(element)) is not None:
+        if not element.kernels[number].attempt:
+            _screen_lone_step(element, number)
+        return
+    graph, out = element.graph, element.out
+    covered: set[Value] = set()  # values whose not being finite shows in a later test
+    for number, node in reversed(list(enumerate(graph.nodes))):
+        if not isinstance(node, Apply) or element.kernels[number].attempt:  # it screens itself
+            continue
+        results = [Value(number, part, dtype) for part, dtype in enumerate(graph.dtypes[number])]
+        if number in element.checked and _shows_its_errors(element, number):
+            for value in (value for value in results if value not in covered):
+                for part in (".real", ".imag") if value.dtype.kind == "c" else ("",):
+                    out.line(f"clean &= {out.call(isfinite, name_of(value) + part)}")
+            covered.update(results)
+        elif number in element.checked:
+            operands = map(name_of, (*node.operands, *results))
+            out.line(f"clean &= {out.call(element.kernels[number].errors, *operands)} == 0")
+        if results[0] in covered and (set(node.loop) <= set("fd->") or node.name == "add"):
+            covered.update(node.operands[: _PASSED_ON.get(node.name, 0)])

@@ -1,0 +1,185 @@
+"""Runs reductions on the processor. How the work is cut changes no bit of the result."""
+
+from array import array
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from opskit.backends.cpu import compilation
+from opskit.backends.cpu import elementwise as cpu
+from opskit.backends.cpu import reduction_tree as tree
+from opskit.backends.cpu.reduction_codegen import (
+    TermsSource,
+    finish_source,
+    merge_source,
+    scratch_sizes,
+    walk_source,
+)
+from opskit.backends.cpu.threads import pool
+from opskit.ir.loops import divide_up
+from opskit.ir.reduction import Extents, Merge, Reduction, power_of_two_above
+from opskit.runtime.descriptor import Descriptor, address
+from opskit.runtime.descriptor_fields import SHARE, SIZE, STRIDED_COPY
+
+_WALK = walk_source()
+PREFETCH_ABOVE = 2**24  # bytes; within the cache it only slows the loads
+UNITS_PER_THREAD = 8  # which evens the threads' shares out
+STRIP_MULTIPLE = 64  # elements, so that strips start at a cache line if the row does
+
+Strides = tuple[int, ...]  # along the outer, the reduced and the inner axis
+
+
+def source_of(reduction: Reduction) -> str:
+    """What is compiled for dense operands."""
+    sources = [] if reduction.merge_elements else [TermsSource(reduction).text()]
+    sources += [merge_source(reduction, reduction.first_merge, True), finish_source(reduction)]
+    return "\n".join([*sources, _WALK])
+
+
+@cache  # which keeps it alive for the kernels
+def _neutral_row(parts: tuple[bytes, ...], length: int, plane: int) -> np.ndarray:
+    return np.frombuffer(b"".join((part * length).ljust(plane) for part in parts), np.uint8)
+
+
+@lru_cache(1024)
+def _merge_fields(reduction: Reduction, merge: Merge, strided: bool) -> tuple[int, ...]:
+    """The function for `strided` blocks is compiled only on request."""
+    dense = compilation.function(merge_source(reduction, merge, True))
+    other = strided and compilation.function(merge_source(reduction, merge, False))
+    parts = tuple(part.as_array().tobytes() for part in merge.parts)
+    absent = _neutral_row(parts, reduction.row, scratch_sizes(reduction)[-1])
+    return dense, other, merge.itemsize, address(absent)
+
+
+@lru_cache(1024)
+def _reduction_fields(reduction: Reduction) -> tuple[int, ...]:
+    terms = 0 if reduction.merge_elements else compilation.function(TermsSource(reduction).text())
+    slot, finish = next(iter(reduction.terms.loads)), compilation.function(finish_source(reduction))
+    counts = reduction.steps, len(reduction.parts), reduction.row
+    return terms, slot, finish, *counts, *scratch_sizes(reduction)
+
+
+class Cut(NamedTuple):
+    """What a unit of work takes of each extent, at most."""
+
+    trees: int
+    strip: int
+    run: int
+
+
+def _shares_evenly(trees: int, rows: int, run: int, threads: int) -> bool:
+    units = trees * divide_up(rows, run)
+    is_exact = trees % threads == 0 or (units % threads == 0 and rows % run == 0)
+    return is_exact or units >= UNITS_PER_THREAD * threads
+
+
+def _cut(extents: Extents, row: int, threads: int) -> Cut:
+    outer, length, inner, lanes = extents
+    if inner <= row and length * inner <= tree.FAN * row:
+        trees = min(outer, row // (lanes * inner), tree.FAN * row // (length * inner))
+        return Cut(trees, inner, extents.rows)
+    strips, run = divide_up(inner, row), min(power_of_two_above(extents.rows), tree.LONGEST_RUN)
+    while run > tree.FAN and not _shares_evenly(outer * strips, extents.rows, run, threads):
+        run //= 2
+    return Cut(1, STRIP_MULTIPLE * divide_up(inner, STRIP_MULTIPLE * strips), run)
+
+
+class Reading(NamedTuple):
+    """The words that say where a pass finds its terms."""
+
+    batch: int
+    outer_step: int
+    lane_step: int
+    inner_step: int
+    ahead: int
+
+    def has_gaps(self, extents: Extents) -> bool:
+        return extents.lanes > 1 and self.lane_step != extents.inner * self.inner_step
+
+
+def _reading(extents: Extents, cut: Cut, row: int, size: int, strides: Strides | None) -> Reading:
+    """Terms of `size` bytes are read in the array if it has `strides`, or else on the stage."""
+    outer, length, inner, lanes = extents
+    if strides:
+        apart, along, across = strides
+        ahead = cut.trees * apart if cut.trees > 1 else tree.FAN * lanes * along
+        ahead *= outer * length * inner * size >= PREFETCH_ABOVE
+        reading = Reading(0, apart, along, across if inner > 1 else along, ahead)
+        if cut.trees == 1 or not reading.has_gaps(extents):
+            return reading
+    batch = cut.run if length * inner <= tree.FAN * row else tree.FAN
+    return Reading(batch, length * inner * size, min(inner, row) * size, size, 0)
+
+
+class Pass(NamedTuple):
+    """One launch. Each but the last leaves a row for each run, as the terms of the next."""
+
+    units: int
+    share: int
+    items: int
+    shape: "array[int]"
+    bytes_left: int
+
+
+def plan_passes(
+    reduction: Reduction, merge: Merge, extents: Extents, strides: Strides | None, threads: int
+) -> list[Pass]:
+    """The first pass takes its terms by `merge`."""
+    if halves := extents.rows == 1:
+        extents = extents._replace(lanes=max(1, extents.lanes // tree.FAN))
+    (outer, _, inner, lanes), later = extents, reduction.merge_eight
+    cut = _cut(extents, reduction.row, threads)
+    reading = _reading(extents, cut, reduction.row, merge.itemsize, strides)
+    strips, runs = divide_up(inner, cut.strip), divide_up(extents.rows, cut.run)
+    is_narrow = inner < tree.NARROW and (cut.trees > 1 or reading.has_gaps(extents))
+    fields = _merge_fields(reduction, merge, is_narrow or reading.inner_step != merge.itemsize)
+    fields += _merge_fields(reduction, later, is_narrow and cut.trees > 1 and lanes > 1)
+    fields += *_reduction_fields(reduction), *extents, extents.rows, halves, *cut, strips, runs
+    units = divide_up(outer, cut.trees) * strips * runs
+    share = divide_up(units, threads)
+    left = outer * runs * lanes * inner * later.itemsize * len(later.parts) if runs > 1 else 0
+    first = Pass(units, share, divide_up(units, share), array("q", (*fields, *reading, 0, 0)), left)
+    rest = extents._replace(length=runs * lanes)  # which is little
+    return [first, *plan_passes(reduction, later, rest, None, 1)] if left else [first]
+
+
+class Launch:
+    """A reduction, compiled and ready for operands that are laid out as `descriptor` says."""
+
+    def __init__(
+        self,
+        reduction: Reduction,
+        extents: Extents,
+        strides: Strides | None,
+        descriptor: Descriptor,
+        limit: int,
+        work: float,
+    ) -> None:
+        self._problem = reduction, reduction.first_merge, extents, strides
+        self._descriptor = descriptor
+        self._limit, self._work = limit, work
+        self._gufunc = cpu.compiled(_WALK, reduction.steps, limit > 1)
+        self._passes: dict[int, list[Pass]] = {}
+        if not descriptor.is_dense:
+            descriptor.fields[STRIDED_COPY] = compilation.mover()
+
+    def run(self, operands: Sequence[np.ndarray]) -> list[bytes]:
+        """The faults of each pass."""
+        available = self._limit > 1 and (threads := pool()).usable and threads.size()
+        if available not in self._passes:
+            count = cpu.thread_count(self._limit, self._work)
+            self._passes[available] = plan_passes(*self._problem, count)
+        placed, errors, source = self._descriptor.bind(operands), [], None
+        for units, share, items, shape, left in self._passes[available]:
+            fields, target = placed + shape, None
+            fields[SIZE], fields[SHARE] = units, share
+            if source is not None:
+                fields[len(placed) + tree.SOURCE] = address(source)
+            if left:
+                target = np.empty(left, np.uint8)
+                fields[len(placed) + tree.TARGET] = address(target)
+            errors.append(self._gufunc.run(fields, items, available))
+            source = target
+        return errors

@@ -1,0 +1,1 @@
+"""The CUDA back end, and the only importer of numba-cuda."""

@@ -1,0 +1,176 @@
+"""Operands in, results out: a caller's array becomes an ndarray or a `DeviceArray`, and back.
+
+A `Plan` takes either. Importing this does not load Numba.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property, reduce
+from operator import getitem
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from opskit.backends.cuda.producers import PLAIN, NotOnGpuError, Shape, is_on_device, producer_of
+from opskit.runtime.options import Options
+
+if TYPE_CHECKING:
+    from opskit.backends.cuda.driver import Stream
+
+
+class _StandIn(np.ndarray):
+    def __repr__(self) -> str:
+        """pytest and debuggers print a frame's variables, which must not read the device."""
+        return f"<device array of shape {self.shape} and dtype {self.dtype}>"
+
+    __str__ = __repr__
+
+
+def stand_in(address: int, shape: Shape, dtype: Any, strides: Any, read_only: bool) -> np.ndarray:
+    """An ndarray over device memory, for NumPy to work out layouts on. Reading it would crash."""
+    layout = {"shape": shape, "typestr": dtype, "strides": strides, "data": (address, read_only)}
+    return np.asarray(SimpleNamespace(__array_interface__=layout)).view(_StandIn)
+
+
+class DeviceArray:
+    """An array in a GPU's memory. It has a layout like an ndarray, but no values on the host."""
+
+    __array_ufunc__ = None
+    keys: tuple[Any, ...] = ()  # the slices that lead here from `original`
+
+    def __init__(self, original: Any) -> None:
+        self.original, self.producer = original, producer_of(original.__class__)
+        self._interface = said = self.producer.describe(original)
+        if said.get("mask") is not None:
+            raise NotOnGpuError("a device array with a mask is not supported: pass it as where=")
+        self._address, read_only = said["data"]
+        shape, strides = tuple(said["shape"]), said.get("strides")
+        strides = tuple(strides) if strides else None
+        self._lay_out(stand_in(self._address, shape, said["typestr"], strides, read_only))
+        if not self.dtype.isnative:
+            raise NotOnGpuError(f"there is no GPU kernel for dtype {self.dtype}: swap its bytes")
+
+    def _lay_out(self, view: np.ndarray) -> None:
+        self.stand_in, self.dtype, self.itemsize = view, view.dtype, view.itemsize
+        self.shape, self.strides = view.shape, view.strides
+        self.ndim, self.size = view.ndim, view.size
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotOnGpuError("this call has no GPU kernel: copy the device array to the host first")
+
+    def __repr__(self) -> str:
+        return repr(self.stand_in)
+
+    @cached_property
+    def stream(self) -> "Stream":
+        """The stream on which the producer queues its work on this array."""
+        from opskit.backends.cuda import driver as cuda
+
+        ordinal = self._interface.get("device")
+        if ordinal is None and self._address:  # an empty array may have no address
+            ordinal = cuda.device_holding(self._address)
+        return cuda.stream(ordinal, self._interface.get("stream") or cuda.DEFAULT_STREAM)
+
+    def rearranged(self, view_of: Callable[[np.ndarray], np.ndarray]) -> "DeviceArray":
+        """A view, as `view_of` makes it of an ndarray. It must neither copy nor read values."""
+        view = object.__new__(DeviceArray)
+        vars(view).update(vars(self))
+        view._lay_out(view_of(self.stand_in))
+        return view
+
+    def sliced(self, key: Any) -> "DeviceArray":
+        """A view by NumPy's basic indexing, of which its library need know nothing."""
+        view = self.rearranged(lambda layout: layout[key])
+        view.keys = (*self.keys, key)
+        return view
+
+    def empty(self, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> "DeviceArray":
+        """A dense array from the same library, on the same device. By default in C order."""
+        if strides is None:
+            strides = stand_in(1, shape, dtype.str, None, False).strides
+        fresh = DeviceArray(self.producer.empty(self.original, self.stream, shape, dtype, strides))
+        fresh.stream = self.stream
+        return fresh
+
+    def uploaded(self, values: np.ndarray) -> "DeviceArray":
+        """A host array's copy, beside this array."""
+        copy = self.empty(values.shape, values.dtype)
+        self.stream.upload(copy._address, np.ascontiguousarray(values))
+        return copy
+
+    def item(self) -> Any:
+        """The first element, as a NumPy scalar. This waits for the device."""
+        value = np.empty((), self.dtype)
+        self.stream.download(value, self.stand_in.ctypes.data)
+        return value[()]
+
+
+def as_operand(x: Any, dtype: Any = None) -> Any:
+    """`np.asarray(x, dtype)`, but a device array stays where and what it is."""
+    if type(x) not in PLAIN:
+        if type(x) is DeviceArray:
+            return x
+        if is_on_device(x):
+            return DeviceArray(x)
+    return np.asarray(x, dtype)
+
+
+def layout_of(operand: Any) -> Any:
+    """An ndarray that is laid out as `operand` is. That of a device array must not be read."""
+    return operand.stand_in if type(operand) is DeviceArray else operand
+
+
+def as_result(operand: Any) -> Any:
+    """What the caller gets for an operand that a plan has filled."""
+    if type(operand) is DeviceArray:
+        return reduce(getitem, operand.keys, operand.original)
+    return operand
+
+
+def has_device_array(values: Iterable[Any]) -> bool:
+    """Whether any is a device array, or a tuple with one as `out` may be."""
+    for x in values:
+        if type(x) in PLAIN:
+            if type(x) is tuple and has_device_array(x):
+                return True
+        elif type(x) is DeviceArray or is_on_device(x):
+            return True
+    return False
+
+
+def wants_gpu(options: Options, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """Whether a call is meant for the GPU, so that NumPy must not serve it."""
+    given = (*args, *keywords.values())
+    if options.engine != "cuda" and not has_device_array(given):
+        return False
+    # Within a fused function, NumPy only passes the call on to the recording.
+    return not any(hasattr(type(x), "knows_opskit") for x in given)
+
+
+def _host_model(x: Any) -> Any:
+    """For an array, zeros of its shape and dtype that take no memory."""
+    if type(x) is tuple:
+        return tuple(map(_host_model, x))
+    if has_device_array([x]):
+        x = as_operand(x).stand_in
+    elif not isinstance(x, np.ndarray):
+        return x
+    zero, strides = np.zeros(1, x.dtype), (0,) * x.ndim
+    return np.lib.stride_tricks.as_strided(zero, x.shape, strides, writeable=x.flags.writeable)
+
+
+def refuse_for_gpu(
+    function: Any, args: tuple[Any, ...], keywords: dict[str, Any], why: BaseException
+) -> NoReturn:
+    """For a call that is meant for the GPU, and that on the host would be left to `function`."""
+    if isinstance(why, NotOnGpuError):
+        raise why
+    if isinstance(why, TypeError | ValueError | OverflowError):  # NumPy has the words for it
+        models = {key: _host_model(x) for key, x in keywords.items()}
+        with np.errstate(all="ignore"):
+            if function(*_host_model(args), **models) is NotImplemented:
+                raise why
+    raise NotOnGpuError(
+        f"{function.__name__} cannot run on the GPU, because {why}: convert the operands, or "
+        "pass NumPy arrays under another engine than 'cuda'"
+    ) from None

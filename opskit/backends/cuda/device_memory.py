@@ -1,0 +1,70 @@
+"""Primitives for generated code on the GPU, where a load must know its alignment to be one load."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from opskit.backends.cpu.strided_copy import offset_of
+from opskit.backends.memory import ADDRESS, field
+from opskit.kernels.primitives import BYTE, WORD, Emitter, Number, inlined, primitive
+from opskit.runtime.descriptor_fields import BUFFERED
+
+GLOBAL = 1  # the address space of device memory
+
+
+def _cells(e: Emitter, address: ir.Value, dtype: Any) -> list[ir.Value]:
+    """Pointers to the scalars that make up an element: two if it is complex."""
+    part = getattr(dtype, "underlying_float", dtype)
+    first = e.builder.inttoptr(address, e.context.get_data_type(part).as_pointer(GLOBAL))
+    return [first] if part == dtype else [first, e.builder.gep(first, [WORD(1)])]
+
+
+@primitive(lambda address, dtype: dtype.instance_type(ADDRESS, dtype))
+def load_aligned(e: Emitter, address: Number, dtype: Number) -> Number:
+    parts = [e.builder.load(cell) for cell in _cells(e, address, e.result)]
+    if e.result == types.boolean:
+        return e.builder.icmp_unsigned("!=", parts[0], BYTE(0))
+    return parts[0] if len(parts) == 1 else cgutils.make_anonymous_struct(e.builder, parts)
+
+
+@primitive(lambda address, value: types.void(ADDRESS, value))
+def store_aligned(e: Emitter, address: Number, value: Number) -> None:
+    cells = _cells(e, address, e.types[1])
+    if e.types[1] == types.boolean:
+        value = e.builder.zext(value, BYTE)
+    parts = [value] if len(cells) == 1 else cgutils.unpack_tuple(e.builder, value, 2)
+    for part, cell in zip(parts, cells, strict=True):
+        e.builder.store(part, cell)
+
+
+@primitive(lambda values, at: values.dtype(values, types.int64))
+def pick(e: Emitter, values: Number, at: Number) -> Number:
+    """`values[at]` with no branch, so that the tuple stays in registers."""
+    chosen, *others = cgutils.unpack_tuple(e.builder, values)
+    for position, value in enumerate(others, 1):
+        chosen = e.builder.select(e.builder.icmp_signed("==", at, at.type(position)), value, chosen)
+    return chosen
+
+
+@primitive(lambda address, bits: types.void(ADDRESS, types.uint32))
+def atomic_or(e: Emitter, address: Number, bits: Number) -> None:
+    e.builder.atomic_rmw("or", _cells(e, address, types.uint32)[0], bits, "monotonic")
+
+
+@inlined
+def merge_errors(report: int, step: int, bits: Number) -> None:
+    """Add to a fault byte that all items share. Most find their bits there, and need not queue."""
+    if bits and bits & ~load_aligned(report + step, np.uint8):
+        atomic_or(report + (step & ~3), np.uint32(bits) << 8 * (step & 3))
+
+
+@inlined
+def locate(plan: int, entry: int, itemsize: int, index: int) -> int:
+    """The address of an element of the operand whose two words start at `entry`."""
+    base, mode = field(plan, entry), field(plan, entry + 1)
+    if mode <= BUFFERED:
+        return base + itemsize * index
+    return base + offset_of(plan + 8 * mode, index)

@@ -1,1 +1,0 @@
-"""From an expression graph to the source of a gufunc, and the cache of what it compiles to."""

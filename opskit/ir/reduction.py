@@ -1,0 +1,284 @@
+"""A reduction as graphs, and the order in which its terms meet on every target.
+
+The terms of one result are dealt into lanes, a row at a time. Each lane is summed as a binary tree:
+neighbouring rows in pairs, then those pairs in pairs, and so on. Then the upper half of the lanes
+is added to the lower, until one is left. So a term takes part in `ceil(log2(length))` sums at most,
+and any aligned power of two of rows can be summed apart from the others. What is missing at the end
+counts as the neutral value, which changes no bit.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opskit.ir.builder import DOUBLE, HALF, INT64, SINGLE, Builder
+from opskit.ir.graph import Graph, Value
+from opskit.ir.loops import divide_up
+
+ROW_BYTES = 4096
+LONGEST_ROW = 1024  # of terms that are computed, since each operand then needs a buffer as long
+
+
+def neutral(name: str, dtype: np.dtype) -> Any:
+    """The number that operator `name` combines with any other into that other. A time's count."""
+    if name == "add":
+        return {"f": -0.0, "c": complex(-0.0, -0.0)}.get(dtype.kind, 0)
+    if name in ("multiply", "logical_and"):
+        return 1
+    if name == "bitwise_and":
+        return int(~np.zeros((), dtype))
+    if name not in ("maximum", "minimum", "fmax", "fmin"):
+        return 0
+    passes_over_nan, sign = name[0] == "f", -1 if "max" in name else 1
+    if dtype.kind in "fc":
+        end = math.nan if passes_over_nan else sign * math.inf
+        return complex(end, end) if dtype.kind == "c" else end
+    if dtype.kind in "mM":
+        return -(2**63) if passes_over_nan else sign * (2**63 - 1)
+    least, greatest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return least if sign < 0 else greatest
+
+
+class Part(NamedTuple):
+    """One of the numbers that a partial result consists of."""
+
+    dtype: np.dtype
+    neutral: Any
+
+    def as_array(self) -> np.ndarray:
+        stored = "q" if self.dtype.kind in "mM" else self.dtype
+        return np.array(self.neutral, stored).view(self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Merge:
+    """Eight things into one partial result. Its step is 0, so that reductions share its code."""
+
+    graph: Graph  # loads their parts from slots 0, 1...
+    parts: tuple[Part, ...]
+
+    @property
+    def itemsize(self) -> int:
+        return self.parts[0].dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)  # `reduction_of` makes each once, and graphs are slow to hash
+class Reduction:
+    """Parts are of one size, and have slots of their own after the operands'."""
+
+    parts: tuple[Part, ...]
+    row: int  # the most elements in one
+    terms: Graph  # stores an element as parts
+    merge_two: Graph  # loads partial results from slots 0, 1... and stores one
+    merge_eight: Merge
+    merge_elements: Merge | None  # if the terms are one array's, it takes the place of `terms`
+    finish: Graph  # loads the parts, takes the initial value in and stores the result
+
+    @property
+    def steps(self) -> int:
+        return self.finish.steps
+
+    @property
+    def first_merge(self) -> Merge:
+        return self.merge_elements or self.merge_eight
+
+
+Partial = tuple[Value, ...]  # a value for each part
+
+
+class _Carrier:
+    """How partial results are held: as they are, but float16 as float32."""
+
+    def __init__(self, name: str, dtype: np.dtype) -> None:
+        self.name, self.wide = name, SINGLE if dtype == HALF else dtype
+        self.parts: tuple[Part, ...] = (Part(self.wide, neutral(name, self.wide)),)
+
+    def enter(self, builder: Builder, term: Value) -> Partial:
+        return (builder.cast(term, self.wide),)
+
+    def pair(self, builder: Builder, left: Partial, right: Partial) -> Partial:
+        return (builder.call(self.name, self.wide, *left, *right),)
+
+    def merge(self, builder: Builder, level: list[Partial]) -> Partial:
+        """Up to eight, in pairs."""
+        while len(level) > 1:
+            level = [self.pair(builder, *two) for two in zip(level[::2], level[1::2], strict=True)]
+        return level[0]
+
+    def leave(self, builder: Builder, partial: Partial) -> Value:
+        return partial[0]
+
+
+class _RealProduct(_Carrier):
+    """A float64 and an exponent."""
+
+    def __init__(self) -> None:
+        self.name, self.wide, self.parts = "multiply", DOUBLE, (Part(DOUBLE, 1), Part(INT64, 0))
+
+    def enter(self, builder: Builder, term: Value) -> Partial:
+        if term.dtype == DOUBLE:
+            return builder.apply("moderate", [term], [DOUBLE, INT64])
+        return builder.cast(term, DOUBLE), builder.constant(0, INT64)
+
+    def pair(self, builder: Builder, left: Partial, right: Partial) -> Partial:
+        (x, m), (y, n) = left, right
+        return builder.call("multiply", DOUBLE, x, y), builder.call("add", INT64, m, n)
+
+    def merge(self, builder: Builder, level: list[Partial]) -> Partial:
+        """Four moderate factors, or four float32, stay in range."""
+        halves, middle = [], len(level) // 2
+        for half in (level[:middle], level[middle:]):
+            x, m = super().merge(builder, half)
+            fraction, n = builder.apply("unscale", [x], [DOUBLE, INT64])
+            halves.append((fraction, builder.call("add", INT64, m, n)))
+        return self.pair(builder, *halves)
+
+    def leave(self, builder: Builder, partial: Partial) -> Value:
+        return builder.call("ldexp", DOUBLE, *partial)
+
+
+class _ComplexProduct(_Carrier):
+    """Two float64 and their exponent. The lesser may be subnormal, so each product is scaled."""
+
+    def __init__(self) -> None:
+        self.wide, self.parts = np.dtype("D"), (Part(DOUBLE, 1), Part(DOUBLE, 0), Part(INT64, 0))
+
+    def _scaled(self, builder: Builder, name: str, *operands: Value) -> Partial:
+        z, exponent = builder.apply(name, operands, [self.wide, INT64])
+        return *(
+            builder.call(side, DOUBLE, z) for side in ("real_part", "imaginary_part")
+        ), exponent
+
+    def enter(self, builder: Builder, term: Value) -> Partial:
+        return self._scaled(builder, "unscale", builder.cast(term, self.wide))
+
+    def pair(self, builder: Builder, left: Partial, right: Partial) -> Partial:
+        factors = (builder.call("from_parts", self.wide, *side[:2]) for side in (left, right))
+        *z, k = self._scaled(builder, "scaled_product", *factors)
+        return *z, builder.call("add", INT64, k, builder.call("add", INT64, left[2], right[2]))
+
+    def leave(self, builder: Builder, partial: Partial) -> Value:
+        sides = (builder.call("ldexp", DOUBLE, side, partial[2]) for side in partial[:2])
+        return builder.call("from_parts", self.wide, *sides)
+
+
+def _carrier(name: str, dtype: np.dtype) -> _Carrier:
+    if name == "multiply" and dtype.kind in "fc":
+        return _RealProduct() if dtype.kind == "f" else _ComplexProduct()
+    return _Carrier(name, dtype)
+
+
+def _builder(step: int, graph: Graph | None = None) -> Builder:
+    builder = Builder.resume(graph) if graph else Builder()
+    builder.step = step
+    return builder
+
+
+def _stored(builder: Builder, slot: int, partial: Partial, underflow: bool = False) -> Graph:
+    for at, value in enumerate(partial, slot):
+        builder.store(at, value)
+    return builder.finish(underflow)
+
+
+def _merging(carrier: _Carrier, count: int, step: int) -> Graph:
+    """No merge underflows: a sum that small is exact, and a product is scaled."""
+    builder, slots = _builder(step), itertools.count()
+    level = [tuple(builder.load(next(slots), p.dtype) for p in carrier.parts) for _ in range(count)]
+    return _stored(builder, next(slots), carrier.merge(builder, level))
+
+
+def _only_casts(graph: Graph) -> bool:
+    """Whether it stores an array's elements as they are, or after a cast that cannot fault."""
+    (slot, given), ((out, term),) = next(iter(graph.loads.items())), graph.stores
+    if term.dtype != given and (term.dtype.kind in "mM" or given.kind in "mM"):
+        return False
+    if not (np.can_cast(given, term.dtype) or term.dtype.kind == "b"):
+        return False
+    builder = Builder()
+    cast = builder.cast(builder.load(slot, given), term.dtype)
+    return graph == _stored(builder, out, (cast,), graph.underflow)
+
+
+def _merging_elements(carrier: _Carrier, given: np.dtype, dtype: np.dtype) -> Merge:
+    builder = Builder()
+    terms = [builder.cast(builder.load(k, given), dtype) for k in range(8)]
+    total = carrier.merge(builder, [carrier.enter(builder, term) for term in terms])
+    number = neutral(carrier.name, dtype if dtype.kind == "b" else given)
+    return Merge(_stored(builder, 8, total), (Part(given, number),))
+
+
+@lru_cache(1024)
+def reduction_of(
+    graph: Graph, name: str, mask: Value | None, result: np.dtype, initial: int
+) -> Reduction:
+    """Reduce what `graph` stores. `initial` is the last slot; it holds a scalar of that dtype."""
+    ((out, term),), step = graph.stores, graph.steps
+    carrier = _carrier(name, term.dtype)
+
+    builder = _builder(step, graph)
+    partial = carrier.enter(builder, term)
+    if mask:
+        partial = tuple(
+            builder.call("where", dtype, mask, value, builder.constant(number, dtype))
+            for (dtype, number), value in zip(carrier.parts, partial, strict=True)
+        )
+    terms = _stored(builder, initial + 1, partial, graph.underflow)
+
+    builder = _builder(step)
+    first = carrier.enter(builder, builder.scalar(initial, term.dtype))
+    rest = tuple(builder.load(slot, dtype) for slot, dtype in terms.outputs.items())
+    total = carrier.leave(builder, carrier.pair(builder, first, rest))
+    total = builder.cast(builder.cast(total, term.dtype), result)
+    finish = _stored(builder, out, (total,), graph.underflow)
+
+    row, elements = ROW_BYTES // carrier.wide.itemsize, None
+    # No complex element is a neutral factor: `inf * (1 + 0j)` is not `inf`.
+    if not mask and _only_casts(graph) and not isinstance(carrier, _ComplexProduct):
+        elements = _merging_elements(carrier, next(iter(graph.loads.values())), term.dtype)
+    row = min(row, ROW_BYTES // elements.itemsize if elements else LONGEST_ROW)
+    two, eight = _merging(carrier, 2, step), Merge(_merging(carrier, 8, 0), carrier.parts)
+    return Reduction(carrier.parts, row, terms, two, eight, elements, finish)
+
+
+class Extents(NamedTuple):
+    """The terms as an array in C order, whose middle axis is reduced."""
+
+    outer: int
+    length: int
+    inner: int
+    lanes: int  # a power of two
+
+    @property
+    def rows(self) -> int:
+        return divide_up(self.length, self.lanes)
+
+
+def power_of_two_above(count: int) -> int:
+    """The least that is no less than `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+SHORT = 128  # fewer terms than this in a stretch of memory have one lane
+
+
+def arrange(
+    shape: tuple[int, ...], order: list[int], axes: tuple[int, ...], row: int
+) -> tuple[list[int], Extents]:
+    """The axes as they are iterated, from their `order` in memory, outermost first."""
+
+    def size(some: list[int]) -> int:
+        return math.prod(shape[axis] for axis in some)
+
+    reduced = [axis for axis in order if axis in axes]
+    end = max((at for at, axis in enumerate(order) if axis in axes and shape[axis] > 1), default=0)
+    outer, inner = ([a for a in side if a not in axes] for side in (order[:end], order[end:]))
+    length, lanes = size(reduced), 1
+    if length * size(inner) >= SHORT and size(inner) <= row:
+        # One row if the terms fit it, else eight, else as many as need be.
+        most, lanes = 1 << (row // size(inner)).bit_length() - 1, power_of_two_above(length)
+        lanes = lanes if lanes <= most else max(1, min(most, lanes // 8))
+    return outer + reduced + inner, Extents(size(outer), length, size(inner), lanes)

@@ -1,0 +1,169 @@
+"""Writes the source of a graph's element. Each target's schedule wraps it in its own loops."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from opskit.ir.builder import find_kernel
+from opskit.ir.graph import UNWATCHED, Apply, Constant, Graph, Index, Load, Value, code_of, literal
+from opskit.ir.loops import Nest
+from opskit.kernels import errors
+from opskit.kernels.record import Kernel
+
+SIGNATURE, LAYOUT = "int64, int64[:], uint8[:]", "(),(k)->()"
+HEADER = "def work(item, descriptor, errors):"
+_CARRIERS = {"?": "bool_", "e": "uint16", "m": "int64", "M": "int64"}
+
+
+class Writer:
+    """Indented lines, and imports for the functions that they call."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._depth = 0
+        self._names: dict[Any, str] = {}
+        self._imports: dict[str, list[str]] = defaultdict(list)
+
+    def line(self, text: str) -> None:
+        self._lines.append("    " * self._depth + text)
+
+    @contextmanager
+    def block(self, *headers: str, depth: int = 1) -> Iterator[None]:
+        for header in headers:
+            self.line(header)
+        self._depth += depth
+        yield
+        self._depth -= depth
+
+    @contextmanager
+    def function(self, decorator: Any, header: str) -> Iterator[None]:
+        """A helper that stands before the gufunc."""
+        with self.block("@" + self.call(decorator).removesuffix("()"), f"def {header}:"):
+            yield
+        self._lines += ["", ""]
+
+    def loops(self, nest: Nest) -> Any:
+        lines, depth = nest.lines()
+        return self.block(*lines, depth=depth)
+
+    def call(self, function: Any, *operands: object) -> str:
+        if function not in self._names:
+            own = name = function.__name__
+            while name in self._names.values():
+                name += "_"
+            self._names[function] = name
+            self._imports[function.__module__].append(own if own == name else f"{own} as {name}")
+        return f"{self._names[function]}({', '.join(map(str, operands))})"
+
+    def text(self) -> str:
+        imports = [
+            f"from {module} import {', '.join(sorted(names))}"
+            for module, names in sorted(self._imports.items())
+        ]
+        return "\n".join(["import numpy as np", *imports, "", "", *self._lines, ""])
+
+
+def type_name(dtype: np.dtype) -> str:
+    """The type that carries `dtype` in a kernel."""
+    return f"np.{_CARRIERS.get(code_of(dtype), dtype.name)}"
+
+
+def typed(dtype: np.dtype, number: complex) -> str:
+    return f"{type_name(dtype)}({literal(number)})"
+
+
+def name_of(value: Value) -> str:
+    return f"v{value.node}" + (f"_{value.part}" if value.part else "")
+
+
+class Element:
+    """The statements that compute one element of a graph."""
+
+    def __init__(self, graph: Graph, out: Writer) -> None:
+        self.graph, self.out = graph, out
+        self.kernels: dict[int, Kernel] = {
+            number: find_kernel(node.name, node.loop)
+            for number, node in enumerate(graph.nodes)
+            if isinstance(node, Apply)
+        }
+        self.ready: dict[int, str] = {}  # expressions for nodes that the schedule computes ahead
+        self.has_slow_path = any(kernel.slow_path for kernel in self.kernels.values())
+        self.checked: dict[int, Apply] = {
+            number: node
+            for number, node in enumerate(graph.nodes)
+            if isinstance(node, Apply)
+            and node.step != UNWATCHED
+            and any(self._rules(self.kernels[number]))
+        }
+        self.checked_steps = sorted({node.step for node in self.checked.values()})
+
+    def invariants(self, read_scalar: Callable[[int, str], str]) -> None:
+        """Scalars and constants, which stand before the loops."""
+        for number, node in enumerate(self.graph.nodes):
+            kind = type_name(self.graph.dtypes[number][0])
+            if isinstance(node, Constant):
+                self.out.line(f"v{number} = {kind}({node.text})")
+            elif not isinstance(node, Apply | Index | Load):
+                self.out.line(f"v{number} = {read_scalar(node.slot, kind)}")
+
+    def compute(
+        self,
+        read: Callable[[int, str], str],
+        index: str,
+        *,
+        slow_path: bool,
+        screened: bool = False,
+    ) -> None:
+        """Every value. Without `repair`, `holds` turns false where a quick form does not.
+
+        If `screened`, kernels make their attempts, and `clean` turns false where one fails.
+        """
+        for number, node in enumerate(self.graph.nodes):
+            if number in self.ready:
+                self.out.line(f"v{number} = {self.ready[number]}")
+            elif isinstance(node, Load):
+                kind = type_name(self.graph.dtypes[number][0])
+                self.out.line(f"v{number} = {read(node.slot, kind)}")
+            elif isinstance(node, Index):
+                self.out.line(f"v{number} = {index}")
+            elif isinstance(node, Apply) and screened and self.kernels[number].attempt:
+                value = self.out.call(self.kernels[number].attempt, *map(name_of, node.operands))
+                self.out.line(f"v{number}, succeeded = {value}")
+                self.out.line("clean &= succeeded")
+            elif isinstance(node, Apply):
+                self._apply(number, node, slow_path)
+
+    def note_errors(self, variable: str) -> None:
+        """Add the element's faults to `variable` followed by each step's number."""
+        for number, node in self.checked.items():
+            operands = [*map(name_of, node.operands), *self.results(number)]
+            rule, underflow = self._rules(self.kernels[number])
+            found = [self.out.call(rule, *operands)] if rule else []
+            if underflow:
+                happened = self.out.call(underflow, *operands)
+                found.append(self.out.call(errors.error_flag, errors.UNDERFLOW, happened))
+            for bits in found:
+                masked = f"{bits} * {name_of(node.mask)}" if node.mask else bits
+                self.out.line(f"{variable}{node.step} = np.uint8({variable}{node.step} | {masked})")
+
+    def results(self, number: int) -> list[str]:
+        dtypes = self.graph.dtypes[number]
+        return [name_of(Value(number, part, dtype)) for part, dtype in enumerate(dtypes)]
+
+    def _rules(self, kernel: Kernel) -> tuple[Any, Any]:
+        return kernel.errors, kernel.underflow if self.graph.underflow else None
+
+    def _apply(self, number: int, node: Apply, slow_path: bool) -> None:
+        kernel, out = self.kernels[number], self.out
+        operands = [name_of(operand) for operand in node.operands]
+        model = [f"{type_name(self.graph.dtypes[number][0])}(0)"] * kernel.takes_model
+        value = out.call(kernel.function, *operands, *model)
+        if kernel.precondition and slow_path:
+            value += f" if {out.call(kernel.precondition, *operands)}"
+            value += f" else {out.call(kernel.slow_path, *operands)}"
+        elif kernel.precondition:
+            out.line(f"precondition &= {out.call(kernel.precondition, *operands)}")
+        out.line(f"{', '.join(self.results(number))} = {value}")

@@ -1,0 +1,1 @@
+"""What both back ends share: options, plans and their cache, descriptors, the disk cache."""

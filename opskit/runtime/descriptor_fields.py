@@ -1,0 +1,24 @@
+"""Where things stand in the descriptor, the int64 array that tells a kernel about its operands.
+
+    header     SIZE, SHARE, MOVER, SPAN
+    each slot  its address, then its mode
+    layouts    ITEMSIZE, SWAP, RANK, then an extent and a stride for each axis, innermost first
+
+A mode is one of the three below for an operand that is dense in the order of iteration, and
+otherwise the position of its layout.
+"""
+
+SIZE = 0  # elements in all
+SHARE = 1  # tiles for each work item
+STRIDED_COPY = 2  # address of the routine that gathers and scatters
+SPAN = 3  # elements in a tile, at most what the kernel was compiled for
+SLOTS = 4
+
+DIRECT = 0
+BUFFERED = 1  # an output that is also read: stored only once its tile is final
+STREAMED = 2  # an output that is stored past the cache
+
+ITEMSIZE = 0
+SWAP = 1  # the size of the units whose bytes are reversed, or 0
+RANK = 2
+AXES = 3

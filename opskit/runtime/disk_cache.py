@@ -1,0 +1,83 @@
+"""The disk cache of machine code: one checksummed file for each kernel, replaced atomically.
+
+It is only ever a shortcut. Whatever cannot be read, trusted or written is compiled again.
+"""
+
+import hashlib
+import os
+import re
+import stat
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+SUFFIX = ".kernel"
+_PACKAGE = Path(__file__).parent.parent
+_IMPORT = re.compile(r"^from (opskit[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+
+
+def directory() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = os.path.expanduser(os.environ.get("OPSKIT_CACHE_DIR") or Path(home, "opskit"))
+    # A user without a home gets no cache, rather than a folder named ~ wherever they are.
+    return Path(os.devnull if folder.startswith("~") else folder)
+
+
+# Read as the compiler is imported: a later edit or upgrade is not what this process runs.
+_SOURCES = {
+    ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts): path.read_text("utf-8")
+    for path in _PACKAGE.rglob("*.py")
+}
+
+
+def _imported_by(source: str) -> set[str]:
+    found = set()
+    for module, names in _IMPORT.findall(source):
+        found |= {module, *(f"{module}.{name}" for name in re.findall(r"\w+", names))}
+    return found & _SOURCES.keys()
+
+
+@cache
+def _module_digest(module: str) -> str:
+    return key_of(_SOURCES[module])
+
+
+def key_of(source: str, *setting: object) -> str:
+    """A name for what `source` compiles to, which changes with any helper that it imports."""
+    helpers = [_module_digest(module) for module in sorted(_imported_by(source))]
+    return hashlib.sha256(repr((source, helpers, setting)).encode()).hexdigest()[:40]
+
+
+def _checksum(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + payload).digest()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """The file is about to be executed, so nobody but the user and root may have written it."""
+    if os.name != "posix":
+        return True
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def read(key: str) -> bytes | None:
+    with suppress(OSError), open(directory() / (key + SUFFIX), "rb") as file:
+        checksum, payload = file.read(32), file.read()
+        if _is_private(os.fstat(file.fileno())) and checksum == _checksum(key, payload):
+            return payload
+    return None
+
+
+def write(key: str, payload: bytes) -> None:
+    with suppress(OSError):
+        folder = directory()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as private:
+            draft = Path(private, key)
+            draft.write_bytes(_checksum(key, payload) + payload)
+            draft.chmod(0o644)
+            draft.replace(folder / (key + SUFFIX))
+
+
+def entries() -> list[Path]:
+    return list(directory().glob(f"*{SUFFIX}"))

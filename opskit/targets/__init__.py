@@ -1,1 +1,0 @@
-"""Where kernels run: each target compiles a graph and launches it."""

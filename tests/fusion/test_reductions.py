@@ -1,0 +1,140 @@
+"""Reductions that close a fused function, or stand within one."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import opskit
+from tests.support.fused import assert_fuses
+
+
+def whole_numbers(dtype="d", shape=(60, 7, 5)):
+    """Their sums are exact, so that NumPy's order gives opskit's bits."""
+    return lambda: list(np.random.default_rng(0).integers(-4, 5, (2, *shape)).astype(dtype))
+
+
+def assert_one_kernel(function, arguments):
+    assert_fuses(function, arguments, strict=True)
+    with np.errstate(all="ignore"):
+        (kernel,) = opskit.explain(opskit.fuse(function), *arguments()).kernels
+    assert kernel.loop.endswith(".reduce")
+
+
+@pytest.mark.parametrize("axis", [None, 0, -1, (0, 2)])
+@pytest.mark.parametrize("keepdims", [False, True])
+@pytest.mark.parametrize("name", ["sum", "mean"])
+def test_axes(interpreted, name, axis, keepdims):
+    def function(a, b):
+        product = a * b
+        return getattr(product, name)(axis, keepdims=keepdims)
+
+    assert_one_kernel(function, whole_numbers())
+
+
+CLOSINGS = {
+    "max": (lambda a, b: np.max(a - b, axis=1), "b"),
+    "min": (lambda a, b: np.minimum.reduce(a - b), "b"),
+    "any": (lambda a, b: (a - b).any(axis=2), "b"),
+    "all": (lambda a, b: np.all(a != b, 2), "b"),
+    "dtype": (lambda a, b: (a * b).sum(dtype="b"), "b"),
+    "mean of integers": (lambda a, b: np.mean(a * b), "b"),
+    "mean of halves": (lambda a, b: np.mean(a - b, axis=0), "e"),
+}
+
+
+@pytest.mark.parametrize("name", CLOSINGS)
+def test_each_kind(interpreted, name):
+    function, dtype = CLOSINGS[name]
+    assert_one_kernel(function, whole_numbers(dtype))
+
+
+@pytest.mark.parametrize("size", [5, 3000])
+def test_a_float_sum_has_the_bits_of_the_unfused_one(size):
+    def arguments():
+        return [x.T for x in np.random.default_rng(0).normal(size=(2, 7, size))]
+
+    def plain(a, b):
+        return [opskit.add.reduce(a * b, axis) for axis in (None, 0, 1)]
+
+    def function(a, b):
+        return [(a * b).sum(), (a * b).sum(0), (a * b).sum(1)]
+
+    assert_fuses(function, arguments, plain)
+
+
+def test_steps_and_the_sum_report_in_their_order(interpreted):
+    def function(a, b):
+        unused = np.sqrt(a)
+        quotient = a / b
+        a %= b
+        return quotient.sum(), unused
+
+    assert_fuses(function, whole_numbers())
+
+
+def test_errors_of_a_compiled_reduction(target):
+    assert_one_kernel(lambda a, b: (a / b).sum(axis=2), lambda: [np.eye(9)[None]] * 2)
+    assert_one_kernel(lambda a, b: (a / b).sum(), lambda: (np.full(99, 1e308), np.ones(99)))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", CLOSINGS)
+def test_each_kind_compiled(every_target, name):
+    function, dtype = CLOSINGS[name]
+    assert_one_kernel(function, whole_numbers(dtype))
+
+
+def test_terms_are_not_stored(target):
+    fused = opskit.fuse(lambda a, b: ((product := a * b).sum(), product.mean()))
+    a, b = whole_numbers(shape=(2**19,))()
+    fused(a[:99], b[:99])
+    tracemalloc.start()
+    try:
+        assert fused(a, b) == ((a @ b), (a @ b) / a.size)
+        assert tracemalloc.get_traced_memory()[1] < a.nbytes / 10
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_loop_that_tests_convergence_takes_linear_time(interpreted):
+    def function(a, b):
+        for _ in range(40):
+            a = a + b
+            if (a > 1000).any():
+                break
+        return a
+
+    assert_fuses(function, whole_numbers())
+    said = opskit.explain(opskit.fuse(function), *whole_numbers()())
+    assert sum(len(kernel.loop.split(",")) for kernel in said.kernels) < 2 * 40 + 5
+    assert said.breaks[0].cause == "any is needed before later steps"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: (a + b).sum(axis=5),
+        lambda a, b: (a + b).max(dtype="f"),
+        lambda a, b: (a + b).sum(axis=[0]),
+        lambda a, b: (a[:0] + 1).mean(),
+        lambda a, b: (a[:0] + 1).min(),
+        lambda a, b: np.sum(a + b, where=a > 0, initial=3),
+        lambda a, b: np.sum(a + b, 0, None, b[0]),
+        lambda a, b: (a + 1j).max(),
+        lambda a, b: np.subtract.reduce(a + b),
+    ],
+)
+def test_unusual_calls_are_numpys(interpreted, function):
+    assert_fuses(function, whole_numbers())
+
+
+def test_on_the_device(gpu):
+    def function(a, b):
+        return (a * b).mean(axis=0)
+
+    a, b = whole_numbers()()
+    result = opskit.fuse(function, strict=True)(gpu.to_device(a), gpu.to_device(b))
+    assert_array_equal(gpu.to_host(result), function(a, b), strict=True)
+    assert_one_kernel(function, whole_numbers())
