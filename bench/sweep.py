@@ -117,9 +117,9 @@ def _ratio(name: str, call: Call) -> float:
 
 
 def _cases() -> Iterator[tuple[str, str, Kernel, str, Manner]]:
-    for name, kernels in catalogue().items():
+    for name, record in catalogue().items():
         if isinstance(ufunc := getattr(np, name, None), np.ufunc):
-            for codes, kernel in kernels.items():
+            for codes, kernel in record.kernels.items():
                 manners = MANNERS | (OF_TWO_INPUTS if ufunc.nin == 2 else {})
                 manners |= INTO_THE_FIRST_DTYPE if codes.endswith(f">{codes[0]}") else {}
                 yield from ((name, codes, kernel, *each) for each in manners.items())

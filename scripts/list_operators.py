@@ -29,7 +29,7 @@ Object, string, long double and user dtypes always go to NumPy. `where`, `clip`,
 
 
 def cell(operator: Operator, codes: str) -> str:
-    kernels = [k for loop, k in catalogue()[operator.__name__].items() if loop[0] in codes]
+    kernels = [k for loop, k in catalogue()[operator.__name__].kernels.items() if loop[0] in codes]
     if not kernels:
         return "NumPy" * any(loop[0] in codes for loop in operator.types)
     bounds = [kernel.ulp for kernel in kernels if kernel.ulp]

@@ -32,7 +32,9 @@ def draw(dtype, size, low, high, seed):
 
 def plain(name, dtype, size):
     arity, code = getattr(np, name).nin, np.dtype(dtype).char.replace("l", "q")
-    kernel = next(k for loop, k in catalogue()[name].items() if loop.startswith(code * arity))
+    kernel = next(
+        k for loop, k in catalogue()[name].kernels.items() if loop.startswith(code * arity)
+    )
     domain = kernel.domain or [(-(10**6), 10**6) if code in "iq" else (-100, 100)] * arity
     operands = [draw(dtype, size, *interval, seed) for seed, interval in enumerate(domain)]
     if name == "modf":

@@ -24,7 +24,9 @@ SLOW_CALL = 50_000  # nanoseconds of NumPy's, above which a small call has a tar
 
 
 def kernel_of(name, dtype):
-    return next(k for loop, k in catalogue()[name].items() if loop[-1] == np.dtype(dtype).char)
+    return next(
+        k for loop, k in catalogue()[name].kernels.items() if loop[-1] == np.dtype(dtype).char
+    )
 
 
 def operands(name, dtype, size):

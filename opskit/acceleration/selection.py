@@ -76,7 +76,7 @@ def _loop(kernel: Kernel, codes: str) -> Loop:
 @cache
 def chosen_loops() -> list[Loop]:
     """Those that get a kernel."""
-    every = [pair for kernels in catalogue().values() for pair in kernels.items()]
+    every = [pair for record in catalogue().values() for pair in record.kernels.items()]
     return [_loop(kernel, codes) for codes, kernel in every if _gains(kernel, codes)]
 
 
@@ -84,7 +84,7 @@ def split_loops() -> list[Loop]:
     return [
         Loop(name, codes)
         for name in _CHEAP.split()
-        for codes, kernel in catalogue()[name].items()
+        for codes, kernel in catalogue()[name].kernels.items()
         if set(codes.partition("->")[0]) <= set("iIqQfd") and not _gains(kernel, codes)
     ]
 

@@ -63,7 +63,10 @@ def warm(names: list[str]) -> None:
     sources = [loop.source for loop in chosen_loops()]
     if names:
         own_names = [operators[name].__name__ for name in names]
-        loops, sources = [(name, codes) for name in own_names for codes in catalogue()[name]], []
+        loops, sources = (
+            [(name, codes) for name in own_names for codes in catalogue()[name].kernels],
+            [],
+        )
     sources += [cpu.source_of(dense_graph(name, codes, False)) for name, codes in loops]
     compile_helpers()
     if not compilation.is_cached(compilation.STRIDED_COPY, "function"):

@@ -32,8 +32,8 @@ def loop_of(inputs: Sequence[np.dtype], outputs: Sequence[np.dtype]) -> str:
 
 
 def find_kernel(name: str, loop: str) -> Kernel:
-    found = catalogue().get(name, {}).get(loop)
-    if found is None:
+    record = catalogue().get(name)
+    if not (found := record and record.kernels.get(loop)):
         raise NoKernelError(f"there is no kernel for {name} on {loop}")
     return found
 
@@ -126,6 +126,8 @@ class Builder:
                     node.mask and copy_of(node.mask),
                 )
                 node = replace(node, operands=operands, step=step, mask=mask)
+            if isinstance(node, Lane):
+                node = replace(node, first=copy_of(node.first))
             copies.append(self._add(node, *dtypes))
         return [copy_of(value) for _, value in graph.stores]
 

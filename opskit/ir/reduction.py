@@ -18,6 +18,7 @@ import numpy as np
 from opskit.ir.builder import DOUBLE, HALF, INT64, SINGLE, Builder
 from opskit.ir.graph import Graph, Value
 from opskit.ir.loops import divide_up
+from opskit.kernels.record import catalogue
 
 ROW_BYTES = 4096
 LONGEST_ROW = 1024  # of terms that are computed, since each operand then needs a buffer as long
@@ -25,22 +26,7 @@ LONGEST_ROW = 1024  # of terms that are computed, since each operand then needs 
 
 def neutral(name: str, dtype: np.dtype) -> Any:
     """The number that operator `name` combines with any other into that other. A time's count."""
-    if name == "add":
-        return {"f": -0.0, "c": complex(-0.0, -0.0)}.get(dtype.kind, 0)
-    if name in ("multiply", "logical_and"):
-        return 1
-    if name == "bitwise_and":
-        return int(~np.zeros((), dtype))
-    if name not in ("maximum", "minimum", "fmax", "fmin"):
-        return 0
-    passes_over_nan, sign = name[0] == "f", -1 if "max" in name else 1
-    if dtype.kind in "fc":
-        end = math.nan if passes_over_nan else sign * math.inf
-        return complex(end, end) if dtype.kind == "c" else end
-    if dtype.kind in "mM":
-        return -(2**63) if passes_over_nan else sign * (2**63 - 1)
-    least, greatest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return least if sign < 0 else greatest
+    return catalogue()[name].neutral(dtype)  # type: ignore[misc]  # only such operators reduce
 
 
 class Part(NamedTuple):

@@ -1,6 +1,9 @@
 """Sums, products and roots of real numbers. Integers wrap without a warning, as in NumPy."""
 
 import math
+from typing import Any
+
+import numpy as np
 
 from opskit.kernels.errors import (
     DIVIDE,
@@ -29,17 +32,23 @@ from opskit.kernels.primitives import (
     sub,
     width,
 )
-from opskit.kernels.record import FLOATS, INTEGERS, kernel, loops
+from opskit.kernels.record import FLOATS, INTEGERS, SIGNED, UNSIGNED, describe, kernel, loops
 
 UNARY, BINARY = loops("x->x", FLOATS), loops("xx->x", FLOATS)
 
 
+def _negative_zero(dtype: np.dtype) -> complex:
+    return {"f": -0.0, "c": complex(-0.0, -0.0)}.get(dtype.kind, 0)
+
+
+@describe("add", neutral=_negative_zero, accelerated="e")
 @kernel("add", loops("xx->x", INTEGERS))
 @kernel("add", BINARY, errors=arithmetic_errors)
 def total(x: Number, y: Number) -> Number:
     return add(x, y)
 
 
+@describe("subtract", accelerated="e")
 @kernel("subtract", loops("xx->x", INTEGERS))
 @kernel("subtract", BINARY, errors=arithmetic_errors)
 def difference(x: Number, y: Number) -> Number:
@@ -56,6 +65,7 @@ def product_underflows(x: Number, y: Number, result: Number) -> bool:
     return tiny & (vanished | (fma(lifted, other, -mul(result, lift)) != 0))
 
 
+@describe("multiply", neutral=lambda dtype: 1, accelerated="e")
 @kernel("multiply", loops("xx->x", INTEGERS))
 @kernel("multiply", BINARY, errors=arithmetic_errors, underflow=product_underflows)
 def product(x: Number, y: Number) -> Number:
@@ -67,6 +77,7 @@ def _square_underflows(x: Number, result: Number) -> bool:
     return product_underflows(x, x, result)
 
 
+@describe("square", accelerated="e")
 @kernel("square", loops("x->x", INTEGERS))
 @kernel("square", UNARY, errors=fresh_infinity, underflow=_square_underflows)
 def square(x: Number) -> Number:
@@ -78,6 +89,7 @@ def _root_errors(x: Number, root: Number) -> Number:
     return error_flag(INVALID, x < 0)
 
 
+@describe("sqrt", accelerated=FLOATS)
 @kernel("sqrt", UNARY, errors=_root_errors, cost=0.5, domain=((0, 100),))
 def square_root(x: Number) -> Number:
     return sqrt(x)
@@ -133,15 +145,16 @@ def _power_errors(base: Number, exponent: Number, result: Number) -> Number:
     return error_flag(NEGATIVE_POWER, exponent < like(exponent, 0))
 
 
-@kernel(
-    "power",
-    loops("xx->x", INTEGERS),
-    precondition=_exponent_is_short,
-    slow_path=_long_power,
-    errors=_power_errors,
-    cost=4,
-    domain=((0, 100), (0, 9)),
-)
+_POWER: dict[str, Any] = {
+    "precondition": _exponent_is_short,
+    "slow_path": _long_power,
+    "errors": _power_errors,
+}
+_POWER |= {"cost": 4, "domain": ((0, 100), (0, 9))}
+
+
+@kernel("power", loops("xx->x", SIGNED), raises=NEGATIVE_POWER, **_POWER)
+@kernel("power", loops("xx->x", UNSIGNED), **_POWER)
 def integer_power(base: Number, exponent: Number) -> Number:
     power = _append_bit(like(base, 1), base, exponent, 5)  # written out, since a loop bars vectors
     power = _append_bit(power, base, exponent, 4)

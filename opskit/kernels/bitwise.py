@@ -3,22 +3,25 @@
 import numpy as np
 
 from opskit.kernels.primitives import Number, inlined, like, popcount, select, unsigned, width
-from opskit.kernels.record import INTEGERS, kernel, loops
+from opskit.kernels.record import INTEGERS, describe, kernel, loops
 from opskit.kernels.signs import integer_absolute
 
 BINARY = loops("xx->x", INTEGERS)
 
 
+@describe("bitwise_and", neutral=lambda dtype: int(np.invert(dtype.type(0))))
 @kernel("bitwise_and", BINARY)
 def bitwise_and(x: Number, y: Number) -> Number:
     return like(x, x & y)
 
 
+@describe("bitwise_or", neutral=lambda dtype: 0)
 @kernel("bitwise_or", BINARY)
 def bitwise_or(x: Number, y: Number) -> Number:
     return like(x, x | y)
 
 
+@describe("bitwise_xor", neutral=lambda dtype: 0)
 @kernel("bitwise_xor", BINARY)
 def bitwise_xor(x: Number, y: Number) -> Number:
     return like(x, x ^ y)

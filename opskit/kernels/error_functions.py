@@ -19,7 +19,7 @@ from opskit.kernels.primitives import (
     select,
     sub,
 )
-from opskit.kernels.record import kernel, loops
+from opskit.kernels.record import describe, kernel, loops
 
 LOOPS = loops("x->x", "fd")
 ERF_SEAM = 0.875
@@ -27,6 +27,7 @@ ERF_SEAM = 0.875
 ERF_END, ERFC_END, NDTR_END = (4.0, 6.0), (10.5, 27.5), (14.5, 39.0)
 
 
+@describe("erf", special="The error function.")
 @kernel("erf", LOOPS, ulp=1, cost=20, domain=((-4, 4),))
 def erf(x: Number) -> Number:
     size = at_most(fabs(x), matching(x, ERF_END))
@@ -47,6 +48,7 @@ def _tail(size: Number, rate: float, pivot: int, series: Number, divisor: Number
     return scale(div(fma(mul(bell, t), horner(sub(t, 0.5), series), bell), divisor), k)
 
 
+@describe("erfc", special="`1 - erf(x)`, accurate also where that is tiny.")
 @kernel("erfc", LOOPS, ulp=4, cost=16, domain=((-4, 8),))
 def erfc(x: Number) -> Number:
     size = at_most(fabs(x), matching(x, ERFC_END))
@@ -54,6 +56,7 @@ def erfc(x: Number) -> Number:
     return select(x < 0, sub(like(x, 2), tail), tail)
 
 
+@describe("ndtr", special="The standard normal distribution function.")
 @kernel("ndtr", LOOPS, ulp=4, cost=20, domain=((-8, 4),))
 def ndtr(x: Number) -> Number:
     size = at_most(fabs(x), matching(x, NDTR_END))

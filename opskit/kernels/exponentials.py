@@ -22,7 +22,7 @@ from opskit.kernels.primitives import (
     select,
     smallest_normal,
 )
-from opskit.kernels.record import FLOATS, kernel, loops
+from opskit.kernels.record import FLOATS, describe, kernel, loops
 
 UNARY = loops("x->x", FLOATS)
 SATURATED = (110.0, 750.0)  # beyond it, exp is 0 or infinite
@@ -120,6 +120,7 @@ def expm1(x: Number) -> Number:
     return copysign(mul(total + total, power_of_two(k, -1)), x)
 
 
+@describe("expit", special="The logistic function `1 / (1 + exp(-x))`.")
 @kernel("expit", loops("x->x", "fd"), ulp=4, cost=7, domain=((-10, 10),))
 def expit(x: Number) -> Number:
     small = exp(-fabs(x))

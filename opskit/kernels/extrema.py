@@ -1,13 +1,32 @@
 """Minima, maxima and clipping. `maximum` hands on NaN and NaT, and `fmax` passes them over."""
 
+from functools import partial
+
+import numpy as np
+
 from opskit.kernels.casts import choose_complex
 from opskit.kernels.classes import has_nan, isnat
 from opskit.kernels.primitives import Number, inlined, isnan, select
-from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, TIMES, kernel, loops
+from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, TIMES, describe, kernel, loops
 
 WHOLE, REAL, COMPLEX, TIME = (
     loops("xx->x", codes) for codes in (INTEGERS, FLOATS, COMPLEXES, TIMES)
 )
+
+
+def _extreme(sign: int, dtype: np.dtype) -> complex:
+    """The least or the greatest value that is not NaN or NaT. A time is given as its count."""
+    if dtype.kind in "fc":
+        return complex(sign * np.inf, sign * np.inf) if dtype.kind == "c" else sign * np.inf
+    if dtype.kind in "mM":
+        return sign * (2**63 - 1)
+    least, greatest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return least if sign < 0 else greatest
+
+
+def _missing_or_extreme(sign: int, dtype: np.dtype) -> complex:
+    missing = {"f": np.nan, "c": complex(np.nan, np.nan), "m": -(2**63), "M": -(2**63)}
+    return missing.get(dtype.kind) or _extreme(sign, dtype)
 
 
 @kernel("maximum", WHOLE)
@@ -27,21 +46,25 @@ def integer_clip(x: Number, low: Number, high: Number) -> Number:
     return smaller(larger(x, low), high)
 
 
+@describe("maximum", neutral=partial(_extreme, -1))
 @kernel("maximum", REAL)
 def maximum(x: Number, y: Number) -> Number:
     return select(isnan(x), x, larger(x, y))
 
 
+@describe("minimum", neutral=partial(_extreme, 1))
 @kernel("minimum", REAL)
 def minimum(x: Number, y: Number) -> Number:
     return select(isnan(x), x, smaller(x, y))
 
 
+@describe("fmax", neutral=partial(_missing_or_extreme, -1))
 @kernel("fmax", REAL)
 def fmax(x: Number, y: Number) -> Number:
     return select(isnan(y), x, larger(x, y))
 
 
+@describe("fmin", neutral=partial(_missing_or_extreme, 1))
 @kernel("fmin", REAL)
 def fmin(x: Number, y: Number) -> Number:
     return select(isnan(y), x, smaller(x, y))

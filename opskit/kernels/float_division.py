@@ -37,11 +37,12 @@ from opskit.kernels.primitives import (
     smallest_normal,
     sub,
 )
-from opskit.kernels.record import FLOATS, kernel, loops
+from opskit.kernels.record import FLOATS, describe, kernel, loops
 
 BINARY = loops("xx->x", FLOATS)
 
 
+@describe("divide", accelerated="e")
 @kernel("divide", BINARY, errors=quotient_errors, underflow=quotient_underflows)
 def divide(x: Number, y: Number) -> Number:
     return div(x, y)

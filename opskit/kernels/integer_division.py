@@ -93,19 +93,19 @@ def divmod_errors(x: Number, y: Number, quotient: Number, rest: Number) -> Numbe
     return quotient_errors(x, y, quotient)
 
 
+def division_facts(name: str, errors: Function) -> dict[str, Any]:
+    by_multiplying = name == "floor_divide"  # which is how NumPy divides by a scalar
+    return {"errors": errors, "raises": ZERO_DIVISOR, "numpy_hoists_scalar": by_multiplying}
+
+
 def _division(name: str, pattern: str, slow_path: Function, errors: Function) -> Any:
     """Only 64-bit operands can be too large for a float."""
-    # For fusion: a hash fills all 64 bits, and a repair would compute every step a second time.
-    kernel(f"{name}_by_scalar", loops(pattern, "qQ"), errors=errors)(slow_path)
-    narrow = kernel(name, loops(pattern, "bBhH"), errors=errors, cost=2.5)
-    wide = kernel(
-        name,
-        loops(pattern, "qQ"),
-        errors=errors,
-        cost=3,
-        precondition=_fit_a_double,
-        slow_path=slow_path,
-    )
+    facts = division_facts(name, errors)
+    # For fusion: a hash fills all 64 bits, and a slow path would compute every step a second time.
+    kernel(f"{name}_by_scalar", loops(pattern, "qQ"), **facts)(slow_path)
+    narrow = kernel(name, loops(pattern, "bBhH"), cost=2.5, **facts)
+    paths = {"precondition": _fit_a_double, "slow_path": slow_path}
+    wide = kernel(name, loops(pattern, "qQ"), cost=3, **paths, **facts)
     return lambda function: narrow(wide(function))
 
 

@@ -2,12 +2,13 @@
 
 from opskit.kernels.casts import nonzero
 from opskit.kernels.primitives import Number, like
-from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, kernel, loops
+from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, describe, kernel, loops
 
 ON_BOOLS = ("??->?",)
 WHOLE, FRACTIONAL = "?" + INTEGERS, FLOATS + COMPLEXES
 
 
+@describe("logical_and", neutral=lambda dtype: 1)
 @kernel("logical_and", loops("xx->?", WHOLE))
 @kernel("logical_and", loops("xx->?", FRACTIONAL), cost=1)
 @kernel("bitwise_and", ON_BOOLS)
@@ -18,6 +19,7 @@ def both(x: Number, y: Number) -> bool:
     return nonzero(x) & nonzero(y)
 
 
+@describe("logical_or", neutral=lambda dtype: 0)
 @kernel("logical_or", loops("xx->?", WHOLE))
 @kernel("logical_or", loops("xx->?", FRACTIONAL), cost=1)
 @kernel("bitwise_or", ON_BOOLS)
@@ -28,6 +30,7 @@ def either(x: Number, y: Number) -> bool:
     return nonzero(x) | nonzero(y)
 
 
+@describe("logical_xor", neutral=lambda dtype: 0)
 @kernel("logical_xor", loops("xx->?", WHOLE))
 @kernel("logical_xor", loops("xx->?", FRACTIONAL), cost=1)
 @kernel("bitwise_xor", ON_BOOLS)

@@ -50,7 +50,10 @@ def _half_overflows(x: Number, y: Number, result: Number) -> Number:
     return _overflows(widen(x), widen(y), widen(result))
 
 
-@kernel("nextafter", ("ee->e",), errors=_half_overflows, raw_halves=True, cost=4)
+# NumPy 2.4 steps from 0.0 to -0.0 wrongly.
+@kernel(
+    "nextafter", ("ee->e",), corrects_numpy=True, errors=_half_overflows, raw_halves=True, cost=4
+)
 def nextafter_of_halves(x: Number, y: Number) -> Number:
     a, b = widen(x), widen(y)
     moved = select(a == b, y, _step(bits(x), a, b))  # NumPy 2.4 returns x, even from 0.0 to -0.0

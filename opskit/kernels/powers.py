@@ -43,9 +43,11 @@ from opskit.kernels.primitives import (
     unsigned,
     width,
 )
-from opskit.kernels.record import FLOATS, kernel, loops
+from opskit.kernels.record import FLOATS, describe, kernel, loops
 
 SHORTCUTS = {2: "square", 1: "positive", 0.5: "sqrt", 0: "zeroth_power", -1: "reciprocal"}
+# `x ** 2` is `square` for any dtype, and the other two apply to floats and complex numbers.
+OPERATOR_SHORTCUTS = {(int, 2): "square", (int, -1): "reciprocal", (float, 0.5): "sqrt"}
 
 
 @inlined
@@ -101,6 +103,7 @@ def _underflows(x: Number, y: Number, result: Number) -> bool:
 _POWER = {"errors": _errors, "underflow": _underflows, "ulp": 1, "domain": ((0.01, 10), (-4, 4))}
 
 
+@describe("power", operator_shortcuts=OPERATOR_SHORTCUTS)
 @kernel("float_power", ("dd->d",), cost=13, **_POWER)
 @kernel("power", ("ee->e",), cost=2, **_POWER)  # NumPy takes no shortcut: (-0.0) ** 0.5 is 0.0
 @kernel("power", loops("xx->x", "fd"), cost=2, shortcuts=SHORTCUTS, **_POWER)

@@ -5,9 +5,7 @@ A pair `(high, low)` stands for the unrounded sum, and so carries about twice th
 
 from typing import Any
 
-from numba import types
-from numba.core import cgutils
-
+from opskit.internals.numba_internals import cgutils, types
 from opskit.kernels.primitives import (
     Emitter,
     Number,

@@ -7,51 +7,56 @@ Never write a float `*`, `%` or `//` in a kernel, nor divide by a constant power
 contracts the first and last into a neighbouring sum, and gets the other two wrong.
 """
 
-import inspect
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.core.registry import cpu_target
-from numba.extending import intrinsic, register_jitable
+
+from opskit.internals.numba_internals import (
+    cgutils,
+    declare_function,
+    declare_intrinsic,
+    freeze,
+    ir,
+    processor,
+    types,
+)
 
 Number: TypeAlias = Any  # a scalar of whichever dtype the loop is compiled for
 Function: TypeAlias = Callable[..., Any]
-
-BYTE, HALF_BITS, WORD, LONG = (ir.IntType(width) for width in (8, 16, 32, 64))
+IrValue: TypeAlias = Any  # llvmlite's, which is imported only to compile
+IrType: TypeAlias = Any
 
 
 @cache  # stacked decorators must not register a function twice
 def inlined(function: Function) -> Function:
     """Make a function callable in kernels, as part of the caller's vector loop."""
-    register_jitable(forceinline=True, no_cfunc_wrapper=True)(function)
+    declare_function(function, forceinline=True, no_cfunc_wrapper=True)
     return function
 
 
 def out_of_line(function: Function) -> Function:
     """Make a function callable in kernels. For rare work that may branch and loop."""
-    register_jitable(no_cfunc_wrapper=True)(function)
+    declare_function(function, no_cfunc_wrapper=True)
     return function
 
 
 class Emitter:
     """The IR builder at a primitive's call, with the Numba types of its operands and result."""
 
-    def __init__(self, context: Any, builder: ir.IRBuilder, signature: Any) -> None:
+    def __init__(self, context: Any, builder: Any, signature: Any) -> None:
         self.context, self.builder = context, builder
         self.types, self.result = signature.args, signature.return_type
         self.on_gpu = builder.module.triple.startswith("nvptx")
+        self.i8, self.i16, self.i32, self.i64 = map(ir.IntType, (8, 16, 32, 64))
 
-    def call(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+    def call(self, name: str, result: IrType, *operands: IrValue) -> IrValue:
         shape = ir.FunctionType(result, [operand.type for operand in operands])
         function = cgutils.get_or_insert_function(self.builder.module, shape, name)
         return self.builder.call(function, operands)
 
-    def float_call(self, name: str, *operands: ir.Value) -> ir.Value:
+    def float_call(self, name: str, *operands: IrValue) -> IrValue:
         kind = operands[0].type
         single = kind == ir.FloatType()
         if not self.on_gpu:
@@ -60,7 +65,7 @@ class Emitter:
             return self.call(f"llvm.nvvm.{name}.rn.{'f' if single else 'd'}", kind, *operands)
         return self.call(f"__nv_{name}{'f' if single else ''}", kind, *operands)
 
-    def constant(self, value: Any) -> ir.Value:
+    def constant(self, value: Any) -> IrValue:
         return self.context.get_constant(self.result, value)
 
 
@@ -75,10 +80,9 @@ def primitive(typing: Callable[..., Any]) -> Callable[[Function], Function]:
             signature = typing(*operands)
             return None if signature is None else (signature, generate)
 
-        definition.__name__, definition.__doc__ = emit.__name__, emit.__doc__
-        definition.__module__ = emit.__module__
-        definition.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
-        return intrinsic(definition)
+        definition.__wrapped__ = emit  # type: ignore[attr-defined]  # for its signature
+        declare_intrinsic(emit, definition)
+        return emit
 
     return decorate
 
@@ -139,39 +143,33 @@ def to_float(e: Emitter, integer: Number) -> Number:
 def to_integer(e: Emitter, model: Number, x: Number) -> Number:
     """Truncate a float into `model`'s type. Out of range, the result is arbitrary but harmless."""
     if e.result.bitwidth < 32:  # wraps as NumPy's cast does on x86
-        whole = e.builder.trunc(e.builder.fptosi(x, WORD), model.type)
+        whole = e.builder.trunc(e.builder.fptosi(x, e.i32), model.type)
     else:
         whole = (e.builder.fptosi if e.result.signed else e.builder.fptoui)(x, model.type)
-    if e.on_gpu:
-        return whole
-    frozen = ir.Instruction(e.builder.block, whole.type, "freeze", [whole])  # no LLVM poison
-    e.builder._insert(frozen)
-    return frozen
+    return whole if e.on_gpu else freeze(e.builder, whole)  # no LLVM poison
 
 
 @primitive(lambda real, imag: getattr(types, f"complex{2 * real.bitwidth}")(real, real))
 def make_complex(e: Emitter, real: Number, imag: Number) -> Number:
-    pair = e.context.make_complex(e.builder, e.result)
-    pair.real, pair.imag = real, imag
-    return pair._getvalue()
+    return cgutils.make_anonymous_struct(e.builder, [real, imag])
 
 
-def _limit(name: str, value: Callable[[Any], Any], result: Any = None) -> Function:
+def _limit(name: str, value: Callable[[Any], Any], is_count: bool = False) -> Function:
     def emit(e: Emitter, model: Number) -> Number:
         dtype = np.dtype(e.types[0].name)
         return e.constant(value(np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)))
 
     emit.__name__ = name
-    return primitive(lambda model: (result or model)(model))(emit)
+    return primitive(lambda model: (types.int64 if is_count else model)(model))(emit)
 
 
 lowest = _limit("lowest", lambda info: info.min)
 highest = _limit("highest", lambda info: info.max)
 epsilon = _limit("epsilon", lambda info: info.eps)
 smallest_normal = _limit("smallest_normal", lambda info: info.smallest_normal)
-width = _limit("width", lambda info: info.bits, types.int64)
-fraction_bits = _limit("fraction_bits", lambda info: info.nmant, types.int64)
-exponent_bias = _limit("exponent_bias", lambda info: info.maxexp - 1, types.int64)
+width = _limit("width", lambda info: info.bits, is_count=True)
+fraction_bits = _limit("fraction_bits", lambda info: info.nmant, is_count=True)
+exponent_bias = _limit("exponent_bias", lambda info: info.maxexp - 1, is_count=True)
 
 
 # Arithmetic. Integers wrap, where Numba's operators leave signed overflow undefined.
@@ -275,17 +273,17 @@ def trailing_zeros(e: Emitter, x: Number) -> Number:
 def mul_high(e: Emitter, x: Number, y: Number) -> Number:
     """The upper half of a 128-bit unsigned product."""
     if e.on_gpu:
-        return e.call("llvm.nvvm.mulhi.ull", LONG, x, y)
+        return e.call("llvm.nvvm.mulhi.ull", e.i64, x, y)
     wide = ir.IntType(128)
     product = e.builder.mul(e.builder.zext(x, wide), e.builder.zext(y, wide))
-    return e.builder.trunc(e.builder.lshr(product, wide(64)), LONG)
+    return e.builder.trunc(e.builder.lshr(product, wide(64)), e.i64)
 
 
 # float16, carried as uint16
 
 
 def _converts_halves(e: Emitter) -> bool:
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    triple, _, features = processor()
     return e.on_gpu or "+f16c" in features or triple.startswith(("aarch64", "arm64"))
 
 
@@ -295,7 +293,7 @@ def has_half_instructions(e: Emitter) -> Number:
     return e.constant(_converts_halves(e))
 
 
-def _ptx(e: Emitter, instruction: str, registers: str, result: ir.Type, x: ir.Value) -> ir.Value:
+def _ptx(e: Emitter, instruction: str, registers: str, result: IrType, x: IrValue) -> IrValue:
     shape = ir.FunctionType(result, [x.type])
     return e.builder.asm(shape, f"{instruction} $0, $1;", registers, [x], side_effect=False)
 
@@ -312,7 +310,7 @@ def native_widen(e: Emitter, half: Number) -> Number:
 @primitive(lambda x: types.uint16(types.float32))
 def native_narrow(e: Emitter, x: Number) -> Number:
     if e.on_gpu:
-        return _ptx(e, "cvt.rn.f16.f32", "=h,f", HALF_BITS, x)
+        return _ptx(e, "cvt.rn.f16.f32", "=h,f", e.i16, x)
     if not _converts_halves(e):
         return e.constant(0)
-    return e.builder.bitcast(e.builder.fptrunc(x, ir.HalfType()), HALF_BITS)
+    return e.builder.bitcast(e.builder.fptrunc(x, ir.HalfType()), e.i16)

@@ -1,4 +1,8 @@
-"""The record of a kernel. Tests, benchmark rows and the docs' tables derive from it."""
+"""One record for each operator: its kernels, and every other fact about it.
+
+The front end, fusion, `accelerate`, the tests, the benchmarks and the docs' tables all read these.
+The decorators only take notes, so reading a record does not import Numba.
+"""
 
 import importlib
 import pkgutil
@@ -6,6 +10,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
+
+import numpy as np
 
 from opskit import kernels
 from opskit.kernels.primitives import Function, inlined
@@ -18,28 +24,31 @@ NUMBERS = "?" + INTEGERS + FLOATS + COMPLEXES
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One operator on some of its loops.
+    """An operator's scalar function for some of its loops.
 
-    `function` takes the operands and returns the results, in exactly the loop's types. It has no
-    branch, so that it vectorises. Where `holds(*operands)` is false, `repair(*operands)` gives the
-    results instead. `faults` and `underflow` take the operands and then the results; the first
-    returns fault bits and the second a bool.
+    `function` is the fast path. It takes the operands and returns the results, in exactly the
+    loop's types, and has no branch, so that it compiles to SIMD instructions.
     """
 
     name: str
     loops: tuple[str, ...]
     function: Function
+    # Where `precondition(*operands)` is false, `slow_path(*operands)` gives the results instead.
     precondition: Function | None = None
     slow_path: Function | None = None
+    # These take the operands and then the results. One returns error flags, the other a bool.
     errors: Function | None = None
     underflow: Function | None = None
-    # A cheaper form for a tile's first try. It also returns whether that is right and faultless.
+    # Those of its error flags that become a Python exception whatever np.errstate says.
+    raises: int = 0
+    # A cheaper form for a tile's first try. It also returns whether that is right, with no error.
     attempt: Function | None = None
-    # May fault although its float results are all finite, so that they cannot be used as a screen.
+    # May flag an error although its float results are finite, so no finiteness check can skip it.
     finite_errors: bool = False
-    # The error bound of an inexact kernel. An exact one has NumPy's bits.
+    # The error bound of an inexact kernel. An exact one has NumPy's bits, unless NumPy has a bug.
     ulp: float | None = None
-    # About what NumPy takes for an element, in ns. None means that memory bounds it.
+    corrects_numpy: bool = False
+    # About what NumPy takes for an element, in ns. None means that it is memory-bound.
     cost: float | None = None
     # Takes float16 as its bits. Otherwise it is widened to float32, and the result rounded back.
     raw_halves: bool = False
@@ -49,9 +58,41 @@ class Kernel:
     domain: tuple[tuple[float, float], ...] = ()
     # Values of a scalar last operand, each with the unary operator that NumPy then runs instead.
     shortcuts: Mapping[float, str] = field(default_factory=dict)
+    # NumPy's loop is as fast as the kernel whenever its last operand is a scalar.
+    numpy_hoists_scalar: bool = False
+
+    @property
+    def has_own_bits(self) -> bool:
+        """Whether NumPy may answer otherwise, so that no call of any size may fall back to it."""
+        return self.ulp is not None or self.corrects_numpy
 
 
-_registry: dict[str, dict[str, Kernel]] = {}
+@dataclass(eq=False)
+class Record:
+    """An operator. `kernel` adds to its kernels, and `describe` sets the other fields."""
+
+    name: str
+    kernels: dict[str, Kernel] = field(default_factory=dict)  # by loop, such as "dd->d"
+    # For a dtype, the value that combines with any other into that other. With one, `reduce` may
+    # reorder its terms. It is not NumPy's `identity`: only -0.0 leaves every sum as it is.
+    neutral: Callable[[np.dtype], Any] | None = None
+    # A docstring puts the operator in `opskit.special`, as SciPy's ufunc of the same name.
+    special: str = ""
+    # Dtypes in which `accelerate` uses the kernel although its stated cost is low.
+    accelerated: str = ""
+    # Scalars, by type and value, for which ndarray's Python operator calls another ufunc.
+    operator_shortcuts: Mapping[tuple[type, float], str] = field(default_factory=dict)
+
+    def dtypes_where(self, test: Callable[[Kernel], object]) -> str:
+        """The codes of the first operand, for the kernels that pass `test`."""
+        return "".join({loop[0]: None for loop, kernel in self.kernels.items() if test(kernel)})
+
+    @property
+    def own_bits(self) -> str:
+        return self.dtypes_where(lambda kernel: kernel.has_own_bits)
+
+
+_records: dict[str, Record] = {}
 
 
 def loops(pattern: str, codes: str) -> tuple[str, ...]:
@@ -60,19 +101,26 @@ def loops(pattern: str, codes: str) -> tuple[str, ...]:
 
 
 def kernel(name: str, its_loops: tuple[str, ...], **facts: Any) -> Callable[[Function], Function]:
-    """Register a scalar function as operator `name`. Stack it to serve several records."""
+    """Make a scalar function a kernel of operator `name`. Stack it to serve several."""
 
     def register(function: Function) -> Function:
-        record = Kernel(name, its_loops, inlined(function), **facts)
-        _registry.setdefault(name, {}).update(dict.fromkeys(its_loops, record))
+        by_loop = dict.fromkeys(its_loops, Kernel(name, its_loops, inlined(function), **facts))
+        _records.setdefault(name, Record(name)).kernels.update(by_loop)
         return function
 
     return register
 
 
+def describe(name: str, **facts: Any) -> Callable[[Function], Function]:
+    """State facts of operator `name` as a whole, above one of its kernels."""
+    record = _records.setdefault(name, Record(name))
+    record.__init__(**vars(record) | facts)  # type: ignore[misc]  # which refuses unknown names
+    return lambda function: function
+
+
 @cache
-def catalogue() -> Mapping[str, Mapping[str, Kernel]]:
-    """Every kernel, by operator name and then by loop."""
+def catalogue() -> Mapping[str, Record]:
+    """Every operator's record, by name."""
     for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
         importlib.import_module(module.name)
-    return _registry
+    return _records

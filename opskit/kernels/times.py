@@ -155,18 +155,18 @@ def _divmod_errors(x: Number, y: Number, quotient: Number, rest: Number) -> Numb
     return _floor_errors(x, y, quotient)
 
 
-@kernel("divmod", ("mm->qm",), errors=_divmod_errors, cost=4)
+@kernel("divmod", ("mm->qm",), errors=_divmod_errors, raises=ZERO_DIVISOR, cost=4)
 def divmod_(x: Number, y: Number) -> tuple[Number, Number]:
     quotient, rest = wide_divmod(x, y)
     defined = ~(isnat(x) | isnat(y) | (y == 0))
     return select(defined, quotient, 0), select(defined, rest, NAT)
 
 
-@kernel("floor_divide", ("mm->q",), errors=_floor_errors, cost=4)
+@kernel("floor_divide", ("mm->q",), errors=_floor_errors, raises=ZERO_DIVISOR, cost=4)
 def floor_divide(x: Number, y: Number) -> Number:
     return divmod_(x, y)[0]
 
 
-@kernel("remainder", ("mm->m",), errors=_remainder_errors, cost=4)
+@kernel("remainder", ("mm->m",), errors=_remainder_errors, raises=ZERO_DIVISOR, cost=4)
 def remainder(x: Number, y: Number) -> Number:
     return divmod_(x, y)[1]

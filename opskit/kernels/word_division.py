@@ -6,7 +6,12 @@ first leaves a quotient below 2**12, of which the second misses at most 1.
 
 import numpy as np
 
-from opskit.kernels.integer_division import divmod_errors, quotient_errors, remainder_errors
+from opskit.kernels.integer_division import (
+    division_facts,
+    divmod_errors,
+    quotient_errors,
+    remainder_errors,
+)
 from opskit.kernels.primitives import Number, add, div, inlined, like, mul, select, sub, to_integer
 from opskit.kernels.record import kernel, loops
 from opskit.kernels.wide_division import negated_if
@@ -26,24 +31,24 @@ def _divide_sizes(x: Number, y: Number) -> tuple[Number, Number]:
     return like(x, quotient), like(x, select(rest >= b, sub(rest, b), rest))
 
 
-@kernel("fmod", BINARY, errors=remainder_errors, cost=2)
+@kernel("fmod", BINARY, cost=2, **division_facts("fmod", remainder_errors))
 def fmod(x: Number, y: Number) -> Number:
     return select(y != 0, negated_if(x < 0, _divide_sizes(x, y)[1]), 0)
 
 
-@kernel("remainder", BINARY, errors=remainder_errors, cost=2.5)
+@kernel("remainder", BINARY, cost=2.5, **division_facts("remainder", remainder_errors))
 def remainder(x: Number, y: Number) -> Number:
     rest = fmod(x, y)
     return select(((x < 0) != (y < 0)) & (rest != 0), add(rest, y), rest)
 
 
-@kernel("floor_divide", BINARY, errors=quotient_errors, cost=2.5)
+@kernel("floor_divide", BINARY, cost=2.5, **division_facts("floor_divide", quotient_errors))
 def floor_divide(x: Number, y: Number) -> Number:
     size, rest = _divide_sizes(x, y)
     negative = (x < 0) != (y < 0)
     return select(y != 0, negated_if(negative, add(size, negative & (rest != 0))), 0)
 
 
-@kernel("divmod", loops("xx->xx", "iI"), errors=divmod_errors, cost=2.5)
+@kernel("divmod", loops("xx->xx", "iI"), cost=2.5, **division_facts("divmod", divmod_errors))
 def divmod_(x: Number, y: Number) -> tuple[Number, Number]:
     return floor_divide(x, y), remainder(x, y)

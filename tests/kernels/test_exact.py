@@ -25,7 +25,7 @@ def test_every_loop_of_numpys_has_a_kernel():
             is_complex_transcendental = "d" in OWN_ANSWERS.get(name, "") and types[0] in "FD"
             if not set(types) & set("gGO") and not is_complex_transcendental:
                 loop = "".join(c if c in "->" else code_of(np.dtype(c)) for c in types)
-                missing += [(name, loop)] * (loop not in catalogue().get(name, {}))
+                missing += [(name, loop)] * (loop not in catalogue()[name].kernels)
     assert not missing
 
 

@@ -17,7 +17,7 @@ NAMES = """
 LOOPS = [
     Loop(name, codes, kernel)
     for name in NAMES
-    for codes, kernel in catalogue()[name].items()
+    for codes, kernel in catalogue()[name].kernels.items()
     if kernel.ulp
 ]
 HAS_LONG_DOUBLE = np.finfo("g").nmant >= 63

@@ -26,9 +26,9 @@ class Loop(NamedTuple):
 
 LOOPS = [
     Loop(name, codes, kernel)
-    for name, kernels in catalogue().items()
+    for name, record in catalogue().items()
     if isinstance(getattr(np, name, None), np.ufunc) and hasattr(opskit, name)
-    for codes, kernel in kernels.items()
+    for codes, kernel in record.kernels.items()
 ]
 EXACT_LOOPS = [loop for loop in LOOPS if loop.kernel.ulp is None]
 

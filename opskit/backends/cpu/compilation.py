@@ -17,6 +17,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
+from opskit.internals.numba_internals import compiling
 from opskit.ir.source import LAYOUT, SIGNATURE
 from opskit.runtime import disk_cache as disk
 
@@ -50,8 +51,6 @@ def _decorate(work: Any, target: str) -> None:
 @global_compiler_lock
 def compile_source(source: str, target: str) -> Compiled:
     """Compile the function `work` in `source`, for the target "cpu", "parallel" or "function"."""
-    namespace: dict[str, Any] = {"__name__": "opskit.generated"}
-    exec(compile(source, "<opskit kernel>", "exec"), namespace)
     codegen = cpu_target.target_context.codegen()
     library, emitted = codegen._library_class, []
 
@@ -61,7 +60,8 @@ def compile_source(source: str, target: str) -> Compiled:
 
     codegen._engine.set_object_cache(note, library._object_getbuffer_hook)
     try:
-        _decorate(namespace["work"], target)
+        with compiling(source) as work:
+            _decorate(work, target)
     finally:
         codegen._engine.set_object_cache(
             library._object_compiled_hook, library._object_getbuffer_hook

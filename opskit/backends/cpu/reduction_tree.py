@@ -11,23 +11,11 @@ stand in a table; `down` and `across` are their strides in bytes.
 """
 
 import numpy as np
-from llvmlite import ir
-from numba import types
 
 from opskit.backends.cpu.tiles import fetch
-from opskit.backends.memory import ADDRESS, CACHE_LINE, call_address, copy_bytes, field, load, store
-from opskit.kernels.primitives import (
-    BYTE,
-    LONG,
-    WORD,
-    Emitter,
-    Number,
-    div,
-    inlined,
-    out_of_line,
-    primitive,
-    select,
-)
+from opskit.backends.memory import CACHE_LINE, call_address, copy_bytes, field, load, store
+from opskit.internals.numba_internals import ir, types
+from opskit.kernels.primitives import Emitter, Number, div, inlined, out_of_line, primitive, select
 from opskit.runtime.descriptor_fields import SLOTS
 
 FAN, LEVELS = 8, 3
@@ -70,19 +58,19 @@ FIELDS = 35
 Block = tuple[int, int, int, int, int]
 
 
-@primitive(lambda size: ADDRESS(types.int64))
+@primitive(lambda size: types.int64(types.int64))
 def scratch_of(e: Emitter, size: Number) -> Number:
     """`scratch` for a size that is not a constant."""
-    block = e.builder.alloca(BYTE, size)
+    block = e.builder.alloca(e.i8, size)
     block.align = CACHE_LINE
-    return e.builder.ptrtoint(block, LONG)
+    return e.builder.ptrtoint(block, e.i64)
 
 
-@primitive(lambda address: types.void(ADDRESS))
+@primitive(lambda address: types.void(types.int64))
 def _prefetch(e: Emitter, address: Number) -> None:
     """Ask for a line in the second-level cache. Any address will do."""
-    line = e.builder.inttoptr(address, BYTE.as_pointer())
-    e.call("llvm.prefetch.p0", ir.VoidType(), line, WORD(0), WORD(2), WORD(1))
+    line = e.builder.inttoptr(address, e.i8.as_pointer())
+    e.call("llvm.prefetch.p0", ir.VoidType(), line, e.i32(0), e.i32(2), e.i32(1))
 
 
 @inlined

@@ -2,10 +2,8 @@
 
 from collections.abc import Collection
 
-from llvmlite import ir
-from numba import types
-
-from opskit.kernels.primitives import WORD, Emitter, primitive
+from opskit.internals.numba_internals import ir, set_function_attribute, types
+from opskit.kernels.primitives import Emitter, IrValue, primitive
 from opskit.kernels.record import FLOATS, Kernel
 
 VECTORS = 4
@@ -21,8 +19,7 @@ def widening_pays(kernels: Collection[Kernel]) -> bool:
 @primitive(lambda: types.void())
 def widen(e: Emitter) -> None:
     """For the whole function. On Intel's cores LLVM would stop at 256 bits."""
-    # llvmlite's own `add` knows no attribute that has a value.
-    set.add(e.builder.function.attributes, '"prefer-vector-width"="512"')
+    set_function_attribute(e.builder, "prefer-vector-width", "512")
 
 
 def interleaving_pays(kernels: Collection[Kernel]) -> bool:
@@ -35,11 +32,11 @@ def interleaving_pays(kernels: Collection[Kernel]) -> bool:
 def interleave(e: Emitter) -> None:
     """The last statement of a loop. The hint belongs on the jump back, which is emitted next."""
     builder, module = e.builder, e.builder.module
-    hint = module.add_metadata(["llvm.loop.interleave.count", WORD(VECTORS)])
+    hint = module.add_metadata(["llvm.loop.interleave.count", e.i32(VECTORS)])
     loop = ir.MDValue(module, [], str(len(module.metadata)))
     loop.operands = loop, hint
 
-    def jump_back(header: ir.Block) -> ir.Instruction:
+    def jump_back(header: IrValue) -> IrValue:
         del builder.branch
         jump = builder.branch(header)
         jump.set_metadata("llvm.loop", loop)

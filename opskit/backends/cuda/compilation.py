@@ -7,7 +7,6 @@ from array import array
 from collections.abc import Callable
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
 from unittest.mock import patch
 
 import numba
@@ -17,6 +16,7 @@ from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv import nvvm
 from numba.cuda.cudadrv.driver import _Linker
 
+from opskit.internals.numba_internals import compiling
 from opskit.ir.source import LAYOUT, SIGNATURE
 from opskit.runtime import disk_cache as disk
 
@@ -35,17 +35,16 @@ def _import_array_support() -> None:
 
 @global_compiler_lock
 def _compile(source: str) -> str:
-    namespace: dict[str, Any] = {"__name__": "opskit.generated"}
-    exec(compile(source, "<opskit kernel>", "exec"), namespace)
     _import_array_support()
     oldest = SimpleNamespace(compute_capability=OLDEST_GPU)
     # Numba would go on to make PTX with options of its own, and load it on the current device.
     with (
+        compiling(source) as work,
         patch.object(dispatcher, "get_current_device", lambda: oldest),
         patch.object(dispatcher._Kernel, "bind", lambda kernel: None),
         patch.object(codegen.CUDACodeLibrary, "get_asm_str", lambda library: ""),
     ):
-        gufunc = numba.guvectorize([SIGNATURE], LAYOUT, target="cuda")(namespace["work"])
+        gufunc = numba.guvectorize([SIGNATURE], LAYOUT, target="cuda")(work)
     ((_, launcher),) = gufunc.kernelmap.values()
     (kernel,) = launcher.overloads.values()
     modules = list(dict.fromkeys(kernel.library.llvm_strs))  # a helper is listed once for each use

@@ -1,0 +1,148 @@
+"""Numba's private APIs. Numba takes a third of a second to import, so that waits for a kernel."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from opskit.internals import LazyModule, private, unsupported
+
+numba, types, cgutils = map(LazyModule, ("numba", "numba.types", "numba.core.cgutils"))
+ir, llvm = map(LazyModule, ("llvmlite.ir", "llvmlite.binding"))
+
+_declarations: list[Callable[[], object]] = []  # made before the next compilation
+
+
+def declare_function(function: Callable[..., Any], **options: Any) -> None:
+    """Let compiled code call a Python function."""
+    _declarations.append(lambda: numba.extending.register_jitable(**options)(function))
+
+
+def declare_intrinsic(handle: Callable[..., Any], definition: Callable[..., Any]) -> None:
+    """`numba.extending.intrinsic`, for a handle that exists before Numba is imported."""
+
+    def declare() -> None:
+        templates = partial(private, "numba.core.typing.templates")
+        template = templates("make_intrinsic_template")(handle, definition, handle.__name__)
+        templates("infer")(template)
+        templates("infer_global")(handle, types.Function(template))
+
+    _declarations.append(declare)
+
+
+@cache
+def compiler_lock() -> Any:
+    """LLVM is not thread-safe, and this is the lock that Numba uses it under."""
+    lock = private("numba.core.compiler_lock", "global_compiler_lock")
+    if os.name == "posix":  # a child must not inherit a lock that another thread holds
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock
+
+
+@contextmanager
+def compiling(source: str) -> Iterator[Callable[..., Any]]:
+    """The function `work` that `source` defines, for Numba to compile within the block.
+
+    NUMBA_DISABLE_JIT is meant for the user's own functions. Kernels cannot run uncompiled.
+    """
+    namespace: dict[str, Any] = {"__name__": "opskit.generated"}
+    exec(compile(source, "<opskit kernel>", "exec"), namespace)
+    with compiler_lock():
+        numba.config.reload_config()  # or a compilation would, if the environment has changed
+        was_disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+        try:
+            while _declarations:
+                _declarations[-1]()
+                _declarations.pop()  # only now: Ctrl-C must not lose one
+            yield namespace["work"]
+        finally:
+            numba.config.DISABLE_JIT = was_disabled
+
+
+def _cpu_context(path: str) -> Any:
+    return private("numba.core.registry", f"cpu_target.target_context.{path}")
+
+
+class Processor(NamedTuple):
+    triple: str
+    name: str
+    features: str  # as in "+avx2,-avx512f"
+
+
+@cache
+def processor() -> Processor:
+    """What Numba compiles for, after NUMBA_CPU_NAME and its kin."""
+    with compiler_lock():
+        return Processor(*_cpu_context("codegen")().magic_tuple())
+
+
+class ObjectCode(NamedTuple):
+    code: bytes
+    module: Any  # the optimised LLVM IR
+
+
+@contextmanager
+def emitted_objects() -> Iterator[list[ObjectCode]]:
+    """Collects the object files that LLVM emits in the block, which Numba does not hand out."""
+    library = partial(private, "numba.core.codegen")
+    on_emitted = library("JITCodeLibrary._object_compiled_hook")
+    on_needed = library("JITCodeLibrary._object_getbuffer_hook")
+    set_hooks, emitted = _cpu_context("_internal_codegen._engine.set_object_cache"), []
+
+    def collect(module: Any, code: bytes) -> None:
+        emitted.append(ObjectCode(code, module))
+        on_emitted(module, code)
+
+    set_hooks(collect, on_needed)
+    try:
+        yield emitted
+    finally:
+        set_hooks(on_emitted, on_needed)
+
+
+# How Numba's names for a gufunc's loops, and for a C function, begin.
+ENTRY_PREFIXES = {"serial": "__gufunc__.", "parallel": ".kernel.", "function": "cfunc."}
+
+
+def define_runtime_symbols() -> None:
+    """Compiled code refers to Numba's memory management, even if it never calls it."""
+    context = private("numba.core.registry", "cpu_target.target_context")
+    private("numba.core.runtime", "rtsys.initialize")(context)
+
+
+def started_layer() -> str | None:
+    """The threading layer, if Numba has started one."""
+    try:
+        return str(numba.threading_layer())
+    except ValueError:
+        return None
+
+
+def pool_function(name: str) -> int:
+    """The address of a C function of the started pool.
+
+    Their Python wrappers take a lock between processes, which costs more than a launch.
+    """
+    if not (address := llvm.address_of_symbol(name)):
+        raise unsupported("numba", f"its thread pool has no {name}")
+    return int(address)
+
+
+def openmp_pool(name: str) -> Any:
+    """An attribute of the OpenMP layer's extension module."""
+    return private("numba.np.ufunc.omppool", name)
+
+
+def freeze(builder: Any, value: Any) -> Any:
+    """LLVM's `freeze`, which llvmlite's builder has no method for."""
+    frozen = ir.Instruction(builder.block, value.type, "freeze", [value])
+    builder._insert(frozen)
+    return frozen
+
+
+def set_function_attribute(builder: Any, name: str, value: str) -> None:
+    """llvmlite's own `add` refuses any attribute that has a value."""
+    set.add(builder.function.attributes, f'"{name}"="{value}"')
