@@ -1,7 +1,7 @@
 """pandas, xarray and Dask objects in operators and fused functions.
 
 A library's adapter is imported only once one of its objects turns up. It names the classes that
-a fused function gets stand-ins for, as DEFERRABLE, and has these functions:
+a fused function gets tracers for, as DEFERRABLE, and has these functions:
 
     call(operator, args, keywords)        an operator's result, or NotImplemented
     is_plain(container)                   whether it holds one array of numbers

@@ -1,4 +1,4 @@
-"""The arrays that stand-ins watch, and the state of a stand-in."""
+"""The arrays that can be traced, and the state of a tracer."""
 
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,15 +16,15 @@ ARRAYS = {np.ndarray, np.memmap}  # any other subclass has its own idea of the o
 class Lazy:
     """`_value` is an array, or else the form of what is pending at `_position` on the tape."""
 
-    __slots__ = ("__weakref__", "_form", "_position", "_recording", "_value")
+    __slots__ = ("__weakref__", "_form", "_position", "_trace", "_value")
     _form: Form
     _position: Any
-    _recording: Any
+    _trace: Any
     _value: Any
 
 
-def is_watchable(x: Any) -> bool:
-    """Whether `x` gets a stand-in. A table does, for the sake of its columns."""
+def is_traceable(x: Any) -> bool:
+    """Whether `x` gets a tracer. A table does, for the sake of its columns."""
     if type(x) in ARRAYS:
         return x.ndim > 0 and x.dtype.kind in "biufcmMV" and not x.dtype.hasobject
     return is_on_device(x)

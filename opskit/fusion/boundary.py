@@ -1,4 +1,4 @@
-"""Where arrays become stand-ins as they enter a fused function, and arrays as they leave it."""
+"""Where arrays become tracers as they enter a fused function, and arrays as they leave it."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,13 +10,13 @@ from types import CellType, FunctionType, MemberDescriptorType, MethodType, Modu
 from typing import Any
 
 from opskit.backends.cuda.arrays import as_result
-from opskit.fusion.arrays import is_watchable
+from opskit.fusion.arrays import is_traceable
 from opskit.fusion.deferred import Deferred
 from opskit.fusion.operands import is_inert
-from opskit.fusion.recording import Recording
-from opskit.fusion.standin import StandIn
+from opskit.fusion.trace import Trace
+from opskit.fusion.tracer import Tracer
 
-SEARCH_EFFORT = 4000  # references that are followed in search of stand-ins that escaped
+SEARCH_EFFORT = 4000  # references that are followed in search of tracers that escaped
 
 
 def _rebuilt(original: tuple[Any, ...], items: list[Any]) -> Any:
@@ -31,11 +31,11 @@ def _is_rebuildable(x: Any) -> bool:
 
 
 def _replaced(x: Any, replace: Callable[[Any], Any]) -> Any:
-    if type(x) is StandIn:
-        if x._recording.is_open:  # the function is called by another
+    if type(x) is Tracer:
+        if x._trace.is_open:  # the function is called by another
             return x
         x = as_result(x._value)
-    if is_watchable(x):
+    if is_traceable(x):
         return replace(x)
     return _rebuilt(x, [_replaced(item, replace) for item in x]) if _is_rebuildable(x) else x
 
@@ -50,25 +50,25 @@ def replace_arrays(
 
 
 def take_in(
-    recording: Recording, args: tuple[Any, ...], keywords: dict[str, Any]
+    trace: Trace, args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments with one stand-in for each array."""
-    stand_ins: dict[int, Any] = {}
+    """The arguments with one tracer for each array."""
+    tracers: dict[int, Any] = {}
 
-    def watch(array: Any) -> Any:
-        if id(array) not in stand_ins:
-            stand_ins[id(array)] = recording.watch(array)
-        return stand_ins[id(array)]
+    def tracer_for(array: Any) -> Any:
+        if id(array) not in tracers:
+            tracers[id(array)] = trace.new_tracer(array)
+        return tracers[id(array)]
 
-    taken = replace_arrays(args, keywords, watch)
-    recording.fit_to(stand_ins.values())
+    taken = replace_arrays(args, keywords, tracer_for)
+    trace.fit_to(tracers.values())
     return taken
 
 
 def hand_back(x: Any) -> Any:
-    """`x` with arrays for the stand-ins of finished calls, through tuples."""
-    if type(x) is StandIn:
-        return x if x._recording.is_open else as_result(x._value)
+    """`x` with arrays for the tracers of finished calls, through tuples."""
+    if type(x) is Tracer:
+        return x if x._trace.is_open else as_result(x._value)
     if type(x) is Deferred:
         return x if x._session.is_open else x._term.value
     return _rebuilt(x, [*map(hand_back, x)]) if _is_rebuildable(x) else x
@@ -92,7 +92,7 @@ def _places(holder: Any) -> Iterator[tuple[Any, Callable[[Any], None] | None]]:
         yield from ((x, None) for x in (*(holder.__closure__ or ()), holder.__globals__))
     elif kind is MethodType:
         yield from ((holder.__self__, None), (holder.__func__, None))
-    if issubclass(kind, type | ModuleType) or kind in (StandIn, Deferred):
+    if issubclass(kind, type | ModuleType) or kind in (Tracer, Deferred):
         return
     with suppress(AttributeError):
         yield object.__getattribute__(holder, "__dict__"), None
@@ -103,8 +103,8 @@ def _places(holder: Any) -> Iterator[tuple[Any, Callable[[Any], None] | None]]:
                     yield slot.__get__(holder), partial(slot.__set__, holder)
 
 
-def recall(holders: Iterable[Any], any_left: Callable[[], object]) -> None:
-    """Replace the stand-ins that can be reached from `holders`, nearest first.
+def replace_escaped(holders: Iterable[Any], any_left: Callable[[], object]) -> None:
+    """Replace the tracers that can be reached from `holders`, nearest first.
 
     Any that are not found go on working, as proxies for their arrays.
     """

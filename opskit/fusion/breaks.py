@@ -1,14 +1,14 @@
-"""Breaks: the places where a function stops being one kernel, and who is told of them."""
+"""Graph breaks: the places where a function stops being one kernel, and who is told of them."""
 
 import linecache
 from dataclasses import dataclass
 from typing import Any
 
-from opskit.fusion.sites import Site
+from opskit.fusion.call_sites import CallSite
 
 
 class FusionError(RuntimeError):
-    """A function that was fused with `strict=True` has a break."""
+    """A function that was fused with `strict=True` has a graph break."""
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,18 @@ class Break:
 
 
 class Observer:
-    """Notes a call's kernels and breaks."""
+    """Notes a call's kernels and graph breaks."""
 
     def __init__(self) -> None:
         self.events: list[Any] = []
-        self._reduction: tuple[str, Site] | None = None
+        self._reduction: tuple[str, CallSite] | None = None
 
-    def on_break(self, cause: str, site: Site) -> None:
-        self.events.append(Break(cause, site.file, site.line))
+    def on_break(self, cause: str, call_site: CallSite) -> None:
+        self.events.append(Break(cause, call_site.file, call_site.line))
 
-    def on_reduction(self, name: str, site: Site) -> None:
-        """It is a break only if it does not close the function."""
-        self._reduction = self._reduction or (f"{name} is needed before later steps", site)
+    def on_reduction(self, name: str, call_site: CallSite) -> None:
+        """It is a graph break only if it does not close the function."""
+        self._reduction = self._reduction or (f"{name} is needed before later steps", call_site)
 
     def on_step(self) -> None:
         reduction, self._reduction = self._reduction, None
@@ -47,5 +47,5 @@ class Observer:
 
 
 class Strict(Observer):
-    def on_break(self, cause: str, site: Site) -> None:
-        raise FusionError(f"the fusion breaks: {Break(cause, site.file, site.line)}")
+    def on_break(self, cause: str, call_site: CallSite) -> None:
+        raise FusionError(f"graph break: {Break(cause, call_site.file, call_site.line)}")

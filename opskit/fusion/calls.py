@@ -1,4 +1,4 @@
-"""Restates NumPy's calls on stand-ins as operations to record, or has them evaluated."""
+"""Restates NumPy's calls on tracers as operations to record, or has them evaluated."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -15,8 +15,8 @@ from opskit.frontend.operators import Operator, numpy_operators
 from opskit.fusion.arrays import ARRAYS, Lazy
 from opskit.fusion.forms import SCALAR_FORMS, form_of
 from opskit.fusion.operands import Access
-from opskit.fusion.recording import Recording
 from opskit.fusion.steps import SMALL, Operation, Refusal, is_small
+from opskit.fusion.trace import Trace
 
 Keywords = dict[str, Any]
 
@@ -37,7 +37,8 @@ _READS = """
 """
 _ACCESS = dict.fromkeys(_VIEWS.split(), Access.VIEW)
 _ACCESS |= dict.fromkeys(_CHEAP_READS.split() + _READS.split(), Access.READ)
-_UNREMARKABLE = {*_VIEWS.split(), *_CHEAP_READS.split()}  # no break unless something is pending
+# These are no graph break unless something is pending.
+_UNREMARKABLE = {*_VIEWS.split(), *_CHEAP_READS.split()}
 
 
 @lru_cache(256)
@@ -70,9 +71,7 @@ def _exponent(x: Any) -> Any:
     return x if type(x) in WEAK else np.asarray(x).item() if is_scalar else None
 
 
-def _record_call(
-    recording: Recording, ufunc: Any, inputs: Sequence[Any], keywords: Keywords
-) -> Any:
+def _record_call(trace: Trace, ufunc: Any, inputs: Sequence[Any], keywords: Keywords) -> Any:
     """A ufunc's call, with any keywords. Returns its results or a `Refusal`."""
     keywords = dict(keywords)
     out, where = keywords.pop("out", None), keywords.pop("where", True)
@@ -91,59 +90,62 @@ def _record_call(
     operation = Operation(
         ufunc, tuple(keywords.items()), masked, exponent, type(keywords.get("dtype"))
     )
-    return recording.record(operation, (*inputs, out, where) if masked else inputs, out)
+    return trace.record(operation, (*inputs, out, where) if masked else inputs, out)
 
 
 @lru_cache(256)
 def _usual_call(ufunc: np.ufunc) -> tuple[Any, Any, Any]:
-    """The operator, its plain call's operation, and who serves a call that is not recorded."""
+    """The operator, its plain call's operation, and what runs a call that is not recorded."""
     operator = operator_for(ufunc)
-    server = operator if ufunc.__name__ in _OWN_ANSWERS else ufunc
-    return operator, operator and Operation(operator._ufunc), server
+    fallback = operator if ufunc.__name__ in _OWN_ANSWERS else ufunc
+    return operator, operator and Operation(operator._ufunc), fallback
 
 
 def call_ufunc(
-    recording: Recording, ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: Keywords
+    trace: Trace, ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: Keywords
 ) -> Any:
-    operator, operation, serve = _usual_call(ufunc)
+    operator, operation, fallback = _usual_call(ufunc)
     if operator is None or method != "__call__":
         label = ufunc.__name__ + f".{method}" * (method != "__call__")
         is_pure = operator and method != "at" and "out" not in keywords  # frompyfunc's may not be
-        access, serve = Access.READ if is_pure else Access.WRITE, getattr(operator or ufunc, method)
-        return recording.evaluate(serve, inputs, keywords, access, f"{label} is not fused")
+        access, fallback = (
+            Access.READ if is_pure else Access.WRITE,
+            getattr(operator or ufunc, method),
+        )
+        return trace.evaluate(fallback, inputs, keywords, access, f"{label} is not fused")
     if keywords or ufunc is np.power:
-        result = _record_call(recording, operator._ufunc, inputs, keywords)
+        result = _record_call(trace, operator._ufunc, inputs, keywords)
     else:
-        result = recording.record(operation, inputs, None, serve if ufunc.nout == 1 else None)
+        result = trace.record(operation, inputs, None, fallback if ufunc.nout == 1 else None)
     if type(result) is not Refusal:
         return result
-    serve = operator if any_on_device((*inputs, *keywords.get("out", ()))) else serve
+    fallback = operator if any_on_device((*inputs, *keywords.get("out", ()))) else fallback
     access = Access.WRITE if "out" in keywords else Access.READ
-    return recording.evaluate(serve, inputs, keywords, access, result.cause)
+    return trace.evaluate(fallback, inputs, keywords, access, result.cause)
 
 
 def python_operator(ufunc: np.ufunc, plain: Callable[..., Any], *, in_place: bool = False) -> Any:
-    """Makes `apply(recording, operands)`. `plain` is Python's, which can defer to other types."""
-    operator, operation, serve = _usual_call(ufunc)
-    has_own_answers = serve is operator
-    if_small = None if in_place or ufunc.nout > 1 else serve if has_own_answers else plain
+    """Makes `apply(trace, operands)`. `plain` is Python's, which can defer to other types."""
+    operator, operation, fallback = _usual_call(ufunc)
+    has_own_answers = fallback is operator
+    if_small = None if in_place or ufunc.nout > 1 else fallback if has_own_answers else plain
     is_direct = operator is not None and ufunc is not np.power
     unfused = Refusal(f"this {ufunc.__name__} is not fused")
 
-    def apply(recording: Recording, operands: tuple[Any, ...]) -> Any:
+    def apply(trace: Trace, operands: tuple[Any, ...]) -> Any:
         result = unfused
         if is_direct:
             target = operands[0] if in_place else None
-            result = recording.record(operation, operands, target, if_small)
+            result = trace.record(operation, operands, target, if_small)
             if type(result) is not Refusal:
                 return result
         is_ours = has_own_answers and all(map(_is_ordinary, operands))
         if operator and (is_ours or any_on_device(operands)):
             chosen, inputs = _shortcut(*operands) if ufunc is np.power else (ufunc, operands)
             keywords = {"out": operands[:1]} if in_place else {}
-            return call_ufunc(recording, chosen, "__call__", inputs, keywords)
+            return call_ufunc(trace, chosen, "__call__", inputs, keywords)
         access = Access.WRITE if in_place else Access.READ
-        return recording.evaluate(plain, operands, {}, access, result.cause)
+        return trace.evaluate(plain, operands, {}, access, result.cause)
 
     return apply
 
@@ -158,7 +160,7 @@ def _shortcut(base: Any, exponent: Any) -> tuple[np.ufunc, tuple[Any, ...]]:
 
 
 def call_plainly(
-    recording: Recording, name: str, function: Any, args: Sequence[Any], keywords: Keywords
+    trace: Trace, name: str, function: Any, args: Sequence[Any], keywords: Keywords
 ) -> Any:
     """A function or method that is not recorded."""
     access = _ACCESS.get(name, Access.WRITE)
@@ -166,20 +168,20 @@ def call_plainly(
     if access is Access.READ and may_have_out:
         access = Access.WRITE
     cause = None if name in _UNREMARKABLE else f"{name} is not fused"
-    return recording.evaluate(function, args, keywords, access, cause)
+    return trace.evaluate(function, args, keywords, access, cause)
 
 
 def _record_restated(
-    recording: Recording, function: functions.Function, args: Sequence[Any], keywords: Keywords
+    trace: Trace, function: functions.Function, args: Sequence[Any], keywords: Keywords
 ) -> Any:
     """Learn from opskit's own function, on arrays of one element, which operator it would call."""
-    stand_ins = {}
+    tracers = {}
 
     def example(x: Any) -> Any:
         if not isinstance(x, Lazy):
             return x
         array = np.empty((1,) * max(1, x._form.ndim), x._form.dtype)
-        stand_ins[id(array)] = x
+        tracers[id(array)] = x
         return array
 
     args, keywords = [*map(example, args)], {name: example(x) for name, x in keywords.items()}
@@ -189,25 +191,23 @@ def _record_restated(
         return Refusal(str(why))
     if call.keywords.get("out") is not None and function in (functions.round, functions.astype):
         return Refusal(f"{function.__name__} has an output, or one that is byte-swapped")
-    inputs = [stand_ins.get(id(x), x) for x in call.args]
-    keywords = {name: stand_ins.get(id(x), x) for name, x in call.keywords.items()}
-    return _record_call(recording, call.func._ufunc, inputs, keywords)
+    inputs = [tracers.get(id(x), x) for x in call.args]
+    keywords = {name: tracers.get(id(x), x) for name, x in call.keywords.items()}
+    return _record_call(trace, call.func._ufunc, inputs, keywords)
 
 
-def call_elementwise(
-    recording: Recording, name: str, args: Sequence[Any], keywords: Keywords
-) -> Any:
+def call_elementwise(trace: Trace, name: str, args: Sequence[Any], keywords: Keywords) -> Any:
     """`where`, `clip`, `round` or `astype`, with the function's signature."""
     given, ours, result = (*args, *keywords.values()), getattr(functions, name), SMALL
     forms = [x._form if isinstance(x, Lazy) else form_of(x) for x in given if _is_array(x)]
-    if not is_small(recording.smallest, *forms):
-        result = _record_restated(recording, ours, args, keywords)
+    if not is_small(trace.smallest, *forms):
+        result = _record_restated(trace, ours, args, keywords)
     if type(result) is not Refusal:
         return result
     writes = "out" in keywords or len(args) > (2 if name == "round" else 3)
     access = Access.WRITE if writes else Access.READ
-    serve = ours if any_on_device(given) else getattr(np, name)
-    return recording.evaluate(serve, args, keywords, access, result.cause)
+    fallback = ours if any_on_device(given) else getattr(np, name)
+    return trace.evaluate(fallback, args, keywords, access, result.cause)
 
 
 def _is_array(x: Any) -> bool:
@@ -216,18 +216,18 @@ def _is_array(x: Any) -> bool:
 
 def allocate_like(function: Any, model: Any, /, *args: Any, **keywords: Any) -> Any:
     """`np.zeros_like` and its kin, which need not wait for their model's values."""
-    recording = model._recording
+    trace = model._trace
     if model._position is None or model._form.on_device:
-        return recording.evaluate(function, (model, *args), keywords, Access.READ)
+        return trace.evaluate(function, (model, *args), keywords, Access.READ)
     allocate = partial(function, model._form.unreadable())
-    return recording.evaluate(allocate, args, keywords, Access.READ)
+    return trace.evaluate(allocate, args, keywords, Access.READ)
 
 
 def copy(x: Any, order: Any) -> Any:
     """A copy of a pending value is only a step. One of a host array is a place to write into."""
     keeps_order = order == "K" or (order == "C" and x._form.is_dense("C"))
     if (x._position is not None and keeps_order) or x._form.on_device:
-        result = x._recording.record(CAST, (x, np.zeros((), x._form.dtype)))
+        result = x._trace.record(CAST, (x, np.zeros((), x._form.dtype)))
         if type(result) is not Refusal:
             return result
-    return x._recording.evaluate(lambda array: array.copy(order), (x,), {}, Access.READ)
+    return x._trace.evaluate(lambda array: array.copy(order), (x,), {}, Access.READ)

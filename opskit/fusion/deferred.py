@@ -1,4 +1,4 @@
-"""The stand-in for a pandas, xarray or Dask object inside a fused function."""
+"""The tracer for a pandas, xarray or Dask object inside a fused function."""
 
 import copy
 import operator
@@ -60,7 +60,7 @@ class Deferred:
 
     def __getattr__(self, name: str) -> Any:
         session, value = self._session, self._term.value
-        if name.startswith("_"):  # a library is at work, which may go by type(): no more stand-ins
+        if name.startswith("_"):  # a library is at work, which may go by type(): no more tracers
             return real(session.perform(getattr, self, name))
         if isfunction(method := getattr_static(self.__class__, name, None)):
             return partial(session.perform, method, self)
@@ -74,7 +74,7 @@ class Deferred:
 
 
 def real(x: Any) -> Any:
-    """`x` without stand-ins, through tuples, lists and dicts. Their steps must be settled."""
+    """`x` without tracers, through tuples, lists and dicts. Their steps must be settled."""
     kind = type(x)
     if kind is Deferred:
         return x._term.value

@@ -8,42 +8,43 @@ from typing import Any
 import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray, as_result
-from opskit.fusion.arrays import ARRAYS, Exposure, Lazy, is_watchable, owner_of
+from opskit.fusion.arrays import ARRAYS, Exposure, Lazy, is_traceable, owner_of
 from opskit.fusion.breaks import Observer
+from opskit.fusion.call_sites import CallSite, Setting, log, setting_of
 from opskit.fusion.forms import form_of
 from opskit.fusion.operands import Access, Operands, is_inert
 from opskit.fusion.reporter import Reporter
-from opskit.fusion.sites import Setting, Site, log, setting_of
 from opskit.fusion.tape import Tape
 from opskit.runtime.error_state import error_state
 from opskit.runtime.options import current
 
 _NEEDED = "an operation that is not fused needs the pending steps"
+# A GPU is asked for its error flags only if NumPy would report them.
 with np.errstate(all="warn", under="ignore"):
-    _ATTENTIVE = error_state.get()  # a GPU is asked for its faults only if they would be heard
+    _ATTENTIVE = error_state.get()
 
 
 class Evaluator:
     """One call of a fused function. Make it in the frame that calls, and always `close` it."""
 
-    def __init__(self, stand_in: type[Lazy], observer: Observer | None, package: str) -> None:
-        self._stand_in, self._observer, self.package = stand_in, observer, package
+    def __init__(self, tracer_class: type[Lazy], observer: Observer | None, package: str) -> None:
+        self._tracer_class, self._observer, self.package = tracer_class, observer, package
         self._tape, self._lock = Tape(), threading.RLock()
         self._reporter = Reporter(sys._getframe(1))
         self._exposed: Exposure | None = None
         self.is_open = True
 
-    def watch(self, array: Any) -> Any:
-        """A stand-in for an array that exists."""
+    def new_tracer(self, array: Any) -> Any:
+        """A tracer for an array that exists."""
         if type(array) not in ARRAYS and type(array) is not DeviceArray:
             array = DeviceArray(array)
-        stand_in = self._stand_in()
-        stand_in._recording, stand_in._position = self, None
-        stand_in._value, stand_in._form = array, form_of(array)
-        return stand_in
+        tracer = self._tracer_class()
+        tracer._trace, tracer._position = self, None
+        tracer._value, tracer._form = array, form_of(array)
+        return tracer
 
     def close(self) -> None:
-        """Run what is pending. From here on the stand-ins only pass operations on."""
+        """Run what is pending. From here on the tracers only pass operations on."""
         with self._lock:
             try:
                 self._reporter.leave()
@@ -61,9 +62,9 @@ class Evaluator:
         access: Access,
         cause: str | None = None,
     ) -> Any:
-        """Call `function` on real arrays, and watch those that it returns.
+        """Call `function` on real arrays, and trace those that it returns.
 
-        With a `cause`, the call counts as a break even if nothing was pending.
+        With a `cause`, the call counts as a graph break even if nothing was pending.
         """
         with self._lock:
             if self._reporter.owed:
@@ -81,18 +82,18 @@ class Evaluator:
             if access is not Access.KEEP:
                 result = self._call_in_turn(setting, operands.call, [function])
                 return self._adopt(result, operands)
-            for stand_in in operands.stand_ins:
-                self._expose(stand_in._value)
+            for tracer in operands.tracers:
+                self._expose(tracer._value)
             return operands.call(function)
 
-    def slice_on_device(self, stand_in: Any, key: Any) -> Any:
+    def slice_on_device(self, tracer: Any, key: Any) -> Any:
         with self._lock:
-            if stand_in._position is not None:
+            if tracer._position is not None:
                 self._interrupt(_NEEDED)
-            return self.watch(stand_in._value.sliced(key))
+            return self.new_tracer(tracer._value.sliced(key))
 
     def _waits_for_tape(self, operands: Operands, access: Access, setting: Setting) -> bool:
-        if any(stand_in._position is not None for stand_in in operands.stand_ins):
+        if any(tracer._position is not None for tracer in operands.tracers):
             return True
         if access is Access.READ and not setting.calls_back:
             return bool(self._tape.stores) and any(map(self._tape.will_write, operands.arrays()))
@@ -109,12 +110,12 @@ class Evaluator:
             if has_failed or log.messages:
                 messages = log.take()
                 self._flush()
-                Site.here().warn(messages)
+                CallSite.here().warn(messages)
 
     @staticmethod
     def _identify(result: Any, operands: Operands) -> Any:
-        """An operand that is returned, as by `+=`, keeps its stand-in."""
-        return next((x for x in operands.stand_ins if as_result(x._value) is result), result)
+        """An operand that is returned, as by `+=`, keeps its tracer."""
+        return next((x for x in operands.tracers if as_result(x._value) is result), result)
 
     def _adopt(self, result: Any, operands: Operands) -> Any:
         if is_inert(result):
@@ -122,7 +123,7 @@ class Evaluator:
         if (known := self._identify(result, operands)) is not result:
             return known
         if isinstance(result, tuple | list):
-            if not any(map(is_watchable, result[:8])):
+            if not any(map(is_traceable, result[:8])):
                 return result
             adopted = [self._adopt(x, operands) for x in result]
             return getattr(type(result), "_make", type(result))(adopted)
@@ -130,14 +131,14 @@ class Evaluator:
             owner = owner_of(result)
             if any(owner is owner_of(array) for array in operands.plain):
                 return result
-            if result.base is None and not is_watchable(result):
+            if result.base is None and not is_traceable(result):
                 return result
-        if is_watchable(result):
-            return self.watch(result)
+        if is_traceable(result):
+            return self.new_tracer(result)
         # Such as a masked view, or one record of a table.
         self._interrupt("real memory is handed out")
-        for stand_in in operands.stand_ins:
-            self._expose(stand_in._value)
+        for tracer in operands.tracers:
+            self._expose(tracer._value)
         return result
 
     def _expose(self, array: Any) -> None:
@@ -151,7 +152,7 @@ class Evaluator:
 
     def _note_break(self, cause: str) -> None:
         if self._observer:
-            self._tell(self._observer.on_break, cause, Site.here())
+            self._tell(self._observer.on_break, cause, CallSite.here())
 
     def _tell(self, listener: Callable[..., None], *args: Any) -> None:
         try:

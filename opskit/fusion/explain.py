@@ -1,4 +1,4 @@
-"""Says into which kernels a fused call falls, and where it breaks."""
+"""Says into which kernels a fused call falls, and where its graph breaks are."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +34,7 @@ class FusedExplanation(Explanation):
         lines, numbers = [f"engine: {self.engine} ({self.reason})"], dict[str, int]()
         for event in self.events:
             if isinstance(event, Break):
-                lines.append(f"break: {event}")
+                lines.append(f"graph break: {event}")
             else:
                 number = numbers.setdefault(event.source, len(numbers) + 1)
                 lines.append(f"kernel {number}: {event.loop} ({event.reason})")
@@ -70,7 +70,8 @@ def explain_fused(fused: Fused[Any, Any], /, *args: Any, **keywords: Any) -> Exp
     fused.run(*replace_arrays(args, keywords, copy), observer)
     events = tuple(x if isinstance(x, Break) else x.explain() for x in observer.events)
     kernels = [event for event in events if isinstance(event, Explanation)]
-    reason = f"{_count(len(kernels), 'kernel')}, {_count(len(events) - len(kernels), 'break')}"
+    breaks = len(events) - len(kernels)
+    reason = f"{_count(len(kernels), 'kernel')}, {_count(breaks, 'graph break')}"
     engine = kernels[-1].engine if kernels else "numpy"
     sizes = [x.plan.size for x in observer.events if not isinstance(x, Break)]
     if (

@@ -1,6 +1,7 @@
 """`opskit.fuse`."""
 
 import functools
+import re
 import sys
 from collections.abc import Callable
 from types import MethodType
@@ -10,13 +11,13 @@ from weakref import ref
 import numpy as np
 
 from opskit.containers import library_of
-from opskit.fusion.boundary import hand_back, recall, take_in
+from opskit.fusion.boundary import hand_back, replace_escaped, take_in
 from opskit.fusion.breaks import Observer, Strict
+from opskit.fusion.call_sites import CallSite
 from opskit.fusion.deferred import Deferred
-from opskit.fusion.recording import Recording
 from opskit.fusion.session import Session
-from opskit.fusion.sites import Site
-from opskit.fusion.standin import StandIn
+from opskit.fusion.trace import Trace
+from opskit.fusion.tracer import Tracer
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,27 +46,27 @@ class Fused(Generic[P, R]):
             kind = type(x)
             if kind is np.ndarray:
                 continue
-            if kind is Deferred or (kind is StandIn and x._recording.is_open):
+            if kind is Deferred or (kind is Tracer and x._trace.is_open):
                 return function(*args, **keywords)  # a helper joins its caller's kernel
             has_container |= library_of(x) is not None
         if has_container:
             return _run_on_containers(function, args, keywords, observer)
-        recording, result = Recording(StandIn, observer, self._package), None
-        any_left = ref(recording)  # each stand-in holds on to it
+        trace, result = Trace(Tracer, observer, self._package), None
+        any_left = ref(trace)  # each tracer holds on to it
         try:
             try:
-                result = _call_with_stand_ins(recording, function, args, keywords)
+                result = _call_with_tracers(trace, function, args, keywords)
             finally:
-                recording.close()
+                trace.close()
             result = hand_back(result)
         except (TypeError, ValueError) as error:
-            if any(sign in str(error) for sign in ("StandIn", "buffer API", "unbox array")):
+            if re.search(r"\bTracer\b|buffer API|unbox array", str(error)):
                 error.add_note("This code needs a real array: pass it np.asarray(x).")
             raise
         finally:
-            del recording
+            del trace
             if any_left():
-                recall((result, *args, *keywords.values(), function), any_left)
+                replace_escaped((result, *args, *keywords.values(), function), any_left)
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -94,20 +95,20 @@ def _run_on_containers(
 
     def on_break(cause: str) -> None:
         if observer:
-            observer.on_break(cause, Site.here())
+            observer.on_break(cause, CallSite.here())
 
     session = Session(fuse_program, on_break)
     result, any_left = session.run(function, args, keywords), ref(session)
     del session
     if any_left():
-        recall((result, *args, *keywords.values(), function), any_left)
+        replace_escaped((result, *args, *keywords.values(), function), any_left)
     return result
 
 
-def _call_with_stand_ins(
-    recording: Recording, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]
+def _call_with_tracers(
+    trace: Trace, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Any:
-    args, keywords = take_in(recording, args, keywords)
+    args, keywords = take_in(trace, args, keywords)
     return function(*args, **keywords)
 
 
@@ -126,7 +127,7 @@ def fuse(function: Any = None, /, *, strict: bool = False) -> Any:
     function
         Any callable. Omit it to get a decorator.
     strict
-        Raise `FusionError` at the first operation that breaks the fusion.
+        Raise `FusionError` at the first graph break.
     """
     if function is None:
         return functools.partial(Fused, strict=strict)

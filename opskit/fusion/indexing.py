@@ -1,4 +1,4 @@
-"""Indexing a stand-in. Views cost nothing, and assignments to slices and masks are steps."""
+"""Indexing a tracer. Views cost nothing, and assignments to slices and masks are steps."""
 
 from operator import getitem, setitem
 from typing import Any
@@ -11,8 +11,8 @@ from opskit.fusion.arrays import ARRAYS, Lazy
 from opskit.fusion.calls import CAST
 from opskit.fusion.forms import SCALAR_FORMS
 from opskit.fusion.operands import Access
-from opskit.fusion.recording import convert
 from opskit.fusion.steps import SMALL, Operation, Refusal
+from opskit.fusion.trace import convert
 from opskit.runtime.descriptor import address
 
 _CHOOSE = Operation(formulas.CHOOSE._ufunc)
@@ -31,10 +31,10 @@ def _access(key: Any, ndim: int) -> Access | None:
 def get_item(x: Any, key: Any) -> Any:
     access = _access(key, x._form.ndim)
     if access is None:
-        return x._recording.evaluate(getitem, (x, key), {}, Access.READ, "a gather is not fused")
-    if access is Access.VIEW and x._form.on_device and x._recording.is_open:
-        return x._recording.slice_on_device(x, key)
-    return x._recording.evaluate(lambda array: array[key], (x,), {}, access)
+        return x._trace.evaluate(getitem, (x, key), {}, Access.READ, "a gather is not fused")
+    if access is Access.VIEW and x._form.on_device and x._trace.is_open:
+        return x._trace.slice_on_device(x, key)
+    return x._trace.evaluate(lambda array: array[key], (x,), {}, access)
 
 
 def _assigned_scalar(value: Any, dtype: np.dtype) -> np.ndarray | None:
@@ -71,7 +71,7 @@ def _record_into_view(x: Any, key: Any, value: Any) -> Any:
         value = _assigned_scalar(value, target._form.dtype)
     if value is None:
         return Refusal("the value assigned is neither an array nor a scalar that fits")
-    return x._recording.record(CAST, (value, np.zeros((), target._form.dtype)), target)
+    return x._trace.record(CAST, (value, np.zeros((), target._form.dtype)), target)
 
 
 def _record_under_mask(x: Any, key: Any, value: Any) -> Any:
@@ -79,7 +79,7 @@ def _record_under_mask(x: Any, key: Any, value: Any) -> Any:
     scalar = _assigned_scalar(value, x._form.dtype)
     if not is_mask or key.shape != x._form.shape or scalar is None:
         return Refusal("a scatter is not fused")
-    return x._recording.record(_CHOOSE, (key, scalar, x), x)
+    return x._trace.record(_CHOOSE, (key, scalar, x), x)
 
 
 def set_item(x: Any, key: Any, value: Any) -> None:
@@ -89,4 +89,4 @@ def set_item(x: Any, key: Any, value: Any) -> None:
     else:
         result = (_record_into_view if access else _record_under_mask)(x, key, value)
     if type(result) is Refusal:
-        x._recording.evaluate(setitem, (x, key, value), {}, Access.WRITE, result.cause)
+        x._trace.evaluate(setitem, (x, key, value), {}, Access.WRITE, result.cause)

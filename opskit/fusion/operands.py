@@ -29,21 +29,21 @@ def is_inert(x: Any) -> bool:
     return type(x) in _INERT or isinstance(x, np.dtype)
 
 
-def hand_out(stand_in: Any) -> Any:
+def hand_out(tracer: Any) -> Any:
     """The real array, which from now on may be used unseen."""
     cause = "real memory is handed out"
-    return stand_in._recording.evaluate(lambda x: x, (stand_in,), {}, Access.KEEP, cause)
+    return tracer._trace.evaluate(lambda x: x, (tracer,), {}, Access.KEEP, cause)
 
 
 class Operands:
     """Finds the arrays among arguments, through lists and tuples."""
 
-    def __init__(self, recording: object, args: Sequence[Any], keywords: dict[str, Any]) -> None:
-        self._recording, self._args, self._keywords = recording, args, keywords
-        self.stand_ins: list[Any] = []
+    def __init__(self, trace: object, args: Sequence[Any], keywords: dict[str, Any]) -> None:
+        self._trace, self._args, self._keywords = trace, args, keywords
+        self.tracers: list[Any] = []
         self.plain: list[np.ndarray] = []
         self.has_foreign = False  # an object that may keep what it is given
-        self._searched: set[int] = set()  # the lists and tuples that hold stand-ins
+        self._searched: set[int] = set()  # the lists and tuples that hold tracers
         self._search(args)
         self._search(keywords.values())
 
@@ -53,8 +53,8 @@ class Operands:
             kind = type(x)
             if issubclass(kind, Lazy):
                 found = True
-                if x._recording is self._recording:
-                    self.stand_ins.append(x)
+                if x._trace is self._trace:
+                    self.tracers.append(x)
                 else:
                     self.has_foreign = True
             elif kind in ARRAYS:
@@ -68,14 +68,14 @@ class Operands:
         return found
 
     def arrays(self) -> list[Any]:
-        return [stand_in._value for stand_in in self.stand_ins] + self.plain
+        return [tracer._value for tracer in self.tracers] + self.plain
 
     def _real(self, x: Any) -> Any:
         if issubclass(type(x), Lazy):
-            return as_result(x._value) if x._recording is self._recording else hand_out(x)
+            return as_result(x._value) if x._trace is self._trace else hand_out(x)
         return type(x)(map(self._real, x)) if id(x) in self._searched else x
 
     def call(self, function: Callable[..., Any]) -> Any:
-        """Call `function` with each stand-in's array in its place. None may be pending."""
+        """Call `function` with each tracer's array in its place. None may be pending."""
         keywords = {name: self._real(x) for name, x in self._keywords.items()}
         return function(*map(self._real, self._args), **keywords)

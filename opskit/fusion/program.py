@@ -55,16 +55,16 @@ class Assembly:
         self.values[position] = read(len(self.inputs), source.dtype)
         self.inputs.append(position)
 
-    def _compute(self, position: int, step: Step, watch: int, *operands: int) -> None:
+    def _compute(self, position: int, step: Step, checks: int, *operands: int) -> None:
         fragment = step.fragment
-        self.builder.step = len(self.error_flags) if watch else UNWATCHED
-        if watch:
+        self.builder.step = len(self.error_flags) if checks else UNWATCHED
+        if checks:
             self.error_flags += [(position, number) for number in range(len(fragment.names))]
         values = {slot: self.values[operands[slot]] for slot in fragment.reads}
         self.values.update(enumerate(self.builder.splice(fragment.graph, values), position))
         self.steps[position] = fragment.name
         self.cost += fragment.cost
-        self.underflow |= watch == UNDERFLOW
+        self.underflow |= checks == UNDERFLOW
 
     def collect(self, found: bytes, errors: ErrorFlags) -> None:
         for place, bits in zip(self.error_flags, found, strict=False):
@@ -130,12 +130,12 @@ class Reducer:
         builder.step = len(self.assembly.error_flags)
         term = builder.cast(self.assembly.values[position], request.dtype)
         builder.store(len(self.assembly.inputs), term._replace(dtype=request.dtype))
-        self._graph = builder.finish(self.assembly.underflow or request.watches_underflow)
+        self._graph = builder.finish(self.assembly.underflow or request.checks_underflow)
         self.is_possible = self.assembly.shape == self._terms.shape  # not so after `x[...] = 0`
         self.plan: Any = None
 
     def run(self, arrays: list[Any], errors: ErrorFlags) -> tuple[Any, int]:
-        """The result, and the reduction's own faults."""
+        """The result, and the reduction's own error flags."""
         operands = [*(arrays[position] for position in self.assembly.inputs), None]
         if self.plan is None:
             name, axes, dtype, keepdims, *_ = self._request
@@ -160,7 +160,7 @@ reducer_for = lru_cache(1024)(Reducer)
 
 
 def _run_first(plan: Any, operands: list[Any]) -> bytes:
-    """Numba's compiler leaves cycles that hold our callers' frames, and so their dead stand-ins."""
+    """Numba's compiler leaves cycles that hold our callers' frames, and so their dead tracers."""
     start = time.perf_counter()
     found = plan.run(operands)
     if time.perf_counter() - start > QUICKEST_COMPILATION:

@@ -6,9 +6,9 @@ import numpy as np
 
 from opskit.backends.cuda.arrays import as_result
 from opskit.frontend.reports import report
+from opskit.fusion.call_sites import CallSite
 from opskit.fusion.evaluation import Evaluator
 from opskit.fusion.operands import Access
-from opskit.fusion.sites import Site
 from opskit.fusion.structure import ErrorFlags, Request
 from opskit.runtime.error_state import watches_underflow
 from opskit.runtime.options import current
@@ -17,20 +17,20 @@ from opskit.runtime.options import current
 class ReducingEvaluator(Evaluator):
     _reduced_at: tuple[object, ...] = ()
 
-    def reduce(self, stand_in: Any, request: Request, label: str, unfused: Any, finish: Any) -> Any:
+    def reduce(self, tracer: Any, request: Request, label: str, unfused: Any, finish: Any) -> Any:
         """`finish(unfused(array))`. Pending steps feed the reduction, and stay pending."""
         finish = finish or (lambda total: total)
         with self._lock:
             if self._reporter.owed:
                 raise self._reporter.owed
             if self._observer and self.is_open:
-                self._observer.on_reduction(label, Site.here())
-            reducer = self._reducer(stand_in, request)
+                self._observer.on_reduction(label, CallSite.here())
+            reducer = self._reducer(tracer, request)
             if reducer is None:
-                is_stale = stand_in._position is not None or self._tape.will_write(stand_in._value)
+                is_stale = tracer._position is not None or self._tape.will_write(tracer._value)
                 if is_stale:
                     self._flush()
-                return self.evaluate(lambda x: finish(unfused(x)), (stand_in,), {}, Access.READ)
+                return self.evaluate(lambda x: finish(unfused(x)), (tracer,), {}, Access.READ)
             total, bits = self._run_reducer(reducer)
 
             def conclude() -> Any:
@@ -41,19 +41,17 @@ class ReducingEvaluator(Evaluator):
 
             return self.evaluate(conclude, (), {}, Access.VIEW)
 
-    def _reducer(self, stand_in: Any, request: Request) -> Any:
-        if stand_in._position is None or not stand_in._form.ndim:
+    def _reducer(self, tracer: Any, request: Request) -> Any:
+        if tracer._position is None or not tracer._form.ndim:
             return None
-        place = Site.here()[:2]
+        place = CallSite.here()[:2]
         if place in self._reduced_at:  # a loop would compute all its earlier rounds again
             return None
         self._reduced_at += (place,)
         from opskit.fusion.program import reducer_for  # loads Numba
 
-        request = request._replace(watches_underflow=watches_underflow())
-        reducer = reducer_for(
-            tuple(self._tape.structure), stand_in._position, request, current.get()
-        )
+        request = request._replace(checks_underflow=watches_underflow())
+        reducer = reducer_for(tuple(self._tape.structure), tracer._position, request, current.get())
         return reducer if reducer.is_possible else None
 
     def _run_reducer(self, reducer: Any) -> tuple[Any, int]:

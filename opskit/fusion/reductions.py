@@ -1,4 +1,4 @@
-"""Reductions of stand-ins. One of a pending value takes its terms straight from the kernel."""
+"""Reductions of tracers. One of a pending value takes its terms straight from the kernel."""
 
 import math
 from functools import lru_cache, partial
@@ -77,7 +77,7 @@ def reduce(ufunc: np.ufunc, label: str, x: Any, keywords: Keywords) -> Any:
     if label == "mean":
         count = np.intp(math.prod(x.shape[axis] for axis in request.axes))
         finish = partial(_averaged, count=count, is_half=is_half)
-    return x._recording.reduce(x, request, label, unfused, finish)
+    return x._trace.reduce(x, request, label, unfused, finish)
 
 
 def call_function(name: str, x: Any, args: tuple[Any, ...], keywords: Keywords) -> Any:

@@ -1,6 +1,6 @@
 """Fusion for pandas, xarray and Dask objects.
 
-The function runs on stand-ins that put off elementwise steps for as long as those mean the same
+The function runs on tracers that put off elementwise steps for as long as those mean the same
 on the bare arrays. Anything else is done by the library itself, on the real objects.
 """
 

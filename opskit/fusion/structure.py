@@ -1,7 +1,7 @@
 """A tape without its arrays, which is all that its kernels depend on.
 
 A structure has an entry for each value: the `Form` of an array or scalar that is read, a step as
-`(step, watch, *positions of its operands)`, or None for the second result of a step.
+`(step, checks, *positions of its operands)`, or None for the second result of a step.
 """
 
 from collections import defaultdict
@@ -15,7 +15,7 @@ from opskit.fusion.forms import Form
 Structure = tuple[Any, ...]
 ErrorFlags = dict[tuple[int, int], int]  # bits, by a step's position and the number within the step
 
-SILENT, ERRORS, UNDERFLOW = range(3)  # how closely a step is watched
+SILENT, ERRORS, UNDERFLOW = range(3)  # which floating-point errors a step is checked for
 
 
 class Request(NamedTuple):
@@ -26,7 +26,7 @@ class Request(NamedTuple):
     dtype: np.dtype
     keepdims: bool
     dtype_class: type  # tells long from long long, which are equal
-    watches_underflow: bool = False
+    checks_underflow: bool = False
 
 
 def step_of(structure: Structure, position: int) -> int:
@@ -53,7 +53,7 @@ def needed_for(structure: Structure, roots: Iterable[int], known: set[int]) -> l
 
 
 def unreported(structure: Structure, covered: set[int]) -> dict[tuple[int, ...], list[int]]:
-    """By shape, the steps to compute so that no fault is missed. Adds them to `covered`."""
+    """By shape, the steps to compute for their error flags alone. Adds them to `covered`."""
     roots = defaultdict(list)
     for position in reversed(range(len(structure))):
         entry = structure[position]

@@ -36,12 +36,12 @@ class Tape:
     def __init__(self) -> None:
         self.structure: list[Any] = []
         self.arrays: list[Any] = []  # of the values that lie in memory
-        self.origins: dict[int, tuple[Any, ...]] = {}  # what each watched step reports with
+        self.origins: dict[int, tuple[Any, ...]] = {}  # what each checked step reports with
         self.holders: list[ref[Lazy]] = []
         self.views: dict[View, int] = {}  # the position of each view's latest value
         self.stores: dict[View, Any] = {}
         self.memory: list[Any] = []  # the array of each view
-        self.kept: set[int] = set()  # computed into memory even if no stand-in waits for them
+        self.kept: set[int] = set()  # computed into memory even if no tracer waits for them
         self._staged: list[tuple[int, Any]] = []
         self.steps, self.may_raise, self.options = 0, False, DEFAULTS
 
@@ -57,9 +57,9 @@ class Tape:
             self.memory.append(array)
         return position
 
-    def add_step(self, step: Step, watch: int, operands: list[int]) -> int:
+    def add_step(self, step: Step, checks: int, operands: list[int]) -> int:
         position = len(self.arrays)
-        self.structure.append((step, watch, *operands))
+        self.structure.append((step, checks, *operands))
         self.arrays.append(None)
         if len(step.results) == 2:
             self.structure.append(None)
@@ -85,11 +85,11 @@ class Tape:
         return any(overlap(array, target) for target in self.stores.values())
 
     def run(self) -> tuple[ErrorFlags, Any]:
-        """Store, and fill the stand-ins that still wait. Returns the faults and the kernels."""
+        """Store, and fill the tracers that still wait. Returns the error flags and the kernels."""
         arrays, errors = self.arrays, ErrorFlags()
         live = {x._position: x for weak in self.holders if (x := weak()) is not None}
-        for stand_in in live.values():  # should this fail, they must not point into another tape
-            del stand_in._value, stand_in._position
+        for tracer in live.values():  # should this fail, they must not point into another tape
+            del tracer._value, tracer._position
         stored = []
         for view, array in self.stores.items():
             stored.append(self.views[view])
@@ -105,13 +105,13 @@ class Tape:
                 copy_on_device(arrays[position], array, self.options)
             else:
                 np.copyto(array, arrays[position])
-        for position, stand_in in live.items():
+        for position, tracer in live.items():
             array = arrays[position]
-            stand_in._value, stand_in._form, stand_in._position = array, form_of(array), None
+            tracer._value, tracer._form, tracer._position = array, form_of(array), None
         return errors, kernels
 
     def check(self) -> tuple[ErrorFlags, Any]:
-        """Find the faults, and leave the steps pending."""
+        """Find the floating-point errors, and leave the steps pending."""
         errors = ErrorFlags()
         kernels = _program().kernels_for(tuple(self.structure), (), (), self.options)
         for kernel in kernels:

@@ -149,7 +149,7 @@ def test_pandas_decides_on_joins_and_subclasses(name, make):
         ("dask", lambda x, y: dask.compute(x * 2, y)),
     ],
 )
-def test_a_library_takes_stand_ins(case, function, interpreted):
+def test_a_library_takes_tracers(case, function, interpreted):
     assert_same_calls(opskit.fuse(function), function, BY_KERNEL[case])
 
 
@@ -159,7 +159,7 @@ def into_a_total(x, y):
     return total
 
 
-def changes_an_unwatched_operand(x, y):
+def changes_an_untraced_operand(x, y):
     weights = copy.deepcopy(y)
     before = weights * x + (x - weights)
     weights[:] = 0
@@ -177,12 +177,12 @@ def writes_through_the_values(x, y):
     ("case", "function"),
     [
         *product(
-            ["series", "frames", "grids", "dask"], [into_a_total, changes_an_unwatched_operand]
+            ["series", "frames", "grids", "dask"], [into_a_total, changes_an_untraced_operand]
         ),
         ("grids", writes_through_the_values),
     ],
 )
-def test_real_objects_beside_stand_ins(case, function, interpreted):
+def test_real_objects_beside_tracers(case, function, interpreted):
     assert_same_calls(opskit.fuse(function), function, BY_KERNEL[case])
 
 
@@ -253,7 +253,7 @@ def test_explain_looks_inside(case):
     assert opskit.explain(opskit.fmod, *BY_KERNEL[case]()).loop == "fmod dd->d"
 
 
-def test_breaks_are_explained_and_can_be_refused():
+def test_graph_breaks_are_explained_and_can_be_refused():
     found = opskit.explain(opskit.fuse(with_methods), series(X), series(Y))
     assert [each.cause for each in found.breaks] == ["max needs the real object"]
     with pytest.raises(opskit.FusionError, match="max needs the real object"):
@@ -278,7 +278,7 @@ def test_explain_takes_chunks_of_unknown_size():
     assert opskit.explain(opskit.fmod, x[x > 0], 2.5).loop == "fmod dd->d"
 
 
-def test_stand_ins_that_are_kept_become_real():
+def test_tracers_that_are_kept_become_real():
     kept = {}
 
     def keep(x):

@@ -1,4 +1,4 @@
-"""Fused functions as compiled kernels: bits, faults, memory and the cache."""
+"""Fused functions as compiled kernels: bits, floating-point errors, memory and the cache."""
 
 import tracemalloc
 
@@ -24,7 +24,7 @@ def test_every_step_reports_its_own_errors(every_target):
     assert_fuses(blend, lambda: combinations("d", "d"), strict=True)
 
 
-def test_one_fault_among_many_clean_tiles(target):
+def test_one_floating_point_error_among_many_clean_tiles(target):
     def arguments():
         a, b = uniform(100_000, 100_000)
         a[77_777] = b[77_777] = 1e200  # only the divisor overflows: the quotient is a finite 0

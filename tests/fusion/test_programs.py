@@ -1,4 +1,4 @@
-"""Generated programs, fused against plain: mixed dtypes, layouts, mutation and breaks."""
+"""Generated programs, fused against plain: mixed dtypes, layouts, mutation and graph breaks."""
 
 import re
 
@@ -6,7 +6,7 @@ import pytest
 from hypothesis import Phase, given, settings
 
 import opskit
-from opskit.fusion import recording
+from opskit.fusion import trace
 from tests.support.fused import assert_fuses
 from tests.support.programs import programs
 
@@ -45,7 +45,7 @@ def test_small_arrays_go_step_by_step(interpreted, examples):
 
 
 @counts(250, 3000)
-def test_recording(interpreted, examples):
+def test_tracing(interpreted, examples):
     check(programs(most_lines=12), examples)
 
 
@@ -57,6 +57,6 @@ def test_large_and_small_arrays_together(interpreted, examples):
 
 @counts(100, 1000)
 def test_cuts_anywhere(interpreted, examples, monkeypatch):
-    monkeypatch.setattr(recording, "MOST_STEPS", 3)
-    monkeypatch.setattr(recording, "COPIED_BYTES", 16)
+    monkeypatch.setattr(trace, "MOST_STEPS", 3)
+    monkeypatch.setattr(trace, "COPIED_BYTES", 16)
     check(programs(most_lines=12), examples)

@@ -117,7 +117,7 @@ BROKEN = [
 
 @pytest.mark.parametrize("source", BROKEN)
 @pytest.mark.parametrize("engine", ["serial", "auto"])
-def test_breaks_keep_the_answer(source, engine):
+def test_graph_breaks_keep_the_answer(source, engine):
     with opskit.options(engine=engine):
         assert_fuses(function_of(source), pair)
         with pytest.raises(opskit.FusionError), np.errstate(all="ignore"):
@@ -155,7 +155,7 @@ def test_errors_leave_what_the_plain_function_leaves(source):
     assert_fuses(function, pair)
 
 
-def handles_its_fault(a, b):
+def handles_its_error(a, b):
     try:
         with np.errstate(divide="raise"):
             return a / b
@@ -163,7 +163,7 @@ def handles_its_fault(a, b):
         return a * 2
 
 
-def suppresses_its_fault(a, b):
+def suppresses_its_error(a, b):
     with contextlib.suppress(FloatingPointError), np.errstate(divide="raise"):
         a = a / b
     return a + 1
@@ -201,8 +201,8 @@ def counts_its_errors(a, b):
 @pytest.mark.parametrize(
     "function",
     [
-        handles_its_fault,
-        suppresses_its_fault,
+        handles_its_error,
+        suppresses_its_error,
         has_a_handler_elsewhere,
         silences_some_warnings,
         counts_its_errors,
@@ -238,7 +238,7 @@ def test_nothing_goes_stale():
     assert_array_equal(fused(a, shift=1), a * 3.5 + state["table"] + 1)
 
 
-def test_a_large_unwatched_array_is_read_at_once():
+def test_a_large_untraced_array_is_read_at_once():
     def function(a, b):
         table = np.ones(a.shape)
         product = a * table
@@ -290,7 +290,7 @@ def test_other_libraries_get_real_arrays():
     assert_fuses(function, pair)
 
 
-def test_a_stand_in_is_a_mask_to_pandas():
+def test_a_tracer_is_a_mask_to_pandas():
     pandas = pytest.importorskip("pandas")
 
     def function(a, b):
@@ -307,7 +307,7 @@ def test_compiled_code_is_told_the_cure():
         opskit.fuse(lambda a: hashlib.sha256(a + 1))(pair()[0])
 
 
-def test_numba_functions_take_stand_ins():
+def test_numba_functions_take_tracers():
     @numba.njit
     def clear_first(x):
         x[0] = 0
@@ -342,7 +342,7 @@ def test_memory_order_is_numpys():
             assert [r.strides for r in ours] == [r.strides for r in theirs]
 
 
-# Stand-ins and the caller
+# Tracers and the caller
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -373,7 +373,7 @@ def remembers(a, into, fails=False):
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_stand_ins_are_recalled(fails):
+def test_tracers_are_replaced(fails):
     a, into, model = pair()[0], [], Model()
     with contextlib.suppress(KeyError):
         assert type(remembers(a, into, fails).value[0]) is np.ndarray
@@ -384,7 +384,7 @@ def test_stand_ins_are_recalled(fails):
         assert_array_equal(array, value)
 
 
-def test_a_stand_in_that_cannot_be_recalled_goes_on_working():
+def test_a_tracer_that_cannot_be_replaced_goes_on_working():
     @opskit.fuse
     def suspended(a):
         return (x for x in [a * 2])
@@ -446,13 +446,13 @@ def test_it_looks_like_the_function_and_pickles():
     assert Model().double(np.ones(1)) == 2
     assert list(inspect.signature(remembers).parameters) == ["a", "into", "fails"]
     assert pickle.loads(pickle.dumps(remembers)) is remembers
-    again = pickle.loads(pickle.dumps(opskit.fuse(handles_its_fault, strict=True)))
-    assert (again.__wrapped__, again.strict) == (handles_its_fault, True)
+    again = pickle.loads(pickle.dumps(opskit.fuse(handles_its_error, strict=True)))
+    assert (again.__wrapped__, again.strict) == (handles_its_error, True)
     with pytest.raises(TypeError, match="fuse takes a function"):
         opskit.fuse(3)
 
 
-def test_explain_names_each_break_and_writes_nothing():
+def test_explain_names_each_graph_break_and_writes_nothing():
     def function(a, b):
         a += b
         return np.sort(a * 2) + 1

@@ -1,4 +1,4 @@
-"""What a fused function gets in place of an array: NumPy's interface over a recording."""
+"""What a fused function gets in place of an array: NumPy's interface over a trace."""
 
 import operator
 import sys
@@ -81,7 +81,7 @@ def _described(name: str) -> Any:
 def _assigning(name: str) -> Callable[[Any, Any], None]:
     def assign(self: Any, value: Any) -> None:
         cause = f"assigning to {name} is not fused"
-        self._recording.evaluate(setattr, (self, name, value), {}, Access.WRITE, cause)
+        self._trace.evaluate(setattr, (self, name, value), {}, Access.WRITE, cause)
         self._form = form_of(self._value)
 
     return assign
@@ -91,7 +91,7 @@ def _settable(name: str) -> Any:
     return property(lambda self: self.__getattr__(name), _assigning(name))
 
 
-class StandIn(Lazy):
+class Tracer(Lazy):
     """Behaves as its array does, during the call and after it."""
 
     __slots__ = ()
@@ -115,8 +115,8 @@ class StandIn(Lazy):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Passes `isinstance(x, np.ndarray)`, except where compiled code may rely on that."""
-        if self._form.on_device or _is_library(sys._getframe(1), self._recording.package):
-            return StandIn
+        if self._form.on_device or _is_library(sys._getframe(1), self._trace.package):
+            return Tracer
         return type(self._value) if self._position is None else np.ndarray
 
     def __len__(self) -> int:
@@ -129,22 +129,22 @@ class StandIn(Lazy):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         keywords, cause = {"dtype": dtype, "copy": copy}, "it is converted to a real array"
-        return self._recording.evaluate(np.asarray, (self,), keywords, Access.KEEP, cause)
+        return self._trace.evaluate(np.asarray, (self,), keywords, Access.KEEP, cause)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if method == "reduce" and inputs[0] is self:
             result = reductions.call_method(ufunc, self, keywords)
             if result is not NotImplemented:
                 return result
-        return calls.call_ufunc(self._recording, ufunc, method, inputs, keywords)
+        return calls.call_ufunc(self._trace, ufunc, method, inputs, keywords)
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
         if function in _ELEMENTWISE:
-            return calls.call_elementwise(self._recording, _ELEMENTWISE[function], args, keywords)
+            return calls.call_elementwise(self._trace, _ELEMENTWISE[function], args, keywords)
         if function in _DESCRIPTIONS:
             return function._implementation(*args, **keywords)
         if function is np.result_type:
-            return function(*(x.dtype if type(x) is StandIn else x for x in args))
+            return function(*(x.dtype if type(x) is Tracer else x for x in args))
         if args and args[0] is self:
             if function in _REDUCTIONS:
                 result = reductions.call_function(function.__name__, self, args[1:], keywords)
@@ -154,21 +154,21 @@ class StandIn(Lazy):
                 return calls.allocate_like(function, *args, **keywords)
             if function is np.copy and len(args) + len(keywords) == 1:
                 return self.copy("K")
-        return calls.call_plainly(self._recording, function.__name__, function, args, keywords)
+        return calls.call_plainly(self._trace, function.__name__, function, args, keywords)
 
     def astype(self, *args: Any, **keywords: Any) -> Any:
         if len(args) != 1 or keywords.keys() - {"copy"}:
             return _call_method(self, "astype", *args, **keywords)
         if keywords.get("copy", True) is False and np.dtype(args[0]) == self.dtype:
             return self
-        return calls.call_elementwise(self._recording, "astype", (self, *args), keywords)
+        return calls.call_elementwise(self._trace, "astype", (self, *args), keywords)
 
     def clip(self, min: Any = None, max: Any = None, out: Any = None, **keywords: Any) -> Any:
         keywords |= {} if out is None else {"out": out}
-        return calls.call_elementwise(self._recording, "clip", (self, min, max), keywords)
+        return calls.call_elementwise(self._trace, "clip", (self, min, max), keywords)
 
     def round(self, *args: Any, **keywords: Any) -> Any:
-        return calls.call_elementwise(self._recording, "round", (self, *args), keywords)
+        return calls.call_elementwise(self._trace, "round", (self, *args), keywords)
 
     def conjugate(self, *args: Any) -> Any:
         if args or self.dtype.kind not in "biufc":
@@ -216,10 +216,10 @@ class StandIn(Lazy):
             return getattr(hand_out(self), name)
         if callable(attribute):
             return partial(_call_method, self, name)
-        return calls.call_plainly(self._recording, name, operator.attrgetter(name), (self,), {})
+        return calls.call_plainly(self._trace, name, operator.attrgetter(name), (self,), {})
 
 
-def _call_method(self: StandIn, name: str, /, *args: Any, **keywords: Any) -> Any:
+def _call_method(self: Tracer, name: str, /, *args: Any, **keywords: Any) -> Any:
     def call(array: np.ndarray, /, *args: Any, **keywords: Any) -> Any:
         return getattr(array, name)(*args, **keywords)
 
@@ -227,24 +227,24 @@ def _call_method(self: StandIn, name: str, /, *args: Any, **keywords: Any) -> An
         result = reductions.call_function(name, self, args, keywords)
         if result is not NotImplemented:
             return result
-    return calls.call_plainly(self._recording, name, call, (self, *args), keywords)
+    return calls.call_plainly(self._trace, name, call, (self, *args), keywords)
 
 
 def _define(name: str, apply: Any, *, reflected: bool = False) -> None:
-    def forward(self: StandIn, *others: Any) -> Any:
-        return apply(self._recording, (self, *others))
+    def forward(self: Tracer, *others: Any) -> Any:
+        return apply(self._trace, (self, *others))
 
-    def backward(self: StandIn, other: Any) -> Any:
-        return apply(self._recording, (other, self))
+    def backward(self: Tracer, other: Any) -> Any:
+        return apply(self._trace, (other, self))
 
-    setattr(StandIn, f"__{name}__", forward)
+    setattr(Tracer, f"__{name}__", forward)
     if reflected:
-        setattr(StandIn, f"__r{name}__", backward)
+        setattr(Tracer, f"__r{name}__", backward)
 
 
 def _conversion(name: str, plain: Any) -> Any:
     cause = f"{name}() needs the values"
-    return lambda recording, args: recording.evaluate(plain, args, {}, Access.READ, cause)
+    return lambda trace, args: trace.evaluate(plain, args, {}, Access.READ, cause)
 
 
 for _name, _ufunc in _ARITHMETIC.items():

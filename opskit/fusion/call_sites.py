@@ -45,7 +45,7 @@ class Setting:
         self.is_silent, self.warns = modes == {"ignore"}, "warn" in modes
         self.calls_back = bool(modes & {"call", "log", "print"})
         self.raises = self.calls_back or "raise" in modes
-        self.watches_underflow = self._modes["under"] != "ignore"
+        self.checks_underflow = self._modes["under"] != "ignore"
         self.raises_on_zero = options.zero_division == "raise"
         self.smallest = SMALLEST_GAIN if options.engine == "auto" else 1
 
@@ -89,15 +89,15 @@ def callers_frame(frame: FrameType) -> FrameType:
     return frame
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     code: CodeType
     offset: int  # of the instruction; finding its line takes time
     namespace: dict[str, Any]
 
     @staticmethod
-    def here() -> "Site":
+    def here() -> "CallSite":
         frame = callers_frame(sys._getframe(1))
-        return Site(frame.f_code, frame.f_lasti, frame.f_globals)
+        return CallSite(frame.f_code, frame.f_lasti, frame.f_globals)
 
     @property
     def file(self) -> str:

@@ -12,16 +12,16 @@ from opskit.backends.cuda.arrays import DeviceArray, layout_of
 from opskit.backends.cuda.producers import is_on_device
 from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.fusion.arrays import ARRAYS
+from opskit.fusion.call_sites import Setting, callers_frame, setting_of
 from opskit.fusion.forms import SCALAR_FORMS, form_of
 from opskit.fusion.reducing import ReducingEvaluator
-from opskit.fusion.sites import Setting, callers_frame, setting_of
 from opskit.fusion.steps import SMALL, Operation, Refusal, Step, find_step
 from opskit.fusion.structure import ERRORS, SILENT, UNDERFLOW
 from opskit.runtime.descriptor import address, may_overlap_itself
 from opskit.runtime.error_state import error_state
 from opskit.runtime.options import current
 
-COPIED_BYTES = 64 * 1024  # the largest unwatched array that is copied so that its step can wait
+COPIED_BYTES = 64 * 1024  # the largest untraced array that is copied so that its step can wait
 # In one kernel. Compiling is linear only up to half of this, where loops are cut.
 MOST_STEPS = 64
 MOST_ARRAYS = 24  # that one kernel reads
@@ -46,11 +46,11 @@ def _has_only_numbers(items: Sequence[Any]) -> bool:
     return SCALAR_FORMS.keys() >= set(map(type, items))
 
 
-class Recording(ReducingEvaluator):
+class Trace(ReducingEvaluator):
     _records_all = False
 
     def fit_to(self, arguments: Iterable[Any]) -> None:
-        """An observer is to see the breaks that a large call would have, even in a small one."""
+        """An observer is to see a large call's graph breaks, even in a small call."""
         if self._observer:
             self._records_all = all(x.size < SMALLEST_GAIN for x in arguments)
 
@@ -73,9 +73,9 @@ class Recording(ReducingEvaluator):
         with self._lock:
             if self._reporter.owed:
                 raise self._reporter.owed
-            kind, values, forms = self._stand_in, [], []
+            kind, values, forms = self._tracer_class, [], []
             for x in operands if target is None else (*operands, target):
-                if type(x) is kind and x._recording is self:
+                if type(x) is kind and x._trace is self:
                     if self._exposed and x._position is None:  # its shape may have been changed
                         x._form = form_of(x._value)
                     forms.append(x._form)
@@ -105,7 +105,7 @@ class Recording(ReducingEvaluator):
                 arrays = [x._value if type(x) is kind else x for x in values]
                 result = self._call_in_turn(setting, if_small, arrays)
                 is_numeric = type(result) is np.ndarray and result.dtype.kind in "biufcmM"
-                return self.watch(result) if is_numeric else result
+                return self.new_tracer(result) if is_numeric else result
             return step
 
     def _append(self, step: Step, operands: list[Any], setting: Setting) -> Any:
@@ -114,11 +114,11 @@ class Recording(ReducingEvaluator):
         position, urgency = self._add(step, operands, setting)
         results = []
         for result in step.results:
-            stand_in = self._stand_in()
-            stand_in._recording, stand_in._position = self, position
-            stand_in._value = stand_in._form = result
-            self._tape.holders.append(ref(stand_in))
-            results.append(stand_in)
+            tracer = self._tracer_class()
+            tracer._trace, tracer._position = self, position
+            tracer._value = tracer._form = result
+            self._tape.holders.append(ref(tracer))
+            results.append(tracer)
             position += 1
         if urgency:
             self._interrupt(urgency)
@@ -129,19 +129,19 @@ class Recording(ReducingEvaluator):
     ) -> Refusal | None:
         if refusal := self._prepare(step, operands):
             return refusal
-        is_watched = type(target) is self._stand_in
-        if is_watched and target._position is not None:  # nothing can see it but this stand-in
+        is_traced = type(target) is self._tracer_class
+        if is_traced and target._position is not None:  # nothing can see it but this tracer
             target._position, urgency = self._add(step, operands, setting)
         else:
-            array = target._value if is_watched else target
+            array = target._value if is_traced else target
             layout = layout_of(array)
             if not layout.flags.writeable:
                 return Refusal(None)
             if not layout.flags.forc and may_overlap_itself(layout):
                 return Refusal("the output overlaps itself")
             urgency = self._store(step, operands, setting, array)
-            if not is_watched or (self._exposed and array in self._exposed):
-                urgency = "an array that no stand-in watches is written"
+            if not is_traced or (self._exposed and array in self._exposed):
+                urgency = "an untraced array is written"
         if urgency:
             self._interrupt(urgency)
         return None
@@ -188,7 +188,7 @@ class Recording(ReducingEvaluator):
             self._flush()
 
     def _is_partly_stale(self, x: Any) -> bool:
-        if type(x) is self._stand_in:
+        if type(x) is self._tracer_class:
             if x._position is not None:
                 return False
             if (address(layout_of(x._value)), x._form) in self._tape.views:
@@ -200,7 +200,7 @@ class Recording(ReducingEvaluator):
         """The step's position, and why it must run at once, if it must."""
         tape, positions, urgency = self._tape, [], None
         for slot, x in enumerate(operands):
-            if type(x) is self._stand_in:
+            if type(x) is self._tracer_class:
                 position = x._position
                 if position is not None:
                     if x._form.size * WIDE_BROADCAST <= step.size:
@@ -214,23 +214,23 @@ class Recording(ReducingEvaluator):
             else:
                 position = None
             if position is None:
-                array = x._value if type(x) is self._stand_in else x
+                array = x._value if type(x) is self._tracer_class else x
                 if type(array) is not DeviceArray and array.nbytes <= COPIED_BYTES:
                     array = array.copy("K")
                 else:
-                    urgency = "a large array that no stand-in watches is read"
+                    urgency = "a large untraced array is read"
                 position = tape.position_of(array, form_of(array))
             positions.append(position)
-        tape.options, fragment, watch = setting.options, step.fragment, SILENT
+        tape.options, fragment, checks = setting.options, step.fragment, SILENT
         insists = fragment.may_refuse or (fragment.divides_integers and setting.raises_on_zero)
-        if fragment.underflows and setting.watches_underflow:
-            watch = UNDERFLOW
+        if fragment.underflows and setting.checks_underflow:
+            checks = UNDERFLOW
         elif insists or (fragment.errors and not setting.is_silent):
-            watch = ERRORS
-        if watch:
+            checks = ERRORS
+        if checks:
             # Neither a positive divisor nor a positive exponent can be refused.
             insists = insists and not (1 in step.scalars and operands[1] > 0)
             urgency = self._reporter.expect(tape, setting, insists) or urgency
             if tape.may_raise and self._exposed:
                 urgency = "a step may raise, and memory that was handed out may be written unseen"
-        return tape.add_step(step, watch, positions), urgency
+        return tape.add_step(step, checks, positions), urgency
