@@ -18,7 +18,7 @@ the loops whose first operand is of that kind, on the CPU and the GPU alike:
 
 - **exact**: a kernel with NumPy's bits.
 - **a number**: a kernel with that bound in ULP. See [accuracy](accuracy.md).
-- **NumPy**: NumPy serves it, on the host.
+- **NumPy**: it falls back to NumPy, on the host.
 - **empty**: there is no such loop. NumPy's promotion casts to another, as integers go to float64
   in `sin`.
 

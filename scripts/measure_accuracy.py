@@ -21,7 +21,7 @@ RESULTS, PAGE = ROOT / "build" / "accuracy", ROOT / "docs" / "accuracy.md"
 CHUNK, FIRST_NAN = 2**15, 0x7F800001
 ROUNDS, REGION_SIZE = 10, 50_000
 
-# A true value serves both signs where the function has a symmetry. opskit is given both.
+# A symmetry saves computing the true values of negative inputs. opskit is still given both signs.
 ODD = {"sin", "tan", "arcsin", "arctan", "sinh", "tanh", "arcsinh", "arctanh", "cbrt", "erf"}
 EVEN = {"cos", "cosh"}
 

@@ -1,6 +1,6 @@
 """Runs NumPy's own ufunc tests against opskit: `python -m tests.numpy_suite [NAME ...]`.
 
-The test modules get a stand-in for `numpy` in which the named ufuncs (all, by default) are
+The test modules get a copy of `numpy` in which the named ufuncs (all, by default) are
 opskit's. Only tests that call one of them are counted.
 """
 
@@ -18,7 +18,7 @@ import opskit
 FOLDER = Path(np.__file__).parent / "_core" / "tests"
 FILES = [FOLDER / "test_umath.py", FOLDER / "test_ufunc.py"]
 METHODS = ("reduce", "accumulate", "reduceat", "outer", "at")
-# These ask whether an object is NumPy's very own ufunc, which no stand-in can be.
+# These ask whether an object is NumPy's very own ufunc, which no replacement can be.
 ABOUT_IDENTITY = {"test_wrap", "test_pickle", "test_pickle_withstring", "test_doc"}
 ABOUT_IDENTITY |= {"test_ufunc_docstring", "test_ufunc_arg"}
 
@@ -53,8 +53,8 @@ class Tally:
         self.called, self.passed, self.failed = False, 0, []
         self._swaps = {id(ufunc): Counted(ufunc, self) for ufunc in ufuncs}
         for module in (np, np._core.umath):
-            stand_in = self._swaps[id(module)] = ModuleType(module.__name__)
-            vars(stand_in).update(self._swapped(vars(module)))
+            copy = self._swaps[id(module)] = ModuleType(module.__name__)
+            vars(copy).update(self._swapped(vars(module)))
 
     def _swapped(self, value):
         if type(value) is dict:

@@ -14,7 +14,7 @@ MEMORY_BOUND = {
     **dict.fromkeys(["sqrt", "absolute", "rint", "copysign"], FLOATS),
     **dict.fromkeys(["left_shift", "right_shift", "gcd"], INTEGERS),
 }
-DEARER = {
+COMPUTE_BOUND = {
     "float64": ("sign", "heaviside", "modf", "spacing", "radians"),
     "int64": ("power", "lcm", "bitwise_count"),
     "complex128": ("multiply", "absolute", "sqrt"),
@@ -74,12 +74,12 @@ def target_rows():
 
 def other_rows():
     for size in SIZES:
-        for dtype, names in DEARER.items():
+        for dtype, names in COMPUTE_BOUND.items():
             yield from (_row(name, dtype, size) for name in names)
         yield from (Row(label, size, partial(function, label)) for label in FUNCTIONS)
 
 
 SUITES = [
     Suite("Exact operators", list(target_rows()), mean_over_best=1),
-    Suite("Dearer exact operators, and functions", list(other_rows())),
+    Suite("Compute-bound exact operators, and functions", list(other_rows())),
 ]

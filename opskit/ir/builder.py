@@ -1,4 +1,4 @@
-"""Builds graphs from NumPy's terms: operators on dtypes, casts and masks."""
+"""Builds graphs in NumPy's terms: operators on dtypes, casts and masks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ from opskit.ir.graph import (
 from opskit.ir.time_units import unit_ratio
 from opskit.kernels.record import Kernel, catalogue
 
-HALF, SINGLE, DOUBLE, INT64, SPAN = map(np.dtype, "efdqm")
+HALF, SINGLE, DOUBLE, INT64, TIMEDELTA = map(np.dtype, "efdqm")
 
 
 def loop_of(inputs: Sequence[np.dtype], outputs: Sequence[np.dtype]) -> str:
@@ -39,12 +39,13 @@ def find_kernel(name: str, loop: str) -> Kernel:
 
 
 def native(dtype: np.dtype) -> np.dtype:
+    """`dtype` in native byte order. Raises NoKernelError if kernels cannot take it."""
     code_of(dtype)
     return dtype if dtype.isnative else dtype.newbyteorder()
 
 
 class Builder:
-    """Collects nodes. Those that can fault take the current `step` and `mask`."""
+    """Collects nodes, and merges equal ones. A call takes the current `step` and `mask`."""
 
     def __init__(self) -> None:
         self.step = 0
@@ -67,7 +68,7 @@ class Builder:
         return self._add(Scalar(slot), native(dtype))[0]
 
     def constant(self, number: complex, dtype: np.dtype) -> Value:
-        """A float16 is given by its bits, a time by its count."""
+        """A float16 is given by its bits, a datetime or timedelta by its int64 count."""
         return self._add(Constant(literal(number)), dtype)[0]
 
     def index(self) -> Value:
@@ -109,7 +110,10 @@ class Builder:
         return self._add(node, result)[0]
 
     def splice(self, graph: Graph, inputs: Mapping[int, Value]) -> list[Value]:
-        """What `graph` stores if its slots hold `inputs`. Its steps count on from `step`."""
+        """Inline `graph`, with `inputs` in its slots, and return the values that it stores.
+
+        Its steps are numbered on from the builder's `step`.
+        """
         copies: list[tuple[Value, ...]] = []
 
         def copy_of(value: Value) -> Value:
@@ -121,10 +125,8 @@ class Builder:
                 continue
             if isinstance(node, Apply):
                 step = UNWATCHED if self.step == UNWATCHED else self.step + node.step
-                operands, mask = (
-                    tuple(map(copy_of, node.operands)),
-                    node.mask and copy_of(node.mask),
-                )
+                operands = tuple(map(copy_of, node.operands))
+                mask = node.mask and copy_of(node.mask)
                 node = replace(node, operands=operands, step=step, mask=mask)
             if isinstance(node, Lane):
                 node = replace(node, first=copy_of(node.first))
@@ -159,14 +161,14 @@ class Builder:
         if source.kind in "biu":
             value = self.cast(value, INT64)
         elif source.kind in "fc":
-            value = self.call("cast", SPAN, self.cast(value, DOUBLE))
+            value = self.call("cast", TIMEDELTA, self.cast(value, DOUBLE))
         elif (ratio := unit_ratio(source, dtype)) != 1:
-            times, over = (self.constant(n, INT64) for n in ratio.as_integer_ratio())
-            span = value._replace(dtype=SPAN)
+            top, bottom = (self.constant(n, INT64) for n in ratio.as_integer_ratio())
+            delta = value._replace(dtype=TIMEDELTA)
             if ratio.denominator == 1:
-                value = self.call("multiply", SPAN, span, times)
+                value = self.call("multiply", TIMEDELTA, delta, top)
             else:
-                value = self.call("rescale", SPAN, span, times, over)
+                value = self.call("rescale", TIMEDELTA, delta, top, bottom)
         return value._replace(dtype=dtype)
 
     def parts(self, value: Value) -> tuple[Value, Value | None]:

@@ -1,6 +1,6 @@
-"""Functions that are several kernels, or none: each adds its nodes to a graph.
+"""NumPy functions that decompose into several kernels, or none. Each adds its nodes to a graph.
 
-`where` and `clip` need no recipe. They are single kernels, and `Builder.apply` finds them by name.
+`where` and `clip` need no entry here. Each is one kernel, which `Builder.apply` finds by name.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,7 @@ from opskit.ir.builder import Builder
 from opskit.ir.graph import Value
 
 
-class Recipe(NamedTuple):
+class Decomposition(NamedTuple):
     build: Callable[[Builder, Sequence[Value], np.dtype], Value]  # from operands to the result
     # What NumPy calls each step in a warning. They are numbered on from the builder's `step`.
     steps: tuple[str, ...]
@@ -44,12 +44,14 @@ def _round(
     return builder.cast(value, result)
 
 
-def _rounding(scale: str, unscale: str) -> Recipe:
-    return Recipe(partial(_round, scale, unscale), (scale, unscale) * 2 + ("cast",), cost=0.8)
+def _rounding(scale: str, unscale: str) -> Decomposition:
+    return Decomposition(
+        partial(_round, scale, unscale), (scale, unscale) * 2 + ("cast",), cost=0.8
+    )
 
 
 DECOMPOSITIONS = {
-    "astype": Recipe(_astype, ("cast",)),
+    "astype": Decomposition(_astype, ("cast",)),
     "round_to_places": _rounding("multiply", "divide"),
     "round_to_tens": _rounding("divide", "multiply"),
 }

@@ -1,16 +1,18 @@
 """Expression graphs: what is computed for one element, whatever the layout or the target.
 
 Operands are numbered by slot. A graph reads some slots, applies kernels and stores into others.
+Kernel calls are numbered by step. Each step stands for one NumPy call and has its own error flags,
+so that a warning can name the call that caused it.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-BLOCK = 32  # bytes that the elements of a `Lane` share
-UNWATCHED = -1  # the step of a call whose faults nobody wants
+BLOCK = 32  # bytes in the block of results that a `Lane` is part of
+UNWATCHED = -1  # the step of a call whose floating-point exceptions are ignored
 _CODES = {(np.dtype(code).kind, np.dtype(code).itemsize): code for code in "?bBhHiIqQefdFDmM"}
 
 
@@ -69,7 +71,7 @@ class Index:
 
 @dataclass(frozen=True)
 class Apply:
-    """A kernel's call. Its faults go to byte `step`, for the elements where `mask` is true."""
+    """A kernel's call. It sets the error flags of `step`, for the elements where `mask` is true."""
 
     name: str
     loop: str
@@ -82,9 +84,9 @@ class Apply:
 class Lane(Apply):
     """A call whose result is one lane of a block that consecutive elements share.
 
-    Its first operand is `first` plus the index, and the others are scalars. Laid end to end, the
-    results of kernel `block` for 0, 1, 2... are its own for 0, 1, 2..., so a schedule may compute
-    each block once.
+    Philox, for example, gives several random words at a time. The first operand is `first` plus the
+    index, and the others are scalars. The results of kernel `block` for 0, 1, 2..., concatenated,
+    are this kernel's for 0, 1, 2..., so a back end may compute each block just once.
     """
 
     block: str
@@ -100,7 +102,7 @@ class Graph:
     nodes: tuple[Node, ...]
     dtypes: tuple[tuple[np.dtype, ...], ...]  # of each node's results
     stores: tuple[tuple[int, Value], ...]
-    underflow: bool = False  # whether to look for it, which is slow
+    underflow: bool = False  # whether to detect underflow, which is slow
 
     @cached_property
     def steps(self) -> int:
@@ -119,6 +121,6 @@ class Graph:
     def outputs(self) -> dict[int, np.dtype]:
         return {slot: value.dtype for slot, value in self.stores}
 
-    def _slots(self, kind: Any) -> dict[int, np.dtype]:
+    def _slots(self, kind: type[Load | Scalar]) -> dict[int, np.dtype]:
         pairs = zip(self.nodes, self.dtypes, strict=True)
         return {node.slot: dtypes[0] for node, dtypes in pairs if isinstance(node, kind)}

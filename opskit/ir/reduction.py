@@ -1,39 +1,41 @@
-"""A reduction as graphs, and the order in which its terms meet on every target.
+"""A reduction as graphs, and the order in which its terms are combined on every target.
 
-The terms of one result are dealt into lanes, a row at a time. Each lane is summed as a binary tree:
-neighbouring rows in pairs, then those pairs in pairs, and so on. Then the upper half of the lanes
-is added to the lower, until one is left. So a term takes part in `ceil(log2(length))` sums at most,
-and any aligned power of two of rows can be summed apart from the others. What is missing at the end
-counts as the neutral value, which changes no bit.
+The terms of one result are laid out as a table, row by row, whose columns are called lanes. Each
+lane is summed pairwise: neighbouring rows in pairs, then those pairs in pairs, and so on. Then the
+upper half of the lanes is added to the lower, until one is left. So a term takes part in at most
+`ceil(log2(length))` sums, and any aligned block of 2**k rows can be summed apart from the others.
+The table is padded with the neutral element, which changes no bit.
 """
 
 import itertools
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from opskit.ir.builder import DOUBLE, HALF, INT64, SINGLE, Builder
-from opskit.ir.graph import Graph, Value
+from opskit.ir.graph import Graph, NoKernelError, Value
 from opskit.ir.loops import divide_up
 from opskit.kernels.record import catalogue
 
 ROW_BYTES = 4096
-LONGEST_ROW = 1024  # of terms that are computed, since each operand then needs a buffer as long
+LONGEST_ROW = 1024  # elements, if the terms are computed: each operand then needs a row's buffer
 
 
-def neutral(name: str, dtype: np.dtype) -> Any:
-    """The number that operator `name` combines with any other into that other. A time's count."""
-    return catalogue()[name].neutral(dtype)  # type: ignore[misc]  # only such operators reduce
+def neutral(name: str, dtype: np.dtype) -> complex:
+    """The neutral element of operator `name`. A datetime or timedelta is given by its count."""
+    if (for_dtype := catalogue()[name].neutral) is None:
+        raise NoKernelError(f"there is no kernel for {name}.reduce")
+    return for_dtype(dtype)
 
 
 class Part(NamedTuple):
     """One of the numbers that a partial result consists of."""
 
     dtype: np.dtype
-    neutral: Any
+    neutral: complex
 
     def as_array(self) -> np.ndarray:
         stored = "q" if self.dtype.kind in "mM" else self.dtype
@@ -42,7 +44,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Merge:
-    """Eight things into one partial result. Its step is 0, so that reductions share its code."""
+    """Combines eight terms or partial results. Its step is 0, so reductions share its code."""
 
     graph: Graph  # loads their parts from slots 0, 1...
     parts: tuple[Part, ...]
@@ -54,15 +56,15 @@ class Merge:
 
 @dataclass(frozen=True, eq=False)  # `reduction_of` makes each once, and graphs are slow to hash
 class Reduction:
-    """Parts are of one size, and have slots of their own after the operands'."""
+    """The graphs of a reduction. All parts have one itemsize, and slots after the operands'."""
 
     parts: tuple[Part, ...]
-    row: int  # the most elements in one
+    row: int  # the most elements in a row
     terms: Graph  # stores an element as parts
     merge_two: Graph  # loads partial results from slots 0, 1... and stores one
     merge_eight: Merge
-    merge_elements: Merge | None  # if the terms are one array's, it takes the place of `terms`
-    finish: Graph  # loads the parts, takes the initial value in and stores the result
+    merge_elements: Merge | None  # replaces `terms` if they are just one array's elements
+    finish: Graph  # loads the parts, combines them with the initial value and stores the result
 
     @property
     def steps(self) -> int:
@@ -76,8 +78,8 @@ class Reduction:
 Partial = tuple[Value, ...]  # a value for each part
 
 
-class _Carrier:
-    """How partial results are held: as they are, but float16 as float32."""
+class _Accumulator:
+    """How partial results are held: in the terms' dtype, except for float16 in float32."""
 
     def __init__(self, name: str, dtype: np.dtype) -> None:
         self.name, self.wide = name, SINGLE if dtype == HALF else dtype
@@ -90,7 +92,7 @@ class _Carrier:
         return (builder.call(self.name, self.wide, *left, *right),)
 
     def merge(self, builder: Builder, level: list[Partial]) -> Partial:
-        """Up to eight, in pairs."""
+        """Combine up to eight partial results, pairwise."""
         while len(level) > 1:
             level = [self.pair(builder, *two) for two in zip(level[::2], level[1::2], strict=True)]
         return level[0]
@@ -99,8 +101,8 @@ class _Carrier:
         return partial[0]
 
 
-class _RealProduct(_Carrier):
-    """A float64 and an exponent."""
+class _RealProduct(_Accumulator):
+    """Held as a float64 and a binary exponent, so that no partial product overflows."""
 
     def __init__(self) -> None:
         self.name, self.wide, self.parts = "multiply", DOUBLE, (Part(DOUBLE, 1), Part(INT64, 0))
@@ -115,7 +117,7 @@ class _RealProduct(_Carrier):
         return builder.call("multiply", DOUBLE, x, y), builder.call("add", INT64, m, n)
 
     def merge(self, builder: Builder, level: list[Partial]) -> Partial:
-        """Four moderate factors, or four float32, stay in range."""
+        """Rescales after four factors: so many moderate or float32 ones cannot overflow."""
         halves, middle = [], len(level) // 2
         for half in (level[:middle], level[middle:]):
             x, m = super().merge(builder, half)
@@ -127,8 +129,8 @@ class _RealProduct(_Carrier):
         return builder.call("ldexp", DOUBLE, *partial)
 
 
-class _ComplexProduct(_Carrier):
-    """Two float64 and their exponent. The lesser may be subnormal, so each product is scaled."""
+class _ComplexProduct(_Accumulator):
+    """Two float64 and one exponent. The smaller may be subnormal, so every step rescales."""
 
     def __init__(self) -> None:
         self.wide, self.parts = np.dtype("D"), (Part(DOUBLE, 1), Part(DOUBLE, 0), Part(INT64, 0))
@@ -152,10 +154,10 @@ class _ComplexProduct(_Carrier):
         return builder.call("from_parts", self.wide, *sides)
 
 
-def _carrier(name: str, dtype: np.dtype) -> _Carrier:
+def _accumulator(name: str, dtype: np.dtype) -> _Accumulator:
     if name == "multiply" and dtype.kind in "fc":
         return _RealProduct() if dtype.kind == "f" else _ComplexProduct()
-    return _Carrier(name, dtype)
+    return _Accumulator(name, dtype)
 
 
 def _builder(step: int, graph: Graph | None = None) -> Builder:
@@ -170,15 +172,17 @@ def _stored(builder: Builder, slot: int, partial: Partial, underflow: bool = Fal
     return builder.finish(underflow)
 
 
-def _merging(carrier: _Carrier, count: int, step: int) -> Graph:
+def _merging(accumulator: _Accumulator, count: int, step: int) -> Graph:
     """No merge underflows: a sum that small is exact, and a product is scaled."""
     builder, slots = _builder(step), itertools.count()
-    level = [tuple(builder.load(next(slots), p.dtype) for p in carrier.parts) for _ in range(count)]
-    return _stored(builder, next(slots), carrier.merge(builder, level))
+    level = [
+        tuple(builder.load(next(slots), p.dtype) for p in accumulator.parts) for _ in range(count)
+    ]
+    return _stored(builder, next(slots), accumulator.merge(builder, level))
 
 
 def _only_casts(graph: Graph) -> bool:
-    """Whether it stores an array's elements as they are, or after a cast that cannot fault."""
+    """Whether it stores an array's elements as they are, or after a cast that cannot fail."""
     (slot, given), ((out, term),) = next(iter(graph.loads.items())), graph.stores
     if term.dtype != given and (term.dtype.kind in "mM" or given.kind in "mM"):
         return False
@@ -189,11 +193,11 @@ def _only_casts(graph: Graph) -> bool:
     return graph == _stored(builder, out, (cast,), graph.underflow)
 
 
-def _merging_elements(carrier: _Carrier, given: np.dtype, dtype: np.dtype) -> Merge:
+def _merging_elements(accumulator: _Accumulator, given: np.dtype, dtype: np.dtype) -> Merge:
     builder = Builder()
     terms = [builder.cast(builder.load(k, given), dtype) for k in range(8)]
-    total = carrier.merge(builder, [carrier.enter(builder, term) for term in terms])
-    number = neutral(carrier.name, dtype if dtype.kind == "b" else given)
+    total = accumulator.merge(builder, [accumulator.enter(builder, term) for term in terms])
+    number = neutral(accumulator.name, dtype if dtype.kind == "b" else given)
     return Merge(_stored(builder, 8, total), (Part(given, number),))
 
 
@@ -203,31 +207,34 @@ def reduction_of(
 ) -> Reduction:
     """Reduce what `graph` stores. `initial` is the last slot; it holds a scalar of that dtype."""
     ((out, term),), step = graph.stores, graph.steps
-    carrier = _carrier(name, term.dtype)
+    accumulator = _accumulator(name, term.dtype)
 
     builder = _builder(step, graph)
-    partial = carrier.enter(builder, term)
+    partial = accumulator.enter(builder, term)
     if mask:
         partial = tuple(
             builder.call("where", dtype, mask, value, builder.constant(number, dtype))
-            for (dtype, number), value in zip(carrier.parts, partial, strict=True)
+            for (dtype, number), value in zip(accumulator.parts, partial, strict=True)
         )
     terms = _stored(builder, initial + 1, partial, graph.underflow)
 
     builder = _builder(step)
-    first = carrier.enter(builder, builder.scalar(initial, term.dtype))
+    first = accumulator.enter(builder, builder.scalar(initial, term.dtype))
     rest = tuple(builder.load(slot, dtype) for slot, dtype in terms.outputs.items())
-    total = carrier.leave(builder, carrier.pair(builder, first, rest))
+    total = accumulator.leave(builder, accumulator.pair(builder, first, rest))
     total = builder.cast(builder.cast(total, term.dtype), result)
     finish = _stored(builder, out, (total,), graph.underflow)
 
-    row, elements = ROW_BYTES // carrier.wide.itemsize, None
+    row, elements = ROW_BYTES // accumulator.wide.itemsize, None
     # No complex element is a neutral factor: `inf * (1 + 0j)` is not `inf`.
-    if not mask and _only_casts(graph) and not isinstance(carrier, _ComplexProduct):
-        elements = _merging_elements(carrier, next(iter(graph.loads.values())), term.dtype)
+    if not mask and _only_casts(graph) and not isinstance(accumulator, _ComplexProduct):
+        elements = _merging_elements(accumulator, next(iter(graph.loads.values())), term.dtype)
     row = min(row, ROW_BYTES // elements.itemsize if elements else LONGEST_ROW)
-    two, eight = _merging(carrier, 2, step), Merge(_merging(carrier, 8, 0), carrier.parts)
-    return Reduction(carrier.parts, row, terms, two, eight, elements, finish)
+    two, eight = (
+        _merging(accumulator, 2, step),
+        Merge(_merging(accumulator, 8, 0), accumulator.parts),
+    )
+    return Reduction(accumulator.parts, row, terms, two, eight, elements, finish)
 
 
 class Extents(NamedTuple):
@@ -244,17 +251,17 @@ class Extents(NamedTuple):
 
 
 def power_of_two_above(count: int) -> int:
-    """The least that is no less than `count`."""
+    """The least power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()
 
 
-SHORT = 128  # fewer terms than this in a stretch of memory have one lane
+SHORT = 128  # a reduction over fewer contiguous elements than this has one lane
 
 
 def arrange(
     shape: tuple[int, ...], order: list[int], axes: tuple[int, ...], row: int
 ) -> tuple[list[int], Extents]:
-    """The axes as they are iterated, from their `order` in memory, outermost first."""
+    """The axes in order of iteration, and the extents. `order` is by stride, largest first."""
 
     def size(some: list[int]) -> int:
         return math.prod(shape[axis] for axis in some)
@@ -264,7 +271,7 @@ def arrange(
     outer, inner = ([a for a in side if a not in axes] for side in (order[:end], order[end:]))
     length, lanes = size(reduced), 1
     if length * size(inner) >= SHORT and size(inner) <= row:
-        # One row if the terms fit it, else eight, else as many as need be.
+        # Use one row if the terms fit in it, else eight rows, else as many as it takes.
         most, lanes = 1 << (row // size(inner)).bit_length() - 1, power_of_two_above(length)
         lanes = lanes if lanes <= most else max(1, min(most, lanes // 8))
     return outer + reduced + inner, Extents(size(outer), length, size(inner), lanes)

@@ -1,7 +1,6 @@
 """Sums, products and roots of real numbers. Integers wrap without a warning, as in NumPy."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -57,11 +56,11 @@ def difference(x: Number, y: Number) -> Number:
 
 @inlined
 def product_underflows(x: Number, y: Number, result: Number) -> bool:
-    """Tiny after rounding and inexact, as x86 has it."""
-    lift, ordered = headroom(x), fabs(x) < fabs(y)
-    lifted, other = mul(select(ordered, x, y), lift), select(ordered, y, x)
+    """x86's rule for underflow: the result is inexact, and below normal range after rounding."""
+    lift, x_is_smaller = headroom(x), fabs(x) < fabs(y)
+    lifted, other = mul(select(x_is_smaller, x, y), lift), select(x_is_smaller, y, x)
     tiny = fabs(mul(lifted, other)) < mul(smallest_normal(x), lift)
-    vanished = (result == 0) & (lifted != 0)  # the error may then be too small even to lift
+    vanished = (result == 0) & (lifted != 0)  # its error may underflow even when scaled up
     return tiny & (vanished | (fma(lifted, other, -mul(result, lift)) != 0))
 
 
@@ -145,18 +144,20 @@ def _power_errors(base: Number, exponent: Number, result: Number) -> Number:
     return error_flag(NEGATIVE_POWER, exponent < like(exponent, 0))
 
 
-_POWER: dict[str, Any] = {
+_POWER = {
     "precondition": _exponent_is_short,
     "slow_path": _long_power,
     "errors": _power_errors,
+    "cost": 4,
+    "domain": ((0, 100), (0, 9)),
 }
-_POWER |= {"cost": 4, "domain": ((0, 100), (0, 9))}
 
 
 @kernel("power", loops("xx->x", SIGNED), raises=NEGATIVE_POWER, **_POWER)
 @kernel("power", loops("xx->x", UNSIGNED), **_POWER)
 def integer_power(base: Number, exponent: Number) -> Number:
-    power = _append_bit(like(base, 1), base, exponent, 5)  # written out, since a loop bars vectors
+    # Unrolled by hand, since an inner loop would prevent SIMD.
+    power = _append_bit(like(base, 1), base, exponent, 5)
     power = _append_bit(power, base, exponent, 4)
     power = _append_bit(power, base, exponent, 3)
     power = _append_bit(power, base, exponent, 2)

@@ -39,13 +39,13 @@ def bitwise_count(x: Number) -> Number:
 
 @inlined
 def _keeps_some_bits(count: Number) -> bool:
-    """A negative count shifts everything out, as one of the whole width does."""
+    """In NumPy a count that is negative, or at least the width, shifts every bit out."""
     return unsigned(count) < like(unsigned(count), width(count))
 
 
 @inlined
 def _low_bits(count: Number) -> Number:
-    """A count that LLVM can see is in range, so that it shifts in lanes of the operand's width."""
+    """Once LLVM can see that the count is in range, it keeps the SIMD lanes at their own width."""
     return like(count, count & like(count, width(count) - 1))
 
 

@@ -1,4 +1,4 @@
-"""Conversions between dtypes, and selection. The graph builder chains them into any cast."""
+"""Conversions between dtypes, and `where`. `Builder.cast` chains them into any other cast."""
 
 from opskit.kernels.errors import INVALID, error_flag, fresh_infinity, headroom
 from opskit.kernels.primitives import (
@@ -37,7 +37,7 @@ def convert(x: Number, model: Number) -> Number:
 
 @inlined
 def _does_not_fit(x: Number, result: Number) -> Number:
-    # x86 converts through int32 or int64, and complains only when that fails.
+    # x86 converts through int32 or int64, and flags an exception only when that fails.
     edge = like(x, select(highest(result) > 2**31, 2.0**63, 2.0**31))
     top = select((width(result) == 64) & (lowest(result) == 0), edge + edge, edge)
     return error_flag(INVALID, ~((x < top) & ((x >= -edge) | (x + edge > -1))))

@@ -4,7 +4,7 @@ import operator
 
 import numpy as np
 
-from opskit.kernels.classes import has_nan, isnat
+from opskit.kernels.classification import has_nan, isnat
 from opskit.kernels.errors import INVALID, error_flag
 from opskit.kernels.primitives import Function, Number, inlined, isnan, like, select, unsigned
 from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, TIMES, kernel, loops

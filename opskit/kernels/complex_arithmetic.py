@@ -1,4 +1,4 @@
-"""Sums, products, sizes and roots of complex numbers.
+"""Sums, products, moduli and roots of complex numbers.
 
 A product's bound is in ULP of its modulus, since one part may cancel to nothing. The other
 bounds hold for each part.
@@ -6,11 +6,11 @@ bounds hold for each part.
 
 import numpy as np
 
-from opskit.kernels.classes import has_infinity, has_nan, is_finite
+from opskit.kernels.classification import has_infinity, has_nan, is_finite
 from opskit.kernels.errors import INVALID, OVERFLOW, arithmetic_errors, error_flag
 from opskit.kernels.exponent_scaling import unit_near
 from opskit.kernels.extrema import larger
-from opskit.kernels.precision import ordered
+from opskit.kernels.precision import max_and_min
 from opskit.kernels.primitives import (
     Number,
     copysign,
@@ -72,7 +72,7 @@ def product_errors(x: Number, y: Number, z: Number) -> Number:
 
 @kernel("multiply", BINARY, errors=product_errors, ulp=2)
 def product(x: Number, y: Number) -> Number:
-    # Fused as NumPy fuses it on processors that can.
+    # The same FMAs as NumPy's on a processor that has them.
     real = fma(x.real, y.real, -mul(x.imag, y.imag))
     return make_complex(real, fma(x.real, y.imag, mul(x.imag, y.real)))
 
@@ -89,8 +89,8 @@ def square(z: Number) -> Number:
 
 @inlined
 def _modulus_in_units(z: Number) -> tuple[Number, Number, Number]:
-    """The modulus in units near the larger part, that unit, and its inverse."""
-    major, minor = ordered(fabs(z.real), fabs(z.imag))
+    """The modulus divided by a power of two near the larger part, that power, and its inverse."""
+    major, minor = max_and_min(fabs(z.real), fabs(z.imag))
     unit, per_unit = unit_near(major)
     major, minor = mul(major, per_unit), mul(minor, per_unit)
     return sqrt(fma(major, major, mul(minor, minor))), unit, per_unit
@@ -98,13 +98,13 @@ def _modulus_in_units(z: Number) -> tuple[Number, Number, Number]:
 
 @kernel("absolute", ("F->f", "D->d"), ulp=1.25, cost=1)
 def modulus(z: Number) -> Number:
-    size, unit, _ = _modulus_in_units(z)
-    return select(~has_infinity(z), mul(size, unit), np.inf)
+    magnitude, unit, _ = _modulus_in_units(z)
+    return select(~has_infinity(z), mul(magnitude, unit), np.inf)
 
 
 @inlined
 def _direction_part(part: Number, other: Number, finite_case: Number) -> Number:
-    """One infinite part points along its axis, even beside a NaN. Two point nowhere."""
+    """With one infinite part the direction is that axis, even beside a NaN. With two it is NaN."""
     beside_infinity = select(isinf(part), like(part, np.nan), 0)
     return select(
         isinf(other),
@@ -115,9 +115,9 @@ def _direction_part(part: Number, other: Number, finite_case: Number) -> Number:
 
 @kernel("sign", UNARY, ulp=2.75, cost=8)
 def direction(z: Number) -> Number:
-    size, _, scale = _modulus_in_units(z)
-    real = select(size != 0, div(mul(z.real, scale), size), 0)
-    imag = select(size != 0, div(mul(z.imag, scale), size), 0)
+    magnitude, _, scale = _modulus_in_units(z)
+    real = select(magnitude != 0, div(mul(z.real, scale), magnitude), 0)
+    imag = select(magnitude != 0, div(mul(z.imag, scale), magnitude), 0)
     return make_complex(
         _direction_part(z.real, z.imag, real), _direction_part(z.imag, z.real, imag)
     )
@@ -125,12 +125,12 @@ def direction(z: Number) -> Number:
 
 @kernel("sqrt", UNARY, ulp=3.5, cost=15)
 def square_root(z: Number) -> Number:
-    """One part is sqrt((|a| + |z|) / 2), where nothing cancels. Their product is b / 2."""
+    """For `z = a + bi`, one part is `sqrt((|a| + |z|) / 2)`, and the two multiply to `b / 2`."""
     a, b = fabs(z.real), fabs(z.imag)
-    unscale = select(larger(a, b) < 1, epsilon(a), 2)  # clear of both ends of the range
+    unscale = select(larger(a, b) < 1, epsilon(a), 2)  # scaling avoids overflow and underflow
     scale = select(larger(a, b) < 1, div(like(a, 1), mul(epsilon(a), epsilon(a))), 0.25)
-    size = modulus(make_complex(mul(a, scale), mul(b, scale)))
-    major = mul(sqrt(mul(fma(a, scale, size), 0.5)), unscale)
+    magnitude = modulus(make_complex(mul(a, scale), mul(b, scale)))
+    major = mul(sqrt(mul(fma(a, scale, magnitude), 0.5)), unscale)
     minor = select(a == 0, major, div(b, major + major))
     major, minor = select(isinf(b), b, major), select(isinf(b), b, minor)
     left = z.real < 0

@@ -1,6 +1,6 @@
 """Complex division by Smith's method, rounded step for step as NumPy rounds it."""
 
-from opskit.kernels.classes import has_infinity, has_nan, is_finite
+from opskit.kernels.classification import has_infinity, has_nan, is_finite
 from opskit.kernels.errors import DIVIDE, INVALID, OVERFLOW, error_flag
 from opskit.kernels.primitives import (
     Number,
@@ -35,14 +35,14 @@ def _errors(x: Number, y: Number, z: Number) -> Number:
 
 @kernel("divide", loops("xx->x", COMPLEXES), errors=_errors, cost=2.5)
 def divide(x: Number, y: Number) -> Number:
-    flat = fabs(y.real) >= fabs(y.imag)
-    major, minor = select(flat, y.real, y.imag), select(flat, y.imag, y.real)
+    real_is_larger = fabs(y.real) >= fabs(y.imag)
+    major, minor = select(real_is_larger, y.real, y.imag), select(real_is_larger, y.imag, y.real)
     ratio = div(minor, major)
     scale = div(like(ratio, 1), major + mul(minor, ratio))
     real_part, imag_part = mul(x.real, ratio), mul(x.imag, ratio)
-    real = select(flat, x.real + imag_part, real_part + x.imag)
-    imag = select(flat, x.imag - real_part, imag_part - x.real)
-    by_zero = flat & (major == 0)
+    real = select(real_is_larger, x.real + imag_part, real_part + x.imag)
+    imag = select(real_is_larger, x.imag - real_part, imag_part - x.real)
+    by_zero = real_is_larger & (major == 0)
     scale = select(by_zero, div(like(ratio, 1), fabs(major)), scale)
     return make_complex(
         mul(select(by_zero, x.real, real), scale), mul(select(by_zero, x.imag, imag), scale)
@@ -56,9 +56,12 @@ def _reciprocal_errors(z: Number, result: Number) -> Number:
 
 @kernel("reciprocal", loops("x->x", COMPLEXES), errors=_reciprocal_errors, cost=2.5)
 def reciprocal(z: Number) -> Number:
-    flat = fabs(z.real) >= fabs(z.imag)
-    major, minor = select(flat, z.real, z.imag), select(flat, z.imag, z.real)
+    real_is_larger = fabs(z.real) >= fabs(z.imag)
+    major, minor = select(real_is_larger, z.real, z.imag), select(real_is_larger, z.imag, z.real)
     ratio = div(minor, major)
-    size = major + mul(minor, ratio)
+    denominator = major + mul(minor, ratio)
     one = like(ratio, 1)
-    return make_complex(div(select(flat, one, ratio), size), div(-select(flat, ratio, one), size))
+    return make_complex(
+        div(select(real_is_larger, one, ratio), denominator),
+        div(-select(real_is_larger, ratio, one), denominator),
+    )

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from opskit.kernels.angles import arctan2
 from opskit.kernels.errors import DIVIDE, INVALID, OVERFLOW, error_flag
 from opskit.kernels.exponent_scaling import LIFT, LIFT_EXPONENT, scale, split
 from opskit.kernels.exponentials import exp_near_zero, reduce_by_ln2
+from opskit.kernels.inverse_trigonometry import arctan2
 from opskit.kernels.logarithms import log1p_of_pair
-from opskit.kernels.precision import at_least, at_most, exact_product, exact_sum, matching, ordered
+from opskit.kernels.precision import at_least, at_most, by_dtype, max_and_min, two_product, two_sum
 from opskit.kernels.primitives import (
     Number,
     copysign,
@@ -34,21 +34,23 @@ from opskit.kernels.trigonometry import (
 )
 
 LOOPS = loops("x->x", COMPLEXES)
-SATURATED = (194.0, 1460.0)  # beyond it, exp times the least sine is 0 or infinite
+SATURATED = (194.0, 1460.0)  # beyond these, exp times any nonzero sine is 0 or infinite
 
 
 @inlined
-def _spiral(x: Number, y: Number, angle: Angle) -> Number:
+def _from_polar(x: Number, y: Number, angle: Angle) -> Number:
     """`exp(x) (cos(y) + i sin(y))`. It is scaled last, since `exp(x)` alone may overflow."""
-    limit = matching(x, SATURATED)
+    limit = by_dtype(x, SATURATED)
     k, r, _ = reduce_by_ln2(at_most(at_least(x, -limit), limit))
     lifted = x > 0  # keeps the product with a subnormal sine from rounding early
-    radius = mul(exp_near_zero(r), select(lifted, matching(x, LIFT), 1))
-    k = select(lifted, k - matching(x, LIFT_EXPONENT), at_least(k, -limit))  # in scale's range
+    radius = mul(exp_near_zero(r), select(lifted, by_dtype(x, LIFT), 1))
+    k = select(lifted, k - by_dtype(x, LIFT_EXPONENT), at_least(k, -limit))  # fits `scale`
     real, imag = scale(mul(radius, cosine(angle)), k), scale(mul(radius, sine(y, angle)), k)
-    aimless = isinf(x) & ~isfinite(y)  # the size is known, but not the direction
-    real = select(aimless, at_least(x, 0), real)
-    return make_complex(real, select((y == 0) | (aimless & (x < 0)), copysign(like(y, 0), y), imag))
+    no_direction = isinf(x) & ~isfinite(y)  # only the modulus is known
+    real = select(no_direction, at_least(x, 0), real)
+    return make_complex(
+        real, select((y == 0) | (no_direction & (x < 0)), copysign(like(y, 0), y), imag)
+    )
 
 
 @inlined
@@ -58,15 +60,15 @@ def _exp_precondition(z: Number) -> bool:
 
 @out_of_line
 def _huge_exp(z: Number) -> Number:
-    return _spiral(z.real, z.imag, reduce_huge(z.imag))
+    return _from_polar(z.real, z.imag, reduce_huge(z.imag))
 
 
 @inlined
 def _exp_errors(z: Number, w: Number) -> Number:
-    blew_up = (isinf(w.real) | isinf(w.imag)) & isfinite(z.real)
-    # As the C library has it, a NaN in just one part is invalid too.
-    spoiled = isnan(w.imag) & ~(isnan(z.imag) & ~isfinite(z.real))
-    return error_flag(OVERFLOW, blew_up) | error_flag(INVALID, spoiled)
+    became_infinite = (isinf(w.real) | isinf(w.imag)) & isfinite(z.real)
+    # As in the C library, an operand with a NaN in just one part is invalid too.
+    invalid = isnan(w.imag) & ~(isnan(z.imag) & ~isfinite(z.real))
+    return error_flag(OVERFLOW, became_infinite) | error_flag(INVALID, invalid)
 
 
 @inlined
@@ -87,7 +89,7 @@ def _exp_underflows(z: Number, w: Number) -> bool:
     domain=((-10, 10),),
 )
 def exp(z: Number) -> Number:
-    return _spiral(z.real, z.imag, reduce_moderate(z.imag))
+    return _from_polar(z.real, z.imag, reduce_moderate(z.imag))
 
 
 @inlined
@@ -98,17 +100,15 @@ def _log_errors(z: Number, w: Number) -> Number:
 @kernel("log", LOOPS, errors=_log_errors, ulp=2, cost=60, domain=((-10, 10),))
 def log(z: Number) -> Number:
     """The real part is `log1p(a**2 + b**2 - 1) / 2`, summed exactly: near |z| = 1 it cancels."""
-    large, small = ordered(fabs(z.real), fabs(z.imag))
+    large, small = max_and_min(fabs(z.real), fabs(z.imag))
     k, a = split(large)
     b = scale(small, -k)
-    (aa, aa_low), (bb, bb_low) = exact_product(a, a), exact_product(b, b)
-    shifted, first_error = exact_sum(aa, like(a, -1))
-    highs, second_error = exact_sum(shifted, bb)
-    lows, third_error = exact_sum(aa_low, bb_low)
-    total, fourth_error = exact_sum(highs, lows)
-    excess, excess_low = exact_sum(
-        total, (first_error + second_error) + (third_error + fourth_error)
-    )
+    (aa, aa_low), (bb, bb_low) = two_product(a, a), two_product(b, b)
+    shifted, first_error = two_sum(aa, like(a, -1))
+    highs, second_error = two_sum(shifted, bb)
+    lows, third_error = two_sum(aa_low, bb_low)
+    total, fourth_error = two_sum(highs, lows)
+    excess, excess_low = two_sum(total, (first_error + second_error) + (third_error + fourth_error))
     real = mul(log1p_of_pair(excess, excess_low, k + k), 0.5)
     real = select(large > 0, real, select(large + small == 0, like(a, -np.inf), np.nan))
     real = select(isinf(large) | isinf(small), like(a, np.inf), real)

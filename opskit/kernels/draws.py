@@ -1,11 +1,12 @@
-"""Random words made into numbers, with no bias. Part of stream format 1.
+"""Turns random words into bounded integers and floats, with no bias. Part of stream format 1.
 
-A word of w bits times a count of n choices has the draw above bit w. Rejecting the products whose
-lower w bits are below 2^w mod n leaves each draw equally many words (Lemire, 2019). The word is 16
-bits wider than the count unless nothing can be rejected, so fewer than one in 2^16 is.
+To draw one of n integers, multiply a word of w bits by the count n and keep the bits above the
+lowest w. Rejecting a product whose lowest w bits are below the threshold 2^w mod n makes every draw
+equally likely (Lemire, 2019). Unless n is a power of two, which needs no rejection, the word is at
+least 16 bits wider than n, so fewer than one word in 2^16 is rejected.
 
-A count goes up to 2^64, so kernels take the `span`, which is one less. The operands after it say
-whose word it is, for a retry.
+The count may be 2^64, so the kernels take the `span`, which is one less. The operands after it
+locate the element in the stream, so that a rejected word can be replaced.
 """
 
 import numpy as np
@@ -54,7 +55,7 @@ def _series_for(span: Number) -> int:
 
 @inlined
 def _times_count(word: Number, span: Number, carry: Number) -> tuple[Number, Number]:
-    """`word * (span + 1) + carry`, lower half first. Vector units multiply only 32-bit limbs."""
+    """`word * (span + 1) + carry`, lower half first. SIMD multiplies only 32-bit limbs."""
     # Two limbs can be added to a product of two without overflow.
     low = mul(lower(word), lower(span)) + lower(word) + lower(carry)
     cross = mul(upper(word), lower(span)) + upper(word) + upper(low)
@@ -70,7 +71,7 @@ def _wide_times_count(low: Number, high: Number, span: Number) -> tuple[Number, 
 
 
 @out_of_line
-def _surplus(width: int, span: Number) -> Number:
+def _threshold(width: int, span: Number) -> Number:
     """2^width mod the count."""
     rest = select(span == ZERO, ZERO, ONE)
     for _ in range(width):
@@ -81,17 +82,18 @@ def _surplus(width: int, span: Number) -> Number:
 
 @out_of_line
 def _retry(span: Number, element: Number, position: Number, key: Number) -> Number:
-    """Whole blocks of the element's own. Each is rejected less than once in 2^64."""
-    surplus, draw = _surplus(128, span), ZERO
+    """Draw again from 128-bit words that only this element uses. Under one in 2^64 is rejected."""
+    threshold, draw = _threshold(128, span), ZERO
     for series in range(FIRST_RETRY, SERIES_END):
         low, high = block(series, element, position, key)
         bottom, middle, draw = _wide_times_count(low, high, span)
-        if middle != ZERO or bottom >= surplus:
+        if middle != ZERO or bottom >= threshold:
             break
     return draw
 
 
-# Each quick form holds where the lower bits reach the count, which is more than the surplus.
+# A fast path skips the threshold, which is less than the count. Its precondition is that the
+# product's low bits are at least the count.
 
 
 @inlined
@@ -107,14 +109,16 @@ def _precondition_32(
 
 
 @out_of_line
-def _exact_32(word: Number, span: Number, element: Number, position: Number, key: Number) -> Number:
+def _slow_path_32(
+    word: Number, span: Number, element: Number, position: Number, key: Number
+) -> Number:
     product = _product_32(word, span)
-    if lower(product) < _surplus(32, span):
+    if lower(product) < _threshold(32, span):
         return _retry(span, element, position, key)
     return upper(product)
 
 
-@kernel("draw_from_32", ("IQQQQ->Q",), precondition=_precondition_32, slow_path=_exact_32)
+@kernel("draw_from_32", ("IQQQQ->Q",), precondition=_precondition_32, slow_path=_slow_path_32)
 def draw_32(word: Number, span: Number, element: Number, position: Number, key: Number) -> Number:
     return upper(_product_32(word, span))
 
@@ -127,12 +131,14 @@ def _precondition_64(
 
 
 @out_of_line
-def _exact_64(word: Number, span: Number, element: Number, position: Number, key: Number) -> Number:
+def _slow_path_64(
+    word: Number, span: Number, element: Number, position: Number, key: Number
+) -> Number:
     bottom, draw = _times_count(word, span, ZERO)
-    return _retry(span, element, position, key) if bottom < _surplus(64, span) else draw
+    return _retry(span, element, position, key) if bottom < _threshold(64, span) else draw
 
 
-@kernel("draw_from_64", ("QQQQQ->Q",), precondition=_precondition_64, slow_path=_exact_64)
+@kernel("draw_from_64", ("QQQQQ->Q",), precondition=_precondition_64, slow_path=_slow_path_64)
 def draw_64(word: Number, span: Number, element: Number, position: Number, key: Number) -> Number:
     return _times_count(word, span, ZERO)[1]
 
@@ -145,23 +151,23 @@ def _precondition_128(
 
 
 @out_of_line
-def _exact_128(
+def _slow_path_128(
     low: Number, high: Number, span: Number, element: Number, position: Number, key: Number
 ) -> Number:
     bottom, middle, draw = _wide_times_count(low, high, span)
-    if middle == ZERO and bottom < _surplus(128, span):
+    if middle == ZERO and bottom < _threshold(128, span):
         return _retry(span, element, position, key)
     return draw
 
 
-@kernel("draw_from_128", ("QQQQQQ->Q",), precondition=_precondition_128, slow_path=_exact_128)
+@kernel("draw_from_128", ("QQQQQQ->Q",), precondition=_precondition_128, slow_path=_slow_path_128)
 def draw_128(
     low: Number, high: Number, span: Number, element: Number, position: Number, key: Number
 ) -> Number:
     return _wide_times_count(low, high, span)[2]
 
 
-# With an array of bounds, each element has a width of its own.
+# With an array of bounds, the width of the word differs from element to element.
 
 
 @kernel("word_for_span", ("QQQQ->QQ",))
@@ -179,17 +185,17 @@ def _precondition_any(
 
 
 @out_of_line
-def _exact_any(
+def _slow_path_any(
     low: Number, high: Number, span: Number, element: Number, position: Number, key: Number
 ) -> Number:
     if _series_for(span) == SERIES_32:
-        return _exact_32(upper(high), span, element, position, key)
+        return _slow_path_32(upper(high), span, element, position, key)
     if _series_for(span) == SERIES_64:
-        return _exact_64(high, span, element, position, key)
-    return _exact_128(low, high, span, element, position, key)
+        return _slow_path_64(high, span, element, position, key)
+    return _slow_path_128(low, high, span, element, position, key)
 
 
-kernel("draw_from_any", ("QQQQQQ->Q",), precondition=_precondition_any, slow_path=_exact_any)(
+kernel("draw_from_any", ("QQQQQQ->Q",), precondition=_precondition_any, slow_path=_slow_path_any)(
     draw_128
 )
 
@@ -202,13 +208,13 @@ def single_fraction(word: Number) -> Number:
 
 @kernel("fraction", ("Q->d",))
 def double_fraction(word: Number) -> Number:
-    """The top 53 bits over 2^53. AVX2 cannot convert them, so 52 become a number from 1 to 2."""
+    """The top 53 bits over 2^53. AVX2 cannot convert int64, so 52 are put in a float's fraction."""
     leading = from_bits(1.0, bits(1.0) | bits(word >> np.uint64(12))) - 1.0
     return leading + select(word & np.uint64(1 << 11) != ZERO, 2.0**-53, 0)
 
 
 @kernel("stretch", ("ffff->f", "dddd->d"))
 def stretch(fraction: Number, low: Number, width: Number, last: Number) -> Number:
-    """Rounding could reach the upper bound, so `last` is the number before it."""
+    """`low + fraction * width`. That could round up to the bound, so stop at `last` below it."""
     value = fma(fraction, width, low)
     return select(value < last, value, last)

@@ -1,7 +1,7 @@
-"""Fault bits, and the rules that several operators share.
+"""The error flags, and the rules for floating-point exceptions that several operators share.
 
-A rule looks at operands and results, never at the processor's flags: those are lost in worker
-threads, polluted by discarded vector lanes, and absent on a GPU.
+A rule computes the flags from the operands and results. It never reads the processor's flags: those
+are lost in worker threads, polluted by discarded SIMD lanes, and absent on a GPU.
 """
 
 import numpy as np
@@ -23,7 +23,7 @@ from opskit.kernels.primitives import (
 )
 
 DIVIDE, OVERFLOW, UNDERFLOW, INVALID = 1, 2, 4, 8  # as NumPy numbers them
-ZERO_DIVISOR, NEGATIVE_POWER = 16, 32  # of integers
+ZERO_DIVISOR, NEGATIVE_POWER = 16, 32  # integer errors, which NumPy has no flag for
 
 
 @inlined
@@ -33,7 +33,7 @@ def error_flag(kind: int, happened: bool) -> Number:
 
 @inlined
 def fresh_nan(x: Number, y: Number, result: Number) -> Number:
-    """Invalid: a NaN from operands that were none."""
+    """Invalid operation: the result is NaN although neither operand is."""
     return error_flag(INVALID, isnan(result) & ~(isnan(x) | isnan(y)))
 
 
@@ -51,12 +51,12 @@ def arithmetic_errors(x: Number, y: Number, result: Number) -> Number:
 
 @inlined
 def quotient_errors(x: Number, y: Number, result: Number) -> Number:
-    """IEEE 754's rule for a quotient: `inf / 0` is no fault."""
-    blew_up = isinf(result) & isfinite(x)
+    """IEEE 754's rule for a quotient: `inf / 0` raises no exception."""
+    became_infinite = isinf(result) & isfinite(x)
     return (
         fresh_nan(x, y, result)
-        | error_flag(DIVIDE, blew_up & (y == 0))
-        | error_flag(OVERFLOW, blew_up & (y != 0))
+        | error_flag(DIVIDE, became_infinite & (y == 0))
+        | error_flag(OVERFLOW, became_infinite & (y != 0))
     )
 
 
@@ -68,7 +68,7 @@ def headroom(x: Number) -> Number:
 
 @inlined
 def quotient_underflows(x: Number, y: Number, result: Number) -> bool:
-    """Tiny after rounding and inexact, as x86 has it."""
+    """x86's rule for underflow: the result is inexact, and below normal range after rounding."""
     lift = headroom(x)
     tiny = fabs(div(mul(x, lift), y)) < mul(smallest_normal(x), lift)
     inexact = fma(mul(result, lift), y, -mul(x, lift)) != 0

@@ -1,8 +1,11 @@
-"""Taking floats apart and scaling them. Exponents stay floats: AVX2 cannot convert int64."""
+"""Exponent scaling: splitting a power of two off a float, and multiplying by one.
+
+Exponents are held as floats, because AVX2 has no SIMD conversion between int64 and float64.
+"""
 
 import numpy as np
 
-from opskit.kernels.precision import at_least, at_most, matching
+from opskit.kernels.precision import at_least, at_most, by_dtype
 from opskit.kernels.primitives import (
     Number,
     add,
@@ -19,16 +22,16 @@ from opskit.kernels.primitives import (
     sub,
 )
 
-ROUNDER = (1.5 * 2**23, 1.5 * 2**52)  # beside it a float's last place is 1
-LIFT_EXPONENT = (64.0, 128.0)  # makes a subnormal normal, and the error of its product too
-LIFT = (2.0**64, 2.0**128)
+ROUNDER = (1.5 * 2**23, 1.5 * 2**52)  # its ULP is 1, so adding it leaves an integer in the low bits
+LIFT = (2.0**64, 2.0**128)  # scales a subnormal, and the error of its product, into normal range
+LIFT_EXPONENT = (64.0, 128.0)
 ROOT_HALF = 0.5**0.5
 
 
 @inlined
 def low_bits(whole: Number, offset: int) -> Number:
-    """An integer that ends in the same bits as `whole + offset`."""
-    return bits(whole + add(matching(whole, ROUNDER), offset))
+    """An integer whose low bits are those of `whole + offset`, for a float with no fraction."""
+    return bits(whole + add(by_dtype(whole, ROUNDER), offset))
 
 
 @inlined
@@ -47,17 +50,19 @@ def scale(x: Number, k: Number) -> Number:
 
 
 @inlined
-def unit_near(size: Number) -> tuple[Number, Number]:
-    """A power of two and its inverse, both normal. In that unit, `size` can be squared."""
-    invertible = at_most(at_least(size, smallest_normal(size)), mul(highest(size), 0.5))
-    field, one = bits(invertible) & bits(like(size, np.inf)), bits(like(size, 1))
-    return from_bits(size, field), from_bits(size, add(one, sub(one, field)))
+def unit_near(magnitude: Number) -> tuple[Number, Number]:
+    """A power of two near `magnitude` and its inverse, both normal. The ratio is safe to square."""
+    invertible = at_most(
+        at_least(magnitude, smallest_normal(magnitude)), mul(highest(magnitude), 0.5)
+    )
+    field, one = bits(invertible) & bits(like(magnitude, np.inf)), bits(like(magnitude, 1))
+    return from_bits(magnitude, field), from_bits(magnitude, add(one, sub(one, field)))
 
 
 @inlined
 def split_normal(x: Number) -> tuple[Number, Number]:
     """`k` and `m` between sqrt(1/2) and sqrt(2), such that a positive normal `x` is `m * 2**k`."""
-    places, least, rounder = fraction_bits(x), bits(like(x, ROOT_HALF)), matching(x, ROUNDER)
+    places, least, rounder = fraction_bits(x), bits(like(x, ROOT_HALF)), by_dtype(x, ROUNDER)
     shifted = add(bits(x), sub(bits(like(x, 1)), least))
     field = (shifted >> places) & (2 * exponent_bias(x) + 1)
     k = from_bits(x, field | bits(rounder)) - add(rounder, exponent_bias(x))
@@ -68,5 +73,5 @@ def split_normal(x: Number) -> tuple[Number, Number]:
 def split(x: Number) -> tuple[Number, Number]:
     """As `split_normal`, for subnormals too."""
     tiny = x < smallest_normal(x)
-    k, m = split_normal(select(tiny, mul(x, matching(x, LIFT)), x))
-    return select(tiny, k - matching(x, LIFT_EXPONENT), k), m
+    k, m = split_normal(select(tiny, mul(x, by_dtype(x, LIFT)), x))
+    return select(tiny, k - by_dtype(x, LIFT_EXPONENT), k), m

@@ -1,15 +1,15 @@
-"""Minima, maxima and clipping. `maximum` hands on NaN and NaT, and `fmax` passes them over."""
+"""Minima, maxima and clipping. `maximum` propagates NaN and NaT, and `fmax` ignores them."""
 
 from functools import partial
 
 import numpy as np
 
 from opskit.kernels.casts import choose_complex
-from opskit.kernels.classes import has_nan, isnat
+from opskit.kernels.classification import has_nan, isnat
 from opskit.kernels.primitives import Number, inlined, isnan, select
 from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, TIMES, describe, kernel, loops
 
-WHOLE, REAL, COMPLEX, TIME = (
+INTEGER, REAL, COMPLEX, TIME = (
     loops("xx->x", codes) for codes in (INTEGERS, FLOATS, COMPLEXES, TIMES)
 )
 
@@ -29,14 +29,14 @@ def _missing_or_extreme(sign: int, dtype: np.dtype) -> complex:
     return missing.get(dtype.kind) or _extreme(sign, dtype)
 
 
-@kernel("maximum", WHOLE)
-@kernel("fmax", WHOLE + TIME)  # NaT is the lowest int64
+@kernel("maximum", INTEGER)
+@kernel("fmax", INTEGER + TIME)  # NaT is the lowest int64
 def larger(x: Number, y: Number) -> Number:
     return select(x > y, x, y)
 
 
-@kernel("minimum", WHOLE + TIME)
-@kernel("fmin", WHOLE)
+@kernel("minimum", INTEGER + TIME)
+@kernel("fmin", INTEGER)
 def smaller(x: Number, y: Number) -> Number:
     return select(x < y, x, y)
 
@@ -117,6 +117,6 @@ def complex_fmin(x: Number, y: Number) -> Number:
 
 @kernel("clip", loops("xxx->x", COMPLEXES), cost=4)
 def complex_clip(x: Number, low: Number, high: Number) -> Number:
-    # Unlike `maximum`, NumPy's clip overlooks a NaN in the imaginary part of a bound.
+    # Unlike `maximum`, NumPy's clip ignores a NaN in the imaginary part of a bound.
     x = choose_complex(has_nan(x) | _precedes(low, x), x, low)
     return choose_complex(has_nan(x) | _precedes(x, high), x, high)

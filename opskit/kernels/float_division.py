@@ -1,8 +1,9 @@
 """Division and remainders of floats.
 
-The remainder of a floored quotient q is `fma(-q, y, x)`, which rounds only where NumPy's does: as
-it adds y to the exact fmod. A rounded division gives q or q + 1 while q is below 1 / epsilon, and a
-remainder of the wrong sign tells which.
+The remainder of a floored quotient q is `fma(-q, y, x)`. That rounds only where NumPy's remainder
+does, which is in adding y to the exact fmod. While q is below 1 / epsilon, the floor of a rounded
+division is q or q + 1, and a remainder of the wrong sign tells which. That is the fast path. Larger
+quotients take the slow path, a long division.
 """
 
 from opskit.kernels.errors import (
@@ -50,7 +51,7 @@ def divide(x: Number, y: Number) -> Number:
 
 @inlined
 def _floored(a: Number, b: Number) -> tuple[Number, Number]:
-    """Quotient and remainder by a size. The remainder is NaN for inf / b and a / 0."""
+    """Quotient and remainder, for `b >= 0`. The remainder is NaN for inf / b and a / 0."""
     quotient = floor(div(a, b))
     rest = fma(-quotient, select(highest(b) < b, highest(b), b), a)  # 0 * inf would be NaN
     over = rest < 0
@@ -58,14 +59,14 @@ def _floored(a: Number, b: Number) -> tuple[Number, Number]:
 
 
 @inlined
-def _by_a_size(x: Number, y: Number) -> tuple[Number, Number]:
+def _with_positive_divisor(x: Number, y: Number) -> tuple[Number, Number]:
     """Operands with the same quotient, and a divisor that is not negative."""
     return from_bits(x, bits(x) ^ (bits(y) & lowest(bits(y)))), fabs(y)
 
 
 @inlined
 def _quotient_is_below(a: Number, b: Number, limit: Number) -> bool:
-    """Or there is no quotient to speak of: NaN, infinity and zero divisors need no repair."""
+    """Also true for NaN, an infinite dividend or a zero divisor, which the fast path gets right."""
     return (fabs(div(a, b)) < div(like(a, limit), epsilon(a))) | isnan(_floored(a, b)[1])
 
 
@@ -76,13 +77,13 @@ def _fmod_precondition(x: Number, y: Number) -> bool:
 
 @inlined
 def _remainder_precondition(x: Number, y: Number) -> bool:
-    return _quotient_is_below(*_by_a_size(x, y), 1)
+    return _quotient_is_below(*_with_positive_divisor(x, y), 1)
 
 
 @inlined
 def _floor_precondition(x: Number, y: Number) -> bool:
     # NumPy's (x - fmod) / y rounds twice. Below this, its last step still finds the true floor.
-    return _quotient_is_below(*_by_a_size(x, y), 0.25)
+    return _quotient_is_below(*_with_positive_divisor(x, y), 0.25)
 
 
 @out_of_line
@@ -133,7 +134,7 @@ def _long_remainder(x: Number, y: Number) -> Number:
     cost=12,
 )
 def remainder(x: Number, y: Number) -> Number:
-    return copysign(_floored(*_by_a_size(x, y))[1], y)
+    return copysign(_floored(*_with_positive_divisor(x, y))[1], y)
 
 
 @out_of_line
@@ -160,7 +161,7 @@ def _floor_errors(x: Number, y: Number, quotient: Number) -> Number:
 
 @inlined
 def _floor_underflows(x: Number, y: Number, quotient: Number) -> bool:
-    # NumPy divides for the sign of a zero quotient.
+    # To find the sign of a zero quotient NumPy computes x / y, which may underflow.
     return (quotient == 0) & quotient_underflows(x, y, div(x, y))
 
 
@@ -174,7 +175,7 @@ def _floor_underflows(x: Number, y: Number, quotient: Number) -> bool:
     cost=12,
 )
 def floor_divide(x: Number, y: Number) -> Number:
-    quotient, rest = _floored(*_by_a_size(x, y))
+    quotient, rest = _floored(*_with_positive_divisor(x, y))
     return select(isnan(rest) & (y != 0), rest, quotient)  # inf // 2 is NaN, but inf // 0 is inf
 
 

@@ -9,12 +9,12 @@ from opskit.kernels.exponentials import UNARY, reduce_by_ln2
 from opskit.kernels.logarithms import log1p_of_pair
 from opskit.kernels.precision import (
     at_most,
-    exact_product,
-    exact_sum,
-    matching,
-    ordered_sum,
+    by_dtype,
+    fast_two_sum,
     pair_quotient,
     pair_root,
+    two_product,
+    two_sum,
 )
 from opskit.kernels.primitives import (
     Number,
@@ -35,23 +35,23 @@ from opskit.kernels.primitives import (
 from opskit.kernels.record import kernel
 
 OVERFLOWED = (89.6, 710.6)  # sinh and cosh are infinite, and k - 2 is still in range
-TANH_END = (9.3, 19.4)  # where the series, overshooting, reaches 1
-HUGE = 2.0**60  # its square is finite, and 1 does not show beside it
+TANH_END = (9.3, 19.4)  # where the polynomial, which overshoots, reaches 1
+HUGE = 2.0**60  # its square is finite, and adding 1 to it changes nothing
 
 
 @inlined
-def _half_sum(size: Number, sign: float) -> Number:
-    """`(exp(size) + sign exp(-size)) / 2`.
+def _half_sum(magnitude: Number, sign: float) -> Number:
+    """`(exp(magnitude) + sign exp(-magnitude)) / 2`.
 
     With `w = sign 4**-k`, that is `2**(k - 1) ((1 + w) cosh(r) + (1 - w) sinh(r))`.
     """
-    k, r, r_low = reduce_by_ln2(at_most(size, matching(size, OVERFLOWED)))
+    k, r, r_low = reduce_by_ln2(at_most(magnitude, by_dtype(magnitude, OVERFLOWED)))
     w = power_of_two(mul(at_most(k, 50), -2), 0)
     kept = sub(add(w, 1), 1)  # so that both factors are exact
     even, odd = fma(kept, sign, 1), fma(kept, -sign, 1)
     z = mul(r, r)
-    beyond_one = mul(z, horner(z, matching(z, COSH)))
-    beyond_r = fma(mul(r, z), horner(z, matching(z, SINH)), r_low)
+    beyond_one = mul(z, horner(z, by_dtype(z, COSH)))
+    beyond_r = fma(mul(r, z), horner(z, by_dtype(z, SINH)), r_low)
     high = fma(odd, r, even)
     low = fma(w - kept, fma(r, -sign, sign), fma(odd, r, even - high))
     total = high + fma(even, beyond_one, fma(odd, beyond_r, low))
@@ -75,11 +75,11 @@ def tanh(x: Number) -> Number:
     `k` is rounded a little down, and stops at the precision, so that `below`, `above` and the
     differences from them are exact. A larger `r` then decides only the last two bits.
     """
-    size, (ln2, ln2_low) = at_most(fabs(x), matching(x, TANH_END)), matching(x, LN2)
-    k = at_most(rint(fma(size, mul(matching(x, LOG2_E)[0], 2), -0.03)), fraction_bits(x))
-    r, unit = fma(k, mul(ln2, -0.5), size), power_of_two(-k, 0)
+    magnitude, (ln2, ln2_low) = at_most(fabs(x), by_dtype(x, TANH_END)), by_dtype(x, LN2)
+    k = at_most(rint(fma(magnitude, mul(by_dtype(x, LOG2_E)[0], 2), -0.03)), fraction_bits(x))
+    r, unit = fma(k, mul(ln2, -0.5), magnitude), power_of_two(-k, 0)
     z = mul(r, r)
-    beyond_r = fma(mul(r, z), horner(z, matching(z, TANH)), mul(k, mul(ln2_low, -0.5)))
+    beyond_r = fma(mul(r, z), horner(z, by_dtype(z, TANH)), mul(k, mul(ln2_low, -0.5)))
     below, above = sub(like(x, 1), unit), add(unit, 1)
     top, bottom = fma(above, r, below), fma(below, r, above)
     top_low = fma(above, beyond_r, fma(above, r, below - top))
@@ -91,24 +91,26 @@ def tanh(x: Number) -> Number:
 
 
 @inlined
-def _log1p_or_doubled(size: Number, excess: Number, excess_low: Number) -> Number:
-    """`log1p(excess)`, or for a huge `size`, whose square may have overflowed, `log(2 size)`."""
-    huge = size > HUGE
+def _log1p_or_doubled(magnitude: Number, excess: Number, excess_low: Number) -> Number:
+    """`log1p(excess)`, or `log(2 |x|)` for a huge `x`, whose square may have overflowed."""
+    huge = magnitude > HUGE
     result = log1p_of_pair(
-        select(huge, size, excess), select(huge, like(size, 0), excess_low), like(size, huge)
+        select(huge, magnitude, excess),
+        select(huge, like(magnitude, 0), excess_low),
+        like(magnitude, huge),
     )
-    return select(size < np.inf, result, size)
+    return select(magnitude < np.inf, result, magnitude)
 
 
 @kernel("arcsinh", UNARY, ulp=1, cost=1.8, domain=((-10, 10),))
 def arcsinh(x: Number) -> Number:
     """`log1p(x + (sqrt(x**2 + 1) - 1))`."""
-    size = fabs(x)
-    square, square_low = exact_product(x, x)
-    total, total_low = exact_sum(square, like(x, 1))
+    magnitude = fabs(x)
+    square, square_low = two_product(x, x)
+    total, total_low = two_sum(square, like(x, 1))
     root, root_low = pair_root(total, total_low + square_low)
-    excess, excess_low = ordered_sum(size, sub(root, 1))
-    return copysign(_log1p_or_doubled(size, excess, excess_low + root_low), x)
+    excess, excess_low = fast_two_sum(magnitude, sub(root, 1))
+    return copysign(_log1p_or_doubled(magnitude, excess, excess_low + root_low), x)
 
 
 @inlined
@@ -119,9 +121,9 @@ def _arccosh_errors(x: Number, result: Number) -> Number:
 @kernel("arccosh", UNARY, errors=_arccosh_errors, ulp=1, cost=1.9, domain=((1, 20),))
 def arccosh(x: Number) -> Number:
     """`log1p(sqrt(x**2 - 1) + (x - 1))`."""
-    square, square_low = exact_product(x, x)
+    square, square_low = two_product(x, x)
     root, root_low = pair_root(sub(square, 1), square_low)
-    excess, excess_low = ordered_sum(root, sub(x, 1))
+    excess, excess_low = fast_two_sum(root, sub(x, 1))
     return select(x < 1, like(x, np.nan), _log1p_or_doubled(x, excess, excess_low + root_low))
 
 
@@ -133,8 +135,10 @@ def _arctanh_errors(x: Number, result: Number) -> Number:
 @kernel("arctanh", UNARY, errors=_arctanh_errors, ulp=1, cost=1.3, domain=((-1, 1),))
 def arctanh(x: Number) -> Number:
     """`log1p(2 x / (1 - x)) / 2`."""
-    size, nothing = fabs(x), like(x, -0.0)
-    gap, gap_low = ordered_sum(like(x, 1), -size)
-    excess, excess_low = pair_quotient(size + size, nothing, gap, gap_low)
-    inside = mul(log1p_of_pair(excess, excess_low, nothing), 0.5)
-    return copysign(select(size < 1, inside, select(size == 1, like(x, np.inf), np.nan)), x)
+    magnitude, minus_zero = fabs(x), like(x, -0.0)
+    gap, gap_low = fast_two_sum(like(x, 1), -magnitude)
+    excess, excess_low = pair_quotient(magnitude + magnitude, minus_zero, gap, gap_low)
+    inside = mul(log1p_of_pair(excess, excess_low, minus_zero), 0.5)
+    return copysign(
+        select(magnitude < 1, inside, select(magnitude == 1, like(x, np.inf), np.nan)), x
+    )

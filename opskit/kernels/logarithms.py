@@ -17,8 +17,8 @@ from opskit.kernels.coefficients import (
 from opskit.kernels.errors import DIVIDE, INVALID, OVERFLOW, error_flag
 from opskit.kernels.exponent_scaling import split, split_normal
 from opskit.kernels.exponentials import UNARY, exp, exp2
-from opskit.kernels.halves import narrow, widen
-from opskit.kernels.precision import matching
+from opskit.kernels.float16 import narrow, widen
+from opskit.kernels.precision import by_dtype
 from opskit.kernels.primitives import (
     Number,
     add,
@@ -45,7 +45,7 @@ def _beyond_linear(f: Number, small: Number) -> Number:
     """`log(1 + f) - f + small`, which is `s**3 P(s**2) - s f + small`."""
     s = div(f, add(f, 2))
     z = mul(s, s)
-    return fma(-s, fma(-z, horner(z, matching(z, LOG)), f), small)
+    return fma(-s, fma(-z, horner(z, by_dtype(z, LOG)), f), small)
 
 
 @inlined
@@ -62,7 +62,7 @@ def _errors(x: Number, result: Number) -> Number:
 
 @inlined
 def _natural(k: Number, m: Number) -> Number:
-    ln2, ln2_low = matching(m, SHORT_LN2)
+    ln2, ln2_low = by_dtype(m, SHORT_LN2)
     f = sub(m, 1)
     return fma(k, ln2, f + _beyond_linear(f, mul(k, ln2_low)))
 
@@ -75,26 +75,26 @@ def _log_times(f: Number, factor: Number, factor_low: Number, small: Number) -> 
     """
     s = div(f, add(f, 2))
     z, half = mul(s, s), mul(f, 0.5)
-    cubic = fma(half, f, mul(z, horner(z, matching(z, LOG))))
+    cubic = fma(half, f, mul(z, horner(z, by_dtype(z, LOG))))
     beyond = fma(-half, f, fma(s, cubic, mul(f, div(factor_low, factor))))
     return fma(f, factor, fma(beyond, factor, small))
 
 
 @inlined
 def _binary(k: Number, m: Number) -> Number:
-    factor, factor_low = matching(m, LOG2_E)
+    factor, factor_low = by_dtype(m, LOG2_E)
     return k + _log_times(sub(m, 1), factor, factor_low, like(m, -0.0))
 
 
 @inlined
 def _decimal(k: Number, m: Number) -> Number:
-    (factor, factor_low), (step, step_low) = matching(m, LOG10_E), matching(m, SHORT_LOG10_2)
+    (factor, factor_low), (step, step_low) = by_dtype(m, LOG10_E), by_dtype(m, SHORT_LOG10_2)
     return fma(k, step, _log_times(sub(m, 1), factor, factor_low, mul(k, step_low)))
 
 
 @inlined
 def _if_normal(x: Number, ordinary: Number) -> tuple[Number, bool]:
-    """NaN and infinity succeed too: real data is full of them."""
+    """An attempt's result, and whether it is right. NaN and inf pass: real data is full of them."""
     return select(x < np.inf, ordinary, x), ~(x < smallest_normal(x))
 
 
@@ -131,12 +131,12 @@ def log10(x: Number) -> Number:
     return _with_log_limits(x, _decimal(*split(x)))
 
 
-# A widened float16 is never subnormal and its logarithm always fits, which spares both tests.
+# A widened float16 is never subnormal and its logarithm always fits, so neither is checked.
 
 
 @inlined
 def _near_one(m: Number) -> Number:
-    """`log(m)`. A float16 result leaves the digits to round it before the base is changed."""
+    """`log(m)`. For a float16 result it is accurate enough to round this before changing base."""
     return sub(m, 1) + _beyond_linear(sub(m, 1), like(m, -0.0))
 
 
@@ -155,21 +155,21 @@ def half_log(half: Number) -> Number:
 def half_log2(half: Number) -> Number:
     x = widen(half)
     k, m = split_normal(x)
-    return narrow(_with_log_limits(x, fma(_near_one(m), matching(x, LOG2_E)[0], k)))
+    return narrow(_with_log_limits(x, fma(_near_one(m), by_dtype(x, LOG2_E)[0], k)))
 
 
 @kernel("log10", ("e->e",), errors=_half_errors, raw_halves=True, **_LOG)
 def half_log10(half: Number) -> Number:
     x = widen(half)
-    (k, m), (step, step_low) = split_normal(x), matching(x, SHORT_LOG10_2)
-    rest = fma(_near_one(m), matching(x, LOG10_E)[0], mul(k, step_low))
+    (k, m), (step, step_low) = split_normal(x), by_dtype(x, SHORT_LOG10_2)
+    rest = fma(_near_one(m), by_dtype(x, LOG10_E)[0], mul(k, step_low))
     return narrow(_with_log_limits(x, fma(k, step, rest)))
 
 
 @inlined
 def log1p_of_pair(x: Number, x_low: Number, doublings: Number) -> Number:
     """`log((1 + x + x_low) * 2**doublings)`, for a finite `x` above -1."""
-    ln2, ln2_low = matching(x, SHORT_LN2)
+    ln2, ln2_low = by_dtype(x, SHORT_LN2)
     total = add(x, 1)
     k, m = split_normal(total)
     f = select(k == 0, x, sub(m, 1))
@@ -185,8 +185,8 @@ def _log1p_errors(x: Number, result: Number) -> Number:
 
 @kernel("log1p", UNARY, errors=_log1p_errors, ulp=1, cost=0.8, domain=((-0.9, 10),))
 def log1p(x: Number) -> Number:
-    nothing = like(x, -0.0)  # adding it, unlike 0.0, compiles to no instruction
-    return _with_log_limits(add(x, 1), copysign(log1p_of_pair(x, nothing, nothing), x))
+    minus_zero = like(x, -0.0)  # adding it, unlike 0.0, compiles to no instruction
+    return _with_log_limits(add(x, 1), copysign(log1p_of_pair(x, minus_zero, minus_zero), x))
 
 
 @inlined
@@ -194,7 +194,7 @@ def _log1p_to_one(x: Number) -> Number:
     """For `x` from 0 to 1, which needs no reduction."""
     s = div(x, add(x, 2))
     z = mul(s, s)
-    return fma(-s, fma(-z, horner(z, matching(z, LOG_TO_TWO)), x), x)
+    return fma(-s, fma(-z, horner(z, by_dtype(z, LOG_TO_TWO)), x), x)
 
 
 @inlined
@@ -226,10 +226,10 @@ _SUM = {
 @kernel("logaddexp", loops("xx->x", FLOATS), underflow=_sum_underflows, **_SUM)
 def logaddexp(x: Number, y: Number) -> Number:
     gain = _log1p_to_one(exp(-fabs(x - y)))
-    return select(x > y, x, y) + select(x == y, matching(x, LN2)[0], gain)
+    return select(x > y, x, y) + select(x == y, by_dtype(x, LN2)[0], gain)
 
 
 @kernel("logaddexp2", loops("xx->x", FLOATS), underflow=_sum2_underflows, **_SUM)
 def logaddexp2(x: Number, y: Number) -> Number:
     gain = _log1p_to_one(exp2(-fabs(x - y)))
-    return select(x == y, add(x, 1), fma(gain, matching(x, LOG2_E)[0], select(x > y, x, y)))
+    return select(x == y, add(x, 1), fma(gain, by_dtype(x, LOG2_E)[0], select(x > y, x, y)))

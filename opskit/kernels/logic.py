@@ -5,12 +5,12 @@ from opskit.kernels.primitives import Number, like
 from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, describe, kernel, loops
 
 ON_BOOLS = ("??->?",)
-WHOLE, FRACTIONAL = "?" + INTEGERS, FLOATS + COMPLEXES
+INTEGRAL, FLOATING = "?" + INTEGERS, FLOATS + COMPLEXES
 
 
 @describe("logical_and", neutral=lambda dtype: 1)
-@kernel("logical_and", loops("xx->?", WHOLE))
-@kernel("logical_and", loops("xx->?", FRACTIONAL), cost=1)
+@kernel("logical_and", loops("xx->?", INTEGRAL))
+@kernel("logical_and", loops("xx->?", FLOATING), cost=1)
 @kernel("bitwise_and", ON_BOOLS)
 @kernel("multiply", ON_BOOLS)
 @kernel("minimum", ON_BOOLS)
@@ -20,8 +20,8 @@ def both(x: Number, y: Number) -> bool:
 
 
 @describe("logical_or", neutral=lambda dtype: 0)
-@kernel("logical_or", loops("xx->?", WHOLE))
-@kernel("logical_or", loops("xx->?", FRACTIONAL), cost=1)
+@kernel("logical_or", loops("xx->?", INTEGRAL))
+@kernel("logical_or", loops("xx->?", FLOATING), cost=1)
 @kernel("bitwise_or", ON_BOOLS)
 @kernel("add", ON_BOOLS)
 @kernel("maximum", ON_BOOLS)
@@ -31,15 +31,15 @@ def either(x: Number, y: Number) -> bool:
 
 
 @describe("logical_xor", neutral=lambda dtype: 0)
-@kernel("logical_xor", loops("xx->?", WHOLE))
-@kernel("logical_xor", loops("xx->?", FRACTIONAL), cost=1)
+@kernel("logical_xor", loops("xx->?", INTEGRAL))
+@kernel("logical_xor", loops("xx->?", FLOATING), cost=1)
 @kernel("bitwise_xor", ON_BOOLS)
 def just_one(x: Number, y: Number) -> bool:
     return nonzero(x) ^ nonzero(y)
 
 
-@kernel("logical_not", loops("x->?", WHOLE))
-@kernel("logical_not", loops("x->?", FRACTIONAL), cost=1)
+@kernel("logical_not", loops("x->?", INTEGRAL))
+@kernel("logical_not", loops("x->?", FLOATING), cost=1)
 @kernel("invert", ("?->?",))
 def negation(x: Number) -> bool:
     return x == like(x, 0)

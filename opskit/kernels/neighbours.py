@@ -1,9 +1,9 @@
-"""Adjacent floats. Those of one sign are ordered as their bits are."""
+"""`nextafter` and `spacing`. Adjacent floats of one sign have consecutive bit patterns."""
 
 import numpy as np
 
 from opskit.kernels.errors import INVALID, OVERFLOW, error_flag
-from opskit.kernels.halves import INFINITY, QUIET_NAN, narrow, widen
+from opskit.kernels.float16 import INFINITY, QUIET_NAN, narrow, widen
 from opskit.kernels.primitives import (
     Number,
     add,
@@ -50,13 +50,12 @@ def _half_overflows(x: Number, y: Number, result: Number) -> Number:
     return _overflows(widen(x), widen(y), widen(result))
 
 
-# NumPy 2.4 steps from 0.0 to -0.0 wrongly.
 @kernel(
     "nextafter", ("ee->e",), corrects_numpy=True, errors=_half_overflows, raw_halves=True, cost=4
 )
-def nextafter_of_halves(x: Number, y: Number) -> Number:
+def half_nextafter(x: Number, y: Number) -> Number:
     a, b = widen(x), widen(y)
-    moved = select(a == b, y, _step(bits(x), a, b))  # NumPy 2.4 returns x, even from 0.0 to -0.0
+    moved = select(a == b, y, _step(bits(x), a, b))  # from 0.0 to -0.0, NumPy 2.4 wrongly gives x
     return select(isnan(a) | isnan(b), np.uint16(QUIET_NAN), moved)
 
 
@@ -85,7 +84,7 @@ def _half_spacing_errors(x: Number, gap: Number) -> Number:
 
 
 @kernel("spacing", ("e->e",), errors=_half_spacing_errors, raw_halves=True, cost=2)
-def spacing_of_halves(x: Number) -> Number:
+def half_spacing(x: Number) -> Number:
     """For float16 alone, NumPy steps upward from a negative number too."""
-    gap = widen(nextafter_of_halves(x, np.uint16(INFINITY))) - widen(x)
+    gap = widen(half_nextafter(x, np.uint16(INFINITY))) - widen(x)
     return select(isfinite(widen(x)), narrow(gap), QUIET_NAN)

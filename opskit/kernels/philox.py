@@ -2,9 +2,9 @@
 
 Pairs of 32-bit words travel as one uint64, the first in its lower half. A counter is
 
-    bits 0-55   a number: of a block for a first try, of an element for a retry
-    bits 56-63  a series: one for the first tries of each width of word, then one for each retry
-    bits 64-127 the position of the call
+    bits 0-55   the index of the 128-bit block, or for a retry that of the element
+    bits 56-63  the series: one for first tries with each width of word, then one for each retry
+    bits 64-127 the position of the call in the generator's stream
 
 No number that this file gives may ever change: seeds and saved states rely on it.
 """
@@ -33,7 +33,7 @@ def upper(pair: Number) -> Number:
     return pair >> HALF
 
 
-# Within the rounds each word has a 64-bit lane, whose upper half is junk that nothing reads.
+# Within the rounds each word has a 64-bit SIMD lane, whose upper half is junk that nothing reads.
 
 
 @inlined
@@ -69,7 +69,7 @@ def block(series: int, number: Number, position: Number, key: Number) -> Words:
 
 @inlined
 def _two_blocks(series: int, pair: Number, position: Number, key: Number) -> Words:
-    """Blocks `2 * pair` and the next, in step: each round waits for the one before it."""
+    """Blocks `2 * pair` and the next, interleaved to hide the latency of each round."""
     first = np.uint64(series) << SERIES_SHIFT | pair << ONE
     even, odd = _unpack(first, position), _unpack(first | ONE, position)
     for turn in range(ROUNDS):
@@ -117,7 +117,7 @@ def word_of_128(element: Number, position: Number, key: Number) -> Words:
 
 @inlined
 def word_of(series: int, element: Number, position: Number, key: Number) -> Words:
-    """Any of the three, at the top of 128 bits."""
+    """The element's word of 32, 64 or 128 bits, placed at the top of 128 bits."""
     first, second = block(series, element >> np.uint64(SERIES_128 - series), position, key)
     narrow = select(
         series == SERIES_32, _quarter(first, second, element) << HALF, _half(first, second, element)

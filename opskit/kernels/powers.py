@@ -1,6 +1,6 @@
 """Powers, cube roots and hypotenuses of floats.
 
-Each is within half a unit before its last rounding, so a result that a float can hold is exact.
+Each is within half an ULP before its last rounding, so a result that a float can hold is exact.
 """
 
 import numpy as np
@@ -13,10 +13,10 @@ from opskit.kernels.precision import (
     Pair,
     at_least,
     at_most,
-    exact_product,
-    matching,
-    ordered,
-    ordered_sum,
+    by_dtype,
+    fast_two_sum,
+    max_and_min,
+    two_product,
 )
 from opskit.kernels.primitives import (
     Number,
@@ -60,16 +60,16 @@ def _long_log(x: Number) -> Pair:
     f, inverse = sub(m, 1), div(like(x, 1), add(m, 1))
     s = mul(f, inverse)
     s_low = mul(fma(-s, f, fma(s, -2, f)), inverse)
-    z, z_low = exact_product(s, s)
-    cube, cube_low = exact_product(z, s)
+    z, z_low = two_product(s, s)
+    cube, cube_low = two_product(z, s)
 
-    lead, lead_low = matching(x, TWO_THIRDS)
-    series = horner(z, matching(z, LONG_LOG))
+    lead, lead_low = by_dtype(x, TWO_THIRDS)
+    series = horner(z, by_dtype(z, LONG_LOG))
     factor = fma(z, series, lead)
     factor_low = fma(z, series, lead - factor) + fma(z_low, series, lead_low)
 
-    ln2, ln2_low = matching(x, SHORT_LN2)
-    linear, low = ordered_sum(mul(k, ln2), s + s)
+    ln2, ln2_low = by_dtype(x, SHORT_LN2)
+    linear, low = fast_two_sum(mul(k, ln2), s + s)
     high = fma(cube, factor, linear)
     low = fma(k, ln2_low, low) + fma(cube, factor, linear - high)
     low = fma(cube, factor_low, fma(fma(z_low, s, cube_low), factor, low))
@@ -82,17 +82,19 @@ def _is_complex(x: Number, y: Number) -> bool:
 
 
 @inlined
-def _with_sign_of_power(size: Number, x: Number, y: Number) -> Number:
-    """By a mask: a selection on a scalar exponent would become a branch in the vector loop."""
+def _with_sign_of_power(magnitude: Number, x: Number, y: Number) -> Number:
+    """Uses a bit mask: `select` on a scalar exponent would become a branch in the SIMD loop."""
     odd = like(bits(x), fabs(fma(rint(mul(y, 0.5)), -2, y)) == 1)
-    return from_bits(x, bits(size) | (bits(x) & like(odd, odd << (width(x) - 1))))
+    return from_bits(x, bits(magnitude) | (bits(x) & like(odd, odd << (width(x) - 1))))
 
 
 @inlined
 def _errors(x: Number, y: Number, result: Number) -> Number:
-    blew_up = (fabs(result) > highest(x)) & (fabs(x) < np.inf) & (fabs(y) < np.inf)
+    became_infinite = (fabs(result) > highest(x)) & (fabs(x) < np.inf) & (fabs(y) < np.inf)
     pole_or_overflow = select(x == 0, np.uint8(DIVIDE), OVERFLOW)
-    return select(blew_up, pole_or_overflow, error_flag(INVALID, _is_complex(x, y) & ~isnan(y)))
+    return select(
+        became_infinite, pole_or_overflow, error_flag(INVALID, _is_complex(x, y) & ~isnan(y))
+    )
 
 
 @inlined
@@ -108,15 +110,15 @@ _POWER = {"errors": _errors, "underflow": _underflows, "ulp": 1, "domain": ((0.0
 @kernel("power", ("ee->e",), cost=2, **_POWER)  # NumPy takes no shortcut: (-0.0) ** 0.5 is 0.0
 @kernel("power", loops("xx->x", "fd"), cost=2, shortcuts=SHORTCUTS, **_POWER)
 def power(x: Number, y: Number) -> Number:
-    """`exp(y log|x|)` in pairs, and then the sign."""
-    size, limit = fabs(x), matching(x, SATURATED)
-    log, log_low = _long_log(size)
-    log = select(size == 0, like(x, -np.inf), select(size < np.inf, log, size))
-    high, low = exact_product(y, log)
+    """`exp(y log|x|)` in double-word arithmetic, and then the sign."""
+    magnitude, limit = fabs(x), by_dtype(x, SATURATED)
+    log, log_low = _long_log(magnitude)
+    log = select(magnitude == 0, like(x, -np.inf), select(magnitude < np.inf, log, magnitude))
+    high, low = two_product(y, log)
     low = select(fabs(high) < limit, fma(y, log_low, low), 0)
     k, r, r_low = reduce_pair_by_ln2(at_most(at_least(high, -limit), limit), low)
     high, low = plus_expm1(like(x, 1), r, r_low)
-    result = select((size == 1) | (y == 0), like(x, 1), scale(high + low, k))
+    result = select((magnitude == 1) | (y == 0), like(x, 1), scale(high + low, k))
     return select(_is_complex(x, y), like(x, np.nan), _with_sign_of_power(result, x, y))
 
 
@@ -129,20 +131,20 @@ def zeroth_power(x: Number) -> Number:
 def cbrt(x: Number) -> Number:
     """A guess from the bits, a polynomial, and one step of Newton's method."""
     tiny = fabs(x) < 2.0**-60  # the step's remainder could underflow
-    size = select(tiny, mul(fabs(x), 2.0**120), fabs(x))
-    # A float's bits are nearly its logarithm. The guess is up to 9% above size**(-1/3).
+    magnitude = select(tiny, mul(fabs(x), 2.0**120), fabs(x))
+    # A float's bits are nearly its logarithm. The guess is up to 9% above |x|**(-1/3).
     one, half_width = bits(like(x, 1)), width(x) // 2
-    third = mul(like(one, unsigned(size) >> half_width), (1 << half_width) // 3)
+    third = mul(like(one, unsigned(magnitude) >> half_width), (1 << half_width) // 3)
     guess = from_bits(x, sub(add(one, one // 3), third))
-    excess = fma(mul(size, guess), mul(guess, guess), -1)
-    inverse = mul(guess, horner(excess, matching(x, INVERSE_CBRT)))
+    excess = fma(mul(magnitude, guess), mul(guess, guess), -1)
+    inverse = mul(guess, horner(excess, by_dtype(x, INVERSE_CBRT)))
     inverse_square = mul(inverse, inverse)
-    root = mul(size, inverse_square)
-    square, square_low = exact_product(root, root)
-    rest = fma(-square_low, root, fma(-square, root, size))
+    root = mul(magnitude, inverse_square)
+    square, square_low = two_product(root, root)
+    rest = fma(-square_low, root, fma(-square, root, magnitude))
     root = fma(rest, mul(inverse_square, 1 / 3), root)
     root = copysign(select(tiny, mul(root, 2.0**-40), root), x)
-    return select((size > 0) & (size < np.inf), root, x)
+    return select((magnitude > 0) & (magnitude < np.inf), root, x)
 
 
 @inlined
@@ -165,11 +167,11 @@ def _hypot_underflows(x: Number, y: Number, result: Number) -> bool:
     domain=((-100, 100), (-100, 100)),
 )
 def hypot(x: Number, y: Number) -> Number:
-    """In units of a power of two near the longer side, so that no square leaves the range."""
-    a, b = ordered(fabs(x), fabs(y))
+    """Scaled by a power of two near the longer side, so that no square overflows."""
+    a, b = max_and_min(fabs(x), fabs(y))
     unit, per_unit = unit_near(a)
     a, b = mul(a, per_unit), mul(b, per_unit)
-    square, square_low = exact_product(b, b)
+    square, square_low = two_product(b, b)
     root = sqrt(fma(a, a, square))  # up to 1.03 ULP, hence a step of Newton's method
     gain = root - a
     rest = fma(-gain, gain, fma(-gain, a + a, square)) + square_low

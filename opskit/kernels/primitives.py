@@ -3,8 +3,8 @@
 A primitive converts its other operands to the type of the first, so `fma(x, 0.5, 1)` stays
 float32 and `add(i, 1)` stays int8, where Numba's own operators would widen both.
 
-Never write a float `*`, `%` or `//` in a kernel, nor divide by a constant power of two: CUDA
-contracts the first and last into a neighbouring sum, and gets the other two wrong.
+Never write a float `*` in a kernel, nor divide by a constant power of two: CUDA contracts either
+with a neighbouring sum into an FMA, which rounds differently. It gets float `%` and `//` wrong.
 """
 
 from collections.abc import Callable
@@ -31,13 +31,13 @@ IrType: TypeAlias = Any
 
 @cache  # stacked decorators must not register a function twice
 def inlined(function: Function) -> Function:
-    """Make a function callable in kernels, as part of the caller's vector loop."""
+    """Make a function callable in kernels, inlined into the caller's SIMD loop."""
     declare_function(function, forceinline=True, no_cfunc_wrapper=True)
     return function
 
 
 def out_of_line(function: Function) -> Function:
-    """Make a function callable in kernels. For rare work that may branch and loop."""
+    """Make a function callable in kernels. For slow paths, which may branch and loop."""
     declare_function(function, no_cfunc_wrapper=True)
     return function
 
@@ -61,7 +61,7 @@ class Emitter:
         single = kind == ir.FloatType()
         if not self.on_gpu:
             return self.call(f"llvm.{name}.{'f32' if single else 'f64'}", kind, *operands)
-        if name in ("mul", "div", "fma", "sqrt"):  # an explicit rounding mode bars contraction
+        if name in ("mul", "div", "fma", "sqrt"):  # with a rounding mode, CUDA never contracts
             return self.call(f"llvm.nvvm.{name}.rn.{'f' if single else 'd'}", kind, *operands)
         return self.call(f"__nv_{name}{'f' if single else ''}", kind, *operands)
 
@@ -146,7 +146,7 @@ def to_integer(e: Emitter, model: Number, x: Number) -> Number:
         whole = e.builder.trunc(e.builder.fptosi(x, e.i32), model.type)
     else:
         whole = (e.builder.fptosi if e.result.signed else e.builder.fptoui)(x, model.type)
-    return whole if e.on_gpu else freeze(e.builder, whole)  # no LLVM poison
+    return whole if e.on_gpu else freeze(e.builder, whole)  # else LLVM may assume it is in range
 
 
 @primitive(lambda real, imag: getattr(types, f"complex{2 * real.bitwidth}")(real, real))
@@ -289,7 +289,7 @@ def _converts_halves(e: Emitter) -> bool:
 
 @primitive(lambda: types.boolean())
 def has_half_instructions(e: Emitter) -> Number:
-    """A constant. Where it is false, the two conversions below give nothing of use."""
+    """A compile-time constant. Where it is false, the two conversions below return 0."""
     return e.constant(_converts_halves(e))
 
 

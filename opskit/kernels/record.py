@@ -7,7 +7,7 @@ The decorators only take notes, so reading a record does not import Numba.
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -16,10 +16,12 @@ import numpy as np
 from opskit import kernels
 from opskit.kernels.primitives import Function, inlined
 
-# One code for each dtype. The last two are carried as int64, and float16 as uint16.
+# NumPy's type characters, one for each dtype. Kernels carry times as int64, and float16 as uint16.
 SIGNED, UNSIGNED, FLOATS, COMPLEXES, TIMES = "bhiq", "BHIQ", "efd", "FD", "mM"
 INTEGERS = SIGNED + UNSIGNED
 NUMBERS = "?" + INTEGERS + FLOATS + COMPLEXES
+
+Decorator = Callable[[Function], Function]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,17 +38,20 @@ class Kernel:
     # Where `precondition(*operands)` is false, `slow_path(*operands)` gives the results instead.
     precondition: Function | None = None
     slow_path: Function | None = None
-    # These take the operands and then the results. One returns error flags, the other a bool.
+    # The rules for floating-point exceptions, which take the operands and then the results.
+    # `errors` returns error flags. `underflow` returns a bool, and runs only if np.errstate asks.
     errors: Function | None = None
     underflow: Function | None = None
     # Those of its error flags that become a Python exception whatever np.errstate says.
     raises: int = 0
-    # A cheaper form for a tile's first try. It also returns whether that is right, with no error.
+    # A faster form that the CPU tries first. It returns the result, and a bool that is true if
+    # that result is right and raises no floating-point exception.
     attempt: Function | None = None
     # May flag an error although its float results are finite, so no finiteness check can skip it.
     finite_errors: bool = False
-    # The error bound of an inexact kernel. An exact one has NumPy's bits, unless NumPy has a bug.
+    # The error bound of an inexact kernel, in ULP. An exact one has NumPy's bits.
     ulp: float | None = None
+    # An exact kernel that follows IEEE 754 where NumPy has a bug.
     corrects_numpy: bool = False
     # About what NumPy takes for an element, in ns. None means that it is memory-bound.
     cost: float | None = None
@@ -67,15 +72,15 @@ class Kernel:
         return self.ulp is not None or self.corrects_numpy
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Record:
     """An operator. `kernel` adds to its kernels, and `describe` sets the other fields."""
 
     name: str
     kernels: dict[str, Kernel] = field(default_factory=dict)  # by loop, such as "dd->d"
-    # For a dtype, the value that combines with any other into that other. With one, `reduce` may
-    # reorder its terms. It is not NumPy's `identity`: only -0.0 leaves every sum as it is.
-    neutral: Callable[[np.dtype], Any] | None = None
+    # Gives a dtype's neutral element, `e` with `op(x, e) == x`. Stating it lets `reduce` reorder
+    # its terms. It is not NumPy's `identity`: only -0.0 leaves every sum as it is.
+    neutral: Callable[[np.dtype], complex] | None = None
     # A docstring puts the operator in `opskit.special`, as SciPy's ufunc of the same name.
     special: str = ""
     # Dtypes in which `accelerate` uses the kernel although its stated cost is low.
@@ -100,8 +105,8 @@ def loops(pattern: str, codes: str) -> tuple[str, ...]:
     return tuple(pattern.replace("x", code) for code in codes)
 
 
-def kernel(name: str, its_loops: tuple[str, ...], **facts: Any) -> Callable[[Function], Function]:
-    """Make a scalar function a kernel of operator `name`. Stack it to serve several."""
+def kernel(name: str, its_loops: tuple[str, ...], **facts: Any) -> Decorator:
+    """Make a scalar function a kernel of operator `name`. Stack it for several operators."""
 
     def register(function: Function) -> Function:
         by_loop = dict.fromkeys(its_loops, Kernel(name, its_loops, inlined(function), **facts))
@@ -111,10 +116,9 @@ def kernel(name: str, its_loops: tuple[str, ...], **facts: Any) -> Callable[[Fun
     return register
 
 
-def describe(name: str, **facts: Any) -> Callable[[Function], Function]:
+def describe(name: str, **facts: Any) -> Decorator:
     """State facts of operator `name` as a whole, above one of its kernels."""
-    record = _records.setdefault(name, Record(name))
-    record.__init__(**vars(record) | facts)  # type: ignore[misc]  # which refuses unknown names
+    _records[name] = replace(_records.get(name, Record(name)), **facts)
     return lambda function: function
 
 

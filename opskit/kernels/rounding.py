@@ -1,4 +1,4 @@
-"""Rounding to whole numbers."""
+"""Rounding to integers."""
 
 from opskit.kernels.primitives import (
     Number,
@@ -13,32 +13,32 @@ from opskit.kernels.primitives import (
 )
 from opskit.kernels.record import FLOATS, INTEGERS, kernel, loops
 
-FRACTIONAL, WHOLE = loops("x->x", FLOATS), loops("x->x", "?" + INTEGERS)
+REAL, INTEGER = loops("x->x", FLOATS), loops("x->x", "?" + INTEGERS)
 
 
-@kernel("floor", WHOLE)
-@kernel("ceil", WHOLE)
-@kernel("trunc", WHOLE)
+@kernel("floor", INTEGER)
+@kernel("ceil", INTEGER)
+@kernel("trunc", INTEGER)
 def already_whole(x: Number) -> Number:
     return x
 
 
-@kernel("floor", FRACTIONAL)
+@kernel("floor", REAL)
 def downward(x: Number) -> Number:
     return floor(x)
 
 
-@kernel("ceil", FRACTIONAL)
+@kernel("ceil", REAL)
 def upward(x: Number) -> Number:
     return ceil(x)
 
 
-@kernel("trunc", FRACTIONAL)
+@kernel("trunc", REAL)
 def toward_zero(x: Number) -> Number:
     return trunc(x)
 
 
-@kernel("rint", FRACTIONAL)
+@kernel("rint", REAL)
 def to_nearest(x: Number) -> Number:
     return rint(x)
 

@@ -1,6 +1,6 @@
-"""Signs and sizes of real numbers. The lowest integer is its own negative, and so is NaT."""
+"""Signs and absolute values of reals. The lowest integer is its own negative, and so is NaT."""
 
-from opskit.kernels.halves import SIGN
+from opskit.kernels.float16 import SIGN
 from opskit.kernels.primitives import Number, copysign, fabs, isnan, like, select, signbit, sub
 from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, SIGNED, UNSIGNED, kernel, loops
 

@@ -1,9 +1,9 @@
 """Arithmetic of datetime64 and timedelta64, as int64 counts of one unit. NaT is the lowest.
 
-Sums and whole multiples wrap without a warning, as NumPy's do.
+Sums and integer multiples wrap without a warning, as NumPy's do.
 """
 
-from opskit.kernels.classes import isnat
+from opskit.kernels.classification import isnat
 from opskit.kernels.errors import (
     INVALID,
     ZERO_DIVISOR,
@@ -12,6 +12,7 @@ from opskit.kernels.errors import (
     quotient_errors,
     quotient_underflows,
 )
+from opskit.kernels.int64_division import int64_divmod, int64_truncated
 from opskit.kernels.primitives import (
     Number,
     add,
@@ -27,7 +28,6 @@ from opskit.kernels.primitives import (
     to_integer,
 )
 from opskit.kernels.record import kernel
-from opskit.kernels.wide_division import wide_divmod, wide_truncated
 
 NAT = -(2**63)
 NAN = float("nan")
@@ -44,21 +44,21 @@ def difference(x: Number, y: Number) -> Number:
 
 
 @kernel("multiply", ("mq->m",), cost=0.7)
-def multiple(span: Number, count: Number) -> Number:
-    return select(isnat(span), NAT, mul(span, count))
+def multiple(delta: Number, count: Number) -> Number:
+    return select(isnat(delta), NAT, mul(delta, count))
 
 
 @kernel("multiply", ("qm->m",), cost=0.7)
-def reflected_multiple(count: Number, span: Number) -> Number:
-    return multiple(span, count)
+def reflected_multiple(count: Number, delta: Number) -> Number:
+    return multiple(delta, count)
 
 
 # Through float64
 
 
 @inlined
-def _as_float(span: Number) -> Number:
-    return select(isnat(span), NAN, to_float(span))
+def _as_float(delta: Number) -> Number:
+    return select(isnat(delta), NAN, to_float(delta))
 
 
 @inlined
@@ -67,51 +67,53 @@ def _out_of_range(x: Number) -> Number:
 
 
 @inlined
-def _cast_errors(x: Number, span: Number) -> Number:
+def _cast_errors(x: Number, delta: Number) -> Number:
     return _out_of_range(x) | error_flag(INVALID, isinf(x))
 
 
 @kernel("cast", ("d->m",), errors=_cast_errors)
-def as_span(x: Number) -> Number:
+def as_timedelta(x: Number) -> Number:
     return select(fabs(x) < 2.0**63, to_integer(NAT, x), NAT)
 
 
 @inlined
-def _scaling_errors(span: Number, factor: Number, result: Number) -> Number:
-    x = _as_float(span)
+def _scaling_errors(delta: Number, factor: Number, result: Number) -> Number:
+    x = _as_float(delta)
     return arithmetic_errors(x, factor, mul(x, factor)) | _out_of_range(mul(x, factor))
 
 
 @kernel("multiply", ("md->m",), errors=_scaling_errors, cost=1)
-def scaled(span: Number, factor: Number) -> Number:
-    return as_span(mul(_as_float(span), factor))
+def scaled(delta: Number, factor: Number) -> Number:
+    return as_timedelta(mul(_as_float(delta), factor))
 
 
 @inlined
-def _reflected_scaling_errors(factor: Number, span: Number, result: Number) -> Number:
-    return _scaling_errors(span, factor, result)
+def _reflected_scaling_errors(factor: Number, delta: Number, result: Number) -> Number:
+    return _scaling_errors(delta, factor, result)
 
 
 @kernel("multiply", ("dm->m",), errors=_reflected_scaling_errors, cost=1)
-def reflected_scaled(factor: Number, span: Number) -> Number:
-    return scaled(span, factor)
+def reflected_scaled(factor: Number, delta: Number) -> Number:
+    return scaled(delta, factor)
 
 
 @inlined
-def _portion_errors(span: Number, y: Number, result: Number) -> Number:
-    x = _as_float(span)
+def _quotient_errors(delta: Number, y: Number, result: Number) -> Number:
+    x = _as_float(delta)
     return quotient_errors(x, y, div(x, y)) | _out_of_range(div(x, y))
 
 
 @inlined
-def _portion_underflows(span: Number, y: Number, result: Number) -> bool:
-    return quotient_underflows(_as_float(span), y, div(_as_float(span), y))
+def _quotient_underflows(delta: Number, y: Number, result: Number) -> bool:
+    return quotient_underflows(_as_float(delta), y, div(_as_float(delta), y))
 
 
-@kernel("divide", ("md->m",), errors=_portion_errors, underflow=_portion_underflows, cost=1.3)
-@kernel("floor_divide", ("md->m",), errors=_portion_errors, underflow=_portion_underflows, cost=1.3)
-def portion(span: Number, y: Number) -> Number:
-    return as_span(div(_as_float(span), y))
+@kernel("divide", ("md->m",), errors=_quotient_errors, underflow=_quotient_underflows, cost=1.3)
+@kernel(
+    "floor_divide", ("md->m",), errors=_quotient_errors, underflow=_quotient_underflows, cost=1.3
+)
+def quotient_by_float(delta: Number, y: Number) -> Number:
+    return as_timedelta(div(_as_float(delta), y))
 
 
 @inlined
@@ -124,20 +126,21 @@ def ratio(x: Number, y: Number) -> Number:
     return div(_as_float(x), _as_float(y))
 
 
-# Whole quotients, over the whole range: 13 days of nanoseconds outgrow one float step.
+# Integer quotients. They use the full-range division, since 13 days in nanoseconds are already
+# beyond the 50 bits that one float division can handle.
 
 
 @kernel("divide", ("mq->m",), cost=2.5)
 @kernel("floor_divide", ("mq->m",), cost=2.5)  # NumPy truncates here too
-def whole_portion(span: Number, count: Number) -> Number:
-    return select(isnat(span) | (count == 0), NAT, wide_truncated(span, count)[0])
+def quotient_by_integer(delta: Number, count: Number) -> Number:
+    return select(isnat(delta) | (count == 0), NAT, int64_truncated(delta, count)[0])
 
 
 @kernel("rescale", ("mqq->m",))
-def rescale(count: Number, times: Number, over: Number) -> Number:
+def rescale(count: Number, numerator: Number, denominator: Number) -> Number:
     """A count in another unit, rounded down."""
-    lowered = sub(mul(count, times), select(count < 0, sub(over, 1), 0))
-    return select(isnat(count), NAT, wide_truncated(lowered, over)[0])
+    lowered = sub(mul(count, numerator), select(count < 0, sub(denominator, 1), 0))
+    return select(isnat(count), NAT, int64_truncated(lowered, denominator)[0])
 
 
 @inlined
@@ -157,7 +160,7 @@ def _divmod_errors(x: Number, y: Number, quotient: Number, rest: Number) -> Numb
 
 @kernel("divmod", ("mm->qm",), errors=_divmod_errors, raises=ZERO_DIVISOR, cost=4)
 def divmod_(x: Number, y: Number) -> tuple[Number, Number]:
-    quotient, rest = wide_divmod(x, y)
+    quotient, rest = int64_divmod(x, y)
     defined = ~(isnat(x) | isnat(y) | (y == 0))
     return select(defined, quotient, 0), select(defined, rest, NAT)
 

@@ -1,7 +1,7 @@
-"""Sine, cosine and tangent of `x = k pi/2 + r`, where `r` is a pair at most pi/4 in size.
+"""Sine, cosine and tangent of `x = k pi/2 + r`, where `r` is a pair and `|r| <= pi/4`.
 
-The quick form subtracts three parts of pi/2 (Cody and Waite). The repair multiplies by just
-those digits of 2/pi that matter (Payne and Hanek).
+The fast path subtracts pi/2 in three parts (Cody-Waite reduction). The slow path, for huge angles,
+multiplies by just those digits of 2/pi that matter (Payne-Hanek reduction).
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ from opskit.kernels.coefficients import COS, HALF_PI, SIN, TWO_OVER_PI_BANDS, TW
 from opskit.kernels.errors import INVALID, error_flag
 from opskit.kernels.exponent_scaling import low_bits
 from opskit.kernels.exponentials import UNARY
-from opskit.kernels.precision import exact_product, matching, ordered_sum, pair_quotient
+from opskit.kernels.precision import by_dtype, fast_two_sum, pair_quotient, two_product
 from opskit.kernels.primitives import (
     Number,
     add,
@@ -35,21 +35,21 @@ from opskit.kernels.primitives import (
 )
 from opskit.kernels.record import kernel, loops
 
-Angle = tuple[Number, Number, Number]  # an integer that ends in the bits of k, and r as a pair
+Angle = tuple[Number, Number, Number]  # an integer with k's low bits, and r as a pair
 
-QUICK_LIMIT = (2.0**17, 2.0**40)
+FAST_PATH_LIMIT = (2.0**17, 2.0**40)
 DIGITS = tuple(map(np.uint64, TWO_OVER_PI_DIGITS))
 
 
 @inlined
 def is_moderate(x: Number) -> bool:
-    return ~((fabs(x) > matching(x, QUICK_LIMIT)) & isfinite(x))
+    return ~((fabs(x) > by_dtype(x, FAST_PATH_LIMIT)) & isfinite(x))
 
 
 @inlined
 def reduce_moderate(x: Number) -> Angle:
-    """Of `|x|`."""
-    first, second, third = matching(x, HALF_PI)
+    """Cody-Waite reduction of `|x|`."""
+    first, second, third = by_dtype(x, HALF_PI)
     k = rint(mul(fabs(x), 2 / np.pi))
     rough = fma(k, -first, fabs(x))  # exact
     r = rough - mul(k, second)
@@ -57,7 +57,7 @@ def reduce_moderate(x: Number) -> Angle:
 
 
 @inlined
-def _digit(position: int) -> Number:
+def _digits_at(position: int) -> Number:
     """The 64 bits of `DIGITS` that start `position` bits from the top."""
     index, offset = position >> 6, np.uint64(position & 63)
     return (DIGITS[index] << offset) | (
@@ -66,12 +66,16 @@ def _digit(position: int) -> Number:
 
 
 @out_of_line
-def _quadrants_of_double(size: Number) -> Angle:
-    """No float64 is within 2**-62 of a multiple of pi/2, so 126 places are enough."""
-    pattern = bits(size)
+def _quadrants_of_float64(magnitude: Number) -> Angle:
+    """No float64 is within 2**-62 of a multiple of pi/2, so 126 fraction bits are enough."""
+    pattern = bits(magnitude)
     significand = np.uint64((pattern & (2**52 - 1)) | 2**52)
     position = (pattern >> 52) - 1075 + 62  # earlier digits only add whole turns
-    first, second, third = _digit(position), _digit(position + 64), _digit(position + 128)
+    first, second, third = (
+        _digits_at(position),
+        _digits_at(position + 64),
+        _digits_at(position + 128),
+    )
     carried = mul_high(significand, third)
     bottom = add(mul(significand, second), carried)
     top = bits(add(add(mul(significand, first), mul_high(significand, second)), bottom < carried))
@@ -80,30 +84,35 @@ def _quadrants_of_double(size: Number) -> Angle:
     coarse = mul(np.float64(mul(top, 4) >> 22), 2.0**-42)
     middle = mul(np.float64((top & (2**20 - 1)) << 22 | bits(bottom >> np.uint64(42))), 2.0**-84)
     fine = mul(np.float64(bits(bottom) & (2**42 - 1)), 2.0**-126)
-    part, part_low = ordered_sum(coarse, middle)
-    part, part_low = ordered_sum(part, part_low + fine)
+    part, part_low = fast_two_sum(coarse, middle)
+    part, part_low = fast_two_sum(part, part_low + fine)
     return add(top, 2**61) >> 62, part, part_low
 
 
 @inlined
-def _quadrants_of_single(size: Number) -> Angle:
-    """No float32 is within 2**-30 of such a multiple, so float64 products do, and vectorise."""
+def _quadrants_of_float32(magnitude: Number) -> Angle:
+    """No float32 is within 2**-30 of a multiple of pi/2, so float64 suffices and allows SIMD."""
     _, high, low = TWO_OVER_PI_BANDS[0]
     for start, band_high, band_low in TWO_OVER_PI_BANDS[1:]:
-        high, low = select(size < start, high, band_high), select(size < start, low, band_low)
-    whole = rint(mul(size, high))
-    rough = fma(size, high, -whole)  # exact
-    part = fma(size, low, rough)
-    return low_bits(whole + rint(part), 0), part - rint(part), fma(size, low, rough - part)
+        high, low = (
+            select(magnitude < start, high, band_high),
+            select(magnitude < start, low, band_low),
+        )
+    whole = rint(mul(magnitude, high))
+    rough = fma(magnitude, high, -whole)  # exact
+    part = fma(magnitude, low, rough)
+    return low_bits(whole + rint(part), 0), part - rint(part), fma(magnitude, low, rough - part)
 
 
 @inlined
 def reduce_huge(x: Number) -> Angle:
-    """Of `|x|`, from the whole and the fractional part of `|x| / (pi/2)`."""
-    size = np.float64(fabs(x))
-    k, part, part_low = _quadrants_of_single(size) if width(x) == 32 else _quadrants_of_double(size)
-    half_pi, half_pi_low, _ = matching(part, HALF_PI)
-    high, low = exact_product(part, half_pi)
+    """Payne-Hanek reduction of `|x|`, from the integer and fractional parts of `|x| / (pi/2)`."""
+    magnitude = np.float64(fabs(x))
+    k, part, part_low = (
+        _quadrants_of_float32(magnitude) if width(x) == 32 else _quadrants_of_float64(magnitude)
+    )
+    half_pi, half_pi_low, _ = by_dtype(part, HALF_PI)
+    high, low = two_product(part, half_pi)
     low = fma(part, half_pi_low, fma(part_low, half_pi, low))
     r = like(x, high + low)
     return like(bits(x), k), r, like(x, (high - r) + low)
@@ -115,8 +124,8 @@ def _sine_and_cosine(r: Number, r_low: Number) -> tuple[Number, Number, Number]:
     z, half = mul(r, r), mul(r, -0.5)
     parabola = fma(half, r, 1)
     lost = fma(-r, r_low, fma(half, r, sub(like(r, 1), parabola)))
-    beyond_r = fma(mul(r, z), horner(z, matching(z, SIN)), mul(r_low, parabola))
-    return beyond_r, parabola, fma(mul(z, z), horner(z, matching(z, COS)), lost)
+    beyond_r = fma(mul(r, z), horner(z, by_dtype(z, SIN)), mul(r_low, parabola))
+    return beyond_r, parabola, fma(mul(z, z), horner(z, by_dtype(z, COS)), lost)
 
 
 @inlined
@@ -128,8 +137,8 @@ def _flipped(x: Number, pattern: Number) -> Number:
 @inlined
 def _sine(k: Number, r: Number, r_low: Number) -> Number:
     beyond_r, parabola, beyond_parabola = _sine_and_cosine(r, r_low)
-    size = select(k & 1 != 0, parabola + beyond_parabola, r + beyond_r)
-    return _flipped(size, like(k, k << (width(k) - 2)))
+    magnitude = select(k & 1 != 0, parabola + beyond_parabola, r + beyond_r)
+    return _flipped(magnitude, like(k, k << (width(k) - 2)))
 
 
 @inlined
@@ -148,8 +157,8 @@ def cosine(angle: Angle) -> Number:
 def _tangent(x: Number, angle: Angle) -> Number:
     k, r, r_low = angle
     beyond_r, parabola, beyond_parabola = _sine_and_cosine(r, r_low)
-    s, s_low = ordered_sum(r, beyond_r)
-    c, c_low = ordered_sum(parabola, beyond_parabola)
+    s, s_low = fast_two_sum(r, beyond_r)
+    c, c_low = fast_two_sum(parabola, beyond_parabola)
     odd = k & 1 != 0
     high, low = pair_quotient(
         select(odd, c, s), select(odd, c_low, s_low), select(odd, s, c), select(odd, s_low, c_low)

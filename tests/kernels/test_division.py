@@ -1,4 +1,4 @@
-"""The division family where its kernels' arguments are thinnest."""
+"""The division family where its kernels' error analysis has the least margin."""
 
 import numpy as np
 import pytest
@@ -33,7 +33,7 @@ def test_integers_beside_a_multiple(name, code, target):
 @pytest.mark.parametrize("code", "efd")
 def test_floats_beside_a_multiple(name, code, target):
     rng, info = np.random.default_rng(3), np.finfo(code)
-    # One size of quotient at a time: a single large one would send its whole tile to repair.
+    # One size of quotient at a time: a single large one would send its tile to the slow path.
     for power in (1, info.nmant // 2, *range(info.nmant - 3, info.nmant + 3)):
         for scale in (1, info.smallest_normal / 4):
             y = (rng.uniform(-2, 2, 4000) * scale).astype(code)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import opskit
-from opskit.frontend.policy import OWN_ANSWERS
 from opskit.ir.graph import code_of
 from opskit.kernels.record import catalogue
 from tests.support.loops import EXACT_LOOPS, sampled
@@ -22,7 +21,7 @@ def test_every_loop_of_numpys_has_a_kernel():
     missing = []
     for name, ufunc in (*UFUNCS.items(), ("clip", np._core.umath.clip)):
         for types in ufunc.types:
-            is_complex_transcendental = "d" in OWN_ANSWERS.get(name, "") and types[0] in "FD"
+            is_complex_transcendental = "d" in catalogue()[name].own_bits and types[0] in "FD"
             if not set(types) & set("gGO") and not is_complex_transcendental:
                 loop = "".join(c if c in "->" else code_of(np.dtype(c)) for c in types)
                 missing += [(name, loop)] * (loop not in catalogue()[name].kernels)
@@ -63,7 +62,7 @@ def test_float16_needs_no_conversion_instructions():
 def test_comparison_with_a_python_int_of_any_size(case, target):
     (name, dtype), x = case, specials(case[1])
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    # In and out of range by turns: a remembered call must not serve the other kind.
+    # In and out of range by turns: a remembered call must not be reused for the other kind.
     for number in (high + 1, high, low - 1, low, 10**400, high - 1, -(10**400)):
         assert opskit.explain(getattr(opskit, name), x, number).engine != "numpy"
         assert_matches_numpy(name, x, number)

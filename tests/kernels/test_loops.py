@@ -1,4 +1,4 @@
-"""Each exact loop against NumPy: its bits and its faults."""
+"""Each exact loop against NumPy: its bits and its floating-point exceptions."""
 
 import numpy as np
 import pytest
@@ -39,7 +39,7 @@ def check_values(loop, operands):
 
 
 def check_errors(loop, operands, under):
-    """Element by element, so that one fault cannot stand in for another."""
+    """Element by element, so that one element's exception cannot hide another's."""
     ours, theirs = getattr(opskit, loop.name), getattr(np, loop.name)
     for at in range(operands[0].size):
         one = [x[at : at + 1] for x in operands]

@@ -79,7 +79,7 @@ def test_huge_angles_against_mpmath(target):
                 assert abs(getattr(mpmath, name)(angle) - actual) < np.spacing(abs(actual)), angle
 
 
-def test_huge_float32_angles_at_both_ends_of_each_binade(target):
+def test_huge_float32_angles_at_both_ends_of_each_exponent(target):
     """The digits of 2/pi are chosen by bands of exponents."""
     powers = np.ldexp(np.float32(1), np.arange(16, 127))
     x = np.concatenate([powers, np.nextafter(2 * powers, 0), [np.finfo("f").max]])
@@ -207,7 +207,7 @@ def test_digests_on_a_generic_processor(chosen):
 
 @pytest.mark.parametrize("name", ["exp-f_f", "sin-d_d", "cos-f_f", "arctan2-dd_d", "exp-D_D"])
 def test_a_result_depends_on_neither_size_layout_nor_neighbours(name):
-    """Random bits send their whole tile through the repair; alone, most elements avoid it."""
+    """Random bits send their whole tile through the slow path; alone, most elements avoid it."""
     function, operands = ours(BY_NAME[name].name), hard_inputs(BY_NAME[name], 40)
     together = function(*operands)
     alone = np.array([function(*one) for one in zip(*operands, strict=True)])
@@ -218,12 +218,12 @@ def test_a_result_depends_on_neither_size_layout_nor_neighbours(name):
 
 @pytest.mark.parametrize("loop", [loop for loop in LOOPS if loop.kernel.attempt], ids=str)
 def test_a_tile_of_ordinary_numbers_gets_the_same_bits(loop, target):
-    """Alone, a value is given the cheaper form; among the others, the complete one."""
+    """Alone, a value is given the kernel's `attempt`; among the others, its fast path."""
     function, (x,) = ours(loop.name), hard_inputs(loop, 40)
     assert_same_bits(np.array([function(one) for one in x]), function(x), [x])
 
 
-def test_the_vector_loop_is_interleaved():
+def test_the_simd_loop_is_interleaved():
     """The hint rests on how Numba emits a loop, and nothing else would show that it was lost."""
     with opskit.options(engine="serial"):
         source = opskit.explain(opskit.special.erf, np.ones(9000)).source
@@ -235,7 +235,7 @@ def test_the_vector_loop_is_interleaved():
 
 
 @pytest.mark.parametrize(("name", "is_wide"), [("exp", True), ("negative", False)])
-def test_only_a_dear_kernel_takes_512_bits_on_intel(name, is_wide):
+def test_only_a_compute_bound_kernel_takes_512_bits_on_intel(name, is_wide):
     """Compiled for such a processor, and never run."""
     with opskit.options(engine="serial"):
         source = opskit.explain(getattr(opskit, name), np.ones(9000)).source
@@ -246,7 +246,7 @@ def test_only_a_dear_kernel_takes_512_bits_on_intel(name, is_wide):
     assert ("store <8 x double>" if is_wide else "store <4 x double>") in module
 
 
-def test_the_docs_list_the_complex_loops_that_numpy_serves():
+def test_the_docs_list_the_complex_loops_that_fall_back():
     z = np.ones(3, "D")
     served = {
         name

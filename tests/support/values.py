@@ -1,4 +1,4 @@
-"""Inputs that find faults: special values, random bits and awkward layouts."""
+"""Inputs that find bugs: special values, random bits and awkward layouts."""
 
 import itertools
 

@@ -1,4 +1,4 @@
-"""A float's binary exponent: taking it off and putting it on."""
+"""`frexp` and `ldexp`, which split off a float's binary exponent and put it back."""
 
 import numpy as np
 
@@ -66,7 +66,10 @@ def _underflows(x: Number, shift: Number, result: Number) -> bool:
     domain=((-100, 100), (-8, 8)),
 )
 def ldexp(x: Number, shift: Number) -> Number:
-    """By three factors, the most extreme last: if an earlier one rounds, the last leaves zero."""
+    """Multiply by three normal powers of two.
+
+    The most extreme comes last: if an earlier product is rounded, the result is zero anyway.
+    """
     last = _normal_exponent(x, shift)
     second = _normal_exponent(x, sub(shift, last))
     first = _normal_exponent(x, sub(sub(shift, last), second))

@@ -1,15 +1,15 @@
-"""Products of many factors, carried as a fraction and an exponent so that only the last overflows.
+"""Kernels for `multiply.reduce`, which carries a fraction and an exponent so as not to overflow.
 
-A product taken in pairs meets partial products that a running one never does: over `arange(1000.)`
-one half overflows, and would turn the other half's zero into NaN.
+A pairwise product has partial products that a sequential one never has. Over `arange(1000.)` the
+upper half would overflow, and turn the lower half's zero into NaN.
 """
 
 import numpy as np
 
 from opskit.kernels.casts import choose_complex
 from opskit.kernels.complex_arithmetic import product, product_errors
-from opskit.kernels.exponents import frexp
 from opskit.kernels.extrema import larger
+from opskit.kernels.frexp_ldexp import frexp
 from opskit.kernels.primitives import (
     Number,
     bits,
@@ -22,7 +22,7 @@ from opskit.kernels.primitives import (
 )
 from opskit.kernels.record import kernel
 
-MODERATE = 2.0**240  # a product of four factors within this of 1 is a normal number
+MODERATE = 2.0**240  # a product of four factors between this and its inverse is a normal number
 
 
 @inlined
@@ -33,7 +33,7 @@ def _unscale(x: Number) -> tuple[Number, Number]:
 
 @kernel("unscale", ("d->dq",))
 def unscale_normal(x: Number) -> tuple[Number, Number]:
-    """`frexp` in half the instructions, for what is not subnormal."""
+    """`frexp` in half the instructions, for an `x` that is not subnormal."""
     field = (bits(x) >> 52) & 2047
     exponent = select((field > 0) & (field < 2047), field - 1022, 0)
     return from_bits(x, bits(x) - (exponent << 52)), exponent
@@ -46,7 +46,7 @@ def _is_moderate(x: Number) -> bool:
 
 @kernel("moderate", ("d->dq",), precondition=_is_moderate, slow_path=_unscale)
 def moderate(x: Number) -> tuple[Number, Number]:
-    """Most factors need no scaling, which changes no bit of a normal product."""
+    """Most factors need no scaling, and skipping it changes no bit of a normal product."""
     return x, np.int64(0)
 
 
@@ -58,7 +58,7 @@ def _power_of_two(k: Number) -> Number:
 @kernel("unscale", ("D->Dq",))
 def unscale_complex(z: Number) -> tuple[Number, Number]:
     exponent = _unscale(larger(fabs(z.real), fabs(z.imag)))[1]
-    # Upwards it may take two factors, and is exact. Downwards one factor rounds once.
+    # Scaling up may take two factors, and is exact. Scaling down takes one, and so rounds once.
     lift = select(exponent < -1000, 100, 0)
     first, second = _power_of_two(-exponent - lift), _power_of_two(lift)
     return make_complex(mul(mul(z.real, first), second), mul(mul(z.imag, first), second)), exponent
@@ -71,7 +71,10 @@ def _complex_errors(x: Number, y: Number, z: Number, k: Number) -> Number:
 
 @inlined
 def _is_absent(z: Number) -> bool:
-    """No fraction reaches 1, so that stands for a missing factor. `inf * (1 + 0j)` is not `inf`."""
+    """Whether `z` is the padding for a missing factor, which is 1: no scaled fraction reaches 1.
+
+    It must be skipped rather than multiplied by, since `inf * (1 + 0j)` is not `inf`.
+    """
     return (z.real == 1) & (z.imag == 0)
 
 

@@ -1,4 +1,4 @@
-"""Division of 32-bit integers in float32, which has twice the lanes of float64.
+"""Division of 32-bit integers in float32, which has twice the SIMD lanes of float64.
 
 The reciprocal is biased low by more than its four roundings, so no estimate is too large. The
 first leaves a quotient below 2**12, of which the second misses at most 1.
@@ -6,6 +6,7 @@ first leaves a quotient below 2**12, of which the second misses at most 1.
 
 import numpy as np
 
+from opskit.kernels.int64_division import negated_if
 from opskit.kernels.integer_division import (
     division_facts,
     divmod_errors,
@@ -14,13 +15,12 @@ from opskit.kernels.integer_division import (
 )
 from opskit.kernels.primitives import Number, add, div, inlined, like, mul, select, sub, to_integer
 from opskit.kernels.record import kernel, loops
-from opskit.kernels.wide_division import negated_if
 
 BINARY = loops("xx->x", "iI")
 
 
 @inlined
-def _divide_sizes(x: Number, y: Number) -> tuple[Number, Number]:
+def _divide_magnitudes(x: Number, y: Number) -> tuple[Number, Number]:
     a, b = negated_if(x < 0, np.uint32(x)), negated_if(y < 0, np.uint32(y))
     scale = div(np.float32(1 - 2**-21), np.float32(b))
     most = to_integer(a, mul(np.float32(a), scale))
@@ -33,7 +33,7 @@ def _divide_sizes(x: Number, y: Number) -> tuple[Number, Number]:
 
 @kernel("fmod", BINARY, cost=2, **division_facts("fmod", remainder_errors))
 def fmod(x: Number, y: Number) -> Number:
-    return select(y != 0, negated_if(x < 0, _divide_sizes(x, y)[1]), 0)
+    return select(y != 0, negated_if(x < 0, _divide_magnitudes(x, y)[1]), 0)
 
 
 @kernel("remainder", BINARY, cost=2.5, **division_facts("remainder", remainder_errors))
@@ -44,9 +44,9 @@ def remainder(x: Number, y: Number) -> Number:
 
 @kernel("floor_divide", BINARY, cost=2.5, **division_facts("floor_divide", quotient_errors))
 def floor_divide(x: Number, y: Number) -> Number:
-    size, rest = _divide_sizes(x, y)
+    magnitude, rest = _divide_magnitudes(x, y)
     negative = (x < 0) != (y < 0)
-    return select(y != 0, negated_if(negative, add(size, negative & (rest != 0))), 0)
+    return select(y != 0, negated_if(negative, add(magnitude, negative & (rest != 0))), 0)
 
 
 @kernel("divmod", loops("xx->xx", "iI"), cost=2.5, **division_facts("divmod", divmod_errors))

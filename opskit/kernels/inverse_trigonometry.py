@@ -8,9 +8,9 @@ from opskit.kernels.precision import (
     Pair,
     at_least,
     at_most,
-    matching,
-    ordered,
-    ordered_sum,
+    by_dtype,
+    fast_two_sum,
+    max_and_min,
     pair_quotient,
     pair_root,
 )
@@ -36,33 +36,33 @@ from opskit.kernels.record import FLOATS, kernel, loops
 
 @inlined
 def _plus_octants(octants: Number, angle: Number, angle_low: Number) -> Number:
-    quarter_pi, quarter_pi_low = matching(angle, SHORT_QUARTER_PI)
-    high, low = ordered_sum(mul(octants, quarter_pi), angle)
+    quarter_pi, quarter_pi_low = by_dtype(angle, SHORT_QUARTER_PI)
+    high, low = fast_two_sum(mul(octants, quarter_pi), angle)
     return high + (fma(octants, quarter_pi_low, low) + angle_low)
 
 
 @inlined
-def _reduced_arcsin(size: Number) -> Pair:
-    """`arcsin(size)` up to 1/2, and beyond that `arccos(size) = 2 arcsin(sqrt((1 - size) / 2))`."""
-    near = size <= 0.5
-    root, root_low = pair_root(fma(size, -2, 2), like(size, -0.0))
-    z = select(near, mul(size, size), fma(size, -0.5, 0.5))
-    t = select(near, size, root)
-    return t, fma(mul(t, z), horner(z, matching(z, ARCSIN)), select(near, like(z, 0), root_low))
+def _reduced_arcsin(magnitude: Number) -> Pair:
+    """For `a = |x|`: `arcsin(a)` up to 1/2, and then `arccos(a) = 2 arcsin(sqrt((1 - a) / 2))`."""
+    near = magnitude <= 0.5
+    root, root_low = pair_root(fma(magnitude, -2, 2), like(magnitude, -0.0))
+    z = select(near, mul(magnitude, magnitude), fma(magnitude, -0.5, 0.5))
+    t = select(near, magnitude, root)
+    return t, fma(mul(t, z), horner(z, by_dtype(z, ARCSIN)), select(near, like(z, 0), root_low))
 
 
 @inlined
-def _outside(x: Number, result: Number) -> Number:
+def _domain_errors(x: Number, result: Number) -> Number:
     return error_flag(INVALID, fabs(x) > 1)
 
 
-@kernel("arcsin", UNARY, errors=_outside, ulp=1, cost=1.1, domain=((-1, 1),))
+@kernel("arcsin", UNARY, errors=_domain_errors, ulp=1, cost=1.1, domain=((-1, 1),))
 def arcsin(x: Number) -> Number:
     angle, angle_low = _reduced_arcsin(fabs(x))
     return copysign(_plus_octants(select(fabs(x) <= 0.5, like(x, 0), -2), angle, angle_low), x)
 
 
-@kernel("arccos", UNARY, errors=_outside, ulp=1, cost=1, domain=((-1, 1),))
+@kernel("arccos", UNARY, errors=_domain_errors, ulp=1, cost=1, domain=((-1, 1),))
 def arccos(x: Number) -> Number:
     angle, angle_low = _reduced_arcsin(fabs(x))
     octants = select(fabs(x) <= 0.5, copysign(like(x, 2), -x), select(x < 0, like(x, -4), 0))
@@ -71,19 +71,19 @@ def arccos(x: Number) -> Number:
 
 @inlined
 def _plus_arctan(octants: Number, small: Number, large: Number) -> Number:
-    """`octants pi/4 + arctan(small / large)`. A ratio above 1/2 is turned back by an octant."""
-    turned = small + small > large
-    bottom, bottom_low = ordered_sum(large, select(turned, small, 0))
-    top = select(turned, small - large, small)  # exact
+    """`octants pi/4 + arctan(small / large)`. Above a ratio of 1/2, rotate by -pi/4 first."""
+    rotated = small + small > large
+    bottom, bottom_low = fast_two_sum(large, select(rotated, small, 0))
+    top = select(rotated, small - large, small)  # exact
     t, t_low = pair_quotient(top, like(top, -0.0), bottom, bottom_low)
     z = mul(t, t)
-    beyond_t = fma(mul(t, z), horner(z, matching(z, ARCTAN)), fma(-z, t_low, t_low))
-    return _plus_octants(select(turned, add(octants, 1), octants), t, beyond_t)
+    beyond_t = fma(mul(t, z), horner(z, by_dtype(z, ARCTAN)), fma(-z, t_low, t_low))
+    return _plus_octants(select(rotated, add(octants, 1), octants), t, beyond_t)
 
 
 @kernel("arctan", UNARY, ulp=1, cost=0.9, domain=((-10, 10),))
 def arctan(x: Number) -> Number:
-    large, small = ordered(at_most(fabs(x), 2.0**60), like(x, 1))
+    large, small = max_and_min(at_most(fabs(x), 2.0**60), like(x, 1))
     return copysign(_plus_arctan(select(fabs(x) > 1, like(x, -2), 0), small, large), x)
 
 
@@ -101,9 +101,9 @@ def _underflows(y: Number, x: Number, result: Number) -> bool:
     domain=((-10, 10), (-10, 10)),
 )
 def arctan2(y: Number, x: Number) -> Number:
-    large, small = ordered(fabs(y), fabs(x))
-    # So that neither the sum nor a reciprocal overflows, and the quotient's remainder is exact.
-    factor = select(large < 2.0**40, matching(x, LIFT), 2.0**-4)
+    large, small = max_and_min(fabs(y), fabs(x))
+    # Scale both, so that no sum or reciprocal overflows and the quotient's remainder is exact.
+    factor = select(large < 2.0**40, by_dtype(x, LIFT), 2.0**-4)
     ceiling = mul(highest(x), 0.125)
     small = at_most(mul(small, select(isinf(large), like(x, isinf(small)), factor)), ceiling)
     large = at_most(at_least(mul(large, factor), smallest_normal(x)), ceiling)

@@ -1,4 +1,4 @@
-"""Conversions of float16, which kernels carry as uint16."""
+"""Conversions of float16, which kernels carry as uint16 because Numba has no such type."""
 
 import numpy as np
 
@@ -31,10 +31,12 @@ REBIAS = (127 - 15) << 23  # between the two formats' exponent fields
 def widen(half: Number) -> Number:
     if has_half_instructions():
         return native_widen(half)
-    size = np.int32(half & ~SIGN)
-    subnormal = mul(np.float32(size), 2.0**-24)
-    normal = from_bits(subnormal, (size << 13) + select(size >= INFINITY, 2 * REBIAS, REBIAS))
-    value = select(size < 0x400, subnormal, normal)
+    magnitude = np.int32(half & ~SIGN)
+    subnormal = mul(np.float32(magnitude), 2.0**-24)
+    normal = from_bits(
+        subnormal, (magnitude << 13) + select(magnitude >= INFINITY, 2 * REBIAS, REBIAS)
+    )
+    value = select(magnitude < 0x400, subnormal, normal)
     return select(half >= SIGN, -value, value)
 
 
@@ -53,11 +55,13 @@ def _underflows(x: Number, half: Number) -> bool:
 def narrow(x: Number) -> Number:
     if has_half_instructions():
         return native_narrow(x)
-    size = fabs(x)
-    subnormal = sub(bits(add(size, 0.5)), bits(np.float32(0.5)))  # the last place is then 2**-24
-    to_even = 0xFFF + ((bits(size) >> 13) & 1)
-    half = select(size < SMALLEST_NORMAL, subnormal, (bits(size) - REBIAS + to_even) >> 13)
-    half = select(size < 65520, half, select(isnan(x), QUIET_NAN, INFINITY))
+    magnitude = fabs(x)
+    subnormal = sub(bits(add(magnitude, 0.5)), bits(np.float32(0.5)))  # the ULP of 0.5 is 2**-24
+    to_even = 0xFFF + ((bits(magnitude) >> 13) & 1)
+    half = select(
+        magnitude < SMALLEST_NORMAL, subnormal, (bits(magnitude) - REBIAS + to_even) >> 13
+    )
+    half = select(magnitude < 65520, half, select(isnan(x), QUIET_NAN, INFINITY))
     return np.uint16(half | select(signbit(x), SIGN, 0))
 
 

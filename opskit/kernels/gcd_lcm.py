@@ -1,4 +1,4 @@
-"""Greatest common divisors and least common multiples. These loop, and so do not vectorise."""
+"""Greatest common divisors and least common multiples. These loop, so they get no SIMD code."""
 
 import numpy as np
 
@@ -11,13 +11,13 @@ BINARY = loops("xx->x", INTEGERS)
 
 
 @inlined
-def _size(x: Number) -> Number:
+def _magnitude(x: Number) -> Number:
     return np.uint64(unsigned(integer_absolute(x)))
 
 
 @inlined
-def _gcd_of_sizes(x: Number, y: Number) -> Number:
-    """Stein's method. One step of Euclid's comes first, for operands of very unequal size."""
+def _binary_gcd(x: Number, y: Number) -> Number:
+    """Stein's algorithm, after one step of Euclid's in case one operand is far larger."""
     a, b = smaller(x, y), larger(x, y)
     if not a:
         return b
@@ -27,17 +27,17 @@ def _gcd_of_sizes(x: Number, y: Number) -> Number:
     common_twos = trailing_zeros(a | b)
     a, b = a >> trailing_zeros(a), b >> trailing_zeros(b)
     while a != b:
-        twos = trailing_zeros(sub(a, b))  # the same for b - a, so it need not wait for the order
+        twos = trailing_zeros(sub(a, b))  # b - a has as many, so this need not wait for the min
         a, b = smaller(a, b), sub(larger(a, b), smaller(a, b)) >> twos
     return a << common_twos
 
 
 @kernel("gcd", BINARY, cost=25)
 def gcd(x: Number, y: Number) -> Number:
-    return like(x, _gcd_of_sizes(_size(x), _size(y)))
+    return like(x, _binary_gcd(_magnitude(x), _magnitude(y)))
 
 
 @kernel("lcm", BINARY, cost=25)
 def lcm(x: Number, y: Number) -> Number:
-    a, b = _size(x), _size(y)
-    return like(x, mul(div(a, larger(_gcd_of_sizes(a, b), like(a, 1))), b))
+    a, b = _magnitude(x), _magnitude(y)
+    return like(x, mul(div(a, larger(_binary_gcd(a, b), like(a, 1))), b))

@@ -5,18 +5,18 @@ import numpy as np
 from opskit.kernels.primitives import Number, isfinite, isinf, isnan, lowest
 from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, TIMES, kernel, loops
 
-WHOLE, REAL, COMPLEX, TIME = (
+INTEGER, REAL, COMPLEX, TIME = (
     loops("x->?", codes) for codes in ("?" + INTEGERS, FLOATS, COMPLEXES, TIMES)
 )
 
 
-@kernel("isnan", WHOLE)
-@kernel("isinf", WHOLE + TIME)
+@kernel("isnan", INTEGER)
+@kernel("isinf", INTEGER + TIME)
 def never(x: Number) -> Number:
     return np.bool_(False)
 
 
-@kernel("isfinite", WHOLE)
+@kernel("isfinite", INTEGER)
 def always(x: Number) -> Number:
     return np.bool_(True)
 
