@@ -49,10 +49,10 @@ class Gpu:
         x = DeviceArray(x)
         if not x.size:
             return np.empty(x.shape, x.dtype)
-        low, high = byte_bounds(x.stand_in)
+        low, high = byte_bounds(x.layout)
         memory = np.empty(high - low, np.uint8)
         x.stream.download(memory, low)
-        return np.ndarray(x.shape, x.dtype, memory, x.stand_in.ctypes.data - low, x.strides)
+        return np.ndarray(x.shape, x.dtype, memory, x.layout.ctypes.data - low, x.strides)
 
 
 def _bytes_at(address, size):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from opskit.backends.cuda.driver import Stream
 
 
-class _StandIn(np.ndarray):
+class _LayoutView(np.ndarray):
     def __repr__(self) -> str:
         """pytest and debuggers print a frame's variables, which must not read the device."""
         return f"<device array of shape {self.shape} and dtype {self.dtype}>"
@@ -26,10 +26,12 @@ class _StandIn(np.ndarray):
     __str__ = __repr__
 
 
-def stand_in(address: int, shape: Shape, dtype: Any, strides: Any, read_only: bool) -> np.ndarray:
+def layout_view(
+    address: int, shape: Shape, dtype: Any, strides: Any, read_only: bool
+) -> np.ndarray:
     """An ndarray over device memory, for NumPy to work out layouts on. Reading it would crash."""
-    layout = {"shape": shape, "typestr": dtype, "strides": strides, "data": (address, read_only)}
-    return np.asarray(SimpleNamespace(__array_interface__=layout)).view(_StandIn)
+    fields = {"shape": shape, "typestr": dtype, "strides": strides, "data": (address, read_only)}
+    return np.asarray(SimpleNamespace(__array_interface__=fields)).view(_LayoutView)
 
 
 class DeviceArray:
@@ -46,12 +48,12 @@ class DeviceArray:
         self._address, read_only = said["data"]
         shape, strides = tuple(said["shape"]), said.get("strides")
         strides = tuple(strides) if strides else None
-        self._lay_out(stand_in(self._address, shape, said["typestr"], strides, read_only))
+        self._lay_out(layout_view(self._address, shape, said["typestr"], strides, read_only))
         if not self.dtype.isnative:
             raise NotOnGpuError(f"there is no GPU kernel for dtype {self.dtype}: swap its bytes")
 
     def _lay_out(self, view: np.ndarray) -> None:
-        self.stand_in, self.dtype, self.itemsize = view, view.dtype, view.itemsize
+        self.layout, self.dtype, self.itemsize = view, view.dtype, view.itemsize
         self.shape, self.strides = view.shape, view.strides
         self.ndim, self.size = view.ndim, view.size
 
@@ -59,7 +61,7 @@ class DeviceArray:
         raise NotOnGpuError("this call has no GPU kernel: copy the device array to the host first")
 
     def __repr__(self) -> str:
-        return repr(self.stand_in)
+        return repr(self.layout)
 
     @cached_property
     def stream(self) -> "Stream":
@@ -75,19 +77,19 @@ class DeviceArray:
         """A view, as `view_of` makes it of an ndarray. It must neither copy nor read values."""
         view = object.__new__(DeviceArray)
         vars(view).update(vars(self))
-        view._lay_out(view_of(self.stand_in))
+        view._lay_out(view_of(self.layout))
         return view
 
     def sliced(self, key: Any) -> "DeviceArray":
         """A view by NumPy's basic indexing, of which its library need know nothing."""
-        view = self.rearranged(lambda layout: layout[key])
+        view = self.rearranged(lambda whole: whole[key])
         view.keys = (*self.keys, key)
         return view
 
     def empty(self, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> "DeviceArray":
         """A dense array from the same library, on the same device. By default in C order."""
         if strides is None:
-            strides = stand_in(1, shape, dtype.str, None, False).strides
+            strides = layout_view(1, shape, dtype.str, None, False).strides
         fresh = DeviceArray(self.producer.empty(self.original, self.stream, shape, dtype, strides))
         fresh.stream = self.stream
         return fresh
@@ -101,7 +103,7 @@ class DeviceArray:
     def item(self) -> Any:
         """The first element, as a NumPy scalar. This waits for the device."""
         value = np.empty((), self.dtype)
-        self.stream.download(value, self.stand_in.ctypes.data)
+        self.stream.download(value, self.layout.ctypes.data)
         return value[()]
 
 
@@ -117,7 +119,7 @@ def as_operand(x: Any, dtype: Any = None) -> Any:
 
 def layout_of(operand: Any) -> Any:
     """An ndarray that is laid out as `operand` is. That of a device array must not be read."""
-    return operand.stand_in if type(operand) is DeviceArray else operand
+    return operand.layout if type(operand) is DeviceArray else operand
 
 
 def as_result(operand: Any) -> Any:
@@ -152,7 +154,7 @@ def _host_model(x: Any) -> Any:
     if type(x) is tuple:
         return tuple(map(_host_model, x))
     if has_device_array([x]):
-        x = as_operand(x).stand_in
+        x = as_operand(x).layout
     elif not isinstance(x, np.ndarray):
         return x
     zero, strides = np.zeros(1, x.dtype), (0,) * x.ndim

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray, layout_of, stand_in
+from opskit.backends.cuda.arrays import DeviceArray, layout_of, layout_view
 from opskit.backends.cuda.launch import LARGEST_PIECE, Launch, StagedLaunch
 from opskit.backends.cuda.producers import NotOnGpuError
 from opskit.ir.builder import Builder
@@ -118,7 +118,7 @@ class DevicePlan(Plan):
         for slot, dtype in graph.outputs.items():
             if operands[slot] is None:
                 shape, strides = fresh_layout(present, dtype, order)
-                views[slot] = stand_in(dtype.itemsize, shape, dtype.str, strides, False)
+                views[slot] = layout_view(dtype.itemsize, shape, dtype.str, strides, False)
                 layouts.append((slot, shape, dtype, strides))
         super().__init__(graph, views, options, cost, order)
         self._layouts = layouts

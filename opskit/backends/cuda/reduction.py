@@ -48,7 +48,7 @@ class DeviceReductionPlan(GpuReductionPlan):
 
         def allocate(size: int) -> np.ndarray:
             held.append(self._allocate(operands, (size,), np.dtype(np.uint8)))
-            return held[-1].stand_in
+            return held[-1].layout
 
         fields, wait = self.descriptor.bind(views), self._listener.must_wait()
         with on_one_stream(operands, [self._slot]) as stream:
@@ -72,8 +72,8 @@ class StagedReductionPlan(GpuReductionPlan):
             if x.ndim or slot == self._slot:
                 staged[slot] = DeviceArray(stream.numba_array(x.shape, x.dtype, x.strides))
             if x.ndim and slot != self._slot:
-                stream.upload(address(staged[slot].stand_in), x)
+                stream.upload(address(staged[slot].layout), x)
         errors = self._remade(DeviceReductionPlan, staged).run(staged, initial)
-        stream.download(dense[self._slot], address(staged[self._slot].stand_in))
+        stream.download(dense[self._slot], address(staged[self._slot].layout))
         given[self._slot][...] = dense[self._slot]
         return [errors]
