@@ -47,7 +47,7 @@ class Tape:
 
     def position_of(self, array: Any, form: Form) -> int:
         """Of the latest value of an array, which is added if it is new."""
-        view = address(array.stand_in if form.on_device else array), form
+        view = address(array.layout if form.on_device else array), form
         position = self.views.get(view)
         if position is None:
             position = self.views[view] = len(self.arrays)

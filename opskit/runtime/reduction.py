@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opskit.backends.cpu import reduction as cpu_reduction
-from opskit.backends.cuda.arrays import layout_of, stand_in
+from opskit.backends.cuda.arrays import layout_of, layout_view
 from opskit.backends.cuda.producers import Shape
 from opskit.ir.builder import Builder
 from opskit.ir.graph import Graph, Value
@@ -87,7 +87,7 @@ class ReductionPlan:
         result = tuple(1 if axis in axes else shape[axis] for axis in kept)
         if out is None:
             strides = dense_strides(result, _among(kept, order), term.dtype.itemsize)
-            out = stand_in(term.dtype.itemsize, result, term.dtype.str, strides, False)
+            out = layout_view(term.dtype.itemsize, result, term.dtype.str, strides, False)
             out = out.view(term.dtype)  # its string would not tell long long from long
         elif out.shape != result or not out.flags.writeable:
             raise ValueError(f"the output must be writable and have the shape {result}")
