@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -10,7 +9,9 @@ from dask.array.core import normalize_chunks
 
 from opskit.containers.dask_objects import Task
 from opskit.random.recipes import Recipe
-from opskit.runtime.options import Options, current
+from opskit.runtime.options import current
+
+Chunks = tuple[tuple[int, ...], ...]  # the extents along each axis
 
 
 def _offsets(corner: list[int], extents: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
@@ -26,48 +27,50 @@ def _offsets(corner: list[int], extents: tuple[int, ...], shape: tuple[int, ...]
 
 
 def _draw_chunk(
-    *parameters: np.ndarray,
-    recipe: Recipe,
-    stream: tuple[int, int],
-    edges: tuple[tuple[int, ...], ...],
-    options: Options,
-    block_id: tuple[int, ...],
+    *blocks: np.ndarray, recipe: Recipe, stream: tuple[int, int], shape: tuple[int, ...]
 ) -> np.ndarray:
+    """`blocks` are the chunk's start and extent along each axis, and then its array bounds."""
     from opskit.random.fill import fill  # loads Numba
 
-    corner = [axis[at] for axis, at in zip(edges, block_id, strict=True)]
-    extents = tuple(axis[at + 1] - axis[at] for axis, at in zip(edges, block_id, strict=True))
+    spans, parameters = [block.item() for block in blocks[: len(shape)]], blocks[len(shape) :]
+    corner, extents = [start for start, _ in spans], tuple(extent for _, extent in spans)
     out = np.empty(extents, recipe.dtype)
-    offsets = _offsets(corner, extents, tuple(axis[-1] for axis in edges))
     recipe = recipe._replace(parameters=parameters or recipe.parameters)
-    Task(fill, {}, options)(out, recipe, stream, offsets)
+    fill(out, recipe, stream, _offsets(corner, extents, shape))
     return out
 
 
+def _spans(extents: tuple[int, ...]) -> da.Array:
+    """A block of one element for each chunk along an axis."""
+    starts = itertools.accumulate(extents, initial=0)
+    return da.from_array(np.array(list(zip(starts, extents, strict=False)), "q,q"), 1)
+
+
+def _split(values: np.ndarray, chunks: Chunks) -> da.Array:
+    """Bounds in the draw's chunks, with one block along each axis that they are broadcast over."""
+    values = values.reshape((1,) * (len(chunks) - values.ndim) + values.shape)
+    own = [(1,) if n == 1 else axis for n, axis in zip(values.shape, chunks, strict=True)]
+    return da.from_array(values, tuple(own))
+
+
 def draw_lazily(
-    recipe: Recipe, shape: tuple[int, ...], chunks: Any, stream: tuple[int, int]
+    recipe: Recipe, shape: tuple[int, ...], requested: object, stream: tuple[int, int]
 ) -> da.Array:
-    chunks = normalize_chunks(chunks, shape, dtype=recipe.dtype)
+    """It uses only `blockwise` and `from_array`, which Dask also has with query planning."""
+    chunks: Chunks = normalize_chunks(requested, shape, dtype=recipe.dtype)
     if any(extent < 0 for axis in chunks for extent in axis):
         raise ValueError(f"chunks must not be negative: {chunks}")
-    parameters = []
+    axes = tuple(range(len(shape)))
+    operands = [(_spans(chunks[axis]), axes[axis : axis + 1]) for axis in axes]
     if any(x.ndim for x in recipe.parameters):  # each task then carries only its own bounds
-        parameters = [_spread(x, shape, chunks) for x in recipe.parameters]
+        operands += [(_split(x, chunks), axes) for x in recipe.parameters]
         recipe = recipe._replace(parameters=())
-    return da.map_blocks(
-        _draw_chunk,
-        *parameters,
-        chunks=chunks,
+    return da.blockwise(
+        Task(_draw_chunk, {"recipe": recipe, "stream": stream, "shape": shape}, current.get()),
+        axes,
+        *itertools.chain(*operands),
+        adjust_chunks=dict(enumerate(chunks)),
+        align_arrays=False,
         meta=np.empty((0,) * len(shape), recipe.dtype),
-        dtype=recipe.dtype,
-        recipe=recipe,
-        edges=tuple((0, *itertools.accumulate(axis)) for axis in chunks),
-        options=current.get(),
-        stream=stream,
+        token="opskit_random",
     )
-
-
-def _spread(values: np.ndarray, shape: tuple[int, ...], chunks: Any) -> da.Array:
-    values = values.reshape((1,) * (len(shape) - values.ndim) + values.shape)
-    own = [axis if n == sum(axis) else (1,) for n, axis in zip(values.shape, chunks, strict=True)]
-    return da.broadcast_to(da.from_array(values, tuple(own)), shape, chunks)
