@@ -1,19 +1,23 @@
-"""The functions that real formulas take from `scipy.special`, with its dtypes."""
+"""The functions that real formulas take from `scipy.special`, with its dtypes.
 
-from typing import Any
+There is one for each record in `opskit.kernels` that has a `special` docstring.
+"""
+
+from typing import TYPE_CHECKING, Any, cast
 
 from opskit.frontend.operators import Operator
 from opskit.frontend.scipy_ufunc import SciPyUfunc
+from opskit.kernels.record import catalogue
 
-__all__ = ["erf", "erfc", "expit", "ndtr"]
+if TYPE_CHECKING:
 
-
-def _operator(name: str, doc: str) -> Operator:
-    ufunc: Any = SciPyUfunc(name, f"{doc} Called as `scipy.special.{name}` is.")
-    return Operator(ufunc, __name__)
+    def __getattr__(name: str) -> Operator: ...
 
 
-erf = _operator("erf", "The error function.")
-erfc = _operator("erfc", "`1 - erf(x)`, accurate also where that is tiny.")
-ndtr = _operator("ndtr", "The standard normal distribution function.")
-expit = _operator("expit", "The logistic function `1 / (1 + exp(-x))`.")
+def _operator(name: str) -> Operator:
+    doc = f"{catalogue()[name].special} Called as `scipy.special.{name}` is."
+    return Operator(cast(Any, SciPyUfunc(name, doc)), __name__)
+
+
+__all__ = sorted(name for name, record in catalogue().items() if record.special)
+globals().update({name: _operator(name) for name in __all__})

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import scipy.special
 
 import opskit
 from opskit.frontend.operators import Operator
@@ -18,7 +19,7 @@ the loops whose first operand is of that kind, on the CPU and the GPU alike:
 
 - **exact**: a kernel with NumPy's bits.
 - **a number**: a kernel with that bound in ULP. See [accuracy](accuracy.md).
-- **NumPy**: it falls back to NumPy, on the host.
+- **NumPy** or **SciPy**: it falls back to that library, on the host.
 - **empty**: there is no such loop. NumPy's promotion casts to another, as integers go to float64
   in `sin`.
 
@@ -29,9 +30,11 @@ Object, string, long double and user dtypes always go to NumPy. `where`, `clip`,
 
 
 def cell(operator: Operator, codes: str) -> str:
-    kernels = [k for loop, k in catalogue()[operator.__name__].kernels.items() if loop[0] in codes]
+    record = catalogue()[operator.__name__]
+    kernels = [kernel for loop, kernel in record.kernels.items() if loop[0] in codes]
     if not kernels:
-        return "NumPy" * any(loop[0] in codes for loop in operator.types)
+        library, module = ("SciPy", scipy.special) if record.special else ("NumPy", np)
+        return library * any(loop[0] in codes for loop in getattr(module, record.name).types)
     bounds = [kernel.ulp for kernel in kernels if kernel.ulp]
     return f"{max(bounds):g}" if bounds else "exact"
 

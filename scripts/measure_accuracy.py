@@ -1,7 +1,8 @@
 """Measure the worst error of every transcendental loop, and write the table in docs/accuracy.md.
 
 Run from the repository's root: `python -m scripts.measure_accuracy [FUNCTION ...]`. Results are
-kept under build/, so a later run resumes, and repeats only the loops whose digest has changed.
+kept under build/, so a later run resumes, and repeats only the loops whose digest has changed. The
+rows of functions that are not named stay as they are.
 """
 
 import argparse
@@ -20,6 +21,7 @@ ROOT = Path(__file__).parent.parent
 RESULTS, PAGE = ROOT / "build" / "accuracy", ROOT / "docs" / "accuracy.md"
 CHUNK, FIRST_NAN = 2**15, 0x7F800001
 ROUNDS, REGION_SIZE = 10, 50_000
+TABLE = re.compile(r"(\| Worst input \|.*\n.*\n)((?:\|.*\n)*)")
 
 # A symmetry saves computing the true values of negative inputs. opskit is still given both signs.
 ODD = {"sin", "tan", "arcsin", "arctan", "sinh", "tanh", "arcsinh", "arctanh", "cbrt", "erf"}
@@ -40,7 +42,7 @@ def largest_error(actual, true, sign, errors):
         per_ulp = np.int64(1023 + 23 - exponent << 52).view(np.float64)
         error = abs(min(abs(a), edge) - min(abs(t), edge)) * per_ulp
         errors[i] = error = 0.0 if both_nan else np.inf if wrong else error
-        largest = max(largest, np.float64(error).view(np.int64))  # vectorises, as a float would not
+        largest = max(largest, np.float64(error).view(np.int64))  # a float's max would not be SIMD
     return np.int64(largest).view(np.float64)
 
 
@@ -102,28 +104,38 @@ def result_of(loop):
     return result
 
 
+def row_start(loop):
+    return f"| `{loop.name}` | {loop.inputs[0]} | {loop.kernel.ulp} |"
+
+
 def table_row(loop, result):
     error = np.ceil(result["error"] * 1000) / 1000
-    cells = [f"`{loop.name}`", loop.inputs[0], loop.kernel.ulp, f"{error:.3f}"]
-    return "| " + " | ".join(map(str, [*cells, f"`{result['at']}`", result["inputs"]])) + " |\n"
+    return f"{row_start(loop)} {error:.3f} | `{result['at']}` | {result['inputs']} |\n"
+
+
+def published_rows():
+    """The page's row for each loop that has one with the current bound."""
+    rows = TABLE.search(PAGE.read_text("utf-8"))[2].splitlines(keepends=True)
+    return {loop: row for loop in accuracy.LOOPS for row in rows if row.startswith(row_start(loop))}
+
+
+def publish(results):
+    rows = published_rows() | {loop: table_row(loop, result) for loop, result in results.items()}
+    table = "".join(rows.get(loop, "") for loop in accuracy.LOOPS)
+    PAGE.write_text(TABLE.sub(lambda found: found[1] + table, PAGE.read_text("utf-8")), "utf-8")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="measure only these, and leave the page as it is")
+    parser.add_argument("names", nargs="*", help="measure only these functions")
     names = parser.parse_args().names
     if unknown := set(names) - set(accuracy.NAMES):
         parser.error(f"not a transcendental function: {', '.join(sorted(unknown))}")
     RESULTS.mkdir(parents=True, exist_ok=True)
-    loops = [
-        loop for name in names or accuracy.NAMES for loop in accuracy.LOOPS if loop.name == name
-    ]
+    loops = [loop for loop in accuracy.LOOPS if loop.name in names or not names]
     with opskit.options(engine="serial"):
         results = {loop: result_of(loop) for loop in loops}
-    if not names:
-        rows = "".join(table_row(*item) for item in results.items())
-        table = re.compile(r"(\| Worst input \|.*\n.*\n)(\|.*\n)*")
-        PAGE.write_text(table.sub(lambda found: found[1] + rows, PAGE.read_text()))
+    publish(results)
     if beyond := [
         str(loop) for loop, result in results.items() if result["error"] > loop.kernel.ulp
     ]:

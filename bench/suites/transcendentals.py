@@ -8,16 +8,12 @@ import opskit
 from bench.rows import SIZES, Contest, Row, Suite, peer, ufunc_contest, uniform
 from opskit.kernels.record import catalogue
 
-NAMES = """
-    exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh
-    arcsinh arccosh arctanh cbrt hypot power float_power logaddexp logaddexp2 erf erfc ndtr expit
-""".split()  # noqa: SIM905
 CASES = [
     (name, dtype)
-    for name in NAMES
+    for name, record in sorted(catalogue().items())
+    if record.is_transcendental and (peer("scipy") or not record.special)
     for dtype in ("float32", "float64")
-    if (name, dtype) != ("float_power", "float32")  # NumPy has no such loop
-    if name not in opskit.special.__all__ or peer("scipy")
+    if np.dtype(dtype).char in record.own_bits
 ]
 SMALL_SIZES = (10, 1_000, 10_000)
 SLOW_CALL = 50_000  # nanoseconds of NumPy's, above which a small call has a target
@@ -35,17 +31,16 @@ def operands(name, dtype, size):
 
 
 def special_contest(name, x, tolerance, peers):
-    """SciPy stands in NumPy's column."""
+    """SciPy's time goes in NumPy's column."""
     out, modules = np.empty_like(x), {"opskit": opskit.special, "numpy": peer("scipy.special")}
     calls = {label: partial(getattr(module, name), x, out=out) for label, module in modules.items()}
-    if torch := peers and peer("torch"):
-        function = getattr(torch.special, name)
+    if (torch := peers and peer("torch")) and (function := getattr(torch.special, name, None)):
         calls["torch"] = partial(function, torch.from_numpy(x), out=torch.from_numpy(out))
     return Contest(calls, 2 * x.nbytes, tolerance)
 
 
 def contest(name, arrays, peers):
-    make = special_contest if name in opskit.special.__all__ else ufunc_contest
+    make = special_contest if catalogue()[name].special else ufunc_contest
     return make(name, *arrays, tolerance=100 * np.finfo(arrays[0].dtype).eps, peers=peers)
 
 

@@ -27,7 +27,7 @@ ERF_CROSSOVER = 0.875  # from the polynomial near zero to the one for the tail
 ERF_END, ERFC_END, NDTR_END = (4.0, 6.0), (10.5, 27.5), (14.5, 39.0)
 
 
-@describe("erf", special="The error function.")
+@describe("erf", special="The error function.", reference=lambda mp, x: mp.erf(x))
 @kernel("erf", LOOPS, ulp=1, cost=20, domain=((-4, 4),))
 def erf(x: Number) -> Number:
     magnitude = at_most(fabs(x), by_dtype(x, ERF_END))
@@ -48,7 +48,11 @@ def _tail(magnitude: Number, rate: float, pivot: int, series: Number, divisor: N
     return scale(div(fma(mul(bell, t), horner(sub(t, 0.5), series), bell), divisor), k)
 
 
-@describe("erfc", special="`1 - erf(x)`, accurate also where that is tiny.")
+@describe(
+    "erfc",
+    special="`1 - erf(x)`, accurate also where that is tiny.",
+    reference=lambda mp, x: mp.erfc(min(x, 40)),  # mpmath overflows on a huge x
+)
 @kernel("erfc", LOOPS, ulp=4, cost=16, domain=((-4, 8),))
 def erfc(x: Number) -> Number:
     magnitude = at_most(fabs(x), by_dtype(x, ERFC_END))
@@ -56,7 +60,11 @@ def erfc(x: Number) -> Number:
     return select(x < 0, sub(like(x, 2), tail), tail)
 
 
-@describe("ndtr", special="The standard normal distribution function.")
+@describe(
+    "ndtr",
+    special="The standard normal distribution function.",
+    reference=lambda mp, x: mp.ncdf(max(x, -40)),  # mpmath overflows on a huge x
+)
 @kernel("ndtr", LOOPS, ulp=4, cost=20, domain=((-8, 4),))
 def ndtr(x: Number) -> Number:
     magnitude = at_most(fabs(x), by_dtype(x, NDTR_END))

@@ -88,13 +88,27 @@ class Record:
     # Scalars, by type and value, for which ndarray's Python operator calls another ufunc.
     operator_shortcuts: Mapping[tuple[type, float], str] = field(default_factory=dict)
 
+    # The rest is for the tests of a transcendental function.
+    # The true value, as `reference(mpmath, x)`. Without one, it is NumPy's or SciPy's long double.
+    reference: Function | None = None
+    # Inputs to sample closely, such as where the formula changes or cancels.
+    hard_points: tuple[float, ...] = ()
+    # Pins the results of each loop. `python -m tests.support.digests NAME` prints this mapping.
+    digests: Mapping[str, str] = field(default_factory=dict)
+
     def dtypes_where(self, test: Callable[[Kernel], object]) -> str:
         """The codes of the first operand, for the kernels that pass `test`."""
         return "".join({loop[0]: None for loop, kernel in self.kernels.items() if test(kernel)})
 
     @property
     def own_bits(self) -> str:
+        """The dtypes in which NumPy may answer otherwise."""
         return self.dtypes_where(lambda kernel: kernel.has_own_bits)
+
+    @property
+    def is_transcendental(self) -> bool:
+        """Whether it is inexact for real floats, as `exp` is. That includes `cbrt` and `hypot`."""
+        return not set(FLOATS).isdisjoint(self.dtypes_where(lambda kernel: kernel.ulp))
 
 
 _records: dict[str, Record] = {}

@@ -12,6 +12,7 @@ import pytest
 
 import opskit
 from opskit.backends.cpu import compilation
+from opskit.kernels.record import catalogue
 from scripts import fit_coefficients, measure_accuracy
 from tests.support import accuracy
 from tests.support.accuracy import LOOPS, hard_inputs, ours, theirs, ulp_errors, worst_case
@@ -246,17 +247,22 @@ def test_only_a_compute_bound_kernel_takes_512_bits_on_intel(name, is_wide):
     assert ("store <8 x double>" if is_wide else "store <4 x double>") in module
 
 
-def test_the_docs_list_the_complex_loops_that_fall_back():
-    z = np.ones(3, "D")
-    served = {
-        name
-        for name in accuracy.NAMES
-        if any(types.endswith("D") for types in theirs(name).types)
-        and opskit.explain(ours(name), *[z] * theirs(name).nin).engine == "numpy"
-    }
-    section = (ROOT / "docs" / "accuracy.md").read_text().split("## Complex numbers")[1]
-    listed = section.split("complex loops of")[1].split("\n\n")[0]
-    assert set(listed.split("`")[1::2]) == served
+def has_complex_loop(name):
+    return any(types.endswith("D") for types in theirs(name).types)
+
+
+@pytest.mark.parametrize("name", [name for name in accuracy.NAMES if has_complex_loop(name)])
+def test_a_complex_loop_without_a_kernel_falls_back(name):
+    operands = [np.full(3, 0.3 + 0.4j)] * theirs(name).nin
+    falls_back = "D" not in catalogue()[name].own_bits
+    assert (opskit.explain(ours(name), *operands).engine == "numpy") == falls_back
+    if falls_back:
+        assert_same_bits(ours(name)(*operands), theirs(name)(*operands))
+
+
+def test_the_table_of_errors_is_current():
+    """`python -m scripts.measure_accuracy NAME` writes a missing row."""
+    assert list(measure_accuracy.published_rows()) == LOOPS
 
 
 @pytest.mark.exhaustive

@@ -5,52 +5,54 @@ import numpy as np
 import scipy.special
 
 import opskit
-import opskit.special
-from opskit.kernels.record import catalogue
+from opskit.kernels.record import NUMBERS, catalogue
 from tests.support.loops import Loop
 from tests.support.values import combinations, random_bits
 
-NAMES = """
-    exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh
-    arcsinh arccosh arctanh cbrt hypot power float_power logaddexp logaddexp2 erf erfc ndtr expit
-""".split()  # noqa: SIM905
+
+def _narrowest_first(item):
+    return NUMBERS.index(item[0][0])
+
+
+NAMES = sorted(name for name, record in catalogue().items() if record.is_transcendental)
 LOOPS = [
     Loop(name, codes, kernel)
     for name in NAMES
-    for codes, kernel in catalogue()[name].kernels.items()
+    for codes, kernel in sorted(catalogue()[name].kernels.items(), key=_narrowest_first)
     if kernel.ulp
 ]
 HAS_LONG_DOUBLE = np.finfo("g").nmant >= 63
 _WIDER = dict(zip("efdFD", "ddgDG", strict=True))
-_BY_MPMATH = {"erf": mpmath.erf, "erfc": mpmath.erfc, "ndtr": mpmath.ncdf}
 
 # No float64 is nearer to a multiple of pi/2 than the first, and no float32 than the second.
 NEAREST_TO_HALF_PI = (6381956970095103 * 2.0**797, 16367173 * 2.0**72)
 
 
 def ours(name):
-    return getattr(opskit.special if name in opskit.special.__all__ else opskit, name)
+    return getattr(opskit.special if catalogue()[name].special else opskit, name)
 
 
 def theirs(name):
-    return getattr(scipy.special if name in opskit.special.__all__ else np, name)
+    return getattr(scipy.special if catalogue()[name].special else np, name)
 
 
 def is_slow_to_check(loop):
-    return loop.name in _BY_MPMATH and loop.codes == "d->d"
+    return catalogue()[loop.name].reference and set(loop.codes) == set("d->")
 
 
 def true_values(name, *operands):
     """Good to about 1/1000 of the operands' ULP: from float64, long double or mpmath."""
-    wide = [x.astype(_WIDER[x.dtype.char]) for x in operands]
-    if name not in _BY_MPMATH or wide[0].dtype.char == "d":
-        with np.errstate(all="ignore"):
-            return theirs(name)(*wide)
-    (x,) = operands
-    result = theirs(name)(x).astype("g")
-    with mpmath.workprec(80):
-        for at in np.flatnonzero((abs(x) < 40) & (x != 0)):
-            result[at] = np.longdouble(mpmath.nstr(_BY_MPMATH[name](float(x[at])), 22))
+    reference = catalogue()[name].reference
+    with np.errstate(all="ignore"):
+        if not reference or operands[0].dtype.char != "d":
+            return theirs(name)(*(x.astype(_WIDER[x.dtype.char]) for x in operands))
+        result = theirs(name)(*operands).astype("g")
+    # mpmath has no signed zero and leaves the real line, so the special values stay as they are.
+    is_regular = np.all([np.isfinite(x) & (x != 0) for x in operands], axis=0) & np.isfinite(result)
+    with mpmath.workprec(160):
+        for at in np.flatnonzero(is_regular):
+            true = reference(mpmath, *(mpmath.mpf(float(x[at])) for x in operands))
+            result[at] = np.longdouble(mpmath.nstr(true, 22))
     return result
 
 
@@ -82,7 +84,7 @@ def worst_case(loop, operands):
 
 
 def _around(centres, info, size, rng):
-    """At every distance from the centres, down to their last place, and with both signs."""
+    """At every distance from the centres, down to one ULP, and with both signs."""
     offsets = rng.uniform(-1, 1, size) * 2.0 ** -rng.integers(0, info.nmant + 2, size)
     return rng.choice(centres, size) * (1 + offsets) * rng.choice([-1, 1], size)
 
@@ -91,7 +93,7 @@ def _real_regions(dtype, size, rng):
     info = np.finfo(dtype)
     exponents = np.array([info.maxexp, info.maxexp + 1, -info.minexp, info.nmant - info.minexp + 1])
     halves = np.arange(0.5, 60)
-    seams = [
+    crossovers = [
         0.5,
         0.875,
         1,
@@ -109,7 +111,7 @@ def _real_regions(dtype, size, rng):
         yield rng.uniform(-reach, reach, size)
     yield _around(2.0 ** np.arange(-64, 64), info, size, rng)
     yield _around([float(info.smallest_normal), float(info.max) / 2], info, size, rng)
-    yield _around(seams, info, size, rng)  # where a kernel changes its formula
+    yield _around(crossovers, info, size, rng)  # where a kernel changes its formula
     yield _around([*exponents, *exponents * np.log(2)], info, size, rng)  # overflow and underflow
     yield _around([*halves, *halves * np.log(2), *halves * np.pi / 2], info, size, rng)
     multiples = np.rint(2 ** rng.uniform(0, info.nmant, size - 2)) * np.pi / 2
@@ -141,6 +143,8 @@ def hard_inputs(loop, size, seed=0):
             regions = [combinations(part), *zip(_real_regions(part, size, rng))]
         else:
             regions = [combinations(part, part), *_pair_regions(part, size, rng)]
+        if points := catalogue()[loop.name].hard_points:
+            regions.append([_around(points, np.finfo(part), size, rng) for _ in regions[0]])
         columns = [np.concatenate(column).astype(part) for column in zip(*regions, strict=True)]
     return [np.stack(columns, axis=1).view(dtype).ravel()] if dtype.kind == "c" else columns
 

@@ -1,6 +1,7 @@
 """Digests of each transcendental loop's results, which are the same on every machine.
 
-`python -m tests.support.digests > tests/digests.json` pins them anew; arguments name some loops.
+An operator's record pins them in its `digests`, or else tests/digests.json does.
+`python -m tests.support.digests NAME...` prints them, for operators or loops such as `exp-d_d`.
 """
 
 import hashlib
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from opskit.kernels.record import catalogue
 from tests.support.accuracy import LOOPS, ours
 
 SIZE = 4500  # of each kind of input; together they fill more than two tiles
@@ -40,9 +42,13 @@ def digest(loop):
 
 
 def pinned():
-    return json.loads((Path(__file__).parent.parent / "digests.json").read_text())
+    """By the name of each loop."""
+    digests = json.loads((Path(__file__).parent.parent / "digests.json").read_text())
+    for record in catalogue().values():
+        digests |= record.digests
+    return digests
 
 
 if __name__ == "__main__":
-    chosen = [loop for loop in LOOPS if str(loop) in sys.argv[1:] or not sys.argv[1:]]
+    chosen = [loop for loop in LOOPS if {loop.name, str(loop)} & set(sys.argv[1:])]
     print(json.dumps({str(loop): digest(loop) for loop in chosen}, indent=1))
