@@ -1,10 +1,13 @@
 """The exact operators, beyond what their records test."""
 
+import platform
+
 import numpy as np
 import pytest
 
 import opskit
 from opskit.ir.graph import code_of
+from opskit.kernels.errors import DIVIDE, INVALID
 from opskit.kernels.record import catalogue
 from tests.support.loops import EXACT_LOOPS, sampled
 from tests.support.oracle import assert_matches_numpy, error_flags
@@ -15,6 +18,7 @@ UFUNCS = {u.__name__: u for u in vars(np).values() if isinstance(u, np.ufunc) an
 COMPARISONS = ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]
 HALVES = np.arange(2**16, dtype="H").view("e")
 HALVES = np.append(HALVES[~np.isnan(HALVES)], np.float16("nan"))  # less the signalling NaNs
+ONLY_ON_X86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs x86")
 
 
 def test_every_loop_of_numpys_has_a_kernel():
@@ -54,8 +58,11 @@ print(numba.njit(lambda: has_half_instructions())())
 """
 
 
+@ONLY_ON_X86
 def test_float16_needs_no_conversion_instructions():
-    assert run(WITHOUT_HALF_INSTRUCTIONS, NUMBA_CPU_NAME="generic") == "False"
+    assert (
+        run(WITHOUT_HALF_INSTRUCTIONS, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == "False"
+    )
 
 
 @pytest.mark.parametrize("case", sampled([(n, d) for n in COMPARISONS for d in "bBqQ"], 3))
@@ -82,8 +89,8 @@ def test_negative_integer_power_raises(exponent, target):
 
 
 def test_integer_reciprocal_of_zero_warns(target):
-    zero = np.zeros(1, "i")
-    assert error_flags(opskit.reciprocal, zero) == error_flags(np.reciprocal, zero) != 0
+    """NumPy casts 1.0 / 0 to an integer, and what that flags is up to the processor."""
+    assert error_flags(opskit.reciprocal, np.zeros(1, "i")) == DIVIDE | INVALID
 
 
 @pytest.mark.parametrize("dtype", "fd")

@@ -22,6 +22,12 @@ def promised(loop, operands):
         keep = operands[0] != 0
     elif loop.name == "power":
         keep = operands[1] >= 0  # raises; see test_exact.py
+    elif loop.codes in ("md->m", "dm->m"):
+        # A float cast to an integer that cannot hold it: x86 gives NaT, and ARM saturates.
+        scale = np.multiply if loop.name == "multiply" else np.divide
+        with np.errstate(all="ignore"):
+            scaled = scale(*(x.astype("d") for x in operands))
+        keep = ~np.isfinite(scaled) | (abs(scaled) < 2.0**63)  # see test_times.py
     return [x[keep] for x in operands]
 
 

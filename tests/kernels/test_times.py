@@ -79,6 +79,14 @@ def test_quotients_are_exact_beside_every_multiple(target):
     check("divide", x.view("m8[ns]"), -y)
 
 
+@pytest.mark.parametrize(("name", "factor"), [("multiply", 2.0), ("divide", 0.5)])
+def test_a_timedelta_scaled_beyond_int64_is_nat(name, factor, target):
+    x = np.array([2**62, -(2**62) - 2**10, 2**62 - 2**9], "m8[s]")
+    with pytest.warns(RuntimeWarning, match=f"invalid value encountered in {name}"):
+        scaled = getattr(opskit, name)(x, np.full(3, factor))
+    np.testing.assert_array_equal(scaled, np.array(["NaT", "NaT", 2**63 - 2**10], "m8[s]"))
+
+
 def test_a_zero_timedelta_divisor_can_be_made_to_raise():
     x = np.arange(3).astype("m8[s]")
     with opskit.options(zero_division="raise"), pytest.raises(ZeroDivisionError):

@@ -14,6 +14,7 @@ import opskit
 from opskit.backends.cpu import compilation
 from opskit.kernels.record import catalogue
 from scripts import fit_coefficients, measure_accuracy
+from tests.kernels.test_exact import ONLY_ON_X86
 from tests.support import accuracy
 from tests.support.accuracy import LOOPS, hard_inputs, ours, theirs, ulp_errors, worst_case
 from tests.support.digests import digest, pinned
@@ -125,9 +126,8 @@ def test_special_values_and_warnings_are_numpys(loop, target):
     ],
 )
 def test_underflow_is_reported_on_request(name, operands, reported):
-    arrays = [np.array([x]) for x in operands]
-    for function in (ours(name), theirs(name)):
-        assert error_flags(function, *arrays) == UNDERFLOW * reported
+    """NumPy is no oracle here: it reports the exact `exp2(-1030.0)` unless it uses AVX-512."""
+    assert error_flags(ours(name), *(np.array([x]) for x in operands)) == UNDERFLOW * reported
 
 
 @FLOATS
@@ -235,6 +235,7 @@ def test_the_simd_loop_is_interleaved():
     assert steps[0] > steps[1]
 
 
+@ONLY_ON_X86
 @pytest.mark.parametrize(("name", "is_wide"), [("exp", True), ("negative", False)])
 def test_only_a_compute_bound_kernel_takes_512_bits_on_intel(name, is_wide):
     """Compiled for such a processor, and never run."""
