@@ -189,7 +189,7 @@ def run(only: str, check: bool) -> dict[str, Any]:
     for row in rows(SIZE):
         if not re.search(only, row.name):
             continue
-        with np.errstate(all="ignore"):  # or every call would wait for its faults
+        with np.errstate(all="ignore"):  # or every call would wait to read its error flags
             contest = row.prepare(row.size)
             if check:
                 contest.calls["opskit"]()

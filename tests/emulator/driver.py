@@ -1,4 +1,4 @@
-"""Stands in for numba-cuda's `driver`, and objects to whatever a real one would not forgive.
+"""Takes the place of numba-cuda's `driver`, and objects to whatever a real one would not forgive.
 
 Streams are as lazy as CUDA allows: work runs only once the host or another stream waits for it.
 So a missing wait gives a wrong answer every time.

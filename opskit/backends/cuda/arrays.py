@@ -12,10 +12,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from opskit.backends.cuda.producers import PLAIN, NotOnGpuError, Shape, is_on_device, producer_of
+from opskit.internals import LazyModule
 from opskit.runtime.options import Options
 
 if TYPE_CHECKING:
-    from opskit.backends.cuda.driver import Stream
+    from opskit.backends.cuda import driver as cuda
+else:
+    cuda = LazyModule("opskit.backends.cuda.driver")  # which needs the cuda extra
 
 
 class _LayoutView(np.ndarray):
@@ -64,10 +67,8 @@ class DeviceArray:
         return repr(self.layout)
 
     @cached_property
-    def stream(self) -> "Stream":
+    def stream(self) -> "cuda.Stream":
         """The stream on which the producer queues its work on this array."""
-        from opskit.backends.cuda import driver as cuda
-
         ordinal = self._interface.get("device")
         if ordinal is None and self._address:  # an empty array may have no address
             ordinal = cuda.device_holding(self._address)
@@ -122,6 +123,10 @@ def layout_of(operand: Any) -> Any:
     return operand.layout if type(operand) is DeviceArray else operand
 
 
+def device_arrays(operands: Iterable[object]) -> list[DeviceArray]:
+    return [x for x in operands if type(x) is DeviceArray]
+
+
 def as_result(operand: Any) -> Any:
     """What the caller gets for an operand that a plan has filled."""
     if type(operand) is DeviceArray:
@@ -141,11 +146,11 @@ def has_device_array(values: Iterable[Any]) -> bool:
 
 
 def wants_gpu(options: Options, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-    """Whether a call is meant for the GPU, so that NumPy must not serve it."""
+    """Whether a call is meant for the GPU, so that it must not fall back to NumPy."""
     given = (*args, *keywords.values())
     if options.engine != "cuda" and not has_device_array(given):
         return False
-    # Within a fused function, NumPy only passes the call on to the recording.
+    # Within a fused function, NumPy only passes the call on to the trace.
     return not any(hasattr(type(x), "knows_opskit") for x in given)
 
 
@@ -167,7 +172,7 @@ def refuse_for_gpu(
     """For a call that is meant for the GPU, and that on the host would be left to `function`."""
     if isinstance(why, NotOnGpuError):
         raise why
-    if isinstance(why, TypeError | ValueError | OverflowError):  # NumPy has the words for it
+    if isinstance(why, TypeError | ValueError | OverflowError):  # NumPy words these errors itself
         models = {key: _host_model(x) for key, x in keywords.items()}
         with np.errstate(all="ignore"):
             if function(*_host_model(args), **models) is NotImplemented:

@@ -13,23 +13,23 @@ from opskit.backends.cuda import device_memory
 from opskit.ir.graph import Graph, Value
 from opskit.ir.loops import Nest
 from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
-from opskit.runtime.descriptor_fields import SHARE, SIZE, SLOTS, STRIDED_COPY
+from opskit.runtime.descriptor_fields import SIZE, SLOTS
 
 THREADS = 256  # in a block
 MOST_BLOCKS = 4096  # several times what a GPU holds at once, so that the last to finish are few
 BYTES_IN_FLIGHT, MOST_LANES = 32, 8  # for each thread
 
-# The descriptor is the CPU's, but for these two words. A scalar's two words hold its value.
-BLOCKS = SHARE
-ORIGIN = STRIDED_COPY  # the index of the first element, where an array goes in pieces
+# Two fields stand before the descriptor that all back ends share: the number of blocks, and the
+# index of the first element, which is not 0 where an array goes in pieces.
+PREFIX = 2
 
 
 class Form(NamedTuple):
     """What a kernel may assume. Each form of a graph is compiled when first needed."""
 
     masked: bool  # the grid overshoots the last element
-    dense: bool = True  # every array is contiguous in the order of iteration
-    aligned: bool = True
+    dense: bool  # every array is contiguous in the order of iteration
+    aligned: bool
 
 
 def lane_count(graph: Graph) -> int:
@@ -83,15 +83,17 @@ class GridSource:
 
     def _prologue(self) -> None:
         out = self.out
-        out.line(f"plan = {out.call(memory.address_of, 'descriptor')}")
-        out.line(f"size, blocks = {self._word(SIZE)}, {self._word(BLOCKS)}")
-        out.line(f"origin = {self._word(ORIGIN)}")
+        out.line(f"prefix = {out.call(memory.address_of, 'descriptor')}")
+        out.line(f"blocks = {out.call(memory.field, 'prefix', 0)}")
+        out.line(f"origin = {out.call(memory.field, 'prefix', 1)}")
+        out.line(f"plan = prefix + {8 * PREFIX}")
+        out.line(f"size = {self._field(SIZE)}")
         out.line(f"block, thread = item >> {THREADS.bit_length() - 1}, item & {THREADS - 1}")
         if not self.form.masked:
             out.line(f"turns = size // ({THREADS * self.lanes} * blocks)")
         self.element.invariants(self._scalar)
         for slot in self.arrays if self.form.dense else ():
-            out.line(f"base{slot} = {self._word(SLOTS + 2 * slot)}")
+            out.line(f"base{slot} = {self._field(SLOTS + 2 * slot)}")
 
     def _load_lanes(self) -> None:
         out, lanes = self.out, range(self.lanes if self.graph.loads else 0)
@@ -138,10 +140,24 @@ class GridSource:
             return f"base{slot} + {itemsize} * {index}"
         return self.out.call(device_memory.locate, "plan", SLOTS + 2 * slot, itemsize, index)
 
-    def _word(self, position: int) -> str:
+    def _field(self, position: int) -> str:
         return self.out.call(memory.field, "plan", position)
 
 
 @lru_cache(4096)
 def source_of(graph: Graph, form: Form) -> str:
     return GridSource(graph, form).text()
+
+
+class Grid:
+    """The threads that compute `size` elements of a graph, and the source that each runs."""
+
+    def __init__(self, graph: Graph, size: int, dense: bool = True, aligned: bool = True) -> None:
+        self.graph, self.size = graph, size
+        self.blocks, self._masked = grid_size(size, lane_count(graph))
+        self.items = THREADS * self.blocks
+        self.source = source_of(graph, Form(self._masked, dense, aligned))
+
+    @property
+    def nest(self) -> str:
+        return "\n".join(grid_nest(lane_count(self.graph), self._masked).lines()[0])

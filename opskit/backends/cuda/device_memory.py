@@ -54,14 +54,14 @@ def atomic_or(e: Emitter, address: Number, bits: Number) -> None:
 
 @inlined
 def merge_errors(report: int, step: int, bits: Number) -> None:
-    """Add to a fault byte that all items share. Most find their bits there, and need not queue."""
+    """Set error flags that all threads share. Most find theirs set, and skip the atomic."""
     if bits and bits & ~load_aligned(report + step, np.uint8):
         atomic_or(report + (step & ~3), np.uint32(bits) << 8 * (step & 3))
 
 
 @inlined
 def locate(plan: int, entry: int, itemsize: int, index: int) -> int:
-    """The address of an element of the operand whose two words start at `entry`."""
+    """The address of an element of the operand whose two descriptor fields start at `entry`."""
     base, mode = field(plan, entry), field(plan, entry + 1)
     if mode <= BUFFERED:
         return base + itemsize * index

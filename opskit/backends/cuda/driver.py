@@ -15,20 +15,19 @@ from typing import Any
 import numpy as np
 
 from opskit.backends.cuda.codegen import MOST_BLOCKS, THREADS
+from opskit.backends.cuda.compilation import OLDEST_GPU, assemble, entry_of, ptx_of
+from opskit.backends.cuda.internals import (
+    CudaAPIError,
+    CudaDriverError,
+    CudaSupportError,
+    DeviceNDArray,
+    binding,
+    driver,
+    numba_stream,
+    parameters,
+)
 from opskit.ir.loops import divide_up
 from opskit.runtime.descriptor import address
-
-try:
-    from numba.cuda.cudadrv.devicearray import DeviceNDArray
-    from numba.cuda.cudadrv.driver import CudaAPIError, binding, driver
-    from numba.cuda.cudadrv.driver import Stream as NumbaStream
-    from numba.cuda.cudadrv.error import CudaDriverError, CudaSupportError
-
-    from opskit.backends.cuda.compilation import OLDEST_GPU, assemble, entry_of, parameters, ptx_of
-except ImportError as error:
-    raise ImportError(
-        f'running on a GPU needs opskit\'s cuda extra: pip install "numba-opskit[cuda]" ({error})'
-    ) from error
 
 DEFAULT_STREAM = 1  # CUDA's legacy stream, as `__cuda_array_interface__` numbers it
 ON_THE_HOST = "NumPy arrays and another engine than 'cuda'"
@@ -160,7 +159,7 @@ class Stream:
     def numba_array(self, shape: Any, dtype: np.dtype, strides: Any, bound_to: Any = 0) -> Any:
         """One of Numba's arrays, which names this stream or else the Numba stream `bound_to`."""
         if not bound_to and self.handle != DEFAULT_STREAM:
-            bound_to = NumbaStream(binding.CUstream(self.handle), external=True)
+            bound_to = numba_stream(self.handle)
         size = math.prod(shape) * dtype.itemsize
         return self.device.allocating(size, DeviceNDArray, shape, strides, dtype, bound_to)
 
@@ -187,19 +186,16 @@ class Stream:
             driver.cuStreamWaitEvent(later, event, 0)
             driver.cuEventDestroy(event)
 
-    def launch(
-        self, source: str, fields: "array[int]", items: int, steps: int, wait: bool
-    ) -> bytes:
-        """Queue the gufunc in `source` for so many items, compiling it if need be.
+    def queue_gufunc(self, source: str, items: int, fields: "array[int]", steps: int) -> int:
+        """Queue the gufunc in `source` with a thread for each item, compiling it if need be.
 
-        All items share `steps` fault bytes, which they set with `merge_faults`. With `wait`, these
-        are returned once the kernel is done, unless they are all zero.
+        Returns the address of its error flags: a byte for each of the `steps`, at first zero.
         """
         function, numbers = self.device.function(source), self.device.item_numbers
         message = fields.tobytes() + bytes(steps + -steps % 8)
         if len(message) > self._workspace.size:
             self._workspace = self.allocate(2 * len(message))
-        # A stream does one thing at a time, so one workspace serves all its launches.
+        # A stream does one thing at a time, so all its launches share one workspace.
         descriptor, length = self._workspace.address, len(fields)
         errors = descriptor + 8 * length
         frame = parameters(items, numbers.address, descriptor, length, errors)
@@ -213,11 +209,7 @@ class Stream:
                 )
             driver.cuMemcpyHtoDAsync(descriptor, message, len(message), self.handle)
             driver.cuLaunchKernel(function, *grid, 0, self.handle, pointers.buffer_info()[0], 0)
-        if not wait:
-            return b""
-        found = np.empty(steps, np.uint8)
-        self.download(found, errors)
-        return found.tobytes() if any(found.tobytes()) else b""
+        return errors
 
 
 @lru_cache(256)

@@ -1,40 +1,53 @@
-"""Elementwise plans that run on the GPU."""
+"""Elementwise plans for the GPU: on arrays that lie there, or on host arrays a piece at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from array import array
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray, layout_of, layout_view
-from opskit.backends.cuda.launch import LARGEST_PIECE, Launch, StagedLaunch
+from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays, layout_of, layout_view
+from opskit.backends.cuda.codegen import Grid
+from opskit.backends.cuda.launcher import Listener, launch, on_one_stream, place_scalars
 from opskit.backends.cuda.producers import NotOnGpuError
 from opskit.ir.builder import Builder
-from opskit.ir.graph import Apply, Graph, Load, Scalar
-from opskit.ir.source import Element, Writer
+from opskit.ir.graph import Graph, Load, Scalar
 from opskit.runtime.descriptor import OverlapError
+from opskit.runtime.descriptor_fields import SLOTS
 from opskit.runtime.elementwise import Operands, Plan
-from opskit.runtime.error_state import error_modes
 from opskit.runtime.layouts import fresh_layout
 from opskit.runtime.options import Options
 
 if TYPE_CHECKING:
-    from opskit.backends.cuda.driver import Stream
+    from opskit.backends.cuda.driver import Memory, Stream
+
+Buffers = dict[int, "Memory"]  # by slot
+
+LARGEST_PIECE = 2**24  # elements; more would gain nothing, and NumPy's buffers are as long
+SMALLEST_PIECE = 2**10
+_ACCESS = {(True, False): "readonly", (False, True): "writeonly", (True, True): "readwrite"}
 
 
-class StagedPlan(Plan):
-    """For host arrays under the `cuda` engine."""
+def _run_grid(
+    grid: Grid, stream: "Stream", fields: "array[int]", wait: bool, origin: int = 0
+) -> bytes:
+    return launch(
+        stream,
+        grid.source,
+        fields,
+        size=grid.size,
+        blocks=grid.blocks,
+        steps=grid.graph.steps,
+        wait=wait,
+        origin=origin,
+    )
 
-    @cached_property
-    def _launch(self) -> Any:
-        return StagedLaunch(self.graph, self.descriptor, self._order)
 
-    @property
-    def grid(self) -> Launch:
-        """The launch for the first piece."""
-        return Launch(self.graph, max(1, min(self.size, LARGEST_PIECE)), dense=True)
+def _describe(grid: Grid, elements: str) -> tuple[str, str, str, str]:
+    return "cuda", f"{elements} the GPU, {grid.items} threads", grid.nest, grid.source
 
 
 def placed_graph(graph: Graph, operands: Operands) -> Graph:
@@ -55,56 +68,6 @@ def placed_graph(graph: Graph, operands: Operands) -> Graph:
     return replace(graph, nodes=nodes)
 
 
-@cache
-def _copy_graph(dtype: np.dtype) -> Graph:
-    builder = Builder()
-    builder.store(1, builder.load(0, dtype))
-    return builder.finish()
-
-
-def copy_on_device(source: DeviceArray, target: DeviceArray | None, options: Options) -> Any:
-    operands = [source, target]
-    DevicePlan(_copy_graph(source.dtype), operands, options, 0).run(operands)
-    return operands[1]
-
-
-class Listener:
-    """Knows whether a fault would be heard of. If not, a call returns while the device works."""
-
-    def __init__(self, options: Options, *graphs: Graph) -> None:
-        self._can_fault = any(Element(graph, Writer()).checked_steps for graph in graphs)
-        self._can_raise = options.zero_division == "raise" or any(
-            isinstance(node, Apply) and node.name == "power" and node.loop[0] in "bhiq"
-            for graph in graphs
-            for node in graph.nodes
-        )
-
-    def must_wait(self) -> bool:
-        heard = self._can_raise or any(mode != "ignore" for mode in error_modes().values())
-        return self._can_fault and heard
-
-
-@contextmanager
-def on_one_stream(operands: Operands, outputs: Iterable[int]) -> Iterator["Stream"]:
-    """The first device array's stream. The block's work on it keeps its place in the others'."""
-    arrays = [x for x in operands if type(x) is DeviceArray]
-    stream = arrays[0].stream
-    others = {x.stream for x in arrays if x.size} - {stream}
-    for other in others:
-        if other.device.ordinal != stream.device.ordinal:
-            raise ValueError(
-                f"the operands are on GPUs {stream.device.ordinal} and {other.device.ordinal}: "
-                "move them to one device"
-            )
-    for other in others:
-        stream.order(other.handle, stream.handle)
-    yield stream
-    for other in others:
-        stream.order(stream.handle, other.handle)
-    for slot in outputs:
-        operands[slot].producer.written(operands[slot].original)
-
-
 class DevicePlan(Plan):
     """For operands of which some are a `DeviceArray`. Results are of the first one's library."""
 
@@ -121,32 +84,122 @@ class DevicePlan(Plan):
                 views[slot] = layout_view(dtype.itemsize, shape, dtype.str, strides, False)
                 layouts.append((slot, shape, dtype, strides))
         super().__init__(graph, views, options, cost, order)
-        self._layouts = layouts
+        self._layouts, self.is_elastic = layouts, False
         if self._tangled:
             raise NotOnGpuError(
                 "elements of the output share memory, and the GPU writes them in no fixed order: "
                 "pass an output that is not broadcast"
             )
-        self.grid = Launch(graph, max(1, self.size), self.descriptor.is_dense)
+        self.grid = Grid(graph, max(1, self.size), self.descriptor.is_dense)
         self._listener = Listener(options, graph)
 
+    def describe(self) -> tuple[str, str, str, str]:
+        """The engine, the reason for it, the loop nest and the source."""
+        return _describe(self.grid, f"{self.size} elements that lie on")
+
     def run(self, operands: Operands) -> bytes:
-        lead = next(x for x in operands if type(x) is DeviceArray)
+        lead = device_arrays(operands)[0]
         for slot, shape, dtype, strides in self._layouts:
             operands[slot] = lead.empty(shape, dtype, strides)
         if not self.size:
             return b""
-        views = list(map(layout_of, operands))
+        grid, views = self.grid, list(map(layout_of, operands))
         try:
             fields = self.descriptor.bind(views)
         except OverlapError as overlap:
             return self._run_on_copies(operands, [overlap.slot])
-        aligned = all(view.flags.aligned for view in views)
-        with on_one_stream(operands, self.graph.outputs) as stream:
-            return self.grid.run(stream, fields, views, self._listener.must_wait(), aligned)
+        place_scalars(fields, self.graph.scalars, views)
+        if not all(view.flags.aligned for view in views):
+            grid = Grid(self.graph, self.size, self.descriptor.is_dense, aligned=False)
+        outputs, wait = [operands[slot] for slot in self.graph.outputs], self._listener.must_wait()
+        with on_one_stream(device_arrays(operands), outputs) as stream:
+            return _run_grid(grid, stream, fields, wait)
 
     def _run_on_copies(self, operands: Operands, slots: Sequence[int]) -> bytes:
         apart = list(operands)
         for slot in slots:
             apart[slot] = copy_on_device(operands[slot], None, self._options)
         return DevicePlan(self.graph, apart, self._options, self._cost, self._order).run(apart)
+
+
+@cache
+def _copy_graph(dtype: np.dtype) -> Graph:
+    builder = Builder()
+    builder.store(1, builder.load(0, dtype))
+    return builder.finish()
+
+
+def copy_on_device(
+    source: DeviceArray, target: DeviceArray | None, options: Options
+) -> DeviceArray:
+    operands: Operands = [source, target]
+    DevicePlan(_copy_graph(source.dtype), operands, options, 0).run(operands)
+    return operands[1]
+
+
+class StagedPlan(Plan):
+    """For host arrays under the `cuda` engine. NumPy's iterator cuts them into dense pieces."""
+
+    @property
+    def grid(self) -> Grid:
+        """That of the first piece."""
+        return Grid(self.graph, max(1, min(self.size, LARGEST_PIECE)))
+
+    def describe(self) -> tuple[str, str, str, str]:
+        """The engine, the reason for it, the loop nest and the source."""
+        return _describe(self.grid, f"{self.size} elements copied to and from")
+
+    @property
+    def _launch(self) -> Any:
+        return SimpleNamespace(run=self._stage)
+
+    def _stage(self, operands: Operands, size: int | None) -> bytes:
+        self.descriptor.bind(operands, size)  # which objects to read-only and overlapping outputs
+        stream = cuda.stream()
+        length, buffers = self._allocate(stream, size or self.size)
+        try:
+            return self._run_pieces(stream, operands, length, buffers)
+        finally:
+            buffers.clear()  # a compilation leaves cycles that would keep this frame alive
+
+    def _allocate(self, stream: "Stream", size: int) -> tuple[int, Buffers]:
+        """The longest piece that the device has room for, and a buffer for each array."""
+        length, dtypes = min(size, LARGEST_PIECE), self.graph.loads | self.graph.outputs
+        while True:
+            try:
+                sizes = {slot: length * dtype.itemsize for slot, dtype in dtypes.items()}
+                return length, {slot: stream.allocate(size) for slot, size in sizes.items()}
+            except MemoryError:
+                if length <= SMALLEST_PIECE:
+                    raise
+                length = 1 << (length - 1).bit_length() - 1
+
+    def _run_pieces(
+        self, stream: "Stream", operands: Operands, length: int, buffers: Buffers
+    ) -> bytes:
+        graph = self.graph
+        fields = array("q", bytes(8 * (SLOTS + 2 * len(operands))))
+        place_scalars(fields, graph.scalars, operands)
+        for slot in buffers:
+            fields[SLOTS + 2 * slot] = buffers[slot].address
+        errors, origin = np.zeros(graph.steps, np.uint8), 0
+        with self._pieces(operands, length) as walk:
+            for parts in walk:
+                piece = dict(zip(buffers, parts if len(buffers) > 1 else [parts], strict=True))
+                for slot in graph.loads:
+                    stream.upload(buffers[slot].address, piece[slot])
+                grid = Grid(graph, next(iter(piece.values())).size)
+                found = _run_grid(grid, stream, fields, True, origin)
+                errors[: len(found)] |= np.frombuffer(found, np.uint8)
+                for slot in graph.outputs:
+                    stream.download(piece[slot], buffers[slot].address)
+                origin += grid.size
+        return errors.tobytes() if errors.any() else b""
+
+    def _pieces(self, operands: Operands, length: int) -> Any:
+        loads, outputs = self.graph.loads, self.graph.outputs
+        slots = loads | outputs
+        access: Any = [[_ACCESS[slot in loads, slot in outputs], "contig"] for slot in slots]
+        arrays, dtypes = [operands[slot] for slot in slots], list(slots.values())
+        flags: Any = ["external_loop", "buffered"]
+        return np.nditer(arrays, flags, access, dtypes, self._order, "unsafe", buffersize=length)

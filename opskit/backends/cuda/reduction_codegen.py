@@ -18,7 +18,7 @@ from opskit.kernels.primitives import div, inlined
 LEVELS = 5
 MOST_LEAVES = 2**LEVELS
 
-# The words that end the descriptor. The first three count terms along the reduced axis.
+# The fields that end the descriptor. The first three count terms along the reduced axis.
 LENGTH = 0
 ADVANCE = 1  # from a subtree to the one below it
 LANES = 2  # that the pass leaves
@@ -66,7 +66,7 @@ class GridReductionSource(GridSource):
         self._define_finish()
         with out.block(HEADER):
             self._prologue()
-            out.line(f"shape = plan + 8 * (len(descriptor) - {FIELDS})")
+            out.line(f"shape = prefix + 8 * (len(descriptor) - {FIELDS})")
             fields = {"length": LENGTH, "inner": INNER, "leaves": LEAVES}
             for name, at in (fields | {"source": SOURCE, "target": TARGET}).items():
                 out.line(f"{name} = {out.call(memory.field, 'shape', at)}")
@@ -131,7 +131,7 @@ class GridReductionSource(GridSource):
         self.out.line(f"errors{self.own_step} = np.uint8(errors{self.own_step} | {bits})")
 
     def _compute(self, element: Element, inputs: list[str]) -> str:
-        """Write a helper's statements, and name its faults."""
+        """Write a helper's statements, and name its error flags."""
         names = dict(zip(element.graph.loads, inputs, strict=True))
         self.out.line(f"found{self.own_step} = np.uint8(0)")
         element.compute(lambda slot, _: names[slot], "", slow_path=True)

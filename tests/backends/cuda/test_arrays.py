@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import opskit
 from opskit.backends.cuda import codegen as grid
-from opskit.backends.cuda import launch as gpu_launch
+from opskit.backends.cuda import elementwise
 from tests.frontend.test_keywords import CALLS
 from tests.frontend.test_layouts import OVERLAPS, filled, shapes
 from tests.support.oracle import Outcome, assert_same_bits, assert_same_outcome, outcome
@@ -70,7 +70,7 @@ def test_any_layout_on_the_device(name, code, gpu, shapes, first, second, third,
 @settings(max_examples=40)
 @given(shapes, *[st.sampled_from(list(LAYOUTS.values()))] * 3)
 def test_any_layout_on_the_host_in_pieces(gpu, monkeypatch, shapes, first, second, third):
-    monkeypatch.setattr(gpu_launch, "LARGEST_PIECE", 1000)
+    monkeypatch.setattr(elementwise, "LARGEST_PIECE", 1000)
     x, y, mask = map(filled, shapes.input_shapes, "ddb", range(3))
     ours, theirs = (third(np.full(shapes.result_shape, 5.0)) for _ in range(2))
     for module, out in ((opskit, ours), (np, theirs)):
@@ -104,7 +104,7 @@ def test_overlap_on_the_device(name, gpu):
 
 @pytest.mark.parametrize("views", OVERLAPS.values(), ids=OVERLAPS)
 def test_overlap_on_the_host_in_pieces(views, gpu, monkeypatch):
-    monkeypatch.setattr(gpu_launch, "LARGEST_PIECE", 1000)
+    monkeypatch.setattr(elementwise, "LARGEST_PIECE", 1000)
     ours, theirs = (filled((150, 150), "d", 0) for _ in range(2))
     for module, a in ((opskit, ours), (np, theirs)):
         module.remainder(*views(a))

@@ -28,8 +28,8 @@ def computed(expression, gpu, source=SOURCE):
     from opskit.backends.cuda import driver as cuda
 
     arrays = [gpu.to_device(x) for x in (X, Y, X)]
-    words = array("q", [x.__cuda_array_interface__["data"][0] for x in arrays])
-    cuda.stream().launch(source.format(expression), words, X.size, steps=1, wait=False)
+    fields = array("q", [x.__cuda_array_interface__["data"][0] for x in arrays])
+    cuda.stream().queue_gufunc(source.format(expression), X.size, fields, steps=1)
     return gpu.to_host(arrays[-1])
 
 

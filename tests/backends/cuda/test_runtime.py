@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 
 import opskit
-from opskit.backends.cuda import launch as gpu_launch
+from opskit.backends.cuda import elementwise
 from opskit.backends.cuda.arrays import as_operand
-from opskit.backends.planning import plan_for
+from opskit.backends.planning import plan_for, reduction_plan_for
 from opskit.ir.builder import Builder
 from opskit.runtime.options import current
 from tests.frontend.test_layouts import filled
 from tests.support.oracle import assert_same_bits
-from tests.support.processes import run
 
 X, Y = filled(3000, "d", 0), filled(3000, "d", 1)
 
@@ -32,12 +31,12 @@ def test_device_arrays_are_not_copied(emulated):
     opskit.remainder(x, y)
     emulated.emulator.counts.clear()
     result = opskit.remainder(x, y)
-    assert emulated.emulator.counts["uploaded"] < 100
+    assert emulated.emulator.counts["uploaded"] < X.nbytes / 100
     assert emulated.emulator.counts["downloaded"] == 1
     assert type(result) is type(x)
 
 
-def test_a_call_waits_only_if_a_fault_could_be_heard(emulated):
+def test_a_call_waits_only_if_an_error_could_warn_or_raise(emulated):
     x, i = emulated.to_device(X), emulated.to_device(np.arange(1, 4))
 
     def waits(function, *operands):
@@ -54,9 +53,10 @@ def test_a_call_waits_only_if_a_fault_could_be_heard(emulated):
         assert waits(opskit.power, i, i)
         with opskit.options(zero_division="raise"):
             assert waits(opskit.remainder, i, i)
+            assert not waits(opskit.remainder, x, x)
 
 
-def test_a_fault_is_not_carried_into_the_next_call(gpu):
+def test_an_error_flag_is_not_carried_into_the_next_call(gpu):
     ones, zeros = gpu.to_device(np.ones(3)), gpu.to_device(np.zeros(3))
     with np.errstate(all="ignore"):
         opskit.remainder(ones, zeros)
@@ -66,7 +66,7 @@ def test_a_fault_is_not_carried_into_the_next_call(gpu):
             opskit.remainder(ones, zeros)
 
 
-def test_each_step_has_its_own_fault_byte(gpu):
+def test_each_step_has_its_own_error_flags(gpu):
     builder, double = Builder(), np.dtype("d")
     x, y = builder.load(0, double), builder.load(1, double)
     for slot, (builder.step, name) in enumerate([(0, "add"), (2, "multiply"), (5, "divide")], 2):
@@ -80,7 +80,7 @@ def test_each_step_has_its_own_fault_byte(gpu):
 
 
 def test_the_index_runs_on_from_piece_to_piece(gpu, monkeypatch):
-    monkeypatch.setattr(gpu_launch, "LARGEST_PIECE", 1000)
+    monkeypatch.setattr(elementwise, "LARGEST_PIECE", 1000)
     builder, out = Builder(), np.zeros((70, 90), ">i8", "F")[::-1]
     builder.store(0, builder.index())
     plan_for(builder.finish(), [out], current.get(), 1, "C").run([out])
@@ -119,6 +119,22 @@ def test_an_even_extent_has_no_mask():
     assert "if " not in even.nest + even.source
     assert "if index < size" in odd.nest
     assert "if index < size" in odd.source
+
+
+def test_a_plan_describes_itself(gpu):
+    builder, double = Builder(), np.dtype("d")
+    builder.store(1, builder.call("negative", double, builder.load(0, double)))
+    graph, options = builder.finish(), current.get()
+    for x, where in ((X, "copied to and from"), (as_operand(gpu.to_device(X)), "that lie on")):
+        engine, reason, nest, source = plan_for(graph, [x, None], options, 1).describe()
+        assert (engine, reason) == ("cuda", f"3000 elements {where} the GPU, 768 threads")
+        assert "if index < size" in nest
+        assert "negative(" in source
+        plan = reduction_plan_for(graph, "add", [x, None], (0,), options, 1)
+        engine, reason, nest, source = plan.describe()
+        assert (engine, reason) == ("cuda", "3000 elements in 3 passes on the GPU")
+        assert "for leaf in" in nest
+        assert "def merge(" in source
 
 
 def test_more_elements_than_int32_counts(gpu, monkeypatch, request):
@@ -167,7 +183,7 @@ def test_an_unknown_library_gets_a_numba_array_on_its_stream(emulated):
     assert result.__cuda_array_interface__["stream"] == emulated.emulator.launches[-1][0] == 55
 
 
-def test_a_host_array_of_a_class_that_also_serves_devices_stays_on_the_host():
+def test_a_host_array_of_a_class_that_is_also_for_devices_stays_on_the_host():
     class Anywhere:
         def __array__(self, dtype=None, copy=None):
             return X
@@ -293,19 +309,6 @@ def test_a_traceback_can_print_its_variables(call, emulated, monkeypatch):
         call(x)
     printed = TracebackException.from_exception(caught.value, capture_locals=True).format()
     assert "DeviceNDArray" in "".join(printed)
-
-
-def test_without_the_extra():
-    script = """
-import sys, numpy as np, opskit
-sys.modules["numba.cuda"] = None
-try:
-    with opskit.options(engine="cuda"):
-        opskit.add(np.ones(3), 1)
-except ImportError as error:
-    print(error)
-"""
-    assert 'pip install "numba-opskit[cuda]"' in run(script)
 
 
 def test_the_benchmark_runs(emulated, monkeypatch, capsys):

@@ -1,0 +1,143 @@
+"""numba-cuda's private APIs, each with its reason. Importing this checks that they are there."""
+
+import re
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import numba
+import numpy as np
+
+from opskit.internals import private, unsupported
+from opskit.internals.numba_internals import compiling
+from opskit.ir.source import LAYOUT, SIGNATURE
+
+try:
+    import numba_cuda  # without which `numba.cuda` is the old target that Numba itself ships
+    from cuda.bindings import driver as binding
+
+    import_module("numba.cuda")
+except ImportError as error:
+    raise ImportError(
+        'running on a GPU needs the cuda extra: type pip install ".[cuda]" in a clone of opskit'
+    ) from error
+
+if numba.config.ENABLE_CUDASIM:
+    raise RuntimeError("Numba's simulator cannot run opskit's kernels: unset NUMBA_ENABLE_CUDASIM")
+
+
+def _changed(what: str) -> RuntimeError:
+    return unsupported("numba_cuda", what)
+
+
+def _private(module: str, path: str) -> Any:
+    try:
+        return private(f"numba.cuda.{module}", path)
+    except RuntimeError as error:  # which would blame Numba
+        raise _changed(f"it has no numba.cuda.{module}.{path}") from error
+
+
+# The driver's functions, which raise these errors. The public API has no raw launch or module.
+driver = _private("cudadrv.driver", "driver")
+CudaAPIError = _private("cudadrv.driver", "CudaAPIError")
+CudaDriverError = _private("cudadrv.error", "CudaDriverError")
+CudaSupportError = _private("cudadrv.error", "CudaSupportError")
+
+# `cuda.device_array` and `cuda.external_stream` would leave a context current on the thread.
+DeviceNDArray = _private("cudadrv.devicearray", "DeviceNDArray")
+_Stream = _private("cudadrv.driver", "Stream")
+
+# The public `compile_ptx` takes no gufunc, and `guvectorize` no option against contraction.
+_compile_ir = _private("cudadrv.nvvm", "compile_ir")
+_Nvvm = _private("cudadrv.nvvm", "NVVM")
+_Linker = _private("cudadrv.driver", "_Linker")
+_compiler_lock = _private("core.compiler_lock", "global_compiler_lock")
+
+
+def numba_stream(handle: int) -> object:
+    """A stream as Numba's arrays take it."""
+    return _Stream(binding.CUstream(handle), external=True)
+
+
+def tool_versions() -> tuple[object, ...]:
+    return numba_cuda.__version__, numba.__version__, _Nvvm().get_version()
+
+
+@contextmanager
+def _replaced(module: str, path: str, value: object) -> Iterator[None]:
+    original = _private(module, path)
+    holder, _, name = path.rpartition(".")
+    owner = _private(module, holder) if holder else import_module(f"numba.cuda.{module}")
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@cache
+def _import_array_support() -> None:
+    """numba-cuda 0.30 overloads `np.row_stack`, which NumPy 2.5 has removed. Lend it that name."""
+    lent = lambda arrays: None  # noqa: E731
+    vars(np).setdefault("row_stack", lent)
+    try:
+        import_module("numba.cuda.np.arrayobj")
+    finally:
+        if vars(np)["row_stack"] is lent:
+            del vars(np)["row_stack"]
+
+
+def _llvm_modules(work: Callable[..., None], capability: tuple[int, int]) -> list[str]:
+    """The IR of `work` as a gufunc. Left alone, Numba would go on to load it on a device."""
+    device = SimpleNamespace(compute_capability=capability)
+    with (
+        _replaced("dispatcher", "get_current_device", lambda: device),
+        _replaced("dispatcher", "_Kernel.bind", lambda kernel: None),
+        _replaced("codegen", "CUDACodeLibrary.get_asm_str", lambda library: ""),
+    ):
+        gufunc = numba.guvectorize([SIGNATURE], LAYOUT, target="cuda")(work)
+    try:
+        ((_, dispatcher),) = gufunc.kernelmap.values()
+        (kernel,) = dispatcher.overloads.values()
+        return list(dict.fromkeys(kernel.library.llvm_strs))  # a helper is listed for each use
+    except (AttributeError, ValueError) as error:
+        raise _changed("its gufuncs keep their kernels elsewhere") from error
+
+
+def compile_gufunc(source: str, capability: tuple[int, int], options: dict[str, object]) -> str:
+    """The PTX of the gufunc in `source`, made with these options of NVVM's. It needs no device."""
+    with _compiler_lock, compiling(source) as work:
+        _import_array_support()
+        modules = _llvm_modules(work, capability)
+        code = _compile_ir(modules, arch="compute_{}{}".format(*capability), **options)
+    ptx = code.decode().rstrip("\0")
+    declared = re.findall(r"\.param (\S+)", ptx.partition(".entry")[2].partition(")")[0])
+    if declared != [".u64"] * len(parameters(0, 0, 0, 0, 0)):
+        raise _changed("its kernels take arrays in another way")
+    return ptx
+
+
+def parameters(items: int, numbers: int, descriptor: int, length: int, errors: int) -> "array[int]":
+    """A gufunc's launch parameters. All items share a descriptor and the error flags.
+
+    Calling the gufunc itself would choose the grid, and copy the operands to the device.
+    """
+    # Numba passes an array as two owners, its size, item size, address, shape and strides.
+    frame = array("q", (0, 0, items, 8, numbers, items, 8))
+    frame.extend((0, 0, items * length, 8, descriptor, items, length, 0, 8))
+    frame.extend((0, 0, items, 1, errors, items, 0))
+    return frame
+
+
+def link(ptx: str, capability: tuple[int, int]) -> bytes:
+    """Machine code for a GPU of that compute capability."""
+    try:
+        linker = _Linker(cc=capability)
+        linker.add_ptx(ptx.encode())
+        return bytes(linker.complete().code)
+    except (AttributeError, TypeError) as error:
+        raise _changed("its linker is called in another way") from error
