@@ -123,22 +123,23 @@ def rows(size: int) -> Iterator[Row]:
 def timed(call: Callable[[], Any]) -> tuple[float, float]:
     """The least seconds for a call on the device, and on the host until it returns."""
     stream, driver, times = cuda.stream(), cuda.driver, []
-    with stream.device:
+    with stream.device.current():
         call()
         start, end = driver.cuEventCreate(0), driver.cuEventCreate(0)
         for _ in range(ROUNDS):
-            call()  # keeps the device busy while the first timed call is on its way
+            stream.synchronize()
+            began = time.perf_counter()  # with a full queue, a call would wait for the device
+            call()  # also keeps the device busy while the next call is on its way
+            on_host = time.perf_counter() - began
             driver.cuEventRecord(start, stream.handle)
-            began = time.perf_counter()
             for _ in range(CALLS):
                 call()
-            on_host = time.perf_counter() - began
             driver.cuEventRecord(end, stream.handle)
             stream.synchronize()
-            times.append((driver.cuEventElapsedTime(start, end) / 1000, on_host))
+            times.append((driver.cuEventElapsedTime(start, end) / 1000 / CALLS, on_host))
         driver.cuEventDestroy(start)
         driver.cuEventDestroy(end)
-    on_device, on_host = np.min(times, axis=0) / CALLS
+    on_device, on_host = np.min(times, axis=0)
     return float(on_device), float(on_host)
 
 

@@ -13,8 +13,10 @@ import tempfile
 import threading
 import time
 from collections import defaultdict, deque
-from functools import cache
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from numba.cuda.cudadrv.driver import CudaAPIError, binding
@@ -24,6 +26,13 @@ from tests.emulator.translator import contractable, translate
 
 DEVICE = 1 << 62  # as in prelude.h
 FLAGS = ["-O0", "-shared", "-fPIC", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv"]
+
+
+MODES = binding.CUstreamCaptureMode
+
+
+def _error(name):
+    return CudaAPIError(getattr(binding.CUresult, f"CUDA_ERROR_{name}"), name)
 
 
 @cache
@@ -50,11 +59,13 @@ class EmulatedDriver:
     def __init__(self):
         self.capacity = 2**40  # bytes, of both devices together
         self.launches = []  # the stream, the number of threads and the PTX of each
-        self.counts = defaultdict(int)  # bytes "uploaded" and "downloaded", and "waits"
+        self.counts = defaultdict(int)  # "uploaded" and "downloaded" bytes, "waits", "allocations"
         self._blocks = {}  # by address: the device and the memory
         self._queues = defaultdict(deque)  # by device and stream
         self._events, self._handles = {}, itertools.count(100)
         self._threads, self._lock = threading.local(), threading.RLock()
+        self._context_ids = {}  # by device, while its primary context is active
+        self._capture = None
 
     # For tests
 
@@ -72,17 +83,49 @@ class EmulatedDriver:
 
     def finish(self, stream=None, device=0):
         """Run what a stream holds, or else what every stream of the device does."""
+        with self._working():
+            for (owner, handle), queue in reversed(list(self._queues.items())):
+                while queue and owner == device and stream in (None, handle):
+                    queue.popleft()()
+
+    @contextmanager
+    def _working(self):
         with self._lock:
             gc.disable()  # a finalizer would free memory in the middle of the device's work
             try:
-                for (owner, handle), queue in reversed(list(self._queues.items())):
-                    while queue and owner == device and stream in (None, handle):
-                        queue.popleft()()
+                yield
             except BaseException:
                 self._queues.clear()  # or a copy would land in host memory that is gone by then
                 raise
             finally:
                 gc.enable()
+
+    def reset(self):
+        """Destroy both contexts. They come back with the same handles, but nothing else does."""
+        for state in (self._context_ids, self._blocks, self._queues, self._events):
+            state.clear()
+
+    @contextmanager
+    def capturing(self, stream, blocking=False):
+        """Capture a graph on a stream, in the global mode. Nothing may ruin it or add to it."""
+        self._capture = SimpleNamespace(stream=stream, blocking=blocking, ruined=False)
+        try:
+            yield
+            assert not self._capture.ruined, "the capture was ruined"
+        finally:
+            self._capture = None
+
+    def _check_capture(self, stream=None, unsafe=False, forbidden=False):
+        """A thread in the relaxed mode may make an `unsafe` call, but not a `forbidden` one."""
+        if capture := self._capture:
+            forbidden |= stream == capture.stream or (stream == 1 and capture.blocking)
+            if forbidden or (unsafe and self.capture_mode != MODES.CU_STREAM_CAPTURE_MODE_RELAXED):
+                capture.ruined = True
+                raise _error("STREAM_CAPTURE_UNSUPPORTED")
+
+    @property
+    def capture_mode(self):
+        return getattr(self._threads, "mode", MODES.CU_STREAM_CAPTURE_MODE_GLOBAL)
 
     @property
     def used(self):
@@ -111,9 +154,18 @@ class EmulatedDriver:
         return {"MAJOR": 9, "MINOR": 0}[attribute.name.partition("COMPUTE_CAPABILITY_")[2]]
 
     def cuDevicePrimaryCtxRetain(self, device):
+        self._context_ids.setdefault(device, next(self._handles))
         return device + 1
 
+    def cuDevicePrimaryCtxGetState(self, device):
+        return 0, int(device in self._context_ids)
+
+    def cuCtxGetId(self, context):
+        return self._context_ids[context - 1]
+
     def cuCtxPushCurrent(self, context):
+        if context - 1 not in self._context_ids:
+            raise _error("CONTEXT_IS_DESTROYED")
         self._contexts.append(context)
 
     def cuCtxPopCurrent(self):
@@ -127,31 +179,37 @@ class EmulatedDriver:
         return self._contexts[-1] - 1
 
     def cuCtxSynchronize(self):
+        self._check_capture(forbidden=True)
+        self.counts["waits"] += 1
         self.finish(None, self.cuCtxGetDevice())
 
     # Memory
 
     def cuMemAlloc(self, size):
         assert size > 0
+        self._check_capture(unsafe=True)
+        self.counts["allocations"] += 1
         if self.used + size > self.capacity:
-            raise CudaAPIError(binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY, "out of memory")
+            raise _error("OUT_OF_MEMORY")
         memory = np.full(size + 255, 0xA5, np.uint8)
         return self.adopt(memory[-memory.ctypes.data % 256 :][:size], self.cuCtxGetDevice())
 
     def cuMemFree(self, address):
+        self._check_capture(unsafe=True)
         assert self.disown(address) == self.cuCtxGetDevice()
 
     def _holder(self, address, size):
         for start, (device, memory) in list(self._blocks.items()):
             if start <= address <= start + memory.nbytes - size:
                 return device
-        raise CudaAPIError(binding.CUresult.CUDA_ERROR_INVALID_VALUE, "not device memory")
+        raise _error("INVALID_VALUE")
 
     def cuPointerGetAttribute(self, attribute, address):
         assert attribute == binding.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         return self._holder(address, 1)
 
     def _copy(self, on_device, to, source, size, stream):
+        self._check_capture(stream)
         device = self.cuCtxGetDevice()
 
         def copy():
@@ -175,29 +233,48 @@ class EmulatedDriver:
     # Streams and events
 
     def cuStreamSynchronize(self, stream):
+        self._check_capture(stream, unsafe=True)
         self.counts["waits"] += 1
         self.finish(stream, self.cuCtxGetDevice())
 
     def cuStreamIsCapturing(self, stream):
         assert self._contexts, "no context is current"
-        return binding.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+        if self._capture and self._capture.blocking and stream == 1:
+            raise _error("STREAM_CAPTURE_IMPLICIT")
+        return binding.CUstreamCaptureStatus(bool(self._capture) and stream == self._capture.stream)
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        previous, self._threads.mode = self.capture_mode, mode
+        return previous
 
     def cuEventCreate(self, flags):
         return next(self._handles)
 
     def cuEventRecord(self, event, stream):
+        self._check_capture(stream)
         queue, reached = self._queues[self.cuCtxGetDevice(), stream], []
         queue.append(lambda: reached.append(time.perf_counter()))
         self._events[event] = queue, reached
 
     def cuStreamWaitEvent(self, stream, event, flags):
-        queue, reached = self._events[event]
+        self._check_capture(stream)
+        self.queue(stream, partial(self._run_until, *self._events[event]), self.cuCtxGetDevice())
 
-        def wait():
-            while not reached:
-                queue.popleft()()
+    def _run_until(self, queue, reached):
+        while not reached:
+            queue.popleft()()
 
-        self.queue(stream, wait, self.cuCtxGetDevice())
+    def cuEventSynchronize(self, event):
+        self._check_capture(unsafe=True)
+        self.counts["waits"] += 1
+        with self._working():
+            self._run_until(*self._events[event])
+
+    def query_event(self, event):
+        """The binding's own `cuEventQuery`, which returns its status."""
+        self._check_capture(unsafe=True)
+        codes = binding.CUresult
+        return (codes.CUDA_SUCCESS if self._events[event][1] else codes.CUDA_ERROR_NOT_READY,)
 
     def cuEventElapsedTime(self, *events):
         (start,), (end,) = (self._events[event][1] for event in events)
@@ -210,18 +287,23 @@ class EmulatedDriver:
 
     def cuModuleLoadData(self, code):
         """`code` is the PTX; see `emulated_gpu`."""
-        return self.cuCtxGetDevice(), code.decode()
+        self._check_capture(unsafe=True)
+        self.counts["allocations"] += 1
+        return self.cuCtxGetId(self.cuCtxGetCurrent()), code.decode()
 
     def cuModuleGetFunction(self, module, name):
-        device, ptx = module
+        context_id, ptx = module
         parameters = re.search(rf"\.entry {name.decode()}\((.*?)\)", ptx, re.DOTALL)[1]
         assert set(re.findall(r"\.param (\S+)", parameters)) == {".u64"}
-        return device, ptx, parameters.count(".param"), host_kernel(ptx)
+        return context_id, ptx, parameters.count(".param"), host_kernel(ptx)
 
     def cuLaunchKernel(self, function, *arguments):
-        device, ptx, count, kernel = function
+        (context_id, ptx, count, kernel), device = function, self.cuCtxGetDevice()
         blocks, y, z, threads, *rest, stream, pointers, extra = arguments
-        assert (device, y, z, *rest, extra) == (self.cuCtxGetDevice(), 1, 1, 1, 1, 0, 0)
+        self._check_capture(stream)
+        if context_id != self._context_ids[device]:
+            raise _error("INVALID_HANDLE")
+        assert (y, z, *rest, extra) == (1, 1, 1, 1, 0, 0)
         assert 0 < blocks < 2**31
         assert 0 < threads <= 1024
         given = (ctypes.POINTER(ctypes.c_int64) * count).from_address(pointers)

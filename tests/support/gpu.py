@@ -37,7 +37,7 @@ class Gpu:
             stream.upload(start, _bytes_at(low, high - low))
             stream.synchronize()
         pointer = MemoryPointer(None, start + a.ctypes.data - low, high - low, memory)
-        with stream.device:
+        with stream.device.current():
             return DeviceNDArray(a.shape, a.strides, a.dtype, gpu_data=pointer)
 
     def to_host(self, x):
@@ -78,7 +78,7 @@ def _emulated():
         memory = cuda.Memory(cuda.device(emulator.cuCtxGetDevice()), size)
         return MemoryPointer(None, memory.address, size, memory)
 
-    own_caches = {name: cache(getattr(cuda, name).__wrapped__) for name in ("device", "_stream")}
+    own_caches = {"_devices": {}, "_stream": cache(cuda._stream.__wrapped__)}
     replaced = {"driver": emulator, "assemble": assemble_but_load_ptx, **own_caches}
     return emulator, replaced, SimpleNamespace(memalloc=memalloc)
 
@@ -93,12 +93,15 @@ def emulated_gpu():
     emulator.counts.clear()
     with (
         patch.multiple(cuda, **replaced),
+        patch.object(cuda.binding, "cuEventQuery", emulator.query_event),
         patch("numba.cuda.cudadrv.devices.get_context", lambda: context),
+        patch("numba.cuda.cudadrv.devices.reset", emulator.reset),
     ):
         yield Gpu(emulator)
         for device in (0, 1):
             emulator.finish(None, device)
     assert not emulator.cuCtxGetCurrent(), "a context was left current"
+    assert not emulator.capture_mode, "the thread's capture mode was left changed"
 
 
 @contextmanager

@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from opskit.backends.cuda.producers import PLAIN, NotOnGpuError, Shape, is_on_device, producer_of
+from opskit.backends.cuda.producers import (
+    DEFAULT_STREAM,
+    PLAIN,
+    LibraryArray,
+    NotOnGpuError,
+    Shape,
+    is_on_device,
+    producer_of,
+)
 from opskit.internals import LazyModule
 from opskit.runtime.options import Options
 
@@ -30,7 +38,7 @@ class _LayoutView(np.ndarray):
 
 
 def layout_view(
-    address: int, shape: Shape, dtype: Any, strides: Any, read_only: bool
+    address: int, shape: Shape, dtype: str, strides: Shape | None, read_only: bool
 ) -> np.ndarray:
     """An ndarray over device memory, for NumPy to work out layouts on. Reading it would crash."""
     fields = {"shape": shape, "typestr": dtype, "strides": strides, "data": (address, read_only)}
@@ -43,12 +51,15 @@ class DeviceArray:
     __array_ufunc__ = None
     keys: tuple[Any, ...] = ()  # the slices that lead here from `original`
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: LibraryArray) -> None:
         self.original, self.producer = original, producer_of(original.__class__)
         self._interface = said = self.producer.describe(original)
         if said.get("mask") is not None:
             raise NotOnGpuError("a device array with a mask is not supported: pass it as where=")
         self._address, read_only = said["data"]
+        self.names_stream = bool(said.get("stream"))
+        # From version 3, no stream means that no work is queued. Before, it meant nothing.
+        self.may_be_busy = not self.names_stream and said.get("version", 0) < 3
         shape, strides = tuple(said["shape"]), said.get("strides")
         strides = tuple(strides) if strides else None
         self._lay_out(layout_view(self._address, shape, said["typestr"], strides, read_only))
@@ -67,12 +78,16 @@ class DeviceArray:
         return repr(self.layout)
 
     @cached_property
-    def stream(self) -> "cuda.Stream":
-        """The stream on which the producer queues its work on this array."""
+    def place(self) -> tuple[int, int]:
+        """The device's ordinal, and the handle of the stream on which its producer queues work."""
         ordinal = self._interface.get("device")
-        if ordinal is None and self._address:  # an empty array may have no address
-            ordinal = cuda.device_holding(self._address)
-        return cuda.stream(ordinal, self._interface.get("stream") or cuda.DEFAULT_STREAM)
+        if ordinal is None:  # an empty array may have no address
+            ordinal = cuda.device_holding(self._address) if self._address else cuda.current_device()
+        return ordinal, self._interface.get("stream") or DEFAULT_STREAM
+
+    @property
+    def stream(self) -> "cuda.Stream":
+        return cuda.stream(*self.place)
 
     def rearranged(self, view_of: Callable[[np.ndarray], np.ndarray]) -> "DeviceArray":
         """A view, as `view_of` makes it of an ndarray. It must neither copy nor read values."""
@@ -92,7 +107,7 @@ class DeviceArray:
         if strides is None:
             strides = layout_view(1, shape, dtype.str, None, False).strides
         fresh = DeviceArray(self.producer.empty(self.original, self.stream, shape, dtype, strides))
-        fresh.stream = self.stream
+        fresh.place = self.place
         return fresh
 
     def uploaded(self, values: np.ndarray) -> "DeviceArray":
@@ -103,8 +118,10 @@ class DeviceArray:
 
     def item(self) -> Any:
         """The first element, as a NumPy scalar. This waits for the device."""
-        value = np.empty((), self.dtype)
-        self.stream.download(value, self.layout.ctypes.data)
+        value, stream = np.empty((), self.dtype), self.stream
+        if self.may_be_busy:
+            self.producer.wait_for(self.original, stream)
+        stream.download(value, self.layout.ctypes.data)
         return value[()]
 
 
@@ -172,7 +189,7 @@ def refuse_for_gpu(
     """For a call that is meant for the GPU, and that on the host would be left to `function`."""
     if isinstance(why, NotOnGpuError):
         raise why
-    if isinstance(why, TypeError | ValueError | OverflowError):  # NumPy words these errors itself
+    if isinstance(why, TypeError | ValueError | OverflowError):  # NumPy has its own message
         models = {key: _host_model(x) for key, x in keywords.items()}
         with np.errstate(all="ignore"):
             if function(*_host_model(args), **models) is NotImplemented:

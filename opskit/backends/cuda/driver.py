@@ -7,10 +7,11 @@ import math
 import threading
 import weakref
 from array import array
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, cached_property, lru_cache
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property, lru_cache
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,14 +24,27 @@ from opskit.backends.cuda.internals import (
     DeviceNDArray,
     binding,
     driver,
+    is_reached,
     numba_stream,
     parameters,
 )
+from opskit.backends.cuda.producers import DEFAULT_STREAM, Shape
 from opskit.ir.loops import divide_up
 from opskit.runtime.descriptor import address
 
-DEFAULT_STREAM = 1  # CUDA's legacy stream, as `__cuda_array_interface__` numbers it
 ON_THE_HOST = "NumPy arrays and another engine than 'cuda'"
+CAPTURED = "opskit's calls cannot be captured in a CUDA graph: make this one outside it"
+# Beyond either limit a call waits for the oldest. Two may always be queued, to keep the GPU busy.
+MOST_HELD_CALLS, MOST_HELD_BYTES = 64, 2**30
+
+_RELAXED = binding.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_UNTIMED = int(binding.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+_CAPTURE_ERRORS = (
+    binding.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,  # the default stream waits for a capture
+    binding.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+)
+
+T = TypeVar("T")
 
 
 def require_gpu() -> None:
@@ -64,8 +78,19 @@ def device_holding(pointer: int) -> int:
     return int(driver.cuPointerGetAttribute(ordinal, pointer))
 
 
+class HeldCall(NamedTuple):
+    """What queued work reads and writes. A memory pool would reuse it as soon as it is dropped."""
+
+    event: object
+    size: int  # in bytes
+    owners: tuple[object, ...]
+
+
 class Device:
-    """A GPU's primary context, which CuPy, PyTorch and Numba share. `with` makes it current."""
+    """A GPU's primary context, which CuPy, PyTorch and Numba share, and all that opskit has in it.
+
+    Get it from `device`. Plans keep none of this, so they outlive `numba.cuda.close()`.
+    """
 
     def __init__(self, ordinal: int) -> None:
         require_gpu()
@@ -81,37 +106,92 @@ class Device:
                 f"GPU {ordinal} has compute capability {self.capability}, and opskit needs "
                 f"{OLDEST_GPU}: use a newer GPU, or {ON_THE_HOST}"
             )
+        self._driver, self._handle = driver, handle
         self._context = driver.cuDevicePrimaryCtxRetain(handle)
-        self._functions: dict[str, Any] = {}
+        self._context_id = driver.cuCtxGetId(self._context)
+        self._functions: dict[str, object] = {}
+        self._held, self._held_bytes, self._lock = deque[HeldCall](), 0, threading.RLock()
 
-    def __enter__(self) -> None:
-        driver.cuCtxPushCurrent(self._context)
-
-    def __exit__(self, *_: object) -> None:
-        driver.cuCtxPopCurrent()
-
-    def out_of_memory(self, size: int) -> MemoryError:
-        return MemoryError(
-            f"GPU {self.ordinal} has no room for {size:,} bytes: free device memory, pass out=, or "
-            "pass NumPy arrays under options(engine='cuda'), which go through the GPU in pieces"
-        )
-
-    def allocating(self, size: int, call: Callable[..., Any], *args: Any) -> Any:
-        """Make a call that takes `size` bytes of this device."""
+    @property
+    def is_alive(self) -> bool:
+        """False after a fork or a reset. A reopened context keeps its handle, not its id."""
         try:
-            with self:
+            _, is_active = self._driver.cuDevicePrimaryCtxGetState(self._handle)
+            return bool(is_active) and self._driver.cuCtxGetId(self._context) == self._context_id
+        except CudaDriverError:
+            return False
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Direct the block's calls on the driver to this device."""
+        self._driver.cuCtxPushCurrent(self._context)
+        # In any other mode, allocating or waiting ruins a graph capture on an unrelated stream.
+        mode = self._driver.cuThreadExchangeStreamCaptureMode(_RELAXED)
+        try:
+            yield
+        except CudaAPIError as error:
+            if error.code in _CAPTURE_ERRORS:
+                raise RuntimeError(CAPTURED) from error
+            raise
+        finally:
+            self._driver.cuThreadExchangeStreamCaptureMode(mode)
+            self._driver.cuCtxPopCurrent()
+
+    def synchronize(self) -> None:
+        """Wait for every stream."""
+        with self.current():
+            driver.cuCtxSynchronize()
+
+    def allocating(self, size: int, call: Callable[..., T], *args: object) -> T:
+        """Make a call, on the driver or a library, that takes `size` bytes of this device."""
+        try:
+            with self.current():
                 return call(*args)
         except CudaAPIError as error:
             if error.code != binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 raise
-            raise self.out_of_memory(size) from None
+        except MemoryError:
+            pass
+        if not self._held:
+            raise MemoryError(
+                f"GPU {self.ordinal} has no room for {size:,} bytes: free device memory, pass "
+                "out=, or pass NumPy arrays under options(engine='cuda'), which go through the GPU "
+                "in pieces"
+            )
+        self.release(wait=True)
+        return self.allocating(size, call, *args)
 
-    def function(self, source: str) -> Any:
+    def free(self, pointer: int) -> None:
+        if self.is_alive:  # or the address may be someone else's by now
+            with suppress(CudaDriverError), self.current():  # a fatal error leaves nothing to free
+                self._driver.cuMemFree(pointer)
+
+    def hold(self, call: HeldCall) -> None:
+        with self._lock:
+            self._held.append(call)
+            self._held_bytes += call.size
+
+    def release(self, wait: bool = False) -> None:
+        """Let go of the held calls that are done, or with `wait` of all, oldest first."""
+        held = self._held
+        if not held:
+            return
+        with self._lock, self.current():
+            while held:
+                too_many = len(held) >= MOST_HELD_CALLS or self._held_bytes >= MOST_HELD_BYTES
+                if wait or (too_many and len(held) > 1):
+                    driver.cuEventSynchronize(held[0].event)
+                elif not is_reached(held[0].event):
+                    break
+                self._held_bytes -= held[0].size
+                driver.cuEventDestroy(held.popleft().event)
+
+    def function(self, source: str) -> object:
         if source not in self._functions:
             ptx = ptx_of(source)
             code = assemble(ptx, self.capability)
             module = self.allocating(len(code), driver.cuModuleLoadData, code)
-            with self:
+            with self.current():
                 self._functions[source] = driver.cuModuleGetFunction(module, entry_of(ptx))
         return self._functions[source]
 
@@ -125,66 +205,67 @@ class Device:
         return memory
 
 
-device = cache(Device)
-
-
 class Memory:
-    """Bytes on a device. They are freed with this object, once the work queued so far is done."""
+    """Bytes on a device. They are freed with this object, which must outlive the work on them."""
 
     def __init__(self, owner: Device, size: int) -> None:
         self.address, self.size = int(owner.allocating(size, driver.cuMemAlloc, size or 1)), size
-        weakref.finalize(self, self._free, driver, owner._context, self.address).atexit = False
-
-    @staticmethod
-    def _free(driver: Any, context: Any, pointer: int) -> None:
-        with suppress(CudaDriverError):  # after a fork or a fatal error there is nothing to free
-            driver.cuCtxPushCurrent(context)
-            try:
-                driver.cuCtxSynchronize()
-                driver.cuMemFree(pointer)
-            finally:
-                driver.cuCtxPopCurrent()
+        weakref.finalize(self, owner.free, self.address).atexit = False
 
 
 class Stream:
-    """A queue of work on a device, as one thread sees it. Get it from `stream`."""
+    """A queue of work on a device, as one thread sees it. Get it from `stream` for each call."""
 
     def __init__(self, owner: Device, handle: int) -> None:
         self.device, self.handle = owner, handle
-        self._workspace = Memory(owner, 4096)
+        self._workspace: Memory | None = None
 
     def allocate(self, size: int) -> Memory:
         return Memory(self.device, size)
 
-    def numba_array(self, shape: Any, dtype: np.dtype, strides: Any, bound_to: Any = 0) -> Any:
-        """One of Numba's arrays, which names this stream or else the Numba stream `bound_to`."""
-        if not bound_to and self.handle != DEFAULT_STREAM:
-            bound_to = numba_stream(self.handle)
+    def numba_array(self, shape: Shape, dtype: np.dtype, strides: Shape, own: object = 0) -> object:
+        """One of Numba's arrays, whose interface names this stream.
+
+        `own` is Numba's object for the stream, if there is one, which the array then keeps alive.
+        """
+        if not own or self.handle == DEFAULT_STREAM:
+            own = numba_stream(self.handle)
         size = math.prod(shape) * dtype.itemsize
-        return self.device.allocating(size, DeviceNDArray, shape, strides, dtype, bound_to)
+        return self.device.allocating(size, DeviceNDArray, shape, strides, dtype, own)
 
     def upload(self, to: int, values: np.ndarray) -> None:
         """Queue a copy of a contiguous array."""
-        with self.device:
+        with self.device.current():
             driver.cuMemcpyHtoDAsync(to, address(values), values.nbytes, self.handle)
 
     def download(self, values: np.ndarray, source: int) -> None:
         """Fill a contiguous array, once the work queued so far is done."""
-        with self.device:
+        with self.device.current():
             driver.cuMemcpyDtoHAsync(address(values), source, values.nbytes, self.handle)
-            driver.cuStreamSynchronize(self.handle)
+        self.synchronize()
 
     def synchronize(self) -> None:
-        with self.device:
+        with self.device.current():
             driver.cuStreamSynchronize(self.handle)
+        self.device.release()
 
-    def order(self, earlier: int, later: int) -> None:
-        """Have what stream `later` is given from now on wait for what `earlier` holds now."""
-        with self.device:
-            event = driver.cuEventCreate(int(binding.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-            driver.cuEventRecord(event, earlier)
-            driver.cuStreamWaitEvent(later, event, 0)
+    def _event(self) -> object:
+        """An event that follows the work queued so far."""
+        event = driver.cuEventCreate(_UNTIMED)
+        driver.cuEventRecord(event, self.handle)
+        return event
+
+    def follow(self, other: "Stream") -> None:
+        """Have the work that this stream is given from now on wait for what `other` has now."""
+        with self.device.current():
+            event = other._event()
+            driver.cuStreamWaitEvent(self.handle, event, 0)
             driver.cuEventDestroy(event)
+
+    def hold(self, size: int, *owners: object) -> None:
+        """Keep the owners of `size` bytes alive until the work queued so far is done."""
+        with self.device.current():
+            self.device.hold(HeldCall(self._event(), size, (self._workspace, *owners)))
 
     def queue_gufunc(self, source: str, items: int, fields: "array[int]", steps: int) -> int:
         """Queue the gufunc in `source` with a thread for each item, compiling it if need be.
@@ -193,31 +274,44 @@ class Stream:
         """
         function, numbers = self.device.function(source), self.device.item_numbers
         message = fields.tobytes() + bytes(steps + -steps % 8)
-        if len(message) > self._workspace.size:
-            self._workspace = self.allocate(2 * len(message))
         # A stream does one thing at a time, so all its launches share one workspace.
+        if not self._workspace or len(message) > self._workspace.size:
+            self._workspace = self.allocate(max(4096, 2 * len(message)))
         descriptor, length = self._workspace.address, len(fields)
         errors = descriptor + 8 * length
         frame = parameters(items, numbers.address, descriptor, length, errors)
         first = frame.buffer_info()[0]
         pointers = array("q", range(first, first + 8 * len(frame), 8))
         grid = divide_up(items, THREADS), 1, 1, THREADS, 1, 1
-        with self.device:
-            if int(driver.cuStreamIsCapturing(self.handle)):  # a replay would read a dead `message`
-                raise RuntimeError(
-                    "opskit's calls cannot be captured in a CUDA graph: make this one outside it"
-                )
+        with self.device.current():
             driver.cuMemcpyHtoDAsync(descriptor, message, len(message), self.handle)
             driver.cuLaunchKernel(function, *grid, 0, self.handle, pointers.buffer_info()[0], 0)
         return errors
 
 
+_devices: dict[int, Device] = {}
+
+
+def device(ordinal: int) -> Device:
+    known = _devices.get(ordinal)
+    if not (known and known.is_alive):
+        known = _devices[ordinal] = Device(ordinal)
+    return known
+
+
 @lru_cache(256)
-def _stream(ordinal: int, handle: int, _thread: threading.Thread) -> Stream:
-    return Stream(device(ordinal), handle)
+def _stream(owner: Device, handle: int, _thread: threading.Thread) -> Stream:
+    return Stream(owner, handle)
 
 
 def stream(ordinal: int | None = None, handle: int = DEFAULT_STREAM) -> Stream:
-    """The stream with that handle, by default on the current device."""
-    ordinal = current_device() if ordinal is None else ordinal
-    return _stream(ordinal, handle, threading.current_thread())
+    """The stream with that handle, by default on the current device, ready to be given work.
+
+    All work on the device starts here, so a graph capture is refused before anything is done.
+    """
+    owner = device(current_device() if ordinal is None else ordinal)
+    with owner.current():
+        if int(driver.cuStreamIsCapturing(handle)):  # a replay would read a dead descriptor
+            raise RuntimeError(CAPTURED)
+    owner.release()
+    return _stream(owner, handle, threading.current_thread())

@@ -11,7 +11,13 @@ import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays, layout_of, layout_view
 from opskit.backends.cuda.codegen import Grid
-from opskit.backends.cuda.launcher import Listener, launch, on_one_stream, place_scalars
+from opskit.backends.cuda.launcher import (
+    Listener,
+    allocate_beside,
+    launch,
+    on_one_stream,
+    place_scalars,
+)
 from opskit.backends.cuda.producers import NotOnGpuError
 from opskit.ir.builder import Builder
 from opskit.ir.graph import Graph, Load, Scalar
@@ -98,9 +104,8 @@ class DevicePlan(Plan):
         return _describe(self.grid, f"{self.size} elements that lie on")
 
     def run(self, operands: Operands) -> bytes:
-        lead = device_arrays(operands)[0]
         for slot, shape, dtype, strides in self._layouts:
-            operands[slot] = lead.empty(shape, dtype, strides)
+            operands[slot] = allocate_beside(operands, shape, dtype, strides)
         if not self.size:
             return b""
         grid, views = self.grid, list(map(layout_of, operands))
@@ -112,7 +117,7 @@ class DevicePlan(Plan):
         if not all(view.flags.aligned for view in views):
             grid = Grid(self.graph, self.size, self.descriptor.is_dense, aligned=False)
         outputs, wait = [operands[slot] for slot in self.graph.outputs], self._listener.must_wait()
-        with on_one_stream(device_arrays(operands), outputs) as stream:
+        with on_one_stream(device_arrays(operands), outputs, wait) as stream:
             return _run_grid(grid, stream, fields, wait)
 
     def _run_on_copies(self, operands: Operands, slots: Sequence[int]) -> bytes:
@@ -160,6 +165,7 @@ class StagedPlan(Plan):
         try:
             return self._run_pieces(stream, operands, length, buffers)
         finally:
+            stream.synchronize()  # after an error, a copy into a buffer may still be queued
             buffers.clear()  # a compilation leaves cycles that would keep this frame alive
 
     def _allocate(self, stream: "Stream", size: int) -> tuple[int, Buffers]:

@@ -58,9 +58,34 @@ _Linker = _private("cudadrv.driver", "_Linker")
 _compiler_lock = _private("core.compiler_lock", "global_compiler_lock")
 
 
+class _DefaultStream(_Stream):  # type: ignore[misc, valid-type]
+    """An array with no stream exports none, which tells other libraries that nothing is queued.
+
+    Yet an array whose stream is true no longer waits in `copy_to_host`. So this one is false.
+    """
+
+    def __bool__(self) -> bool:
+        return False
+
+
 def numba_stream(handle: int) -> object:
     """A stream as Numba's arrays take it."""
-    return _Stream(binding.CUstream(handle), external=True)
+    kind = _DefaultStream if handle == binding.CU_STREAM_LEGACY else _Stream
+    return kind(binding.CUstream(handle), external=True)
+
+
+def _check_stream_export() -> None:
+    probe = DeviceNDArray((1,), (1,), np.uint8, numba_stream(binding.CU_STREAM_LEGACY), object())
+    if probe.__cuda_array_interface__["stream"] != binding.CU_STREAM_LEGACY:
+        raise _changed("its arrays cannot name the default stream")
+
+
+_check_stream_export()
+
+
+def is_reached(event: object) -> bool:
+    """Whether the work before an event is done. `driver` would log each no as an error."""
+    return bool(binding.cuEventQuery(event)[0] != binding.CUresult.CUDA_ERROR_NOT_READY)
 
 
 def tool_versions() -> tuple[object, ...]:

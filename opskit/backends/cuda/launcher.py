@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray
+from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays
 from opskit.backends.cuda.codegen import THREADS
+from opskit.backends.cuda.producers import Shape
 from opskit.ir.graph import Graph
 from opskit.ir.source import Element, Writer
 from opskit.kernels.errors import ZERO_DIVISOR
@@ -70,23 +71,50 @@ def launch(
     return found.tobytes() if any(found.tobytes()) else b""
 
 
+def _other_streams(arrays: Sequence[DeviceArray]) -> list["Stream"]:
+    """Those that the arrays name, but for the first array's."""
+    own = arrays[0].place
+    places = {x.place for x in arrays if x.size} - {own}
+    for ordinal, _ in places:
+        if ordinal != own[0]:
+            raise ValueError(
+                f"the operands are on GPUs {own[0]} and {ordinal}: move them to one device"
+            )
+    return [cuda.stream(*place) for place in places]
+
+
+def allocate_beside(
+    operands: Sequence[object], shape: Shape, dtype: np.dtype, strides: Shape | None = None
+) -> DeviceArray:
+    """An array from the first device array's library, unless the launch would be refused."""
+    arrays = device_arrays(operands)
+    _other_streams(arrays)
+    return arrays[0].empty(shape, dtype, strides)
+
+
 @contextmanager
 def on_one_stream(
-    arrays: Sequence[DeviceArray], outputs: Sequence[DeviceArray]
+    arrays: Sequence[DeviceArray], outputs: Sequence[DeviceArray], waits: bool
 ) -> Iterator["Stream"]:
-    """The first array's stream. The block's work on it keeps its place in the others'."""
-    stream = arrays[0].stream
-    others = {x.stream for x in arrays if x.size} - {stream}
+    """The first array's stream. The block's work on it keeps its place in each producer's work.
+
+    `waits` tells whether the block itself waits for its work.
+    """
+    stream, others = arrays[0].stream, _other_streams(arrays)
+    owners = {id(x.original): x for x in arrays}.values()
+    for x in owners:
+        if x.may_be_busy:
+            x.producer.wait_for(x.original, stream)
     for other in others:
-        if other.device.ordinal != stream.device.ordinal:
-            raise ValueError(
-                f"the operands are on GPUs {stream.device.ordinal} and {other.device.ordinal}: "
-                "move them to one device"
-            )
-    for other in others:
-        stream.order(other.handle, stream.handle)
+        stream.follow(other)
     yield stream
-    for other in others:
-        stream.order(stream.handle, other.handle)
     for x in outputs:
         x.producer.written(x.original)
+    if waits:
+        return
+    if any(x.may_be_busy for x in arrays) or not all(x.names_stream for x in outputs):
+        stream.synchronize()  # there is no stream to tell of this work
+    else:
+        for other in others:
+            other.follow(stream)
+        stream.hold(sum(x.layout.nbytes for x in owners), *(x.original for x in owners))

@@ -3,71 +3,110 @@
 import math
 import sys
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-_TORCH_DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
+if TYPE_CHECKING:
+    from opskit.backends.cuda.driver import Stream
 
 Interface = dict[str, Any]
 Shape = tuple[int, ...]
+LibraryArray = Any  # as the caller knows it: a CuPy array, a tensor and so on
+
+DEFAULT_STREAM = 1  # CUDA's legacy stream, as `__cuda_array_interface__` numbers it
 PLAIN = {np.ndarray, list, tuple, str, type, type(None), *np.ScalarType}  # never on a device
+# DLPack's devices whose memory is the host's: the CPU, CUDA's and ROCm's pinned memory, and Metal.
+_HOST_DEVICES = {1, 3, 11, 8}
+_TORCH_DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
 
 
 class NotOnGpuError(TypeError):
     """A call that is meant for the GPU cannot run there. The message names the cure."""
 
 
+def _interface(array: LibraryArray) -> Interface:
+    try:
+        return dict(array.__cuda_array_interface__)
+    except Exception as error:  # each library raises another kind
+        raise NotOnGpuError(
+            f"this {type(array).__name__} is on a device, but has no usable CUDA array interface "
+            f"({error}): pass cupy.from_dlpack(array), or copy it to the host"
+        ) from error
+
+
 class Producer:
     """Any library. Results are Numba's device arrays, which all the others accept."""
 
-    def is_on_device(self, array: Any) -> bool:
-        """Some libraries have one class for every device, whose interface raises on the host."""
-        return hasattr(array, "__cuda_array_interface__")
+    def is_on_device(self, array: LibraryArray) -> bool:
+        """Some libraries have one class for every device, whose interface raises on the host.
 
-    def describe(self, array: Any) -> Interface:
+        It may also raise on the device, for a dtype or a layout. DLPack tells which it is.
+        """
+        kind = type(array)
+        try:
+            if hasattr(array, "__cuda_array_interface__"):
+                return True
+            is_broken = False
+        except Exception:
+            is_broken = True
+        if not hasattr(kind, "__dlpack_device__"):
+            return is_broken
+        try:
+            return array.__dlpack_device__()[0] not in _HOST_DEVICES
+        except Exception:  # as PyArrow's does for an array with nulls
+            return hasattr(kind, "__cuda_array_interface__")
+
+    def describe(self, array: LibraryArray) -> Interface:
         """The array's interface, with the ordinal of its "device" if the library tells."""
-        return array.__cuda_array_interface__
+        return _interface(array)
 
-    def empty(self, model: Any, stream: Any, shape: Shape, dtype: np.dtype, strides: Shape) -> Any:
+    def wait_for(self, array: LibraryArray, stream: "Stream") -> None:
+        """Wait until an array is complete, whose interface does not say which stream fills it."""
+        stream.device.synchronize()
+
+    def empty(
+        self, model: LibraryArray, stream: "Stream", shape: Shape, dtype: np.dtype, strides: Shape
+    ) -> LibraryArray:
         """A dense array on the device of `model`, for use on `stream`."""
         return stream.numba_array(shape, dtype, strides)
 
-    def written(self, array: Any) -> None:
+    def written(self, array: LibraryArray) -> None:
         """Note that a kernel has been queued that changes the array."""
 
 
 class Numba(Producer):
-    def describe(self, array: Any) -> Interface:
-        # Its interface calls a broadcast array contiguous.
-        return {**array.__cuda_array_interface__, "strides": array.strides}
+    def describe(self, array: LibraryArray) -> Interface:
+        return _interface(array) | {"strides": array.strides}  # None for a broadcast array
 
-    def empty(self, model: Any, stream: Any, shape: Shape, dtype: np.dtype, strides: Shape) -> Any:
+    def empty(
+        self, model: LibraryArray, stream: "Stream", shape: Shape, dtype: np.dtype, strides: Shape
+    ) -> LibraryArray:
         return stream.numba_array(shape, dtype, strides, model.stream)
 
 
 class CuPy(Producer):
-    def is_on_device(self, array: Any) -> bool:
+    def is_on_device(self, array: LibraryArray) -> bool:
         return True
 
-    def describe(self, array: Any) -> Interface:
+    def describe(self, array: LibraryArray) -> Interface:
         with array.device as device:  # or it would name the current stream of another device
-            return {**array.__cuda_array_interface__, "device": device.id}
+            return _interface(array) | {"device": device.id}
 
-    def empty(self, model: Any, stream: Any, shape: Shape, dtype: np.dtype, strides: Shape) -> Any:
+    def empty(
+        self, model: LibraryArray, stream: "Stream", shape: Shape, dtype: np.dtype, strides: Shape
+    ) -> LibraryArray:
         cupy, size = sys.modules["cupy"], math.prod(shape) * dtype.itemsize
-        try:
-            with model.device:
-                return cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)
-        except MemoryError as error:
-            raise stream.device.out_of_memory(size) from error
+        with model.device:
+            memory = stream.device.allocating(size, cupy.cuda.alloc, size)
+            return cupy.ndarray(shape, dtype, memory, strides)
 
 
 class PyTorch(Producer):
-    def is_on_device(self, array: Any) -> bool:
-        return array.is_cuda
+    def is_on_device(self, array: LibraryArray) -> bool:
+        return bool(array.is_cuda)
 
-    def describe(self, array: Any) -> Interface:
+    def describe(self, array: LibraryArray) -> Interface:
         if array.requires_grad:
             raise NotOnGpuError(
                 "the tensor requires gradients, and opskit's operators have none: pass "
@@ -81,36 +120,55 @@ class PyTorch(Producer):
         if str(array.dtype).removeprefix("torch.") not in _TORCH_DTYPES:
             raise NotOnGpuError(f"there is no kernel for {array.dtype}: cast the tensor")
         stream = sys.modules["torch"].cuda.current_stream(array.device).cuda_stream
-        return {**array.__cuda_array_interface__, "device": array.device.index, "stream": stream}
+        return _interface(array) | {
+            "device": array.device.index,
+            "stream": stream or DEFAULT_STREAM,
+        }
 
-    def empty(self, model: Any, stream: Any, shape: Shape, dtype: np.dtype, strides: Shape) -> Any:
+    def empty(
+        self, model: LibraryArray, stream: "Stream", shape: Shape, dtype: np.dtype, strides: Shape
+    ) -> LibraryArray:
         torch, steps = sys.modules["torch"], [stride // dtype.itemsize for stride in strides]
         if dtype.name not in _TORCH_DTYPES:
             raise NotOnGpuError(f"PyTorch has no dtype {dtype}: pass CuPy's or Numba's arrays")
-        try:
-            return model.new_empty_strided(shape, steps, dtype=getattr(torch, dtype.name))
-        except torch.OutOfMemoryError as error:
-            raise stream.device.out_of_memory(math.prod(shape) * dtype.itemsize) from error
 
-    def written(self, array: Any) -> None:
+        def allocate() -> LibraryArray:
+            try:
+                return model.new_empty_strided(shape, steps, dtype=getattr(torch, dtype.name))
+            except torch.OutOfMemoryError as error:
+                raise MemoryError from error
+
+        return stream.device.allocating(math.prod(shape) * dtype.itemsize, allocate)
+
+    def written(self, array: LibraryArray) -> None:
         # Autograd then refuses to go back through a graph that saved the old values.
         sys.modules["torch"].autograd.graph.increment_version(array)
 
 
-_PRODUCERS = {"cupy": CuPy(), "numba": Numba(), "torch": PyTorch()}
+class Jax(Producer):
+    def is_on_device(self, array: LibraryArray) -> bool:
+        """Both protocols raise for a sharded array, wherever it lies."""
+        return any(device.platform != "cpu" for device in array.devices())
+
+    def wait_for(self, array: LibraryArray, stream: "Stream") -> None:
+        array.block_until_ready()  # its work may not even have reached the device yet
+
+
+_PRODUCERS = {"cupy": CuPy(), "jax": Jax(), "numba": Numba(), "torch": PyTorch()}
 
 
 @cache
-def producer_of(kind: Any) -> Producer:
+def producer_of(kind: type) -> Producer:
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     return next((_PRODUCERS[name] for name in packages if name in _PRODUCERS), Producer())
 
 
-def is_on_device(operand: Any) -> bool:
-    """Whether `operand` is a library's device array."""
-    kind: Any = type(operand)
+def is_on_device(operand: object) -> bool:
+    """Whether `operand` is a library's device array, even one that `describe` will refuse."""
+    kind: type = type(operand)
     if kind in PLAIN:
         return False
-    if hasattr(kind, "__cuda_array_interface__"):
+    has_dlpack = hasattr(kind, "__dlpack_device__") and not issubclass(kind, np.ndarray)
+    if has_dlpack or hasattr(kind, "__cuda_array_interface__"):
         return producer_of(kind).is_on_device(operand)
     return "__cuda_array_interface__" in getattr(operand, "__dict__", ())

@@ -10,7 +10,13 @@ from opskit.backends.cuda import reduction_codegen as codegen
 from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays, layout_of
 from opskit.backends.cuda.codegen import grid_size
 from opskit.backends.cuda.elementwise import DevicePlan, StagedPlan, placed_graph
-from opskit.backends.cuda.launcher import Listener, launch, on_one_stream, place_scalars
+from opskit.backends.cuda.launcher import (
+    Listener,
+    allocate_beside,
+    launch,
+    on_one_stream,
+    place_scalars,
+)
 from opskit.backends.cuda.producers import Shape
 from opskit.ir.graph import Graph
 from opskit.ir.loops import divide_up
@@ -73,7 +79,7 @@ class DeviceReductionPlan(GpuReductionPlan):
     def _allocate(
         self, operands: Operands, shape: Shape, dtype: np.dtype, strides: Shape | None = None
     ) -> DeviceArray:
-        return device_arrays(operands)[0].empty(shape, dtype, strides)
+        return allocate_beside(operands, shape, dtype, strides)
 
     def _reduce(self, operands: Operands) -> list[bytes]:
         reduction, views = self.reduction, list(map(layout_of, operands))
@@ -85,7 +91,7 @@ class DeviceReductionPlan(GpuReductionPlan):
         buffers = [self._allocate(operands, (size,), np.dtype(np.uint8)) for size in sizes]
         arrays, wait = device_arrays(operands) + buffers, self._listener.must_wait()
         errors, filled, steps = [], 0, reduction.steps
-        with on_one_stream(arrays, [operands[self._slot]]) as stream:
+        with on_one_stream(arrays, [operands[self._slot]], wait) as stream:
             for number, (size, blocks, own_fields) in enumerate(self.passes):
                 fields = placed + own_fields
                 fields[len(placed) + codegen.SOURCE] = filled

@@ -103,3 +103,12 @@ def test_compiling_leaves_numba_cuda_as_it_was(compile_afresh):
     before = dispatcher.get_current_device, dispatcher._Kernel.bind
     assert compile_afresh().startswith(b"\x7fELF")
     assert (dispatcher.get_current_device, dispatcher._Kernel.bind) == before
+
+
+def test_arrays_that_hide_the_default_stream_are_noticed(emulated, monkeypatch):
+    from opskit.backends.cuda import internals
+
+    exported = property(lambda array: {"stream": int(array.stream) if array.stream else None})
+    monkeypatch.setattr(internals.DeviceNDArray, "__cuda_array_interface__", exported)
+    with pytest.raises(RuntimeError, match="cannot name the default stream"):
+        internals._check_stream_export()

@@ -1,4 +1,4 @@
-"""Each kernel's record on the GPU: it compiles, assembles, and gives the CPU's bits and faults."""
+"""Each kernel's record on the GPU: it compiles, assembles, and gives the CPU's bits and errors."""
 
 from collections import defaultdict
 
@@ -33,7 +33,7 @@ def errors_of(function, operands):
 
 
 def check_errors(ours, theirs, operands):
-    """Elements that fault alike go together, and some alone, lest one stand in for another."""
+    """Elements with the same errors go together, and some alone, lest one hide another."""
     kinds = defaultdict(list)
     for at in range(operands[0].size):
         kinds[errors_of(theirs, [x[at : at + 1] for x in operands])].append(at)

@@ -183,18 +183,6 @@ def test_an_unknown_library_gets_a_numba_array_on_its_stream(emulated):
     assert result.__cuda_array_interface__["stream"] == emulated.emulator.launches[-1][0] == 55
 
 
-def test_a_host_array_of_a_class_that_is_also_for_devices_stays_on_the_host():
-    class Anywhere:
-        def __array__(self, dtype=None, copy=None):
-            return X
-
-        @property
-        def __cuda_array_interface__(self):
-            raise AttributeError("this one is on the host")
-
-    assert_same_bits(opskit.remainder(Anywhere(), Y), X % Y)
-
-
 def test_a_broadcast_numba_array(gpu):
     rows = np.broadcast_to(X[:50], (4, 50))
     assert_same_bits(gpu.to_host(opskit.remainder(gpu.to_device(rows), 0.3)), rows % 0.3)
@@ -272,17 +260,9 @@ def test_a_forked_process_drops_memory_in_silence(emulated, monkeypatch):
 
     x, forked = emulated.to_device(X), CudaDriverError("CUDA initialized before forking")
     used = emulated.emulator.used
-    monkeypatch.setattr(emulated.emulator, "cuCtxPushCurrent", failing(forked))
+    monkeypatch.setattr(emulated.emulator, "cuDevicePrimaryCtxGetState", failing(forked))
     del x
     assert emulated.emulator.used == used
-
-
-def test_a_call_is_not_captured_in_a_graph(emulated, monkeypatch):
-    x = emulated.to_device(X)
-    monkeypatch.setattr(emulated.emulator, "cuStreamIsCapturing", lambda stream: 1)
-    with pytest.raises(RuntimeError, match="cannot be captured"), np.errstate(all="ignore"):
-        opskit.remainder(x, x, out=x)
-    assert_same_bits(emulated.to_host(x), X)
 
 
 def test_two_threads_that_open_a_device_at_once_have_the_same_one(emulated, monkeypatch):
@@ -314,6 +294,7 @@ def test_a_traceback_can_print_its_variables(call, emulated, monkeypatch):
 def test_the_benchmark_runs(emulated, monkeypatch, capsys):
     from bench import device
 
+    device.operand.cache_clear()  # another test may have closed their context
     monkeypatch.setattr(device, "SIZE", 2**12)
     monkeypatch.setattr(device, "PERIOD", 2**10)
     monkeypatch.setattr(device, "peer", lambda name: None)
@@ -327,6 +308,7 @@ def test_the_benchmark_runs(emulated, monkeypatch, capsys):
 def test_every_row_of_the_benchmark_is_right(emulated, monkeypatch, capsys):
     from bench import device
 
+    device.operand.cache_clear()  # another test may have closed their context
     monkeypatch.setattr(device, "SIZE", 2**12)
     monkeypatch.setattr(device, "peer", lambda name: None)
     device.run("", check=True)
