@@ -1,25 +1,31 @@
 """DataArrays and Datasets."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 import xarray as xr
 
-from opskit.containers.common import first_asked, model_chunk
+from opskit.containers import container_base
+from opskit.containers.common import model_chunk
 
-DEFERRABLE = xr.DataArray | xr.Dataset
+if TYPE_CHECKING:
+    from opskit.frontend.operators import Operator
+
+TRACED = xr.DataArray | xr.Dataset
 
 
-def call(op: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    first = first_asked(args, xr.DataArray | xr.Dataset | xr.Variable)
+def call(op: "Operator", args: Sequence[object], keywords: Mapping[str, object]) -> Any:
+    first = next(x for x in args if isinstance(x, xr.DataArray | xr.Dataset | xr.Variable))
     return first.__array_ufunc__(op, "__call__", *args, **keywords)
 
 
-def is_plain(x: Any) -> bool:
+def is_plain(x: object) -> TypeGuard[xr.DataArray]:
     """Whether `x` holds a NumPy or Dask array of numbers, and no units."""
     if not isinstance(x, xr.DataArray) or not isinstance(x.dtype, np.dtype):
+        return False
+    if any(map(container_base, map(type, (x.variable, x.data)))):
         return False
     return x.dtype.kind in "biufc" and type(getattr(x.data, "_meta", x.data)) is np.ndarray
 
@@ -28,24 +34,30 @@ def shadow(x: xr.DataArray) -> xr.DataArray:
     return x.isel(dict.fromkeys(x.dims, slice(0)))
 
 
-def bare(x: Any) -> Any:
+def bare(x: object) -> object:
     if not is_plain(x):
         return x
     return model_chunk(x.data) if x.chunks else x.data
 
 
-def lift(x: Any) -> Any:
+def lift(x: object) -> object:
     return x
 
 
-def errors(function: Any) -> dict[str, Any]:
+def copy(x: xr.DataArray) -> xr.DataArray:
+    return x.copy()
+
+
+def errors(function: Callable[..., Any]) -> dict[str, object]:
     return {"all": "ignore"} if hasattr(operator, function.__name__) else dict(np.geterr())
 
 
-def preview(function: Any, shadows: Sequence[Any], sources: Sequence[Any]) -> Any:
+def preview(
+    function: Callable[..., Any], shadows: Sequence[object], sources: Sequence[xr.DataArray]
+) -> xr.DataArray | None:
     """Only if no step would drop a label, by an inner join or a conflict."""
-    sizes: dict[Any, int] = {}
-    labels: dict[Any, xr.Variable] = {}
+    sizes: dict[Hashable, int] = {}
+    labels: dict[Hashable, xr.Variable] = {}
     for x in sources:
         if any(sizes.setdefault(name, size) != size for name, size in x.sizes.items()):
             return None
@@ -56,7 +68,9 @@ def preview(function: Any, shadows: Sequence[Any], sources: Sequence[Any]) -> An
     return model if is_plain(model) else None
 
 
-def evaluate(function: Any, leaves: Sequence[Any], shadows: Sequence[Any]) -> list[Any]:
+def evaluate(
+    function: Callable[..., Any], leaves: Sequence[xr.DataArray], shadows: Sequence[xr.DataArray]
+) -> list[xr.DataArray]:
     results = xr.apply_ufunc(
         function, *leaves, output_core_dims=[()] * len(shadows), dask="allowed", keep_attrs=True
     )

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from opskit.containers import adapter_for
+from opskit.containers import adapter_for, overrides_operators
 from opskit.fusion.terms import Term
 
 _IN_THE_SHADOW = {"dtype", "ndim", "name", "dims"}
 _BINARY = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
 _UNREFLECTED = "lt le gt ge eq ne neg pos abs invert"
-_PASSED_ON = """array bool complex contains deepcopy delitem divmod float format index int iter
+_PASSED_ON = """array bool complex contains delitem divmod float format index int iter
     len matmul rdivmod reduce_ex repr rmatmul round setattr setitem str"""
 
 
@@ -37,8 +37,13 @@ class Deferred:
 
     @property
     def __pandas_priority__(self) -> int | None:
-        """A real Series on the left defers to us, except in `+=`, which could not go on then."""
-        return None if sys._getframe(2).f_code.co_name == "_inplace_method" else 10_000
+        """A real Series on the left defers to us, unless its caller needs a result to go on with.
+
+        `+=` does, and so may a subclass's operator that calls `super()`.
+        """
+        is_in_place = sys._getframe(2).f_code.co_name == "_inplace_method"
+        left: type = type(sys._getframe(1).f_locals.get("self"))
+        return None if is_in_place or overrides_operators(left) else 10_000
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if method == "__call__" and not keywords and ufunc.nout == 1 and not ufunc.signature:
@@ -52,6 +57,9 @@ class Deferred:
 
     def __copy__(self) -> Any:
         return self._session.perform(copy.copy, self)  # a Dask array has no method for it
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Any:
+        return real(self._session.perform(copy.deepcopy, self, memo))
 
     def __getitem__(self, key: Any) -> Any:
         if type(key) is str and self._term.value is not None:  # a column or a variable

@@ -12,7 +12,9 @@ from opskit.frontend.explain import Explanation
 from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.fusion.boundary import replace_arrays
 from opskit.fusion.breaks import Break, Observer
+from opskit.fusion.call_sites import CallSite
 from opskit.fusion.function import Fused
+from opskit.fusion.subclasses import why_untraced
 from opskit.runtime.options import current
 
 
@@ -53,6 +55,10 @@ def _writable_copy(array: Any) -> Any:
 
 
 def explain_fused(fused: Fused[Any, Any], /, *args: Any, **keywords: Any) -> Explanation:
+    # It is not run, because a subclass's `copy` may return another type.
+    if cause := why_untraced(fused.__wrapped__, (*args, *keywords.values())):
+        here = CallSite.here()
+        return FusedExplanation("numpy", cause, events=(Break(cause, here.file, here.line),))
     copies: dict[int, Any] = {}
 
     def copy(array: Any) -> Any:
@@ -61,8 +67,9 @@ def explain_fused(fused: Fused[Any, Any], /, *args: Any, **keywords: Any) -> Exp
         return copies[id(array)]
 
     def copy_container(x: Any) -> Any:
-        library = library_of(x)
-        return adapter_for([x]).bare(x) if library == "dask" else x.copy() if library else x
+        if adapter := adapter_for([x]):
+            return adapter.bare(x) if library_of(x) == "dask" else x.copy()
+        return x
 
     args = tuple(map(copy_container, args))
     keywords = {name: copy_container(x) for name, x in keywords.items()}

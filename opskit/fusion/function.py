@@ -16,6 +16,7 @@ from opskit.fusion.breaks import Observer, Strict
 from opskit.fusion.call_sites import CallSite
 from opskit.fusion.deferred import Deferred
 from opskit.fusion.session import Session
+from opskit.fusion.subclasses import why_untraced
 from opskit.fusion.trace import Trace
 from opskit.fusion.tracer import Tracer
 
@@ -49,6 +50,10 @@ class Fused(Generic[P, R]):
             if kind is Deferred or (kind is Tracer and x._trace.is_open):
                 return function(*args, **keywords)  # a helper joins its caller's kernel
             has_container |= library_of(x) is not None
+        if cause := why_untraced(function, (*args, *keywords.values())):
+            if observer:
+                observer.on_break(cause, CallSite.here())
+            return function(*args, **keywords)
         if has_container:
             return _run_on_containers(function, args, keywords, observer)
         trace, result = Trace(Tracer, observer, self._package), None

@@ -45,9 +45,9 @@ class Session:
     def wrap(self, x: Any) -> Any:
         if type(x) is tuple:
             return tuple(map(self.wrap, x))
-        adapter = self.is_open and adapter_for([x])
-        is_held = adapter and isinstance(x, adapter.DEFERRABLE)
-        return Deferred(self, Term(adapter, {id(x): x}, value=x)) if is_held else x
+        if self.is_open and (adapter := adapter_for([x])) and isinstance(x, adapter.TRACED):
+            return Deferred(self, Term(adapter, {id(x): x}, value=x))
+        return x
 
     def perform(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
         """Have the library do something, which may read or change any object."""
@@ -96,7 +96,9 @@ class Session:
             return part
         is_exposed = self._exposed and part.adapter.bare(part.value) in self._exposed
         is_unsafe = is_exposed or operand is part.value
-        return Term(part.adapter, part.sources, part.value.copy()) if is_unsafe else part
+        return (
+            Term(part.adapter, part.sources, part.adapter.copy(part.value)) if is_unsafe else part
+        )
 
     def _settle(self) -> None:
         """Compute what the function can still see, in one pass for each set of sources."""

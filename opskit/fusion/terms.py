@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opskit.containers import Adapter
+
 _serials = count()
 
 
@@ -14,7 +16,7 @@ _serials = count()
 class Term:
     """A container that is there already, as `value`, or a step that is still to be computed."""
 
-    adapter: Any
+    adapter: Adapter
     sources: dict[int, Any]  # the containers that it comes from, by id
     value: Any = None
     shadow: Any = None

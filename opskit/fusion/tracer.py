@@ -59,14 +59,15 @@ _ALLOCATIONS = {np.empty_like, np.zeros_like, np.ones_like, np.full_like}
 _REDUCTIONS = {getattr(np, name) for name in reductions.UFUNCS}
 _DESCRIPTIONS = {np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj}
 _MEMORY = {"base", "ctypes", "data", "flags", "flat", "__dlpack__", "resize"}
-# pandas converts a mask that passes these. It would take any other for labels or positions.
-_TESTS_OF_A_MASK = {"is_bool_indexer", "is_array_like_deprecate_non_pandas"}
+# pandas converts what these find to be an ndarray. Otherwise it would take a mask for labels or
+# positions, and a DataFrame's operand for a list of columns.
+_PANDAS_CHECKS = {"is_bool_indexer", "is_array_like_deprecate_non_pandas", "_align_for_op"}
 
 
 def _is_library(frame: FrameType, own_package: str) -> bool:
     while frame.f_back and frame.f_globals.get("__name__") in ("abc", "functools"):
         frame = frame.f_back  # they ask for someone else
-    if frame.f_code.co_name in _TESTS_OF_A_MASK:
+    if frame.f_code.co_name in _PANDAS_CHECKS:
         return False
     package = frame.f_globals.get("__name__", "").partition(".")[0]
     is_installed = "-packages" in frame.f_code.co_filename

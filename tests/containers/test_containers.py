@@ -186,6 +186,12 @@ def test_real_objects_beside_tracers(case, function, interpreted):
     assert_same_calls(opskit.fuse(function), function, BY_KERNEL[case])
 
 
+def test_a_real_frame_takes_a_traced_array(interpreted):
+    table = frame(X)
+    for function in (lambda y: table + y * 2, lambda y: table < y[0] * 2):
+        assert_same_calls(opskit.fuse(function), function, lambda: [Y.reshape(-1, 2)])
+
+
 def test_a_scalar_that_overflows_warns_only_if_pandas_does():
     def make():
         return series(X.astype("f4")), 1e300
