@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import machine, scaling, suites
+from bench import machine, suites
 from bench.publish import publish
 from bench.results import HEADINGS, Result, mean_cells, text_line
 from bench.rows import Contest, Row, Suite
@@ -76,7 +76,7 @@ def run_on_cpu(args: argparse.Namespace) -> dict:
     with np.errstate(all="ignore"):
         results = [result for suite in all_suites() for result in run(suite, args)]
     if args.publish:
-        publish(setting, all_suites(), results, scaling.table())
+        publish(setting, all_suites(), results)
     return {**setting, "rows": list(map(asdict, results))}
 
 

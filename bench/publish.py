@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
+from bench import busy, scaling
 from bench.results import HEADINGS, Result, mean_cells
 from bench.rows import Suite
 
@@ -34,6 +35,13 @@ SCALING = """
 
 `python -m bench.scaling` times one call on float64 arrays against ten calls on their tenths.
 Memory is the peak that `tracemalloc` sees during a call, its result included.
+
+"""
+BUSY = """
+## Beside busy processes
+
+`python -m bench.busy` gives the speed-up over NumPy while other processes spin on one core, and on
+all. These are ratios of total times, so every stall counts.
 
 """
 
@@ -77,12 +85,10 @@ def _chart(tables: dict[str, list[Result]]) -> None:
         figure.savefig(DOCS / "speedups.svg", metadata={"Date": None})
 
 
-def publish(
-    setting: dict, suites: list[Suite], results: list[Result], scaling: list[tuple[str, ...]]
-) -> None:
+def publish(setting: dict, suites: list[Suite], results: list[Result]) -> None:
     tables = {title: list(rows) for title, rows in groupby(results, lambda result: result.suite)}
     page = INTRODUCTION.format(machine=setting["machine"], **setting["bandwidth"])
     page += "".join(_table(suite, tables[suite.title]) for suite in suites if suite.title in tables)
-    page += SCALING + _markdown(scaling)
+    page += BUSY + _markdown(busy.table()) + SCALING + _markdown(scaling.table())
     (DOCS / "benchmarks.md").write_text(page, encoding="utf-8")
     _chart(tables)

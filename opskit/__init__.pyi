@@ -7,7 +7,7 @@ from numpy import where as where
 from opskit import random as random
 from opskit import special as special
 from opskit.acceleration.switch import accelerate as accelerate
-from opskit.explaining import explain as explain
+from opskit.frontend.explain import explain as explain
 from opskit.frontend.signatures import Binary, BinaryPair, Unary, UnaryPair
 from opskit.fusion.breaks import FusionError as FusionError
 from opskit.fusion.function import fuse as fuse

@@ -3,10 +3,10 @@
 There is one for each record in `opskit.kernels` that has a `special` docstring.
 """
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 from opskit.frontend.operators import Operator
-from opskit.frontend.scipy_ufunc import SciPyUfunc
+from opskit.frontend.scipy_operators import scipy_operator
 from opskit.kernels.record import catalogue
 
 if TYPE_CHECKING:
@@ -14,10 +14,5 @@ if TYPE_CHECKING:
     def __getattr__(name: str) -> Operator: ...
 
 
-def _operator(name: str) -> Operator:
-    doc = f"{catalogue()[name].special} Called as `scipy.special.{name}` is."
-    return Operator(cast(Any, SciPyUfunc(name, doc)), __name__)
-
-
 __all__ = sorted(name for name, record in catalogue().items() if record.special)
-globals().update({name: _operator(name) for name in __all__})
+globals().update({name: scipy_operator(catalogue()[name]) for name in __all__})

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -70,11 +72,15 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-cuda", action="store_true", help="fail the GPU's tests if there is no GPU"
     )
+    parser.addoption("--sample", type=int, help="run only a seeded sample of so many tests")
 
 
+@pytest.hookimpl(trylast=True)  # after -m and -k have chosen
 def pytest_collection_modifyitems(config, items):
     if "exhaustive" not in config.getoption("markexpr"):
         config.hook.pytest_deselected(
             items=[i for i in items if i.get_closest_marker("exhaustive")]
         )
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    if count := config.getoption("sample"):
+        items[:] = random.Random(0).sample(items, min(count, len(items)))

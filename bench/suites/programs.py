@@ -7,7 +7,7 @@ import numpy as np
 
 import opskit
 from bench.jobs import JOBS
-from bench.rows import Contest, Row, Suite, peer
+from bench.rows import Contest, Row, Suite, peer, uniform
 from bench.suites.division import operands
 
 ROWS = 4_000_000
@@ -39,7 +39,35 @@ def in_container(name, library, size):
     return Contest({m.__name__: lambda m=m: finish(getattr(m, name)(x, y)) for m in (opskit, np)})
 
 
+def _masked(x, y):
+    mask, out = x > y, np.zeros_like(x)
+    return lambda: np.exp(x, where=mask, out=out)
+
+
+def _at(x, y):
+    places = np.random.default_rng(0).permutation(x.size)
+    return lambda: np.exp.at(copy := x.copy(), places) or copy
+
+
+SHORT_LOOPS = {
+    "exp under a random mask": _masked,
+    "exp.at": _at,
+    "hypot.reduce along rows of 4": lambda x, y: partial(np.hypot.reduce, x.reshape(-1, 4), 1),
+    "power over four columns": lambda x, y: partial(np.power, x.reshape(-1, 4), y[:4]),
+}
+
+
+def short_loop(make, size):
+    return accelerated(
+        make(*(uniform("d", size, 0.1, 3, seed) for seed in (0, 1))), tolerance=1e-14
+    )
+
+
 SUITES = [
+    Suite(
+        "Short inner loops under accelerate()",
+        [Row(name, 2**18, partial(short_loop, make), 0.67) for name, make in SHORT_LOOPS.items()],
+    ),
     Suite(
         "Jobs under accelerate()",
         [

@@ -1,54 +1,27 @@
-"""Which of NumPy's loops are worth replacing, and the machine code for them."""
+"""Which of NumPy's loops are worth replacing, and the source of their kernels."""
 
+from collections import defaultdict
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from opskit.acceleration.ufunc_loop import ANY_SCALAR, NO_SCALAR, SIMPLE_EXPONENT
-from opskit.backends.cpu import elementwise as cpu
-from opskit.backends.cpu.codegen import tile_size
+from opskit.backends.cpu.codegen import scalar_source
+from opskit.backends.cpu.elementwise import source_of
 from opskit.frontend import policy
 from opskit.frontend.call_graph import Input, call_graph
 from opskit.ir.builder import loop_of
 from opskit.ir.graph import Graph
-from opskit.kernels.record import Kernel, catalogue
+from opskit.kernels.record import Kernel, Record, catalogue
 
-SPECIAL = ("erf", "erfc", "ndtr", "expit")
-# The dtypes in which a kernel gains although its record states no cost, or a low one.
-_ALSO_DEAR = dict.fromkeys(["add", "subtract", "multiply", "divide", "square"], "e")
-_ALSO_DEAR["sqrt"] = "efd"
-# Memory bounds these, and more threads draw more of it. They get no kernel, which would copy each
-# tile that it writes in place, and spread a scalar over one, in two to four times NumPy's time.
-_CHEAP = """
+LEAST_COST = 2  # NumPy's ns for an element, from which an exact kernel gains
+# These are memory-bound, and more threads draw more bandwidth. They get no kernel: it would copy
+# each tile that it writes in place, and spread a scalar over one, in 2 to 4 times NumPy's time.
+_SPLIT = """
     add subtract multiply divide square negative absolute maximum minimum clip rint floor ceil
     less less_equal greater greater_equal equal not_equal
     bitwise_and bitwise_or bitwise_xor left_shift right_shift
 """
-
-
-class Loop(NamedTuple):
-    """One without a source is only split among threads."""
-
-    name: str
-    codes: str
-    inexact: bool = False
-    shortcut: int = NO_SCALAR
-    cost: float = 0
-    tile: int = 0
-    source: str = ""
-
-
-def _gains(kernel: Kernel, codes: str) -> bool:
-    if set(codes) & set("mM") or not (
-        isinstance(getattr(np, kernel.name, None), np.ufunc) or kernel.name in SPECIAL
-    ):
-        return False
-    if codes[0] in _ALSO_DEAR.get(kernel.name, ""):
-        return True
-    if kernel.name == "nextafter" and codes[0] == "e":  # would change NumPy's step between zeros
-        return False
-    return kernel.cost is not None and (kernel.ulp is not None or kernel.cost >= 2)
 
 
 def dense_graph(name: str, codes: str, underflow: bool) -> Graph:
@@ -58,42 +31,78 @@ def dense_graph(name: str, codes: str, underflow: bool) -> Graph:
     return call_graph(name, inputs + outputs, arrays, outputs, False, underflow)
 
 
-def _shortcut(name: str, code: str) -> int:
-    if name == "power" and code in "fd":
-        return SIMPLE_EXPONENT
-    multiplies_and_shifts = name == "floor_divide" and np.dtype(code).kind in "iu"
-    return ANY_SCALAR if multiplies_and_shifts else NO_SCALAR
+class Candidate(NamedTuple):
+    """A ufunc's loop. Without a kernel, NumPy's own is only split among threads."""
+
+    name: str
+    codes: str
+    kernel: Kernel | None
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.codes}"
+
+    @property
+    def inexact(self) -> bool:
+        return bool(self.kernel and self.kernel.ulp)
+
+    @property
+    def dtypes(self) -> list[np.dtype]:
+        return [np.dtype(code) for code in self.codes.replace("->", "")]
+
+    @property
+    def cost(self) -> float:
+        stated = (self.kernel and self.kernel.cost) or 0
+        return policy.element_cost(stated + ("e" in self.codes) * policy.HALF_COST, self.dtypes)
+
+    @property
+    def graph(self) -> Graph:
+        return dense_graph(self.name, self.codes, underflow=True)  # a loop cannot see np.errstate
+
+    def gufunc_source(self) -> str:
+        return source_of(self.graph)
+
+    def scalar_source(self) -> str:
+        return scalar_source(self.graph)
 
 
-def _loop(kernel: Kernel, codes: str) -> Loop:
-    graph = dense_graph(kernel.name, codes, underflow=True)  # a loop cannot see np.errstate
-    stated = (kernel.cost or 0) + ("e" in codes) * policy.HALF_COST
-    cost = policy.element_cost(stated, map(np.dtype, codes.replace("->", "")))
-    inexact, shortcut = kernel.ulp is not None, _shortcut(kernel.name, codes[0])
-    return Loop(kernel.name, codes, inexact, shortcut, cost, tile_size(graph), cpu.source_of(graph))
+def _gains(record: Record, codes: str) -> bool:
+    kernel, ufunc = record.kernels[codes], getattr(np, record.name, None)
+    if set(codes) & set("mM") or kernel.corrects_numpy:  # which exact=True must not
+        return False
+    is_costly = kernel.cost is not None and (kernel.ulp is not None or kernel.cost >= LEAST_COST)
+    is_public = isinstance(ufunc, np.ufunc) or bool(record.special)
+    return is_public and (is_costly or codes[0] in record.accelerated)
 
 
-@cache
-def chosen_loops() -> list[Loop]:
+def chosen_loops() -> list[Candidate]:
     """Those that get a kernel."""
-    every = [pair for record in catalogue().values() for pair in record.kernels.items()]
-    return [_loop(kernel, codes) for codes, kernel in every if _gains(kernel, codes)]
-
-
-def split_loops() -> list[Loop]:
     return [
-        Loop(name, codes)
-        for name in _CHEAP.split()
-        for codes, kernel in catalogue()[name].kernels.items()
-        if set(codes.partition("->")[0]) <= set("iIqQfd") and not _gains(kernel, codes)
+        Candidate(name, codes, kernel)
+        for name, record in catalogue().items()
+        for codes, kernel in record.kernels.items()
+        if _gains(record, codes)
+    ]
+
+
+def split_loops() -> list[Candidate]:
+    return [
+        Candidate(name, codes, None)
+        for name in _SPLIT.split()
+        for codes in catalogue()[name].kernels
+        if set(codes.partition("->")[0]) <= set("iIqQfd") and not _gains(catalogue()[name], codes)
     ]
 
 
 def signatures(ufunc: np.ufunc, codes: str) -> set[tuple[int, ...]]:
     """The type numbers of `ufunc`'s loops for `codes`: int64 is both long and long long."""
-    found: set[tuple[int, ...]] = set()
+    return _signatures_by_loop(ufunc).get(codes, set())
+
+
+@cache
+def _signatures_by_loop(ufunc: np.ufunc) -> dict[str, set[tuple[int, ...]]]:
+    found: dict[str, set[tuple[int, ...]]] = defaultdict(set)
     for types in ufunc.types:
-        inputs, outputs = ([*map(np.dtype, side)] for side in types.split("->"))
-        if not set(types) & set("gGO") and loop_of(inputs, outputs) == codes:
-            found.add(tuple(dtype.num for dtype in inputs + outputs))
+        if not set(types) & set("gGO"):
+            inputs, outputs = ([*map(np.dtype, side)] for side in types.split("->"))
+            found[loop_of(inputs, outputs)].add(tuple(dtype.num for dtype in inputs + outputs))
     return found

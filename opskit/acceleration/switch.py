@@ -2,20 +2,19 @@
 
 import os
 import threading
-from typing import Any, Self
+from typing import Self
 
+from opskit.acceleration.replacements import Replacement, allow_threads, replacements
 from opskit.runtime.options import current
 
 _lock = threading.RLock()
 _active: list["Acceleration"] = []  # the last one decides
-_installed: set[Any] = set()
+_installed: set[Replacement] = set()
 
 
 def _apply() -> None:
     wanted = _active[-1]._replacements if _active else set()
     if _active:
-        from opskit.acceleration.replacements import allow_threads
-
         allow_threads(_active[-1]._threads)
     for replacement in _installed - wanted:
         replacement.remove()
@@ -38,8 +37,6 @@ class Acceleration:
     """What `accelerate` returns. It is in force until `restore`, or the end of its `with` block."""
 
     def __init__(self, exact: bool) -> None:
-        from opskit.acceleration.replacements import replacements
-
         self._threads = current.get().thread_limit
         with _lock:
             self._replacements = {*replacements(False), *([] if exact else replacements(True))}

@@ -3,7 +3,8 @@
 from typing import Any
 
 from opskit.internals.numba_internals import cgutils, ir, types
-from opskit.kernels.primitives import Emitter, IrType, IrValue, Number, primitive
+from opskit.kernels.primitives import Emitter, IrType, IrValue, Number, div, inlined, primitive
+from opskit.runtime.descriptor_fields import AXES, RANK
 
 CACHE_LINE = 64
 
@@ -138,3 +139,14 @@ def call_address(e: Emitter, function: Number, operands: Number) -> Number:
     fields = cgutils.unpack_tuple(e.builder, operands)
     shape = ir.FunctionType(e.i64, [e.i64] * len(fields))
     return e.builder.call(e.builder.inttoptr(function, shape.as_pointer()), fields)
+
+
+@inlined
+def offset_of(layout: int, index: int) -> int:
+    """The byte offset of the element at a flat index."""
+    offset, last = 0, AXES + 2 * (field(layout, RANK) - 1)
+    for axis in range(AXES, last, 2):
+        outer = div(index, field(layout, axis))
+        offset += (index - outer * field(layout, axis)) * field(layout, axis + 1)
+        index = outer
+    return offset + index * field(layout, last + 1)

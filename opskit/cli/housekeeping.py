@@ -2,22 +2,31 @@
 
 import platform
 import sys
+from itertools import product
 
 import numpy as np
 
 import opskit
+from opskit.acceleration import ufunc_loop
+from opskit.acceleration.selection import chosen_loops, dense_graph
+from opskit.backends.cpu import binding, compilation, scheduler, strided_copy
+from opskit.backends.cpu.elementwise import source_of
+from opskit.backends.cpu.precompile import compile_ahead
 from opskit.backends.cpu.threads import pool
 from opskit.frontend.operators import Operator
+from opskit.internals import LazyModule
+from opskit.internals.numba_internals import numba, processor
+from opskit.kernels.primitives import Function
 from opskit.runtime import disk_cache
 from opskit.runtime.options import current
+
+cuda = LazyModule("opskit.backends.cuda.driver")
 
 VECTOR_FEATURES = ("sse4.2", "avx", "avx2", "fma", "f16c", "avx512f", "neon", "sve")
 
 
 def _gpu() -> str:
     try:
-        from opskit.backends.cuda import driver as cuda
-
         device = cuda.device(cuda.current_device())
     except (ImportError, RuntimeError) as why:
         return f"none: {why}"
@@ -25,10 +34,7 @@ def _gpu() -> str:
 
 
 def info() -> None:
-    import numba
-    from numba.core.registry import cpu_target
-
-    _, processor, features = cpu_target.target_context.codegen().magic_tuple()
+    _, cpu_name, features = processor()
     vectors = [name for name in VECTOR_FEATURES if f"+{name}" in features.split(",")]
     sizes = [entry.stat().st_size for entry in disk_cache.entries()]
     facts = {
@@ -37,8 +43,8 @@ def info() -> None:
         "NumPy": np.__version__,
         "Numba": numba.__version__,
         "engine": current.get().engine,
-        "threads": f"{pool().size()} ({pool().layer})",
-        "processor": processor,
+        "threads": f"{pool().size()} ({pool().layer}; limited by {pool().limited_by})",
+        "processor": cpu_name,
         "vectors": " ".join(vectors) or "the baseline",
         "GPU": _gpu(),
         "cache": f"{disk_cache.directory()} ({len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB)",
@@ -48,36 +54,28 @@ def info() -> None:
 
 
 def warm(names: list[str]) -> None:
-    from opskit.acceleration.replacements import compile_helpers
-    from opskit.acceleration.selection import chosen_loops, dense_graph
-    from opskit.backends.cpu import compilation, precompile
-    from opskit.backends.cpu import elementwise as cpu
-    from opskit.frontend.replay import compiled_replay
-    from opskit.kernels.record import catalogue
-
     operators = {**vars(opskit), **vars(opskit.special)}
     for name in names:
         if not isinstance(operators.get(name), Operator):
             sys.exit(f"python -m opskit warm: there is no operator {name!r}")
-    loops = [(loop.name, loop.codes) for loop in chosen_loops()]
-    sources = [loop.source for loop in chosen_loops()]
-    if names:
-        own_names = [operators[name].__name__ for name in names]
-        loops, sources = (
-            [(name, codes) for name in own_names for codes in catalogue()[name].kernels],
-            [],
-        )
-    sources += [cpu.source_of(dense_graph(name, codes, False)) for name, codes in loops]
-    compile_helpers()
-    if not compilation.is_cached(compilation.STRIDED_COPY, "function"):
-        sys.exit(
-            f"python -m opskit warm: cannot write {disk_cache.directory()}; set OPSKIT_CACHE_DIR"
-        )
-    compiled = len(precompile.compile_ahead(sources))
-    compiled_replay()
-    print(
-        f"Compiled {compiled} kernels; {len(disk_cache.entries())} are in {disk_cache.directory()}."
-    )
+    helpers: list[Function] = [binding.bind_and_launch, scheduler.claim, strided_copy.copy_tile]
+    functions, gufuncs = list(map(compilation.source_for, helpers)), []
+    compilation.function(functions[0])
+    if not compilation.is_cached(functions[0], "function"):
+        folder = disk_cache.directory()
+        sys.exit(f"python -m opskit warm: cannot write {folder}; set OPSKIT_CACHE_DIR")
+    records = [operators[name]._record for name in names]
+    loops = [(record.name, codes) for record in records for codes in record.kernels]
+    if not names:
+        loops = [(loop.name, loop.codes) for loop in chosen_loops()]
+        functions += [loop.scalar_source() for loop in chosen_loops() if loop.inexact]
+        functions.append(compilation.source_for(ufunc_loop.run_loop))
+        gufuncs = [loop.gufunc_source() for loop in chosen_loops()]
+        gufuncs.append(compilation.source_for(ufunc_loop.run_part))
+    gufuncs += [source_of(dense_graph(name, codes, False)) for name, codes in loops]
+    compile_ahead(product(functions, ["function"]))
+    compiled, kept = compile_ahead(product(gufuncs, ["parallel"])), len(disk_cache.entries())
+    print(f"Compiled {compiled} kernels; {kept} are in {disk_cache.directory()}.")
 
 
 def clear_cache() -> None:

@@ -117,7 +117,7 @@ def _call_swapped(op: "Operator", args: Sequence[Any]) -> Any:
         args = args[0].align(args[1], join="outer")
         if not all(map(is_plain, args)):  # a bool with gaps is an object
             return NotImplemented
-    models = _models(op._ufunc, [shadow(x) for x in args])
+    models = _models(op._reference, [shadow(x) for x in args])
     if models is None:
         return NotImplemented
     chosen = current.get()
@@ -140,6 +140,6 @@ def call(op: "Operator", args: Sequence[object], keywords: Mapping[str, object])
         return first.__array_ufunc__(op, "__call__", *args, **keywords)
     options = current.get()
     optional = options.engine == "auto" and options.zero_division == "numpy"
-    if optional and first.size < policy.SMALLEST_GAIN and op.__name__ not in policy.OWN_ANSWERS:
+    if optional and first.size < policy.SMALLEST_GAIN and not op._own_bits:
         return NotImplemented
     return _call_swapped(op, args)

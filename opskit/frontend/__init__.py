@@ -1,1 +1,1 @@
-"""NumPy's calling convention: operator objects, promotion, who serves a call, fault reports."""
+"""NumPy's calling convention: arguments, promotion, overrides, warnings and falling back."""

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opskit.frontend.arguments import Dtypes
 from opskit.ir.builder import Builder, find_kernel, loop_of
 from opskit.ir.decompositions import DECOMPOSITIONS
 from opskit.ir.graph import Graph, Value
-
-Loop = tuple[np.dtype, ...]
 
 
 class Input(NamedTuple):
@@ -19,8 +18,8 @@ class Input(NamedTuple):
     is_scalar: bool
 
 
-def _hides_casts(name: str, loop: Loop, count: int) -> bool:
-    """NumPy's float loops that cannot fault, such as `maximum`, clear the flags as they end."""
+def _hides_casts(name: str, loop: Dtypes, count: int) -> bool:
+    """NumPy's float loops that flag no error, such as `maximum`, clear the flags as they end."""
     return (
         loop[0].kind in "fc" and not find_kernel(name, loop_of(loop[:count], loop[count:])).errors
     )
@@ -29,7 +28,7 @@ def _hides_casts(name: str, loop: Loop, count: int) -> bool:
 @lru_cache(4096)
 def call_graph(
     name: str,
-    loop: Loop,
+    loop: Dtypes,
     inputs: tuple[Input, ...],
     outputs: tuple[np.dtype, ...],
     masked: bool,
@@ -46,7 +45,7 @@ def call_graph(
     # NumPy casts the inputs whatever the mask says, and with them what the outputs held before.
     for slot, dtype in enumerate(outputs, count):
         if masked and not builder.mask and dtype != loop[slot]:
-            builder.cast(builder.load(slot, dtype), loop[slot])  # for its faults alone
+            builder.cast(builder.load(slot, dtype), loop[slot])  # for its error flags alone
     builder.mask = mask
     if name in DECOMPOSITIONS:
         results: Sequence[Value] = [DECOMPOSITIONS[name].build(builder, operands, loop[-1])]

@@ -1,26 +1,23 @@
-"""Says who would serve a call and why, without running it."""
+"""Says who would run a call and why, without running it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import singledispatch
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import wants_gpu
 from opskit.containers import adapter_for
-from opskit.frontend.arguments import Fallback, read_arguments
-from opskit.frontend.gpu_dispatch import gpu_route
+from opskit.frontend.arguments import Args, Fallback, Keywords
+from opskit.frontend.calls import plan_call
 from opskit.frontend.methods import METHODS, outer_operands
 from opskit.frontend.operators import Operator
-from opskit.frontend.reduce import choose_reduction
-from opskit.frontend.routing import REFUSALS, choose_route
+from opskit.frontend.policy import is_small
+from opskit.frontend.reduce import plan_reduce
+from opskit.runtime.elementwise import Plan
 from opskit.runtime.options import current
-
-if TYPE_CHECKING:
-    from opskit.ir.loops import Nest
-    from opskit.runtime.elementwise import Plan
-    from opskit.runtime.reduction import ReductionPlan
+from opskit.runtime.reduction import ReductionPlan
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,41 +40,17 @@ class Explanation:
         return text in repr(self)
 
 
-def explain_plan(plan: "Plan", loop: str) -> Explanation:
-    from opskit.backends.cpu import elementwise as cpu
-    from opskit.backends.cpu.codegen import tiled_nest
-    from opskit.backends.cuda.elementwise import DevicePlan, StagedPlan
-
-    if isinstance(plan, DevicePlan | StagedPlan):
-        where = "that lie on" if isinstance(plan, DevicePlan) else "copied to and from"
-        reason = f"{plan.size} elements {where} the GPU, {plan.grid.items} threads"
-        return Explanation("cuda", reason, loop, plan.grid.nest, plan.grid.source)
-    return _on_cpu(plan, loop, tiled_nest(), cpu.source_of(plan.graph))
+def explain_plan(plan: Plan | ReductionPlan, loop: str) -> Explanation:
+    engine, reason, nest, source = plan.describe()
+    return Explanation(engine, reason, loop, nest, source)
 
 
-def explain_reduction(plan: "ReductionPlan", loop: str) -> Explanation:
-    from opskit.backends.cpu import reduction as cpu_reduction
-    from opskit.backends.cpu.reduction_codegen import unit_nest
-    from opskit.backends.cuda import reduction_codegen as grid_reduction
-    from opskit.backends.cuda.reduction import GpuReductionPlan
+def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
+    """Say which engine and loop `op(*args, **kwargs)` would run and why, with the kernel's source.
 
-    if isinstance(plan, GpuReductionPlan):
-        reason = f"{plan.size} elements in {len(plan.passes)} passes on the GPU"
-        nest = "\n".join(grid_reduction.subtree_nest().lines()[0])
-        return Explanation(
-            "cuda", reason, loop, nest, grid_reduction.source_of(plan.reduction, True)
-        )
-    return _on_cpu(plan, loop, unit_nest(), cpu_reduction.source_of(plan.reduction))
-
-
-def _on_cpu(plan: "Plan | ReductionPlan", loop: str, nest: "Nest", source: str) -> Explanation:
-    from opskit.backends.cpu import elementwise as cpu
-
-    engine, threads = current.get().engine, cpu.thread_count(plan.thread_limit, plan.work)
-    reason = f"{plan.size} elements on {threads} thread{'s' * (threads > 1)}, engine={engine!r}"
-    if engine == "auto":
-        engine = "parallel" if threads > 1 else "serial"
-    return Explanation(engine, reason, loop, "\n".join(nest.lines()[0]), source)
+    No argument is written. A fused function is run on copies; otherwise nothing is compiled.
+    """
+    return explain_call(op, *args, **kwargs)
 
 
 @singledispatch
@@ -86,9 +59,18 @@ def explain_call(function: Any, /, *args: Any, **keywords: Any) -> Explanation:
     raise TypeError(f"explain takes one of opskit's operators or functions, not {function!r}")
 
 
+def _explain_planned(
+    plan: Callable[..., Any], operator: Operator, args: Args, keywords: Keywords
+) -> Explanation:
+    try:
+        call = plan(operator, args, keywords, current.get())
+    except Fallback as why:
+        return Explanation("numpy", str(why))
+    return explain_plan(call.plan, call.label)
+
+
 @explain_call.register(Operator)
 def _explain_operator(operator: Operator, /, *args: Any, **keywords: Any) -> Explanation:
-    ufunc, options = operator._ufunc, current.get()
     adapter = adapter_for(args)
     if adapter and any(map(adapter.is_plain, args)):
         # How the library aligns them does not bear on the kernel.
@@ -97,16 +79,10 @@ def _explain_operator(operator: Operator, /, *args: Any, **keywords: Any) -> Exp
         flat = [np.zeros(size, x.dtype) if type(x) is np.ndarray and x.ndim else x for x in arrays]
         inner = explain_call(operator, *flat, **keywords)
         return replace(inner, reason=f"{inner.reason}, for the bare arrays or one chunk")
-    if wants_gpu(options, args, keywords):
-        route, _ = gpu_route(ufunc, args, keywords, options)
-        return explain_plan(route.plan, f"{route.name} {route.loop}")
-    try:
-        route = choose_route(ufunc, read_arguments(ufunc, args, keywords), options)
-    except Fallback as why:
-        return Explanation("numpy", str(why))
-    except REFUSALS as error:
-        return Explanation("numpy", f"the call is left to NumPy to refuse: {error}")
-    return explain_plan(route.plan, f"{route.name} {route.loop}")
+    if is_small(args, keywords, current.get(), operator._limits, operator._own_bits):
+        size = max((x.size for x in args if type(x) is np.ndarray), default=1)
+        return Explanation("numpy", f"{size} elements are too few to gain")
+    return _explain_planned(plan_call, operator, args, keywords)
 
 
 @explain_call.register(MethodType)
@@ -114,13 +90,11 @@ def _explain_method(method: MethodType, /, *args: Any, **keywords: Any) -> Expla
     operator, name = method.__self__, method.__name__
     if not isinstance(operator, Operator) or name not in METHODS:
         return explain_call.dispatch(object)(method)
+    if name == "reduce":
+        return _explain_planned(plan_reduce, operator, args, keywords)
+    if name != "outer":
+        return Explanation("numpy", f"{name} goes in order")
     try:
-        if name == "outer":
-            operands = outer_operands(operator._ufunc, args, keywords)
-            return _explain_operator(operator, *operands, **keywords)
-        if name != "reduce":
-            raise Fallback(f"{name} goes in order")
-        route, _ = choose_reduction(operator._ufunc, args, keywords)
+        return _explain_operator(operator, *outer_operands(operator, args, keywords), **keywords)
     except Fallback as why:
         return Explanation("numpy", str(why))
-    return explain_reduction(route.plan, f"{operator.__name__}.reduce {route.dtype}")

@@ -1,47 +1,35 @@
-"""Stand-ins for the ufuncs that NumPy lacks, so that `where`, `round` and `astype` can take an
-operator's way to a kernel. Each states its loop's dtypes and nothing else.
-"""
+"""Operators that NumPy has no ufunc for, by which `where`, `round` and `astype` reach a kernel."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from opskit.frontend.arguments import Fallback
+from opskit.frontend.arguments import Dtypes, Fallback
 from opskit.frontend.operators import Operator
 
-Loop = tuple[np.dtype, ...]
 BOOL, DOUBLE = np.dtype(bool), np.dtype("d")
 
 
-class Formula:
-    """As much of a ufunc as an operator uses. `loop` maps the operands' dtypes to the loop's."""
+def _operator(name: str, nin: int, loop: Callable[..., Dtypes]) -> Operator:
+    """`loop` maps the operands' dtypes to the loop's."""
 
-    nout, ntypes, types, identity, signature = 1, 0, (), None, None
-    _resolve_dtypes_and_context = _get_strided_loop = None
+    def resolve(dtypes: Dtypes, casting: str) -> Dtypes:
+        return tuple(dtype if dtype.isnative else dtype.newbyteorder() for dtype in loop(*dtypes))
 
-    def __init__(self, name: str, nin: int, loop: Callable[..., Loop]) -> None:
-        self.__name__, self.nin, self.nargs, self._loop = name, nin, nin + 1, loop
-
-    def resolve_dtypes(self, dtypes: tuple[Any, ...], casting: str) -> Loop:
-        loop = self._loop(*dtypes)
-        return tuple(dtype if dtype.isnative else dtype.newbyteorder() for dtype in loop)
-
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
+    def decline(*args: object, **keywords: object) -> object:
         return NotImplemented  # the function then calls NumPy with what its own caller passed
 
-
-def _operator(name: str, nin: int, loop: Callable[..., Loop]) -> Operator:
-    formula: Any = Formula(name, nin, loop)
-    return Operator(formula)
+    decline.__name__ = name
+    return Operator(name, (nin, 1), resolve, decline)
 
 
-def _choice_loop(condition: Any, x: Any, y: Any, out: None) -> Loop:
+def _choice_loop(condition: Any, x: Any, y: Any, out: None) -> Dtypes:
     common = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in (x, y)))
     return BOOL, common, common, common
 
 
-def _rounding_loop(x: np.dtype, first: type, second: type, out: np.dtype | None) -> Loop:
+def _rounding_loop(x: np.dtype, first: type, second: type, out: np.dtype | None) -> Dtypes:
     """NumPy scales integers in float64, and takes each step after the first within `out`."""
     if x.kind not in "iufc":
         raise Fallback(f"there is no kernel for round on dtype {x}")
@@ -52,7 +40,7 @@ def _rounding_loop(x: np.dtype, first: type, second: type, out: np.dtype | None)
     return wide, step, out, out
 
 
-def _cast_loop(x: np.dtype, model: np.dtype, out: np.dtype | None) -> Loop:
+def _cast_loop(x: np.dtype, model: np.dtype, out: np.dtype | None) -> Dtypes:
     return x, model, model
 
 

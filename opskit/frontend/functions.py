@@ -4,44 +4,30 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray, as_operand, refuse_for_gpu, wants_gpu
+from opskit.backends.cuda.arrays import DeviceArray, as_operand
 from opskit.backends.cuda.producers import is_on_device
 from opskit.frontend import formulas
 from opskit.frontend.arguments import WEAK, Fallback
 from opskit.frontend.explain import Explanation, explain_call
-from opskit.frontend.operators import Operator
-from opskit.frontend.policy import SMALLEST_GAIN
+from opskit.frontend.fallback import call_numpy, fall_back
+from opskit.frontend.operators import operator_of
+from opskit.frontend.policy import is_small
+from opskit.internals.numpy_internals import ufunc_named
 from opskit.ir.graph import NoKernelError, code_of
 from opskit.runtime.options import current
 
 Call = functools.partial[Any]
-_NO_ARRAYS = (*WEAK, str, type, np.generic, np.dtype, type(None))
 _ABSENT: Any = object()
-_RINT = Operator(np.rint)
 _CLIPPING = {  # by whether there is a lower and an upper bound
-    (False, False): Operator(np.positive),
-    (True, False): Operator(np.maximum),
-    (False, True): Operator(np.minimum),
-    (True, True): Operator(import_module("numpy._core.umath").clip),
+    (False, False): operator_of(np.positive),
+    (True, False): operator_of(np.maximum),
+    (False, True): operator_of(np.minimum),
+    (True, True): operator_of(ufunc_named("clip")),
 }
-
-
-def _are_small(arguments: tuple[Any, ...]) -> bool:
-    """A quick test for the plainest of the calls that cannot gain."""
-    shape = None
-    for x in arguments:
-        if type(x) is np.ndarray:
-            if x.size >= SMALLEST_GAIN or (shape and x.shape != shape):
-                return False
-            shape = x.shape or shape
-        elif not isinstance(x, _NO_ARRAYS):
-            return False
-    return True
 
 
 class _Unchanged(Fallback):
@@ -67,17 +53,16 @@ class Function:
             raise Fallback(f"the call is left to NumPy to refuse: {error}") from error
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        if current.get().engine == "auto" and _are_small((*args, *keywords.values())):
-            return self._numpy(*args, **keywords)
+        if is_small(args, keywords, current.get(), {}, ""):
+            return call_numpy(self._numpy, args, keywords)
+        why: BaseException | str = "its operator has no kernel for this call"
         try:
             result = self.restate(*args, **keywords)()
         except _Unchanged:
             return args[0]
-        except Fallback as why:
-            if wants_gpu(current.get(), args, keywords):
-                refuse_for_gpu(self._numpy, args, keywords, why.__cause__ or why)
-            result = NotImplemented
-        return self._numpy(*args, **keywords) if result is NotImplemented else result
+        except Fallback as error:
+            result, why = NotImplemented, error.__cause__ or error
+        return fall_back(self._numpy, args, keywords, why) if result is NotImplemented else result
 
     def __repr__(self) -> str:
         return f"<opskit function {self.__name__!r}>"
@@ -106,6 +91,10 @@ def _check_overrides(x: Any, *methods: str) -> None:
 def _array(x: Any, *methods: str) -> Any:
     """`x` as an array, unless its type has its own idea of the call."""
     _check_overrides(x, *methods)
+    if hasattr(x, "__array_wrap__") and not (
+        isinstance(x, np.ndarray | np.generic) or is_on_device(x)
+    ):
+        raise Fallback(f"{type(x).__name__} wraps the result in its own way")
     return DeviceArray(x) if is_on_device(x) else np.asanyarray(x)
 
 
@@ -188,7 +177,7 @@ def round(a: Any, decimals: Any = 0, out: Any = None) -> Call:
     if kind == "c":
         given = given or _like(a, a.dtype)
     elif decimals == 0:
-        return Call(_RINT, a, **given)
+        return Call(operator_of(np.rint), a, **given)
     elif given and out.dtype.kind not in "fc":
         raise TypeError("out cannot hold the scaled numbers")
     elif not given and not _is_usual(a, a.dtype):

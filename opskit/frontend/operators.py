@@ -1,65 +1,124 @@
-"""The operator objects, which stand in for NumPy's ufuncs."""
+"""The operator objects, which have a ufunc's signature, attributes and methods."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from opskit.frontend import methods
-from opskit.frontend.arguments import Fallback
-from opskit.frontend.caller import Caller
-from opskit.frontend.reduce import reduce
+from opskit.containers import adapter_for
+from opskit.frontend import methods, reduce
+from opskit.frontend.arguments import REFUSALS, Args, Dtypes, Fallback, Keywords, unwrap
+from opskit.frontend.calls import UfuncCall, plan_call, scalar_value
+from opskit.frontend.fallback import fall_back, plan_once
+from opskit.frontend.policy import is_small, size_limits
+from opskit.frontend.reports import with_warnings_redirected
+from opskit.internals.numpy_internals import error_state
+from opskit.kernels.record import Record, catalogue
+from opskit.runtime.options import Options, current
+from opskit.runtime.plan_cache import Key, key_of, plans
 
-_ATTRIBUTES: tuple[str, ...] = ("nargs", "ntypes", "types", "identity", "signature")
-_ATTRIBUTES += ("_resolve_dtypes_and_context", "_get_strided_loop")
 
+class Operator:
+    """A ufunc's signature, attributes and answers, computed by the kernels in a record.
 
-class Operator(Caller):
-    """A NumPy ufunc's signature, attributes and answers, computed by opskit's kernels."""
+    `resolve` is as a ufunc's `resolve_dtypes`. `reference` takes the calls that no kernel does.
+    """
 
-    nargs: int
-    ntypes: int
-    types: list[str]
-    identity: Any
-    signature: None
+    def __init__(
+        self,
+        name: str,
+        arity: tuple[int, int],
+        resolve: Callable[..., Dtypes],
+        reference: Callable[..., Any],
+        module: str = "opskit",
+    ) -> None:
+        self._record = record = catalogue().get(name) or Record(name)
+        self._resolve, self._reference, self._own_bits = resolve, reference, record.own_bits
+        self._limits = size_limits(record)
+        self._has_shortcuts = any(kernel.shortcuts for kernel in record.kernels.values())
+        self.__name__ = self.__qualname__ = name
+        self.__module__ = module
+        self.nin, self.nout = arity
+        self.nargs = self.nin + self.nout
+        self.types: list[str] = getattr(reference, "types", None) or list(record.kernels)
+        self.ntypes, self.signature = len(self.types), None
+        self.identity = getattr(reference, "identity", None)
+        self.__doc__ = reference.__doc__
+        self.__signature__ = getattr(reference, "__signature__", None)
+        for hook in ("_resolve_dtypes_and_context", "_get_strided_loop"):  # experimental in NumPy
+            setattr(self, hook, getattr(reference, hook, None))
 
-    def __init__(self, ufunc: np.ufunc, module: str = "opskit") -> None:
-        super().__init__(ufunc)
-        self.__name__ = self.__qualname__ = ufunc.__name__
-        self.__module__, self.__doc__ = module, ufunc.__doc__
-        for name in _ATTRIBUTES:
-            setattr(self, name, getattr(ufunc, name))
-        self.__signature__ = getattr(ufunc, "__signature__", None)
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        options = current.get()
+        if not is_small(args, keywords, options, self._limits, self._own_bits):
+            key = self._key(args, keywords, options)
+            if key is None:
+                return self._call_on_objects(args, keywords, options)
+            call = plans.get(key) or plan_once(key, plan_call, self, args, keywords, options)
+            if type(call) is UfuncCall:
+                return call.run(args, keywords)
+        # `call_numpy`, whose frame would be a fifth of a tiny call.
+        token = error_state.set(with_warnings_redirected(error_state.get()))
+        try:
+            return self._reference(*args, **keywords) if keywords else self._reference(*args)
+        finally:
+            error_state.reset(token)
+
+    def _key(self, args: Args, keywords: Keywords, options: Options) -> Key | None:
+        subject = (self, *map(scalar_value, args[1:2])) if self._has_shortcuts else self
+        is_elastic = "order" not in keywords and options.engine != "cuda"
+        return key_of(subject, options, args, keywords, is_elastic)
+
+    def _call_on_objects(self, args: Args, keywords: Keywords, options: Options) -> Any:
+        """Containers and overrides take a call over. Other objects are replaced by their arrays."""
+        adapter = adapter_for(args)
+        if adapter and len(args) == self.nin and keywords.keys() <= {"dtype", "casting"}:
+            result = adapter.call(self, args, keywords)
+            if result is not NotImplemented:
+                return result
+        try:
+            plain = unwrap(self.nin, args, keywords)
+        except (Fallback, *REFUSALS) as error:
+            call: Any = error
+        else:
+            key = self._key(*plain, options)
+            call = plans.get(key) or plan_once(key, plan_call, self, *plain, options)
+            if type(call) is UfuncCall:
+                return call.run(*plain, (args, keywords))
+            # A list is not converted a second time.
+            args = tuple(y if type(x) is list else x for x, y in zip(args, plain[0], strict=True))
+        return fall_back(self._reference, args, keywords, call)
 
     def reduce(self, /, *args: Any, **keywords: Any) -> Any:
         """As `numpy.ufunc.reduce`. Float sums and products are taken in pairs, in a fixed order."""
-        return reduce(self._ufunc, args, keywords)
+        return reduce.reduce(self, args, keywords)
 
     def accumulate(self, /, *args: Any, **keywords: Any) -> Any:
         """As `numpy.ufunc.accumulate`."""
-        return methods.in_order(self._ufunc, "accumulate", args, keywords)
+        return methods.in_order(self, "accumulate", args, keywords)
 
     def reduceat(self, /, *args: Any, **keywords: Any) -> Any:
         """As `numpy.ufunc.reduceat`."""
-        return methods.in_order(self._ufunc, "reduceat", args, keywords)
+        return methods.in_order(self, "reduceat", args, keywords)
 
     def outer(self, /, *args: Any, **keywords: Any) -> Any:
         """As `numpy.ufunc.outer`."""
         try:
-            operands = methods.outer_operands(self._ufunc, args, keywords)
+            operands = methods.outer_operands(self, args, keywords)
         except Fallback:
             operands = None
         if operands is None:
-            return methods.in_order(self._ufunc, "outer", args, keywords)
+            return methods.in_order(self, "outer", args, keywords)
         return self(*operands, **keywords)
 
     def at(self, /, *args: Any, **keywords: Any) -> Any:
         """As `numpy.ufunc.at`."""
-        return methods.in_order(self._ufunc, "at", args, keywords)
+        return methods.in_order(self, "at", args, keywords)
 
-    def resolve_dtypes(self, /, *args: Any, **keywords: Any) -> tuple[np.dtype, ...]:
+    def resolve_dtypes(self, /, *args: Any, **keywords: Any) -> Dtypes:
         """As `numpy.ufunc.resolve_dtypes`."""
-        return self._ufunc.resolve_dtypes(*args, **keywords)
+        return self._resolve(*args, **keywords)
 
     def __repr__(self) -> str:
         return f"<opskit ufunc {self.__name__!r}>"
@@ -69,12 +128,6 @@ class Operator(Caller):
 
 
 @cache
-def numpy_operators() -> dict[str, Operator]:
-    """An operator for each elementwise ufunc, under each of NumPy's names for it."""
-    ufuncs = {
-        name: value
-        for name, value in vars(np).items()
-        if isinstance(value, np.ufunc) and value.signature is None
-    }
-    operators = {ufunc: Operator(ufunc) for ufunc in set(ufuncs.values())}
-    return {name: operators[ufunc] for name, ufunc in ufuncs.items()}
+def operator_of(ufunc: np.ufunc) -> Operator:
+    """opskit's operator for one of NumPy's elementwise ufuncs."""
+    return Operator(ufunc.__name__, (ufunc.nin, ufunc.nout), ufunc.resolve_dtypes, ufunc)

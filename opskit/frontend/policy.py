@@ -1,40 +1,118 @@
-"""Which calls the `auto` engine leaves to NumPy. Deciding on a small one does not load Numba."""
+"""Decides whether a kernel runs a call, or it falls back to NumPy."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
+from numpy import ndarray
 
-SMALLEST_GAIN = 8192  # elements; below it not even the dearest operator repays a compilation
-LEAST_WORK = 8_000  # nanoseconds of NumPy's that repay a launch
-LEAST_WORK_IN_A_LOOP = 4_000  # and one from within a ufunc, which runs no Python
-LEAST_WORK_IN_A_REDUCTION = 20_000  # which may take two launches
-NANOSECONDS_PER_BYTE = 0.0125  # of an operator that only moves memory, within the cache
+from opskit.backends.cpu.compilation import has_fma
+from opskit.frontend.arguments import Args, Dtypes, Fallback, Keywords
+from opskit.ir.graph import NoKernelError, code_of
+from opskit.kernels.errors import ZERO_DIVISOR
+from opskit.kernels.record import Record
+from opskit.runtime.options import Options
+from opskit.runtime.plan_cache import SCALARS, SETTINGS, size_class
+
+if TYPE_CHECKING:
+    from opskit.frontend.operators import Operator
+
+SMALLEST_GAIN = 8192  # elements; below it no operator repays a compilation
+TINY = 90  # two arrays of so many broadcast to fewer than that
+LEAST_WORK = 12_000  # nanoseconds of NumPy's that repay a launch
+NANOSECONDS_PER_BYTE = 0.0125  # of a memory-bound operator, within the cache
 WORK_WITHIN_THE_CACHE = 800_000  # nanoseconds of that, for 64 MB
 SHORT_ROW = 32  # elements; NumPy starts its loop anew for each row, or copies the rows
 ROW_COST = 10.0  # nanoseconds for that start, in a reduction
-LONG_ROW = 256  # elements, beside which it counts for little
 HALF_COST = 3.0  # NumPy converts float16 in software
-
-_TRANSCENDENTAL = """
-    exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh
-    arcsinh arccosh arctanh cbrt hypot power float_power logaddexp logaddexp2 erf erfc ndtr expit
-"""
-# The dtypes in which NumPy's bits are not opskit's. There, size must not decide who answers.
-OWN_ANSWERS = {
-    **dict.fromkeys(_TRANSCENDENTAL.split(), "efd"),
-    **dict.fromkeys(["exp", "log"], "efdFD"),
-    **dict.fromkeys(["multiply", "square", "absolute", "sign", "sqrt"], "FD"),
-    "nextafter": "e",  # NumPy 2.4 steps from 0.0 to -0.0 wrongly
-}
-INTEGER_DIVISIONS = {"floor_divide", "fmod", "remainder", "divmod"}
+_ALIASES = {code: code_of(np.dtype(code)) for code in "lL"}
+_NO_ARRAYS = SCALARS | SETTINGS | {type(np.dtype(kind)) for kind in SCALARS}
 
 
-def needs_kernel(name: str, dtype: np.dtype, zero_division: str) -> bool:
-    """Whether NumPy would answer otherwise than opskit, for a loop that starts with `dtype`."""
-    if zero_division == "raise" and name in INTEGER_DIVISIONS and dtype.kind in "ium":
-        return True
-    return dtype.char in OWN_ANSWERS.get(name, "")
+class KernelCall(Protocol):
+    plan: Any
+
+    @property
+    def fewest_threads(self) -> float: ...
+
+
+Call = TypeVar("Call", bound=KernelCall)
+
+
+def kernel_call(
+    make: Callable[[], Call], dtypes: Dtypes, size: int, is_optional: bool, least: int = LEAST_WORK
+) -> Call:
+    """The call that `make` plans, unless NumPy is to run it. Every reason to fall back is here.
+
+    A call `is_optional` under engine="auto" if NumPy's answer is opskit's.
+    """
+    if is_optional and size < SMALLEST_GAIN:
+        raise Fallback(f"{size} elements are too few to gain")
+    try:
+        for dtype in dtypes:
+            code_of(dtype)
+        call = make()
+    except NoKernelError as error:
+        raise Fallback(error) from None
+    if is_optional:
+        if size_class(size) * call.plan.cost < least:
+            raise Fallback(f"{size} elements are too few to gain for so fast an operator")
+        if call.fewest_threads == math.inf:
+            raise Fallback("NumPy stops at the first element that settles the result")
+        if not has_fma():
+            raise Fallback("this processor has no FMA instruction, which the kernels are built on")
+        if call.fewest_threads > call.plan.threads:
+            raise Fallback("the call is memory-bound, and so few threads cannot gain")
+    return call
+
+
+def size_limits(record: Record) -> dict[str, float]:
+    """By dtype code, the size below which `kernel_call` leaves an operator's calls to NumPy."""
+    limits: dict[str, float] = {}
+    for loop, kernel in record.kernels.items():
+        if len(set(loop.partition("->")[0])) == 1 and loop[0] not in "emM":
+            cost = element_cost(kernel.cost, map(np.dtype, loop.replace("->", "")))
+            limits[loop[0]] = max(SMALLEST_GAIN, LEAST_WORK / cost)
+    limits |= {alias: limits[code] for alias, code in _ALIASES.items() if code in limits}
+    return limits | dict.fromkeys(record.own_bits, 0)
+
+
+def is_small(
+    args: Args, keywords: Keywords, options: Options, limits: Mapping[str, float], own_bits: str
+) -> bool:
+    """A test for the commonest calls that are too small to gain, quicker than making their key."""
+    if "d" in own_bits or options.engine != "auto" or options.zero_division != "numpy":
+        return False
+    shape, has_tiny = None, False
+    for x in (*args, *keywords.values()) if keywords else args:
+        if type(x) is not ndarray:
+            if type(x) not in _NO_ARRAYS or (own_bits and type(x) not in (int, float)):
+                return False
+        elif (size := x.size) <= TINY and not own_bits:
+            has_tiny = True
+        elif size >= limits.get(x.dtype.char, SMALLEST_GAIN):
+            return False
+        elif shape is None:
+            shape = x.shape
+        elif x.shape != shape:  # which may broadcast to many elements
+            return False
+    return shape is None or not has_tiny
+
+
+def divides_integers(record: Record) -> bool:
+    return any(kernel.raises & ZERO_DIVISOR for kernel in record.kernels.values())
+
+
+def needs_kernel(operator: "Operator", loop: Dtypes, options: Options) -> bool:
+    """Whether NumPy would answer otherwise than opskit. Size must then not decide who answers."""
+    if options.zero_division == "raise" and loop[0].kind in "ium":
+        return divides_integers(operator._record)
+    return loop[0].char in operator._own_bits
+
+
+def fits_the_cache(plan: Any) -> bool:
+    return bool(size_class(plan.size) * plan.cost < WORK_WITHIN_THE_CACHE)
 
 
 def element_cost(stated: float | None, dtypes: Iterable[np.dtype]) -> float:
@@ -42,7 +120,7 @@ def element_cost(stated: float | None, dtypes: Iterable[np.dtype]) -> float:
     return max(stated or 0, NANOSECONDS_PER_BYTE * sum(dtype.itemsize for dtype in dtypes))
 
 
-def reduces_in_vectors(name: str, given: np.dtype, loop: np.dtype) -> bool:
+def reduces_in_simd(name: str, given: np.dtype, loop: np.dtype) -> bool:
     """Whether NumPy reduces a long row as fast as memory gives it."""
     is_serial = name.endswith("xor") if loop.kind == "b" else name == "multiply"
     is_cast = not np.can_cast(given, loop, "equiv")
@@ -55,4 +133,4 @@ def reduction_cost(
     """About what NumPy takes for a term of a reduction, in ns, with `row` terms in a row."""
     if masked or loop.char == "e":
         return HALF_COST + ROW_COST / row
-    return element_cost(0.25 * (not reduces_in_vectors(name, given, loop)), [loop]) + ROW_COST / row
+    return element_cost(0.25 * (not reduces_in_simd(name, given, loop)), [loop]) + ROW_COST / row

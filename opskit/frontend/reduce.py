@@ -1,34 +1,44 @@
-"""Decides who serves a call of `reduce`, and carries it out."""
+"""From a call of `reduce` to a graph and a plan, and from there to NumPy's result."""
 
+import functools
 import math
+from operator import or_
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray, as_result, layout_of, refuse_for_gpu, wants_gpu
+from opskit.backends.planning import reduction_plan_for
 from opskit.frontend import methods, policy
-from opskit.frontend.arguments import Fallback
-from opskit.frontend.reduction_arguments import ANY_ORDER, EXTREMA, Call, read_reduction
-from opskit.frontend.routing import REFUSALS
+from opskit.frontend.arguments import REFUSALS, Args, Fallback, Keywords
+from opskit.frontend.fallback import plan_once, planning
+from opskit.frontend.reduction_arguments import (
+    ReductionArguments,
+    bind,
+    read_reduction,
+    unwrap_reduction,
+)
+from opskit.frontend.reports import report, warn_of_imaginary_part
 from opskit.frontend.wrapping import wrap_reduction
-from opskit.ir.graph import NoKernelError, code_of
+from opskit.internals.numpy_internals import NO_VALUE
+from opskit.ir.builder import Builder
 from opskit.runtime.error_state import watches_underflow
+from opskit.runtime.layouts import layout_of
 from opskit.runtime.options import Options, current
+from opskit.runtime.plan_cache import key_of, plans
+from opskit.runtime.reduction import neutral_value
 
 if TYPE_CHECKING:
-    from opskit.frontend.reduction_route import ReductionRoute
+    from opskit.frontend.operators import Operator
 
-REMEMBERED_ROUTES = 1024
-_POSITIONAL, _ARRAYS = ("array", "axis", "dtype"), ("array", "out", "where")
-_NUMBERS, _SETTINGS = {bool, int, float, complex}, {bool, int, str, type, type(None), type(...)}
-_routes: dict[Any, Any] = {}  # by the layout of a call; None where NumPy serves it
+ARRAY, OUT, WHERE = range(3)
+LEAST_WORK = 20_000  # nanoseconds of NumPy's that repay a reduction, which may take two launches
+LONG_ROW = 256  # elements, beside which the start of NumPy's loop counts for little
 
 
-def _row_length(call: Call) -> int:
+def _row_length(array: Any, reduced: tuple[int, ...]) -> int:
     """The terms that NumPy's inner loop takes at a time."""
-    view, length = layout_of(call.array), 1
-    axes = zip(map(abs, view.strides), view.shape, range(view.ndim), strict=True)
-    inward = sorted((step, extent, axis in call.axes) for step, extent, axis in axes if extent > 1)
+    axes, length = zip(map(abs, array.strides), array.shape, range(array.ndim), strict=True), 1
+    inward = sorted((step, extent, axis in reduced) for step, extent, axis in axes if extent > 1)
     for step, extent, is_reduced in inward:
         if (step, is_reduced) != (inward[0][0] * length, inward[0][2]):
             break
@@ -36,133 +46,75 @@ def _row_length(call: Call) -> int:
     return length
 
 
-def _leave_if_no_gain(name: str, call: Call, cost: float, row: int, limit: int) -> None:
-    size, kind, masked = call.array.size, call.dtype.kind, call.where is not None
-    if name in ("add", "multiply") and kind in "fc" and size:
-        return  # size must not decide the order of a float sum
-    if size < policy.SMALLEST_GAIN or (work := size * cost) < policy.LEAST_WORK_IN_A_REDUCTION:
-        raise Fallback(f"{size} elements are too few to gain")
-    if masked or not policy.reduces_in_vectors(name, call.array.dtype, call.dtype):
-        return
-    if kind == "b":
-        raise Fallback("NumPy stops at the first element that settles the result")
-    if row >= policy.LONG_ROW:
-        from opskit.backends.cpu.elementwise import thread_count  # loads Numba
+class ReduceCall:
+    """A reduction's graph and plan. It runs any call with the same key."""
 
-        if thread_count(limit, work) <= (2 if work < policy.WORK_WITHIN_THE_CACHE else 1):
-            raise Fallback("memory bounds this call, and so few threads cannot gain")
+    def __init__(self, name: str, arguments: ReductionArguments, options: Options) -> None:
+        array, out, where, axes, dtype, keepdims = arguments
+        self._name, self._dtype, self.label = name, dtype, f"{name}.reduce {dtype}"
+        builder, row = Builder(), _row_length(array, axes)
+        value = builder.load(ARRAY, array.dtype)
+        mask = None if where is None else builder.load(WHERE, np.dtype(bool))
+        builder.store(OUT, builder.cast(value, dtype)._replace(dtype=dtype))
+        graph, operands = builder.finish(watches_underflow()), [array, out, where][: 2 + bool(mask)]
+        cost = policy.reduction_cost(name, array.dtype, dtype, bool(mask), row)
+        self.plan = reduction_plan_for(
+            graph, name, operands, axes, options, cost, keepdims=keepdims, mask=mask
+        )
+        casts = (array.dtype, dtype), (dtype, getattr(out, "dtype", dtype))
+        self._discards_imaginary = any(old.kind == "c" and new.kind in "iuf" for old, new in casts)
+        self.fewest_threads: float = 1
+        if not mask and policy.reduces_in_simd(name, array.dtype, dtype):
+            if dtype.kind == "b":
+                self.fewest_threads = math.inf
+            elif row >= LONG_ROW:
+                self.fewest_threads = 2 + policy.fits_the_cache(self.plan)
 
-
-def _layout(x: Any) -> Any:
-    return x if x is None else (type(x), x.dtype, x.shape, x.strides)
-
-
-def _remember(key: Any, route: "ReductionRoute | None") -> None:
-    if len(_routes) >= REMEMBERED_ROUTES:
-        _routes.clear()
-    _routes[key] = route
-
-
-def _choose(ufunc: np.ufunc, call: Call, options: Options) -> "ReductionRoute":
-    """Raises Fallback, or one of REFUSALS, if no kernel is to run."""
-    name, arrays = ufunc.__name__, call[:3]
-    if call.out is not None and not layout_of(call.out).flags.writeable:
-        raise ValueError("the output is read-only")
-    starts_from_a_term = call.initial is None or (call.initial is ... and ufunc.identity is None)
-    if starts_from_a_term and not math.prod(call.array.shape[axis] for axis in call.axes):
-        raise ValueError("there is neither a term nor an initial value")
-    if name in EXTREMA and call.dtype.kind == "c" and options.engine != "cuda":
-        raise Fallback("the order of the terms decides which complex NaN is the result")
-    row = _row_length(call)
-    cost = policy.reduction_cost(name, call.array.dtype, call.dtype, call.where is not None, row)
-    if options.engine == "auto":
-        _leave_if_no_gain(name, call, cost, row, options.thread_limit)
-    # Equal dtypes may differ, as long and long long do.
-    loop = call.dtype, call.dtype.num, repr(call.dtype.metadata)
-    key = name, options, watches_underflow(), loop, call.axes, call.keepdims, *map(_layout, arrays)
-    route = _routes.get(key)
-    if route is None:
-        try:
-            for dtype in (call.dtype, *(x.dtype for x in arrays if x is not None)):
-                code_of(dtype)
-            from opskit.frontend.reduction_route import ReductionRoute  # loads Numba
-
-            route = ReductionRoute(name, call, options, cost)
-        except NoKernelError as error:
-            raise Fallback(error) from None
-        _remember(key, route)
-    return route
+    def run(self, array: Any, out: Any, where: Any, initial: Any) -> Any:
+        operands, start = [array, out] if where is None else [array, out, where], None
+        if initial is None:
+            start = neutral_value(self._name, self._dtype)
+        elif initial is not NO_VALUE:
+            start = np.empty((), self._dtype)
+            start[()] = initial
+        if self._discards_imaginary:
+            warn_of_imaginary_part()
+        if errors := self.plan.run(operands, start):
+            report("reduce", functools.reduce(or_, errors), "numpy")
+        return operands[OUT]
 
 
-def choose_reduction(
-    ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]
-) -> tuple["ReductionRoute", Call]:
-    """Raises Fallback if no kernel is to run. NumPy never serves a call that is for the GPU."""
+def plan_reduce(
+    operator: "Operator", args: Args, keywords: Keywords, options: Options
+) -> ReduceCall:
+    """Raises Fallback if no kernel is to run."""
+    name = operator.__name__
+    with planning(methods.method_of(operator, "reduce"), args, keywords, options) as options:
+        arguments = read_reduction(operator, args, keywords)
+        array, out, _, _, dtype, _ = arguments
+        if operator.identity is None and dtype.kind == "c" and options.engine != "cuda":
+            raise Fallback("the order of the terms decides which complex NaN is the extreme")
+        # Size must not decide the order of a float sum.
+        rounds = operator.identity is not None and dtype.kind in "fc" and array.size
+        make = functools.partial(ReduceCall, name, arguments, options)
+        dtypes = dtype, array.dtype, getattr(out, "dtype", dtype)
+        is_optional = options.engine == "auto" and not rounds
+        return policy.kernel_call(make, dtypes, array.size, is_optional, LEAST_WORK)
+
+
+def reduce(operator: "Operator", args: Args, keywords: Keywords) -> Any:
     options = current.get()
-    if for_gpu := wants_gpu(options, args, keywords):
-        options = options._replace(engine="cuda")
     try:
-        call = read_reduction(ufunc, args, keywords)
-        return _choose(ufunc, call, options), call
-    except (Fallback, *REFUSALS) as error:
-        why = error
-    if for_gpu:
-        refuse_for_gpu(ufunc.reduce, args, keywords, why)
-    if isinstance(why, Fallback):
-        raise why
-    raise Fallback(f"the call is left to NumPy to refuse: {why}")
-
-
-def _is_setting(x: Any) -> bool:
-    """Whether all that equals `x` and is of its type means the same."""
-    if type(x) is tuple:
-        return {int}.issuperset(map(type, x))
-    return type(x) in _SETTINGS or (isinstance(x, np.dtype) and x.metadata is None)
-
-
-def _plain_key(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """All that decides who serves a call on ndarrays with plain settings; None for any other."""
-    if not 0 < len(args) <= len(_POSITIONAL):
-        return None
-    key = [ufunc, current.get(), watches_underflow(), *keywords]
-    for name, x in (*zip(_POSITIONAL, args, strict=False), *keywords.items()):
-        kind = type(x)
-        if name in _ARRAYS and kind is np.ndarray and (dtype := x.dtype).metadata is None:
-            key += dtype, dtype.num, x.shape, x.strides, name != "out" or x.flags.writeable
-        elif name == "initial" and (kind in _NUMBERS or isinstance(x, np.generic)):
-            key.append(kind)
-        elif name in ("array", "where", "initial"):
-            return None
-        elif _is_setting(x):
-            key += kind, x
-        else:
-            return None
-    return tuple(key)
-
-
-def _run_again(route: "ReductionRoute", array: np.ndarray, keywords: dict[str, Any]) -> Any:
-    out, where = keywords.get("out"), keywords.get("where")
-    result = route.run(array, None if out is ... else out, where, keywords.get("initial", ...))
-    return result[()] if out is None and not result.ndim else result
-
-
-def reduce(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    key = _plain_key(ufunc, args, keywords)
-    route = _routes.get(key, ...)
-    if route is ...:
-        try:
-            route, call = choose_reduction(ufunc, args, keywords)
-        except Fallback:
-            route = None
-        if key:
-            _remember(key, route)
-    elif route:
-        return _run_again(route, args[0], keywords)
-    elif ufunc.__name__ in ANY_ORDER:  # which has no zero divisor, and a plain call no GPU array
-        return ufunc.reduce(*args, **keywords)
-    if route is None:
-        return methods.in_order(ufunc, "reduce", args, keywords)
-    result, (array, out) = route.run(*call[:3], call.initial), call.given
-    if type(result) is DeviceArray:
-        return as_result(result)
-    return wrap_reduction(array, result, out is None) if call.out is None else out
+        given, target, where, initial, settings = bind(args, keywords)
+        array, out, mask = operands = unwrap_reduction(given, target, where)
+    except (Fallback, *REFUSALS):
+        call: ReduceCall | str = "an argument overrides the call, or is refused"
+    else:
+        subject = operator, "reduce", type(initial), out is None or layout_of(out).flags.writeable
+        key = key_of(subject, options, operands, settings)
+        if not (call := plans.get(key, "")):
+            plain = {"out": out, "initial": initial, "where": True if mask is None else mask}
+            call = plan_once(key, plan_reduce, operator, (array,), settings | plain, options)
+    if isinstance(call, str):
+        return methods.in_order(operator, "reduce", args, keywords)
+    return wrap_reduction(given, target, call.run(array, out, mask, initial))

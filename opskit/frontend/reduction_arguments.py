@@ -1,30 +1,35 @@
 """Reads a call of `reduce` as NumPy does."""
 
-import operator
-from typing import Any, NamedTuple
+import math
+from operator import index
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from opskit.backends.cuda.arrays import as_operand
-from opskit.frontend.arguments import Fallback, read_mask, read_output, refuse_overrides
-from opskit.runtime.layouts import broadcast_shape
+from opskit.frontend.arguments import (
+    Args,
+    Fallback,
+    Keywords,
+    plain_mask,
+    plain_output,
+    refuse_overrides,
+)
+from opskit.internals.numpy_internals import NO_VALUE
+from opskit.runtime.layouts import broadcast_shape, layout_of
 
-EXTREMA = {"maximum", "minimum", "fmax", "fmin"}
-ANY_ORDER = {"add", "multiply", *EXTREMA}
-ANY_ORDER |= {f"{kind}_{rule}" for kind in ("logical", "bitwise") for rule in ("and", "or", "xor")}
-_OMITTED = vars(np)["_NoValue"]
+if TYPE_CHECKING:
+    from opskit.frontend.operators import Operator
 
 
-class Call(NamedTuple):
+class ReductionArguments(NamedTuple):
     array: Any
     out: Any
-    where: Any
+    where: Any  # None without a mask
     axes: tuple[int, ...]
     dtype: np.dtype  # of the loop
     keepdims: bool
-    initial: Any  # None to start from the first term; `...` for the identity
-    given: tuple[Any, Any]  # the array and the output, as the caller passed them
 
 
 def _axes(axis: Any, ndim: int) -> tuple[int, ...]:
@@ -33,45 +38,63 @@ def _axes(axis: Any, ndim: int) -> tuple[int, ...]:
     listed = axis if type(axis) is tuple else (axis,)
     if any(isinstance(one, bool | np.bool_) for one in listed):
         raise TypeError("an axis is a bool")
-    if not ndim and listed is not axis and operator.index(axis) in (0, -1):
+    if not ndim and listed is not axis and index(axis) in (0, -1):
         return ()
     return normalize_axis_tuple(listed, ndim)
 
 
-def _bind(
+def _parameters(
     array: Any,
     axis: Any = 0,
     dtype: Any = None,
     out: Any = None,
     keepdims: Any = False,
-    initial: Any = _OMITTED,
+    initial: Any = NO_VALUE,
     where: Any = True,
-) -> tuple[Any, ...]:
-    return array, axis, dtype, out, keepdims, initial, where
+) -> tuple[Any, Any, Any, Any, Keywords]:
+    return array, out, where, initial, {"axis": axis, "dtype": dtype, "keepdims": keepdims}
 
 
-def read_reduction(ufunc: np.ufunc, args: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
+def bind(args: Args, keywords: Keywords) -> tuple[Any, Any, Any, Any, Keywords]:
+    """The array, output, mask and initial value, and the other arguments by name."""
+    out = keywords.get("out")
+    if type(out) is tuple and len(out) == 1 and out[0] is not ...:
+        keywords = keywords | {"out": out[0]}
+    elif len(args) > 3 and args[3] is ...:
+        raise TypeError("out=... is allowed only as a keyword")
+    return _parameters(*args, **keywords)
+
+
+def unwrap_reduction(array: Any, out: Any, where: Any) -> tuple[Any, Any, Any]:
+    """Plain ndarrays or device arrays, with None for a missing output or mask."""
+    if type(array) is np.ndarray and out is None and where is True:
+        return array, None, None
+    refuse_overrides(*(x for x in (array, out, where) if type(x) is not tuple))
+    if type(out) is tuple:
+        raise TypeError("the output is not an array")
+    out = None if out is ... else plain_output(out)
+    return as_operand(array), out, None if where is True else plain_mask(where)
+
+
+def read_reduction(operator: "Operator", args: Args, keywords: Keywords) -> ReductionArguments:
     """Raises Fallback, or one of REFUSALS for a call that NumPy refuses."""
-    if ufunc.__name__ not in ANY_ORDER:
-        raise Fallback(f"{ufunc.__name__}.reduce depends on the order of its terms")
-    given, axis, dtype, target, keepdims, initial, where = _bind(*args, **keywords)
-    if type(target) is tuple and "out" in keywords:
-        (target,) = target
-    refuse_overrides(given, target, where)
-    out = None if keywords.get("out") is ... else target
-    array, out, where = as_operand(given), read_output(out), read_mask(where)
-    if where is not None:
-        if broadcast_shape(where.shape, array.shape) != array.shape:
-            raise ValueError("the mask does not broadcast to the array's shape")
-        if initial is None or (initial is _OMITTED and ufunc.identity is None):
-            raise ValueError("a mask needs an initial value")
-    signature: Any = {} if dtype is None else {"signature": (dtype, None, None)}
-    dtypes = out if out is None else out.dtype, array.dtype, None
-    loop = ufunc.resolve_dtypes(dtypes, casting="unsafe", reduction=True, **signature)
-    if len(set(loop)) > 1:
-        raise Fallback(f"there is no kernel that reduces {loop[1]} into {loop[0]}")
-    axes, keepdims = _axes(axis, array.ndim), bool(operator.index(keepdims))
+    if not operator._record.neutral:
+        raise Fallback(f"{operator.__name__}.reduce depends on the order of its terms")
+    given, target, where, initial, settings = bind(args, keywords)
+    array, out, where = unwrap_reduction(given, target, where)
+    if out is not None and not layout_of(out).flags.writeable:
+        raise ValueError("the output is read-only")
+    if where is not None and broadcast_shape(where.shape, array.shape) != array.shape:
+        raise ValueError("the mask does not broadcast to the array's shape")
+    dtype, axes = settings["dtype"], _axes(settings["axis"], array.ndim)
+    starts_from_a_term = initial is None or (initial is NO_VALUE and operator.identity is None)
+    if starts_from_a_term and (where is not None or not math.prod(array.shape[a] for a in axes)):
+        raise ValueError("there may be no term, and there is no initial value")
     if initial is ...:
         raise TypeError("the initial value is no number")
-    initial = ... if initial is _OMITTED else initial
-    return Call(array, out, where, axes, loop[0], keepdims, initial, (given, target))
+    signature = {} if dtype is None else {"signature": (dtype, None, None)}
+    dtypes = out if out is None else out.dtype, array.dtype, None
+    loop = operator._resolve(dtypes, casting="unsafe", reduction=True, **signature)
+    if len(set(loop)) > 1:
+        raise Fallback(f"there is no kernel that reduces {loop[1]} into {loop[0]}")
+    return ReductionArguments(array, out, where, axes, loop[0], bool(index(settings["keepdims"])))

@@ -1,60 +1,60 @@
-"""Turns a kernel's fault bits into NumPy's warnings and exceptions, on the caller's thread."""
+"""Turns a kernel's error flags into NumPy's warnings and exceptions, on the caller's thread."""
 
 import ctypes
-import os
-import sys
-import warnings
-from functools import cache
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
-from numpy._core._multiarray_umath import _UFUNC_API
 
-from opskit.runtime.error_state import error_modes
+from opskit.internals.numpy_internals import error_state, ufunc_api
+from opskit.kernels.errors import DIVIDE, NEGATIVE_POWER, ZERO_DIVISOR
+from opskit.runtime.error_state import warn
 
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_GIVE_FLOATING_POINT_ERRORS = 46
-
-
-@cache
-def ufunc_api(slot: int) -> int:
-    """The address of a function in NumPy's ufunc C API."""
-    unwrap = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
-    table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(_UFUNC_API, None)
-    return int(table[slot])
+_UNINITIALIZED = "unitialized" if np.__version__.startswith("2.4.") else "uninitialized"  # sic
+_GiveErrors = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_int)
 
 
-def warn(message: str, category: type[Warning]) -> None:
-    """Warn at the line that called opskit."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+def _warn_of_logged(line: str) -> None:
+    warn(line.removeprefix("Warning: ").rstrip(), RuntimeWarning)
+
+
+@lru_cache(16)
+def with_warnings_redirected(state: object) -> object:
+    """The current np.errstate, in which NumPy logs what it would warn of, for us to warn of.
+
+    NumPy's own warning would name a line of opskit's. A state has room for only one log.
+    """
+    modes: dict[str, Any] = dict(np.geterr())
+    if {"call", "log"} & set(modes.values()):
+        return state
+    logged = {kind: mode.replace("warn", "log") for kind, mode in modes.items()}
+    with np.errstate(call=SimpleNamespace(write=_warn_of_logged), **logged):
+        return error_state.get()
+
+
+def report(name: str, flags: int, zero_division: str) -> None:
+    """Report what operator `name` met, as the current `np.errstate` asks."""
+    if flags & NEGATIVE_POWER:
+        raise ValueError("Integers to negative integer powers are not allowed.")
+    if flags & ZERO_DIVISOR:
+        if zero_division == "raise":
+            raise ZeroDivisionError(f"integer division by zero in {name}")
+        flags = flags & ~ZERO_DIVISOR | DIVIDE
+    token = error_state.set(with_warnings_redirected(error_state.get()))
+    try:
+        _GiveErrors(ufunc_api("GiveFloatingpointErrors"))(name.encode(), flags)
+    finally:
+        error_state.reset(token)
 
 
 def warn_of_imaginary_part() -> None:
     warn("Casting complex values to real discards the imaginary part", np.exceptions.ComplexWarning)
 
 
-def report(name: str, bits: int, zero_division: str) -> None:
-    """Report what operator `name` met, as the current `np.errstate` asks."""
-    from opskit.kernels import errors
-
-    if bits & errors.NEGATIVE_POWER:
-        raise ValueError("Integers to negative integer powers are not allowed.")
-    if bits & errors.ZERO_DIVISOR:
-        if zero_division == "raise":
-            raise ZeroDivisionError(f"integer division by zero in {name}")
-        bits = bits & ~errors.ZERO_DIVISOR | errors.DIVIDE
-    kinds = [
-        (errors.DIVIDE, "divide", "divide by zero"),
-        (errors.OVERFLOW, "over", "overflow"),
-        (errors.UNDERFLOW, "under", "underflow"),
-        (errors.INVALID, "invalid", "invalid value"),
-    ]
-    met = {text: error_modes()[kind] for bit, kind, text in kinds if bits & bit}
-    if set(met.values()) <= {"warn", "ignore"}:  # NumPy would put these down to this file
-        for text in (text for text, mode in met.items() if mode == "warn"):
-            warn(f"{text} encountered in {name}", RuntimeWarning)
-    else:
-        give = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_int)
-        give(ufunc_api(_GIVE_FLOATING_POINT_ERRORS))(name.encode(), bits)
+def warn_of_unset_outputs() -> None:
+    warn(
+        f"'where' used without 'out', expect {_UNINITIALIZED} memory in output. If this is "
+        "intentional, use out=None.",
+        UserWarning,
+    )

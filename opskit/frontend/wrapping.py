@@ -1,11 +1,16 @@
 """Gives results the type that NumPy would: scalars, subclasses and masked arrays."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opskit.frontend.reports import warn
+from opskit.backends.cuda.arrays import DeviceArray, as_result
+from opskit.frontend.arguments import Args, Keywords, outputs_of
+from opskit.runtime.error_state import warn
+
+if TYPE_CHECKING:
+    from opskit.frontend.operators import Operator
 
 _SCALAR_PRIORITY = -1_000_000.0
 
@@ -44,28 +49,33 @@ def _call_wrapper(wrap: Any, result: np.ndarray, context: Any, scalar: bool) -> 
     return wrapped
 
 
-def wrap_results(
-    ufunc: np.ufunc, given: Sequence[Any], results: Sequence[np.ndarray], subok: bool, scalars: bool
-) -> Any:
-    """`given` holds the caller's inputs and outputs. With `scalars`, 0-d results are unpacked."""
-    inputs, outputs = given[: ufunc.nin], given[ufunc.nin :]
-    shown = tuple(given if any(out is not None for out in outputs) else inputs)
-    shared = _wrapper(inputs) if subok else None
+def _wrap(wrap: Any, result: Any, context: Any, unpacks: bool) -> Any:
+    """If it `unpacks`, a 0-d result on the host becomes a scalar."""
+    if type(result) is DeviceArray:
+        return as_result(result)
+    is_scalar = unpacks and result.ndim == 0
+    if wrap is None:
+        return result[()] if is_scalar else result
+    return _call_wrapper(wrap, result, context, is_scalar)
+
+
+def wrap_results(operator: "Operator", args: Args, keywords: Keywords, results: list[Any]) -> Any:
+    """The arguments are as the caller passed them."""
+    inputs, outputs = args[: operator.nin], outputs_of(operator.nin, operator.nout, args, keywords)
+    shown = inputs + outputs if any(out is not None for out in outputs) else inputs
+    shared = _wrapper(inputs) if keywords.get("subok", True) else None
+    ufunc = operator._reference if isinstance(operator._reference, np.ufunc) else operator
     wrapped = []
     for number, (out, result) in enumerate(zip(outputs, results, strict=True)):
-        wrap, scalar = shared, scalars and out is None and result.ndim == 0
-        if out is not None:
+        wrap, unpacks = shared, out is None and keywords.get("out") is not ...
+        if isinstance(out, np.ndarray):
             wrap, result = (None if type(out) is np.ndarray else out.__array_wrap__), out
-        if wrap is None:
-            wrapped.append(result[()] if scalar else result)
-        else:
-            wrapped.append(_call_wrapper(wrap, result, (ufunc, shown, number), scalar))
-    return wrapped[0] if ufunc.nout == 1 else tuple(wrapped)
+        wrapped.append(_wrap(wrap, result, (ufunc, shown, number), unpacks))
+    return wrapped[0] if operator.nout == 1 else tuple(wrapped)
 
 
-def wrap_reduction(array: Any, result: np.ndarray, scalars: bool) -> Any:
-    """A fresh result of reducing `array`, as the caller passed it."""
-    wrap, scalar = _wrapper([array]), scalars and result.ndim == 0
-    if wrap is None:
-        return result[()] if scalar else result
-    return _call_wrapper(wrap, result, None, scalar)
+def wrap_reduction(array: Any, out: Any, result: Any) -> Any:
+    """`array` and `out` are as the caller passed them."""
+    return (
+        out if isinstance(out, np.ndarray) else _wrap(_wrapper([array]), result, None, out is None)
+    )

@@ -5,10 +5,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray, layout_of
+from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.producers import is_on_device
 from opskit.fusion.forms import Form
 from opskit.runtime.descriptor import OVERLAP_EFFORT
+from opskit.runtime.layouts import layout_of
 
 ARRAYS = {np.ndarray, np.memmap}  # any other subclass has its own idea of the operators
 

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opskit.frontend.policy import SMALLEST_GAIN
-from opskit.frontend.reports import PACKAGE
-from opskit.runtime.error_state import error_state
+from opskit.runtime.error_state import PACKAGE, error_state
 from opskit.runtime.options import Options
 
 _HARMLESS_CONTEXTS = {"errstate", "options"}

@@ -3,26 +3,23 @@
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from opskit import special
 from opskit.frontend import formulas, functions, policy
-from opskit.frontend.arguments import WEAK, Fallback
-from opskit.frontend.operators import Operator, numpy_operators
+from opskit.frontend.arguments import Fallback, Keywords
+from opskit.frontend.calls import scalar_value
+from opskit.frontend.operators import Operator, operator_of
 from opskit.fusion.arrays import ARRAYS, Lazy
 from opskit.fusion.forms import SCALAR_FORMS, form_of
 from opskit.fusion.operands import Access
 from opskit.fusion.steps import SMALL, Operation, Refusal, is_small
 from opskit.fusion.trace import Trace
+from opskit.internals.numpy_internals import ufunc_named
 
-Keywords = dict[str, Any]
-
-CAST = Operation(formulas.CAST._ufunc)
-_POWER_SHORTCUTS = {(int, 2): np.square, (int, -1): np.reciprocal, (float, 0.5): np.sqrt}
-_OWN_ANSWERS = {*policy.OWN_ANSWERS, *policy.INTEGER_DIVISIONS}  # where NumPy's may differ
+CAST = Operation(formulas.CAST)
 
 # Functions and methods by name. Any other may write, and so waits for every pending step.
 _VIEWS = """
@@ -48,11 +45,8 @@ def operator_for(ufunc: np.ufunc) -> Operator | None:
     if name in special.__all__:
         operator = getattr(special, name)
         theirs = getattr(sys.modules.get("scipy.special"), name, None)
-        return operator if ufunc is theirs or ufunc is operator._ufunc else None
-    is_numpys = getattr(import_module("numpy._core.umath"), name, None) is ufunc
-    if not is_numpys or ufunc.signature:
-        return None
-    return numpy_operators().get(name) or Operator(ufunc)  # only a public one can be pickled
+        return operator if ufunc is theirs or ufunc is operator else None
+    return operator_of(ufunc) if ufunc_named(name) is ufunc else None
 
 
 def any_on_device(operands: Sequence[Any]) -> bool:
@@ -63,15 +57,7 @@ def _is_ordinary(x: Any) -> bool:
     return type(x) in SCALAR_FORMS or type(x) in (list, tuple) or _is_array(x)
 
 
-def _exponent(x: Any) -> Any:
-    """The value of a scalar exponent."""
-    is_scalar = type(x) in SCALAR_FORMS or (
-        type(x) in ARRAYS and not x.ndim and x.dtype.kind in "biufc"
-    )
-    return x if type(x) in WEAK else np.asarray(x).item() if is_scalar else None
-
-
-def _record_call(trace: Trace, ufunc: Any, inputs: Sequence[Any], keywords: Keywords) -> Any:
+def _record_call(trace: Trace, ufunc: Operator, inputs: Sequence[Any], keywords: Keywords) -> Any:
     """A ufunc's call, with any keywords. Returns its results or a `Refusal`."""
     keywords = dict(keywords)
     out, where = keywords.pop("out", None), keywords.pop("where", True)
@@ -86,7 +72,7 @@ def _record_call(trace: Trace, ufunc: Any, inputs: Sequence[Any], keywords: Keyw
     masked = where is not True
     if masked and out is None:
         return Refusal("where= is given without out=")
-    exponent = _exponent(inputs[1]) if ufunc is np.power else None
+    exponent = scalar_value(inputs[1]) if ufunc._has_shortcuts else None
     operation = Operation(
         ufunc, tuple(keywords.items()), masked, exponent, type(keywords.get("dtype"))
     )
@@ -97,8 +83,9 @@ def _record_call(trace: Trace, ufunc: Any, inputs: Sequence[Any], keywords: Keyw
 def _usual_call(ufunc: np.ufunc) -> tuple[Any, Any, Any]:
     """The operator, its plain call's operation, and what runs a call that is not recorded."""
     operator = operator_for(ufunc)
-    fallback = operator if ufunc.__name__ in _OWN_ANSWERS else ufunc
-    return operator, operator and Operation(operator._ufunc), fallback
+    may_differ = operator and (operator._own_bits or policy.divides_integers(operator._record))
+    fallback = operator if may_differ else ufunc
+    return operator, operator and Operation(operator), fallback
 
 
 def call_ufunc(
@@ -113,8 +100,8 @@ def call_ufunc(
             getattr(operator or ufunc, method),
         )
         return trace.evaluate(fallback, inputs, keywords, access, f"{label} is not fused")
-    if keywords or ufunc is np.power:
-        result = _record_call(trace, operator._ufunc, inputs, keywords)
+    if keywords or operator._has_shortcuts:
+        result = _record_call(trace, operator, inputs, keywords)
     else:
         result = trace.record(operation, inputs, None, fallback if ufunc.nout == 1 else None)
     if type(result) is not Refusal:
@@ -129,7 +116,7 @@ def python_operator(ufunc: np.ufunc, plain: Callable[..., Any], *, in_place: boo
     operator, operation, fallback = _usual_call(ufunc)
     has_own_answers = fallback is operator
     if_small = None if in_place or ufunc.nout > 1 else fallback if has_own_answers else plain
-    is_direct = operator is not None and ufunc is not np.power
+    is_direct = operator is not None and not operator._has_shortcuts
     unfused = Refusal(f"this {ufunc.__name__} is not fused")
 
     def apply(trace: Trace, operands: tuple[Any, ...]) -> Any:
@@ -141,7 +128,7 @@ def python_operator(ufunc: np.ufunc, plain: Callable[..., Any], *, in_place: boo
                 return result
         is_ours = has_own_answers and all(map(_is_ordinary, operands))
         if operator and (is_ours or any_on_device(operands)):
-            chosen, inputs = _shortcut(*operands) if ufunc is np.power else (ufunc, operands)
+            chosen, inputs = _shortcut(ufunc, operands)
             keywords = {"out": operands[:1]} if in_place else {}
             return call_ufunc(trace, chosen, "__call__", inputs, keywords)
         access = Access.WRITE if in_place else Access.READ
@@ -150,13 +137,14 @@ def python_operator(ufunc: np.ufunc, plain: Callable[..., Any], *, in_place: boo
     return apply
 
 
-def _shortcut(base: Any, exponent: Any) -> tuple[np.ufunc, tuple[Any, ...]]:
+def _shortcut(ufunc: np.ufunc, operands: tuple[Any, ...]) -> tuple[np.ufunc, tuple[Any, ...]]:
     """`x ** 2` is `square`, in its dtype and in its warnings."""
-    if type(exponent) in (int, float):
-        shortcut = _POWER_SHORTCUTS.get((type(exponent), exponent))
-        if shortcut is np.square or (shortcut and base.dtype.kind in "fc"):
-            return shortcut, (base,)
-    return np.power, (base, exponent)
+    first, last = operands[0], operands[-1]
+    if type(last) in (int, float):
+        name = operator_of(ufunc)._record.operator_shortcuts.get((type(last), last))
+        if name == "square" or (name and first.dtype.kind in "fc"):
+            return ufunc_named(name), (first,)
+    return ufunc, operands
 
 
 def call_plainly(
@@ -193,7 +181,7 @@ def _record_restated(
         return Refusal(f"{function.__name__} has an output, or one that is byte-swapped")
     inputs = [tracers.get(id(x), x) for x in call.args]
     keywords = {name: tracers.get(id(x), x) for name, x in call.keywords.items()}
-    return _record_call(trace, call.func._ufunc, inputs, keywords)
+    return _record_call(trace, call.func, inputs, keywords)
 
 
 def call_elementwise(trace: Trace, name: str, args: Sequence[Any], keywords: Keywords) -> Any:

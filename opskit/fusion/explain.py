@@ -8,7 +8,7 @@ import numpy as np
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.containers import adapter_for, library_of
 from opskit.frontend import functions
-from opskit.frontend.explain import Explanation
+from opskit.frontend.explain import Explanation, explain_call
 from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.fusion.boundary import replace_arrays
 from opskit.fusion.breaks import Break, Observer
@@ -54,6 +54,7 @@ def _writable_copy(array: Any) -> Any:
     return array.copy("K") if array.flags.writeable else array
 
 
+@explain_call.register(Fused)
 def explain_fused(fused: Fused[Any, Any], /, *args: Any, **keywords: Any) -> Explanation:
     # It is not run, because a subclass's `copy` may return another type.
     if cause := why_untraced(fused.__wrapped__, (*args, *keywords.values())):

@@ -8,9 +8,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from opskit.backends.cuda.arrays import DeviceArray
-from opskit.backends.cuda.producers import Shape
 from opskit.frontend.arguments import WEAK
-from opskit.runtime.layouts import fresh_layout
+from opskit.runtime.layouts import Shape, fresh_layout
 
 REMEMBERED = 4096  # forms, and steps on them
 

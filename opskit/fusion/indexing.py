@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import layout_of
 from opskit.frontend import formulas
 from opskit.fusion.arrays import ARRAYS, Lazy
 from opskit.fusion.calls import CAST
@@ -14,8 +13,9 @@ from opskit.fusion.operands import Access
 from opskit.fusion.steps import SMALL, Operation, Refusal
 from opskit.fusion.trace import convert
 from opskit.runtime.descriptor import address
+from opskit.runtime.layouts import layout_of
 
-_CHOOSE = Operation(formulas.CHOOSE._ufunc)
+_CHOOSE = Operation(formulas.CHOOSE)
 _INTEGERS = {int, *(np.dtype(code).type for code in "bBhHiIlLqQ")}
 _BASIC = {*_INTEGERS, slice, str, type(None), type(...)}
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.planning import plan_for, reduction_plan_for
-from opskit.frontend.explain import Explanation, explain_plan, explain_reduction
+from opskit.frontend.explain import Explanation, explain_plan
 from opskit.frontend.policy import reduction_cost
 from opskit.fusion.forms import Form
 from opskit.fusion.steps import Step
@@ -153,7 +153,7 @@ class Reducer:
 
     def explain(self) -> Explanation:
         names = [*self.assembly.steps.values(), f"{self._request.name}.reduce"]
-        return explain_reduction(self.plan, ", ".join(names))
+        return explain_plan(self.plan, ", ".join(names))
 
 
 reducer_for = lru_cache(1024)(Reducer)

@@ -6,6 +6,7 @@ import numpy as np
 
 from opskit.backends.cuda.arrays import as_result
 from opskit.frontend.reports import report
+from opskit.fusion import program
 from opskit.fusion.call_sites import CallSite
 from opskit.fusion.evaluation import Evaluator
 from opskit.fusion.operands import Access
@@ -48,10 +49,10 @@ class ReducingEvaluator(Evaluator):
         if place in self._reduced_at:  # a loop would compute all its earlier rounds again
             return None
         self._reduced_at += (place,)
-        from opskit.fusion.program import reducer_for  # loads Numba
-
         request = request._replace(checks_underflow=watches_underflow())
-        reducer = reducer_for(tuple(self._tape.structure), tracer._position, request, current.get())
+        reducer = program.reducer_for(
+            tuple(self._tape.structure), tracer._position, request, current.get()
+        )
         return reducer if reducer.is_possible else None
 
     def _run_reducer(self, reducer: Any) -> tuple[Any, int]:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from opskit.frontend import functions
-from opskit.frontend.arguments import Fallback
-from opskit.frontend.reduction_arguments import EXTREMA, read_reduction
-from opskit.frontend.routing import REFUSALS
-from opskit.fusion.calls import Keywords, operator_for
+from opskit.frontend.arguments import REFUSALS, Fallback, Keywords
+from opskit.frontend.operators import operator_of
+from opskit.frontend.reduction_arguments import read_reduction
+from opskit.fusion.calls import operator_for
 from opskit.fusion.forms import REMEMBERED, Form
 from opskit.fusion.structure import Request
 
@@ -29,13 +29,13 @@ UFUNCS |= {"max": np.maximum, "amax": np.maximum}
 def _request(ufunc: np.ufunc, terms: Form, axis: Any, dtype: Any, keepdims: Any) -> Request | None:
     keywords = {"axis": axis, "dtype": dtype, "keepdims": keepdims}
     try:
-        call = read_reduction(ufunc, (terms.unreadable(),), keywords)
+        call = read_reduction(operator_of(ufunc), (terms.unreadable(),), keywords)
     except (Fallback, *REFUSALS):
         return None
     kinds = terms.dtype.kind + call.dtype.kind
     if not terms.size or call.dtype.char in "gGO" or not set(kinds) <= set("biufcmM"):
         return None
-    if kinds[0] == "c" and (kinds[1] in "iuf" or ufunc.__name__ in EXTREMA):
+    if kinds[0] == "c" and (kinds[1] in "iuf" or ufunc.identity is None):
         return None
     return Request(ufunc.__name__, call.axes, call.dtype, call.keepdims, type(call.dtype))
 

@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opskit.frontend import policy
-from opskit.frontend.arguments import Fallback, read_arguments
-from opskit.frontend.routing import REFUSALS, choose_route
+from opskit.backends.cpu.compilation import has_fma
+from opskit.frontend.arguments import Fallback
+from opskit.frontend.calls import UfuncCall, plan_call
+from opskit.frontend.operators import Operator
 from opskit.fusion.forms import REMEMBERED, Form, form, fresh_form
-from opskit.ir.graph import Apply, Graph, Node, NoKernelError, Scalar
+from opskit.ir.builder import find_kernel
+from opskit.ir.graph import Apply, Graph, Node, Scalar
+from opskit.kernels.errors import NEGATIVE_POWER, ZERO_DIVISOR
+from opskit.kernels.record import catalogue
 from opskit.runtime.layouts import broadcast_shape
 from opskit.runtime.options import Options
 
@@ -21,7 +25,7 @@ _ALWAYS_A_KERNEL = Options("serial", None, "numpy")
 class Operation(NamedTuple):
     """All that decides a call's graph, apart from its operands' forms."""
 
-    ufunc: Any
+    ufunc: Operator
     keywords: tuple[tuple[str, Any], ...] = ()
     is_masked: bool = False  # its operands then end with `out` and `where`
     exponent: Any = None  # of a power, where the value selects another operator
@@ -38,7 +42,7 @@ SMALL = Refusal(None)  # told by its identity: the call is on the host, and cann
 
 
 def _specialised(node: Node, graph: Graph) -> Node:
-    if not isinstance(node, Apply) or node.name not in policy.INTEGER_DIVISIONS:
+    if not isinstance(node, Apply) or f"{node.name}_by_scalar" not in catalogue():
         return node
     by_scalar = node.loop[0] in "qQ" and isinstance(graph.nodes[node.operands[1].node], Scalar)
     return replace(node, name=f"{node.name}_by_scalar") if by_scalar else node
@@ -48,8 +52,6 @@ class Fragment:
     """An operator's graph. Slot i stands for operand i, and it stores the results in order."""
 
     def __init__(self, name: str, graph: Graph, names: tuple[str, ...], cost: float) -> None:
-        from opskit.ir.builder import find_kernel
-
         self.name, self.names, self.cost = name, names, cost
         self.graph = replace(graph, nodes=tuple(_specialised(node, graph) for node in graph.nodes))
         self.reads = sorted(graph.loads | graph.scalars)
@@ -57,9 +59,8 @@ class Fragment:
         kernels = [find_kernel(node.name, node.loop) for node in nodes]
         self.errors = any(kernel.errors for kernel in kernels)
         self.underflows = any(kernel.underflow for kernel in kernels)
-        on_integers = {node.name for node in nodes if node.loop[0] not in "efdFD"}
-        self.divides_integers = bool(on_integers & policy.INTEGER_DIVISIONS)
-        self.may_refuse = "power" in on_integers  # a negative exponent, whatever the errstate
+        self.divides_integers = any(kernel.raises & ZERO_DIVISOR for kernel in kernels)
+        self.may_refuse = any(kernel.raises & NEGATIVE_POWER for kernel in kernels)
 
 
 class Step:
@@ -91,7 +92,7 @@ def _example(x: Form, value: Any = 0) -> Any:
 
 
 @lru_cache(REMEMBERED)
-def _route(operation: Operation, target: Form | None, *operands: Form) -> Any:
+def _plan_example(operation: Operation, target: Form | None, *operands: Form) -> UfuncCall:
     """What the front end makes of the call, on examples of one element."""
     ufunc, keywords = operation.ufunc, dict(operation.keywords)
     inputs = [*map(_example, operands[: ufunc.nin])]
@@ -101,7 +102,7 @@ def _route(operation: Operation, target: Form | None, *operands: Form) -> Any:
         keywords["out"] = _example(target)
     if operation.is_masked:
         keywords["where"] = _example(operands[-1])
-    return choose_route(ufunc, read_arguments(ufunc, tuple(inputs), keywords), _ALWAYS_A_KERNEL)
+    return plan_call(ufunc, tuple(inputs), keywords, _ALWAYS_A_KERNEL)
 
 
 @lru_cache(REMEMBERED)
@@ -137,23 +138,25 @@ def find_step(
     if is_small(smallest, *operands, target or operands[0]):
         on_device = any(x.on_device for x in operands)
         return Refusal(None) if on_device else SMALL
+    if smallest > 1 and not (has_fma() or any(x.on_device for x in operands)):
+        return SMALL
     if obstacle := _obstacle(operation, target, *operands):
         return obstacle
     try:
-        route = _route(operation, target and _shrunk(target), *map(_shrunk, operands))
-    except (Fallback, NoKernelError) as why:
-        return Refusal(str(why))
-    except REFUSALS:
-        return Refusal(None)
-    if operation.is_masked and operation.ufunc.nin not in route.graph.outputs:
+        call = _plan_example(operation, target and _shrunk(target), *map(_shrunk, operands))
+    except Fallback as why:
+        return Refusal(None if why.__cause__ else str(why))
+    if operation.is_masked and operation.ufunc.nin not in call.graph.outputs:
         return Refusal("where= is given to a power that stands for another operator")
-    if route.discards_imaginary:
+    if call.discards_imaginary:
         return Refusal("a cast discards the imaginary part")
-    dtypes = route.graph.outputs.values()
+    dtypes = call.graph.outputs.values()
     results = (target,) if target else tuple(fresh_form(dtype, *operands) for dtype in dtypes)
-    converted = dict(route.conversions)
+    converted = dict(call.conversions)
     scalars = tuple(
         form(converted.get(slot, np.dtype(x.dtype)), (), (), False) if x.is_scalar else None
         for slot, x in enumerate(operands)
     )
-    return _step(_fragment(route.name, route.graph, route.steps, route.cost), scalars, results)
+    return _step(
+        _fragment(operation.ufunc.__name__, call.graph, call.steps, call.cost), scalars, results
+    )

@@ -1,13 +1,14 @@
 """The steps that have been recorded and not yet run, and the memory that they read and write."""
 
 from collections.abc import Iterable
-from functools import cache
 from typing import Any
 from weakref import ref
 
 import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray
+from opskit.backends.cuda.elementwise import copy_on_device
+from opskit.fusion import program
 from opskit.fusion.arrays import Lazy, overlap
 from opskit.fusion.forms import Form, form_of, fresh_form
 from opskit.fusion.steps import Step
@@ -16,13 +17,6 @@ from opskit.runtime.descriptor import address
 from opskit.runtime.options import DEFAULTS
 
 View = tuple[int, Form]  # an address and a form name an array's elements
-
-
-@cache
-def _program() -> Any:
-    from opskit.fusion import program  # loads Numba
-
-    return program
 
 
 def _private(array: Any) -> Any:
@@ -95,13 +89,11 @@ class Tape:
             stored.append(self.views[view])
             arrays[stored[-1]] = array
         kept = tuple(sorted(self.kept.union(live)))
-        kernels = _program().kernels_for(tuple(self.structure), kept, tuple(stored), self.options)
+        kernels = program.kernels_for(tuple(self.structure), kept, tuple(stored), self.options)
         for kernel in kernels:
             kernel.run(arrays, errors)
         for position, array in self._staged:
             if type(array) is DeviceArray:
-                from opskit.backends.cuda.elementwise import copy_on_device
-
                 copy_on_device(arrays[position], array, self.options)
             else:
                 np.copyto(array, arrays[position])
@@ -113,7 +105,7 @@ class Tape:
     def check(self) -> tuple[ErrorFlags, Any]:
         """Find the floating-point errors, and leave the steps pending."""
         errors = ErrorFlags()
-        kernels = _program().kernels_for(tuple(self.structure), (), (), self.options)
+        kernels = program.kernels_for(tuple(self.structure), (), (), self.options)
         for kernel in kernels:
             kernel.run(self.arrays, errors)
         self.silence(self.origins)

@@ -8,7 +8,7 @@ from weakref import ref
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray, layout_of
+from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.producers import is_on_device
 from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.fusion.arrays import ARRAYS
@@ -19,6 +19,7 @@ from opskit.fusion.steps import SMALL, Operation, Refusal, Step, find_step
 from opskit.fusion.structure import ERRORS, SILENT, UNDERFLOW
 from opskit.runtime.descriptor import address, may_overlap_itself
 from opskit.runtime.error_state import error_state
+from opskit.runtime.layouts import layout_of
 from opskit.runtime.options import current
 
 COPIED_BYTES = 64 * 1024  # the largest untraced array that is copied so that its step can wait

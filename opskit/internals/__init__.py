@@ -4,10 +4,46 @@ A release of Python, NumPy or Numba may change any of them. The result must then
 """
 
 import platform
+import signal
 import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from operator import attrgetter
+from types import FrameType, ModuleType
 from typing import Any
+
+
+@contextmanager
+def deferring_interrupts() -> Iterator[Callable[[], None]]:
+    """Hold a Ctrl-C back until the block ends, or until it calls the function that it is given.
+
+    Raised just anywhere, KeyboardInterrupt is dropped by a callback of LLVM's or by a finaliser, or
+    it leaves Numba half imported.
+    """
+    handler, held = signal.getsignal(signal.SIGINT), list[FrameType | None]()
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield lambda: None
+        return
+
+    def deliver() -> None:
+        while held:
+            handler(signal.SIGINT, held.pop())
+
+    signal.signal(signal.SIGINT, lambda _, frame: held.append(frame))
+    try:
+        yield deliver
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        deliver()
+
+
+def _import(name: str) -> ModuleType:
+    if name in sys.modules:
+        return import_module(name)
+    with deferring_interrupts():
+        return import_module(name)
 
 
 class LazyModule:
@@ -17,9 +53,9 @@ class LazyModule:
         self._name = name
 
     def __getattr__(self, attribute: str) -> Any:
-        if attribute.startswith("_"):  # such as a debugger's or doctest's questions
+        if attribute.startswith("_") and attribute != "__version__":  # a debugger's questions
             raise AttributeError(attribute)
-        return getattr(import_module(self._name), attribute)
+        return getattr(_import(self._name), attribute)
 
 
 def unsupported(package: str, change: str) -> RuntimeError:
@@ -33,8 +69,8 @@ def unsupported(package: str, change: str) -> RuntimeError:
 def private(module: str, path: str) -> Any:
     """The attribute at a dotted `path` in a module that its owner is free to change."""
     package = module.partition(".")[0]
-    import_module(package)  # whose absence is another matter
+    _import(package)  # whose absence is another matter
     try:
-        return attrgetter(path)(import_module(module))
+        return attrgetter(path)(_import(module))
     except (AttributeError, ImportError) as error:
         raise unsupported(package, f"it has no {module}.{path}") from error

@@ -1,14 +1,17 @@
 """Numba's private APIs. Numba takes a third of a second to import, so that waits for a kernel."""
 
 import os
+import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from opskit.internals import LazyModule, private, unsupported
+from opskit.internals import LazyModule, deferring_interrupts, private, unsupported
 
 numba, types, cgutils = map(LazyModule, ("numba", "numba.types", "numba.core.cgutils"))
+events = LazyModule("numba.core.event")
 ir, llvm = map(LazyModule, ("llvmlite.ir", "llvmlite.binding"))
 
 _declarations: list[Callable[[], object]] = []  # made before the next compilation
@@ -32,7 +35,7 @@ def declare_intrinsic(handle: Callable[..., Any], definition: Callable[..., Any]
 
 
 @cache
-def compiler_lock() -> Any:
+def _compiler_lock() -> Any:
     """LLVM is not thread-safe, and this is the lock that Numba uses it under."""
     lock = private("numba.core.compiler_lock", "global_compiler_lock")
     if os.name == "posix":  # a child must not inherit a lock that another thread holds
@@ -40,6 +43,23 @@ def compiler_lock() -> Any:
             before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
         )
     return lock
+
+
+@contextmanager
+def compiler_lock() -> Iterator[None]:
+    """A Ctrl-C waits for the start of Numba's next pass, where it can do no harm."""
+    with _compiler_lock(), deferring_interrupts() as deliver:
+        methods = {"on_start": lambda *_: deliver(), "on_end": lambda *_: None}
+        with events.install_listener("numba:run_pass", type("", (events.Listener,), methods)()):
+            yield
+
+
+def is_busy_on_this_thread() -> bool:
+    """Whether Numba is being imported, or is compiling on this thread."""
+    if "numba" not in sys.modules:
+        return False
+    is_importing = getattr(sys.modules["numba"].__spec__, "_initializing", False)
+    return bool(is_importing or _compiler_lock().is_locked())
 
 
 @contextmanager
@@ -77,6 +97,14 @@ def processor() -> Processor:
     """What Numba compiles for, after NUMBA_CPU_NAME and its kin."""
     with compiler_lock():
         return Processor(*_cpu_context("codegen")().magic_tuple())
+
+
+@cache
+def compiler_settings() -> str:
+    """Versions, and every setting of Numba's but those that surely do not shape machine code."""
+    unrelated = re.compile("CUDA|NVTX|THREAD|CACHE|DISABLE_JIT|[a-z]")
+    settings = sorted(item for item in vars(numba.config).items() if not unrelated.search(item[0]))
+    return repr((numba.__version__, sys.modules["llvmlite"].__version__, settings))
 
 
 class ObjectCode(NamedTuple):

@@ -1,4 +1,4 @@
-"""NumPy's private names, its C API, and the one field of its objects that is read raw."""
+"""NumPy's private names, its C API, and the two fields of an array that are read raw."""
 
 import ctypes
 from functools import cache
@@ -15,9 +15,11 @@ error_state = private(_CORE, "_extobj_contextvar")
 # The default of `initial=`, which wrappers pass on.
 NO_VALUE = private("numpy", "_NoValue")
 
-# Indexed by id(array) >> 3, this is PyArrayObject's `data`, the first field after CPython's own.
-# `.ctypes.data` costs 25 times as much.
-DATA_POINTERS = (ctypes.c_int64 * 2**59).from_address(object.__basicsize__)
+# Where PyArrayObject has its `data` and `flags`, after CPython's own fields.
+DATA_OFFSET, FLAGS_OFFSET = object.__basicsize__, object.__basicsize__ + 48
+WRITEABLE, WARN_ON_WRITE = 0x400, 1 << 31
+# Indexed by id(array) >> 3, this is an array's address. `.ctypes.data` costs 25 times as much.
+DATA_POINTERS = (ctypes.c_int64 * 2**59).from_address(DATA_OFFSET)
 
 # Slots in the ufunc C API. Within one major version, NumPy only appends to the table.
 _UFUNC_API = {"getfperr": 28, "ReplaceLoopBySignature": 30, "GiveFloatingpointErrors": 46}
@@ -25,10 +27,15 @@ _MAJOR_VERSION = "2"
 
 
 def check_array_layout() -> None:
-    """A wrong offset reads another field of the same object, so the check itself is safe."""
-    array = np.zeros(3)[1:]
-    if DATA_POINTERS[id(array) >> 3] != array.ctypes.data:
-        raise unsupported("numpy", "its arrays keep their data pointer elsewhere")
+    """It reads nothing outside the objects, and follows no pointer."""
+    for array in (np.zeros(3)[1:], np.broadcast_to(0.0, 3)):
+        if (
+            np.ndarray.__basicsize__ < FLAGS_OFFSET + 4
+            or DATA_POINTERS[id(array) >> 3] != array.ctypes.data
+            or ctypes.c_int.from_address(id(array) + FLAGS_OFFSET).value != array.flags.num
+            or bool(array.flags.num & WRITEABLE) != array.flags.writeable
+        ):
+            raise unsupported("numpy", "its arrays have another layout in memory")
 
 
 @cache

@@ -53,6 +53,18 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Claim:
+    """A loop whose turns are shared out as it runs. `call` gives the next, or -1."""
+
+    name: str
+    call: str
+
+    def __str__(self) -> str:
+        # Numba cannot type an assignment expression in the condition.
+        return f"while True:\n    {self.name} = {self.call}\n    if {self.name} < 0:\n        break"
+
+
+@dataclass(frozen=True)
 class Let:
     """Rebuilds the index of a loop that was split."""
 
@@ -76,7 +88,7 @@ class Mask:
 class Nest:
     """Statements from the outside in. Each loop and mask encloses all that follow it."""
 
-    statements: tuple[Loop | Let | Mask, ...]
+    statements: tuple[Loop | Claim | Let | Mask, ...]
 
     @staticmethod
     def over(name: str, *extent: int | str | Extent) -> "Nest":
@@ -118,6 +130,10 @@ class Nest:
         tail = Extent.of(common, f"min({part}, {whole} - {Extent.of(part, outer)})")
         return self._replace(loop, turns, Loop(inner, tail), index)
 
+    def claimed(self, name: str, by: Loop, call: str) -> "Nest":
+        """Have each turn of the loop `by` take turns of loop `name` for as long as any are left."""
+        return self._replace(self.loop(name), by, Claim(name, call))
+
     def without(self, name: str) -> "Nest":
         """The nest less a loop that someone else runs, such as the gufunc over its items."""
         return self._replace(self.loop(name))
@@ -126,11 +142,11 @@ class Nest:
         """The source, and the depth at which the body belongs."""
         lines, depth = [], 0
         for statement in self.statements:
-            lines.append("    " * depth + str(statement))
+            lines += ["    " * depth + line for line in str(statement).splitlines()]
             depth += not isinstance(statement, Let)
         return lines, depth
 
-    def _replace(self, loop: Loop, *by: Loop | Let | Mask) -> "Nest":
+    def _replace(self, loop: Loop, *by: Loop | Claim | Let | Mask) -> "Nest":
         at = self.statements.index(loop)
         return Nest((*self.statements[:at], *by, *self.statements[at + 1 :]))
 

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from opskit.ir.builder import find_kernel
 from opskit.ir.graph import UNWATCHED, Apply, Constant, Graph, Index, Load, Value, code_of, literal
 from opskit.ir.loops import Nest
 from opskit.kernels import errors
+from opskit.kernels.primitives import Function
 from opskit.kernels.record import Kernel
 
 SIGNATURE, LAYOUT = "int64, int64[:], uint8[:]", "(),(k)->()"
@@ -24,7 +24,7 @@ class Writer:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._depth = 0
-        self._names: dict[Any, str] = {}
+        self._names: dict[Function, str] = {}
         self._imports: dict[str, list[str]] = defaultdict(list)
 
     def line(self, text: str) -> None:
@@ -39,24 +39,29 @@ class Writer:
         self._depth -= depth
 
     @contextmanager
-    def function(self, decorator: Any, header: str) -> Iterator[None]:
+    def function(self, decorator: Function, header: str) -> Iterator[None]:
         """A helper that stands before the gufunc."""
-        with self.block("@" + self.call(decorator).removesuffix("()"), f"def {header}:"):
+        with self.block("@" + self.name(decorator), f"def {header}:"):
             yield
         self._lines += ["", ""]
 
-    def loops(self, nest: Nest) -> Any:
+    def loops(self, nest: Nest) -> AbstractContextManager[None]:
         lines, depth = nest.lines()
         return self.block(*lines, depth=depth)
 
-    def call(self, function: Any, *operands: object) -> str:
+    def name(self, function: Function) -> str:
+        """Import a function, under its own name if that is free."""
         if function not in self._names:
             own = name = function.__name__
             while name in self._names.values():
                 name += "_"
             self._names[function] = name
             self._imports[function.__module__].append(own if own == name else f"{own} as {name}")
-        return f"{self._names[function]}({', '.join(map(str, operands))})"
+        return self._names[function]
+
+    def call(self, function: Function | None, *operands: object) -> str:
+        assert function, "a kernel lacks the function that its other fields imply"
+        return f"{self.name(function)}({', '.join(map(str, operands))})"
 
     def text(self) -> str:
         imports = [
@@ -115,11 +120,11 @@ class Element:
         index: str,
         *,
         slow_path: bool,
-        screened: bool = False,
+        speculative: bool = False,
     ) -> None:
-        """Every value. Without `repair`, `holds` turns false where a quick form does not.
+        """Every value. Without `slow_path`, `precondition` turns false where a fast path is wrong.
 
-        If `screened`, kernels make their attempts, and `clean` turns false where one fails.
+        If `speculative`, kernels make their attempts, and `clean` turns false where one fails.
         """
         for number, node in enumerate(self.graph.nodes):
             if number in self.ready:
@@ -129,7 +134,7 @@ class Element:
                 self.out.line(f"v{number} = {read(node.slot, kind)}")
             elif isinstance(node, Index):
                 self.out.line(f"v{number} = {index}")
-            elif isinstance(node, Apply) and screened and self.kernels[number].attempt:
+            elif isinstance(node, Apply) and speculative and self.kernels[number].attempt:
                 value = self.out.call(self.kernels[number].attempt, *map(name_of, node.operands))
                 self.out.line(f"v{number}, succeeded = {value}")
                 self.out.line("clean &= succeeded")
@@ -137,7 +142,7 @@ class Element:
                 self._apply(number, node, slow_path)
 
     def note_errors(self, variable: str) -> None:
-        """Add the element's faults to `variable` followed by each step's number."""
+        """Add the element's error flags to `variable` followed by each step's number."""
         for number, node in self.checked.items():
             operands = [*map(name_of, node.operands), *self.results(number)]
             rule, underflow = self._rules(self.kernels[number])
@@ -153,7 +158,7 @@ class Element:
         dtypes = self.graph.dtypes[number]
         return [name_of(Value(number, part, dtype)) for part, dtype in enumerate(dtypes)]
 
-    def _rules(self, kernel: Kernel) -> tuple[Any, Any]:
+    def _rules(self, kernel: Kernel) -> tuple[Function | None, Function | None]:
         return kernel.errors, kernel.underflow if self.graph.underflow else None
 
     def _apply(self, number: int, node: Apply, slow_path: bool) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from opskit.random.fill import fill_blocks
 from opskit.random.recipes import whole_numbers
 
 
@@ -24,7 +25,5 @@ def philox4x32(counter: Any, key: Any) -> np.ndarray:
     """
     counter, key = _pairs("counter", counter, 4), _pairs("key", key, 2)
     out = np.empty(np.broadcast_shapes(counter.shape, key.shape), "<u8")
-    from opskit.random.fill import fill_blocks  # loads Numba
-
     fill_blocks(out, counter, key)
     return out.view("<u4")

@@ -8,6 +8,7 @@ import numpy as np
 from dask.array.core import normalize_chunks
 
 from opskit.containers.dask_objects import Task
+from opskit.random.fill import fill
 from opskit.random.recipes import Recipe
 from opskit.runtime.options import current
 
@@ -30,8 +31,6 @@ def _draw_chunk(
     *blocks: np.ndarray, recipe: Recipe, stream: tuple[int, int], shape: tuple[int, ...]
 ) -> np.ndarray:
     """`blocks` are the chunk's start and extent along each axis, and then its array bounds."""
-    from opskit.random.fill import fill  # loads Numba
-
     spans, parameters = [block.item() for block in blocks[: len(shape)]], blocks[len(shape) :]
     corner, extents = [start for start, _ in spans], tuple(extent for _, extent in spans)
     out = np.empty(extents, recipe.dtype)

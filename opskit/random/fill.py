@@ -10,23 +10,19 @@ from opskit.random.graphs import OFFSET, fill_graph, philox_graph
 from opskit.random.recipes import Recipe
 from opskit.runtime.elementwise import Plan
 from opskit.runtime.options import current
+from opskit.runtime.plan_cache import key_of, plans, remember
 
 COST = 1.0  # nanoseconds for an element, to choose the number of threads by
-REMEMBERED_PLANS = 256
 _ZERO = np.zeros((), "Q")
-_plans: dict[tuple[Any, ...], Plan] = {}
 
 
 def _plan(recipe: Recipe, operands: list[Any]) -> Plan:
     options, kind = current.get(), recipe[:3]
-    layout = options, kind, *((type(x), x.dtype, x.shape, x.strides) for x in operands)
-    plan = _plans.get(layout)
-    if plan is None:
-        if len(_plans) >= REMEMBERED_PLANS:
-            _plans.clear()
-        graph = fill_graph(*kind, tuple(x.ndim > 0 for x in operands[OFFSET:]))
-        plan = _plans[layout] = plan_for(graph, operands, options, COST, "C")
-    return plan
+    key = key_of(kind, options, operands, {})
+    if plan := plans.get(key):
+        return plan
+    graph = fill_graph(*kind, tuple(x.ndim > 0 for x in operands[OFFSET:]))
+    return remember(key, plan_for(graph, operands, options, COST, "C"))
 
 
 def fill(out: Any, recipe: Recipe, stream: tuple[int, int], offset: Any = _ZERO) -> None:

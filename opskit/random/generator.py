@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import as_operand, has_device_array, layout_of
-from opskit.backends.cuda.producers import Shape
+from opskit.backends.cuda.arrays import as_operand, has_device_array
 from opskit.random import recipes
+from opskit.random.fill import fill
 from opskit.random.recipes import Recipe
+from opskit.runtime.layouts import Shape, layout_of
 
 FORMAT = 1
 POSITIONS, LARGEST_DRAW = 2**64, 2**56  # what their fields of the counter hold
@@ -219,8 +220,6 @@ class Generator:
                 from opskit.random.chunked import draw_lazily  # loads Dask
 
                 return draw_lazily(recipe, shape, chunks, stream)
-            from opskit.random.fill import fill  # loads Numba
-
             target = np.empty(shape, recipe.dtype) if target is None else target
             fill(target, recipe, stream)
         except Exception:  # such as that there is no GPU, after which the caller may try the CPU

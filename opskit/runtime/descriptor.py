@@ -1,23 +1,22 @@
 """Describes operands to a kernel. Addresses are handled here and nowhere else."""
 
-import ctypes
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from opskit.internals.numpy_internals import DATA_POINTERS
 from opskit.ir.graph import Graph
 from opskit.runtime.descriptor_fields import BUFFERED, DIRECT, SIZE, SLOTS, STREAMED
 
-# Indexed by id(array) // 8, this is PyArrayObject's `data`. `.ctypes.data` costs 25 times as much.
-_DATA_FIELDS = (ctypes.c_int64 * 2**59).from_address(object.__basicsize__)
+Fields: TypeAlias = "array[int]"
 OVERLAP_EFFORT: Any = 1000  # steps that NumPy may spend on proving interleaved arrays apart
 
 
 def address(operand: np.ndarray) -> int:
-    return _DATA_FIELDS[id(operand) >> 3]
+    return DATA_POINTERS[id(operand) >> 3]
 
 
 class OverlapError(Exception):
@@ -39,7 +38,7 @@ def _axes(view: np.ndarray) -> list[list[int]]:
 
 
 def _layout(view: np.ndarray) -> list[int]:
-    """The words of a layout, or none for a dense operand."""
+    """The fields of a layout, or none for a dense operand."""
     axes, dtype = _axes(view), view.dtype
     if dtype.isnative and axes == [[view.size, dtype.itemsize]]:
         return []
@@ -56,14 +55,24 @@ def may_overlap_itself(view: np.ndarray) -> bool:
     return False
 
 
-def _change_mode(fields: "array[int]", slot: int, mode: int) -> None:
-    """An output with a layout, or one that is buffered already, stays as it is."""
-    if fields[SLOTS + 2 * slot + 1] == DIRECT:
-        fields[SLOTS + 2 * slot + 1] = mode
+def _buffer(fields: Fields, slot: int) -> None:
+    """An output with a layout goes through a buffer anyway."""
+    if fields[SLOTS + 2 * slot + 1] < SLOTS:
+        fields[SLOTS + 2 * slot + 1] = BUFFERED
+
+
+class Pair(NamedTuple):
+    """An output and another operand, by the positions of their addresses in the descriptor."""
+
+    out: int
+    other: int
+    low: int  # they may overlap if the distance between their addresses lies in this interval
+    high: int
+    are_alike: bool  # in dtype size and layout, so that they may be one array
 
 
 class Descriptor:
-    """The words for operands of given dtypes, shapes and strides, wherever they lie in memory.
+    """The fields for operands of given dtypes, shapes and strides, wherever they lie in memory.
 
     `views` are the array operands as they are iterated: of one shape, in C order.
     """
@@ -72,7 +81,7 @@ class Descriptor:
         self, graph: Graph, operands: Sequence[np.ndarray], views: Mapping[int, np.ndarray]
     ) -> None:
         self.size = next(iter(views.values())).size
-        self.outputs = list(graph.outputs)
+        self.outputs, self.slots = list(graph.outputs), len(operands)
         fields = [0] * (SLOTS + 2 * len(operands))
         fields[SIZE] = self.size
         forms, reach = {}, {}
@@ -91,59 +100,50 @@ class Descriptor:
         self.is_dense = not self.scattered
         for slot in self.outputs:
             if slot in graph.loads:
-                _change_mode(self.fields, slot, BUFFERED)
-        self._forms = forms
+                _buffer(self.fields, slot)
         self.dense_bytes = self.size * sum(size for size, layout in forms.values() if not layout)
-        # Two operands overlap if the distance between their addresses lies in this interval.
-        self._pairs = [
-            (SLOTS + 2 * out, SLOTS + 2 * slot, low - reach[out][1], high - reach[out][0])
+        self.pairs = [
+            Pair(
+                SLOTS + 2 * out,
+                SLOTS + 2 * slot,
+                low - reach[out][1],
+                high - reach[out][0],
+                forms[out] == forms.get(slot),
+            )
             for out in self.outputs
             for slot, (low, high) in reach.items()
             if slot != out
         ]
 
-    def bind(self, operands: Sequence[np.ndarray], size: int | None = None) -> "array[int]":
-        """The words for these operands, which the caller keeps alive while a kernel runs.
+    def bind(self, operands: Sequence[np.ndarray], unbound: "Fields | None" = None) -> Fields:
+        """The fields for these operands, which the caller keeps alive while a kernel runs.
 
-        Dense ones may have another `size`.
+        `unbound` is a changed copy of the descriptor's own. Dense operands may have another size.
         """
-        fields, at, pairs = self.fields[:], SLOTS, self._pairs
-        if size is not None:
-            fields[SIZE], pairs = size, self._pairs_at(size)
-        for operand in operands:
-            fields[at] += _DATA_FIELDS[id(operand) >> 3]
-            at += 2
+        fields = (unbound or self.fields)[:]
+        for slot, operand in enumerate(operands):
+            fields[SLOTS + 2 * slot] += address(operand)
         for slot in self.outputs:
             if not operands[slot].flags.writeable:
                 raise ValueError("output array is read-only")
-        for out, other, low, high in pairs:
-            if low < fields[out] - fields[other] < high:
-                self._share_memory(fields, operands, (out - SLOTS) // 2, (other - SLOTS) // 2)
+        growth = max(fields[SIZE] / (self.size or 1), 1)  # a scalar's interval does not shrink
+        for out, other, low, high, are_alike in self.pairs:
+            distance, slots = (
+                fields[out] - fields[other],
+                [(at - SLOTS) // 2 for at in (out, other)],
+            )
+            if not low * growth < distance < high * growth:
+                continue
+            if are_alike and not distance:  # in place
+                _buffer(fields, slots[0])
+            elif slots[1] not in self.outputs and np.may_share_memory(
+                operands[slots[0]], operands[slots[1]], max_work=OVERLAP_EFFORT
+            ):
+                raise OverlapError(slots[1])
         return fields
 
-    def stream_outputs(self, fields: "array[int]") -> None:
-        """Spare the reading of each line before it is written. One in place is read anyway."""
-        for slot in self.outputs:
-            _change_mode(fields, slot, STREAMED)
-
-    def overlaps(self, size: int) -> list[tuple[int, int, bool]]:
-        """For each pair that `bind` checks: its interval, and whether it could be in place."""
-        forms = {SLOTS + 2 * slot: form for slot, form in self._forms.items()}
-        pairs = self._pairs_at(size)
-        return [(low, high, forms[out] == forms.get(at)) for out, at, low, high in pairs]
-
-    def _pairs_at(self, size: int) -> list[tuple[int, int, int, int]]:
-        """The intervals never shrink, since a scalar's does not."""
-        most, own = max(size, self.size), self.size
-        return [(o, at, low * most // own, high * most // own) for o, at, low, high in self._pairs]
-
-    def _share_memory(
-        self, fields: "array[int]", operands: Sequence[np.ndarray], out: int, other: int
-    ) -> None:
-        same_start = fields[SLOTS + 2 * out] == fields[SLOTS + 2 * other]
-        if same_start and self._forms[out] == self._forms.get(other):  # in place
-            _change_mode(fields, out, BUFFERED)
-        elif other not in self.outputs and np.may_share_memory(
-            operands[out], operands[other], max_work=OVERLAP_EFFORT
-        ):
-            raise OverlapError(other)
+    def stream_outputs(self) -> None:
+        """Spare the reading of each cache line before it is written."""
+        for at in (SLOTS + 2 * slot + 1 for slot in self.outputs):
+            if self.fields[at] == DIRECT:
+                self.fields[at] = STREAMED

@@ -1,6 +1,6 @@
-"""Where things stand in the descriptor, the int64 array that tells a kernel about its operands.
+"""The fields of a descriptor, the int64 array that tells a kernel about its operands.
 
-    header     SIZE, SHARE, MOVER, SPAN
+    header     SIZE, SHARE, STRIDED_COPY, SPAN, TEAM
     each slot  its address, then its mode
     layouts    ITEMSIZE, SWAP, RANK, then an extent and a stride for each axis, innermost first
 
@@ -9,10 +9,11 @@ otherwise the position of its layout.
 """
 
 SIZE = 0  # elements in all
-SHARE = 1  # tiles for each work item
+SHARE = 1  # tiles in the run that a thread claims at a time
 STRIDED_COPY = 2  # address of the routine that gathers and scatters
 SPAN = 3  # elements in a tile, at most what the kernel was compiled for
-SLOTS = 4
+TEAM = 4  # address of the counters by which threads claim runs
+SLOTS = 5
 
 DIRECT = 0
 BUFFERED = 1  # an output that is also read: stored only once its tile is final

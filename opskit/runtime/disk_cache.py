@@ -7,12 +7,18 @@ import hashlib
 import os
 import re
 import stat
+import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 SUFFIX = ".kernel"
+# Numba compiles bytecode, and compiled code knows the layout of Python's and NumPy's objects.
+_INTERPRETER = sys.version, sys.implementation.cache_tag, np.__version__
 _PACKAGE = Path(__file__).parent.parent
 _IMPORT = re.compile(r"^from (opskit[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
@@ -46,7 +52,7 @@ def _module_digest(module: str) -> str:
 def key_of(source: str, *setting: object) -> str:
     """A name for what `source` compiles to, which changes with any helper that it imports."""
     helpers = [_module_digest(module) for module in sorted(_imported_by(source))]
-    return hashlib.sha256(repr((source, helpers, setting)).encode()).hexdigest()[:40]
+    return hashlib.sha256(repr((source, helpers, _INTERPRETER, setting)).encode()).hexdigest()[:40]
 
 
 def _checksum(key: str, payload: bytes) -> bytes:
@@ -77,6 +83,13 @@ def write(key: str, payload: bytes) -> None:
             draft.write_bytes(_checksum(key, payload) + payload)
             draft.chmod(0o644)
             draft.replace(folder / (key + SUFFIX))
+
+
+def cached(key: str, make: Callable[[], bytes]) -> bytes:
+    payload = read(key)
+    if payload is None:
+        write(key, payload := make())
+    return payload
 
 
 def entries() -> list[Path]:

@@ -1,19 +1,16 @@
 """Lays a graph over arrays: broadcasting, order of iteration, fresh outputs and overlap."""
 
-import math
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from opskit.backends.cpu import elementwise as cpu
 from opskit.ir.graph import Graph
 from opskit.runtime.descriptor import Descriptor, OverlapError, may_overlap_itself
 from opskit.runtime.options import Options
-from opskit.runtime.sizes import size_class
 
 Operands = list[Any]  # for each slot, what `as_operand` gives, or None for an output to allocate
+Description = tuple[str, str, str, str]  # for `explain`: engine, reason, loop nest and source
 
 
 class Plan:
@@ -21,13 +18,13 @@ class Plan:
 
     If it `is_elastic`, any other dense arrays of one shape will do as well, given two elements.
     Scalar slots hold 0-d arrays in native byte order. `cost` is NumPy's time for an element, in ns.
-    Making a plan writes nothing and compiles nothing.
+    Making a plan writes nothing and compiles nothing. Each back end has a subclass that launches.
     """
 
     def __init__(
         self, graph: Graph, operands: Operands, options: Options, cost: float, order: Any = "K"
     ) -> None:
-        self.graph, self._options, self._cost, self._order = graph, options, cost, order
+        self.graph, self.options, self.cost, self._order = graph, options, cost, order
         slots = list(graph.loads | graph.outputs)
         self._fresh = [slot for slot in graph.outputs if operands[slot] is None]
         access: Any = [
@@ -47,8 +44,6 @@ class Plan:
         self.descriptor = Descriptor(graph, complete, views)
         # Whether an operand is copied tile by tile. A broadcast one hardly leaves the cache.
         self.gathers = any(0 not in views[slot].strides for slot in self.descriptor.scattered)
-        self.thread_limit = options.thread_limit
-        self.work = size_class(self.size) * cost if options.engine == "auto" else math.inf
         self._model = next((slot for slot in slots if slot not in fresh), slots[0])
         self._model_shape = shape = placed[self._model].shape
         alike = all(x.shape == shape and x.flags.c_contiguous for x in placed.values())
@@ -56,22 +51,15 @@ class Plan:
         self.is_elastic = alike and has_model and self.descriptor.is_dense and self.size > 1
         self._apart: dict[tuple[int, ...], Plan] = {}
 
-    @property
-    def is_direct(self) -> bool:
-        """Whether `run` launches one kernel on the operands themselves, unless they overlap."""
-        return bool(self.size) and not self._tangled
+    def describe(self) -> Description:
+        raise NotImplementedError
 
-    @property
-    def threads(self) -> int:
-        return cpu.thread_count(self.thread_limit, self.work)
-
-    @cached_property
-    def _launch(self) -> cpu.Launch:
-        threads = self.thread_limit, self.work
-        return cpu.Launch(self.graph, self.descriptor, *threads, allocates=bool(self._fresh))
+    def _launch(self, operands: Operands, size: int | None) -> bytes:
+        """Raises OverlapError before it writes. `size` is given if it is not the plan's own."""
+        raise NotImplementedError
 
     def run(self, operands: Operands) -> bytes:
-        """Fill `operands` with the missing outputs; return each step's faults, if there are any."""
+        """Fill `operands` with the missing outputs. Returns each step's error flags, if any."""
         size = None
         if self.is_elastic and (model := operands[self._model]).shape != self._model_shape:
             size = model.size
@@ -86,14 +74,14 @@ class Plan:
             self.descriptor.bind(operands)  # which objects to a read-only output
             return b""
         try:
-            return self._launch.run(operands, size)
+            return self._launch(operands, size)
         except OverlapError as overlap:
             return self._run_on_copies(operands, [overlap.slot])
 
     def _run_on_copies(self, operands: Operands, slots: Sequence[int]) -> bytes:
         apart = [x.copy("K") if slot in slots else x for slot, x in enumerate(operands)]
         if (plan := self._apart.get(tuple(slots))) is None:
-            plan = type(self)(self.graph, apart, self._options, self._cost, self._order)
+            plan = type(self)(self.graph, apart, self.options, self.cost, self._order)
             self._apart[tuple(slots)] = plan
         errors = plan.run(apart)
         for slot in self.graph.outputs.keys() & slots:

@@ -1,15 +1,19 @@
-"""What the caller's `np.errstate` asks for."""
+"""What the caller's `np.errstate` asks for, and warnings that name the caller's line."""
 
-from functools import lru_cache
+import functools
+import os
+import sys
+import warnings
 from typing import Any
 
 import numpy as np
-from numpy._core._multiarray_umath import _extobj_contextvar
 
-error_state = _extobj_contextvar
+from opskit.internals.numpy_internals import error_state
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-@lru_cache(16)
+@functools.lru_cache(16)
 def _modes(_state: object) -> dict[str, Any]:
     return dict(np.geterr())
 
@@ -21,3 +25,11 @@ def error_modes() -> dict[str, Any]:
 
 def watches_underflow() -> bool:
     return _modes(error_state.get())["under"] != "ignore"
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the line that called opskit."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith((PACKAGE, functools.__file__)):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

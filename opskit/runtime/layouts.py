@@ -1,13 +1,44 @@
-"""How NumPy would lay a result out, found without allocating it or reading its operands."""
+"""Arrays' layouts, such as NumPy would give a result, found without allocating or reading any."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from opskit.backends.cuda.producers import Shape
+Shape = tuple[int, ...]
+
+
+class OffHostArray:
+    """An array whose values lie elsewhere, as on a GPU. Its layout is described as an ndarray's."""
+
+    dtype: np.dtype
+    shape: Shape
+    strides: Shape
+    layout: np.ndarray  # over its memory, and so not to be read
+
+
+class _LayoutView(np.ndarray):
+    def __repr__(self) -> str:
+        """pytest and debuggers print a frame's variables, which must not read the device."""
+        return f"<device array of shape {self.shape} and dtype {self.dtype}>"
+
+    __str__ = __repr__
+
+
+def layout_view(
+    address: int, shape: Shape, dtype: str, strides: Shape | None, read_only: bool
+) -> np.ndarray:
+    """An ndarray for NumPy to work out layouts on. Its memory is not the host's: never read it."""
+    fields = {"shape": shape, "typestr": dtype, "strides": strides, "data": (address, read_only)}
+    return np.asarray(SimpleNamespace(__array_interface__=fields)).view(_LayoutView)
+
+
+def layout_of(operand: Any) -> Any:
+    """An ndarray that is laid out as `operand` is. That of a device array must not be read."""
+    return operand.layout if isinstance(operand, OffHostArray) else operand
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:

@@ -1,21 +1,25 @@
 """Lays the reduction of a graph over arrays, with no array of the terms in between."""
 
 import math
-from functools import cached_property, reduce
+from functools import reduce
 from operator import or_
 from typing import Any
 
 import numpy as np
 
-from opskit.backends.cpu import reduction as cpu_reduction
-from opskit.backends.cuda.arrays import layout_of, layout_view
-from opskit.backends.cuda.producers import Shape
 from opskit.ir.builder import Builder
 from opskit.ir.graph import Graph, Value
 from opskit.ir.reduction import Extents, Part, arrange, neutral, reduction_of
 from opskit.runtime.descriptor import Descriptor, may_overlap_itself
-from opskit.runtime.elementwise import Operands, Plan
-from opskit.runtime.layouts import axis_order, broadcast_shape, dense_strides
+from opskit.runtime.elementwise import Description, Operands, Plan
+from opskit.runtime.layouts import (
+    Shape,
+    axis_order,
+    broadcast_shape,
+    dense_strides,
+    layout_of,
+    layout_view,
+)
 from opskit.runtime.options import Options
 
 
@@ -58,11 +62,11 @@ class ReductionPlan:
     So `(a * b).sum(axis=1)` is the graph that would store `a * b`, with "add" and `(1,)`; `any` is
     "logical_or" after a cast to bool; and a mean divides the result afterwards.
 
-    `run` returns a fault byte for each of the graph's steps and then one for the reduction, which
+    `run` returns error flags for each of the graph's steps and then for the reduction, which
     NumPy reports under the name "reduce". Making a plan writes nothing and compiles nothing.
     """
 
-    _copying: type[Plan] = Plan
+    _copying: type[Plan]
 
     def __init__(
         self,
@@ -77,7 +81,7 @@ class ReductionPlan:
         mask: Value | None = None,
         order: list[int] | None = None,
     ) -> None:
-        ((self._slot, term),), self._options = graph.stores, options
+        ((self._slot, term),), self.options, self.cost = graph.stores, options, cost
         self._arguments: dict[str, Any] = {"graph": graph, "name": name, "axes": axes}
         self._arguments |= {"options": options, "cost": cost, "keepdims": keepdims, "mask": mask}
         out, loads = operands[self._slot], {slot: operands[slot] for slot in graph.loads}
@@ -95,8 +99,6 @@ class ReductionPlan:
         self._identity = _identity(name, term.dtype, all(shape[axis] for axis in axes))
         self.name, self.size = name, math.prod(shape)
         self.reduction = reduction_of(graph, name, mask, out.dtype, len(operands))
-        self.thread_limit = options.thread_limit
-        self.work = self.size * cost if options.engine == "auto" else math.inf
         if self.size:
             walk, self.extents = arrange(shape, order, axes, self.reduction.row)
             views = {slot: np.broadcast_to(x, shape).transpose(walk) for slot, x in loads.items()}
@@ -106,13 +108,11 @@ class ReductionPlan:
             complete = [out if x is None else x for x in operands] + [np.empty((), term.dtype)]
             self.descriptor = Descriptor(self.reduction.finish, complete, views)
 
-    @cached_property
-    def _launch(self) -> cpu_reduction.Launch:
-        layout = self.extents, self._strides, self.descriptor
-        return cpu_reduction.Launch(self.reduction, *layout, self.thread_limit, self.work)
+    def describe(self) -> Description:
+        raise NotImplementedError
 
     def run(self, operands: Operands, initial: np.ndarray | None = None) -> bytes:
-        """Put the result into `operands`; return each step's faults, if there are any.
+        """Put the result into `operands`; return each step's error flags, if there are any.
 
         `initial` is a 0-d array of the terms' dtype. By default it is the operator's identity.
         """
@@ -144,8 +144,8 @@ class ReductionPlan:
         return np.ndarray(shape, dtype, None, 0, strides)
 
     def _reduce(self, operands: Operands) -> list[bytes]:
-        """The faults of each pass. The last operand is the initial value."""
-        return self._launch.run(operands)
+        """The error flags of each pass. The last operand is the initial value."""
+        raise NotImplementedError
 
     def _overlaps(self, operands: Operands) -> bool:
         views = list(map(layout_of, operands))
@@ -156,4 +156,4 @@ class ReductionPlan:
         builder, pair = Builder(), [source, out]
         builder.step = self.reduction.steps - 1
         builder.store(1, builder.cast(builder.load(0, source.dtype), out.dtype))
-        return self._copying(builder.finish(), pair, self._options, 0).run(pair)
+        return self._copying(builder.finish(), pair, self.options, 0).run(pair)

@@ -10,8 +10,10 @@ import scipy.special
 
 import opskit
 from opskit.acceleration.selection import chosen_loops, split_loops
+from tests.support.loops import sampled
 from tests.support.oracle import assert_same_bits, assert_same_outcome, error_flags, outcome
 from tests.support.processes import finish, run, start
+from tests.support.threads import spying_on
 from tests.support.values import LAYOUTS, combinations, ordinary
 
 RNG = np.random.default_rng(0)
@@ -70,18 +72,65 @@ def test_every_replaced_loop_keeps_the_contract():
                     assert_same_bits(ufunc(*operands), own(*operands), operands)
 
 
-def test_a_split_loop_changes_no_byte_and_reports_from_every_thread():
-    def calls():
-        for name, codes, *_ in split_loops():
-            special = combinations(*codes.partition("->")[0])
-            operands = [np.concatenate([np.ones(2**18 + 3, x.dtype), x]) for x in special]
-            result, warnings, error = outcome(getattr(np._core.umath, name), *operands)
-            yield name, codes, hash(result.tobytes()), warnings, error
+@pytest.mark.parametrize("loop", sampled([x for x in chosen_loops() if x.inexact], 12))
+def test_short_calls_have_the_bits_and_errors_of_long_ones(loop):
+    ufunc = getattr(np, loop.name, None) or getattr(scipy.special, loop.name)
+    dtypes = loop.codes.partition("->")[0]
+    operands = [
+        np.concatenate([x, ordinary(code, 300, RNG)])
+        for x, code in zip(combinations(*dtypes), dtypes, strict=True)
+    ]
+    with opskit.accelerate():
+        for first in range(0, operands[0].size - 3, 3):
+            short = [x[first : first + 3] for x in operands]
+            long = [np.tile(x, 40) for x in short]
+            assert error_flags(ufunc, *short) == error_flags(ufunc, *long), short
+            assert_same_bits(outcome(ufunc, *short).result, outcome(ufunc, *long).result[:3], short)
 
-    expected = list(calls())
-    assert any(warnings for *_, warnings, _ in expected)
-    with opskit.accelerate(exact=True):
-        assert list(calls()) == expected
+
+def test_it_returns_without_numba_and_compiles_only_what_is_used(tmp_path):
+    code = """
+    import os, signal, sys, numpy as np, opskit
+    from opskit.acceleration.replacements import Replacement
+    x = np.arange(1e5)
+    expected = x % 7
+    opskit.accelerate()
+    print("numba" in sys.modules)
+    os.environ["NUMBA_NUM_THREADS"] = "1"
+    compile, Replacement.compile = Replacement.compile, lambda *_: signal.raise_signal(2)
+    try:
+        x % 7
+        len([])
+    except KeyboardInterrupt:
+        print("interrupted")
+    Replacement.compile = compile
+    print(np.array_equal(x % 7, expected), sys.modules["numba"].get_num_threads())
+    """
+    assert run(code, OPSKIT_CACHE_DIR=tmp_path).split() == ["False", "interrupted", "True", "1"]
+    assert 0 < len(list(tmp_path.iterdir())) < 6
+
+
+def test_a_split_loop_changes_no_byte():
+    for name, codes, _ in split_loops():
+        ufunc, special = getattr(np._core.umath, name), combinations(*codes.partition("->")[0])
+        operands = [np.resize(x, 2**18 + 3) for x in special]
+        theirs = outcome(ufunc, *operands)
+        with opskit.accelerate(exact=True), spying_on(ufunc) as parts:
+            ours = outcome(ufunc, *operands)
+        assert len(parts) > 1, (name, codes)
+        assert ours.result.tobytes() == theirs.result.tobytes(), (name, codes)
+        assert ours[1:] == theirs[1:]
+
+
+def test_an_error_that_only_another_thread_meets_is_reported():
+    x = np.ones(2**19)
+    x[x.size // 2] = 1e300  # where the second of two threads starts
+    spy = spying_on(np.multiply, lambda part: 0.1 * part.on_caller)
+    with opskit.options(threads=2), opskit.accelerate(exact=True), spy as parts:
+        flags = error_flags(np.multiply, x, x)
+    (part,) = (part for part in parts if part.address == x[x.size // 2 :].ctypes.data)
+    assert not part.on_caller
+    assert flags == 2
 
 
 @pytest.mark.parametrize(
@@ -97,7 +146,10 @@ def test_numpys_short_ways_with_a_scalar_are_split(ufunc, code, scalars):
     expected = [outcome(ufunc, x, scalar) for scalar in scalars]
     with opskit.accelerate():
         for scalar, theirs in zip(scalars, expected, strict=True):
-            assert_same_outcome(outcome(ufunc, x, scalar), theirs)
+            with spying_on(ufunc) as parts:
+                assert_same_outcome(outcome(ufunc, x, scalar), theirs)
+            assert len(parts) > 1
+            assert sum(part.count for part in parts) == x.size
 
 
 @pytest.mark.parametrize("code", "dfq")
@@ -169,7 +221,7 @@ def test_an_inexact_result_is_the_same_however_it_is_reached():
 
 def test_errors_are_the_true_ones():
     with opskit.accelerate():
-        assert error_flags(np.remainder, X * 1e300, 1e-300) == 0  # the quick pass overflows
+        assert error_flags(np.remainder, X * 1e300, 1e-300) == 0  # the fast path overflows
         assert error_flags(np.log, np.zeros(X.size)) == 1
         assert error_flags(np.exp, np.full(X.size, 1e3)) == 2
         assert error_flags(np.multiply, LONG_X * 1e-200, LONG_Y * 1e-200) == 4
@@ -202,7 +254,7 @@ def test_random_streams_do_not_change():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("layer", ["omp", "workqueue"])
+@pytest.mark.parametrize("layer", ["default", "omp", "workqueue"])
 def test_threads_and_forks(layer):
     code = """
     import multiprocessing, numpy as np, opskit
@@ -242,14 +294,14 @@ def test_a_script_stays_the_main_module_to_the_end(tmp_path):
     assert (process.communicate()[0], process.returncode) == ("True ['--', '-h']\n", 3)
 
 
-def test_numpy_serves_a_loop_whose_kernel_cannot_be_loaded():
+def test_numpy_keeps_a_loop_whose_kernel_cannot_be_loaded():
     code = """
     import numpy as np, opskit
     from opskit.backends.cpu import compilation
     x = np.arange(1e5)
     expected = x % 7
     with opskit.accelerate(exact=True):
-        compilation.load = None
+        compilation.link = None
         print(np.array_equal(x % 7, expected))
     """
     assert run(code) == "True"

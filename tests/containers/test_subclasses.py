@@ -125,9 +125,7 @@ def test_operators(case, size):
     ],
     ids=["where", "clip", "bound", "round", "astype"],
 )
-def test_functions(case, call, request):
-    if case.base is pd.Index and request.node.name.endswith("clip]"):
-        request.applymarker(pytest.mark.xfail(reason="clip drops an Index's type", strict=True))
+def test_functions(case, call):
     x, y = case.angle(), case.others()[1]
     assert_same(lambda: call(opskit, x, y), lambda: call(np, x, y))
 

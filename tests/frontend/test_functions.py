@@ -28,7 +28,7 @@ def draw(dtype, seed=0):
 
 
 def check(name, *args, **kwargs):
-    """A kernel serves the call, with NumPy's outcome."""
+    """A kernel runs the call, with NumPy's outcome."""
     assert opskit.explain(getattr(opskit, name), *args, **kwargs).engine != "numpy"
     assert_matches_numpy(name, *args, **kwargs)
 
@@ -194,7 +194,7 @@ LEFT_TO_NUMPY = [
 
 
 @pytest.mark.parametrize(("name", "args", "kwargs"), LEFT_TO_NUMPY)
-def test_numpy_serves_or_refuses_the_rest(name, args, kwargs, target):
+def test_numpy_runs_or_refuses_the_rest(name, args, kwargs, target):
     assert opskit.explain(getattr(opskit, name), *args, **kwargs).engine == "numpy"
     assert_matches_numpy(name, *args, **kwargs)
 

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import opskit
 from opskit.backends.cpu import elementwise as cpu
+from opskit.runtime.plan_cache import plans
 from tests.support.oracle import assert_matches_numpy, assert_same_bits
 from tests.support.values import LAYOUTS, ordinary
 
@@ -67,7 +68,7 @@ OVERLAPS = {
 @pytest.mark.parametrize("views", OVERLAPS.values(), ids=OVERLAPS)
 def test_overlap(views, engine):
     ours, theirs = (filled((150, 150), "d", 0) for _ in range(2))
-    ours[::40, 3] = theirs[::40, 3] = 1e200  # repair must still see the inputs
+    ours[::40, 3] = theirs[::40, 3] = 1e200  # the slow path must still see the inputs
     for module, a in ((opskit, ours), (np, theirs)):
         module.remainder(*views(a))
     assert ours.tobytes() == theirs.tobytes()
@@ -82,10 +83,10 @@ def test_two_outputs_in_place(engine):
 @pytest.mark.parametrize("offset", [0, 1, 16, 24, 32, 48])
 @pytest.mark.parametrize("size", [2**17 + 3, *(cpu.BEYOND_THE_CACHE // 16 + n for n in (2, 3, 10))])
 def test_nothing_is_written_around_an_output(size, offset, monkeypatch):
-    monkeypatch.setattr(cpu, "STREAMING_PAYS", True)
-    monkeypatch.setattr(opskit.fmod, "_servers", {})
+    monkeypatch.setattr(cpu, "streaming_pays", lambda: True)
+    plans.clear()
     x = np.arange(float(size))
-    x[size // 3] = 7 * 2.0**60 + 2.0**12 * (size // 3)  # repaired; 2**12 is 1 modulo 7
+    x[size // 3] = 7 * 2.0**60 + 2.0**12 * (size // 3)  # takes the slow path; 2**12 is 1 modulo 7
     memory = np.zeros(x.nbytes + 128, "B")
     out = opskit.fmod(x, 7.0, out=memory[offset : offset + x.nbytes].view("d"))
     assert np.array_equal(out, np.arange(x.size) % 7)

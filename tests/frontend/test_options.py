@@ -1,4 +1,4 @@
-"""Options, `explain`, and faults under each mode of `np.errstate`."""
+"""Options, `explain`, and floating-point exceptions under each mode of `np.errstate`."""
 
 import asyncio
 import re
@@ -102,9 +102,27 @@ def test_a_warning_names_the_callers_line(engine):
     assert [warning.filename for warning in caught] == [__file__]
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: opskit.divide(np.ones(3), 0.0),
+        lambda: opskit.divide([1.0], [0.0]),
+        lambda: opskit.divide(np.ones((3, 1)), np.zeros(200)),
+        lambda: opskit.divide(LARGE.astype("g") + 1, 0.0),
+        lambda: opskit.divide.accumulate(np.array([1.0, 0.0])),
+        lambda: opskit.divide.reduce(np.array([1.0, 0.0])),
+    ],
+)
+def test_a_warning_names_the_callers_line_when_numpy_runs_the_call(call):
+    with opskit.options(engine="auto"), pytest.warns(RuntimeWarning) as caught:
+        call()
+    assert [(x.filename, x.lineno) for x in caught] == [(__file__, call.__code__.co_firstlineno)]
+    assert np.geterrcall() is None
+
+
 @pytest.mark.parametrize("at", [0, 1500, 20_000, 2**18 - 1])
 @pytest.mark.parametrize("others", [1.0, np.nan])
-def test_a_single_fault_is_found_anywhere(at, others, engine):
+def test_a_single_error_is_found_anywhere(at, others, engine):
     y = np.full(LARGE.size, others)
     y[::2] = 1
     y[at] = 0

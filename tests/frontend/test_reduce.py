@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
 
 import opskit
-from opskit.frontend.reduction_arguments import ANY_ORDER
+from opskit.kernels.record import catalogue
 from tests.support.loops import sampled
 from tests.support.oracle import assert_same_bits, assert_same_outcome, outcome
 from tests.support.values import LAYOUTS, ordinary, specials
 
-NAMES = sorted(ANY_ORDER)
+NAMES = sorted(name for name, record in catalogue().items() if record.neutral)
 DTYPES = [*"?bBhHiIqQefdFD", "m8[s]", "M8[s]"]
 SHAPES = [(), (1,), (127,), (129,), (5000,), (2, 0), (700, 3), (9, 600), (3, 1100), (40, 1, 50)]
 SHAPES += [(5, 7, 130), (4, 3, 5, 6), (0, 2, 3), (70, 9, 2)]
@@ -236,7 +236,7 @@ def test_no_full_size_temporary(shape, axis):
     assert peak < a.nbytes / 100
 
 
-def test_who_serves_under_auto():
+def test_who_runs_it_under_auto():
     def engine(method, *args):
         return opskit.explain(method, *args).engine
 
@@ -244,7 +244,7 @@ def test_who_serves_under_auto():
         assert engine(opskit.add.reduce, np.ones(3)) == "serial"
         assert engine(opskit.add.reduce, np.ones(3, int)) == "numpy"
         assert engine(opskit.add.reduce, np.ones(2**20, "i")) == "serial"
-        assert "memory bounds" in opskit.explain(opskit.maximum.reduce, np.ones(2**20))
+        assert "memory-bound" in opskit.explain(opskit.maximum.reduce, np.ones(2**20))
         assert engine(opskit.maximum.reduce, np.ones((2**13, 3)), 1) == "serial"
         assert engine(opskit.remainder.outer, np.ones(300), np.ones(300)) == "serial"
         assert "order" in opskit.explain(opskit.subtract.reduce, A)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opskit
-from opskit.backends.cpu import elementwise as cpu
+from opskit.backends.cpu import compilation
 from tests.support.fused import assert_fuses
 from tests.support.values import LAYOUTS, combinations, ordinary, random_bits, specials
 
@@ -100,12 +100,12 @@ def test_times(target):
 def test_layouts_sizes_and_scalars_share_one_kernel(target):
     fused = opskit.fuse(lambda a, b, c: (c * a + b) / (a * b + 4.1))
     fused(*uniform(9, 9), 2)
-    compiled = cpu.compiled.cache_info().misses
+    compiled = compilation.entries.cache_info().misses
     for scale, layout in enumerate(LAYOUTS.values()):
         for shapes in [((900, 3), (3,)), ((40, 30, 3), (40, 30, 1)), (5000 + scale, 1)]:
             a, b = map(layout, uniform(*shapes))
             assert_array_equal(fused(a, b, scale + 0.5), fused.__wrapped__(a, b, scale + 0.5))
-    assert cpu.compiled.cache_info().misses == compiled
+    assert compilation.entries.cache_info().misses == compiled
 
 
 def relax(u, source):

@@ -5,10 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from opskit.acceleration.selection import dense_graph
-from opskit.backends.cpu import compilation
-from opskit.backends.cpu import elementwise as cpu
-from opskit.backends.cpu.precompile import compile_ahead
 from opskit.runtime import disk_cache
 from tests.support.processes import finish, run, start
 
@@ -29,10 +25,11 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def test_racing_processes_leave_one_good_entry_and_damage_is_mended(folder):
+def test_racing_processes_leave_good_entries_and_damage_is_mended(folder):
     for process in [start("-c", CALL) for _ in range(3)]:
         finish(process)
-    (entry,) = folder.iterdir()
+    entry, *others = folder.iterdir()
+    assert len(others) == 2  # a kernel, and the two functions that launch it
     assert run(CALL) == "0"
     entry.write_bytes(entry.read_bytes()[:-100])
     assert run(CALL) == "1"
@@ -41,7 +38,7 @@ def test_racing_processes_leave_one_good_entry_and_damage_is_mended(folder):
 
 def test_an_unwritable_cache_is_done_without(folder):
     folder.write_text("a file where the folder should be")
-    assert run(CALL) == "1"
+    assert run(CALL) == "3"
 
 
 @pytest.mark.parametrize(
@@ -75,26 +72,20 @@ def test_the_key_changes_with_a_helper_of_a_helper(monkeypatch):
         return key
 
     assert key_after_editing("opskit.kernels.primitives") != disk_cache.key_of(source)
-    assert key_after_editing("opskit.kernels.neighbours") == disk_cache.key_of(source)
+    assert key_after_editing("opskit.kernels.bitwise") == disk_cache.key_of(source)
 
 
-def test_an_interrupted_compilation_leaves_nothing_in_the_cache(folder):
+def test_the_key_changes_with_the_interpreter_and_numbas_settings():
     code = """
-    import numpy as np, opskit
-    from opskit.backends.cpu import compilation
-    Compiled = compilation.Compiled
-    def interrupt_the_last(code, module):
-        if any(function.name.startswith(".kernel.") for function in module.functions):
-            raise KeyboardInterrupt
-        return Compiled(code, module)
-    x = np.arange(50_000, dtype="i2")
-    for compilation.Compiled in (interrupt_the_last, Compiled):
-        try:
-            print(np.array_equal(opskit.fmod(x, 7), np.fmod(x, 7)))
-        except RuntimeError as error:
-            print(error)
+    import sys
+    sys.version += {!r}
+    from opskit.backends.cpu.compilation import _key
+    print(_key("pass", "cpu"))
     """
-    assert run(code) == "the compilation of a kernel was interrupted\nTrue"
+    plain = run(code.format(""))
+    assert run(code.format(""), NUMBA_NUM_THREADS=1, NUMBA_DISABLE_JIT=1) == plain
+    assert run(code.format(" free-threading build")) != plain
+    assert run(code.format(""), NUMBA_BOUNDSCHECK=1) != plain
 
 
 def test_a_tilde_is_the_home_folder_or_no_folder(tmp_path, monkeypatch):
@@ -106,9 +97,7 @@ def test_a_tilde_is_the_home_folder_or_no_folder(tmp_path, monkeypatch):
     assert disk_cache.directory() == Path.home() / "kernels"
 
 
-def test_compiling_ahead_needs_no_writable_cache(folder):
+def test_warming_needs_a_writable_cache(folder):
     folder.write_text("a file where the folder should be")
-    source = cpu.source_of(dense_graph("invert", "b->b", underflow=False))
-    assert compilation.load(compile_ahead([source])[source]).keys() >= {"serial", "parallel"}
     warming = start("-m", "opskit", "warm")
     assert f"cannot write {folder}" in warming.communicate()[1]

@@ -6,12 +6,13 @@ from unittest.mock import patch
 
 import numpy as np
 
-from opskit.frontend import reduce, reduction_route
+from opskit.backends.cpu.elementwise import CpuPlan
+from opskit.backends.cpu.reduction import CpuReductionPlan
+from opskit.frontend import reduce
 from opskit.fusion import program
 from opskit.ir.graph import UNWATCHED, Apply, Constant
 from opskit.kernels.errors import NEGATIVE_POWER
-from opskit.runtime.elementwise import Plan
-from opskit.runtime.reduction import ReductionPlan
+from opskit.runtime import plan_cache
 
 _CONVERSIONS = {"cast", "widen", "narrow"}
 _OTHERS = {
@@ -40,7 +41,7 @@ def _errors_of(call):
     return seen[-1]
 
 
-class InterpretedPlan(Plan):
+class InterpretedPlan(CpuPlan):
     """Like a kernel, it reads no operand after it has stored into one."""
 
     def run(self, operands):
@@ -71,7 +72,7 @@ class InterpretedPlan(Plan):
         return bytes(errors)
 
 
-class InterpretedReductionPlan(ReductionPlan):
+class InterpretedReductionPlan(CpuReductionPlan):
     def __init__(self, graph, name, operands, axes, options, cost, **manner):
         super().__init__(graph, name, operands, axes, options, cost, **manner)
         self._terms = InterpretedPlan(graph, operands, options, cost)
@@ -89,14 +90,14 @@ class InterpretedReductionPlan(ReductionPlan):
 
 @contextmanager
 def interpreting():
-    """Also serves the reductions of real arrays, whose routes are kept apart meanwhile."""
+    """Also runs the reductions of real arrays, whose plans are kept apart meanwhile."""
     plans = {"plan_for": InterpretedPlan, "reduction_plan_for": InterpretedReductionPlan}
     caches = {
         name: cache(getattr(program, name).__wrapped__) for name in ("kernels_for", "reducer_for")
     }
     with (
         patch.multiple(program, **plans, **caches),
-        patch.object(reduction_route, "reduction_plan_for", InterpretedReductionPlan),
-        patch.object(reduce, "_routes", {}),
+        patch.object(reduce, "reduction_plan_for", InterpretedReductionPlan),
+        patch.dict(plan_cache.plans, clear=True),
     ):
         yield

@@ -73,7 +73,7 @@ def assert_matches_numpy(name, *args, **kwargs):
 
 
 def error_flags(function, *args, **kwargs):
-    """The floating-point faults of a call, as NumPy numbers them."""
+    """The floating-point error flags of a call, as NumPy numbers them."""
     seen = [0]
     with np.errstate(all="call", call=lambda _, bits: seen.append(bits), **kwargs):
         function(*args)

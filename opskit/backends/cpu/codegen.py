@@ -1,18 +1,23 @@
-"""The CPU's schedule: a work item is a run of tiles, and a tile is one vector loop."""
+"""The CPU's schedule: threads claim runs of tiles, and a tile is one SIMD loop."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import numpy as np
 
 from opskit.backends import memory
-from opskit.backends.cpu import tiles
-from opskit.backends.cpu.finiteness import screening_pays, write_screen
-from opskit.backends.cpu.simd import interleave, interleaving_pays, widen, widening_pays
+from opskit.backends.cpu import machine, scheduler, tiles
+from opskit.backends.cpu.finiteness import finiteness_check_pays, write_finiteness_check
+from opskit.backends.cpu.simd import (
+    interleave,
+    interleaving_pays,
+    keep_scalar,
+    widen,
+    widening_pays,
+)
 from opskit.ir.builder import find_kernel
 from opskit.ir.graph import BLOCK, Graph, Lane
-from opskit.ir.loops import Nest
+from opskit.ir.loops import Extent, Loop, Nest
 from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
 from opskit.runtime.descriptor_fields import SHARE, SIZE, SLOTS, SPAN
 
@@ -33,10 +38,14 @@ def tile_size(graph: Graph) -> int:
     return max(SMALLEST_TILE, min(LARGEST_TILE, fitting))
 
 
-@cache
+def in_runs(nest: Nest, name: str) -> Nest:
+    """Cut a loop into runs, which the gufunc's items claim as they go."""
+    nest = nest.split(name, "share", ("run", "turn"), "tail")
+    return nest.claimed("run", Loop("item", Extent.of("threads")), "next_run(plan, item)")
+
+
 def tiled_nest() -> Nest:
-    nest = Nest.over("index", "size").split("index", "span", ("tile", "i"), "tail")
-    return nest.split("tile", "share", ("item", "turn"), "tail")
+    return in_runs(Nest.over("index", "size").split("index", "span", ("tile", "i"), "tail"), "tile")
 
 
 class TiledSource:
@@ -46,12 +55,13 @@ class TiledSource:
         self.graph, self.out, self.tile = graph, Writer(), tile_size(graph)
         self.element = Element(graph, self.out)
         self.steps = self.element.checked_steps
-        self.screens = screening_pays(self.element)
+        self.checks_finiteness = finiteness_check_pays(self.element)
         self.interleaves = interleaving_pays(self.element.kernels.values())
 
     def text(self) -> str:
         out, nest = self.out, tiled_nest().without("item")
         *outer, _, _ = nest.statements  # the loop over a tile's elements is written for each pass
+        out.name(scheduler.next_run)
         with out.block(HEADER):
             self._prologue()
             out.line(f"span = {self._word(SPAN)}")
@@ -70,7 +80,7 @@ class TiledSource:
         self.element.invariants(self._scalar)
         self._buffers("in", self.graph.loads)
         self._clear("errors")
-        if self.screens:
+        if self.checks_finiteness:
             out.line("clean = True")
 
     def _buffers(self, side: str, slots: dict[int, np.dtype]) -> None:
@@ -97,12 +107,12 @@ class TiledSource:
     def _compute(self) -> None:
         """The `count` elements from `start`, stored at `out` followed by each slot's number."""
         lanes = _lanes(self.graph)
-        if lanes or widening_pays(self.element.kernels.values()):  # random words are dear
+        if lanes or widening_pays(self.element.kernels.values()):  # random words are compute-bound
             self.out.line(self.out.call(widen))
         for number, node in lanes.items():
             self._blocks(number, node)
-        if self.screens:
-            self._screened_passes()
+        if self.checks_finiteness:
+            self._speculative_passes()
         else:
             self._passes()
 
@@ -120,13 +130,13 @@ class TiledSource:
         lane = out.call(memory.load_input, buffer, f"skip{number} + i", type_name(dtype))
         self.element.ready[number] = lane
 
-    def _screened_passes(self) -> None:
+    def _speculative_passes(self) -> None:
         out = self.out
-        # Data that fails the screen tends to go on so; it is tried again on every 16th tile.
-        with out.block("if clean or turn & 15 == 0:"):
+        # Data that fails the check tends to go on failing. It is tried again on every 16th tile.
+        with out.block("if clean or tile & 15 == 0:"):
             out.line("clean = precondition = True")
-            with self._pass(slow_path=False, screened=True):
-                write_screen(self.element)
+            with self._pass(slow_path=False, speculative=True):
+                write_finiteness_check(self.element)
             out.line("clean &= precondition")
         with out.block("if not clean:"):
             self._passes()
@@ -135,20 +145,20 @@ class TiledSource:
         out = self.out
         if self.element.has_slow_path:
             out.line("precondition = True")
-        self._noting_pass(slow_path=False)
+        self._checking_pass(slow_path=False)
         if self.element.has_slow_path:
             with out.block("if not precondition:"):
-                self._noting_pass(slow_path=True)
+                self._checking_pass(slow_path=True)
         for step in self.steps:
             out.line(f"errors{step} = np.uint8(errors{step} | found{step})")
 
-    def _noting_pass(self, slow_path: bool) -> None:
+    def _checking_pass(self, slow_path: bool) -> None:
         self._clear("found")
         with self._pass(slow_path):
             self.element.note_errors("found")
 
     @contextmanager
-    def _pass(self, slow_path: bool, screened: bool = False) -> Iterator[None]:
+    def _pass(self, slow_path: bool, speculative: bool = False) -> Iterator[None]:
         """A loop over the tile. The caller adds its checks between the values and their stores."""
         out = self.out
         with out.block("for i in range(count):"):
@@ -156,7 +166,7 @@ class TiledSource:
                 lambda slot, kind: out.call(memory.load_input, f"in{slot}", "i", kind),
                 "start + i",
                 slow_path=slow_path,
-                screened=screened,
+                speculative=speculative,
             )
             yield
             for slot, value in self.graph.stores:
@@ -168,7 +178,7 @@ class TiledSource:
         out = self.out
         for step in self.steps:
             report = out.call(memory.address_of, "errors")
-            out.line(out.call(memory.store, report, step, f"errors{step}"))
+            out.line(out.call(machine.merge_errors, report, step, f"errors{step}"))
 
     def _clear(self, variable: str) -> None:
         for step in self.steps:
@@ -179,3 +189,30 @@ class TiledSource:
 
     def _word(self, position: int) -> str:
         return self.out.call(memory.field, "plan", position)
+
+
+def scalar_source(graph: Graph) -> str:
+    """A C function over a ufunc loop's pointers and strides, for short calls and those in order.
+
+    It takes one element at a time, with no set-up, and returns the error flags.
+    """
+    out = Writer()
+    element = Element(graph, out)
+
+    def place(slot: int) -> str:
+        start, step = (out.call(memory.field, table, slot) for table in ("args", "steps"))
+        return f"{start} + i * {step}"
+
+    with out.block("def work(args, count, steps):"):
+        element.invariants(lambda slot, kind: "")  # constants alone
+        out.line("errors0 = np.uint8(0)")
+        with out.block("for i in range(count):"):
+            element.compute(
+                lambda slot, kind: out.call(memory.load, place(slot), 0, kind), "i", slow_path=True
+            )
+            element.note_errors("errors")
+            for slot, value in graph.stores:
+                out.line(out.call(memory.store, place(slot), 0, name_of(value)))
+            out.line(out.call(keep_scalar))
+        out.line("return errors0")
+    return out.text()

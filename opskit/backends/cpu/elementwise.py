@@ -1,26 +1,23 @@
-"""Runs graphs on the processor, on one thread or on Numba's pool."""
+"""Elementwise plans that run on the CPU."""
 
-import ctypes
-from array import array
-from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache
 
-import llvmlite.binding as llvm
-import numpy as np
-
-from opskit.backends.cpu import compilation
-from opskit.backends.cpu.codegen import SMALLEST_TILE, TiledSource, tile_size
+from opskit.backends.cpu import compilation, strided_copy
+from opskit.backends.cpu.codegen import SMALLEST_TILE, TiledSource, tile_size, tiled_nest
+from opskit.backends.cpu.launcher import Gufunc, Launcher
 from opskit.backends.cpu.threads import pool
-from opskit.ir.graph import Graph
+from opskit.internals.numba_internals import processor
+from opskit.ir.builder import find_kernel
+from opskit.ir.graph import Apply, Graph
+from opskit.ir.loops import Nest
 from opskit.runtime.descriptor import Descriptor
-from opskit.runtime.descriptor_fields import SHARE, SIZE, SPAN, STRIDED_COPY
+from opskit.runtime.descriptor_fields import SIZE, SPAN, STRIDED_COPY
+from opskit.runtime.elementwise import Description, Operands, Plan
+from opskit.runtime.error_state import warn
+from opskit.runtime.options import Options
+from opskit.runtime.plan_cache import size_class
 
-# A gufunc's inner loop, called directly: NumPy's way in costs 3 µs and reports stray flags.
-_SerialLoop = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)  # releases the GIL
-_ParallelLoop = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4)  # releases it by itself
-ITEM_NUMBERS = array("q", range(4096))
 BEYOND_THE_CACHE = 64 * 2**20  # bytes in a call: twice what a common last-level cache holds
-STREAMING_PAYS = llvm.get_host_cpu_name().startswith("znver")  # a Skylake Xeon loses a fifth by it
 
 
 @lru_cache(4096)
@@ -28,102 +25,72 @@ def source_of(graph: Graph) -> str:
     return TiledSource(graph).text()
 
 
-class Frame:
-    """The arguments of a gufunc's loop, which cost more to build than to launch."""
-
-    def __init__(self, length: int, steps: int, items: int) -> None:
-        self.fields, self.errors = array("q", bytes(8 * length)), array("B", bytes(items * steps))
-        self.no_errors = self.errors[:]
-        operands = [buffer.buffer_info()[0] for buffer in (ITEM_NUMBERS, self.fields, self.errors)]
-        self._block = array("q", (*operands, items, length, 8, 0, steps, 8))
-        at = self._block.buffer_info()[0]
-        self.pointers = tuple(map(ctypes.c_void_p, (at, at + 24, at + 40, 0)))
+def streaming_pays() -> bool:
+    """Non-temporal stores gain a fifth on AMD's Zen, and lose as much on a Skylake Xeon."""
+    return processor().name.startswith("znver")
 
 
-class Gufunc:
-    """A compiled `work(item, descriptor, faults)`, with `steps` fault bytes for each item."""
-
-    def __init__(self, source: str, steps: int, parallel: bool) -> None:
-        if parallel:
-            pool()  # its symbols must exist before the code is loaded
-        loops = compilation.entries(source, "parallel" if parallel else "cpu")
-        self._serial = _SerialLoop(loops["serial"])
-        self._parallel = _ParallelLoop(loops["parallel"]) if parallel else self._serial
-        self._steps = steps
-        self._idle: dict[tuple[int, int], Frame] = {}
-
-    def run(self, fields: "array[int]", items: int, available: int = 0) -> bytes:
-        """Run the items, each on a thread of its own if possible; return each step's faults.
-
-        `available` is the pool's size, if the caller has just asked for it.
-        """
-        shape = len(fields), items
-        frame = self._idle.pop(shape, None) or Frame(len(fields), self._steps, items)
-        frame.fields[:] = fields
-        if items == 1:
-            self._serial(*frame.pointers)
-        elif items == available and not pool().turn:
-            self._parallel(*frame.pointers)
-        else:
-            self._run_with_care(frame, items)
-        if frame.errors != frame.no_errors:
-            return np.bitwise_or.reduce(np.reshape(frame.errors, (items, -1))).tobytes()
-        self._idle[shape] = frame
-        return b""
-
-    def _run_with_care(self, frame: Frame, items: int) -> None:
-        threads = pool()
-        if threads.turn and not threads.turn.take():
-            self._serial(*frame.pointers)
-            return
-        size = threads.size()
-        try:
-            threads.resize(items)  # or the last thread would get every item
-            self._parallel(*frame.pointers)
-        finally:
-            threads.resize(size)
-            if threads.turn:
-                threads.turn.give_back()
+@cache
+def _warn_of_missing_fma() -> None:
+    warn(
+        "this processor has no FMA instruction, so opskit's inexact functions emulate it and take "
+        "up to some hundred times NumPy's time: use NumPy's, or enable FMA in the virtual machine",
+        UserWarning,
+    )
 
 
-def thread_count(limit: int, work: float) -> int:
-    """How many threads to use, at most `limit`, for what takes NumPy `work` nanoseconds."""
-    if limit == 1:
-        return 1
-    threads = pool()
-    return max(1, int(min(limit, threads.size(), work / threads.grain))) if threads.usable else 1
+def link_strided_copy(descriptor: Descriptor) -> None:
+    if not descriptor.is_dense:
+        source = compilation.source_for(strided_copy.copy_tile)
+        descriptor.fields[STRIDED_COPY] = compilation.function(source)
 
 
-class Launch:
-    """A graph, compiled and ready for operands that are laid out as `descriptor` says.
+class OnCpu:
+    """What the CPU's plans share. `cost` is NumPy's time for an element, in ns."""
 
-    It `allocates` if an output is fresh from the system, which clears it through the cache.
-    """
+    size: int
+    cost: float
+    options: Options
 
-    def __init__(
-        self, graph: Graph, descriptor: Descriptor, limit: int, work: float, allocates: bool
-    ) -> None:
-        self._descriptor, self._limit, self._work = descriptor, limit, work
-        self._gufunc = compiled(source_of(graph), graph.steps, limit > 1)
-        is_large = descriptor.dense_bytes >= BEYOND_THE_CACHE
-        self._streams = STREAMING_PAYS and is_large and not allocates
-        # Short tiles let the stores of one overlap with the loads of the next.
-        self._span = max(SMALLEST_TILE, tile_size(graph) // (4 if self._streams else 1))
-        self._items: dict[int, int] = {}  # for each size of the pool
-        descriptor.fields[SPAN] = self._span
-        if not descriptor.is_dense:
-            descriptor.fields[STRIDED_COPY] = compilation.mover()
+    @property
+    def grain(self) -> int:
+        """The fewest elements that pay for a thread. Only "auto" minds."""
+        is_weighed = self.options.engine == "auto" and self.options.thread_limit > 1 and self.cost
+        return max(1, int(pool().grain / self.cost)) if is_weighed else 1
 
-    def run(self, operands: Sequence[np.ndarray], size: int | None = None) -> bytes:
-        fields = self._descriptor.bind(operands, size)
-        if self._streams:
-            self._descriptor.stream_outputs(fields)
-        available = self._limit > 1 and (threads := pool()).usable and threads.size()
-        if not (items := self._items.get(available)):
-            tiles = -(-self._descriptor.size // self._span)
-            items = self._items[available] = min(tiles, thread_count(self._limit, self._work))
-        fields[SHARE] = -(-fields[SIZE] // (self._span * items))
-        return self._gufunc.run(fields, items, available)
+    @property
+    def threads(self) -> int:
+        limit, wanted = self.options.thread_limit, size_class(self.size) // self.grain
+        if self.options.engine == "auto":
+            limit = max(1, min(limit, wanted))
+        return min(limit, pool().size()) if limit > 1 else 1
+
+    def _describe(self, nest: Nest, source: str) -> Description:
+        engine, threads = self.options.engine, self.threads
+        reason = f"{self.size} elements on {threads} thread{'s' * (threads > 1)}, engine={engine!r}"
+        if engine == "auto":
+            engine = "parallel" if threads > 1 else "serial"
+        return engine, reason, "\n".join(nest.lines()[0]), source
 
 
-compiled = lru_cache(None)(Gufunc)
+class CpuPlan(OnCpu, Plan):
+    def describe(self) -> Description:
+        return self._describe(tiled_nest(), source_of(self.graph))
+
+    @cached_property
+    def _launcher(self) -> Launcher:
+        graph, descriptor, tile = self.graph, self.descriptor, tile_size(self.graph)
+        # Not into a fresh output, whose pages the system has just cleared through the cache.
+        if descriptor.dense_bytes >= BEYOND_THE_CACHE and not self._layouts and streaming_pays():
+            descriptor.stream_outputs()
+            tile = max(SMALLEST_TILE, tile // 4)  # so that stores overlap with the next one's loads
+        descriptor.fields[SPAN] = tile
+        link_strided_copy(descriptor)
+        kernels = (find_kernel(x.name, x.loop) for x in graph.nodes if isinstance(x, Apply))
+        if any(kernel.ulp for kernel in kernels) and not compilation.has_fma():
+            _warn_of_missing_fma()
+        shape = len(descriptor.fields), graph.steps, self.options.thread_limit, self.grain
+        return Launcher(Gufunc(source_of(graph), *shape), descriptor)
+
+    def _launch(self, operands: Operands, size: int | None) -> bytes:
+        return self._launcher.run(operands, {SIZE: size} if size else None)

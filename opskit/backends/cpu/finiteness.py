@@ -1,6 +1,6 @@
-"""A cheap test that an element has no fault, so that most tiles skip the fault rules.
+"""A cheap test for floating-point exceptions, by which most tiles skip the kernels' error rules.
 
-The rules of a division cost five times the division itself. But a float operator can fault only
+The rules of a division cost five times the division itself. But a float operator can raise one only
 where a result is not finite, and most sums and products pass such an operand on.
 """
 
@@ -24,7 +24,7 @@ def _watches_underflow(element: Element) -> bool:
 
 
 def _lone_real_step(element: Element) -> int | None:
-    """The node that can fault, if it is the only one and has real floats on both sides."""
+    """The node that can flag an error, if it is the only one and has real floats on both sides."""
     if len(element.checked) != 1:
         return None
     ((number, node),) = element.checked.items()
@@ -32,7 +32,7 @@ def _lone_real_step(element: Element) -> int | None:
     return number if is_real else None
 
 
-def screening_pays(element: Element) -> bool:
+def finiteness_check_pays(element: Element) -> bool:
     rules = [element.kernels[n].errors for n in element.checked if _shows_its_errors(element, n)]
     if _watches_underflow(element):
         return _lone_real_step(element) is not None
@@ -44,8 +44,8 @@ def is_ordinary(x: Number) -> bool:
     return isfinite(x) & (fabs(x) > smallest_normal(x))
 
 
-def _screen_lone_step(element: Element, number: int) -> None:
-    """A sharper test, which data full of NaN or zeros passes: neither makes a product fault."""
+def _check_lone_step(element: Element, number: int) -> None:
+    """A sharper test, which data full of NaN or zeros passes: neither is an error in a product."""
     out, node, underflow = element.out, element.checked[number], _watches_underflow(element)
     operands = list(map(name_of, node.operands))
     if len(operands) == 1 and not underflow:  # its own rule is as cheap
@@ -61,16 +61,16 @@ def _screen_lone_step(element: Element, number: int) -> None:
         out.line(f"clean &= {' | '.join(tests)}")
 
 
-def write_screen(element: Element) -> None:
-    """Turn `clean` false if the element may have a fault."""
+def write_finiteness_check(element: Element) -> None:
+    """Turn `clean` false if the element may flag an error."""
     if (number := _lone_real_step(element)) is not None:
         if not element.kernels[number].attempt:
-            _screen_lone_step(element, number)
+            _check_lone_step(element, number)
         return
     graph, out = element.graph, element.out
     covered: set[Value] = set()  # values whose not being finite shows in a later test
     for number, node in reversed(list(enumerate(graph.nodes))):
-        if not isinstance(node, Apply) or element.kernels[number].attempt:  # it screens itself
+        if not isinstance(node, Apply) or element.kernels[number].attempt:  # it checks itself
             continue
         results = [Value(number, part, dtype) for part, dtype in enumerate(graph.dtypes[number])]
         if number in element.checked and _shows_its_errors(element, number):

@@ -1,56 +1,136 @@
-"""Launches a kernel's gufunc from compiled code, for calls that Python would be too slow for.
+"""The one way to run a gufunc on the CPU: through the compiled scheduler, by address.
 
-Two records of int64 words steer it: the kernel's, which its callers extend, and the pool's.
+NumPy's way into a gufunc costs 3 µs, and reports the stray flags that a fast path raises.
 """
+
+import ctypes
+import os
+from array import array
+from collections.abc import Iterable, Mapping
+from functools import cache
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
-from opskit.backends.memory import call_address, field, load, scratch, store
-from opskit.kernels.primitives import div, inlined, out_of_line
-from opskit.runtime.descriptor_fields import SHARE, SIZE, SPAN
+from opskit.backends.cpu import binding, compilation, scheduler
+from opskit.backends.cpu.threads import MOST_THREADS, pool
+from opskit.runtime.descriptor import Descriptor, Fields
 
-# A kernel's record. GRAIN is the fewest elements for a thread.
-SERIAL, PARALLEL, TILE, GRAIN, KERNEL_FIELDS = range(5)
-# The pool's record. TURN is the lock of a pool that one thread may use at a time, or 0.
-USABLE, GET_THREADS, SET_THREADS, TURN, ACQUIRE, RELEASE, ITEM_NUMBERS, POOL_FIELDS = range(8)
-
-MOST_THREADS = 1024
-MOST_FIELDS = 128  # of a descriptor
-PLAN_BYTES = 8 * MOST_FIELDS
+_ITEM_NUMBERS = array("q", range(MOST_THREADS))
+_Launch = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_size_t] * 3)
+_pool_record = array("q", bytes(8 * scheduler.POOL_FIELDS))  # all launches read this one
 
 
-@inlined
-def put(address: int, index: int, value: int) -> None:
-    store(address, index, np.int64(value))
+def record(values: Mapping[int, int], length: int, rest: Iterable[int] = ()) -> Fields:
+    """int64 fields for compiled code to read, by position."""
+    return array("q", [*(values.get(at, 0) for at in range(length)), *rest])
 
 
-@out_of_line
-def launch(plan: int, kernel: int, pool: int, limit: int) -> int:
-    """Run a kernel of one step on the descriptor at `plan`; return its fault bits."""
-    count, tile, turn = field(plan, SIZE), field(kernel, TILE), field(pool, TURN)
-    threads = available = 1
-    if count >= 2 * field(kernel, GRAIN) and limit > 1 and field(pool, USABLE):
-        available = int(np.int32(call_address(field(pool, GET_THREADS), (0,))))
-        threads = min(available, limit, MOST_THREADS, div(count, field(kernel, GRAIN)))
-    if threads > 1 and turn and not np.int32(call_address(field(pool, ACQUIRE), (turn, 0))):
-        threads = 1
-    put(plan, SPAN, tile)
-    put(plan, SHARE, div(count + tile * threads - 1, tile * threads))
-    frame, errors = scratch(72), scratch(MOST_THREADS)
-    numbers = field(pool, ITEM_NUMBERS)
-    for at, value in enumerate((numbers, plan, errors, threads, MOST_FIELDS, 8, 0, 1, 8)):
-        put(frame, at, value)
-    for item in range(threads):
-        store(errors, item, np.uint8(0))
-    if threads == 1:
-        call_address(field(kernel, SERIAL), (frame, frame + 24, frame + 40, 0))
-    else:
-        call_address(field(pool, SET_THREADS), (threads,))
-        call_address(field(kernel, PARALLEL), (frame, frame + 24, frame + 40, 0))
-        call_address(field(pool, SET_THREADS), (available,))
-        if turn:
-            call_address(field(pool, RELEASE), (turn,))
-    bits = 0
-    for item in range(threads):
-        bits |= load(errors, item, np.uint8)
-    return bits
+def address_of(thing: Any) -> int:
+    """Of a record, or of a C function."""
+    if isinstance(thing, array):
+        return thing.buffer_info()[0]
+    return ctypes.cast(thing, ctypes.c_void_p).value or 0
+
+
+def c_function(name: str, on_windows: str = "") -> int:
+    if os.name == "nt":
+        return address_of(ctypes.CDLL("ucrtbase")[on_windows or name])
+    return address_of(ctypes.CDLL(None)[name])
+
+
+@cache
+def _pool_address() -> int:
+    for at, address in {
+        scheduler.CLAIM: compilation.function(compilation.source_for(scheduler.claim)),
+        scheduler.CLOCK: c_function("timespec_get", "_timespec64_get"),
+        scheduler.RELEASE_GIL: address_of(ctypes.pythonapi.PyEval_SaveThread),
+        scheduler.TAKE_GIL: address_of(ctypes.pythonapi.PyEval_RestoreThread),
+        scheduler.ITEM_NUMBERS: address_of(_ITEM_NUMBERS),
+    }.items():
+        _pool_record[at] = address
+    return address_of(_pool_record)
+
+
+def _connect_pool() -> None:
+    threads = pool()
+    _pool_record[scheduler.GET_THREADS] = threads.get_threads
+    _pool_record[scheduler.SET_THREADS] = threads.set_threads
+    _pool_record[scheduler.EXCLUSIVE] = threads.is_exclusive
+    _pool_record[scheduler.POOL_LIMIT] = threads.limit
+
+
+def _after_fork() -> None:
+    if _pool_record[scheduler.POOL_LIMIT]:
+        _pool_record[scheduler.USERS] = 0
+        _connect_pool()
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class Gufunc:
+    """A compiled `work(item, descriptor, errors)`, for descriptors of `length` fields.
+
+    It runs on at most `limit` threads, and gives each at least `grain` elements.
+    """
+
+    def __init__(self, source: str, length: int, steps: int, limit: int, grain: int) -> None:
+        if limit > 1:
+            _connect_pool()  # whose symbols must exist before the code is loaded
+        loops = compilation.entries(source, "parallel" if limit > 1 else "cpu")
+        values = {
+            scheduler.SERIAL: loops["serial"],
+            scheduler.PARALLEL: loops.get("parallel", 0),
+            scheduler.GRAIN: max(1, grain),
+            scheduler.LIMIT: limit,
+            scheduler.LENGTH: length,
+            scheduler.STEPS: steps,
+            scheduler.POOL: _pool_address(),
+        }
+        self._record = record(values, scheduler.GUFUNC_FIELDS)
+        self.address = address_of(self._record)
+        self.length, self.steps = length, steps
+
+    def set_limit(self, limit: int) -> None:
+        """For one that was made with a limit above 1."""
+        self._record[scheduler.LIMIT] = limit
+
+
+class Launcher:
+    """Runs a gufunc on operands that are laid out as `descriptor` says.
+
+    `fields` are what the kernel reads: the descriptor's, and then any `extra` ones.
+    """
+
+    def __init__(self, gufunc: Gufunc, descriptor: Descriptor, extra: Iterable[int] = ()) -> None:
+        self._gufunc, self._descriptor = gufunc, descriptor
+        self.fields = descriptor.fields + record({}, 0, extra) + record({}, -(-gufunc.steps // 8))
+        values = {
+            binding.GUFUNC: gufunc.address,
+            binding.GET_ITEM: address_of(ctypes.pythonapi.PyList_GetItem),
+            binding.OPERANDS: descriptor.slots,
+            binding.OWN_SIZE: descriptor.size,
+            binding.OUTPUTS: len(descriptor.outputs),
+            binding.PAIRS: len(descriptor.pairs),
+        }
+        rest = chain(descriptor.outputs, *descriptor.pairs)
+        self._binding = record(values, binding.BINDING_FIELDS, rest)
+        self._address = address_of(self._binding)
+        self._run = _Launch(compilation.function(compilation.source_for(binding.bind_and_launch)))
+
+    def run(self, operands: list[np.ndarray], changes: Mapping[int, int] | None = None) -> bytes:
+        """Each step's error flags, or no bytes if all are zero. `changes` are made to fields."""
+        start = self.fields
+        if changes:
+            start = start[:]
+            for at, value in changes.items():
+                start[at] = value
+        fields = start[:]
+        flags = self._run(fields.buffer_info()[0], self._address, id(operands))
+        if flags == binding.DECLINED:
+            fields = self._descriptor.bind(operands, start)
+            flags = self._run(address_of(fields), self._address, 0)
+        return fields[self._gufunc.length :].tobytes()[: self._gufunc.steps] if flags else b""

@@ -14,7 +14,7 @@ from opskit.backends.cpu import compilation
 from opskit.backends.cpu.threads import pool
 
 BAR = 30
-REPLY = "machine code:"  # whatever else a worker's libraries print is passed over
+REPLY = "opskit has compiled"  # whatever else a worker's libraries print is passed over
 KERNELS_PER_PROCESS = 6  # fewer do not repay starting one
 
 
@@ -38,35 +38,27 @@ def _start_worker() -> "subprocess.Popen[str]":
     )
 
 
-def compile_ahead(sources: Iterable[str]) -> dict[str, bytes]:
-    """Compile the parallel form of each source that the cache lacks.
-
-    The code is also returned, since the cache may not be writable.
-    """
-    missing = [
-        each for each in dict.fromkeys(sources) if not compilation.is_cached(each, "parallel")
-    ]
+def compile_ahead(kernels: Iterable[tuple[str, compilation.Target]]) -> int:
+    """Compile each source that the cache lacks, for its target. Returns how many there were."""
+    missing = [each for each in dict.fromkeys(kernels) if not compilation.is_cached(*each)]
     own = threading.local()
 
-    def delegate(source: str) -> bytes:
+    def delegate(kernel: tuple[str, compilation.Target]) -> None:
         if not hasattr(own, "worker"):
             own.worker = workers.enter_context(_start_worker())
-        print(json.dumps(source), file=own.worker.stdin, flush=True)
-        for line in own.worker.stdout:
-            if REPLY in line:
-                return bytes.fromhex(line.partition(REPLY)[2])
-        raise RuntimeError("a process that compiles kernels for opskit has died")
+        print(json.dumps(kernel), file=own.worker.stdin, flush=True)
+        if not any(REPLY in line for line in own.worker.stdout):
+            raise RuntimeError("a process that compiles kernels for opskit has died")
 
     count = min(pool().size(), 1 + len(missing) // KERNELS_PER_PROCESS)
-    compiled = {}
     with ExitStack() as workers, ThreadPoolExecutor(count) as threads:
-        for source, code in zip(missing, threads.map(delegate, missing), strict=True):
-            compiled[source] = code
-            _show(len(compiled), len(missing))
-    return compiled
+        for done, _ in enumerate(threads.map(delegate, missing), 1):
+            _show(done, len(missing))
+    return len(missing)
 
 
 if __name__ == "__main__":
     pool()
     for line in sys.stdin:
-        print(REPLY, compilation.machine_code(json.loads(line), "parallel").hex(), flush=True)
+        compilation.machine_code(*json.loads(line))
+        print(REPLY, flush=True)

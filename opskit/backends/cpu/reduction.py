@@ -1,29 +1,31 @@
-"""Runs reductions on the processor. How the work is cut changes no bit of the result."""
+"""Plans of reductions that run on the CPU. How the work is cut changes no bit of the result."""
 
 from array import array
-from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from opskit.backends.cpu import compilation
-from opskit.backends.cpu import elementwise as cpu
 from opskit.backends.cpu import reduction_tree as tree
+from opskit.backends.cpu.elementwise import CpuPlan, OnCpu, link_strided_copy
+from opskit.backends.cpu.launcher import Gufunc, Launcher
 from opskit.backends.cpu.reduction_codegen import (
     TermsSource,
     finish_source,
     merge_source,
     scratch_sizes,
+    unit_nest,
     walk_source,
 )
 from opskit.backends.cpu.threads import pool
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import Extents, Merge, Reduction, power_of_two_above
-from opskit.runtime.descriptor import Descriptor, address
-from opskit.runtime.descriptor_fields import SHARE, SIZE, STRIDED_COPY
+from opskit.runtime.descriptor import Fields, address
+from opskit.runtime.descriptor_fields import SIZE, SPAN
+from opskit.runtime.elementwise import Description, Operands
+from opskit.runtime.reduction import ReductionPlan
 
-_WALK = walk_source()
 PREFETCH_ABOVE = 2**24  # bytes; within the cache it only slows the loads
 UNITS_PER_THREAD = 8  # which evens the threads' shares out
 STRIP_MULTIPLE = 64  # elements, so that strips start at a cache line if the row does
@@ -35,7 +37,7 @@ def source_of(reduction: Reduction) -> str:
     """What is compiled for dense operands."""
     sources = [] if reduction.merge_elements else [TermsSource(reduction).text()]
     sources += [merge_source(reduction, reduction.first_merge, True), finish_source(reduction)]
-    return "\n".join([*sources, _WALK])
+    return "\n".join([*sources, walk_source()])
 
 
 @cache  # which keeps it alive for the kernels
@@ -87,7 +89,7 @@ def _cut(extents: Extents, row: int, threads: int) -> Cut:
 
 
 class Reading(NamedTuple):
-    """The words that say where a pass finds its terms."""
+    """The fields that say where a pass finds its terms."""
 
     batch: int
     outer_step: int
@@ -117,9 +119,8 @@ class Pass(NamedTuple):
     """One launch. Each but the last leaves a row for each run, as the terms of the next."""
 
     units: int
-    share: int
-    items: int
-    shape: "array[int]"
+    threads: int
+    shape: Fields
     bytes_left: int
 
 
@@ -138,48 +139,41 @@ def plan_passes(
     fields += _merge_fields(reduction, later, is_narrow and cut.trees > 1 and lanes > 1)
     fields += *_reduction_fields(reduction), *extents, extents.rows, halves, *cut, strips, runs
     units = divide_up(outer, cut.trees) * strips * runs
-    share = divide_up(units, threads)
     left = outer * runs * lanes * inner * later.itemsize * len(later.parts) if runs > 1 else 0
-    first = Pass(units, share, divide_up(units, share), array("q", (*fields, *reading, 0, 0)), left)
+    first = Pass(units, threads, array("q", (*fields, *reading, 0, 0)), left)
     rest = extents._replace(length=runs * lanes)  # which is little
     return [first, *plan_passes(reduction, later, rest, None, 1)] if left else [first]
 
 
-class Launch:
-    """A reduction, compiled and ready for operands that are laid out as `descriptor` says."""
+class CpuReductionPlan(OnCpu, ReductionPlan):
+    _copying = CpuPlan
 
-    def __init__(
-        self,
-        reduction: Reduction,
-        extents: Extents,
-        strides: Strides | None,
-        descriptor: Descriptor,
-        limit: int,
-        work: float,
-    ) -> None:
-        self._problem = reduction, reduction.first_merge, extents, strides
-        self._descriptor = descriptor
-        self._limit, self._work = limit, work
-        self._gufunc = cpu.compiled(_WALK, reduction.steps, limit > 1)
-        self._passes: dict[int, list[Pass]] = {}
-        if not descriptor.is_dense:
-            descriptor.fields[STRIDED_COPY] = compilation.mover()
+    def describe(self) -> Description:
+        return self._describe(unit_nest(), source_of(self.reduction))
 
-    def run(self, operands: Sequence[np.ndarray]) -> list[bytes]:
-        """The faults of each pass."""
-        available = self._limit > 1 and (threads := pool()).usable and threads.size()
-        if available not in self._passes:
-            count = cpu.thread_count(self._limit, self._work)
-            self._passes[available] = plan_passes(*self._problem, count)
-        placed, errors, source = self._descriptor.bind(operands), [], None
-        for units, share, items, shape, left in self._passes[available]:
-            fields, target = placed + shape, None
-            fields[SIZE], fields[SHARE] = units, share
-            if source is not None:
-                fields[len(placed) + tree.SOURCE] = address(source)
-            if left:
-                target = np.empty(left, np.uint8)
-                fields[len(placed) + tree.TARGET] = address(target)
-            errors.append(self._gufunc.run(fields, items, available))
+    @cached_property
+    def _passes(self) -> list[tuple[Pass, Launcher]]:
+        reduction, fields, limit = self.reduction, self.descriptor.fields, self.options.thread_limit
+        fields[SPAN] = 1
+        link_strided_copy(self.descriptor)
+        # The pool's full size: `numba.set_num_threads` may give threads back later.
+        threads = min(limit, pool().limit, max(1, self.size // self.grain)) if limit > 1 else 1
+        passes = plan_passes(reduction, reduction.first_merge, self.extents, self._strides, threads)
+        shared = walk_source(), len(fields) + tree.FIELDS, reduction.steps, limit
+        gufuncs = (Gufunc(*shared, each.units // each.threads) for each in passes)
+        return [
+            (each, Launcher(gufunc, self.descriptor, each.shape))
+            for each, gufunc in zip(passes, gufuncs, strict=True)
+        ]
+
+    def _reduce(self, operands: Operands) -> list[bytes]:
+        errors, source, shape_at = [], None, len(self.descriptor.fields)
+        for each, launcher in self._passes:
+            target = np.empty(each.bytes_left, np.uint8) if each.bytes_left else None
+            changes = {SIZE: each.units}
+            for at, partials in ((tree.SOURCE, source), (tree.TARGET, target)):
+                if partials is not None:
+                    changes[shape_at + at] = address(partials)
+            errors.append(launcher.run(operands, changes))
             source = target
         return errors

@@ -1,10 +1,10 @@
 """The CPU's source for a reduction: the gufunc that all share, and the functions that it calls."""
 
 from opskit.backends import memory
+from opskit.backends.cpu import machine, scheduler, simd, tiles
 from opskit.backends.cpu import reduction_tree as tree
-from opskit.backends.cpu import tiles
-from opskit.backends.cpu.codegen import TiledSource
-from opskit.backends.cpu.finiteness import write_screen
+from opskit.backends.cpu.codegen import TiledSource, in_runs
+from opskit.backends.cpu.finiteness import write_finiteness_check
 from opskit.ir.loops import Nest
 from opskit.ir.reduction import Merge, Reduction
 from opskit.ir.source import HEADER, Element, Writer, name_of, typed
@@ -26,19 +26,20 @@ def _parts(reduction: Reduction, first: str) -> list[str]:
 
 
 def unit_nest() -> Nest:
-    return Nest.over("unit", "size").split("unit", "share", ("item", "nth"), "tail")
+    return in_runs(Nest.over("unit", "size"), "unit")
 
 
 def walk_source() -> str:
-    """A work item is a run of units."""
+    """The gufunc, whose tiles are units of work."""
     out = Writer()
+    out.name(scheduler.next_run)
     with out.block(HEADER):
         out.line(f"plan = {out.call(memory.address_of, 'descriptor')}")
         out.line(f"size, share = field(plan, {SIZE}), field(plan, {SHARE})")
         out.line(f"shape = plan + 8 * (len(descriptor) - {tree.FIELDS})")
         out.line(f"table = {out.call(memory.scratch, 8 * tree.TABLE_FIELDS)}")
         size = " * ".join(out.call(memory.field, "shape", k) for k in (tree.PARTS, tree.PLANE_SIZE))
-        places = out.call(tree.scratch_of, size), out.call(memory.address_of, "errors")
+        places = out.call(machine.stack_bytes, size), out.call(memory.address_of, "errors")
         out.line(out.call(tree.set_up, "shape", "table", *places))
         with out.loops(unit_nest().without("item")):
             out.line(out.call(tree.walk, "plan", "shape", "table", "unit"))
@@ -46,7 +47,7 @@ def walk_source() -> str:
 
 
 class TermsSource(TiledSource):
-    """Computes a tile of terms, as parts, at `place`. It returns whether they passed the screen."""
+    """Computes a tile of terms, as parts, at `place`. It returns whether they were all finite."""
 
     def __init__(self, reduction: Reduction) -> None:
         super().__init__(reduction.terms)
@@ -54,7 +55,7 @@ class TermsSource(TiledSource):
 
     def text(self) -> str:
         out = self.out
-        with out.block("def work(plan, start, count, place, errors, turn, was_clean):"):
+        with out.block("def work(plan, start, count, place, errors, tile, was_clean):"):
             self.element.invariants(self._scalar)
             self._buffers("in", self.graph.loads)
             self._clear("errors")
@@ -64,13 +65,13 @@ class TermsSource(TiledSource):
             out.line("clean = was_clean != 0")
             self._compute()
             for step in self.steps:
-                out.line(out.call(tree.note, "errors", step, f"errors{step}"))
+                out.line(out.call(machine.merge_errors, "errors", step, f"errors{step}"))
             out.line("return clean")
         return out.text()
 
 
 def merge_source(reduction: Reduction, merge: Merge, dense: bool) -> str:
-    """Merges eight blocks, and returns its faults."""
+    """Merges eight blocks, and returns its error flags."""
     out, blocks = Writer(), range(tree.FAN)
     element = Element(merge.graph, out)
     is_scalar = not dense and len(reduction.parts) == 1  # only a product has work to repay gathers
@@ -88,9 +89,9 @@ def merge_source(reduction: Reduction, merge: Merge, dense: bool) -> str:
             where = place("to", part, "to_across")
             out.line(out.call(memory.store_output, *where, name_of(value), slot))
         if is_scalar:
-            out.line(out.call(tree.keep_scalar))
+            out.line(out.call(simd.keep_scalar))
 
-    def quick_pass() -> None:
+    def fast_path() -> None:
         ((_, result), *_) = merge.graph.stores
         # Without vectors, adding the sums up is the cheapest way to see that all are finite.
         if probes := is_scalar and element.checked and result.dtype.kind in "fc":
@@ -100,7 +101,7 @@ def merge_source(reduction: Reduction, merge: Merge, dense: bool) -> str:
             if probes:
                 out.line(f"probe += {name_of(result)}")
             else:
-                write_screen(element)
+                write_finiteness_check(element)
             write()
         if probes:
             out.line("clean = probe - probe == 0")
@@ -119,7 +120,7 @@ def merge_source(reduction: Reduction, merge: Merge, dense: bool) -> str:
                     out.line(out.call(tree.prefetch_rows, "table", "offset + ahead", size))
                 else:
                     out.line(out.call(tree.prefetch_column, "row0 + ahead", "width", "across"))
-            quick_pass()
+            fast_path()
             if element.checked or element.has_slow_path:
                 with out.block("if not clean & precondition:"), out.block("for i in range(width):"):
                     element.compute(read, "", slow_path=True)
@@ -131,7 +132,7 @@ def merge_source(reduction: Reduction, merge: Merge, dense: bool) -> str:
 
 
 def finish_source(reduction: Reduction) -> str:
-    """Turns a row of partial results into `count` results from `start`, and returns its faults."""
+    """Turns a row of partial results into `count` results from `start`. Returns error flags."""
     out, graph, found = Writer(), reduction.finish, f"found{reduction.steps - 1}"
     element, ((slot, value),) = Element(graph, out), graph.stores
     parts = dict(zip(graph.loads, _parts(reduction, "row"), strict=True))

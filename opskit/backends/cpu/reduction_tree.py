@@ -6,14 +6,15 @@ side. Its partial results wait in a stack of buffers like the digits of an octal
 cannot be merged where they lie are first computed or gathered onto a stage of eight tiles.
 
 The walk is compiled once. It calls what is particular to a reduction by address: the functions of
-tiled_reduction.py. A merge combines eight blocks of `height` by `width` elements, whose addresses
+reduction_codegen.py. A merge combines eight blocks of `height` by `width` elements, whose addresses
 stand in a table; `down` and `across` are their strides in bytes.
 """
 
 import numpy as np
 
+from opskit.backends.cpu.machine import merge_errors
 from opskit.backends.cpu.tiles import fetch
-from opskit.backends.memory import CACHE_LINE, call_address, copy_bytes, field, load, store
+from opskit.backends.memory import CACHE_LINE, call_address, copy_bytes, field, store
 from opskit.internals.numba_internals import ir, types
 from opskit.kernels.primitives import Emitter, Number, div, inlined, out_of_line, primitive, select
 from opskit.runtime.descriptor_fields import SLOTS
@@ -27,15 +28,15 @@ PREFETCHED = 1024  # bytes of a row; the processor's own prefetcher takes over f
 # The stack has eight buffers for each level but the root's, and four more to fold lanes into.
 BUFFERS = FAN * (LEVELS - 1) + 1 + 4
 
-# The table's words: each block's address, and all ones if it has strides. Then the walk's state.
+# The table's fields: each block's address, and all ones if it has strides. Then the walk's state.
 MOVING = FAN
 STAGE, ERRORS, TILES, CLEAN, TABLE_FIELDS = range(2 * FAN, 2 * FAN + 5)
 
-# A merge's words: its address for dense rows, and if not 0 for any; the bytes of what it reads;
+# A merge's fields: its address for dense rows, and if not 0 for any; the bytes of what it reads;
 # and the address of neutral values, which stand for a block that is missing.
 DENSE, STRIDED, ITEMSIZE, ABSENT, MERGE_FIELDS = range(5)
 
-# The words that end the descriptor. First the reduction's:
+# The fields that end the descriptor. First the reduction's:
 MERGE_TERMS, MERGE = 0, MERGE_FIELDS
 TERMS = 8  # the address of what computes them, or 0 if they are the elements of this slot:
 SLOT = 9
@@ -56,14 +57,6 @@ FIELDS = 35
 
 # Height, down, width, across, and the elements from one row of the result to the next.
 Block = tuple[int, int, int, int, int]
-
-
-@primitive(lambda size: types.int64(types.int64))
-def scratch_of(e: Emitter, size: Number) -> Number:
-    """`scratch` for a size that is not a constant."""
-    block = e.builder.alloca(e.i8, size)
-    block.align = CACHE_LINE
-    return e.builder.ptrtoint(block, e.i64)
 
 
 @primitive(lambda address: types.void(types.int64))
@@ -88,18 +81,6 @@ def prefetch_column(start: int, count: int, step: int) -> None:
             _prefetch(start + i * step)
 
 
-@primitive(lambda: types.void())
-def keep_scalar(e: Emitter) -> None:
-    """Stops a loop from being vectorised: AVX-512's gathers take four times as long as loads."""
-    e.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
-
-
-@inlined
-def note(errors: int, step: int, bits: int) -> None:
-    if bits:  # the threads' bytes share a cache line
-        store(errors, step, np.uint8(load(errors, step, np.uint8) | bits))
-
-
 @out_of_line
 def _choose(merge: int, table: int, first: int, apart: int, count: int, halves: int) -> None:
     """List `count` blocks for the next merge."""
@@ -118,7 +99,7 @@ def _merge(shape: int, merge: int, table: int, to: int, block: Block, ahead: int
     if width < min(NARROW, height) and field(merge, STRIDED):
         function = field(merge, STRIDED)
         operands = table, to, size, pitch * size, width, across, height, down, ahead
-    note(field(table, ERRORS), field(shape, STEPS) - 1, call_address(function, operands))
+    merge_errors(field(table, ERRORS), field(shape, STEPS) - 1, call_address(function, operands))
 
 
 @inlined
@@ -222,8 +203,6 @@ def set_up(shape: int, table: int, planes: int, errors: int) -> None:
     store(table, ERRORS, errors)
     store(table, TILES, np.int64(0))
     store(table, CLEAN, np.int64(1))
-    for step in range(field(shape, STEPS)):
-        store(errors, step, np.uint8(0))
 
 
 @inlined
@@ -259,4 +238,4 @@ def walk(plan: int, shape: int, table: int, unit: int) -> None:
         root = _fold(shape, table, root, trees, columns)
         results = plan, root, outer * inner + column, trees * columns
         met = call_address(field(shape, FINISH), results)
-        note(field(table, ERRORS), field(shape, STEPS) - 1, met)
+        merge_errors(field(table, ERRORS), field(shape, STEPS) - 1, met)

@@ -43,3 +43,9 @@ def interleave(e: Emitter) -> None:
         return jump
 
     builder.branch = jump_back
+
+
+@primitive(lambda: types.void())
+def keep_scalar(e: Emitter) -> None:
+    """Stops a loop from being vectorised: AVX-512's gathers take four times as long as loads."""
+    e.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)

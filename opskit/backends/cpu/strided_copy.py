@@ -5,7 +5,7 @@ It is compiled once and called by address, so that one kernel serves every layou
 
 import numpy as np
 
-from opskit.backends.memory import copy_bytes, field, load, store, swap_bytes
+from opskit.backends.memory import copy_bytes, field, load, offset_of, store, swap_bytes
 from opskit.kernels.primitives import Number, div, inlined, out_of_line, select
 from opskit.runtime.descriptor_fields import AXES, ITEMSIZE, RANK, SWAP
 
@@ -66,18 +66,7 @@ def _swap(unit: int, buffer: int, size: int) -> None:
             store(buffer, i, swap_bytes(load(buffer, i, np.uint16)))
 
 
-@inlined
-def offset_of(layout: int, index: int) -> int:
-    """The byte offset of the element at a flat index."""
-    offset, last = 0, AXES + 2 * (field(layout, RANK) - 1)
-    for axis in range(AXES, last, 2):
-        outer = div(index, field(layout, axis))
-        offset += (index - outer * field(layout, axis)) * field(layout, axis + 1)
-        index = outer
-    return offset + index * field(layout, last + 1)
-
-
-def move(layout: int, base: int, start: int, count: int, buffer: int, inward: int) -> int:
+def copy_tile(layout: int, base: int, start: int, count: int, buffer: int, inward: int) -> int:
     """Copy `count` elements between an operand and `buffer`; return where they lie densely."""
     size, unit = field(layout, ITEMSIZE), field(layout, SWAP)
     columns, column_step = field(layout, AXES), field(layout, AXES + 1)

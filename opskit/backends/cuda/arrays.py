@@ -6,7 +6,6 @@ A `Plan` takes either. Importing this does not load Numba.
 from collections.abc import Callable, Iterable
 from functools import cached_property, reduce
 from operator import getitem
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -16,11 +15,11 @@ from opskit.backends.cuda.producers import (
     PLAIN,
     LibraryArray,
     NotOnGpuError,
-    Shape,
     is_on_device,
     producer_of,
 )
 from opskit.internals import LazyModule
+from opskit.runtime.layouts import OffHostArray, Shape, layout_view
 from opskit.runtime.options import Options
 
 if TYPE_CHECKING:
@@ -29,23 +28,7 @@ else:
     cuda = LazyModule("opskit.backends.cuda.driver")  # which needs the cuda extra
 
 
-class _LayoutView(np.ndarray):
-    def __repr__(self) -> str:
-        """pytest and debuggers print a frame's variables, which must not read the device."""
-        return f"<device array of shape {self.shape} and dtype {self.dtype}>"
-
-    __str__ = __repr__
-
-
-def layout_view(
-    address: int, shape: Shape, dtype: str, strides: Shape | None, read_only: bool
-) -> np.ndarray:
-    """An ndarray over device memory, for NumPy to work out layouts on. Reading it would crash."""
-    fields = {"shape": shape, "typestr": dtype, "strides": strides, "data": (address, read_only)}
-    return np.asarray(SimpleNamespace(__array_interface__=fields)).view(_LayoutView)
-
-
-class DeviceArray:
+class DeviceArray(OffHostArray):
     """An array in a GPU's memory. It has a layout like an ndarray, but no values on the host."""
 
     __array_ufunc__ = None
@@ -133,11 +116,6 @@ def as_operand(x: Any, dtype: Any = None) -> Any:
         if is_on_device(x):
             return DeviceArray(x)
     return np.asarray(x, dtype)
-
-
-def layout_of(operand: Any) -> Any:
-    """An ndarray that is laid out as `operand` is. That of a device array must not be read."""
-    return operand.layout if type(operand) is DeviceArray else operand
 
 
 def device_arrays(operands: Iterable[object]) -> list[DeviceArray]:

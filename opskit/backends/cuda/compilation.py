@@ -12,12 +12,7 @@ NVVM_OPTIONS: dict[str, object] = {"opt": 3, "fma": False}
 
 
 def _cached(text: str, setting: object, make: Callable[[], bytes]) -> bytes:
-    key = disk.key_of(text, setting, tool_versions())
-    payload = disk.read(key)
-    if payload is None:
-        payload = make()
-        disk.write(key, payload)
-    return payload
+    return disk.cached(disk.key_of(text, setting, tool_versions()), make)
 
 
 def ptx_of(source: str) -> str:

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opskit.backends.cpu.strided_copy import offset_of
-from opskit.backends.memory import field
+from opskit.backends.memory import field, offset_of
 from opskit.internals.numba_internals import cgutils, types
 from opskit.kernels.primitives import Emitter, IrValue, Number, inlined, primitive
 from opskit.runtime.descriptor_fields import BUFFERED

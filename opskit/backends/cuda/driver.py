@@ -28,9 +28,10 @@ from opskit.backends.cuda.internals import (
     numba_stream,
     parameters,
 )
-from opskit.backends.cuda.producers import DEFAULT_STREAM, Shape
+from opskit.backends.cuda.producers import DEFAULT_STREAM
 from opskit.ir.loops import divide_up
 from opskit.runtime.descriptor import address
+from opskit.runtime.layouts import Shape
 
 ON_THE_HOST = "NumPy arrays and another engine than 'cuda'"
 CAPTURED = "opskit's calls cannot be captured in a CUDA graph: make this one outside it"

@@ -4,12 +4,11 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays, layout_of, layout_view
+from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays
 from opskit.backends.cuda.codegen import Grid
 from opskit.backends.cuda.launcher import (
     Listener,
@@ -21,10 +20,10 @@ from opskit.backends.cuda.launcher import (
 from opskit.backends.cuda.producers import NotOnGpuError
 from opskit.ir.builder import Builder
 from opskit.ir.graph import Graph, Load, Scalar
-from opskit.runtime.descriptor import OverlapError
+from opskit.runtime.descriptor import Fields, OverlapError
 from opskit.runtime.descriptor_fields import SLOTS
-from opskit.runtime.elementwise import Operands, Plan
-from opskit.runtime.layouts import fresh_layout
+from opskit.runtime.elementwise import Description, Operands, Plan
+from opskit.runtime.layouts import fresh_layout, layout_of, layout_view
 from opskit.runtime.options import Options
 
 if TYPE_CHECKING:
@@ -37,9 +36,7 @@ SMALLEST_PIECE = 2**10
 _ACCESS = {(True, False): "readonly", (False, True): "writeonly", (True, True): "readwrite"}
 
 
-def _run_grid(
-    grid: Grid, stream: "Stream", fields: "array[int]", wait: bool, origin: int = 0
-) -> bytes:
+def _run_grid(grid: Grid, stream: "Stream", fields: Fields, wait: bool, origin: int = 0) -> bytes:
     return launch(
         stream,
         grid.source,
@@ -52,7 +49,7 @@ def _run_grid(
     )
 
 
-def _describe(grid: Grid, elements: str) -> tuple[str, str, str, str]:
+def _describe(grid: Grid, elements: str) -> Description:
     return "cuda", f"{elements} the GPU, {grid.items} threads", grid.nest, grid.source
 
 
@@ -99,8 +96,7 @@ class DevicePlan(Plan):
         self.grid = Grid(graph, max(1, self.size), self.descriptor.is_dense)
         self._listener = Listener(options, graph)
 
-    def describe(self) -> tuple[str, str, str, str]:
-        """The engine, the reason for it, the loop nest and the source."""
+    def describe(self) -> Description:
         return _describe(self.grid, f"{self.size} elements that lie on")
 
     def run(self, operands: Operands) -> bytes:
@@ -123,8 +119,8 @@ class DevicePlan(Plan):
     def _run_on_copies(self, operands: Operands, slots: Sequence[int]) -> bytes:
         apart = list(operands)
         for slot in slots:
-            apart[slot] = copy_on_device(operands[slot], None, self._options)
-        return DevicePlan(self.graph, apart, self._options, self._cost, self._order).run(apart)
+            apart[slot] = copy_on_device(operands[slot], None, self.options)
+        return DevicePlan(self.graph, apart, self.options, self.cost, self._order).run(apart)
 
 
 @cache
@@ -150,27 +146,22 @@ class StagedPlan(Plan):
         """That of the first piece."""
         return Grid(self.graph, max(1, min(self.size, LARGEST_PIECE)))
 
-    def describe(self) -> tuple[str, str, str, str]:
-        """The engine, the reason for it, the loop nest and the source."""
+    def describe(self) -> Description:
         return _describe(self.grid, f"{self.size} elements copied to and from")
 
-    @property
-    def _launch(self) -> Any:
-        return SimpleNamespace(run=self._stage)
-
-    def _stage(self, operands: Operands, size: int | None) -> bytes:
-        self.descriptor.bind(operands, size)  # which objects to read-only and overlapping outputs
+    def _launch(self, operands: Operands, size: int | None) -> bytes:
+        self.descriptor.bind(operands)  # which objects to read-only and overlapping outputs
         stream = cuda.stream()
-        length, buffers = self._allocate(stream, size or self.size)
+        length, buffers = self._allocate(stream)
         try:
             return self._run_pieces(stream, operands, length, buffers)
         finally:
             stream.synchronize()  # after an error, a copy into a buffer may still be queued
             buffers.clear()  # a compilation leaves cycles that would keep this frame alive
 
-    def _allocate(self, stream: "Stream", size: int) -> tuple[int, Buffers]:
+    def _allocate(self, stream: "Stream") -> tuple[int, Buffers]:
         """The longest piece that the device has room for, and a buffer for each array."""
-        length, dtypes = min(size, LARGEST_PIECE), self.graph.loads | self.graph.outputs
+        length, dtypes = min(self.size, LARGEST_PIECE), self.graph.loads | self.graph.outputs
         while True:
             try:
                 sizes = {slot: length * dtype.itemsize for slot, dtype in dtypes.items()}

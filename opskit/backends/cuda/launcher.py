@@ -9,12 +9,12 @@ import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays
 from opskit.backends.cuda.codegen import THREADS
-from opskit.backends.cuda.producers import Shape
 from opskit.ir.graph import Graph
 from opskit.ir.source import Element, Writer
 from opskit.kernels.errors import ZERO_DIVISOR
 from opskit.runtime.descriptor_fields import SIZE, SLOTS
 from opskit.runtime.error_state import error_modes
+from opskit.runtime.layouts import Shape
 from opskit.runtime.options import Options
 
 if TYPE_CHECKING:

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opskit.runtime.layouts import Shape
+
 if TYPE_CHECKING:
     from opskit.backends.cuda.driver import Stream
 
 Interface = dict[str, Any]
-Shape = tuple[int, ...]
 LibraryArray = Any  # as the caller knows it: a CuPy array, a tensor and so on
 
 DEFAULT_STREAM = 1  # CUDA's legacy stream, as `__cuda_array_interface__` numbers it

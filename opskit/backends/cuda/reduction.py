@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opskit.backends.cuda import reduction_codegen as codegen
-from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays, layout_of
+from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays
 from opskit.backends.cuda.codegen import grid_size
 from opskit.backends.cuda.elementwise import DevicePlan, StagedPlan, placed_graph
 from opskit.backends.cuda.launcher import (
@@ -17,12 +17,12 @@ from opskit.backends.cuda.launcher import (
     on_one_stream,
     place_scalars,
 )
-from opskit.backends.cuda.producers import Shape
 from opskit.ir.graph import Graph
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import Extents, power_of_two_above
 from opskit.runtime.descriptor import address
-from opskit.runtime.elementwise import Operands
+from opskit.runtime.elementwise import Description, Operands
+from opskit.runtime.layouts import Shape, layout_of
 from opskit.runtime.reduction import ReductionPlan
 
 
@@ -58,7 +58,7 @@ class GpuReductionPlan(ReductionPlan):
     def passes(self) -> list[Pass]:
         return plan_passes(self.extents) if self.size else []
 
-    def describe(self) -> tuple[str, str, str, str]:
+    def describe(self) -> Description:
         """The engine, the reason for it, the loop nest and the source."""
         reason = f"{self.size} elements in {len(self.passes)} passes on the GPU"
         nest = "\n".join(codegen.subtree_nest().lines()[0])
@@ -74,7 +74,7 @@ class DeviceReductionPlan(GpuReductionPlan):
         graph = placed_graph(graph, operands)
         super().__init__(graph, name, list(map(layout_of, operands)), *args, **kw)
         reduction = self.reduction
-        self._listener = Listener(self._options, reduction.terms, reduction.finish)
+        self._listener = Listener(self.options, reduction.terms, reduction.finish)
 
     def _allocate(
         self, operands: Operands, shape: Shape, dtype: np.dtype, strides: Shape | None = None

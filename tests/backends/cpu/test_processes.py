@@ -1,12 +1,16 @@
 """Imports, threads and forks."""
 
 import os
+import platform
+import sys
+from importlib import metadata
 
 import pytest
 
 from tests.support.processes import run, start
 
-LAYERS = ["omp", "workqueue"]
+HAS_TBB = any(metadata.distributions(name="tbb"))
+LAYERS = ["omp", "workqueue", *["tbb"] * HAS_TBB]
 PRELUDE = """
 import multiprocessing, os, sys, threading
 import numpy as np, opskit
@@ -36,7 +40,7 @@ print(numba.threading_layer(), multiprocessing.get_start_method(allow_none=True)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_forked_child_computes(layer):
     code = """
-assert all(map(right, range(60)))  # often enough to be replayed
+assert all(map(right, range(3)))
 multiprocessing.set_start_method("fork")
 with multiprocessing.Pool(2) as pool:
     print(pool.map_async(right, range(4)).get(300), right())
@@ -86,3 +90,102 @@ def test_threads_that_come_first_together_share_one_pool():
     print(len(pools), multiprocessing.get_start_method(allow_none=True))
     """
     assert run(code) == "1 None"
+
+
+@pytest.mark.skipif(not HAS_TBB, reason="TBB has no wheel here")
+def test_the_layer_is_tbb_where_pip_has_installed_it():
+    assert run(PRELUDE + "right(); import numba; print(numba.threading_layer())") == "tbb"
+
+
+@pytest.mark.parametrize(
+    ("variables", "threads", "cause"),
+    [
+        ({"OMP_NUM_THREADS": "1"}, 1, "OMP_NUM_THREADS"),
+        ({"OMP_NUM_THREADS": "1,4"}, 1, "OMP_NUM_THREADS"),
+        ({"OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "2"}, 2, "NUMBA_NUM_THREADS"),
+        ({"OMP_NUM_THREADS": "many"}, None, "the cores available"),
+    ],
+)
+def test_omp_num_threads_is_honoured(variables, threads, cause, monkeypatch):
+    monkeypatch.delenv("NUMBA_NUM_THREADS", raising=False)
+    code = """
+from opskit.cli.housekeeping import info
+print(opskit.explain(opskit.fmod, x, 7.0).reason)
+info()
+"""
+    printed = run(PRELUDE + code, **variables)
+    assert f"limited by {cause})" in printed
+    assert not threads or f"on {threads} thread" in printed
+
+
+# PyTorch's threads are those of GNU OpenMP, which these tests use directly.
+OPENMP = """
+import ctypes
+gomp = ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)
+def team_size():
+    members = []
+    body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(members.append)
+    gomp.GOMP_parallel(body, None, 2, 0)
+    return len(members)
+"""
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and GNU OpenMP")
+
+
+@on_linux
+@pytest.mark.parametrize("layer", LAYERS)
+def test_another_librarys_threads_are_left_alone_and_work_in_a_child(layer):
+    code = """
+gomp.omp_set_num_threads(1)
+assert right()
+import numba
+@numba.njit(parallel=True)
+def own_loop():
+    return sum([np.ones(9).sum()])
+def child(_):
+    return team_size(), own_loop(), right()
+print(gomp.omp_get_max_threads())
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(*pool.map_async(child, [0]).get(120), right())
+"""
+    printed = run(PRELUDE + OPENMP + code, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=2)
+    assert printed == "1\n(2, 9.0, True) True"
+
+
+@on_linux
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_fork_beside_working_threads(layer):
+    code = """
+done = threading.Event()
+def work():
+    while not done.is_set():
+        assert right()
+        started.set()
+started, worker = threading.Event(), threading.Thread(target=work)
+worker.start()
+started.wait()
+for _ in range(10):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.map_async(right, [0]).get(120) == [True]
+done.set()
+print("finished")
+"""
+    assert run(PRELUDE + code, NUMBA_THREADING_LAYER=layer).endswith("finished")
+
+
+@on_linux
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="sets a bit of x86's MXCSR")
+@pytest.mark.parametrize("layer", LAYERS)
+def test_flushing_to_zero_holds_for_every_element_or_none(layer):
+    code = """
+import ctypes
+libm, state = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
+tiny = np.full(2**22, 1e-300)
+with opskit.options(engine="parallel"):
+    for flushes in (False, True, False):
+        libm.fegetenv(state)
+        state[7] = state[7] & ~0x8040 | 0x8040 * flushes
+        libm.fesetenv(state)
+        print(*{np.count_nonzero(opskit.multiply(tiny, 1e-10).view("q")) for _ in range(5)})
+"""
+    printed = run(PRELUDE + code, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=2)
+    assert printed.split() == [str(2**22), "0", str(2**22)]

@@ -9,7 +9,8 @@ import opskit
 from opskit.backends.cpu.reduction import PREFETCH_ABOVE
 from opskit.backends.cuda.arrays import NotOnGpuError, as_operand, as_result
 from opskit.backends.planning import reduction_plan_for
-from opskit.frontend.reduce import choose_reduction
+from opskit.frontend.operators import operator_of
+from opskit.frontend.reduce import plan_reduce
 from opskit.ir.builder import Builder
 from opskit.kernels import errors
 from opskit.runtime.options import current
@@ -38,7 +39,7 @@ def terms(shape, dtype="d"):
 
 def expected(a, combine=np.add):
     with opskit.options(engine="serial"):
-        lanes = choose_reduction(combine, (a, 1), {})[0].plan.extents.lanes
+        lanes = plan_reduce(operator_of(combine), (a, 1), {}, current.get()).plan.extents.lanes
     return in_pairs(a.swapaxes(0, 1), lanes, combine)
 
 

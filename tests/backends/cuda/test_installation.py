@@ -12,7 +12,6 @@ from tests.support.processes import run
 def test_only_the_driver_and_the_compiler_need_numba():
     script = """
         import importlib, pkgutil, sys
-        import opskit.runtime.reduction  # the plans' base classes are not under test
         from opskit.backends import cuda
         loaded = [name for name in sys.modules if name.startswith("numba.")]
         sys.modules.update(dict.fromkeys(["numba", "numba_cuda", *loaded]))

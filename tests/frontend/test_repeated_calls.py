@@ -1,20 +1,19 @@
-"""A call that has recurred often takes a shorter way, which must notice every difference."""
+"""A repeated call reuses its plan. Its key must notice every difference that matters."""
 
 import numpy as np
 import pytest
 
 import opskit
-from opskit.frontend import caller
-from opskit.frontend.route import REPEATS_BEFORE_REPLAY, Route
+from opskit.frontend.calls import UfuncCall
 from tests.support.oracle import assert_same_outcome, outcome
 from tests.support.values import LAYOUTS, ordinary
 
-N = 150
+N, REPEATS = 150, 2
 
 
 def operands():
     x, y = (ordinary("d", N * N, np.random.default_rng(seed)).reshape(N, N) for seed in (0, 1))
-    x[3, 3] = 1e200  # needs repair, which must still see the inputs
+    x[3, 3] = 1e200  # takes the slow path, which must still see the inputs
     return x, y, np.zeros((N, N))
 
 
@@ -31,9 +30,8 @@ def interrupt():
 
 def repeat(call):
     x, y, out = operands()
-    interrupt()  # or another route's replay may serve every repeat
     with np.errstate(all="ignore"):
-        for _ in range(REPEATS_BEFORE_REPLAY + 2):
+        for _ in range(REPEATS):
             call(opskit.floor_divide, x.copy(), y, out)
 
 
@@ -87,33 +85,33 @@ def test_the_next_call_is_right(case, fresh, target):
 
 @pytest.mark.parametrize("call", SAME.values(), ids=SAME)
 def test_the_same_layout_is_not_planned_again(call, engine, monkeypatch):
-    make_hot(fresh=False)
-    monkeypatch.delattr(Route, "run")
+    repeat(call)
+    monkeypatch.setattr(UfuncCall, "__init__", lambda *_: pytest.fail("planned again"))
     assert_as_numpy(call)
 
 
-def test_a_power_that_became_a_square_is_not_replayed(target):
+def test_a_power_that_became_a_square_is_not_reused(target):
     x, y, _ = operands()
     x = abs(x) % 3
-    for _ in range(REPEATS_BEFORE_REPLAY + 2):
+    for _ in range(REPEATS):
         opskit.power(x, 2)
     ones = np.ones_like(y)
     assert np.array_equal(opskit.power(x, ones), x)
     assert (ones == 1).all()
 
 
-def test_a_call_with_a_dtype_is_not_replayed_for_one_without(target):
+def test_a_call_with_a_dtype_is_not_reused_for_one_without(target):
     x, y = np.ones(N, "d"), np.full(N, 3.0)
     out = np.zeros(N)
-    for _ in range(REPEATS_BEFORE_REPLAY + 2):
+    for _ in range(REPEATS):
         opskit.divide(x, y, out=out, dtype="f")
     assert opskit.divide(x, y, out=out)[0] == 1 / 3
 
 
-def test_a_size_is_replayed_on_the_plan_of_another(target):
+def test_a_size_is_reused_on_the_plan_of_another(target):
     x, y, out = (a.ravel() for a in operands())
     for size in (N * N - 500, N * N):
-        for _ in range(REPEATS_BEFORE_REPLAY + 2):
+        for _ in range(REPEATS):
             out[:] = 0
             opskit.fmod(x[:size], y[:size], out=out[:size])
         assert np.array_equal(out[:size], np.fmod(x, y)[:size])
@@ -121,19 +119,19 @@ def test_a_size_is_replayed_on_the_plan_of_another(target):
 
 
 @pytest.mark.parametrize("other", [7.0, 0.0, -0.0, 7, True, np.float32(7), np.array(7.0), 1e300])
-def test_a_scalar_is_replayed_only_as_itself(other, target):
+def test_a_scalar_is_reused_only_as_itself(other, target):
     x = operands()[0].clip(-9, 9).astype("f")
     for scalar in (0.0, other):
-        for _ in range(REPEATS_BEFORE_REPLAY + 2):
+        for _ in range(REPEATS):
             ours = outcome(opskit.copysign, x, scalar)
         assert_same_outcome(ours, outcome(np.copysign, x, scalar))
         assert_same_outcome(*(outcome(m.copysign, x, other) for m in (opskit, np)))
-        x = x[1:-1]  # another size, for another replay
+        x = x[1:-1]  # another size, for another plan
 
 
 def test_an_exponent_in_an_array_may_change(target):
     x, exponent = np.full(N, -np.inf), np.array(3.0)
-    for _ in range(REPEATS_BEFORE_REPLAY + 2):
+    for _ in range(REPEATS):
         opskit.power(x, exponent)
     exponent[...] = 0.5
     assert_same_outcome(*(outcome(m.power, x, exponent) for m in (opskit, np)))
@@ -191,36 +189,25 @@ def test_any_call_is_right_after_one_with_keywords_or_subclasses(first, target):
 
 
 @pytest.mark.parametrize("call", RECURRING.values(), ids=RECURRING)
-def test_keywords_and_subclasses_are_replayed_between_other_calls(call, target, monkeypatch):
+def test_keywords_and_subclasses_are_reused_between_other_calls(call, target, monkeypatch):
     repeat(call)
     interrupt()
-    monkeypatch.delattr(Route, "run")
+    monkeypatch.setattr(UfuncCall, "__init__", lambda *_: pytest.fail("planned again"))
     assert_as_numpy(call)
 
 
 def test_a_positional_out_of_maximum_warns_however_late(target):
     x, y, out = operands()
-    for _ in range(REPEATS_BEFORE_REPLAY + 2):
+    for _ in range(REPEATS):
         opskit.maximum(x, y, out=out)
     assert_same_outcome(*(outcome(m.maximum, x, y, out) for m in (opskit, np)))
 
 
-class TestACallThatNumPyKeepsServing:
+@pytest.mark.parametrize(("dtype", "engine"), [("D", "auto"), ("d", "serial")])
+def test_a_call_that_fell_back_does_not_draw_a_kernels_call_along(dtype, engine, monkeypatch):
     x = np.ones(200)
-
-    @pytest.fixture(autouse=True)
-    def served(self):
-        with opskit.options(engine="auto"):
-            for _ in range(caller.FORWARDS_PER_OUTLINE + 1):
-                opskit.multiply(self.x, self.x, dtype="d")
-            yield
-
-    def test_needs_no_key(self, monkeypatch):
-        monkeypatch.delattr(caller, "key_of")
-        assert np.array_equal(opskit.multiply(self.x, self.x, dtype="d"), self.x)
-
-    @pytest.mark.parametrize(("dtype", "engine"), [("D", "auto"), ("d", "serial")])
-    def test_does_not_draw_a_kernels_call_along(self, dtype, engine, monkeypatch):
-        monkeypatch.setattr(Route, "run", lambda self, operands: [np.array(["kernel"])])
-        with opskit.options(engine=engine):
-            assert opskit.multiply(self.x, self.x, dtype=dtype)[0] == "kernel"
+    with opskit.options(engine="auto"):
+        opskit.multiply(x, x, dtype="d")
+    monkeypatch.setattr(UfuncCall, "run", lambda *_: "kernel")
+    with opskit.options(engine=engine):
+        assert opskit.multiply(x, x, dtype=dtype) == "kernel"

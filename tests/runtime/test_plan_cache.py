@@ -1,10 +1,10 @@
-"""A call's route is remembered for all calls with its key, and must be right for each of them."""
+"""A call's plan is kept for all calls with its key, and must be right for each of them."""
 
 import numpy as np
 import pytest
 
 import opskit
-from opskit.frontend.route import Route
+from opskit.frontend.calls import UfuncCall
 from tests.support.oracle import assert_same_outcome, outcome
 from tests.support.values import ordinary
 
@@ -57,7 +57,7 @@ def test_sizes_of_one_class(case, target):
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_another_size_of_the_class_is_not_planned(call, engine, monkeypatch):
     assert_right(call, SHAPES[0])
-    monkeypatch.setattr(Route, "__init__", lambda *_: pytest.fail("planned again"))
+    monkeypatch.setattr(UfuncCall, "__init__", lambda *_: pytest.fail("planned again"))
     assert_right(call, SHAPES[1])
 
 
@@ -96,3 +96,11 @@ def test_an_empty_output_must_be_writable_each_time(target):
     x.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         opskit.fmod(x, x, out=x)
+
+
+def test_equal_dtypes_are_told_apart_on_every_target(every_target):
+    for code in ("l", "q", "l"):
+        assert opskit.add(np.arange(9, dtype=code), 1).dtype.char == code
+    for metadata in ({"unit": "m"}, {"unit": "s"}, None):
+        x = np.arange(9.0).astype(np.dtype("d", **{"metadata": metadata} if metadata else {}))
+        assert opskit.negative(x).dtype.metadata == np.negative(x).dtype.metadata

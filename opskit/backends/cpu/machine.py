@@ -1,0 +1,49 @@
+"""Primitives that only the CPU has: atomics, the stack, and the floating-point control register."""
+
+from opskit.backends.memory import CACHE_LINE
+from opskit.internals.numba_internals import ir, types
+from opskit.kernels.primitives import Emitter, IrValue, Number, inlined, primitive
+
+
+@primitive(lambda address, index, step: types.int64(types.int64, types.int64, types.int64))
+def fetch_add(e: Emitter, address: Number, index: Number, step: Number) -> Number:
+    """Add to an int64 field atomically, and return what it held."""
+    cell = e.builder.gep(e.builder.inttoptr(address, e.i64.as_pointer()), [index])
+    return e.builder.atomic_rmw("add", cell, step, "seq_cst")
+
+
+@primitive(lambda address, flags: types.void(types.int64, types.uint8))
+def _atomic_or(e: Emitter, address: Number, flags: Number) -> None:
+    e.builder.atomic_rmw("or", e.builder.inttoptr(address, e.i8.as_pointer()), flags, "monotonic")
+
+
+@inlined
+def merge_errors(errors: int, step: int, flags: int) -> None:
+    """Add to a step's error flags, which all threads share."""
+    if flags:
+        _atomic_or(errors + step, flags)
+
+
+@primitive(lambda size: types.int64(types.int64))
+def stack_bytes(e: Emitter, size: Number) -> Number:
+    """`scratch` for a size that is not a constant."""
+    block = e.builder.alloca(e.i8, size)
+    block.align = CACHE_LINE
+    return e.builder.ptrtoint(block, e.i64)
+
+
+def _move_fp_state(e: Emitter, address: IrValue, on_x86: str, elsewhere: str) -> None:
+    """On x86, C's functions also move the x87 unit's state, which takes ten times as long."""
+    name = on_x86 if e.builder.module.triple.startswith("x86") else elsewhere
+    e.call(name, ir.VoidType(), e.builder.inttoptr(address, e.i8.as_pointer()))
+
+
+@primitive(lambda address: types.void(types.int64))
+def save_fp_state(e: Emitter, address: Number) -> None:
+    """Store this thread's floating-point modes and exception flags, in at most 64 bytes."""
+    _move_fp_state(e, address, "llvm.x86.sse.stmxcsr", "fegetenv")
+
+
+@primitive(lambda address: types.void(types.int64))
+def restore_fp_state(e: Emitter, address: Number) -> None:
+    _move_fp_state(e, address, "llvm.x86.sse.ldmxcsr", "fesetenv")

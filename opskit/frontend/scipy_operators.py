@@ -1,0 +1,35 @@
+"""Operators with the names and dtypes of SciPy's ufuncs. Real arguments need no SciPy."""
+
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from opskit.frontend.arguments import Dtypes, Fallback
+from opskit.frontend.operators import Operator
+from opskit.kernels.record import Record
+
+_MODELS = {1: np.cbrt, 2: np.hypot}  # by their inputs: ufuncs that have real loops alone
+
+
+def scipy_operator(record: Record) -> Operator:
+    nin = next(iter(record.kernels)).index("->")
+
+    def resolve(dtypes: tuple[Any, ...], **rules: Any) -> Dtypes:
+        """SciPy's promotion: float32 stays, and every other real dtype becomes float64."""
+        given = np.result_type(*(x() if isinstance(x, type) else x for x in dtypes[:nin]))
+        if given.kind not in "biuf" or given.char == "g":
+            raise Fallback(f"there is no kernel for dtype {given}, so SciPy runs the call")
+        rules.setdefault("signature", (*[None] * nin, "f" if given.char == "f" else "d"))
+        return _MODELS[nin].resolve_dtypes(dtypes, **rules)
+
+    def reference(*args: Any, **keywords: Any) -> Any:
+        if len(args) == 1 and not keywords and hasattr(type(args[0]), "knows_opskit"):  # a tracer
+            return args[0].__array_ufunc__(operator, "__call__", *args)
+        return getattr(import_module("scipy.special"), record.name)(*args, **keywords)
+
+    reference.__name__ = record.name
+    operator = Operator(record.name, (nin, 1), resolve, reference, "opskit.special")
+    operator.__doc__ = f"{record.special} Called as `scipy.special.{record.name}` is."
+    operator.__signature__ = getattr(_MODELS[nin], "__signature__", None)
+    return operator

@@ -1,0 +1,93 @@
+"""The one cache of plans, and its key: everything about a call but its values."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy import ndarray
+
+from opskit.runtime.error_state import watches_underflow
+from opskit.runtime.layouts import OffHostArray
+from opskit.runtime.options import Options
+
+MOST_PLANS = 4096
+_CODES = "?bBhHiIlLqQefdFD"
+SCALARS: set[type] = {bool, int, float, complex, *(np.dtype(code).type for code in _CODES)}
+SETTINGS: set[type] = {str, type, type(None), type(...)}
+# NumPy has one object for each of these. Its identity tells long from long long, which are equal.
+_CODE_BY_ID = {id(np.dtype(code)): code for code in _CODES}
+
+# A key ends with whether it stands for dense arrays of any shape within a class of sizes.
+Key = tuple[object, ...]
+T = TypeVar("T")
+plans: dict[Key | None, Any] = {}
+
+
+def size_class(size: int) -> int:
+    """`size` cut to its three leading bits, which takes off less than a fifth."""
+    dropped = size.bit_length() - 3
+    return size >> dropped << dropped if dropped > 0 else size
+
+
+def key_of(
+    subject: object,
+    options: Options,
+    operands: Sequence[object],
+    keywords: Mapping[str, object],
+    is_elastic: bool = False,
+) -> Key | None:
+    """None if an argument is no plain array, scalar or setting. Only keywords count by value.
+
+    Many programs never meet the same length twice. So if the plan `is_elastic`, dense arrays of
+    one shape count by their class of sizes alone.
+    """
+    values = (*operands, *keywords.values()) if keywords else operands
+    is_in_place = len(values) > 2 and (values[-1] is values[0] or values[-1] is values[1])
+    key: list[object] = [subject, options, watches_underflow(), is_in_place, *keywords]
+    first_keyword, dense, shape = len(key) + len(operands), None, None
+    for x in values:
+        if type(x) is ndarray and (code := _CODE_BY_ID.get(id(x.dtype))) and x.flags.c_contiguous:
+            if dense is None and x.ndim:
+                dense, shape = x, x.shape
+            if x is dense or x.shape == shape:
+                key.append(code)
+                continue
+        if (part := _part(x, len(key) >= first_keyword)) is None:
+            return None
+        key.append(part)
+        is_elastic = (
+            is_elastic and type(x) is not tuple and (type(x) is type or not getattr(x, "ndim", 0))
+        )
+    if dense is None:
+        key.append(False)
+    elif is_elastic and dense.size > 1:
+        key += size_class(dense.size), True
+    else:
+        key += shape, False
+    return tuple(key)
+
+
+def _part(x: Any, by_value: bool) -> object:
+    kind = type(x)
+    if kind in SCALARS:
+        if kind is int and not -(2**63) <= x < 2**63:  # which NumPy gives another dtype
+            return None
+        return (kind, x) if by_value else kind
+    if kind in SETTINGS:
+        return kind, x
+    if kind is tuple and by_value:
+        parts = tuple(_part(item, by_value) for item in x)
+        return None if None in parts else parts
+    is_array = kind is ndarray or isinstance(x, OffHostArray)
+    dtype = x.dtype if is_array or kind in (np.datetime64, np.timedelta64) else x
+    if not isinstance(dtype, np.dtype) or dtype.metadata is not None:  # equality overlooks it
+        return None
+    return kind, dtype.num, dtype, is_array and (x.shape, x.strides)
+
+
+def remember(key: Key | None, plan: T) -> T:
+    if key is not None:
+        if len(plans) >= MOST_PLANS:
+            plans.clear()
+        plans[key] = plan
+    return plan
