@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opskit.backends.cuda.producers import NotOnGpuError
 from opskit.backends.planning import reduction_plan_for
 from opskit.frontend import methods, policy
 from opskit.frontend.arguments import REFUSALS, Args, Fallback, Keywords
@@ -107,6 +108,8 @@ def reduce(operator: "Operator", args: Args, keywords: Keywords) -> Any:
     try:
         given, target, where, initial, settings = bind(args, keywords)
         array, out, mask = operands = unwrap_reduction(given, target, where)
+    except NotOnGpuError:
+        raise
     except (Fallback, *REFUSALS):
         call: ReduceCall | str = "an argument overrides the call, or is refused"
     else:

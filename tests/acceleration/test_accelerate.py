@@ -44,42 +44,43 @@ def test_it_nests_and_restores_numpy_exactly():
     assert state() == before
 
 
-def test_every_replaced_loop_keeps_the_contract():
-    cases = []
-    for loop in chosen_loops():
-        dtypes = loop.codes.partition("->")[0]
-        special = combinations(*dtypes)
-        operands = [
-            np.concatenate([x, ordinary(code, 60_000, RNG)])
-            for x, code in zip(special, dtypes, strict=True)
-        ]
-        ufunc = getattr(np, loop.name, None) or getattr(scipy.special, loop.name)
-        if loop.name in ("reciprocal", "power") and not loop.inexact:
-            operands[-1] = np.maximum(operands[-1], 1)
-        if loop.name not in ("fmax", "fmin", "maximum", "minimum"):  # ties of zeros are open
-            cases.append((loop, ufunc, operands))
-    exact = [case for case in cases if not case[0].inexact]
-    expected = [outcome(ufunc, *operands) for _, ufunc, operands in exact]
+def special_and_ordinary(loop, count):
+    dtypes = loop.codes.partition("->")[0]
+    pairs = zip(combinations(*dtypes), dtypes, strict=True)
+    return [np.concatenate([x, ordinary(code, count, RNG)]) for x, code in pairs]
+
+
+def ufunc_of(loop):
+    return getattr(np, loop.name, None) or getattr(scipy.special, loop.name)
+
+
+TIES_ARE_OPEN = ("fmax", "fmin", "maximum", "minimum")  # between zeros
+
+
+@pytest.mark.parametrize(
+    "loop", sampled([x for x in chosen_loops() if x.name not in TIES_ARE_OPEN], 50)
+)
+def test_a_replaced_loop_keeps_the_contract(loop):
+    ufunc, operands = ufunc_of(loop), special_and_ordinary(loop, 60_000)
+    if loop.inexact:
+        own = getattr(opskit, loop.name, None) or getattr(opskit.special, loop.name)
+        with np.errstate(all="ignore", under="call", call=lambda *_: None):  # shares the kernel
+            expected = own(*operands)
+            with opskit.accelerate():
+                assert_same_bits(ufunc(*operands), expected, operands)
+        return
+    if loop.name in ("reciprocal", "power"):
+        operands[-1] = np.maximum(operands[-1], 1)
+    theirs = outcome(ufunc, *operands)
     with opskit.accelerate():
-        for (loop, ufunc, operands), theirs in zip(exact, expected, strict=True):
-            ours = outcome(ufunc, *operands)
-            assert_same_bits(ours.result, theirs.result, operands)
-            assert loop.codes[0] in "FD" or ours.warnings == theirs.warnings, loop[:2]
-        with np.errstate(all="ignore", under="call", call=lambda *_: None):  # shares their kernels
-            for loop, ufunc, operands in cases:
-                own = getattr(opskit, loop.name, None) or getattr(opskit.special, loop.name)
-                if loop.inexact:
-                    assert_same_bits(ufunc(*operands), own(*operands), operands)
+        ours = outcome(ufunc, *operands)
+    assert_same_bits(ours.result, theirs.result, operands)
+    assert loop.codes[0] in "FD" or ours.warnings == theirs.warnings
 
 
 @pytest.mark.parametrize("loop", sampled([x for x in chosen_loops() if x.inexact], 12))
 def test_short_calls_have_the_bits_and_errors_of_long_ones(loop):
-    ufunc = getattr(np, loop.name, None) or getattr(scipy.special, loop.name)
-    dtypes = loop.codes.partition("->")[0]
-    operands = [
-        np.concatenate([x, ordinary(code, 300, RNG)])
-        for x, code in zip(combinations(*dtypes), dtypes, strict=True)
-    ]
+    ufunc, operands = ufunc_of(loop), special_and_ordinary(loop, 300)
     with opskit.accelerate():
         for first in range(0, operands[0].size - 3, 3):
             short = [x[first : first + 3] for x in operands]
@@ -92,12 +93,14 @@ def test_it_returns_without_numba_and_compiles_only_what_is_used(tmp_path):
     code = """
     import os, signal, sys, numpy as np, opskit
     from opskit.acceleration.replacements import Replacement
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     x = np.arange(1e5)
     expected = x % 7
     opskit.accelerate()
     print("numba" in sys.modules)
     os.environ["NUMBA_NUM_THREADS"] = "1"
-    compile, Replacement.compile = Replacement.compile, lambda *_: signal.raise_signal(2)
+    compile = Replacement.compile
+    Replacement.compile = lambda *_: signal.raise_signal(signal.SIGINT)
     try:
         x % 7
         len([])

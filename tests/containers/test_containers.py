@@ -271,7 +271,7 @@ def test_options_travel_with_tasks_which_take_one_thread(kernels):
         failing = opskit.fmod(lazy(I), 0)
     with pytest.raises(ZeroDivisionError):
         failing.compute()
-    assert {plan.thread_limit for plan in kernels} == {1}
+    assert {plan.options.thread_limit for plan in kernels} == {1}
 
 
 def test_special_functions_of_dask_arrays_need_no_scipy(monkeypatch):
