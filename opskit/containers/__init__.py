@@ -7,10 +7,8 @@ library's own classes do. A subclass may change any of that, so its calls fall b
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
-from types import FunctionType, UnionType
+from types import UnionType
 from typing import Any, Protocol, cast
-
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 _INDEXES = ("", "Range", "Multi", "Categorical", "Interval", "Datetime", "Timedelta", "Period")
 # In the order of precedence: each library wraps the objects of those after it.
@@ -19,7 +17,6 @@ _CLASSES = {
     "pandas": {"Series", "DataFrame", *(f"{kind}Index" for kind in _INDEXES)},
     "dask": {"Array"},
 }
-_OPERATORS = {name for name, x in vars(NDArrayOperatorsMixin).items() if type(x) is FunctionType}
 
 
 class Adapter(Protocol):
@@ -40,9 +37,6 @@ class Adapter(Protocol):
 
     def lift(self, x: object) -> object:
         """An operand as the library's operators convert it."""
-
-    def copy(self, x: Any) -> Any:
-        """A container that later writes to `x` do not reach."""
 
     def shadow(self, x: Any) -> Any:
         """A container like `x` that costs nothing to compute with, such as an empty slice."""
@@ -78,16 +72,6 @@ def container_base(kind: type) -> type | None:
     """If `kind` is a subclass of a library's container, that container."""
     base = next(filter(_library_of_class, kind.__mro__), None)
     return None if base is kind else base
-
-
-@cache
-def overrides_operators(kind: type) -> bool:
-    """Whether `kind` is such a subclass, with operators or an `__array_ufunc__` of its own."""
-    base = container_base(kind)
-    return base is not None and any(
-        getattr(kind, name, None) is not getattr(base, name, None)
-        for name in (*_OPERATORS, "__array_ufunc__")
-    )
 
 
 def adapter_for(operands: Iterable[object]) -> Adapter | None:

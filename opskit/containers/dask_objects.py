@@ -4,7 +4,6 @@ With `array.query-planning`, Dask's arrays refuse NumPy's functions, even `np.nd
 methods. So this module uses only their attributes, `blockwise` and `from_array`.
 """
 
-import copy as copying
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -48,10 +47,6 @@ def is_plain(x: object) -> bool:
 
 def shadow(x: da.Array) -> da.Array:
     return x
-
-
-def copy(x: da.Array) -> da.Array:
-    return copying.copy(x)
 
 
 def bare(x: object) -> object:

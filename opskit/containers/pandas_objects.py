@@ -43,10 +43,6 @@ def lift(x: object) -> object:
     return x
 
 
-def copy(x: Labelled) -> Labelled:
-    return x.copy()
-
-
 def errors(function: Callable[..., Any]) -> dict[str, object]:
     swapped = function.__name__ in _SWAPPED or hasattr(operator, function.__name__)
     return {"all": "ignore"} if swapped else dict(np.geterr())

@@ -44,10 +44,6 @@ def lift(x: object) -> object:
     return x
 
 
-def copy(x: xr.DataArray) -> xr.DataArray:
-    return x.copy()
-
-
 def errors(function: Callable[..., Any]) -> dict[str, object]:
     return {"all": "ignore"} if hasattr(operator, function.__name__) else dict(np.geterr())
 

@@ -24,8 +24,6 @@ def scipy_operator(record: Record) -> Operator:
         return _MODELS[nin].resolve_dtypes(dtypes, **rules)
 
     def reference(*args: Any, **keywords: Any) -> Any:
-        if len(args) == 1 and not keywords and hasattr(type(args[0]), "knows_opskit"):  # a tracer
-            return args[0].__array_ufunc__(operator, "__call__", *args)
         return getattr(import_module("scipy.special"), record.name)(*args, **keywords)
 
     reference.__name__ = record.name

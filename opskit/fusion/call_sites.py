@@ -1,20 +1,25 @@
 """Where a step was written, and under what error handling, so that it can report later."""
 
-import dis
 import sys
 import threading
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, lru_cache
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from opskit.frontend.policy import SMALLEST_GAIN
+from opskit.internals.cpython_objects import warning_filters
 from opskit.runtime.error_state import PACKAGE, error_state
-from opskit.runtime.options import Options
+from opskit.runtime.options import Options, current
 
-_HARMLESS_CONTEXTS = {"errstate", "options"}
+SMALLEST_TRACED = 2**15  # elements; NumPy takes no longer for fewer than recording a step does
+T = TypeVar("T")
+_NO_CHANGE = nullcontext()
+with np.errstate(all="ignore"):
+    _SILENT = error_state.get()
 
 
 class _Log(threading.local):
@@ -46,7 +51,7 @@ class Setting:
         self.raises = self.calls_back or "raise" in modes
         self.checks_underflow = self._modes["under"] != "ignore"
         self.raises_on_zero = options.zero_division == "raise"
-        self.smallest = SMALLEST_GAIN if options.engine == "auto" else 1
+        self.smallest = SMALLEST_TRACED if options.engine == "auto" else 1
 
     @cached_property
     def logging_state(self) -> object:
@@ -54,11 +59,19 @@ class Setting:
         if self.calls_back:
             return self.state
         modes: Any = {kind: mode.replace("warn", "log") for kind, mode in self._modes.items()}
-        with np.errstate(call=log, **modes):
-            return error_state.get()
+        token = error_state.set(self.state)  # which has the buffer size
+        try:
+            with np.errstate(call=log, **modes):
+                return error_state.get()
+        finally:
+            error_state.reset(token)
 
 
-setting_of = lru_cache(64)(Setting)
+_setting = lru_cache(64)(Setting)
+
+
+def setting_now() -> Setting:
+    return _setting(error_state.get(), current.get())
 
 
 _verdict: tuple[object, bool] = None, False
@@ -68,8 +81,8 @@ def warnings_raise() -> bool:
     """Whether the filters may turn a RuntimeWarning into an exception."""
     global _verdict
     filters, verdict = _verdict
-    if filters != warnings.filters:
-        filters, verdict = _verdict = warnings.filters[:], _makes_errors(warnings.filters)
+    if filters != (now := warning_filters()):
+        filters, verdict = _verdict = now, _makes_errors(now)
     return verdict
 
 
@@ -114,21 +127,40 @@ class CallSite(NamedTuple):
             warnings.warn_explicit(message, RuntimeWarning, self.file, self.line, module, registry)
 
 
-@lru_cache(1024)
-def _may_catch(code: CodeType) -> bool:
-    """Whether it has a `try`, or a `with` that might swallow an exception."""
-    instructions = list(dis.get_instructions(code))
-    handlers = sum(instruction.opname == "PUSH_EXC_INFO" for instruction in instructions)
-    names = [
-        i.argval for i in instructions if i.opname.startswith("LOAD") and i.opname != "LOAD_CONST"
-    ]
-    return handlers > sum(isinstance(name, str) and name in _HARMLESS_CONTEXTS for name in names)
+class under:
+    """A block that runs as a step's own line would have: under its setting, warning at its site.
+
+    Without a call site, the step has nothing to report, or has reported already.
+    """
+
+    def __init__(self, setting: Setting, call_site: CallSite | None) -> None:
+        self._setting, self._call_site = setting, call_site
+
+    def __enter__(self) -> None:
+        state = self._setting.logging_state if self._call_site else _SILENT
+        self._tokens = error_state.set(state), current.set(self._setting.options)
+
+    def __exit__(self, *_: object) -> None:
+        error_state.reset(self._tokens[0])
+        current.reset(self._tokens[1])
+        if self._call_site and log.messages:
+            self._call_site.warn(log.take())
 
 
-def may_be_caught(frame: FrameType | None, outermost: FrameType | None) -> bool:
-    """Whether an exception raised here might not get as far as `outermost`."""
-    while frame is not None and frame is not outermost:
-        if not frame.f_code.co_filename.startswith(PACKAGE) and _may_catch(frame.f_code):
-            return True
-        frame = frame.f_back
-    return False
+def attentively(is_needed: bool) -> AbstractContextManager[object]:
+    """A GPU is asked for its error flags only if they would be heard. Each step has its own say."""
+    return np.errstate(all="warn", under="ignore") if is_needed else _NO_CHANGE
+
+
+def in_turn(call: Callable[[], T], run_earlier: Callable[[], None]) -> T:
+    """The call overtakes pending steps, but its warnings and exceptions do not."""
+    token, has_failed = error_state.set(setting_now().logging_state), True
+    try:
+        result, has_failed = call(), False
+        return result
+    finally:
+        error_state.reset(token)
+        if has_failed or log.messages:
+            messages = log.take()
+            run_earlier()
+            CallSite.here().warn(messages)

@@ -1,68 +1,94 @@
-"""Restates NumPy's calls on tracers as operations to record, or has them evaluated."""
+"""Records Python's operators and NumPy's ufuncs, or has them evaluated."""
 
+import operator
 import sys
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from opskit import special
-from opskit.frontend import formulas, functions, policy
-from opskit.frontend.arguments import Fallback, Keywords
+from opskit.frontend import formulas
+from opskit.frontend.arguments import Args, Keywords
 from opskit.frontend.calls import scalar_value
 from opskit.frontend.operators import Operator, operator_of
-from opskit.fusion.arrays import ARRAYS, Lazy
-from opskit.fusion.forms import SCALAR_FORMS, form_of
-from opskit.fusion.operands import Access
-from opskit.fusion.steps import SMALL, Operation, Refusal, is_small
+from opskit.fusion import reductions
+from opskit.fusion.call_sites import setting_now
+from opskit.fusion.evaluation import NATIVE, Access
+from opskit.fusion.session import is_container
+from opskit.fusion.steps import SMALL, Operation, Refusal, may_differ
 from opskit.fusion.trace import Trace
+from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert, real
 from opskit.internals.numpy_internals import ufunc_named
 
 CAST = Operation(formulas.CAST)
-
-# Functions and methods by name. Any other may write, and so waits for every pending step.
-_VIEWS = """
-    T mT real imag transpose permute_dims matrix_transpose swapaxes moveaxis rollaxis squeeze
-    expand_dims atleast_1d atleast_2d atleast_3d broadcast_to broadcast_arrays flip fliplr flipud
-    view split array_split hsplit vsplit dsplit unstack sliding_window_view
-"""
-_CHEAP_READS = "reshape ravel copy item empty_like zeros_like ones_like full_like"
-_READS = """
-    sum prod mean std var min max amin amax ptp any all argmin argmax count_nonzero nonzero
-    argsort searchsorted take roll pad diff gradient cumsum cumprod dot concatenate stack tolist
-"""
-_ACCESS = dict.fromkeys(_VIEWS.split(), Access.VIEW)
-_ACCESS |= dict.fromkeys(_CHEAP_READS.split() + _READS.split(), Access.READ)
-# These are no graph break unless something is pending.
-_UNREMARKABLE = {*_VIEWS.split(), *_CHEAP_READS.split()}
+_ARITHMETIC = {
+    "+": (operator.add, operator.iadd, np.add),
+    "-": (operator.sub, operator.isub, np.subtract),
+    "*": (operator.mul, operator.imul, np.multiply),
+    "/": (operator.truediv, operator.itruediv, np.divide),
+    "//": (operator.floordiv, operator.ifloordiv, np.floor_divide),
+    "%": (operator.mod, operator.imod, np.remainder),
+    "**": (operator.pow, operator.ipow, np.power),
+    "<<": (operator.lshift, operator.ilshift, np.left_shift),
+    ">>": (operator.rshift, operator.irshift, np.right_shift),
+    "&": (operator.and_, operator.iand, np.bitwise_and),
+    "|": (operator.or_, operator.ior, np.bitwise_or),
+    "^": (operator.xor, operator.ixor, np.bitwise_xor),
+    "@": (operator.matmul, operator.imatmul, np.matmul),
+}
+_COMPARISONS = {
+    "<": (operator.lt, np.less),
+    "<=": (operator.le, np.less_equal),
+    ">": (operator.gt, np.greater),
+    ">=": (operator.ge, np.greater_equal),
+    "==": (operator.eq, np.equal),
+    "!=": (operator.ne, np.not_equal),
+}
+_IN_PLACE: dict[Any, Any] = {in_place: plain for plain, in_place, _ in _ARITHMETIC.values()}
+BY_SYMBOL: dict[str, Any] = {symbol: row[0] for symbol, row in (_ARITHMETIC | _COMPARISONS).items()}
+BY_SYMBOL |= {f"{symbol}=": row[1] for symbol, row in _ARITHMETIC.items()}
+# The ufunc behind each of Python's operators, as a function.
+UFUNCS: dict[Any, np.ufunc] = {x: row[2] for row in _ARITHMETIC.values() for x in row[:2]}
+UFUNCS |= dict(_COMPARISONS.values())
+UFUNCS |= {operator.neg: np.negative, operator.pos: np.positive, operator.invert: np.invert}
+UFUNCS |= {abs: np.absolute, operator.abs: np.absolute, divmod: np.divmod}
+_REAL_SCALARS = {bool, int, float, np.float64, np.float32, np.int64, np.int32, np.bool}
 
 
 @lru_cache(256)
-def operator_for(ufunc: np.ufunc) -> Operator | None:
+def operator_for(ufunc: np.ufunc | Operator) -> Operator | None:
     """opskit's counterpart of an elementwise ufunc of NumPy's or SciPy's."""
     name = ufunc.__name__
+    if isinstance(ufunc, Operator):
+        return ufunc
     if name in special.__all__:
-        operator = getattr(special, name)
         theirs = getattr(sys.modules.get("scipy.special"), name, None)
-        return operator if ufunc is theirs or ufunc is operator else None
+        return getattr(special, name) if ufunc is theirs else None
     return operator_of(ufunc) if ufunc_named(name) is ufunc else None
 
 
-def any_on_device(operands: Sequence[Any]) -> bool:
-    return any(isinstance(x, Lazy) and x._form.on_device for x in operands)
+def is_array(trace: Trace, x: Any) -> bool:
+    """Whether `x` has axes, and NumPy's meaning for the operators."""
+    if type(x) in ARRAYS:
+        return bool(x.ndim)
+    return not is_container(x) if type(x) is Tracer else trace.is_device_array(x)
 
 
-def _is_ordinary(x: Any) -> bool:
-    return type(x) in SCALAR_FORMS or type(x) in (list, tuple) or _is_array(x)
+def any_on_device(trace: Trace, operands: Sequence[Any]) -> bool:
+    return trace.on_device and any(
+        x.form.on_device if type(x) is Tracer else trace.is_device_array(x) for x in operands
+    )
 
 
-def _record_call(trace: Trace, ufunc: Operator, inputs: Sequence[Any], keywords: Keywords) -> Any:
+def record_call(trace: Trace, ufunc: Operator, inputs: Sequence[Any], keywords: Keywords) -> Any:
     """A ufunc's call, with any keywords. Returns its results or a `Refusal`."""
     keywords = dict(keywords)
     out, where = keywords.pop("out", None), keywords.pop("where", True)
     if type(out) is tuple:
-        if len(out) > 1:
+        if len(out) != 1:
             return Refusal(f"{ufunc.__name__} is given two outputs")
         out = out[0]
     if unknown := keywords.keys() - {"dtype", "casting"}:
@@ -70,152 +96,177 @@ def _record_call(trace: Trace, ufunc: Operator, inputs: Sequence[Any], keywords:
     if not all(isinstance(x, str | type | np.dtype | None) for x in keywords.values()):
         return Refusal("a dtype is given in an unusual way")
     masked = where is not True
-    if masked and out is None:
-        return Refusal("where= is given without out=")
+    if (masked and out is None) or (out is not None and ufunc.nout > 1):
+        return Refusal("where= or out= is given without an output for each result")
     exponent = scalar_value(inputs[1]) if ufunc._has_shortcuts else None
-    operation = Operation(
-        ufunc, tuple(keywords.items()), masked, exponent, type(keywords.get("dtype"))
-    )
+    dtype_class = type(keywords.get("dtype"))
+    operation = Operation(ufunc, tuple(keywords.items()), masked, exponent, dtype_class)
     return trace.record(operation, (*inputs, out, where) if masked else inputs, out)
 
 
-@lru_cache(256)
-def _usual_call(ufunc: np.ufunc) -> tuple[Any, Any, Any]:
-    """The operator, its plain call's operation, and what runs a call that is not recorded."""
-    operator = operator_for(ufunc)
-    may_differ = operator and (operator._own_bits or policy.divides_integers(operator._record))
-    fallback = operator if may_differ else ufunc
-    return operator, operator and Operation(operator), fallback
+def _on_containers(trace: Trace, function: Any, own: Operator, operands: Args) -> Any:
+    """A small one costs less than its step's preview, and is recorded only for opskit's bits."""
+    is_small = not any(
+        type(x) is Tracer or getattr(x, "size", 0) >= trace.smallest for x in operands
+    )
+    is_lazy = any(getattr(x, "chunks", None) for x in operands if type(x) is not Tracer)
+    if own.nout == 1 and (is_lazy or not is_small or "d" in own._own_bits):
+        tracer = trace.session.record(function, operands)
+        if tracer is not None:
+            return tracer
+    return trace.interrupt(f"{function.__name__} needs the real object", operands, trace.pending)
 
 
-def call_ufunc(
-    trace: Trace, ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: Keywords
+def _not_recorded(
+    trace: Trace, plain: Any, own: Operator, args: Args, keywords: Keywords, refusal: Refusal
 ) -> Any:
-    operator, operation, fallback = _usual_call(ufunc)
-    if operator is None or method != "__call__":
-        label = ufunc.__name__ + f".{method}" * (method != "__call__")
-        is_pure = operator and method != "at" and "out" not in keywords  # frompyfunc's may not be
-        access, fallback = (
-            Access.READ if is_pure else Access.WRITE,
-            getattr(operator or ufunc, method),
-        )
-        return trace.evaluate(fallback, inputs, keywords, access, f"{label} is not fused")
-    if keywords or operator._has_shortcuts:
-        result = _record_call(trace, operator, inputs, keywords)
-    else:
-        result = trace.record(operation, inputs, None, fallback if ufunc.nout == 1 else None)
-    if type(result) is not Refusal:
-        return result
-    fallback = operator if any_on_device((*inputs, *keywords.get("out", ()))) else fallback
+    """`plain` is what the interpreter would call. opskit's operator has its own bits, and a GPU."""
+    operands = (*args, *keywords.values())
     access = Access.WRITE if "out" in keywords else Access.READ
-    return trace.evaluate(fallback, inputs, keywords, access, result.cause)
+    if trace.observer and not trace.observer.why_not:
+        trace.observer.why_not = refusal.cause or ""
+    is_ordinary = all(type(x) in (*ARRAYS, Tracer, list, tuple) or is_inert(x) for x in operands)
+    if any_on_device(trace, operands) or (is_ordinary and may_differ(own, args)):
+        trace.activity += 1
+        return trace.evaluate(own, args, keywords, access, refusal.cause, is_native=False)
+    return trace.evaluate(plain, args, keywords, access, refusal.cause)
 
 
-def python_operator(ufunc: np.ufunc, plain: Callable[..., Any], *, in_place: bool = False) -> Any:
-    """Makes `apply(trace, operands)`. `plain` is Python's, which can defer to other types."""
-    operator, operation, fallback = _usual_call(ufunc)
-    has_own_answers = fallback is operator
-    if_small = None if in_place or ufunc.nout > 1 else fallback if has_own_answers else plain
-    is_direct = operator is not None and not operator._has_shortcuts
-    unfused = Refusal(f"this {ufunc.__name__} is not fused")
+def call_ufunc(trace: Trace, ufunc: Any, method: str, args: Args, keywords: Keywords) -> Any:
+    own = operator_for(ufunc)
+    if own and method == "reduce" and len(args) == 1 and is_array(trace, args[0]):
+        result = reductions.reduce(
+            trace, own, f"{own.__name__}.reduce", args[0], {"axis": 0, **keywords}
+        )
+        if result is not NotImplemented:
+            return result
+    if (
+        own is None
+        or method != "__call__"
+        or not own.nin <= len(args) <= own.nin + ("out" not in keywords)
+    ):
+        cause = ufunc.__name__ + f".{method}" * (method != "__call__") + " is not fused"
+        is_numpys = (
+            own or getattr(np, ufunc.__name__, None) is ufunc
+        )  # frompyfunc's runs other code
+        if (
+            is_numpys
+            and method in ("outer", "__call__")
+            and len(args) == ufunc.nin
+            and not keywords
+        ):
+            function = ufunc.outer if method == "outer" else ufunc
+            if not (own and any_on_device(trace, args)):
+                return trace.evaluate(function, args, keywords, Access.READ, cause)
+        if own and any_on_device(trace, args):
+            return trace.evaluate(
+                getattr(own, method), args, keywords, Access.WRITE, cause, is_native=False
+            )
+        return trace.interrupt(cause, (*args, *keywords.values()), reads=True)
+    if len(args) > own.nin:
+        if own._reference in (np.maximum, np.minimum):  # for which NumPy deprecates it
+            return trace.interrupt("out is given by position", args, reads=True)
+        args, keywords = args[:-1], {**keywords, "out": args[-1]}
+    if not any(is_array(trace, x) for x in (*args, *keywords.values())) or any(
+        map(is_container, args)
+    ):
+        if any(map(is_container, args)) and not keywords:
+            function = ufunc if own._record.special else own._reference
+            result = _on_containers(trace, function, own, args)
+            return own(*map(real, args)) if result is NATIVE and own._own_bits else result
+        refusal = SMALL if is_inert(args) else Refusal(_foreign_operand(args))
+        return _left_to_numpy(trace, ufunc, args, keywords, refusal)
+    result = record_call(trace, own, args, keywords)
+    return (
+        _not_recorded(trace, ufunc, own, args, keywords, result)
+        if type(result) is Refusal
+        else result
+    )
 
-    def apply(trace: Trace, operands: tuple[Any, ...]) -> Any:
-        result = unfused
-        if is_direct:
-            target = operands[0] if in_place else None
-            result = trace.record(operation, operands, target, if_small)
-            if type(result) is not Refusal:
-                return result
-        is_ours = has_own_answers and all(map(_is_ordinary, operands))
-        if operator and (is_ours or any_on_device(operands)):
-            chosen, inputs = _shortcut(ufunc, operands)
-            keywords = {"out": operands[:1]} if in_place else {}
-            return call_ufunc(trace, chosen, "__call__", inputs, keywords)
+
+def _foreign_operand(operands: Args) -> str | None:
+    foreign = (x for x in operands if type(x) not in (*ARRAYS, Tracer) and not is_inert(x))
+    return next((f"an operand is of type {type(x).__name__}" for x in foreign), None)
+
+
+def _left_to_numpy(trace: Trace, ufunc: Any, args: Args, keywords: Keywords, why: Refusal) -> Any:
+    """A call on scalars, or on objects that are no arrays."""
+    if trace.observer and not trace.observer.why_not:
+        trace.observer.why_not = why.cause or ""
+    return trace.evaluate(ufunc, args, keywords, Access.WRITE if "out" in keywords else Access.READ)
+
+
+class PythonOperator:
+    """One of Python's operators. Unlike a ufunc, it defers to other types and takes shortcuts."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._in_place = function, function in _IN_PLACE
+        self._own = own = operator_for(UFUNCS[function])
+        self._operation = own and Operation(own)
+        # Whether NumPy's answer is opskit's on real numbers, bar the option `zero_division`.
+        self._is_exact = bool(own and not set(own._own_bits) - set("FD"))
+
+    def _is_small(self, trace: Trace, operands: Args) -> bool:
+        """A quick test for the commonest operations that the interpreter may just as well run."""
+        setting, shape = setting_now(), None
+        if not self._is_exact or setting.raises_on_zero or trace.pending or trace.observer:
+            return False
+        for x in operands:
+            if type(x) is ndarray:
+                if x.size >= setting.smallest or x.dtype.kind == "c":
+                    return False
+                if shape is not None and x.shape != shape:  # they may broadcast to many elements
+                    return False
+                shape = x.shape
+            elif type(x) not in _REAL_SCALARS:
+                return False
+        return True
+
+    def apply(self, trace: Trace, operands: Args) -> Any:
+        """The result, or NATIVE."""
+        if self._is_small(trace, operands):
+            return NATIVE
+        function, own, first = self._function, self._own, operands[0]
+        in_place = self._in_place and not is_inert(first)  # a number is replaced, not changed
         access = Access.WRITE if in_place else Access.READ
-        return trace.evaluate(plain, operands, {}, access, result.cause)
-
-    return apply
-
-
-def _shortcut(ufunc: np.ufunc, operands: tuple[Any, ...]) -> tuple[np.ufunc, tuple[Any, ...]]:
-    """`x ** 2` is `square`, in its dtype and in its warnings."""
-    first, last = operands[0], operands[-1]
-    if type(last) in (int, float):
-        name = operator_of(ufunc)._record.operator_shortcuts.get((type(last), last))
-        if name == "square" or (name and first.dtype.kind in "fc"):
-            return ufunc_named(name), (first,)
-    return ufunc, operands
-
-
-def call_plainly(
-    trace: Trace, name: str, function: Any, args: Sequence[Any], keywords: Keywords
-) -> Any:
-    """A function or method that is not recorded."""
-    access = _ACCESS.get(name, Access.WRITE)
-    may_have_out = any(isinstance(x, Lazy | np.ndarray) for x in (*args[2:], keywords.get("out")))
-    if access is Access.READ and may_have_out:
-        access = Access.WRITE
-    cause = None if name in _UNREMARKABLE else f"{name} is not fused"
-    return trace.evaluate(function, args, keywords, access, cause)
-
-
-def _record_restated(
-    trace: Trace, function: functions.Function, args: Sequence[Any], keywords: Keywords
-) -> Any:
-    """Learn from opskit's own function, on arrays of one element, which operator it would call."""
-    tracers = {}
-
-    def example(x: Any) -> Any:
-        if not isinstance(x, Lazy):
-            return x
-        array = np.empty((1,) * max(1, x._form.ndim), x._form.dtype)
-        tracers[id(array)] = x
-        return array
-
-    args, keywords = [*map(example, args)], {name: example(x) for name, x in keywords.items()}
-    try:
-        call: Any = function.restate(*args, **keywords)
-    except Fallback as why:
-        return Refusal(str(why))
-    if call.keywords.get("out") is not None and function in (functions.round, functions.astype):
-        return Refusal(f"{function.__name__} has an output, or one that is byte-swapped")
-    inputs = [tracers.get(id(x), x) for x in call.args]
-    keywords = {name: tracers.get(id(x), x) for name, x in call.keywords.items()}
-    return _record_call(trace, call.func, inputs, keywords)
-
-
-def call_elementwise(trace: Trace, name: str, args: Sequence[Any], keywords: Keywords) -> Any:
-    """`where`, `clip`, `round` or `astype`, with the function's signature."""
-    given, ours, result = (*args, *keywords.values()), getattr(functions, name), SMALL
-    forms = [x._form if isinstance(x, Lazy) else form_of(x) for x in given if _is_array(x)]
-    if not is_small(trace.smallest, *forms):
-        result = _record_restated(trace, ours, args, keywords)
-    if type(result) is not Refusal:
-        return result
-    writes = "out" in keywords or len(args) > (2 if name == "round" else 3)
-    access = Access.WRITE if writes else Access.READ
-    fallback = ours if any_on_device(given) else getattr(np, name)
-    return trace.evaluate(fallback, args, keywords, access, result.cause)
-
-
-def _is_array(x: Any) -> bool:
-    return type(x) in ARRAYS or isinstance(x, Lazy)
-
-
-def allocate_like(function: Any, model: Any, /, *args: Any, **keywords: Any) -> Any:
-    """`np.zeros_like` and its kin, which need not wait for their model's values."""
-    trace = model._trace
-    if model._position is None or model._form.on_device:
-        return trace.evaluate(function, (model, *args), keywords, Access.READ)
-    allocate = partial(function, model._form.unreadable())
-    return trace.evaluate(allocate, args, keywords, Access.READ)
-
-
-def copy(x: Any, order: Any) -> Any:
-    """A copy of a pending value is only a step. One of a host array is a place to write into."""
-    keeps_order = order == "K" or (order == "C" and x._form.is_dense("C"))
-    if (x._position is not None and keeps_order) or x._form.on_device:
-        result = x._trace.record(CAST, (x, np.zeros((), x._form.dtype)))
+        if not any(is_array(trace, x) for x in operands) or any(map(is_container, operands)):
+            if own and not in_place and any(map(is_container, operands)):
+                return _on_containers(trace, _IN_PLACE.get(function, function), own, operands)
+            if not trace.pending or is_inert(operands):
+                return NATIVE
+            if all(type(x) in ARRAYS or is_inert(x) for x in operands):
+                return trace.evaluate(function, operands, {}, access)
+            return trace.interrupt(
+                f"{function.__name__} runs other code", operands, any(map(is_container, operands))
+            )
+        if own is None or (in_place and type(first) not in ARRAYS and not is_array(trace, first)):
+            return trace.evaluate(
+                function, operands, {}, access, f"{function.__name__} is not fused"
+            )
+        inputs, keywords = operands, {"out": first} if in_place else {}
+        if own._has_shortcuts:
+            own, inputs = _shortcut(own, operands)
+            result = record_call(trace, own, inputs, keywords)
+        else:
+            result = trace.record(self._operation, inputs, first if in_place else None)  # type: ignore[arg-type]
         if type(result) is not Refusal:
             return result
-    return x._trace.evaluate(lambda array: array.copy(order), (x,), {}, Access.READ)
+        is_ordinary = all(
+            type(x) in (*ARRAYS, Tracer, list, tuple) or is_inert(x) for x in operands
+        )
+        if any_on_device(trace, operands) or (is_ordinary and may_differ(own, inputs)):
+            return _not_recorded(trace, own, own, inputs, keywords, result)
+        return trace.evaluate(function, operands, {}, access, result.cause)
+
+
+python_operator = cache(PythonOperator)
+
+
+def _shortcut(own: Operator, operands: Args) -> tuple[Operator, Args]:
+    """`x ** 2` is `square`, in its dtype and in its warnings."""
+    first, last = operands
+    if type(last) in (int, float):
+        name = own._record.operator_shortcuts.get((type(last), last))
+        if name == "square" or (name and form_of_operand(first).dtype.kind in "fc"):
+            return operator_of(ufunc_named(name)), (first,)
+    return own, operands

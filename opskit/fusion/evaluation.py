@@ -1,187 +1,214 @@
-"""Runs the tape when it is needed, and the calls that are not recorded."""
+"""Runs the pending steps when other code needs them, and says when it does not."""
 
 import sys
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray, as_result
-from opskit.fusion.arrays import ARRAYS, Exposure, Lazy, is_traceable, owner_of
+from opskit.backends.cuda.arrays import DeviceArray
+from opskit.backends.cuda.producers import is_on_device
+from opskit.containers import library_of
+from opskit.frontend.arguments import Keywords
 from opskit.fusion.breaks import Observer
-from opskit.fusion.call_sites import CallSite, Setting, log, setting_of
-from opskit.fusion.forms import form_of
-from opskit.fusion.operands import Access, Operands, is_inert
-from opskit.fusion.reporter import Reporter
+from opskit.fusion.call_sites import SMALLEST_TRACED, CallSite, in_turn, setting_now
 from opskit.fusion.tape import Tape
-from opskit.runtime.error_state import error_state
-from opskit.runtime.options import current
+from opskit.fusion.tracer import (
+    ARRAYS,
+    LONGEST_SHAPE,
+    Method,
+    Tracer,
+    is_inert,
+    is_rewritten,
+    overlap,
+    real,
+)
+from opskit.internals.cpython_objects import is_only_in, replace_in_tuple, replace_locals
 
+NATIVE: Any = object()  # in place of a result: the interpreter is to do it, on real operands
+IDLE_VISITS = 16  # after so many rounds with nothing to fuse, a loop or a helper runs as written
 _NEEDED = "an operation that is not fused needs the pending steps"
-# A GPU is asked for its error flags only if NumPy would report them.
-with np.errstate(all="warn", under="ignore"):
-    _ATTENTIVE = error_state.get()
+
+
+class Access(Enum):
+    """What an operation of NumPy's that is not recorded does with its arrays."""
+
+    VIEW = "makes a view, and touches no element"
+    READ = "reads them, and has no other effect"
+    WRITE = "reads and writes them"
 
 
 class Evaluator:
-    """One call of a fused function. Make it in the frame that calls, and always `close` it."""
+    """The state of one call of a fused function. Always `flush` it in the end."""
 
-    def __init__(self, tracer_class: type[Lazy], observer: Observer | None, package: str) -> None:
-        self._tracer_class, self._observer, self.package = tracer_class, observer, package
-        self._tape, self._lock = Tape(), threading.RLock()
-        self._reporter = Reporter(sys._getframe(1))
-        self._exposed: Exposure | None = None
-        self.is_open = True
+    def __init__(self, observer: Observer | None, subject: object) -> None:
+        """`subject` is what the kernels are compiled for, such as the function's code."""
+        self.observer, self.tape, self._subject = observer, Tape(), subject
+        self.pending = self.has_handlers = self.on_device = self._records_all = False
+        self.activity = 0  # counts the operations that opskit has recorded or run
+        self.consumers: dict[int, tuple[int, int]] = {}  # who resumed each generator's frame
+        self._holders: dict[int, Any] = {}  # the tuples, lists and dicts that hold tracers
+        self._visits: dict[object, tuple[int, int, int]] = {}
+        self._has_traced, self._fresh_bytes = False, 0
 
-    def new_tracer(self, array: Any) -> Any:
-        """A tracer for an array that exists."""
-        if type(array) not in ARRAYS and type(array) is not DeviceArray:
-            array = DeviceArray(array)
-        tracer = self._tracer_class()
-        tracer._trace, tracer._position = self, None
-        tracer._value, tracer._form = array, form_of(array)
-        return tracer
+    @property
+    def smallest(self) -> int:
+        """The fewest elements that are worth recording."""
+        return 1 if self._records_all else setting_now().smallest
 
-    def close(self) -> None:
-        """Run what is pending. From here on the tracers only pass operations on."""
-        with self._lock:
-            try:
-                self._reporter.leave()
-                self._flush()
-                if self._reporter.owed:
-                    raise self._reporter.owed
-            finally:
-                self.is_open, self._reporter.owed = False, None
+    def observe(self, arguments: Iterable[Any]) -> None:
+        """An observer is to see a large call's graph breaks, even in a small call."""
+        arrays = [x for x in arguments if type(x) in ARRAYS or library_of(x) or is_on_device(x)]
+        sizes = [x.size for x in arrays if type(x) in ARRAYS or library_of(x) == "pandas"]
+        self._records_all = bool(arrays) and max(sizes, default=0) < SMALLEST_TRACED
+        for x in arrays:
+            if self.observer:
+                self.observer.mark_derived(x)
+
+    def is_device_array(self, x: object) -> bool:
+        """Only a call that is given one traces them. Elsewhere they are their library's objects."""
+        return self.on_device and (type(x) is DeviceArray or is_on_device(x))
+
+    def is_large(self, x: Any) -> bool:
+        if type(x) in ARRAYS:
+            return bool(x.ndim and x.size >= self.smallest)
+        return type(x) is Tracer or library_of(x) is not None or self.is_device_array(x)
+
+    def is_pending(self, x: object) -> bool:
+        return type(x) is Tracer and x.value is None
+
+    def has_tracers(self, x: object) -> bool:
+        return self.is_pending(x) or id(x) in self._holders
+
+    def note_holder(self, holder: Any, items: Iterable[object]) -> None:
+        """A new tuple, list or dict, whose tracers must be replaced before other code sees it."""
+        if self._has_traced:
+            for x in items:
+                if type(x) is Tracer or id(x) in self._holders:
+                    self._holders[id(holder)] = holder
+                    return None if self.pending else self._replace_held()
+
+    def is_idle(self, place: object) -> bool:
+        """Whether nothing was fused between the last several visits to a loop or a helper."""
+        activity, count, enough = self._visits.get(place, (-1, 0, IDLE_VISITS))
+        count = count + 1 if activity == self.activity else 0
+        self._visits[place] = self.activity, count, 2 if count >= enough else enough
+        return count >= enough
+
+    def show_locals(self, only: FrameType | None = None) -> None:
+        """Put real values into the variables of rewritten code. Nothing may be pending."""
+        frame: FrameType | None = only or sys._getframe()
+        while self._has_traced and frame:
+            if is_rewritten(frame.f_code):
+                replace_locals(frame, Tracer, lambda x: x if x.value is None else real(x))
+            frame = None if only else frame.f_back
+
+    def interrupt(self, cause: str, operands: Sequence[Any] = (), reads: bool = False) -> Any:
+        """Run all that is pending, for a step that is not fused. It perhaps `reads` arrays."""
+        observer, was_pending = self.observer, self.pending
+        large = (
+            [x for x in self._leaves(operands) if self.is_large(x)] if observer and reads else []
+        )
+        is_derived = bool(observer and any(map(observer.is_derived, large)))
+        if was_pending:
+            self.flush()
+        if observer and large:
+            observer.on_break(cause, CallSite.here(), is_derived, list(map(real, large)))
+        elif observer and was_pending:
+            observer.on_pause(cause, CallSite.here(), is_derived=False)
+        return NATIVE
 
     def evaluate(
         self,
         function: Callable[..., Any],
         args: Sequence[Any],
-        keywords: dict[str, Any],
+        keywords: Keywords,
         access: Access,
         cause: str | None = None,
+        *,
+        is_native: bool = True,
     ) -> Any:
-        """Call `function` on real arrays, and trace those that it returns.
+        """An operation of NumPy's that is not recorded. It may overtake the pending steps.
 
-        With a `cause`, the call counts as a graph break even if nothing was pending.
+        With a `cause`, it is a graph break even if nothing has to run. It `is_native` if the
+        interpreter would do just the same, which it then does if nothing stays pending.
         """
-        with self._lock:
-            if self._reporter.owed:
-                raise self._reporter.owed
-            operands = Operands(self, args, keywords)
-            if not self.is_open:
-                return self._identify(operands.call(function), operands)
-            if operands.has_foreign:
-                access = Access.KEEP
-            setting = setting_of(error_state.get(), current.get())
-            if self._tape.steps and self._waits_for_tape(operands, access, setting):
-                self._interrupt(cause or _NEEDED)
-            elif cause:
-                self._note_break(cause)
-            if access is not Access.KEEP:
-                result = self._call_in_turn(setting, operands.call, [function])
-                return self._adopt(result, operands)
-            for tracer in operands.tracers:
-                self._expose(tracer._value)
-            return operands.call(function)
-
-    def slice_on_device(self, tracer: Any, key: Any) -> Any:
-        with self._lock:
-            if tracer._position is not None:
-                self._interrupt(_NEEDED)
-            return self.new_tracer(tracer._value.sliced(key))
-
-    def _waits_for_tape(self, operands: Operands, access: Access, setting: Setting) -> bool:
-        if any(tracer._position is not None for tracer in operands.tracers):
-            return True
-        if access is Access.READ and not setting.calls_back:
-            return bool(self._tape.stores) and any(map(self._tape.will_write, operands.arrays()))
-        return access is not Access.VIEW
-
-    def _call_in_turn(self, setting: Setting, function: Any, args: Sequence[Any]) -> Any:
-        """The call may overtake pending steps, but its warnings and exceptions do not."""
-        token, has_failed = error_state.set(setting.logging_state), True
-        try:
-            result, has_failed = function(*args), False
-            return result
-        finally:
-            error_state.reset(token)
-            if has_failed or log.messages:
-                messages = log.take()
-                self._flush()
-                CallSite.here().warn(messages)
-
-    @staticmethod
-    def _identify(result: Any, operands: Operands) -> Any:
-        """An operand that is returned, as by `+=`, keeps its tracer."""
-        return next((x for x in operands.tracers if as_result(x._value) is result), result)
-
-    def _adopt(self, result: Any, operands: Operands) -> Any:
-        if is_inert(result):
-            return result
-        if (known := self._identify(result, operands)) is not result:
-            return known
-        if isinstance(result, tuple | list):
-            if not any(map(is_traceable, result[:8])):
-                return result
-            adopted = [self._adopt(x, operands) for x in result]
-            return getattr(type(result), "_make", type(result))(adopted)
-        if type(result) in ARRAYS:
-            owner = owner_of(result)
-            if any(owner is owner_of(array) for array in operands.plain):
-                return result
-            if result.base is None and not is_traceable(result):
-                return result
-        if is_traceable(result):
-            return self.new_tracer(result)
-        # Such as a masked view, or one record of a table.
-        self._interrupt("real memory is handed out")
-        for tracer in operands.tracers:
-            self._expose(tracer._value)
+        if self.pending or self.observer:
+            operands = (*args, *keywords.values())
+            if self.pending and self._waits_for_tape(operands, access):
+                self.interrupt(cause or _NEEDED, operands, reads=True)
+            elif cause and self.observer:
+                large = [x for x in self._leaves(operands) if self.is_large(x)]
+                if large:
+                    is_derived = any(map(self.observer.is_derived, large))
+                    self.observer.on_break(
+                        cause, CallSite.here(), is_derived, list(map(real, large))
+                    )
+        if is_native and not self.pending:
+            return NATIVE
+        args, keywords = list(map(real, args)), {name: real(x) for name, x in keywords.items()}
+        result = in_turn(lambda: function(*args, **keywords), self.flush)
+        for x in result[:LONGEST_SHAPE] if type(result) in (tuple, list) else [result]:
+            if type(x) is np.ndarray and not any(type(y) in ARRAYS and overlap(x, y) for y in args):
+                self._fresh_bytes += x.nbytes
         return result
 
-    def _expose(self, array: Any) -> None:
-        self._exposed = self._exposed or Exposure()
-        self._exposed.add(array)
+    def _leaves(self, operands: Iterable[Any]) -> Iterator[Any]:
+        for x in operands:
+            if type(x) in (list, tuple) and not is_inert(x):
+                yield from self._leaves(x)
+            else:
+                yield x.owner if type(x) is Method else x
 
-    def _interrupt(self, cause: str) -> None:
-        if self._tape.steps:
-            self._flush()
-            self._note_break(cause)
+    def _waits_for_tape(self, operands: Sequence[Any], access: Access) -> bool:
+        tape, arrays = self.tape, []
+        if not tape.steps or any(map(self.has_tracers, operands)):
+            return True
+        for x in self._leaves(operands):
+            x = x.value if type(x) is Tracer else x
+            if type(x) in ARRAYS and not x.dtype.hasobject:
+                arrays.append(x)
+            elif not is_inert(x):
+                return True
+        if access is Access.VIEW:
+            return False
+        # Pending steps keep what they read alive, where the plain function would have freed it.
+        if setting_now().calls_back or self._fresh_bytes >= tape.largest_bytes:
+            return True
+        if access is Access.READ:
+            return any(map(tape.will_write, arrays))
+        return tape.may_raise or any(overlap(x, other) for x in arrays for other in tape.memory)
 
-    def _note_break(self, cause: str) -> None:
-        if self._observer:
-            self._tell(self._observer.on_break, cause, CallSite.here())
+    def _cut(self, cause: str) -> None:
+        """The next step cannot join the pending ones."""
+        if self.tape.steps:
+            is_derived = self.tape.is_derived
+            self.flush()
+            if self.observer:
+                self.observer.on_break(cause, CallSite.here(), is_derived, [])
 
-    def _tell(self, listener: Callable[..., None], *args: Any) -> None:
+    def flush(self) -> None:
+        for key in reversed(list(self._holders)):  # a dead one must not keep its tracers alive
+            if is_only_in(self._holders, key):
+                del self._holders[key]
+        tape, self.tape, self.pending, self._fresh_bytes = self.tape, Tape(), False, 0
         try:
-            listener(*args)
-        except Exception as error:  # no handler within the function is meant for it
-            self._reporter.owed = error
-            raise
-
-    def _flush(self) -> None:
-        tape = self._tape
-        if tape.steps:
-            self._tape = Tape()
-            self._conclude(tape, tape.run)
-
-    def _check_ahead(self, cause: str) -> None:
-        """Raise what the pending steps would. They stay pending, which needs no temporaries."""
-        if self._tape.stores:
-            self._flush()
-        else:
-            self._conclude(self._tape, self._tape.check)
-        self._note_break(cause)
-
-    def _conclude(self, tape: Tape, run: Callable[[], Any]) -> None:
-        token = error_state.set(_ATTENTIVE)
-        try:
-            errors, kernels = run()
+            self._run(tape)
         finally:
-            error_state.reset(token)
-        if self._observer:
-            self._observer.events += kernels
-        if errors:
-            self._reporter.report(tape, errors)
+            self._replace_held()
+
+    def _run(self, tape: Tape) -> None:
+        if tape.steps:
+            tape.run(self._subject, self.observer)
+
+    def _replace_held(self) -> None:
+        for holder in self._holders.values():
+            for key, x in list(holder.items() if type(holder) is dict else enumerate(holder)):
+                if type(x) is Tracer and x.value is not None:
+                    if type(holder) is tuple:
+                        replace_in_tuple(holder, key, real(x))
+                    else:
+                        holder[key] = real(x)
+        self._holders.clear()

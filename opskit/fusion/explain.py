@@ -1,20 +1,23 @@
-"""Says into which kernels a fused call falls, and where its graph breaks are."""
+"""Says how much of a fused call is fused, into which kernels, and where its graph breaks are."""
 
+import copy
+from collections import Counter
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray
-from opskit.containers import adapter_for, library_of
+from opskit.backends.cuda.producers import is_on_device
+from opskit.containers import adapter_for, container_base, library_of
 from opskit.frontend import functions
 from opskit.frontend.explain import Explanation, explain_call
-from opskit.frontend.policy import SMALLEST_GAIN
-from opskit.fusion.boundary import replace_arrays
 from opskit.fusion.breaks import Break, Observer
-from opskit.fusion.call_sites import CallSite
-from opskit.fusion.function import Fused
-from opskit.fusion.subclasses import why_untraced
+from opskit.fusion.call_sites import SMALLEST_TRACED
+from opskit.fusion.function import Fused, leaves
+from opskit.fusion.rewriting import rewrite
+from opskit.fusion.tracer import ARRAYS
 from opskit.runtime.options import current
 
 
@@ -23,6 +26,7 @@ class FusedExplanation(Explanation):
     """`kernels` and `breaks` are in the order of their running. `source` is that of all kernels."""
 
     events: tuple[Explanation | Break, ...] = ()
+    share: float = 0  # of the elements that operations on large arrays went through
 
     @property
     def kernels(self) -> list[Explanation]:
@@ -33,14 +37,19 @@ class FusedExplanation(Explanation):
         return [event for event in self.events if isinstance(event, Break)]
 
     def __repr__(self) -> str:
-        lines, numbers = [f"engine: {self.engine} ({self.reason})"], dict[str, int]()
-        for event in self.events:
-            if isinstance(event, Break):
-                lines.append(f"graph break: {event}")
-            else:
-                number = numbers.setdefault(event.source, len(numbers) + 1)
-                lines.append(f"kernel {number}: {event.loop} ({event.reason})")
-        lines += [f"\nsource of kernel {number}:\n{source}" for source, number in numbers.items()]
+        lines = [f"engine: {self.engine} ({self.reason})", f"fused: {self.share:.0%} of the work"]
+        for each, count in Counter(self.breaks).most_common():
+            lines.append(f"graph break, {_count(count, 'time')}: {each}")
+        first = {kernel.source: kernel for kernel in reversed(self.kernels)}
+        counts = Counter(kernel.source for kernel in self.kernels)
+        for number, (source, count) in enumerate(counts.items(), 1):
+            kernel = first[source]
+            lines.append(
+                f"kernel {number}, {_count(count, 'time')}: {kernel.loop} ({kernel.reason})"
+            )
+        lines += [
+            f"\nsource of kernel {number}:\n{source}" for number, source in enumerate(counts, 1)
+        ]
         return "\n".join(lines)
 
 
@@ -48,45 +57,55 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def _writable_copy(array: Any) -> Any:
-    if not isinstance(array, np.ndarray):
-        return functions.astype(array, DeviceArray(array).dtype)
-    return array.copy("K") if array.flags.writeable else array
+def _copied(x: Any, copies: dict[int, Any]) -> Any:
+    """An argument that the function may write into, through tuples."""
+    if type(x) is tuple or (isinstance(x, tuple) and hasattr(x, "_make")):
+        return getattr(x, "_make", tuple)(_copied(item, copies) for item in x)
+    if id(x) not in copies:
+        if type(x) in ARRAYS:
+            copies[id(x)] = x.copy("K") if x.flags.writeable else x
+        elif adapter := adapter_for([x]):
+            copies[id(x)] = adapter.bare(x) if library_of(x) == "dask" else x.copy()
+        elif is_on_device(x):
+            copies[id(x)] = functions.astype(x, DeviceArray(x).dtype)
+        elif isinstance(x, np.ndarray):
+            copies[id(x)] = copy.deepcopy(x)
+    return copies.get(id(x), x)
+
+
+def _why_nothing_fused(fused: Fused[Any, Any], observer: Observer) -> str:
+    function = fused.__wrapped__
+    if type(function) is FunctionType and not rewrite(function.__code__):
+        return "it is a generator or a coroutine, or has bytecode that opskit does not know"
+    breaks = [event.cause for event in observer.events]
+    nothing = f"it has no elementwise step on {SMALLEST_TRACED:,} elements or more"
+    return breaks[0] if breaks else observer.why_not or nothing
 
 
 @explain_call.register(Fused)
 def explain_fused(fused: Fused[Any, Any], /, *args: Any, **keywords: Any) -> Explanation:
     # It is not run, because a subclass's `copy` may return another type.
-    if cause := why_untraced(fused.__wrapped__, (*args, *keywords.values())):
-        here = CallSite.here()
-        return FusedExplanation("numpy", cause, events=(Break(cause, here.file, here.line),))
-    copies: dict[int, Any] = {}
-
-    def copy(array: Any) -> Any:
-        if id(array) not in copies:
-            copies[id(array)] = _writable_copy(array)
-        return copies[id(array)]
-
-    def copy_container(x: Any) -> Any:
-        if adapter := adapter_for([x]):
-            return adapter.bare(x) if library_of(x) == "dask" else x.copy()
-        return x
-
-    args = tuple(map(copy_container, args))
-    keywords = {name: copy_container(x) for name, x in keywords.items()}
-    observer = Observer()
-    fused.run(*replace_arrays(args, keywords, copy), observer)
-    events = tuple(x if isinstance(x, Break) else x.explain() for x in observer.events)
-    kernels = [event for event in events if isinstance(event, Explanation)]
-    breaks = len(events) - len(kernels)
-    reason = f"{_count(len(kernels), 'kernel')}, {_count(breaks, 'graph break')}"
-    engine = kernels[-1].engine if kernels else "numpy"
-    sizes = [x.plan.size for x in observer.events if not isinstance(x, Break)]
-    if (
-        engine in ("serial", "parallel")
-        and current.get().engine == "auto"
-        and max(sizes) < SMALLEST_GAIN
-    ):
+    for kind in filter(container_base, map(type, leaves((*args, *keywords.values())))):
+        return FusedExplanation(
+            "numpy", f"{kind.__name__} is a subclass, so its library runs the call"
+        )
+    copies, observer = dict[int, Any](), Observer()
+    keywords = {name: _copied(x, copies) for name, x in keywords.items()}
+    fused.run(_copied(args, copies), keywords, observer)
+    explained: dict[Any, Any] = {
+        x: x if isinstance(x, Break) else x.explain() for x in set(observer.events)
+    }
+    events = tuple(explained[x] for x in observer.events)
+    kernels = [x for x in observer.events if not isinstance(x, Break)]
+    reason = (
+        f"{_count(len(kernels), 'kernel')}, {_count(len(events) - len(kernels), 'graph break')}"
+    )
+    if not kernels:
+        reason = f"nothing was fused: {_why_nothing_fused(fused, observer)}"
+        return FusedExplanation("numpy", reason, events=events)
+    engine, largest = explained[kernels[-1]].engine, max(x.plan.size for x in kernels)
+    if engine != "cuda" and current.get().engine == "auto" and largest < SMALLEST_TRACED:
         engine, reason = "numpy", f"too few elements to gain; larger arrays would take {reason}"
-    source = "\n".join(dict.fromkeys(kernel.source for kernel in kernels))
-    return FusedExplanation(engine, reason, source=source, events=events)
+    share = observer.fused_elements / (observer.fused_elements + observer.unfused_elements)
+    source = "\n".join(dict.fromkeys(explained[x].source for x in kernels))
+    return FusedExplanation(engine, reason, source=source, events=events, share=share)

@@ -1,27 +1,30 @@
 """`opskit.fuse`."""
 
 import functools
-import re
 import sys
-from collections.abc import Callable
-from types import MethodType
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
-from weakref import ref
 
-import numpy as np
-
-from opskit.containers import library_of
-from opskit.fusion.boundary import hand_back, replace_escaped, take_in
+from opskit.backends.cuda.producers import is_on_device
+from opskit.frontend.arguments import Args, Keywords
+from opskit.fusion import callees
 from opskit.fusion.breaks import Observer, Strict
-from opskit.fusion.call_sites import CallSite
-from opskit.fusion.deferred import Deferred
-from opskit.fusion.session import Session
-from opskit.fusion.subclasses import why_untraced
+from opskit.fusion.evaluation import NATIVE
 from opskit.fusion.trace import Trace
-from opskit.fusion.tracer import Tracer
+from opskit.fusion.tracer import real
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+def leaves(values: Iterable[Any]) -> Iterator[Any]:
+    """Through tuples. Lists and dicts are the caller's own, and may be long."""
+    for x in values:
+        if issubclass(type(x), tuple):
+            yield from leaves(x)
+        else:
+            yield x
 
 
 class Fused(Generic[P, R]):
@@ -35,86 +38,76 @@ class Fused(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self.strict = strict
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
+        self._subject = getattr(function, "__code__", None)
 
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
-        return self.run(args, keywords, Strict() if self.strict else None)
+        if not self.strict:
+            return self.run(args, keywords, None)
+        observer = Strict()
+        try:
+            return self.run(args, keywords, observer)
+        finally:
+            if observer.error and observer.error is not sys.exception():  # a handler swallowed it
+                raise observer.error
 
-    def run(self, args: tuple[Any, ...], keywords: dict[str, Any], observer: Observer | None) -> R:
+    def run(self, args: Args, keywords: Keywords, observer: Observer | None) -> R:
         """Every call comes through here, with the caller's own arguments."""
         function: Any = self.__wrapped__
-        has_container = False
-        for x in (*args, *keywords.values()):
-            kind = type(x)
-            if kind is np.ndarray:
-                continue
-            if kind is Deferred or (kind is Tracer and x._trace.is_open):
-                return function(*args, **keywords)  # a helper joins its caller's kernel
-            has_container |= library_of(x) is not None
-        if cause := why_untraced(function, (*args, *keywords.values())):
+        given = list(leaves((*args, *keywords.values())))
+        with Trace(observer, self._subject, self._package) as trace:
+            trace.on_device = any(map(is_on_device, given))
             if observer:
-                observer.on_break(cause, CallSite.here())
-            return function(*args, **keywords)
-        if has_container:
-            return _run_on_containers(function, args, keywords, observer)
-        trace, result = Trace(Tracer, observer, self._package), None
-        any_left = ref(trace)  # each tracer holds on to it
-        try:
-            try:
-                result = _call_with_tracers(trace, function, args, keywords)
-            finally:
-                trace.close()
-            result = hand_back(result)
-        except (TypeError, ValueError) as error:
-            if re.search(r"\bTracer\b|buffer API|unbox array", str(error)):
-                error.add_note("This code needs a real array: pass it np.asarray(x).")
-            raise
-        finally:
-            del trace
-            if any_left():
-                replace_escaped((result, *args, *keywords.values(), function), any_left)
-        return result
+                trace.observe(given)
+            result = callees.call(trace, self, args, keywords)
+            if result is NATIVE:
+                result = function(*args, **keywords)
+            elif type(result) is callees.Redirect:
+                result = result.function(*args, **keywords)
+        return real(result)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         binds = hasattr(self.__wrapped__, "__get__") and type(self.__wrapped__) is not staticmethod
         return MethodType(self, instance) if binds and instance is not None else self
 
+    @functools.cached_property
+    def _by_value(self) -> FunctionType:
+        """The function under a name at which pickle finds it. cloudpickle sends it whole."""
+        own: Any = self.__wrapped__
+        copy = FunctionType(own.__code__, own.__globals__, None, own.__defaults__, own.__closure__)
+        functools.update_wrapper(copy, own).__kwdefaults__ = own.__kwdefaults__  # type: ignore[attr-defined]
+        del vars(copy)["__wrapped__"]
+        copy.__qualname__ += "._by_value"
+        return copy
+
     def __reduce__(self) -> Any:
         """By name if the decorator took the function's name, as the function then cannot be."""
-        found: Any = sys.modules.get(self.__module__)
         name = getattr(self, "__qualname__", "")
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        return name if found is self else (Fused, (self.__wrapped__, self.strict))
+        if _named(self.__module__, name) is not self:
+            return Fused, (self.__wrapped__, self.strict)
+        # A worker may have another `__main__`.
+        if self.__module__ == "__main__" and type(self.__wrapped__) is FunctionType:
+            return _of_main, (name, self._by_value, self.strict)
+        return name
 
     def __repr__(self) -> str:
         return f"<opskit fused {self.__wrapped__!r}>"
 
 
-def _run_on_containers(
-    function: Any, args: tuple[Any, ...], keywords: dict[str, Any], observer: Observer | None
-) -> Any:
-    def fuse_program(program: Any) -> Any:
-        if type(observer) is not Observer:
-            return Fused(program)  # it may be sent to another process
-        return lambda *arrays: Fused(program).run(arrays, {}, observer)
-
-    def on_break(cause: str) -> None:
-        if observer:
-            observer.on_break(cause, CallSite.here())
-
-    session = Session(fuse_program, on_break)
-    result, any_left = session.run(function, args, keywords), ref(session)
-    del session
-    if any_left():
-        replace_escaped((result, *args, *keywords.values(), function), any_left)
-    return result
+callees.FUSED.add(Fused)
 
 
-def _call_with_tracers(
-    trace: Trace, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]
-) -> Any:
-    args, keywords = take_in(trace, args, keywords)
-    return function(*args, **keywords)
+def _named(module: str, name: str) -> Any:
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+def _of_main(name: str, function: FunctionType, strict: bool) -> Fused[Any, Any]:
+    """Pickles name this function, so it must stay."""
+    found = _named("__main__", name)
+    is_here = type(found) is Fused and vars(found).get("_by_value") is function
+    return found if is_here else Fused(function, strict)
 
 
 @overload
@@ -124,15 +117,16 @@ def fuse(*, strict: bool = False) -> Callable[[Callable[P, R]], Fused[P, R]]: ..
 def fuse(function: Any = None, /, *, strict: bool = False) -> Any:
     """Run an unchanged NumPy function in one pass over memory, with the same answers.
 
-    Its elementwise steps are recorded on every call and run as one kernel, which is compiled once
-    for each structure. Whatever cannot be fused evaluates what it needs and goes on in NumPy.
+    Its elementwise steps on large arrays are recorded on every call, and those of its helpers. They
+    run as one kernel, which is compiled once for each structure. Whatever cannot be fused gets real
+    arrays, and fusion resumes after it.
 
     Parameters
     ----------
     function
         Any callable. Omit it to get a decorator.
     strict
-        Raise `FusionError` at the first graph break.
+        Raise `FusionError` at the first graph break in what is computed from the arguments.
     """
     if function is None:
         return functools.partial(Fused, strict=strict)

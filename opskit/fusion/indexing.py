@@ -1,23 +1,27 @@
-"""Indexing a tracer. Views cost nothing, and assignments to slices and masks are steps."""
+"""Subscripts. Views cost nothing, and assignments to slices and masks are steps."""
 
 from operator import getitem, setitem
 from typing import Any
 
 import numpy as np
 
+from opskit.backends.cuda.arrays import DeviceArray
+from opskit.containers import library_of
 from opskit.frontend import formulas
-from opskit.fusion.arrays import ARRAYS, Lazy
-from opskit.fusion.calls import CAST
-from opskit.fusion.forms import SCALAR_FORMS
-from opskit.fusion.operands import Access
+from opskit.fusion.calls import CAST, is_array
+from opskit.fusion.evaluation import NATIVE, Access
+from opskit.fusion.forms import SCALAR_FORMS, form_of
+from opskit.fusion.session import is_container
 from opskit.fusion.steps import SMALL, Operation, Refusal
-from opskit.fusion.trace import convert
+from opskit.fusion.trace import Trace, convert
+from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert, real
 from opskit.runtime.descriptor import address
 from opskit.runtime.layouts import layout_of
 
 _CHOOSE = Operation(formulas.CHOOSE)
 _INTEGERS = {int, *(np.dtype(code).type for code in "bBhHiIlLqQ")}
 _BASIC = {*_INTEGERS, slice, str, type(None), type(...)}
+_GATHER, _SCATTER = "a gather is not fused", "a scatter is not fused"
 
 
 def _access(key: Any, ndim: int) -> Access | None:
@@ -28,13 +32,44 @@ def _access(key: Any, ndim: int) -> Access | None:
     return Access.READ if len(kinds) == ndim and _INTEGERS.issuperset(kinds) else Access.VIEW
 
 
-def get_item(x: Any, key: Any) -> Any:
-    access = _access(key, x._form.ndim)
-    if access is None:
-        return x._trace.evaluate(getitem, (x, key), {}, Access.READ, "a gather is not fused")
-    if access is Access.VIEW and x._form.on_device and x._trace.is_open:
-        return x._trace.slice_on_device(x, key)
-    return x._trace.evaluate(lambda array: array[key], (x,), {}, access)
+def settled(trace: Trace, key: Any) -> Any:
+    """A key with real arrays in place of its tracers."""
+    parts = key if type(key) is tuple else (key,)
+    if any(map(trace.is_pending, parts)):
+        trace.interrupt(_GATHER, parts, reads=True)
+    return tuple(map(real, key)) if type(key) is tuple else real(key)
+
+
+def _view(trace: Trace, x: Any, key: Any) -> Any:
+    """Of an array with values. That of a device array is one of which its library knows nothing."""
+    if trace.is_pending(x):
+        trace.interrupt("a slice of a computed value is not fused", (x,), reads=True)
+    array = x.value if type(x) is Tracer else x
+    if type(array) in ARRAYS:
+        return array[key]
+    view = trace.new_tracer(bool(trace.observer and trace.observer.is_derived(x)))
+    view.value = (array if type(array) is DeviceArray else DeviceArray(array)).sliced(key)
+    view.form = form_of(view.value)
+    return view
+
+
+def get_item(trace: Trace, x: Any, key: Any) -> Any:
+    kind = type(x)
+    if is_array(trace, x):
+        access = _access(key, form_of_operand(x).ndim if kind not in ARRAYS else x.ndim)
+        if access is Access.VIEW:
+            return NATIVE if kind in ARRAYS else _view(trace, x, key)
+        return trace.evaluate(getitem, (x, key), {}, Access.READ, None if access else _GATHER)
+    if not trace.pending:
+        return NATIVE
+    if kind in (list, dict, str, range) or (
+        issubclass(kind, tuple) and kind.__getitem__ is tuple.__getitem__
+    ):
+        if is_inert(key) and not (type(key) is slice and trace.has_tracers(x)):
+            return NATIVE
+    elif type(key) is str and not trace.is_pending(x) and library_of(real(x)):  # a column
+        return NATIVE
+    return trace.interrupt("a subscript runs other code", (x,), is_container(x))
 
 
 def _assigned_scalar(value: Any, dtype: np.dtype) -> np.ndarray | None:
@@ -43,7 +78,7 @@ def _assigned_scalar(value: Any, dtype: np.dtype) -> np.ndarray | None:
         is_simple = type(value) is dtype.type
     else:
         is_simple = type(value) in SCALAR_FORMS and dtype.kind != "V"
-        is_simple &= dtype.kind == "c" or not isinstance(value, complex | np.complexfloating)
+        is_simple &= dtype.kind == "c" or not issubclass(type(value), complex | np.complexfloating)
         if is_simple and dtype.kind in "iu" and isinstance(value, np.generic):
             value = value.item()  # some kinds of assignment check its range
     try:
@@ -52,41 +87,70 @@ def _assigned_scalar(value: Any, dtype: np.dtype) -> np.ndarray | None:
         return None
 
 
-def _is_same_view(one: Any, other: Any) -> bool:
-    if one._position is not None or other._position is not None or one._form is not other._form:
+def _is_same_view(trace: Trace, one: Any, other: Any) -> bool:
+    if trace.is_pending(one) or trace.is_pending(other):
         return one is other
-    a, b = layout_of(one._value), layout_of(other._value)
-    return a.flags.writeable and address(a) == address(b)
+    a, b = (layout_of(x.value if type(x) is Tracer else x) for x in (one, other))
+    is_alike = type(a) in ARRAYS or type(one) is Tracer
+    return (
+        is_alike
+        and form_of_operand(one) is form_of_operand(other)
+        and isinstance(b, np.ndarray)
+        and a.flags.writeable
+        and address(a) == address(b)
+    )
 
 
-def _record_into_view(x: Any, key: Any, value: Any) -> Any:
+def _record_into_view(trace: Trace, x: Any, key: Any, value: Any) -> Any:
     is_whole = key is ... or (type(key) is slice and key == slice(None))
-    target = x if is_whole else get_item(x, key)
-    if not isinstance(target, Lazy):
+    try:
+        target = x if is_whole else _view(trace, x, key)
+    except (IndexError, KeyError, TypeError, ValueError):  # NumPy words it for an assignment
         return SMALL
-    if isinstance(value, Lazy):
-        if _is_same_view(target, value):  # how `x[1:] += y` ends
+    if not is_array(trace, target) or (type(target) in ARRAYS and not trace.is_large(target)):
+        return SMALL
+    dtype = form_of_operand(target).dtype
+    if is_array(trace, value):
+        if _is_same_view(trace, target, value):  # how `x[1:] += y` ends
             return target
-    elif type(value) not in ARRAYS or not value.ndim:
-        value = _assigned_scalar(value, target._form.dtype)
-    if value is None:
+    elif (value := _assigned_scalar(value, dtype)) is None:
         return Refusal("the value assigned is neither an array nor a scalar that fits")
-    return x._trace.record(CAST, (value, np.zeros((), target._form.dtype)), target)
+    return trace.record(CAST, (value, np.zeros((), dtype)), target)
 
 
-def _record_under_mask(x: Any, key: Any, value: Any) -> Any:
-    is_mask = (isinstance(key, Lazy) or type(key) in ARRAYS) and key.dtype == bool
-    scalar = _assigned_scalar(value, x._form.dtype)
-    if not is_mask or key.shape != x._form.shape or scalar is None:
-        return Refusal("a scatter is not fused")
-    return x._trace.record(_CHOOSE, (key, scalar, x), x)
+def _record_under_mask(trace: Trace, x: Any, key: Any, value: Any) -> Any:
+    form = form_of_operand(x)
+    mask = form_of_operand(key) if is_array(trace, key) else None
+    scalar = _assigned_scalar(value, form.dtype)
+    if not mask or mask.dtype != bool or mask.shape != form.shape or scalar is None:
+        return Refusal(_SCATTER)
+    return trace.record(_CHOOSE, (key, scalar, x), x)
 
 
-def set_item(x: Any, key: Any, value: Any) -> None:
-    access = _access(key, x._form.ndim)
-    if access is Access.READ:
-        result = SMALL
-    else:
-        result = (_record_into_view if access else _record_under_mask)(x, key, value)
-    if type(result) is Refusal:
-        x._trace.evaluate(setitem, (x, key, value), {}, Access.WRITE, result.cause)
+def set_item(trace: Trace, x: Any, key: Any, value: Any) -> Any:
+    """NATIVE, or else the assignment is done or recorded."""
+    if not is_array(trace, x):
+        is_plain = type(x) in (list, dict) and type(key) is not slice and is_inert(key)
+        if trace.pending and (not is_plain or trace.has_tracers(value) or trace.tape.may_raise):
+            trace.interrupt("an array is stored outside the function's own variables")
+        return NATIVE
+    if not trace.pending and not trace.is_large(x):
+        return NATIVE
+    access = _access(key, form_of_operand(x).ndim if type(x) not in ARRAYS else x.ndim)
+    result = SMALL
+    if access is not Access.READ:
+        result = (_record_into_view if access else _record_under_mask)(trace, x, key, value)
+    if type(result) is not Refusal:
+        return None
+    if (
+        access is Access.VIEW
+        and type(x) in ARRAYS
+        and trace.pending
+        and not trace.has_tracers(value)
+    ):
+        try:  # a boundary line may lie outside all that the pending steps touch
+            x, key = x[key], ...
+        except (IndexError, KeyError, TypeError, ValueError):
+            return trace.interrupt(_SCATTER)
+        return trace.evaluate(setitem, (x, key, value), {}, Access.WRITE, result.cause)
+    return trace.evaluate(setitem, (x, key, value), {}, Access.WRITE, result.cause)

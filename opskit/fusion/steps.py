@@ -1,6 +1,7 @@
 """One recorded call: the graph that the unfused operator would run, and its results' forms."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,13 +12,15 @@ from opskit.backends.cpu.compilation import has_fma
 from opskit.frontend.arguments import Fallback
 from opskit.frontend.calls import UfuncCall, plan_call
 from opskit.frontend.operators import Operator
+from opskit.frontend.policy import divides_integers
 from opskit.fusion.forms import REMEMBERED, Form, form, fresh_form
+from opskit.fusion.tracer import Tracer, form_of_operand
 from opskit.ir.builder import find_kernel
 from opskit.ir.graph import Apply, Graph, Node, Scalar
 from opskit.kernels.errors import NEGATIVE_POWER, ZERO_DIVISOR
 from opskit.kernels.record import catalogue
 from opskit.runtime.layouts import broadcast_shape
-from opskit.runtime.options import Options
+from opskit.runtime.options import Options, current
 
 _ALWAYS_A_KERNEL = Options("serial", None, "numpy")
 
@@ -39,6 +42,17 @@ class Refusal(NamedTuple):
 
 
 SMALL = Refusal(None)  # told by its identity: the call is on the host, and cannot gain
+
+
+def may_differ(operator: Operator, inputs: Sequence[Any]) -> bool:
+    """Whether NumPy's ufunc could answer otherwise than opskit's operator."""
+    if current.get().zero_division == "raise" and divides_integers(operator._record):
+        return True
+    own = operator._own_bits
+    if "d" in own or not own:
+        return bool(own)
+    arrays = (form_of_operand(x) if type(x) is Tracer else np.asarray(x) for x in inputs)
+    return any(x.dtype.char in own for x in arrays)
 
 
 def _specialised(node: Node, graph: Graph) -> Node:
@@ -74,6 +88,7 @@ class Step:
         # What each scalar operand is converted to.
         self.scalars = {slot: scalar for slot, scalar in enumerate(scalars) if scalar}
         self.shape, self.size = results[0].shape, results[0].size
+        self.work, self.nbytes = self.size * fragment.cost, self.size * results[0].dtype.itemsize
 
     def into(self, result: Form) -> "Step":
         return _step(self.fragment, self._scalars, (result,))

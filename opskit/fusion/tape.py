@@ -1,22 +1,37 @@
 """The steps that have been recorded and not yet run, and the memory that they read and write."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
 import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.elementwise import copy_on_device
-from opskit.fusion import program
-from opskit.fusion.arrays import Lazy, overlap
-from opskit.fusion.forms import Form, form_of, fresh_form
-from opskit.fusion.steps import Step
+from opskit.frontend.reports import report
+from opskit.fusion import program, stepwise
+from opskit.fusion.call_sites import CallSite, Setting, attentively, under
+from opskit.fusion.forms import Form, fresh_form
+from opskit.fusion.steps import Operation, Step
 from opskit.fusion.structure import SILENT, ErrorFlags
+from opskit.fusion.tracer import Tracer, overlap
 from opskit.runtime.descriptor import address
 from opskit.runtime.options import DEFAULTS
 
+if TYPE_CHECKING:
+    from opskit.fusion.breaks import Observer
+
 View = tuple[int, Form]  # an address and a form name an array's elements
+
+
+class Origin(NamedTuple):
+    """How a step was called, so that it can be run by itself and report at its own line."""
+
+    operation: Operation
+    scalars: dict[int, Any]  # as they were given, by slot
+    target: Any  # an array, the position of a pending one, or None
+    setting: Setting
+    call_site: CallSite | None  # only if it is checked for floating-point errors
 
 
 def _private(array: Any) -> Any:
@@ -30,14 +45,16 @@ class Tape:
     def __init__(self) -> None:
         self.structure: list[Any] = []
         self.arrays: list[Any] = []  # of the values that lie in memory
-        self.origins: dict[int, tuple[Any, ...]] = {}  # what each checked step reports with
-        self.holders: list[ref[Lazy]] = []
+        self.origins: dict[int, Origin] = {}
+        self.holders: list[ref[Tracer]] = []
         self.views: dict[View, int] = {}  # the position of each view's latest value
         self.stores: dict[View, Any] = {}
         self.memory: list[Any] = []  # the array of each view
         self.kept: set[int] = set()  # computed into memory even if no tracer waits for them
         self._staged: list[tuple[int, Any]] = []
-        self.steps, self.may_raise, self.options = 0, False, DEFAULTS
+        self.steps, self.work, self.largest_bytes, self.options = 0, 0.0, 0, DEFAULTS
+        self.may_raise = self.on_device = False
+        self.is_derived = True  # whether every step stems from the function's arguments
 
     def position_of(self, array: Any, form: Form) -> int:
         """Of the latest value of an array, which is added if it is new."""
@@ -51,14 +68,17 @@ class Tape:
             self.memory.append(array)
         return position
 
-    def add_step(self, step: Step, checks: int, operands: list[int]) -> int:
+    def add_step(self, step: Step, checks: int, operands: list[int], origin: Origin) -> int:
         position = len(self.arrays)
         self.structure.append((step, checks, *operands))
         self.arrays.append(None)
         if len(step.results) == 2:
             self.structure.append(None)
             self.arrays.append(None)
+        self.origins[position], self.options = origin, origin.setting.options
         self.steps += 1
+        self.work += step.work
+        self.largest_bytes = max(self.largest_bytes, step.nbytes)
         return position
 
     def add_store(self, array: Any, view: View, position: int) -> bool:
@@ -78,42 +98,92 @@ class Tape:
     def will_write(self, array: Any) -> bool:
         return any(overlap(array, target) for target in self.stores.values())
 
-    def run(self) -> tuple[ErrorFlags, Any]:
-        """Store, and fill the tracers that still wait. Returns the error flags and the kernels."""
-        arrays, errors = self.arrays, ErrorFlags()
-        live = {x._position: x for weak in self.holders if (x := weak()) is not None}
-        for tracer in live.values():  # should this fail, they must not point into another tape
-            del tracer._value, tracer._position
-        stored = []
-        for view, array in self.stores.items():
-            stored.append(self.views[view])
-            arrays[stored[-1]] = array
+    def deserves_kernel(self, subject: object, observer: "Observer | None", goal: Hashable) -> bool:
+        """`goal` is what the kernel would deliver."""
+        if observer or self.on_device or self.options.engine != "auto":
+            return True
+        steps = [(x[0].fragment, *x[1:]) for x in self.structure if type(x) is tuple]
+        return stepwise.compiling_pays(subject, (goal, *steps), self.work)
+
+    def run(self, subject: object, observer: "Observer | None") -> None:
+        """Store, fill the tracers that still wait, and report floating-point errors."""
+        live: dict[Any, Tracer] = {
+            x.position: x for weak in self.holders if (x := weak()) is not None
+        }
         kept = tuple(sorted(self.kept.union(live)))
-        kernels = program.kernels_for(tuple(self.structure), kept, tuple(stored), self.options)
-        for kernel in kernels:
-            kernel.run(arrays, errors)
+        stored = tuple([self.views[view] for view in self.stores])
+        try:
+            if not self.deserves_kernel(subject, observer, (kept, stored)):
+                return self._run_stepwise(live)
+            try:
+                errors = self._run_kernels(kept, stored, observer)
+            except MemoryError:  # the steps before the one that fails must still take effect
+                if self.on_device or self._staged:
+                    raise
+                return self._run_stepwise(live)
+        finally:
+            for position, tracer in live.items():
+                tracer.position, tracer.value = None, self.arrays[position]
+                if observer and tracer.is_derived and tracer.value is not None:
+                    observer.mark_derived(tracer.value)
+        self.report(errors)
+
+    def _run_kernels(
+        self, kept: tuple[int, ...], stored: tuple[int, ...], observer: "Observer | None"
+    ) -> ErrorFlags:
+        arrays, errors = self.arrays[:], ErrorFlags()
+        for position, array in zip(stored, self.stores.values(), strict=True):
+            arrays[position] = array
+        kernels = program.kernels_for(tuple(self.structure), kept, stored, self.options)
+        with attentively(self.on_device or self.options.engine == "cuda"):
+            for kernel in kernels:
+                kernel.run(arrays, errors)
         for position, array in self._staged:
             if type(array) is DeviceArray:
                 copy_on_device(arrays[position], array, self.options)
             else:
                 np.copyto(array, arrays[position])
-        for position, tracer in live.items():
-            array = arrays[position]
-            tracer._value, tracer._form, tracer._position = array, form_of(array), None
-        return errors, kernels
+        self.arrays = arrays
+        if observer:
+            observer.on_kernels(kernels)
+        return errors
 
-    def check(self) -> tuple[ErrorFlags, Any]:
-        """Find the floating-point errors, and leave the steps pending."""
-        errors = ErrorFlags()
-        kernels = program.kernels_for(tuple(self.structure), (), (), self.options)
-        for kernel in kernels:
-            kernel.run(self.arrays, errors)
+    def _run_stepwise(self, live: dict[int, Tracer]) -> None:
+        arrays, structure = self.arrays, self.structure
+        reads = {at: [*structure[at][2:], x.target] for at, x in self.origins.items()}
+        last_use = {x: at for at, used in reads.items() for x in used if type(x) is int}
+        self.memory.clear()
+        for position, (operation, scalars, target, setting, call_site) in self.origins.items():
+            step, checks, *places = structure[position]
+            operands = [scalars.get(slot, arrays[at]) for slot, at in enumerate(places)]
+            arrays[position] = target = arrays[target] if type(target) is int else target
+            with under(setting, call_site if checks else None):
+                results = stepwise.perform(operation, operands, target)
+            if target is None:
+                count = len(step.results)
+                arrays[position : position + count] = results if count > 1 else [results]
+            del operands, results, target
+            for at in (*reads[position], *range(position, position + len(step.results))):
+                if type(at) is int and last_use.get(at, 0) <= position and at not in live:
+                    arrays[at] = None
+
+    def check(self, observer: "Observer | None") -> ErrorFlags:
+        """Find the floating-point errors, and leave the steps pending. None may be a store."""
+        errors = self._run_kernels((), (), observer)
         self.silence(self.origins)
         self.may_raise = False
-        return errors, kernels
+        return errors
 
     def silence(self, positions: Iterable[int]) -> None:
         """These steps have been computed, and are not to report when they are computed again."""
         for position in positions:
             step, _, *operands = self.structure[position]
             self.structure[position] = (step, SILENT, *operands)
+
+    def report(self, errors: ErrorFlags) -> None:
+        """As if each step had run in its turn."""
+        for (position, number), flags in sorted(errors.items()):
+            *_, setting, call_site = self.origins[position]
+            with under(setting, call_site):
+                name = self.structure[position][0].fragment.names[number]
+                report(name, flags, setting.options.zero_division)

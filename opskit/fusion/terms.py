@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opskit.containers import Adapter
+from opskit.fusion.breaks import Observer
+from opskit.fusion.evaluation import NATIVE
+from opskit.fusion.tracer import real
+from opskit.internals import LazyModule
 
+# A program is traced in its turn, by the modules that record its steps.
+callees, tracing = map(LazyModule, ("opskit.fusion.callees", "opskit.fusion.trace"))
 _serials = count()
 
 
@@ -42,6 +48,7 @@ class Program:
 
     steps: tuple[Step, ...]
     results: tuple[int, ...]
+    observer: Observer | None = None
 
     def __call__(self, *arrays: Any) -> Any:
         values = dict(enumerate(arrays))
@@ -51,19 +58,24 @@ class Program:
             for x in step.operands
             if type(x) is Reference and x.serial not in self.results
         }
-        for number, (function, operands, errors) in enumerate(self.steps, len(arrays)):
-            with np.errstate(**errors):
-                values[number] = function(
-                    *(values[x.serial] if type(x) is Reference else x for x in operands)
-                )
-            for x in operands:  # a value that is still held would have to be stored
-                if type(x) is Reference and last_read.get(x.serial) == number:
-                    values.pop(x.serial, None)
-        results = tuple(values[number] for number in self.results)
+        with tracing.Trace(self.observer, Program) as trace:
+            if self.observer:
+                trace.observe(arrays)
+            for number, (function, operands, errors) in enumerate(self.steps, len(arrays)):
+                args = tuple(values[x.serial] if type(x) is Reference else x for x in operands)
+                with np.errstate(**errors):
+                    values[number] = callees.call(trace, function, args, {})
+                    if values[number] is NATIVE:
+                        values[number] = function(*map(real, args))
+                del args
+                for x in operands:  # a value that is still held would have to be stored
+                    if type(x) is Reference and last_read.get(x.serial) == number:
+                        values.pop(x.serial, None)
+        results = tuple(real(values[number]) for number in self.results)
         return results if len(results) > 1 else results[0]
 
 
-def program_for(results: Sequence[Term]) -> tuple[Program, list[Any]]:
+def program_for(results: Sequence[Term], observer: Observer | None) -> tuple[Program, list[Any]]:
     """The steps that `results` wait for, and the containers that those start from."""
     needed, stack = dict[Term, None](), list(reversed(results))
     while stack:
@@ -82,4 +94,6 @@ def program_for(results: Sequence[Term]) -> tuple[Program, list[Any]]:
         )
         for term in pending
     )
-    return Program(steps, tuple(numbers[term] for term in results)), [x.value for x in leaves]
+    watcher = observer if type(observer) is Observer else None  # or it may go to another process
+    program = Program(steps, tuple(numbers[term] for term in results), watcher)
+    return program, [x.value for x in leaves]

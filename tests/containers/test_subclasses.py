@@ -209,11 +209,6 @@ def test_explain_names_the_subclass(case):
         assert opskit.explain(function, other, angle).engine == "numpy"
 
 
-def test_strict_fusion_refuses_a_subclass():
-    with pytest.raises(opskit.FusionError, match="Angle is a subclass"):
-        opskit.fuse(np.negative, strict=True)(Case(pd.Series, "nothing", 4).angle())
-
-
 def test_a_global_that_overrides_no_operator_leaves_the_rest_fused(interpreted):
     case = Case(pd.Series, "constructor")
     function = _with_global("x * angle.max() + 1", case.angle())

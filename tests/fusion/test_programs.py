@@ -1,12 +1,10 @@
 """Generated programs, fused against plain: mixed dtypes, layouts, mutation and graph breaks."""
 
-import re
-
 import pytest
 from hypothesis import Phase, given, settings
 
 import opskit
-from opskit.fusion import trace
+from opskit.fusion import tape, trace
 from tests.support.fused import assert_fuses
 from tests.support.programs import programs
 
@@ -15,9 +13,7 @@ def check(strategy, examples):
     @settings(max_examples=examples, phases=[Phase.generate])
     @given(strategy)
     def run(program):
-        # What NumPy does with plain arrays alone is not seen, so its warnings may come early.
-        has_plain = re.search(r"= np\.(asarray|array|ones|ma)\b", program.source)
-        assert_fuses(program.function(), program.arguments, in_order=not has_plain)
+        assert_fuses(program.function(), program.arguments)
 
     run()
 
@@ -52,11 +48,26 @@ def test_tracing(interpreted, examples):
 @counts(100, 1000)
 def test_large_and_small_arrays_together(interpreted, examples):
     with opskit.options(engine="auto"):
-        check(programs(rows=3000, most_lines=10), examples)
+        check(programs(rows=11_000, most_lines=10), examples)
 
 
 @counts(100, 1000)
 def test_cuts_anywhere(interpreted, examples, monkeypatch):
     monkeypatch.setattr(trace, "MOST_STEPS", 3)
-    monkeypatch.setattr(trace, "COPIED_BYTES", 16)
     check(programs(most_lines=12), examples)
+
+
+@counts(250, 3000)
+def test_recorded_steps_run_one_by_one(examples, interpreted, monkeypatch):
+    monkeypatch.setattr(tape.Tape, "deserves_kernel", lambda *_: False)
+    check(programs(most_lines=12), examples)
+
+
+@counts(6, 60)
+def test_inexact_steps_have_the_bits_of_the_operators(target, examples):
+    @settings(max_examples=examples, phases=[Phase.generate])
+    @given(programs(rows=60, most_lines=5, breaks=0.3, inexact=True))
+    def run(program):
+        assert_fuses(program.function(), program.arguments, plain=program.by_operators())
+
+    run()

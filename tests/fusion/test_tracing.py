@@ -5,7 +5,6 @@ import contextlib
 import copy
 import dataclasses
 import gc
-import hashlib
 import inspect
 import pickle
 import subprocess
@@ -45,6 +44,9 @@ def counts(function, *args):
 
 
 ONE_KERNEL = [
+    "out = np.zeros(12); np.add(a, b, out=out); out += a; return out",
+    "raw = np.asarray(a); t = a * 2; raw += 1; a *= 3; return t, raw + 0, a + raw",
+    "t = a * 2; np.asarray(a)[:] = 0; return t + a",
     "return a + b, {'ratio': a / b}, [a % b]",
     "return Pair(*divmod(a, b))",
     "return opskit.add(a, 1) * opskit.where(a > 0, b, 2) - opskit.clip(a, 0, 1)",
@@ -96,15 +98,12 @@ BROKEN = [
     "return np.arange(9.0)[(b * 2).astype(int)] + a",
     "t = a + 1; return (t / b if t.max() > 0 else t) * 2",
     "return repr(a + 1), str(b * 2), f'{a - 1}', 3.0 in a + 1, (a + b).tolist(), list(a * 2)",
-    "t = a * 2; np.asarray(a)[:] = 0; return t + a",
-    "raw = np.asarray(a); t = a * 2; raw += 1; a *= 3; return t, raw + 0, a + raw",
     "t = a * 2; view = t[2:]; view += 1; return t + 1, view",
     "t = a + 1; a.sort(); np.copyto(b, 3); np.add.at(a, [0, 0], 1); return t, a * b",
-    "t = a + 1; a.flat[3] = 9; a.shape = (3, 4); return t, a * 2",
+    "t = a + 1; a.shape = (3, 4); a.flat[3] = 9; return t, a * 2",
     "a[1:] += a[:-1]; a[:] = a[::-1]",
     "a[1:] = 0; return a[:-1] + 1",
     "a[b > 0] = b[b > 0]; a[a > 0] *= 2",
-    "out = np.zeros(12); np.add(a, b, out=out); out += a; return out.copy()",
     "return a * np.ma.array(b, mask=b > 1), np.ma.masked_less(a + 1, 0) * (b * 2)",
     "return np.concatenate([a + 1, b]), np.stack((a, b * 2)) @ (a * 2), np.cumsum(a + 1) * 2",
     "return (a + 1).astype('U4'), (a + 1).astype('g') * 2, (a * 2).astype('>f8')",
@@ -222,7 +221,7 @@ def test_warnings_name_their_own_lines(engine):
     def places(function):
         with warnings.catch_warnings(record=True) as caught, opskit.options(engine=engine):
             warnings.simplefilter("always")
-            function(*pair(9000))
+            function(*pair(40_000))
         return [(w.filename, w.lineno, str(w.message)) for w in caught]
 
     assert len({line for _, line, _ in places(function)}) == 3
@@ -238,7 +237,7 @@ def test_nothing_goes_stale():
     assert_array_equal(fused(a, shift=1), a * 3.5 + state["table"] + 1)
 
 
-def test_a_large_untraced_array_is_read_at_once():
+def test_a_step_reads_an_array_as_it_was():
     def function(a, b):
         table = np.ones(a.shape)
         product = a * table
@@ -246,8 +245,7 @@ def test_a_large_untraced_array_is_read_at_once():
         return product + b
 
     assert_fuses(function, lambda: pair(9000))
-    assert counts(function, *pair(9000)) == (2, 1)
-    assert counts(function, *pair(8192)) == (1, 0)
+    assert counts(function, *pair(9000)) == (1, 0)
 
 
 def test_arguments_that_share_memory():
@@ -290,7 +288,7 @@ def test_other_libraries_get_real_arrays():
     assert_fuses(function, pair)
 
 
-def test_a_tracer_is_a_mask_to_pandas():
+def test_a_computed_mask_in_pandas():
     pandas = pytest.importorskip("pandas")
 
     def function(a, b):
@@ -302,12 +300,7 @@ def test_a_tracer_is_a_mask_to_pandas():
     assert_fuses(function, pair)
 
 
-def test_compiled_code_is_told_the_cure():
-    with pytest.raises(TypeError, match="pass it np"):
-        opskit.fuse(lambda a: hashlib.sha256(a + 1))(pair()[0])
-
-
-def test_numba_functions_take_tracers():
+def test_numba_functions_take_computed_arrays():
     @numba.njit
     def clear_first(x):
         x[0] = 0
@@ -384,7 +377,7 @@ def test_tracers_are_replaced(fails):
         assert_array_equal(array, value)
 
 
-def test_a_tracer_that_cannot_be_replaced_goes_on_working():
+def test_a_generator_that_outlives_the_call_yields_real_arrays():
     @opskit.fuse
     def suspended(a):
         return (x for x in [a * 2])
@@ -399,19 +392,14 @@ def test_a_tracer_that_cannot_be_replaced_goes_on_working():
     assert_array_equal(opskit.fuse(np.negative)(escaped), -expected)
 
 
-def test_a_failed_evaluation_is_never_read(monkeypatch):
+def test_steps_run_one_by_one_if_a_kernel_has_no_memory(monkeypatch):
     def fail(*_):
         raise MemoryError
 
-    def function(a):
-        doubled = a * 2
-        with contextlib.suppress(MemoryError):
-            np.sort(doubled)
-        return doubled + 1
-
     monkeypatch.setattr(program.Kernel, "run", fail)
-    with pytest.raises(RuntimeError, match="lost"):
-        opskit.fuse(function)(pair()[0])
+    assert_fuses(
+        function_of("a += 1; t = a * b; t[t > 2] = 0; return np.sort(t), divmod(t, 2)"), pair
+    )
 
 
 def test_nothing_outlives_the_call():

@@ -36,13 +36,11 @@ def _sharing(values):
     return [[(a is b, np.shares_memory(a, b)) for a in arrays] for b in arrays]
 
 
-def assert_fuses(function, make_arguments, plain=None, in_order=True, **fusing):
+def assert_fuses(function, make_arguments, plain=None, **fusing):
     """The same results, warnings, exception, writes into arguments, and sharing of memory."""
     our_args, their_args = make_arguments(), make_arguments()
     ours, *our_reports = _observe(opskit.fuse(function, **fusing), our_args)
     theirs, *their_reports = _observe(plain or function, their_args)
-    for _, messages in (our_reports, their_reports) if not in_order else ():
-        messages.sort(key=str)
     assert our_reports == their_reports, (our_reports, their_reports)
     assert type(ours) is type(theirs)
     ours, theirs = _flat([ours, our_args]), _flat([theirs, their_args])

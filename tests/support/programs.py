@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from hypothesis import strategies as st
 
+import opskit
 from tests.support.values import LAYOUTS
 
-DTYPES = ["?", "i1", "u1", "i2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "f8"]
+DTYPES = ["?", "i1", "u1", "i2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "f8", "m8[s]", "M8[D]"]
 SCALARS = ["0", "1", "2", "3", "-2", "300", "0.5", "-1.5", "1e30", "True", "np.float32(2.5)"]
 SCALARS += ["np.int8(3)", "np.nan", "np.array(2.0)"]
 OPERATORS = ["+", "-", "*", "/", "//", "%", "&", "|", "^", ">>"]
@@ -25,7 +26,12 @@ EXPRESSIONS = [
     *("{x}.round(1)", "{x}.astype('{wide}')", "{x}.copy()", "np.zeros_like({x})"),
     *("np.add({x}, {w}, dtype='f8')", "np.logical_and({x}, {w})", "{x}"),
     *("{x}[::-1]", "{x}[1:]", "{x}[:-1]", "{x}[..., :1]", "{x}[..., None][..., 0]", "{x}[0]"),
+    *("({x} + 2j).imag", "np.conj({x} - 1j).real", "[{x} + {w}, 0][0]", "(lambda v: -v)({x})"),
 ]
+# {own} is `np` in the fused function and `opskit` in the plain one.
+INEXACT = ["{own}.exp({x})", "{own}.log({x})", "{own}.hypot({x}, {w})", "{own}.tanh({x}) + {y}"]
+INEXACT += ["{own}.multiply({x} + 1j, {w} - 0.3j).real", "{own}.absolute({x} - 2j)"]
+INEXACT += ["{x} - {own}.add.reduce({y} / 7, axis=0)", "{x} + {own}.multiply.reduce({y} / 3, None)"]
 WRITES = [
     *["{x} {op}= {w}"] * 3,
     *("{x}[1:] {op}= {y}[:-1]", "{x}[...] = {x} * {w}", "{x}[{x} > {w}] = {small}"),
@@ -49,6 +55,8 @@ CONTEXTS = {
     "with np.errstate(divide='raise'):\n    {}": 1,
     "with np.errstate(invalid='ignore', under='warn'):\n    {}": 1,
     "for _ in range(2):\n    {}": 1,
+    "try:\n    with np.errstate(all='raise'):\n        {}\n"
+    "except FloatingPointError:\n    return (a,)": 0.5,
 }
 
 
@@ -60,7 +68,12 @@ class Program(NamedTuple):
         return f"Program({self.source!r}, {self.recipes})\n{self.source}"
 
     def function(self):
-        namespace = {"np": np}
+        namespace = {"np": np, "own": np}
+        exec(self.source, namespace)
+        return namespace["program"]
+
+    def by_operators(self):
+        namespace = {"np": np, "own": opskit}
         exec(self.source, namespace)
         return namespace["program"]
 
@@ -71,7 +84,7 @@ class Program(NamedTuple):
                 made.append(made[recipe][::-1] if len(made) % 2 else made[recipe])
                 continue
             dtype, shape, layout = recipe
-            values = rng.integers(-3 * (dtype[0] in "if"), 7, shape).astype(dtype)
+            values = rng.integers(-3 * (dtype[0] in "ifm"), 7, shape).astype(dtype)
             if dtype[0] == "f":
                 values[rng.random(shape) < 0.4] *= 0.3
             made.append(LAYOUTS[layout](values))
@@ -98,6 +111,7 @@ def _fill(random, template, arrays, new):
     return template.format(
         **blanks,
         new=new,
+        own="own",
         op=random.choice(OPERATORS),
         small=random.choice(["0", "1", "2.5"]),
         wide=random.choice(["f2", "f4", "f8", "?"]),
@@ -108,14 +122,14 @@ def _runs(line, variables):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            exec(line, {"np": np}, variables)
+            exec(line.replace("return (a,)", "raise"), {"np": np, "own": np}, variables)
         except (ArithmeticError, IndexError, TypeError, ValueError):
             return False
     return True
 
 
 @st.composite
-def programs(draw, rows=5, most_lines=8, breaks=1):
+def programs(draw, rows=5, most_lines=8, breaks=1, inexact=False):
     recipes, random = draw(_recipes(rows)), draw(st.randoms(use_true_random=True))
     names = "abcd"[: len(recipes)]
     variables = dict(zip(names, Program("", recipes).arguments(), strict=True))
@@ -123,7 +137,9 @@ def programs(draw, rows=5, most_lines=8, breaks=1):
     while len(lines) < length:
         arrays = [name for name, x in variables.items() if name != "_" and np.ndim(x)]
         (templates,) = random.choices([EXPRESSIONS, WRITES, BREAKS], [5, 3, breaks])
-        template = "{new} = " * (templates is EXPRESSIONS) + random.choice(templates)
+        template = "{new} = " * (templates is EXPRESSIONS) + random.choice(
+            templates + INEXACT * 4 * (inexact and templates is EXPRESSIONS)
+        )
         if template.startswith("del") and len(arrays) < 3:
             continue
         line = _fill(random, template, arrays, f"t{len(lines)}")

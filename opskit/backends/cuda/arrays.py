@@ -142,11 +142,7 @@ def has_device_array(values: Iterable[Any]) -> bool:
 
 def wants_gpu(options: Options, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
     """Whether a call is meant for the GPU, so that it must not fall back to NumPy."""
-    given = (*args, *keywords.values())
-    if options.engine != "cuda" and not has_device_array(given):
-        return False
-    # Within a fused function, NumPy only passes the call on to the trace.
-    return not any(hasattr(type(x), "knows_opskit") for x in given)
+    return options.engine == "cuda" or has_device_array((*args, *keywords.values()))
 
 
 def _host_model(x: Any) -> Any:

@@ -1,0 +1,299 @@
+"""Rewrites a function's bytecode, so that each instruction first shows its operands to a hook.
+
+The hook returns the operands that the instruction is then run on, in the function's own frame. So
+tracebacks, warnings, closures and `super()` work as ever, and no source is needed.
+
+Each loop also gets a copy of its original instructions, which takes over once the loop has shown
+that it has nothing to fuse. Code with an instruction that is not listed here is not rewritten.
+"""
+
+import inspect
+import operator
+import sys
+from dataclasses import replace
+from functools import lru_cache
+from types import CodeType
+
+from opskit.fusion import hooks
+from opskit.fusion.tracer import REWRITTEN
+from opskit.internals.cpython_bytecode import Instruction, assemble, disassemble, is_known_format
+
+# These only move references within the frame, or take no value that could be an array.
+_UNHOOKED = """
+    NOP RESUME NOT_TAKEN POP_TOP COPY SWAP END_FOR POP_ITER MAKE_CELL COPY_FREE_VARS
+    LOAD_CONST LOAD_SMALL_INT LOAD_COMMON_CONSTANT LOAD_ASSERTION_ERROR LOAD_BUILD_CLASS
+    LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST LOAD_FAST_BORROW
+    LOAD_FAST_BORROW_LOAD_FAST_BORROW STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST
+    DELETE_FAST LOAD_DEREF LOAD_CLOSURE DELETE_DEREF DELETE_GLOBAL MAKE_FUNCTION
+    SET_FUNCTION_ATTRIBUTE BUILD_SLICE BUILD_STRING KW_NAMES PRECALL CALL CALL_KW
+    JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
+    POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_BACKWARD_IF_NONE
+    POP_JUMP_BACKWARD_IF_NOT_NONE RETURN_VALUE RETURN_CONST RETURN_GENERATOR
+    PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH RERAISE
+"""
+_TESTS = """
+    TO_BOOL UNARY_NOT POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP
+    POP_JUMP_FORWARD_IF_TRUE POP_JUMP_FORWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE
+    POP_JUMP_BACKWARD_IF_FALSE
+"""
+# For each other instruction: how many operands its hook takes, and the hook.
+_HOOKS: dict[str, tuple[int, hooks.Hook]] = {
+    **dict.fromkeys(_TESTS.split(), (1, hooks.TRUTH)),
+    **dict.fromkeys(["CONVERT_VALUE", "FORMAT_SIMPLE"], (1, hooks.FORMAT)),
+    **dict.fromkeys(["GET_ITER", "UNPACK_SEQUENCE"], (1, hooks.UNPACK)),
+    **dict.fromkeys(["STORE_GLOBAL", "STORE_DEREF"], (1, hooks.STORE)),
+    **dict.fromkeys(["LIST_EXTEND", "LIST_TO_TUPLE", "DICT_MERGE", "DICT_UPDATE"], (1, hooks.COPY)),
+    **dict.fromkeys(["DELETE_ATTR", "SET_ADD", "SET_UPDATE", "IMPORT_FROM"], (1, hooks.OTHER)),
+    **dict.fromkeys(["GET_LEN", "MATCH_MAPPING", "MATCH_SEQUENCE"], (1, hooks.OTHER)),
+    **dict.fromkeys(["DELETE_SUBSCR", "MATCH_KEYS", "IMPORT_NAME"], (2, hooks.OTHER)),
+    "UNPACK_EX": (1, hooks.COPY),
+    "MATCH_CLASS": (3, hooks.OTHER),
+    "WITH_EXCEPT_START": (1, hooks.OTHER),
+    "MAP_ADD": (2, hooks.STORE),
+    "FORMAT_WITH_SPEC": (2, hooks.FORMAT),
+    "CONTAINS_OP": (2, hooks.CONTAINS),
+    "IS_OP": (2, hooks.Identity()),
+    "BEFORE_WITH": (1, hooks.Enter()),
+    "FOR_ITER": (1, hooks.NextItem()),
+    "YIELD_VALUE": (1, hooks.Yield()),
+    "BINARY_SUBSCR": (2, hooks.GetItem()),
+    "STORE_SUBSCR": (3, hooks.SetItem()),
+    "UNARY_NEGATIVE": (1, hooks.UnaryOperator(operator.neg)),
+    "UNARY_POSITIVE": (1, hooks.UnaryOperator(operator.pos)),
+    "UNARY_INVERT": (1, hooks.UnaryOperator(operator.invert)),
+}
+_DISPLAYS = {"BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP"}
+_UNHOOKED_NAMES = frozenset(_UNHOOKED.split())
+_ENDS_FLOW = ("RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_", "JUMP_FORWARD", "JUMP_BACKWARD")
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_UNARY_POSITIVE = 5  # as an argument of CALL_INTRINSIC_1
+_NULL_FOLLOWS_CALLEE = sys.version_info >= (3, 13)
+_SUBSCRIPT = next(x for x in disassemble((lambda a, b: a[b]).__code__) if "BINARY" in x.name)
+_BRANCH = [x.name for x in disassemble((lambda a: 1 if a else 2).__code__) if x.name in _HOOKS]
+
+
+class _UnknownInstructionError(Exception):
+    pass
+
+
+def _is_subscript(instruction: Instruction) -> bool:
+    return "SUBSCR" in instruction.name or (instruction.name, instruction.value) == (
+        "BINARY_OP",
+        "[]",
+    )
+
+
+class _Rewriter:
+    """Gives each instruction's replacement.
+
+    The interpreter pads a call with a NULL, which no tuple may hold. Here `operator.call` takes its
+    place, so that the first of a call's operands is always what is called with the rest.
+    """
+
+    def __init__(self, code: CodeType) -> None:
+        self.code, self.constants = code, list(code.co_consts)
+        self.original = disassemble(code)
+
+    def load(self, constant: object) -> Instruction:
+        self.constants.append(constant)
+        return Instruction("LOAD_CONST", len(self.constants) - 1)
+
+    def hook(self, count: int, hook: hooks.Hook) -> list[Instruction]:
+        """Replace the top `count` operands by `hook[operands]`. Several come back reversed."""
+        if count > 1 and type(hook) is hooks.Barrier:
+            hook = hooks.Barriers(hook)
+        call = [self.load(hook), Instruction("SWAP", 2), replace(_SUBSCRIPT)]
+        if count == 1:
+            return call
+        return [Instruction("BUILD_TUPLE", count), *call, Instruction("UNPACK_SEQUENCE", count)]
+
+    def _below_callee(self) -> list[Instruction]:
+        return [self.load(operator.call), Instruction("SWAP", 2)]
+
+    def _call_hook(self, at: int) -> list[Instruction]:
+        """It stands before the instructions that prepare a call, which must stay together."""
+        group = self.original[at : at + 3]
+        names = [each.name for each in group]
+        if names[0] == "KW_NAMES" or names[:2] == ["LOAD_CONST", "CALL_KW"]:
+            return self.hook(group[1].arg + 2, hooks.Call(self.code.co_consts[group[0].arg]))
+        if names[0] in ("PRECALL", "CALL") and self.original[at - 1].name not in (
+            "KW_NAMES",
+            "PRECALL",
+        ):
+            return self.hook(group[0].arg + 2, hooks.Call(()))
+        return []
+
+    def _starred_call(self, instruction: Instruction) -> list[Instruction]:
+        has_keywords = instruction.arg & 1 or sys.version_info >= (3, 14)
+        result = [] if has_keywords else [Instruction("BUILD_MAP", 0)]
+        result += self.hook(4, hooks.StarredCall())[:-1]  # which gives ((keywords, args), callee)
+        unpack, null = (
+            Instruction("UNPACK_SEQUENCE", 2),
+            [Instruction("PUSH_NULL"), Instruction("SWAP", 2)],
+        )
+        result += [unpack, *null] if _NULL_FOLLOWS_CALLEE else [*null, unpack]
+        return [*result, replace(unpack), replace(instruction, arg=int(sys.version_info < (3, 14)))]
+
+    def _parameters(self) -> list[Instruction]:
+        """The interpreter itself has put some of the arguments into cells, a tuple or a dict."""
+        code, result = self.code, list[Instruction]()
+        first = code.co_argcount + code.co_kwonlyargcount
+        stars = bool(code.co_flags & inspect.CO_VARARGS) + bool(
+            code.co_flags & inspect.CO_VARKEYWORDS
+        )
+        for number, name in enumerate(code.co_varnames[: first + stars]):
+            kind = "DEREF" if name in code.co_cellvars else "FAST"
+            chain = [hooks.Display()] * (number >= first) + [hooks.STORE] * (kind == "DEREF")
+            for hook in chain:
+                result += Instruction(f"LOAD_{kind}", number), *self.hook(1, hook)
+                result.append(Instruction(f"STORE_{kind}", number))
+        return result
+
+    def _hook_for(self, instruction: Instruction) -> tuple[int, hooks.Hook]:
+        name, arg = instruction.name, instruction.arg
+        if name in _HOOKS:
+            return _HOOKS[name]
+        if name in ("BINARY_OP", "COMPARE_OP"):
+            is_index = _is_subscript(instruction)
+            return (
+                _HOOKS["BINARY_SUBSCR"]
+                if is_index
+                else (2, hooks.BinaryOperator(instruction.value))
+            )
+        if name == "CALL_INTRINSIC_1":
+            return _HOOKS["UNARY_POSITIVE"] if arg == _UNARY_POSITIVE else (1, hooks.COPY)
+        if name == "STORE_ATTR":
+            return 2, hooks.SetAttribute(instruction.value)
+        if name == "FORMAT_VALUE":
+            return 1 + (arg >> 2 & 1), hooks.FORMAT
+        if name in ("RAISE_VARARGS", "BUILD_SET"):
+            return arg, hooks.OTHER
+        raise _UnknownInstructionError(name)
+
+    def replacement(self, at: int) -> list[Instruction]:
+        instruction = replace(self.original[at])
+        name, arg = instruction.name, instruction.arg
+        following = self.original[(at + 1) % len(self.original)]
+        if name == "RESUME" and not arg & 3:
+            return [instruction, *self._parameters()]
+        if name in _UNHOOKED_NAMES:
+            return [*self._call_hook(at), instruction]
+        if name == "PUSH_NULL":
+            if following.name == "CALL_FUNCTION_EX":  # it stands for the keywords
+                return [Instruction("BUILD_MAP", 0)]
+            return self._below_callee() if _NULL_FOLLOWS_CALLEE else [self.load(operator.call)]
+        if name == "LOAD_GLOBAL":
+            return [replace(instruction, arg=arg & ~1), *(self._below_callee() if arg & 1 else [])]
+        if name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            has_flag = sys.version_info >= (3, 12)
+            is_method = bool(arg & 1) if has_flag else name == "LOAD_METHOD"
+            result = self.hook(1, hooks.GetAttribute(instruction.value, is_method))
+            if name == "LOAD_SUPER_ATTR":
+                result = self.hook(1, hooks.Super(instruction.value))
+            result.append(Instruction(name.replace("METHOD", "ATTR"), arg & ~has_flag))
+            return result + (self._below_callee() if is_method else [])
+        if name == "LOAD_SPECIAL":
+            return [*self.hook(1, hooks.SpecialMethod(arg)), *self._below_callee()]
+        if name == "CALL_FUNCTION_EX":
+            return self._starred_call(instruction)
+        if name in ("BINARY_SLICE", "STORE_SLICE"):
+            count, hook = _HOOKS[name.replace("SLICE", "SUBSCR")]
+            subscript = replace(_SUBSCRIPT) if count == 2 else Instruction("STORE_SUBSCR")
+            return [Instruction("BUILD_SLICE", 2), *self.hook(count, hook), subscript]
+        if name in _DISPLAYS:  # a subscript's hook looks into its key by itself
+            is_key = name == "BUILD_TUPLE" and _is_subscript(following)
+            return [instruction, *(self.hook(1, hooks.Display()) if arg and not is_key else [])]
+        if name == "LIST_APPEND":
+            the_list = [Instruction("COPY", arg), *self.hook(1, hooks.Append())]
+            return [instruction, *the_list, Instruction("POP_TOP")]
+        count, hook = self._hook_for(instruction)
+        return [*(self.hook(count, hook) if count else []), instruction]
+
+    def loops(self) -> dict[int, int]:
+        """Each loop's last instruction, by its first. The way back from a handler is no loop."""
+        index = {each: at for at, each in enumerate(self.original)}
+        ends, unvisited, reached = dict[int, int](), [0], set()
+        while unvisited:
+            if (at := unvisited.pop()) not in reached:
+                reached.add(at)
+                each = self.original[at]
+                unvisited += [at + 1] * (not each.name.startswith(_ENDS_FLOW))
+                if each.target:
+                    unvisited.append(to := index[each.target])
+                    if to <= at:
+                        ends[to] = max(at, ends.get(to, at))
+        if sys.version_info >= (3, 12):  # FOR_ITER skips what it expects at its target
+            for first in ends:
+                for at, each in enumerate(self.original[first:], first):
+                    if at <= ends[first] and each.name == "FOR_ITER" and each.target:
+                        ends[first] = max(ends[first], index[each.target] + _NULL_FOLLOWS_CALLEE)
+        return ends
+
+    def plain_copy(
+        self, first: int, last: int, labels: dict[Instruction, Instruction]
+    ) -> list[Instruction]:
+        """A loop as it was written. Every way out leads back into the rewritten code."""
+        copies = {each: replace(each) for each in self.original[first : last + 1]}
+
+        def way_back(to: Instruction) -> Instruction:
+            jump = replace(to, name="JUMP_BACKWARD", target=labels[to])
+            _relink(jump, labels)
+            return jump
+
+        exits = [way_back(to) for to in self.original[last + 1 : last + 2]]
+        for each in copies.values():
+            if each.target and each.target not in copies and "BACKWARD" not in each.name:
+                exits.append(way_back(each.target))
+                each.target = exits[-1]
+            _relink(each, labels | copies)
+        return [*copies.values(), *exits]
+
+    def rewritten(self) -> CodeType:
+        loops = self.loops()
+        parts = [self.replacement(at) for at in range(len(self.original))]
+        for first in loops:  # `if Loop():` with a jump to the copy
+            test = [Instruction(name.replace("FALSE", "TRUE")) for name in _BRANCH]
+            parts[first][:0] = [self.load(hooks.Loop()), *test]
+        labels = {each: part[0] for each, part in zip(self.original, parts, strict=True)}
+        instructions = []
+        for each, part in zip(self.original, parts, strict=True):
+            for new in part:
+                new.position, new.handler = each.position, each.handler
+                _relink(new, labels)
+            instructions += part
+        for first, last in loops.items():
+            copy = self.plain_copy(first, last, labels)
+            parts[first][len(_BRANCH)].target = copy[0]
+            instructions += copy
+        self.constants.append(REWRITTEN)
+        room = self.code.co_stacksize + 4
+        return assemble(self.code, instructions, co_consts=tuple(self.constants), co_stacksize=room)
+
+    def has_try(self) -> bool:
+        """The handler of a `with` statement does not count: its hook sees the context manager."""
+        pairs = zip(self.original, self.original[1:], strict=False)
+        return any(x.name == "PUSH_EXC_INFO" and y.name != "WITH_EXCEPT_START" for x, y in pairs)
+
+
+def _relink(instruction: Instruction, labels: dict[Instruction, Instruction]) -> None:
+    if instruction.target:
+        instruction.target = labels.get(instruction.target, instruction.target)
+    if handler := instruction.handler:
+        instruction.handler = handler._replace(target=labels.get(handler.target, handler.target))
+
+
+@lru_cache(4096)
+def _rewrite(code: CodeType, _identity: int) -> tuple[CodeType, bool] | None:
+    is_generator = code.co_flags & _SUSPENDS and code.co_name != "<genexpr>"
+    if is_generator or not is_known_format():
+        return None
+    rewriter = _Rewriter(code)
+    try:
+        return rewriter.rewritten(), rewriter.has_try()
+    except _UnknownInstructionError:
+        return None
+
+
+def rewrite(code: CodeType) -> tuple[CodeType, bool] | None:
+    """The rewritten code and whether it has a `try`, or None if it cannot be rewritten."""
+    return _rewrite(code, id(code))  # code from two files may be equal

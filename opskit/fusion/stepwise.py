@@ -1,0 +1,59 @@
+"""Runs recorded steps one by one, as the plain function would, until a kernel for them can pay."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opskit.frontend import formulas
+from opskit.fusion.steps import Operation, may_differ
+from opskit.runtime.options import options
+
+# Nanoseconds that NumPy must have spent on a structure before it is compiled: once it has recurred,
+# and at first sight. Every third kernel of a function doubles the first, so that a function which
+# keeps taking new branches soon stops compiling.
+WORK_OF_RECURRING, WORK_AT_FIRST_SIGHT = 100_000, 1_000_000
+KERNELS_PER_DOUBLING, KERNELS_AT_FIRST_SIGHT = 3, 4
+MOST_STRUCTURES = 4096
+
+_work: dict[Hashable, float] = {}  # infinite for a structure that has its kernel
+_kernels: Counter[object] = Counter()
+
+
+def compiling_pays(subject: object, outline: Hashable, work: float) -> bool:
+    """`outline` is a structure without its shapes, and `work` what NumPy takes for it this time."""
+    earlier = _work.get(outline, 0)
+    if earlier == np.inf:
+        return True
+    if len(_work) >= MOST_STRUCTURES:
+        _work.clear()
+        _kernels.clear()
+    count = _kernels[subject]
+    if earlier:
+        pays = earlier + work >= WORK_OF_RECURRING * 2 ** (count // KERNELS_PER_DOUBLING)
+    else:
+        pays = work >= WORK_AT_FIRST_SIGHT and count < KERNELS_AT_FIRST_SIGHT
+    _work[outline] = np.inf if pays else earlier + work
+    _kernels[subject] += pays
+    return pays
+
+
+def perform(operation: Operation, operands: Sequence[Any], target: np.ndarray | None) -> Any:
+    """One step on real operands. Returns what NumPy's call would."""
+    operator, keywords = operation.ufunc, dict(operation.keywords)
+    if operator is formulas.CAST:
+        if target is None:
+            return operands[0].astype(operands[1].dtype)
+        return np.copyto(target, operands[0], "unsafe")
+    if operator is formulas.CHOOSE:
+        return np.where(*operands) if target is None else np.copyto(target, np.where(*operands))
+    if operator in (formulas.ROUND_TO_PLACES, formulas.ROUND_TO_TENS):  # NumPy has no such call
+        with options(engine="parallel"):
+            return operator(*operands)
+    if operation.is_masked:
+        keywords["where"] = operands[-1]
+    if target is not None:
+        keywords["out"] = target
+    inputs = operands[: operator.nin]
+    return (operator if may_differ(operator, inputs) else operator._reference)(*inputs, **keywords)

@@ -1,0 +1,147 @@
+"""Takes a code object apart and puts it together again, with its jumps, handlers and lines.
+
+These formats are CPython's own, and each release may change them. `is_known_format` checks them.
+"""
+
+import dis
+import opcode
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import groupby
+from types import CodeType
+from typing import Any, NamedTuple
+
+NEWEST_PYTHON = (3, 14)
+
+
+class Handler(NamedTuple):
+    target: "Instruction"
+    depth: int
+    pushes_offset: bool
+
+
+@dataclass(eq=False)
+class Instruction:
+    name: str
+    arg: int = 0
+    value: Any = None  # what `dis` makes of the argument
+    target: "Instruction | None" = None  # of a jump
+    handler: Handler | None = None
+    position: dis.Positions | None = None
+
+
+def disassemble(code: CodeType) -> list[Instruction]:
+    bytecode: Any = dis.Bytecode(code)
+    at: dict[int, Instruction] = {}
+    instructions, jumps, prefixes = [], [], []
+    for each in bytecode:
+        prefixes.append(each.offset)
+        if each.opname == "EXTENDED_ARG":
+            continue
+        value = each.argrepr if each.opname == "BINARY_OP" else each.argval
+        instructions.append(
+            Instruction(each.opname, each.arg or 0, value, None, None, each.positions)
+        )
+        at |= dict.fromkeys(prefixes, instructions[-1])
+        prefixes.clear()
+        if each.opcode in dis.hasjrel:
+            jumps.append(instructions[-1])
+    for jump in jumps:
+        jump.target = at[jump.value]
+    for entry in bytecode.exception_entries:
+        handler = Handler(at[entry.target], entry.depth, entry.lasti)
+        for offset in range(entry.start, entry.end, 2):
+            if offset in at:
+                at[offset].handler = handler
+    return instructions
+
+
+def _caches(name: str) -> int:
+    """The units that follow an instruction, for the interpreter to specialise it in."""
+    table = vars(opcode)["_inline_cache_entries"]
+    return int(table.get(name, 0) if isinstance(table, dict) else table[dis.opmap[name]])
+
+
+def _digits(number: int) -> list[int]:
+    """In base 64, from the lowest."""
+    return [number >> shift & 63 for shift in range(0, number.bit_length() or 1, 6)]
+
+
+def _continued(digits: list[int]) -> list[int]:
+    return [*(digit | 64 for digit in digits[:-1]), digits[-1]]
+
+
+def _line_table(first_line: int, spans: list[tuple[Instruction, int]]) -> Iterator[int]:
+    line = first_line
+    for instruction, units in spans:
+        start, end, *columns = instruction.position or (None,) * 4
+        for length in (min(8, units - done) for done in range(0, units, 8)):
+            yield (
+                128 | (15 if start is None else 14) << 3 | length - 1
+            )  # no place, or the long form
+            if start is not None:
+                step, line = start - line, start
+                numbers = [abs(step) << 1 | (step < 0), (end or start) - start]
+                for number in (*numbers, *(0 if x is None else x + 1 for x in columns)):
+                    yield from _continued(_digits(number))
+
+
+def _exception_table(
+    spans: list[tuple[Instruction, int]], starts: dict[Instruction, int]
+) -> Iterator[int]:
+    for handler, group in groupby(spans, lambda span: span[0].handler):
+        if handler:
+            covered = list(group)
+            numbers = [starts[covered[0][0]], sum(units for _, units in covered)]
+            numbers += starts[handler.target], handler.depth << 1 | handler.pushes_offset
+            first, *rest = (byte for x in numbers for byte in _continued(_digits(x)[::-1]))
+            yield from (first | 128, *rest)
+
+
+def assemble(model: CodeType, instructions: list[Instruction], **changes: Any) -> CodeType:
+    """`model` with these instructions, and any other `changes` of `CodeType.replace`."""
+    spans: list[tuple[Instruction, int]] = []
+    widths = {
+        each: 1 + max(each.arg.bit_length() - 1, 0) // 8 * (not each.target)
+        for each in instructions
+    }
+    while True:  # a jump that needs an EXTENDED_ARG lengthens the jumps across it
+        spans = [(each, widths[each] + _caches(each.name)) for each in instructions]
+        starts, args, offset = {}, {}, 0
+        for each, units in spans:
+            starts[each], offset = offset, offset + units
+        for each, units in spans:
+            args[each] = (
+                abs(starts[each.target] - starts[each] - units) if each.target else each.arg
+            )
+        grown = {each: widths[each] + 1 for each in instructions if args[each] >> 8 * widths[each]}
+        if not grown:
+            break
+        widths |= grown
+    code = bytearray()
+    for each in instructions:
+        *high, low = args[each].to_bytes(widths[each])
+        code += bytes(part for byte in high for part in (dis.EXTENDED_ARG, byte))
+        code += bytes((dis.opmap[each.name], low)) + bytes(2 * _caches(each.name))
+    return model.replace(
+        co_code=bytes(code),
+        co_linetable=bytes(_line_table(model.co_firstlineno, spans)),
+        co_exceptiontable=bytes(_exception_table(spans, starts)),
+        **changes,
+    )
+
+
+@cache
+def is_known_format() -> bool:
+    """Whether code with jumps, handlers and long arguments comes back as it was."""
+    if sys.implementation.name != "cpython" or sys.version_info[:2] > NEWEST_PYTHON:
+        return False
+    source = "for x in y:\n try:\n  " + "z = f(x) + 1;" * 40 + "\n finally:\n  pass"
+    code = compile(source, "<check>", "exec")
+    again = assemble(code, disassemble(code))
+    return all(
+        read(again) == read(code)
+        for read in (lambda x: (x.co_code, x.co_exceptiontable), lambda x: [*x.co_positions()])
+    )

@@ -1,0 +1,46 @@
+"""The few things that `fuse` does to CPython's objects which the language has no words for."""
+
+import ctypes
+import sys
+import warnings
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from opskit.internals import unsupported
+
+_TUPLE_ITEMS = tuple.__basicsize__
+_Call = ctypes.PYFUNCTYPE(None, ctypes.py_object)
+_incref, _decref = (_Call((name, ctypes.pythonapi)) for name in ("Py_IncRef", "Py_DecRef"))
+
+
+def replace_in_tuple(items: tuple[object, ...], index: int, new: object) -> None:
+    """In place, since whatever refers to the tuple is unknown. The old item must be unhashable."""
+    old, slot = items[index], ctypes.c_size_t.from_address(id(items) + _TUPLE_ITEMS + 8 * index)
+    if slot.value != id(old):
+        raise unsupported("python", "its tuples have another layout in memory")
+    _incref(new)
+    slot.value = id(new)
+    _decref(old)
+
+
+def replace_locals(frame: FrameType, kind: type, replace: Callable[[Any], object]) -> None:
+    """Replace each local variable of a running function that is of type `kind`."""
+    variables = frame.f_locals
+    found = {name: replace(x) for name, x in variables.items() if type(x) is kind}
+    if found:
+        variables.update(found)
+        if sys.version_info < (3, 13):  # where `f_locals` is only a copy
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+
+
+def is_only_in(table: dict[int, Any], key: int) -> bool:
+    """Whether nothing but the table refers to a value. Lists and tuples have no weak references."""
+    unshared: dict[int, Any] = {0: []}
+    return sys.getrefcount(table[key]) <= sys.getrefcount(unshared[0])
+
+
+def warning_filters() -> list[Any]:
+    """Those in force. From Python 3.14 on, they may belong to the context and not to the module."""
+    of_context = getattr(warnings, "_get_filters", None)
+    return list(of_context() if of_context else warnings.filters)
