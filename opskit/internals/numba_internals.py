@@ -14,7 +14,8 @@ numba, types, cgutils = map(LazyModule, ("numba", "numba.types", "numba.core.cgu
 events = LazyModule("numba.core.event")
 ir, llvm = map(LazyModule, ("llvmlite.ir", "llvmlite.binding"))
 
-_declarations: list[Callable[[], object]] = []  # made before the next compilation
+GENERATED = "opskit.generated"  # the module of generated functions
+_declarations: list[Callable[[], object]] = []  # made before the next compilation that needs them
 
 
 def declare_function(function: Callable[..., Any], **options: Any) -> None:
@@ -32,6 +33,12 @@ def declare_intrinsic(handle: Callable[..., Any], definition: Callable[..., Any]
         templates("infer_global")(handle, types.Function(template))
 
     _declarations.append(declare)
+
+
+def make_declarations() -> None:
+    """For Numba's own passes to compile helpers and primitives. It needs the compiler's lock."""
+    while _declarations:
+        _declarations.pop()()
 
 
 @cache
@@ -68,15 +75,12 @@ def compiling(source: str) -> Iterator[Callable[..., Any]]:
 
     NUMBA_DISABLE_JIT is meant for the user's own functions. Kernels cannot run uncompiled.
     """
-    namespace: dict[str, Any] = {"__name__": "opskit.generated"}
+    namespace: dict[str, Any] = {"__name__": GENERATED}
     exec(compile(source, "<opskit kernel>", "exec"), namespace)
     with compiler_lock():
         numba.config.reload_config()  # or a compilation would, if the environment has changed
         was_disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
         try:
-            while _declarations:
-                _declarations[-1]()
-                _declarations.pop()  # only now: Ctrl-C must not lose one
             yield namespace["work"]
         finally:
             numba.config.DISABLE_JIT = was_disabled
@@ -105,34 +109,6 @@ def compiler_settings() -> str:
     unrelated = re.compile("CUDA|NVTX|THREAD|CACHE|DISABLE_JIT|[a-z]")
     settings = sorted(item for item in vars(numba.config).items() if not unrelated.search(item[0]))
     return repr((numba.__version__, sys.modules["llvmlite"].__version__, settings))
-
-
-class ObjectCode(NamedTuple):
-    code: bytes
-    module: Any  # the optimised LLVM IR
-
-
-@contextmanager
-def emitted_objects() -> Iterator[list[ObjectCode]]:
-    """Collects the object files that LLVM emits in the block, which Numba does not hand out."""
-    library = partial(private, "numba.core.codegen")
-    on_emitted = library("JITCodeLibrary._object_compiled_hook")
-    on_needed = library("JITCodeLibrary._object_getbuffer_hook")
-    set_hooks, emitted = _cpu_context("_internal_codegen._engine.set_object_cache"), []
-
-    def collect(module: Any, code: bytes) -> None:
-        emitted.append(ObjectCode(code, module))
-        on_emitted(module, code)
-
-    set_hooks(collect, on_needed)
-    try:
-        yield emitted
-    finally:
-        set_hooks(on_emitted, on_needed)
-
-
-# How Numba's names for a gufunc's loops, and for a C function, begin.
-ENTRY_PREFIXES = {"serial": "__gufunc__.", "parallel": ".kernel.", "function": "cfunc."}
 
 
 def define_runtime_symbols() -> None:

@@ -28,16 +28,22 @@ Function: TypeAlias = Callable[..., Any]
 IrValue: TypeAlias = Any  # llvmlite's, which is imported only to compile
 IrType: TypeAlias = Any
 
+# What kernels can call: each helper, and each primitive with what gives its signature.
+IS_INLINED: dict[Function, bool] = {}
+PRIMITIVES: dict[Function, Function] = {}
+
 
 @cache  # stacked decorators must not register a function twice
 def inlined(function: Function) -> Function:
     """Make a function callable in kernels, inlined into the caller's SIMD loop."""
+    IS_INLINED[function] = True
     declare_function(function, forceinline=True, no_cfunc_wrapper=True)
     return function
 
 
 def out_of_line(function: Function) -> Function:
     """Make a function callable in kernels. For slow paths, which may branch and loop."""
+    IS_INLINED[function] = False
     declare_function(function, no_cfunc_wrapper=True)
     return function
 
@@ -82,6 +88,7 @@ def primitive(typing: Callable[..., Any]) -> Callable[[Function], Function]:
 
         definition.__wrapped__ = emit  # type: ignore[attr-defined]  # for its signature
         declare_intrinsic(emit, definition)
+        PRIMITIVES[emit] = typing
         return emit
 
     return decorate

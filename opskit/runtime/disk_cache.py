@@ -31,7 +31,7 @@ def directory() -> Path:
 
 
 # Read as the compiler is imported: a later edit or upgrade is not what this process runs.
-_SOURCES = {
+SOURCES = {
     ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts): path.read_text("utf-8")
     for path in _PACKAGE.rglob("*.py")
 }
@@ -41,12 +41,12 @@ def _imported_by(source: str) -> set[str]:
     found = set()
     for module, names in _IMPORT.findall(source):
         found |= {module, *(f"{module}.{name}" for name in re.findall(r"\w+", names))}
-    return found & _SOURCES.keys()
+    return found & SOURCES.keys()
 
 
 @cache
 def _module_digest(module: str) -> str:
-    return key_of(_SOURCES[module])
+    return key_of(SOURCES[module])
 
 
 def key_of(source: str, *setting: object) -> str:

@@ -65,7 +65,7 @@ def test_the_key_changes_with_a_helper_of_a_helper(monkeypatch):
 
     def key_after_editing(module):
         with monkeypatch.context() as patch:
-            patch.setitem(disk_cache._SOURCES, module, disk_cache._SOURCES[module] + "# edited")
+            patch.setitem(disk_cache.SOURCES, module, disk_cache.SOURCES[module] + "# edited")
             disk_cache._module_digest.cache_clear()
             key = disk_cache.key_of(source)
         disk_cache._module_digest.cache_clear()

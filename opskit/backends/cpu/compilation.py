@@ -7,23 +7,28 @@ against races. So the object file is taken as LLVM emits it, and loaded the same
 import json
 import re
 from collections.abc import Callable
+from contextlib import closing
 from functools import cache
 from typing import Any, Literal
 
+from opskit.backends.cpu.lowering.flow import Value
+from opskit.backends.cpu.lowering.functions import Functions
 from opskit.internals import unsupported
 from opskit.internals.numba_internals import (
-    ENTRY_PREFIXES,
-    ObjectCode,
+    GENERATED,
+    cgutils,
     compiler_lock,
     compiler_settings,
     compiling,
     define_runtime_symbols,
-    emitted_objects,
     llvm,
     numba,
     processor,
+    types,
 )
+from opskit.internals.numba_pipeline import ObjectCode, SingleModule
 from opskit.ir.source import LAYOUT, SIGNATURE
+from opskit.kernels.primitives import Function
 from opskit.runtime import disk_cache
 
 # A gufunc's two targets, or a C function that takes and returns int64.
@@ -52,32 +57,39 @@ def source_for(function: Callable[..., object]) -> str:
     return f"from {function.__module__} import {function.__name__} as work"
 
 
-def _entry_names(compiled: ObjectCode) -> dict[str, str]:
-    defined = [function.name for function in compiled.module.functions]
-    return {
-        entry: name
-        for entry, prefix in ENTRY_PREFIXES.items()
-        for name in defined
-        if name.startswith(prefix)
-    }
+def _as_intrinsic(work: Function, source: str, result: Any, module: SingleModule) -> Function:
+    """A function of one statement, in place of which Numba emits `work`."""
+
+    def emit(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        given = map(Value, signature.args[0], cgutils.unpack_tuple(builder, operands[0]))
+        value = Functions(context, source).call(builder, work, list(given))
+        module.start(context)
+        return context.cast(builder, value.ir, value.type, result)
+
+    body = numba.extending.intrinsic(lambda _, operands: (result(operands), emit))
+    names = ", ".join(work.__code__.co_varnames[: work.__code__.co_argcount])
+    return eval(f"lambda {names}: body(({names},))", {"__name__": GENERATED, "body": body})
 
 
 def compile_source(source: str, target: Target) -> ObjectCode:
     """Compile the function `work` in `source`."""
-    with compiling(source) as work, emitted_objects() as emitted:
+    with compiling(source) as work, closing(SingleModule()) as module:
         if target == "function":
-            operands = [numba.int64] * work.__code__.co_argcount
-            numba.cfunc(numba.int64(*operands), error_model="numpy")(work)
+            signature = types.int64(*[types.int64] * work.__code__.co_argcount)
+            function = _as_intrinsic(work, source, types.int64, module)
+            numba.cfunc(signature, error_model="numpy")(function)
         else:
-            numba.guvectorize([SIGNATURE], LAYOUT, target=target, nopython=True)(work)
-    # The last is the outermost wrapper, into which all the rest is linked.
-    if not emitted or _OUTERMOST[target] not in _entry_names(emitted[-1]):
+            function = _as_intrinsic(work, source, types.void, module)
+            numba.guvectorize([SIGNATURE], LAYOUT, target=target, nopython=True)(function)
+        compiled = module.compile()
+    if _OUTERMOST[target] not in compiled.entries:
         raise unsupported("numba", f"its object file has no {_OUTERMOST[target]} entry point")
-    return emitted[-1]
+    return compiled
 
 
 def _key(source: str, target: Target) -> str:
-    return disk_cache.key_of(source, target, processor(), compiler_settings())
+    lowering = disk_cache.key_of(source_for(Functions))
+    return disk_cache.key_of(source, target, lowering, processor(), compiler_settings())
 
 
 def is_cached(source: str, target: Target) -> bool:
@@ -89,7 +101,7 @@ def machine_code(source: str, target: Target) -> bytes:
 
     def make() -> bytes:
         compiled = compile_source(source, target)
-        return json.dumps(_entry_names(compiled)).encode() + b"\n" + compiled.code
+        return json.dumps(compiled.entries).encode() + b"\n" + compiled.code
 
     return disk_cache.cached(_key(source, target), make)
 

@@ -13,7 +13,7 @@ import numba
 import numpy as np
 
 from opskit.internals import private, unsupported
-from opskit.internals.numba_internals import compiling
+from opskit.internals.numba_internals import compiling, make_declarations
 from opskit.ir.source import LAYOUT, SIGNATURE
 
 try:
@@ -136,6 +136,7 @@ def _llvm_modules(work: Callable[..., None], capability: tuple[int, int]) -> lis
 def compile_gufunc(source: str, capability: tuple[int, int], options: dict[str, object]) -> str:
     """The PTX of the gufunc in `source`, made with these options of NVVM's. It needs no device."""
     with _compiler_lock, compiling(source) as work:
+        make_declarations()
         _import_array_support()
         modules = _llvm_modules(work, capability)
         code = _compile_ir(modules, arch="compute_{}{}".format(*capability), **options)
