@@ -36,7 +36,8 @@ def _gpu() -> str:
 def info() -> None:
     _, cpu_name, features = processor()
     vectors = [name for name in VECTOR_FEATURES if f"+{name}" in features.split(",")]
-    sizes = [entry.stat().st_size for entry in disk_cache.entries()]
+    sizes = [status.st_size for status in disk_cache.usage().values()]
+    taken = f"{sum(sizes) / 2**20:.1f} of {disk_cache.LIMIT / 2**20:g} MiB"
     facts = {
         "opskit": opskit.__version__,
         "Python": platform.python_version(),
@@ -47,7 +48,7 @@ def info() -> None:
         "processor": cpu_name,
         "vectors": " ".join(vectors) or "the baseline",
         "GPU": _gpu(),
-        "cache": f"{disk_cache.directory()} ({len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB)",
+        "cache": f"{disk_cache.directory()} ({len(sizes)} kernels, {taken})",
     }
     for name, fact in facts.items():
         print(f"{name:<10} {fact}")

@@ -119,7 +119,7 @@ class SingleModule:
 
 def _keep_only_entries(module: Any) -> dict[str, str]:
     """Make all else internal, so that LLVM drops it once it is inlined."""
-    entries = {}
+    entries: dict[str, str] = {}
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration:
             own = {at: symbol.name for at, x in ENTRY_PREFIXES.items() if symbol.name.startswith(x)}

@@ -17,10 +17,13 @@ from pathlib import Path
 import numpy as np
 
 SUFFIX = ".kernel"
+LIMIT = 256 * 2**20  # bytes
+HEADROOM = LIMIT // 32  # what eviction leaves free, and a process writes before it looks again
 # Numba compiles bytecode, and compiled code knows the layout of Python's and NumPy's objects.
 _INTERPRETER = sys.version, sys.implementation.cache_tag, np.__version__
 _PACKAGE = Path(__file__).parent.parent
 _IMPORT = re.compile(r"^from (opskit[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+_room: dict[Path, int] = {}  # the bytes that this process may yet write to a folder unchecked
 
 
 def directory() -> Path:
@@ -70,8 +73,28 @@ def read(key: str) -> bytes | None:
     with suppress(OSError), open(directory() / (key + SUFFIX), "rb") as file:
         checksum, payload = file.read(32), file.read()
         if _is_private(os.fstat(file.fileno())) and checksum == _checksum(key, payload):
+            with suppress(OSError):  # a read-only cache is still of use
+                os.utime(file.name)  # access times are seldom kept
             return payload
     return None
+
+
+def usage() -> dict[Path, os.stat_result]:
+    """Each entry's status, less any that another process removes meanwhile."""
+    found = {}
+    for entry in entries():
+        with suppress(OSError):
+            found[entry] = entry.stat()
+    return found
+
+
+def _evict() -> None:
+    """No lock is needed: a reader keeps a file that it has opened, and compiles one it has not."""
+    room = LIMIT - HEADROOM
+    for entry, status in sorted(usage().items(), key=lambda item: -item[1].st_mtime_ns):
+        if (room := room - status.st_size) < 0:
+            with suppress(OSError):
+                entry.unlink()
 
 
 def write(key: str, payload: bytes) -> None:
@@ -82,7 +105,12 @@ def write(key: str, payload: bytes) -> None:
             draft = Path(private, key)
             draft.write_bytes(_checksum(key, payload) + payload)
             draft.chmod(0o644)
+            size = draft.stat().st_size
             draft.replace(folder / (key + SUFFIX))
+        _room[folder] = _room.get(folder, 0) - size
+        if _room[folder] < 0:
+            _room[folder] = HEADROOM
+            _evict()
 
 
 def cached(key: str, make: Callable[[], bytes]) -> bytes:

@@ -60,6 +60,42 @@ def test_an_entry_that_others_can_write_is_not_read(folder):
     assert disk_cache.read("key") is None
 
 
+def test_the_least_recently_used_entries_are_evicted(folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "LIMIT", 10_000)
+    monkeypatch.setattr(disk_cache, "HEADROOM", 2_000)
+    for number in range(30):
+        disk_cache.write(f"key{number}", bytes(968))  # with its checksum, 1,000 bytes
+        os.utime(folder / f"key{number}.kernel", (number, number))
+        assert disk_cache.read("key0")
+        assert len(disk_cache.entries()) <= 10
+    kept = {entry.stem for entry in disk_cache.entries()}
+    assert kept == {"key0", *(f"key{number}" for number in range(31 - len(kept), 30))}
+    assert len(kept) >= 8
+
+
+def test_the_folder_is_listed_by_no_read_and_few_writes(folder, monkeypatch):
+    listings = []
+    monkeypatch.setattr(disk_cache, "entries", lambda: listings.append(1) or [folder / "gone"])
+    for number in range(20):
+        disk_cache.write(f"key{number}", b"machine code")
+        assert disk_cache.read(f"key{number}")
+    assert len(listings) == 1
+
+
+def test_processes_that_evict_each_others_entries_read_only_whole_ones(folder):
+    code = """
+import random
+from opskit.runtime import disk_cache
+disk_cache.LIMIT, disk_cache.HEADROOM = 10_000, 1_000
+for _ in range(300):
+    payload = bytes([number := random.randrange(40)]) * 900
+    assert disk_cache.cached(str(number), lambda: payload) == payload
+"""
+    for process in [start("-c", code) for _ in range(3)]:
+        finish(process)
+    assert 0 < len(list(folder.iterdir())) <= 13
+
+
 def test_the_key_changes_with_a_helper_of_a_helper(monkeypatch):
     source = "from opskit.kernels.float_division import remainder"
 

@@ -30,6 +30,7 @@ from opskit.internals.numba_pipeline import ObjectCode, SingleModule
 from opskit.ir.source import LAYOUT, SIGNATURE
 from opskit.kernels.primitives import Function
 from opskit.runtime import disk_cache
+from opskit.runtime.progress import announcing
 
 # A gufunc's two targets, or a C function that takes and returns int64.
 Target = Literal["cpu", "parallel", "function"]
@@ -73,7 +74,7 @@ def _as_intrinsic(work: Function, source: str, result: Any, module: SingleModule
 
 def compile_source(source: str, target: Target) -> ObjectCode:
     """Compile the function `work` in `source`."""
-    with compiling(source) as work, closing(SingleModule()) as module:
+    with compiling(source) as work, announcing(work), closing(SingleModule()) as module:
         if target == "function":
             signature = types.int64(*[types.int64] * work.__code__.co_argcount)
             function = _as_intrinsic(work, source, types.int64, module)

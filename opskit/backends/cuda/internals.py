@@ -15,6 +15,7 @@ import numpy as np
 from opskit.internals import private, unsupported
 from opskit.internals.numba_internals import compiling, make_declarations
 from opskit.ir.source import LAYOUT, SIGNATURE
+from opskit.runtime.progress import announcing
 
 try:
     import numba_cuda  # without which `numba.cuda` is the old target that Numba itself ships
@@ -135,7 +136,7 @@ def _llvm_modules(work: Callable[..., None], capability: tuple[int, int]) -> lis
 
 def compile_gufunc(source: str, capability: tuple[int, int], options: dict[str, object]) -> str:
     """The PTX of the gufunc in `source`, made with these options of NVVM's. It needs no device."""
-    with _compiler_lock, compiling(source) as work:
+    with _compiler_lock, compiling(source) as work, announcing(work):
         make_declarations()
         _import_array_support()
         modules = _llvm_modules(work, capability)

@@ -1,9 +1,16 @@
 """Compiling in hostile surroundings: Ctrl-C, Numba's switches, old processors, new releases."""
 
+import io
 import platform
+import sys
+import time
 
+import numpy as np
 import pytest
 
+import opskit
+from opskit.backends.cpu import compilation
+from opskit.runtime import progress
 from tests.support.processes import run
 
 NO_FMA = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": ""}
@@ -14,8 +21,8 @@ on_x86 = pytest.mark.skipif(
 
 def test_ctrl_c_arrives_wherever_it_falls_and_the_next_call_works(tmp_path):
     code = """
-    import signal, numpy as np, opskit
-    from opskit.internals import numba_internals as internals
+    import signal, numba, numpy as np, opskit
+    from opskit.internals import numba_pipeline as internals
     def pressing(function):
         def wrapper(*args):
             signal.raise_signal(signal.SIGINT)
@@ -23,8 +30,9 @@ def test_ctrl_c_arrives_wherever_it_falls_and_the_next_call_works(tmp_path):
         return wrapper
     x = np.arange(50_000, dtype="i2")
     from numba.core import typeinfer
-    # The first runs in a callback of LLVM's, which drops exceptions.
-    for owner, name in [(internals, "ObjectCode"), (typeinfer.TypeInferer, "build_constraint")]:
+    # After Numba's last pass, while its code generator is diverted, and in its first passes.
+    places = [(internals, "ObjectCode"), (internals.SingleModule, "start")]
+    for owner, name in [*places, (typeinfer.TypeInferer, "build_constraint")]:
         original = getattr(owner, name)
         setattr(owner, name, pressing(original))
         try:
@@ -32,9 +40,48 @@ def test_ctrl_c_arrives_wherever_it_falls_and_the_next_call_works(tmp_path):
         except KeyboardInterrupt:
             print("interrupted")
         setattr(owner, name, original)
-    print(np.array_equal(opskit.fmod(x, 7), np.fmod(x, 7)))
+    print(np.array_equal(opskit.fmod(x, 7), np.fmod(x, 7)), numba.njit(lambda: 6 * 7)())
     """
-    assert run(code, OPSKIT_CACHE_DIR=tmp_path).split() == ["interrupted", "interrupted", "True"]
+    assert run(code, OPSKIT_CACHE_DIR=tmp_path).split() == [*["interrupted"] * 3, "True", "42"]
+
+
+def test_numba_code_on_another_thread_compiles_as_ever(tmp_path):
+    code = """
+    import numba, numpy as np, opskit
+    from concurrent.futures import ThreadPoolExecutor
+    def theirs(k):
+        return int(numba.vectorize(["i8(i8)"])(lambda x: min(x, k) // 2)(9))
+    x = np.arange(50_000, dtype="i2")
+    with ThreadPoolExecutor(1) as thread:
+        results = thread.map(theirs, range(8))
+        ours = [getattr(opskit, name)(x, 7)[10] for name in ("fmod", "floor_divide", "gcd")]
+        print(*results, *ours)
+    """
+    assert run(code, OPSKIT_CACHE_DIR=tmp_path) == "0 0 1 1 2 2 3 3 3 1 1"
+
+
+@pytest.mark.parametrize(
+    ("is_terminal", "patience", "speaks"),
+    [(True, 0.001, True), (True, 99, False), (False, 0.001, False)],
+)
+def test_only_a_long_wait_on_a_terminal_is_announced(is_terminal, patience, speaks, monkeypatch):
+    with opskit.options(engine="serial"):
+        source = opskit.explain(opskit.exp, np.ones(9000)).source
+    monkeypatch.setattr(sys, "stderr", stream := io.StringIO())
+    monkeypatch.setattr(progress, "PATIENCE", patience)
+    stream.isatty = lambda: is_terminal
+    compilation.compile_source(source, "cpu")
+    assert stream.getvalue() == "opskit: compiling a kernel for exp (first use only)\n" * speaks
+
+
+def test_short_compilations_in_a_row_are_one_wait(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", stream := io.StringIO())
+    monkeypatch.setattr(progress, "PATIENCE", 0.3)
+    stream.isatty = lambda: True
+    for _ in range(10):
+        with progress.announcing(lambda: None):
+            time.sleep(0.05)
+    assert "opskit: compiling" in stream.getvalue()
 
 
 def test_calls_work_with_the_jit_disabled_and_leave_it_so(tmp_path):
@@ -77,13 +124,14 @@ def test_without_fma_exact_work_is_numpys_and_an_inexact_call_warns_once():
     [
         ("del numba.core.runtime.rtsys", "it has no numba.core.runtime.rtsys.initialize"),
         ("internals.ENTRY_PREFIXES['parallel'] = '?'", "no parallel entry point"),
+        ("del numba.core.codegen.JITCPUCodegen.set_env", "hands code to LLVM in another way"),
         ("arrays.FLAGS_OFFSET += 8; arrays.check_array_layout()", "another layout in memory"),
     ],
 )
 def test_a_changed_private_api_gives_a_clear_error(change, cause, tmp_path):
     code = f"""
     import numba.core.runtime, numpy as np, opskit
-    from opskit.internals import numba_internals as internals, numpy_internals as arrays
+    from opskit.internals import numba_pipeline as internals, numpy_internals as arrays
     try:
         {change}
         opskit.fmod(np.arange(50_000, dtype="i2"), 7)

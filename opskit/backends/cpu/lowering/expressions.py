@@ -63,6 +63,9 @@ class Expressions(Flow):
                 return self._call(self.value(callee), self.values(operands))
             case ast.Constant(number):
                 return self.constant(number)
+            case ast.BinOp() | ast.UnaryOp() if ast.Name not in map(type, ast.walk(node)):
+                # Python's compiler folds these, with integers of any size.
+                return self.constant(eval(compile(ast.Expression(node), "<constant>", "eval")))
             case ast.BinOp(left, op, right):
                 return self.operate(op, left, right)
             case ast.UnaryOp(op, operand):
@@ -85,8 +88,8 @@ class Expressions(Flow):
                     return self.constant(getattr(owner.known, name))
                 return Value(*attribute(self.context, self.builder, owner.type, owner.ir, name))
             case ast.Subscript(base, ast.Slice(low, high, None)):
-                ends = (end and ast.literal_eval(end) for end in (low, high))
-                return self.pack(self.unpack(self.value(base))[slice(*ends)])
+                start, stop = (ast.literal_eval(end) if end else None for end in (low, high))
+                return self.pack(self.unpack(self.value(base))[start:stop])
             case ast.Subscript(base, position):
                 whole, index = self.value(base), self.value(position)
                 if index.known is not None:
@@ -121,10 +124,7 @@ class Expressions(Flow):
         return list(map(Value, whole.type, items))
 
     def operate(self, op: ast.AST, *nodes: ast.expr) -> Value:
-        function, operands = _OPERATORS[type(op)], self.values(nodes)
-        if any(isinstance(part, ast.Name) for node in nodes for part in ast.walk(node)):
-            return self.builtin(function, *operands)
-        return self.constant(function(*(x.known for x in operands)))  # as Python's compiler does
+        return self.builtin(_OPERATORS[type(op)], *self.values(nodes))
 
     def builtin(self, function: Function, *operands: Value) -> Value:
         signature, emit = builtin(self.context, function, tuple(x.type for x in operands))
@@ -145,7 +145,9 @@ class Expressions(Flow):
             return Value(signature.return_type, function(emitter, *self._fit(operands, signature)))
         # Numba would compile these three from Python.
         if function in (min, max) and set(kinds) == {types.int64}:
-            return reduce(lambda x, y: self._extreme("<" if function is min else ">", x, y), operands)
+            return reduce(
+                lambda x, y: self._extreme("<" if function is min else ">", x, y), operands
+            )
         if function is int and kinds == [types.int32]:
             return operands[0]
         result = self._call_helper(self.builder, function, operands)

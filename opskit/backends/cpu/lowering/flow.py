@@ -34,7 +34,9 @@ class Flow:
 
     def unify(self, values: Sequence[Value]) -> NumbaType | None:
         kinds = dict.fromkeys(value.type for value in values)
-        return values[0].type if len(kinds) == 1 else self.context.typing_context.unify_types(*kinds)
+        return (
+            values[0].type if len(kinds) == 1 else self.context.typing_context.unify_types(*kinds)
+        )
 
     def fork(self, test: Value) -> tuple[Path, Path]:
         """The paths on which `test` is true and false."""

@@ -20,7 +20,7 @@ def _functions_in(statements: Sequence[ast.stmt]) -> Iterator[tuple[int, ast.Fun
     """Each with its first line, which is a decorator's if it has one."""
     for node in statements:
         if isinstance(node, ast.FunctionDef):
-            yield min(part.lineno for part in (node, *node.decorator_list)), node
+            yield min([node.lineno, *(x.lineno for x in node.decorator_list)]), node
         yield from _functions_in(getattr(node, "body", ()))
 
 

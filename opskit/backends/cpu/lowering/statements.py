@@ -119,9 +119,14 @@ class Body:
     def _loop(self, node: ast.For | ast.While, test: Callable[[], Value], *state: str) -> bool:
         """If a turn widens a variable's type, the loop is written again with that type."""
         code, entry, blocks = self._code, self._code.leave(), self._code.builder.function.blocks
-        written = (x for x in ast.walk(node) if isinstance(x, ast.Name) and type(x.ctx) is ast.Store)
+        written = (
+            x for x in ast.walk(node) if isinstance(x, ast.Name) and type(x.ctx) is ast.Store
+        )
         names = [*state, *(x.id for x in written if x.id in entry.variables)]
-        kinds, marks = {x: entry.variables[x].type for x in names}, (len(blocks), len(self._returns))
+        kinds, marks = (
+            {x: entry.variables[x].type for x in names},
+            (len(blocks), len(self._returns)),
+        )
         while True:
             kept = {name: x for name, x in entry.variables.items() if name not in names}
             code.resume(header := code.new_block(kept, kinds))
