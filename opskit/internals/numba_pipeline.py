@@ -102,7 +102,8 @@ class SingleModule:
         while self._replaced:
             delattr(*self._replaced.pop())
 
-    def compile(self) -> ObjectCode:
+    def compile(self, wanted: Iterable[str]) -> ObjectCode:
+        """`wanted` are the entry points to keep, as keys of `ENTRY_PREFIXES`."""
         with _checked("it runs LLVM"):
             module, *wrappers = self._parts
             self._parts.clear()  # Numba keeps its functions for ever, and with them this object
@@ -111,18 +112,21 @@ class SingleModule:
             for other in dict.fromkeys(self._library._linking_libraries):
                 if other is not self._library:
                     module.link_in(other._get_module_for_linking(), preserve=True)
-            entries = _keep_only_entries(module)
+            entries = _keep_only(wanted, module)
             passes, pass_builder = self._codegen._module_pass_manager()
             passes.run(module, pass_builder)
             return ObjectCode(self._codegen._tm.emit_object(module), entries, module)
 
 
-def _keep_only_entries(module: Any) -> dict[str, str]:
+def _keep_only(wanted: Iterable[str], module: Any) -> dict[str, str]:
     """Make all else internal, so that LLVM drops it once it is inlined."""
-    entries: dict[str, str] = {}
-    for symbol in (*module.functions, *module.global_variables):
-        if not symbol.is_declaration:
-            own = {at: symbol.name for at, x in ENTRY_PREFIXES.items() if symbol.name.startswith(x)}
-            symbol.linkage = "external" if own else "internal"
-            entries |= own
+    defined = [x for x in (*module.functions, *module.global_variables) if not x.is_declaration]
+    for symbol in defined:
+        symbol.linkage = "internal"
+    entries = {}
+    for entry in wanted:
+        symbol = next((x for x in defined if x.name.startswith(ENTRY_PREFIXES[entry])), None)
+        if symbol is None:
+            raise unsupported("numba", f"its object file has no {entry} entry point")
+        symbol.linkage, entries[entry] = "external", symbol.name
     return entries

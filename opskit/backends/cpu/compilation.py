@@ -1,7 +1,7 @@
 """Machine code for the CPU: compiled by Numba, kept in the disk cache, loaded by address.
 
 Numba's own cache would optimise a parallel gufunc again in every process, and is not safe
-against races. So the object file is taken as LLVM emits it, and loaded the same way either way.
+against races. So a kernel becomes an object file, which is loaded the same way either way.
 """
 
 import json
@@ -13,7 +13,6 @@ from typing import Any, Literal
 
 from opskit.backends.cpu.lowering.flow import Value
 from opskit.backends.cpu.lowering.functions import Functions
-from opskit.internals import unsupported
 from opskit.internals.numba_internals import (
     GENERATED,
     cgutils,
@@ -34,7 +33,7 @@ from opskit.runtime.progress import announcing
 
 # A gufunc's two targets, or a C function that takes and returns int64.
 Target = Literal["cpu", "parallel", "function"]
-_OUTERMOST = {"cpu": "serial", "parallel": "parallel", "function": "function"}
+_ENTRIES = {"cpu": ["serial"], "parallel": ["serial", "parallel"], "function": ["function"]}
 _FMA_PROBE = """
 define double @probe(double %x, double %y, double %z) {
   %sum = call double @llvm.fma.f64(double %x, double %y, double %z)
@@ -82,10 +81,7 @@ def compile_source(source: str, target: Target) -> ObjectCode:
         else:
             function = _as_intrinsic(work, source, types.void, module)
             numba.guvectorize([SIGNATURE], LAYOUT, target=target, nopython=True)(function)
-        compiled = module.compile()
-    if _OUTERMOST[target] not in compiled.entries:
-        raise unsupported("numba", f"its object file has no {_OUTERMOST[target]} entry point")
-    return compiled
+        return module.compile(_ENTRIES[target])
 
 
 def _key(source: str, target: Target) -> str:
