@@ -53,7 +53,9 @@ with opskit.options(engine="serial"):
         assert_matches_numpy("multiply", HALVES, factor)
 
 import numba
+from opskit.internals.numba_internals import make_declarations
 from opskit.kernels.primitives import has_half_instructions
+make_declarations()
 print(numba.njit(lambda: has_half_instructions())())
 """
 
