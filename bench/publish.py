@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
-from bench import busy, scaling
+from bench import busy, compile_time, scaling
 from bench.results import HEADINGS, Result, mean_cells
 from bench.rows import Suite
 
@@ -42,6 +42,14 @@ BUSY = """
 
 `python -m bench.busy` gives the speed-up over NumPy while other processes spin on one core, and on
 all. These are ratios of total times, so every stall counts.
+
+"""
+FIRST_CALLS = """
+## First calls
+
+`python -m bench.compile_time` runs each row in a fresh process with an empty cache. The unit is the
+time that Numba, once warmed up, takes there to compile a parallel ufunc of `x * y + 1`. All times
+are the calling thread's processor time. A process's first kernel also compiles the launcher.
 
 """
 
@@ -90,5 +98,6 @@ def publish(setting: dict, suites: list[Suite], results: list[Result]) -> None:
     page = INTRODUCTION.format(machine=setting["machine"], **setting["bandwidth"])
     page += "".join(_table(suite, tables[suite.title]) for suite in suites if suite.title in tables)
     page += BUSY + _markdown(busy.table()) + SCALING + _markdown(scaling.table())
+    page += FIRST_CALLS + _markdown(compile_time.table())
     (DOCS / "benchmarks.md").write_text(page, encoding="utf-8")
     _chart(tables)

@@ -67,7 +67,7 @@ def get_inherited(trace: Trace, x: object, name: str) -> None:
 
 def _of_array(trace: Trace, x: Any, name: str, is_method: bool) -> Any:
     """`x` is a tracer of an array, or a device array."""
-    if is_method:
+    if is_method or (type(x) is Tracer and callable(vars(np.ndarray).get(name))):
         return Method(x, name)
     if name in _DESCRIPTIONS:
         return getattr(x.form.unreadable() if type(x) is Tracer else DeviceArray(x), name)

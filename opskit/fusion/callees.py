@@ -24,7 +24,8 @@ from opskit.internals import LazyModule
 from opskit.runtime.error_state import PACKAGE
 from opskit.runtime.options import options
 
-rewriting = LazyModule("opskit.fusion.rewriting")  # whose hooks call back here
+# These call back here.
+attributes, rewriting = map(LazyModule, ("opskit.fusion.attributes", "opskit.fusion.rewriting"))
 
 FUSED: set[type] = set()  # the class of fused functions, which is defined on top of this module
 _LIBRARY_FOLDERS = ("<frozen", PACKAGE, sysconfig.get_path("stdlib"))
@@ -36,6 +37,7 @@ _OVER_SEQUENCES |= {dict.get, dict.items, dict.keys, dict.values}
 _READ_VALUES = {print, repr, str, format, bytes, bool, int, float, complex, min, max, any, all}
 _READ_VALUES |= {sorted, range, list}
 _READ_LOCALS = {locals, vars, eval, exec, breakpoint}
+_UNKNOWN = object()
 _DISPATCHER = type(np.sum)
 _NAMED = (FunctionType, _DISPATCHER)
 
@@ -151,7 +153,7 @@ def _helper(trace: Trace, function: Any, args: Args) -> Callable[..., Any] | Non
 
 
 def _call_builtin(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
-    """None if it is not one of those that are understood."""
+    """_UNKNOWN if it is not one of those that are understood."""
     owner = getattr(function, "__self__", None)
     if type(owner) in ARRAYS:
         return numpy_functions.call_method(trace, owner, function.__name__, args, keywords)
@@ -163,6 +165,8 @@ def _call_builtin(trace: Trace, function: Any, args: Args, keywords: Keywords) -
         return NATIVE
     if function in calls.UFUNCS and not keywords and len(args) == calls.UFUNCS[function].nin:
         return calls.python_operator(function).apply(trace, args)
+    if function is getattr and len(args) == 2 and type(args[1]) is str:
+        return attributes.get_attribute(trace, *args, False)
     if function in (len, isinstance, type) and args and type(args[0]) is Tracer:
         return numpy_functions.describe(trace, function, args, keywords)
     if function in _OVER_SEQUENCES and is_inert(tuple(keywords.values())):
@@ -178,8 +182,8 @@ def _call_builtin(trace: Trace, function: Any, args: Args, keywords: Keywords) -
     terms = args[0] if function is builtins.sum and args else None
     if type(terms) in (list, tuple) or is_rewritten_generator(terms):
         helper = rewritten_helper(trace, _sum, args)
-        return helper and Redirect(helper)
-    return None
+        return Redirect(helper) if helper else _UNKNOWN
+    return _UNKNOWN
 
 
 def _call_other_code(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
@@ -201,7 +205,7 @@ def _call_other_code(trace: Trace, function: Any, args: Args, keywords: Keywords
 
 def call(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
     """The call's result, a `Redirect`, or NATIVE if the interpreter is to make it."""
-    kind, result = type(function), None
+    kind, result = type(function), _UNKNOWN
     if kind is np.ufunc or kind is Operator:
         return calls.call_ufunc(trace, function, "__call__", args, keywords)
     if kind is Method:
@@ -216,7 +220,7 @@ def call(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
             return calls.call_ufunc(trace, function.__self__, function.__name__, args, keywords)
         if _is_harmless_context(function.__self__):
             return NATIVE
-    if result is not None:
+    if result is not _UNKNOWN:
         return result
     if helper := _helper(trace, function, args):
         return Redirect(helper)

@@ -45,7 +45,7 @@ class Evaluator:
 
     def __init__(self, observer: Observer | None, subject: object) -> None:
         """`subject` is what the kernels are compiled for, such as the function's code."""
-        self.observer, self.tape, self._subject = observer, Tape(), subject
+        self.observer, self.tape, self.subject = observer, Tape(), subject
         self.pending = self.has_handlers = self.on_device = self._records_all = False
         self.activity = 0  # counts the operations that opskit has recorded or run
         self.consumers: dict[int, tuple[int, int]] = {}  # who resumed each generator's frame
@@ -201,7 +201,7 @@ class Evaluator:
 
     def _run(self, tape: Tape) -> None:
         if tape.steps:
-            tape.run(self._subject, self.observer)
+            tape.run(self.subject, self.observer)
 
     def _replace_held(self) -> None:
         for holder in self._holders.values():

@@ -38,7 +38,7 @@ class Fused(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self.strict = strict
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
-        self._subject = getattr(function, "__code__", None)
+        self._subject = hash(getattr(function, "__code__", type(function)))
 
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
         if not self.strict:

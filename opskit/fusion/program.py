@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, reduce
 from operator import or_
+from traceback import walk_stack
 from typing import Any
 
 import numpy as np
@@ -25,12 +26,13 @@ from opskit.fusion.structure import (
     step_of,
     unreported,
 )
+from opskit.fusion.tracer import is_rewritten
 from opskit.ir.builder import Builder
 from opskit.ir.graph import UNWATCHED, Graph, Value
 from opskit.runtime.layouts import axis_order, broadcast_shape
 from opskit.runtime.options import Options
 
-QUICKEST_COMPILATION = 0.2  # seconds
+QUICKEST_COMPILATION = 0.05  # seconds
 
 
 class Assembly:
@@ -163,7 +165,8 @@ def _run_first(plan: Any, operands: list[Any]) -> bytes:
     """Numba's compiler leaves cycles that hold our callers' frames, and so their dead tracers."""
     start = time.perf_counter()
     found = plan.run(operands)
-    if time.perf_counter() - start > QUICKEST_COMPILATION:
+    has_compiled = time.perf_counter() - start > QUICKEST_COMPILATION
+    if has_compiled and any(is_rewritten(frame.f_code) for frame, _ in walk_stack(None)):
         gc.collect()
     return found
 

@@ -19,7 +19,7 @@ Function = Callable[[Any], Any]
 
 
 class ReducingEvaluator(Evaluator):
-    _reduced_at: tuple[object, ...] = ()
+    _in_loops: frozenset[object] = frozenset()
 
     def reduce(
         self, x: Any, request: Request, label: str, unfused: Function, finish: Function
@@ -55,16 +55,14 @@ class ReducingEvaluator(Evaluator):
 
     def _reducer(self, tracer: Tracer, request: Request) -> "program.Reducer | None":
         place, goal = CallSite.here()[:2], (tracer.position, request)
-        if place in self._reduced_at:  # a loop would compute all its earlier rounds again
+        if place in self.tape.reduced_at:  # each round would compute all the earlier ones again
+            self._in_loops |= {place}
+        if place in self._in_loops:
             return None
-        if not self.tape.deserves_kernel(self._subject, self.observer, goal):
+        if not self.tape.deserves_kernel(self.subject, self.observer, goal):
             return None
-        self._reduced_at += (place,)
+        self.tape.reduced_at.add(place)
         request = request._replace(checks_underflow=watches_underflow())
         structure = tuple(self.tape.structure)
         reducer = program.reducer_for(structure, tracer.position, request, current.get())
         return reducer if reducer.is_possible else None
-
-    def flush(self) -> None:
-        self._reduced_at = ()
-        super().flush()

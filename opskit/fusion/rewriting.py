@@ -190,7 +190,7 @@ class _Rewriter:
             result = self.hook(1, hooks.GetAttribute(instruction.value, is_method))
             if name == "LOAD_SUPER_ATTR":
                 result = self.hook(1, hooks.Super(instruction.value))
-            result.append(Instruction(name.replace("METHOD", "ATTR"), arg & ~has_flag))
+            result.append(Instruction(name.replace("METHOD", "ATTR"), arg & ~int(has_flag)))
             return result + (self._below_callee() if is_method else [])
         if name == "LOAD_SPECIAL":
             return [*self.hook(1, hooks.SpecialMethod(arg)), *self._below_callee()]

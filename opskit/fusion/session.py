@@ -91,7 +91,9 @@ class Session:
         self._pending.clear()
         self._leaves, self._steps = {}, 0
         for (adapter, _), pairs in groups.items():
-            program, leaves = program_for([term for _, term in pairs], observer)
+            program, leaves = program_for(
+                [term for _, term in pairs], observer, self._trace.subject
+            )
             values = adapter.evaluate(program, leaves, [term.shadow for _, term in pairs])
             for (tracer, _), value in zip(pairs, values, strict=True):
                 tracer.value = value

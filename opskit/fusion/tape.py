@@ -51,6 +51,7 @@ class Tape:
         self.stores: dict[View, Any] = {}
         self.memory: list[Any] = []  # the array of each view
         self.kept: set[int] = set()  # computed into memory even if no tracer waits for them
+        self.reduced_at: set[object] = set()  # the places in the code that have reduced its values
         self._staged: list[tuple[int, Any]] = []
         self.steps, self.work, self.largest_bytes, self.options = 0, 0.0, 0, DEFAULTS
         self.may_raise = self.on_device = False
@@ -132,7 +133,7 @@ class Tape:
         self, kept: tuple[int, ...], stored: tuple[int, ...], observer: "Observer | None"
     ) -> ErrorFlags:
         arrays, errors = self.arrays[:], ErrorFlags()
-        for position, array in zip(stored, self.stores.values(), strict=True):
+        for position, array in zip(stored, self.stores.values(), strict=False):
             arrays[position] = array
         kernels = program.kernels_for(tuple(self.structure), kept, stored, self.options)
         with attentively(self.on_device or self.options.engine == "cuda"):
@@ -168,7 +169,7 @@ class Tape:
                     arrays[at] = None
 
     def check(self, observer: "Observer | None") -> ErrorFlags:
-        """Find the floating-point errors, and leave the steps pending. None may be a store."""
+        """Find the floating-point errors, and leave the steps and the stores pending."""
         errors = self._run_kernels((), (), observer)
         self.silence(self.origins)
         self.may_raise = False

@@ -49,6 +49,7 @@ class Program:
     steps: tuple[Step, ...]
     results: tuple[int, ...]
     observer: Observer | None = None
+    subject: object = None
 
     def __call__(self, *arrays: Any) -> Any:
         values = dict(enumerate(arrays))
@@ -58,7 +59,7 @@ class Program:
             for x in step.operands
             if type(x) is Reference and x.serial not in self.results
         }
-        with tracing.Trace(self.observer, Program) as trace:
+        with tracing.Trace(self.observer, self.subject) as trace:
             if self.observer:
                 trace.observe(arrays)
             for number, (function, operands, errors) in enumerate(self.steps, len(arrays)):
@@ -75,7 +76,9 @@ class Program:
         return results if len(results) > 1 else results[0]
 
 
-def program_for(results: Sequence[Term], observer: Observer | None) -> tuple[Program, list[Any]]:
+def program_for(
+    results: Sequence[Term], observer: Observer | None, subject: object
+) -> tuple[Program, list[Any]]:
     """The steps that `results` wait for, and the containers that those start from."""
     needed, stack = dict[Term, None](), list(reversed(results))
     while stack:
@@ -95,5 +98,5 @@ def program_for(results: Sequence[Term], observer: Observer | None) -> tuple[Pro
         for term in pending
     )
     watcher = observer if type(observer) is Observer else None  # or it may go to another process
-    program = Program(steps, tuple(numbers[term] for term in results), watcher)
+    program = Program(steps, tuple(numbers[term] for term in results), watcher, subject)
     return program, [x.value for x in leaves]

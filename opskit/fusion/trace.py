@@ -168,7 +168,7 @@ class Trace(ReducingEvaluator):
         tape, stores = self.tape, self.tape.stores
         if tape.may_raise:
             cause = "a write follows a step that may raise"
-            if stores or not tape.deserves_kernel(self._subject, self.observer, "errors"):
+            if stores or not tape.deserves_kernel(self.subject, self.observer, "errors"):
                 return self._cut(cause)
             tape.report(tape.check(self.observer))  # which needs no temporaries
             if self.observer:

@@ -49,12 +49,16 @@ class Tracer:
         return "<opskit tracer of a pending value>" if self.value is None else repr(real(self))
 
 
-@dataclass
+@dataclass(eq=False)
 class Method:
     """A method of a tracer or a device array, between its lookup and its call."""
 
     owner: Any
     name: str
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        """If it was put away for other code, which runs only when nothing is pending."""
+        return real(self)(*args, **keywords)
 
 
 def is_rewritten(code: CodeType) -> bool:

@@ -13,6 +13,7 @@ import pytest
 import xarray as xr
 
 import opskit
+from opskit.fusion import stepwise
 from opskit.runtime.elementwise import Plan
 from tests.support.oracle import assert_same_bits, outcome
 
@@ -28,6 +29,7 @@ I, J = RNG.integers(-99, 99, N), RNG.integers(1, 9, N)  # noqa: E741
 def kernels(monkeypatch):
     """Each plan that runs."""
     ran, run = [], Plan.run
+    monkeypatch.setattr(stepwise, "compiling_pays", lambda *_: True)
     monkeypatch.setattr(
         Plan, "run", lambda plan, *args: ran.extend([plan] * bool(plan.size)) or run(plan, *args)
     )
@@ -234,7 +236,8 @@ def test_a_fused_function_answers_as_the_plain_one(function, case):
     [("series", 1), ("frames", 1), ("by name", 1), ("dask", 2), ("grid of chunks", 2)],
 )
 def test_a_formula_is_one_kernel_a_chunk(case, count, kernels):
-    result = opskit.fuse(formula)(*BY_KERNEL[case]())
+    with opskit.options(engine="serial"):  # the chunks are small
+        result = opskit.fuse(formula)(*BY_KERNEL[case]())
     assert len(kernels) == (count == 1)
     np.asarray(result)
     assert len(kernels) == count

@@ -99,7 +99,7 @@ def test_times(target):
 
 def test_layouts_sizes_and_scalars_share_one_kernel(target):
     fused = opskit.fuse(lambda a, b, c: (c * a + b) / (a * b + 4.1))
-    fused(*uniform(9, 9), 2)
+    fused(*uniform((900, 3), (3,)), 2)  # which also compiles the routine that gathers
     compiled = compilation.entries.cache_info().misses
     for scale, layout in enumerate(LAYOUTS.values()):
         for shapes in [((900, 3), (3,)), ((40, 30, 3), (40, 30, 1)), (5000 + scale, 1)]:

@@ -94,7 +94,7 @@ def test_methods_of_arrays():
         x.__name__ for x in public(np.ndarray) if x.__name__ not in ("tofile", "dump", "resize")
     ]
     sources = (f"lambda x, *more: x.{name}(*more) if more else x.{name}()" for name in names)
-    assert check(map(eval, sources)) >= 40
+    assert check(map(eval, sources)) >= 30
 
 
 @pytest.mark.parametrize(

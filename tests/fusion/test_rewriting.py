@@ -143,6 +143,7 @@ WAYS_OUT = [
     "def fib(n):\n    return n if n < 2 else fib(n - 1) + fib(n - 2)\nreturn a * 2 + fib(12)",
     "@functools.wraps(look)\ndef inner(x):\n    return x + 1\nclass Local:\n    value = a * 2\nreturn inner(a * 3), Local.value",
     "t = a + 1; del a; import math; assert t.shape == (12,), 'no'; return t * math.pi",
+    "t = a * 2; box = Box(); box.value = t.sum; t += 1; return list(map(box.value, [0])), t.max(*[0])",
     "rows = collections.defaultdict(list); rows[1].append(a + 1); return look(dict(rows))",
 ]
 

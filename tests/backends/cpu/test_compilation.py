@@ -23,6 +23,7 @@ def test_ctrl_c_arrives_wherever_it_falls_and_the_next_call_works(tmp_path):
     code = """
     import signal, numba, numpy as np, opskit
     from opskit.internals import numba_pipeline as internals
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     def pressing(function):
         def wrapper(*args):
             signal.raise_signal(signal.SIGINT)
