@@ -107,8 +107,9 @@ class CallSite(NamedTuple):
     namespace: dict[str, Any]
 
     @staticmethod
-    def here() -> "CallSite":
-        frame = callers_frame(sys._getframe(1))
+    def here(depth: int = 1) -> "CallSite":
+        """The nearest `depth` frames are surely opskit's. Each one that is looked at takes time."""
+        frame = callers_frame(sys._getframe(depth))
         return CallSite(frame.f_code, frame.f_lasti, frame.f_globals)
 
     @property

@@ -19,7 +19,7 @@ from opskit.frontend.operators import Operator
 from opskit.fusion import calls, numpy_functions
 from opskit.fusion.evaluation import NATIVE
 from opskit.fusion.trace import Trace
-from opskit.fusion.tracer import ARRAYS, Method, Tracer, is_inert, is_rewritten
+from opskit.fusion.tracer import ARRAYS, Method, Tracer, is_inert, is_rewritten, real
 from opskit.internals import LazyModule
 from opskit.runtime.error_state import PACKAGE
 from opskit.runtime.options import options
@@ -201,6 +201,14 @@ def _call_other_code(trace: Trace, function: Any, args: Args, keywords: Keywords
     if function in _READ_LOCALS if kind is BuiltinFunctionType else str in map(type, operands):
         trace.show_locals()
     return NATIVE
+
+
+def invoke(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
+    """The result of a call that stands in no rewritten code. It may be a tracer."""
+    result = call(trace, function, args, keywords)
+    if result is NATIVE:
+        return function(*map(real, args), **keywords)
+    return result.function(*args, **keywords) if type(result) is Redirect else result
 
 
 def call(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:

@@ -55,6 +55,7 @@ UFUNCS: dict[Any, np.ufunc] = {x: row[2] for row in _ARITHMETIC.values() for x i
 UFUNCS |= dict(_COMPARISONS.values())
 UFUNCS |= {operator.neg: np.negative, operator.pos: np.positive, operator.invert: np.invert}
 UFUNCS |= {abs: np.absolute, operator.abs: np.absolute, divmod: np.divmod}
+_PLAIN = (ndarray, Tracer)
 _REAL_SCALARS = {bool, int, float, np.float64, np.float32, np.int64, np.int32, np.bool}
 
 
@@ -205,11 +206,12 @@ class PythonOperator:
         self._operation = own and Operation(own)
         # Whether NumPy's answer is opskit's on real numbers, bar the option `zero_division`.
         self._is_exact = bool(own and not set(own._own_bits) - set("FD"))
+        self._is_ordinary = bool(own and not own._has_shortcuts and not self._in_place)
 
     def _is_small(self, trace: Trace, operands: Args) -> bool:
         """A quick test for the commonest operations that the interpreter may just as well run."""
         setting, shape = setting_now(), None
-        if not self._is_exact or setting.raises_on_zero or trace.pending or trace.observer:
+        if not self._is_exact or setting.raises_on_zero or trace.observer:
             return False
         for x in operands:
             if type(x) is ndarray:
@@ -224,8 +226,13 @@ class PythonOperator:
 
     def apply(self, trace: Trace, operands: Args) -> Any:
         """The result, or NATIVE."""
-        if self._is_small(trace, operands):
+        if not trace.pending and self._is_small(trace, operands):
             return NATIVE
+        # The commonest steps skip the tests below.
+        if self._is_ordinary and (type(operands[0]) in _PLAIN or type(operands[-1]) in _PLAIN):
+            result = trace.record(self._operation, operands)  # type: ignore[arg-type]
+            if type(result) is not Refusal:
+                return result
         function, own, first = self._function, self._own, operands[0]
         in_place = self._in_place and not is_inert(first)  # a number is replaced, not changed
         access = Access.WRITE if in_place else Access.READ

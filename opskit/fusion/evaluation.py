@@ -48,7 +48,7 @@ class Evaluator:
         self.observer, self.tape, self.subject = observer, Tape(), subject
         self.pending = self.has_handlers = self.on_device = self._records_all = False
         self.activity = 0  # counts the operations that opskit has recorded or run
-        self.consumers: dict[int, tuple[int, int]] = {}  # who resumed each generator's frame
+        self.consumers: dict[int, tuple[int, int | None]] = {}  # who resumed a generator, and where
         self._holders: dict[int, Any] = {}  # the tuples, lists and dicts that hold tracers
         self._visits: dict[object, tuple[int, int, int]] = {}
         self._has_traced, self._fresh_bytes = False, 0

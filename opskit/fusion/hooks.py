@@ -8,11 +8,14 @@ instruction could disturb or observe. So no other code ever meets a tracer.
 import operator
 import sys
 from collections.abc import Callable
+from functools import partial
+from itertools import islice
 from typing import Any
 
-from numpy import ndarray
+from numpy import ndarray, ufunc
 
 from opskit.fusion import attributes, callees, calls, indexing
+from opskit.fusion.call_sites import in_turn
 from opskit.fusion.evaluation import NATIVE
 from opskit.fusion.forms import SCALAR_FORMS
 from opskit.fusion.trace import Trace, running
@@ -111,10 +114,36 @@ def _is_transparent(iterator: Any) -> bool:
 TRUTH = Barrier("bool() needs the values", lambda _, x: type(x) in _SEQUENCES or is_inert(x), True)
 FORMAT = Barrier("format() needs the values", _is_inert, True)
 CONTAINS = Barrier("`in` needs the values", lambda _, x: type(x) is dict or is_inert(x), True)
-UNPACK = Barrier("an object is iterated over", _is_sequence)
+ITERATE = Barrier("an object is iterated over", _is_sequence)
 COPY = Barrier("a sequence is unpacked", _is_plain_sequence)
 STORE = Barrier("an array is stored outside the function's own variables", _may_be_stored)
 OTHER = Barrier("other code runs", lambda trace, x: False)
+
+
+class Unpack(Hook):
+    """Before `x, y = ...`. Takes the items of a generator expression or a `map`, even tracers."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def __getitem__(self, x: Any) -> Any:
+        if type(x) is tuple:
+            return x
+        trace, items = running.trace, list[Any]()
+        function, *sources = x.__reduce__()[1] if type(x) is map else [None]
+        if len(sources) == 1 and type(sources[0]) in _ITERATORS:
+            for item in islice(sources[0], self._count + 1):
+                call = partial(callees.invoke, trace, function, (item,), {})
+                items.append(in_turn(call, trace.flush) if type(function) is ufunc else call())
+                trace.note_holder(items, items[-1:])
+        elif callees.is_rewritten_generator(x):
+            while len(items) <= self._count and x.gi_frame:
+                trace.consumers[id(x.gi_frame)] = id(sys._getframe()), None
+                items += islice(x, 1)
+                trace.note_holder(items, items[-1:])
+        else:
+            return ITERATE[x]
+        return iter(items)  # a list would change the words of an error
 
 
 class Identity(Hook):
@@ -181,18 +210,15 @@ class NextItem(Hook):
 
 
 class Yield(Hook):
-    """A generator expression may hand a tracer only to the `for` loop that has just resumed it."""
+    """A generator expression may hand a tracer only to the loop or hook that has resumed it."""
 
     REACH = 24  # bytes from that loop's hook to its FOR_ITER
 
     def __getitem__(self, x: Any) -> Any:
         trace, frame = running.trace, sys._getframe(1)
         consumer, at = trace.consumers.pop(id(frame), (None, 0))
-        if (
-            frame.f_back
-            and id(frame.f_back) == consumer
-            and 0 < frame.f_back.f_lasti - at <= self.REACH
-        ):
+        back = frame.f_back
+        if back and id(back) == consumer and (at is None or 0 < back.f_lasti - at <= self.REACH):
             return x
         trace.interrupt("a generator yields to other code")
         return real(x)

@@ -40,12 +40,12 @@ _TESTS = """
 _HOOKS: dict[str, tuple[int, hooks.Hook]] = {
     **dict.fromkeys(_TESTS.split(), (1, hooks.TRUTH)),
     **dict.fromkeys(["CONVERT_VALUE", "FORMAT_SIMPLE"], (1, hooks.FORMAT)),
-    **dict.fromkeys(["GET_ITER", "UNPACK_SEQUENCE"], (1, hooks.UNPACK)),
     **dict.fromkeys(["STORE_GLOBAL", "STORE_DEREF"], (1, hooks.STORE)),
     **dict.fromkeys(["LIST_EXTEND", "LIST_TO_TUPLE", "DICT_MERGE", "DICT_UPDATE"], (1, hooks.COPY)),
     **dict.fromkeys(["DELETE_ATTR", "SET_ADD", "SET_UPDATE", "IMPORT_FROM"], (1, hooks.OTHER)),
     **dict.fromkeys(["GET_LEN", "MATCH_MAPPING", "MATCH_SEQUENCE"], (1, hooks.OTHER)),
     **dict.fromkeys(["DELETE_SUBSCR", "MATCH_KEYS", "IMPORT_NAME"], (2, hooks.OTHER)),
+    "GET_ITER": (1, hooks.ITERATE),
     "UNPACK_EX": (1, hooks.COPY),
     "MATCH_CLASS": (3, hooks.OTHER),
     "WITH_EXCEPT_START": (1, hooks.OTHER),
@@ -162,6 +162,8 @@ class _Rewriter:
             )
         if name == "CALL_INTRINSIC_1":
             return _HOOKS["UNARY_POSITIVE"] if arg == _UNARY_POSITIVE else (1, hooks.COPY)
+        if name == "UNPACK_SEQUENCE":
+            return 1, hooks.Unpack(arg)
         if name == "STORE_ATTR":
             return 2, hooks.SetAttribute(instruction.value)
         if name == "FORMAT_VALUE":

@@ -1,7 +1,8 @@
 """The steps that have been recorded and not yet run, and the memory that they read and write."""
 
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 from weakref import ref
 
 import numpy as np
@@ -24,14 +25,15 @@ if TYPE_CHECKING:
 View = tuple[int, Form]  # an address and a form name an array's elements
 
 
-class Origin(NamedTuple):
+@dataclass(slots=True)
+class Origin:
     """How a step was called, so that it can be run by itself and report at its own line."""
 
     operation: Operation
     scalars: dict[int, Any]  # as they were given, by slot
-    target: Any  # an array, the position of a pending one, or None
     setting: Setting
-    call_site: CallSite | None  # only if it is checked for floating-point errors
+    target: Any = None  # an array, or the position of a pending one
+    call_site: CallSite | None = None  # only if it is checked for floating-point errors
 
 
 def _private(array: Any) -> Any:
@@ -79,7 +81,8 @@ class Tape:
         self.origins[position], self.options = origin, origin.setting.options
         self.steps += 1
         self.work += step.work
-        self.largest_bytes = max(self.largest_bytes, step.nbytes)
+        if step.nbytes > self.largest_bytes:
+            self.largest_bytes = step.nbytes
         return position
 
     def add_store(self, array: Any, view: View, position: int) -> bool:
@@ -154,12 +157,12 @@ class Tape:
         reads = {at: [*structure[at][2:], x.target] for at, x in self.origins.items()}
         last_use = {x: at for at, used in reads.items() for x in used if type(x) is int}
         self.memory.clear()
-        for position, (operation, scalars, target, setting, call_site) in self.origins.items():
-            step, checks, *places = structure[position]
-            operands = [scalars.get(slot, arrays[at]) for slot, at in enumerate(places)]
+        for position, origin in self.origins.items():
+            (step, checks, *places), target = structure[position], origin.target
+            operands = [origin.scalars.get(slot, arrays[at]) for slot, at in enumerate(places)]
             arrays[position] = target = arrays[target] if type(target) is int else target
-            with under(setting, call_site if checks else None):
-                results = stepwise.perform(operation, operands, target)
+            with under(origin.setting, origin.call_site if checks else None):
+                results = stepwise.perform(origin.operation, operands, target)
             if target is None:
                 count = len(step.results)
                 arrays[position : position + count] = results if count > 1 else [results]
@@ -184,7 +187,7 @@ class Tape:
     def report(self, errors: ErrorFlags) -> None:
         """As if each step had run in its turn."""
         for (position, number), flags in sorted(errors.items()):
-            *_, setting, call_site = self.origins[position]
-            with under(setting, call_site):
+            origin = self.origins[position]
+            with under(origin.setting, origin.call_site):
                 name = self.structure[position][0].fragment.names[number]
-                report(name, flags, setting.options.zero_division)
+                report(name, flags, origin.setting.options.zero_division)

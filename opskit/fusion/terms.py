@@ -9,7 +9,6 @@ import numpy as np
 
 from opskit.containers import Adapter
 from opskit.fusion.breaks import Observer
-from opskit.fusion.evaluation import NATIVE
 from opskit.fusion.tracer import real
 from opskit.internals import LazyModule
 
@@ -65,9 +64,7 @@ class Program:
             for number, (function, operands, errors) in enumerate(self.steps, len(arrays)):
                 args = tuple(values[x.serial] if type(x) is Reference else x for x in operands)
                 with np.errstate(**errors):
-                    values[number] = callees.call(trace, function, args, {})
-                    if values[number] is NATIVE:
-                        values[number] = function(*map(real, args))
+                    values[number] = callees.invoke(trace, function, args, {})
                 del args
                 for x in operands:  # a value that is still held would have to be stored
                     if type(x) is Reference and last_read.get(x.serial) == number:

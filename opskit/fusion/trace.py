@@ -97,10 +97,10 @@ class Trace(ReducingEvaluator):
                 if x.term:
                     return Refusal("an operand is a container")
                 x = x.value if x.value is not None else real(x)
-            if (scalar := SCALAR_FORMS.get(type(x))) is not None:
-                forms.append(scalar)
-            elif type(x) is Tracer:
+            if type(x) is Tracer:
                 forms.append(x.form)
+            elif type(x) in SCALAR_FORMS:
+                forms.append(SCALAR_FORMS[type(x)])
             elif type(x) in ARRAYS or type(x) is DeviceArray or issubclass(type(x), np.generic):
                 forms.append(form_of(x))
             elif type(x) in (list, tuple) and x is not target and _has_only_numbers(x):
@@ -120,7 +120,7 @@ class Trace(ReducingEvaluator):
         scalars = self._prepare(step, values, is_derived)
         if type(scalars) is Refusal:
             return scalars
-        origin = Origin(operation, scalars, None, setting, None)
+        origin = Origin(operation, scalars, setting)
         if target is None:
             return self._append(step, values, origin, is_derived)
         return self._append_write(step, values, origin, array, is_derived) or target
@@ -144,7 +144,7 @@ class Trace(ReducingEvaluator):
         self, step: Step, operands: list[Any], origin: Origin, target: Any, is_derived: bool
     ) -> Refusal | None:
         if type(target) is Tracer and target.position is not None:  # nothing else can see it
-            origin, target.is_derived = origin._replace(target=target.position), is_derived
+            origin.target, target.is_derived = target.position, is_derived
             target.position, is_urgent = self._add(step, operands, origin, is_derived)
         else:
             array = target.value if type(target) is Tracer else target
@@ -155,9 +155,8 @@ class Trace(ReducingEvaluator):
                 return Refusal("the output overlaps itself")
             view = address(layout), form_of(array)
             self._make_room_for_store(step, view, array)
-            position, is_urgent = self._add(
-                step, operands, origin._replace(target=array), is_derived
-            )
+            origin.target = array
+            position, is_urgent = self._add(step, operands, origin, is_derived)
             if not self.tape.add_store(array, view, position):
                 self._cut("a write overlaps what is read, and goes through a temporary")
         if is_urgent:
@@ -247,7 +246,7 @@ class Trace(ReducingEvaluator):
             insists = insists and not (1 in step.scalars and operands[1] > 0)
             may_raise = insists or setting.raises or (setting.warns and warnings_raise())
             tape.may_raise |= may_raise
-            origin = Origin(*origin[:4], CallSite.here())
+            origin.call_site = CallSite.here(6)
         tape.is_derived &= is_derived
         tape.on_device |= step.results[0].on_device
         self.pending, self.activity = True, self.activity + 1

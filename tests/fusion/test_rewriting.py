@@ -144,6 +144,8 @@ WAYS_OUT = [
     "@functools.wraps(look)\ndef inner(x):\n    return x + 1\nclass Local:\n    value = a * 2\nreturn inner(a * 3), Local.value",
     "t = a + 1; del a; import math; assert t.shape == (12,), 'no'; return t * math.pi",
     "t = a * 2; box = Box(); box.value = t.sum; t += 1; return list(map(box.value, [0])), t.max(*[0])",
+    "x, y = map(look, (a + 1, b)); u, v = map(np.log, [a * 2, b]); return x, y, look(u, v)",
+    "x, y = (look(t) if t is b else t * 2 for t in (a + 1, b)); return look(x, y)",
     "rows = collections.defaultdict(list); rows[1].append(a + 1); return look(dict(rows))",
 ]
 
@@ -171,10 +173,17 @@ class Model:
         return self.energy * self.fields["k"] - TABLE
 
 
+def unpacking(u):
+    x, y = map(np.square, (u, TABLE))
+    x, y = (2 * each for each in (x, y))
+    return x - y
+
+
 @pytest.mark.parametrize(
     "step",
     [
         lambda model: model.u * 2 + model.fields["k"] * TABLE,
+        lambda model: unpacking(model.u),
         lambda model: model.rate() + np.zeros(12),
         lambda model: sum(x * w for x, w in zip((model.u, TABLE), [0.5, 2], strict=True)),
         lambda model: np.asarray(model.u + 1) * len(model.fields) * max(2, 3),
