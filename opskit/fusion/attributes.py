@@ -70,7 +70,9 @@ def _of_array(trace: Trace, x: Any, name: str, is_method: bool) -> Any:
     if is_method or (type(x) is Tracer and callable(vars(np.ndarray).get(name))):
         return Method(x, name)
     if name in _DESCRIPTIONS:
-        return getattr(x.form.unreadable() if type(x) is Tracer else DeviceArray(x), name)
+        if type(x) is not Tracer:
+            return getattr(DeviceArray(x), name)
+        return getattr(x.form if hasattr(x.form, name) else x.form.unreadable(), name)
     return trace.interrupt(f"{name} needs the pending steps", (x,), reads=trace.is_pending(x))
 
 

@@ -82,7 +82,7 @@ def warnings_raise() -> bool:
     global _verdict
     filters, verdict = _verdict
     if filters != (now := warning_filters()):
-        filters, verdict = _verdict = now, _makes_errors(now)
+        filters, verdict = _verdict = list(now), _makes_errors(now)
     return verdict
 
 

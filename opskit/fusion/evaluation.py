@@ -51,7 +51,8 @@ class Evaluator:
         self.consumers: dict[int, tuple[int, int | None]] = {}  # who resumed a generator, and where
         self._holders: dict[int, Any] = {}  # the tuples, lists and dicts that hold tracers
         self._visits: dict[object, tuple[int, int, int]] = {}
-        self._has_traced, self._fresh_bytes = False, 0
+        self._fresh_bytes = 0
+        self.has_traced = observer is not None  # until then, hooks may take every value as real
 
     @property
     def smallest(self) -> int:
@@ -84,7 +85,7 @@ class Evaluator:
 
     def note_holder(self, holder: Any, items: Iterable[object]) -> None:
         """A new tuple, list or dict, whose tracers must be replaced before other code sees it."""
-        if self._has_traced:
+        if self.has_traced:
             for x in items:
                 if type(x) is Tracer or id(x) in self._holders:
                     self._holders[id(holder)] = holder
@@ -100,7 +101,7 @@ class Evaluator:
     def show_locals(self, only: FrameType | None = None) -> None:
         """Put real values into the variables of rewritten code. Nothing may be pending."""
         frame: FrameType | None = only or sys._getframe()
-        while self._has_traced and frame:
+        while self.has_traced and frame:
             if is_rewritten(frame.f_code):
                 replace_locals(frame, Tracer, lambda x: x if x.value is None else real(x))
             frame = None if only else frame.f_back

@@ -250,6 +250,8 @@ class BinaryOperator(Hook):
 class GetItem(Hook):
     def __getitem__(self, operands: tuple[Any, Any]) -> tuple[Any, Any]:
         (x, key), trace = operands, running.trace
+        if not trace.has_traced and type(x) is ndarray:
+            return key, x
         if type(key) is Tracer or (type(key) is tuple and Tracer in map(type, key)):
             key = indexing.settled(trace, key)
         elif type(x) is ndarray and not (trace.pending or trace.observer):
@@ -261,6 +263,8 @@ class GetItem(Hook):
 class SetItem(Hook):
     def __getitem__(self, operands: tuple[Any, Any, Any]) -> tuple[Any, ...]:
         (value, x, key), trace = operands, running.trace
+        if not trace.has_traced and type(x) is ndarray and x.size < trace.smallest:
+            return key, x, value
         if type(key) is tuple and Tracer in map(type, key):
             key = indexing.settled(trace, key)
         if indexing.set_item(trace, x, key, value) is NATIVE:

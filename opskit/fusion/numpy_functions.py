@@ -120,8 +120,8 @@ def _call_elementwise(
 def _copy(trace: Trace, x: Any, order: Any) -> Any:
     """A copy of a pending value is only a step. One of a host array is a place to write into."""
     form = form_of_operand(x)
-    keeps_order = type(order) is str and (order == "K" or (order == "C" and form.is_dense("C")))
-    if (trace.is_pending(x) and keeps_order) or form.on_device:
+    is_step = trace.is_pending(x) and type(order) is str
+    if form.on_device or (is_step and (order == "K" or (order == "C" and form.is_dense("C")))):
         result = trace.record(calls.CAST, (x, np.zeros((), form.dtype)))
         if type(result) is not Refusal:
             return result

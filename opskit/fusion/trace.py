@@ -85,7 +85,7 @@ class Trace(ReducingEvaluator):
         self.has_handlers = True
 
     def new_tracer(self, is_derived: bool) -> Tracer:
-        tracer, self._has_traced = Tracer(self), True
+        tracer, self.has_traced = Tracer(self), True
         tracer.is_derived = is_derived
         return tracer
 
@@ -249,7 +249,8 @@ class Trace(ReducingEvaluator):
             origin.call_site = CallSite.here(6)
         tape.is_derived &= is_derived
         tape.on_device |= step.results[0].on_device
-        self.pending, self.activity = True, self.activity + 1
+        self.pending = self.has_traced = True
+        self.activity += 1
         is_urgent = self.has_handlers and (may_raise or step.nbytes >= MAY_NOT_FIT)
         return tape.add_step(step, checks, positions, origin), is_urgent
 

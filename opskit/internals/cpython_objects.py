@@ -10,6 +10,7 @@ from typing import Any
 from opskit.internals import unsupported
 
 _TUPLE_ITEMS = tuple.__basicsize__
+_filters_of_context = getattr(warnings, "_get_filters", None)
 _Call = ctypes.PYFUNCTYPE(None, ctypes.py_object)
 _incref, _decref = (_Call((name, ctypes.pythonapi)) for name in ("Py_IncRef", "Py_DecRef"))
 
@@ -40,7 +41,6 @@ def is_only_in(table: dict[int, Any], key: int) -> bool:
     return sys.getrefcount(table[key]) <= sys.getrefcount(unshared[0])
 
 
-def warning_filters() -> list[Any]:
+def warning_filters() -> Any:
     """Those in force. From Python 3.14 on, they may belong to the context and not to the module."""
-    of_context = getattr(warnings, "_get_filters", None)
-    return list(of_context() if of_context else warnings.filters)
+    return _filters_of_context() if _filters_of_context else warnings.filters

@@ -97,6 +97,10 @@ class Descriptor:
                     fields += forms[slot][1]
         self.fields = array("q", fields)
         self.scattered = [slot for slot, (_, layout) in forms.items() if layout]
+        inner = [
+            (views[slot], _axes(views[slot])[0]) for slot in self.scattered if slot in graph.loads
+        ]
+        self.dense_rows = [extent for view, (extent, stride) in inner if stride == view.itemsize]
         self.is_dense = not self.scattered
         for slot in self.outputs:
             if slot in graph.loads:

@@ -1,5 +1,6 @@
 """Elementwise plans that run on the CPU."""
 
+import math
 from functools import cache, cached_property, lru_cache
 
 from opskit.backends.cpu import compilation, strided_copy
@@ -18,6 +19,7 @@ from opskit.runtime.options import Options
 from opskit.runtime.plan_cache import size_class
 
 BEYOND_THE_CACHE = 64 * 2**20  # bytes in a call: twice what a common last-level cache holds
+SHORTEST_ROW = 128  # elements; a shorter tile spends more on its start and end than a copy takes
 
 
 @lru_cache(4096)
@@ -43,6 +45,13 @@ def link_strided_copy(descriptor: Descriptor) -> None:
     if not descriptor.is_dense:
         source = compilation.source_for(strided_copy.copy_tile)
         descriptor.fields[STRIDED_COPY] = compilation.function(source)
+
+
+def _within_rows(descriptor: Descriptor, tile: int) -> int:
+    """A tile that lies within one dense row, as of a stencil's slices, is read with no copy."""
+    columns = math.gcd(*descriptor.dense_rows)
+    spans = range(min(tile, columns), SHORTEST_ROW - 1, -1)
+    return next((span for span in spans if columns % span == 0), tile)
 
 
 class OnCpu:
@@ -84,7 +93,7 @@ class CpuPlan(OnCpu, Plan):
         if descriptor.dense_bytes >= BEYOND_THE_CACHE and not self._layouts and streaming_pays():
             descriptor.stream_outputs()
             tile = max(SMALLEST_TILE, tile // 4)  # so that stores overlap with the next one's loads
-        descriptor.fields[SPAN] = tile
+        descriptor.fields[SPAN] = _within_rows(descriptor, tile)
         link_strided_copy(descriptor)
         kernels = (find_kernel(x.name, x.loop) for x in graph.nodes if isinstance(x, Apply))
         if any(kernel.ulp for kernel in kernels) and not compilation.has_fma():
