@@ -51,7 +51,8 @@ class Setting:
         self.raises = self.calls_back or "raise" in modes
         self.checks_underflow = self._modes["under"] != "ignore"
         self.raises_on_zero = options.zero_division == "raise"
-        self.smallest = SMALLEST_TRACED if options.engine == "auto" else 1
+        self.is_auto = options.engine == "auto"
+        self.smallest = SMALLEST_TRACED if self.is_auto else 1
 
     @cached_property
     def logging_state(self) -> object:

@@ -18,6 +18,7 @@ from opskit.fusion import attributes, callees, calls, indexing
 from opskit.fusion.call_sites import in_turn
 from opskit.fusion.evaluation import NATIVE
 from opskit.fusion.forms import SCALAR_FORMS
+from opskit.fusion.stepwise import Site
 from opskit.fusion.trace import Trace, running
 from opskit.fusion.tracer import Tracer, is_inert, real
 
@@ -130,7 +131,8 @@ class Unpack(Hook):
         if type(x) is tuple:
             return x
         trace, items = running.trace, list[Any]()
-        function, *sources = x.__reduce__()[1] if type(x) is map else [None]
+        parts: Any = x.__reduce__()[1] if type(x) is map else [None]
+        function, *sources = parts
         if len(sources) == 1 and type(sources[0]) in _ITERATORS:
             for item in islice(sources[0], self._count + 1):
                 call = partial(callees.invoke, trace, function, (item,), {})
@@ -233,7 +235,7 @@ class UnaryOperator(Hook):
         return real(x) if result is NATIVE else Done(result)
 
 
-class BinaryOperator(Hook):
+class BinaryOperator(Hook, Site):
     def __init__(self, symbol: str) -> None:
         self._operator = calls.python_operator(calls.BY_SYMBOL[symbol])
 
@@ -241,7 +243,7 @@ class BinaryOperator(Hook):
         x, y = operands
         if type(x) in SCALAR_FORMS and type(y) in SCALAR_FORMS:
             return y, x
-        result = self._operator.apply(running.trace, operands)
+        result = self._operator.apply(running.trace, operands, self)
         if result is NATIVE:
             return real(y) if type(y) is Tracer else y, real(x) if type(x) is Tracer else x
         return None, Done(result)

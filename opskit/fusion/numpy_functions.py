@@ -16,7 +16,8 @@ from opskit.fusion.steps import SMALL, Refusal, is_small
 from opskit.fusion.trace import Trace
 from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, real
 
-# By name. Any other function or method may write, and so waits for every pending step.
+# By name. Any other function or method waits for every pending step: it may write, or, like `roll`,
+# make a large array while those steps still keep the last one alive.
 _VIEWS = """
     transpose permute_dims matrix_transpose swapaxes moveaxis rollaxis squeeze real imag view
     expand_dims atleast_1d atleast_2d atleast_3d broadcast_to broadcast_arrays flip fliplr flipud
@@ -27,7 +28,7 @@ _CHEAP_READS = """
 """
 _READS = """
     sum prod mean std var min max amin amax ptp any all argmin argmax count_nonzero nonzero argsort
-    searchsorted take roll pad diff gradient cumsum cumprod dot concatenate stack tolist meshgrid
+    searchsorted take dot tolist
 """
 _ACCESS = dict.fromkeys(_VIEWS.split(), Access.VIEW)
 _ACCESS |= dict.fromkeys(_CHEAP_READS.split() + _READS.split(), Access.READ)

@@ -16,9 +16,23 @@ from opskit.runtime.options import options
 WORK_OF_RECURRING, WORK_AT_FIRST_SIGHT = 100_000, 1_000_000
 KERNELS_PER_DOUBLING, KERNELS_AT_FIRST_SIGHT = 3, 4
 MOST_STRUCTURES = 4096
+# What NumPy must take for a tape to repay its launch, and the recording of each of its steps.
+WORK_OF_A_LAUNCH, WORK_OF_A_STEP = 50_000, 10_000
 
 _work: dict[Hashable, float] = {}  # infinite for a structure that has its kernel
 _kernels: Counter[object] = Counter()
+
+
+class Site:
+    """An operator in the code. Exact steps on fewer elements than `smallest` have not paid here."""
+
+    smallest = 0
+
+    def gives_up(self, size: int, steps: int, work: float) -> bool:
+        """Learn from a tape that it began with a step of `size` elements."""
+        if is_loss := self.smallest <= size and work < WORK_OF_A_LAUNCH + steps * WORK_OF_A_STEP:
+            self.smallest = size + 1
+        return is_loss
 
 
 def compiling_pays(subject: object, outline: Hashable, work: float) -> bool:

@@ -54,6 +54,7 @@ class Tape:
         self.memory: list[Any] = []  # the array of each view
         self.kept: set[int] = set()  # computed into memory even if no tracer waits for them
         self.reduced_at: set[object] = set()  # the places in the code that have reduced its values
+        self.opener: stepwise.Site | None = None  # of the first step
         self._staged: list[tuple[int, Any]] = []
         self.steps, self.work, self.largest_bytes, self.options = 0, 0.0, 0, DEFAULTS
         self.may_raise = self.on_device = False
@@ -106,6 +107,9 @@ class Tape:
         """`goal` is what the kernel would deliver."""
         if observer or self.on_device or self.options.engine != "auto":
             return True
+        first = self.structure[next(iter(self.origins))][0]
+        if self.opener and self.opener.gives_up(first.size, self.steps, self.work):
+            return False
         steps = [(x[0].fragment, *x[1:]) for x in self.structure if type(x) is tuple]
         return stepwise.compiling_pays(subject, (goal, *steps), self.work)
 

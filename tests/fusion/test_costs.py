@@ -9,6 +9,7 @@ import pytest
 
 import opskit
 from opskit.fusion import program, stepwise, tape
+from opskit.fusion.tape import Tape
 from tests.support.oracle import assert_same_bits
 
 X = np.linspace(0, 1, 2**16)
@@ -140,3 +141,12 @@ def test_explain_sums_a_long_loop_up():
 )
 def test_explain_says_why_nothing_was_fused(function, argument, cause):
     assert cause in opskit.explain(opskit.fuse(function), argument).reason
+
+
+def test_steps_that_did_not_pay_are_not_recorded_again(compiled, monkeypatch):
+    sizes, add_step = [], Tape.add_step
+    monkeypatch.setattr(Tape, "add_step", lambda *x: sizes.append(x[1].size) or add_step(*x))
+    fused = opskit.fuse(lambda x: x + 1)
+    for size in (2**15, 2**15, 2**21, 2**21, 2**15):
+        assert (fused(np.ones(size)) == 2).all()
+    assert sizes == [2**15, 2**21, 2**21]

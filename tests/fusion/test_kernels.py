@@ -164,3 +164,11 @@ def test_device_stencils_errors_and_mistakes(gpu):
     assert_array_equal(gpu.to_host(u), [1, *[np.inf] * 97, 99])
     with pytest.raises(TypeError, match="host and device arrays are mixed"):
         opskit.fuse(blend)(u, np.ones(99))
+
+
+@pytest.mark.parametrize("columns", [129, 130, 350, 1033, 4099])
+def test_a_stencil_on_rows_of_any_length(target, columns):
+    def function(new, old):
+        new[1:-1, 1:-1] += old[1:-1, 2:] - old[:-2, 1:-1] * old[0, :-2]
+
+    assert_fuses(function, lambda: uniform((9, columns), (9, columns)), strict=True)
