@@ -21,6 +21,7 @@ from opskit.fusion.evaluation import NATIVE
 from opskit.fusion.trace import Trace
 from opskit.fusion.tracer import ARRAYS, Method, Tracer, is_inert, is_rewritten, real
 from opskit.internals import LazyModule
+from opskit.internals.cpython_objects import records_warnings
 from opskit.runtime.error_state import PACKAGE
 from opskit.runtime.options import options
 
@@ -129,6 +130,7 @@ def enter(trace: Trace, context: object) -> None:
     if not _is_harmless_context(context):
         trace.interrupt("a context manager runs other code")
         trace.has_handlers = True  # it may swallow an exception
+        trace.counts_warnings |= bool(records_warnings(context))
 
 
 def _helper(trace: Trace, function: Any, args: Args) -> Callable[..., Any] | None:

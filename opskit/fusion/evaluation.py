@@ -47,6 +47,7 @@ class Evaluator:
         """`subject` is what the kernels are compiled for, such as the function's code."""
         self.observer, self.tape, self.subject = observer, Tape(), subject
         self.pending = self.has_handlers = self.on_device = self._records_all = False
+        self.counts_warnings = False  # a warning is then as visible as an exception
         self.activity = 0  # counts the operations that opskit has recorded or run
         self.consumers: dict[int, tuple[int, int | None]] = {}  # who resumed a generator, and where
         self._holders: dict[int, Any] = {}  # the tuples, lists and dicts that hold tracers

@@ -249,12 +249,19 @@ class BinaryOperator(Hook, Site):
         return None, Done(result)
 
 
+def _hides_tracers(x: Any, key: Any) -> bool:
+    """Whether a tuple or a slice may. An array refuses a slice that has an array for a bound."""
+    if type(x) is ndarray:
+        return type(key) is tuple and Tracer in map(type, key)
+    return type(key) in (tuple, slice) and running.trace.has_traced
+
+
 class GetItem(Hook):
     def __getitem__(self, operands: tuple[Any, Any]) -> tuple[Any, Any]:
         (x, key), trace = operands, running.trace
         if not trace.has_traced and type(x) is ndarray:
             return key, x
-        if type(key) is Tracer or (type(key) is tuple and Tracer in map(type, key)):
+        if type(key) is Tracer or _hides_tracers(x, key):
             key = indexing.settled(trace, key)
         elif type(x) is ndarray and not (trace.pending or trace.observer):
             return key, x
@@ -267,7 +274,7 @@ class SetItem(Hook):
         (value, x, key), trace = operands, running.trace
         if not trace.has_traced and type(x) is ndarray and x.size < trace.smallest:
             return key, x, value
-        if type(key) is tuple and Tracer in map(type, key):
+        if _hides_tracers(x, key):
             key = indexing.settled(trace, key)
         if indexing.set_item(trace, x, key, value) is NATIVE:
             return real(key), real(x), real(value)

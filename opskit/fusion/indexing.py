@@ -21,6 +21,7 @@ from opskit.runtime.layouts import layout_of
 _CHOOSE = Operation(formulas.CHOOSE)
 _INTEGERS = {int, *(np.dtype(code).type for code in "bBhHiIlLqQ")}
 _BASIC = {*_INTEGERS, slice, str, type(None), type(...)}
+_SETTLED = _BASIC - {slice}
 _GATHER, _SCATTER = "a gather is not fused", "a scatter is not fused"
 
 
@@ -34,10 +35,14 @@ def _access(key: Any, ndim: int) -> Access | None:
 
 def settled(trace: Trace, key: Any) -> Any:
     """A key with real arrays in place of its tracers."""
-    parts = key if type(key) is tuple else (key,)
-    if any(map(trace.is_pending, parts)):
-        trace.interrupt(_GATHER, parts, reads=True)
-    return tuple(map(real, key)) if type(key) is tuple else real(key)
+    if type(key) is slice:
+        bounds = key.start, key.stop, key.step
+        return slice(*settled(trace, bounds)) if Tracer in map(type, bounds) else key
+    if type(key) is tuple:
+        return key if _SETTLED.issuperset(map(type, key)) else tuple(settled(trace, x) for x in key)
+    if trace.is_pending(key):
+        trace.interrupt(_GATHER, (key,), reads=True)
+    return real(key)
 
 
 def _view(trace: Trace, x: Any, key: Any) -> Any:

@@ -244,7 +244,8 @@ class Trace(ReducingEvaluator):
         if checks:
             # Neither a positive divisor nor a positive exponent can be refused.
             insists = insists and not (1 in step.scalars and operands[1] > 0)
-            may_raise = insists or setting.raises or (setting.warns and warnings_raise())
+            is_heard = setting.warns and (self.counts_warnings or warnings_raise())
+            may_raise = insists or setting.raises or is_heard
             tape.may_raise |= may_raise
             origin.call_site = CallSite.here(6)
         tape.is_derived &= is_derived

@@ -44,3 +44,7 @@ def is_only_in(table: dict[int, Any], key: int) -> bool:
 def warning_filters() -> Any:
     """Those in force. From Python 3.14 on, they may belong to the context and not to the module."""
     return _filters_of_context() if _filters_of_context else warnings.filters
+
+
+def records_warnings(context: object) -> bool:
+    return isinstance(context, warnings.catch_warnings) and vars(context).get("_record", True)

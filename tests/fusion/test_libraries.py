@@ -152,10 +152,16 @@ def within_catch_warnings(a, b):
     return quiet + np.sqrt(a)
 
 
+def counting_warnings(a, b):
+    with warnings.catch_warnings(record=True) as caught:
+        return a / 0, len(caught)
+
+
 @pytest.mark.parametrize(
     "function",
     [
         *(shuffled, split, queried, handled, out_of_memory, within_catch_warnings),
+        counting_warnings,
         lambda a, b: GLOBAL.mean(axis=0, out=a),
         lambda a, b: GLOBAL[0].cumsum(out=a),
         lambda a, b: bytes((a * 2).astype("i4")),

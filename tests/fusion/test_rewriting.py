@@ -46,7 +46,7 @@ def _look(*values, **more):
             x += x.dtype.type(1)
         elif type(x) in (types.FunctionType, types.GeneratorType):
             unvisited.append(x() if callable(x) else list(x))
-        elif isinstance(x, tuple | list | dict | Box | types.SimpleNamespace | Exception):
+        elif isinstance(x, tuple | list | dict | slice | Box | types.SimpleNamespace | Exception):
             unvisited += [y for y in gc.get_referents(x) if not isinstance(y, type)]
     return found
 
@@ -144,8 +144,9 @@ WAYS_OUT = [
     "@functools.wraps(look)\ndef inner(x):\n    return x + 1\nclass Local:\n    value = a * 2\nreturn inner(a * 3), Local.value",
     "t = a + 1; del a; import math; assert t.shape == (12,), 'no'; return t * math.pi",
     "t = a * 2; box = Box(); box.value = t.sum; t += 1; return list(map(box.value, [0])), t.max(*[0])",
-    "x, y = map(look, (a + 1, b)); u, v = map(np.log, [a * 2, b]); return x, y, look(u, v)",
+    "x, y = map(look, (a + 1, b)); u, v = map(np.sqrt, [a * a, b]); return x, y, look(u, v)",
     "x, y = (look(t) if t is b else t * 2 for t in (a + 1, b)); return look(x, y)",
+    "box = Box(); box[a + 1 :, 0] = 1; return box.value, Box()[: a * 2], Box()[0, a * 3 :: b + 1]",
     "rows = collections.defaultdict(list); rows[1].append(a + 1); return look(dict(rows))",
 ]
 
