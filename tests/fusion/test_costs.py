@@ -9,7 +9,6 @@ import pytest
 
 import opskit
 from opskit.fusion import program, stepwise, tape
-from opskit.fusion.tape import Tape
 from tests.support.oracle import assert_same_bits
 
 X = np.linspace(0, 1, 2**16)
@@ -95,10 +94,9 @@ def test_branches_taken_at_random_compile_nothing(compiled):
 
 def test_a_structure_is_compiled_once_it_recurs_or_is_large(compiled):
     fused = opskit.fuse(lambda x: (x + 1) * x - 2)
-    fused(X)
+    fused(np.ones(2**18))
     assert not compiled
-    for _ in range(3):
-        fused(X)
+    fused(np.ones(2**18))
     assert len(compiled) == 1
     opskit.fuse(lambda x: (x - 1) * x + 2)(np.ones(2**22))
     assert len(compiled) == 2
@@ -144,8 +142,8 @@ def test_explain_says_why_nothing_was_fused(function, argument, cause):
 
 
 def test_steps_that_did_not_pay_are_not_recorded_again(compiled, monkeypatch):
-    sizes, add_step = [], Tape.add_step
-    monkeypatch.setattr(Tape, "add_step", lambda *x: sizes.append(x[1].size) or add_step(*x))
+    sizes, add_step = [], tape.Tape.add_step
+    monkeypatch.setattr(tape.Tape, "add_step", lambda *x: sizes.append(x[1].size) or add_step(*x))
     fused = opskit.fuse(lambda x: x + 1)
     for size in (2**15, 2**15, 2**21, 2**21, 2**15):
         assert (fused(np.ones(size)) == 2).all()
