@@ -1,83 +1,83 @@
 """Times opskit beside NumPy and each installed peer, and prints how many times faster it is."""
 
 import argparse
-import importlib
 import json
-import pkgutil
+import os
 import re
-from dataclasses import asdict
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import numpy as np
 
-from bench import machine, suites
+from bench import machine, rows
+from bench.measure import check, measure, result_of
 from bench.publish import publish
-from bench.results import HEADINGS, Result, mean_cells, text_line
-from bench.rows import Contest, Row, Suite
-from opskit.cli.timing import best_times
+from bench.results import Table, print_columns, print_results
+from bench.rows import Listing, Row, Suite
+from bench.suites import all_suites
+
+LONGEST_REVISIT = 0.25  # seconds
 
 
-def all_suites() -> list[Suite]:
-    found = []
-    for module in pkgutil.iter_modules(suites.__path__, "bench.suites."):
-        contents = vars(importlib.import_module(module.name))
-        found += contents.get("SUITES") or [contents["SUITE"]]
-    return found
+def _timed(suite: Suite, chosen: list[Row], args: argparse.Namespace) -> list[dict]:
+    # Noise comes in bursts, which a long visit outlasts. Short ones are repeated after the others.
+    visits: list[list] = [[] for _ in chosen]
+    pending = list(zip(chosen, visits, strict=True))
+    for _ in range(args.visits):
+        due, pending = pending, []
+        for row, earlier in due:
+            contest = row.prepare(row.size)
+            if not earlier:
+                check(contest)
+            start = time.perf_counter()
+            earlier.append(measure(contest, args.budget, args.rounds, suite.with_memory))
+            if time.perf_counter() - start < LONGEST_REVISIT:
+                pending.append((row, earlier))
+    return [result_of(row, each) for row, each in zip(chosen, visits, strict=True)]
 
 
-def check(contest: Contest) -> None:
-    """A wrong answer must not post a time."""
-    ours = np.array(contest.calls["opskit"]())
-    if contest.tolerance == 0:
-        np.testing.assert_array_equal(ours, contest.calls["numpy"]())
-    elif contest.tolerance:
-        theirs = contest.calls["numpy"]()
-        scale = contest.tolerance * np.nanmedian(np.abs(theirs))
-        np.testing.assert_allclose(ours, theirs, rtol=contest.tolerance, atol=scale)
-
-
-def _measure(row: Row, args: argparse.Namespace) -> tuple[dict[str, float], int]:
-    """Each contender's time, and the bytes moved."""
-    contest = row.prepare(row.size)
-    check(contest)
-    calls = contest.calls | ({"add": contest.plain_add} if contest.plain_add else {})
-    return best_times(calls, args.budget, args.rounds), contest.bytes_moved
-
-
-def run(suite: Suite, args: argparse.Namespace) -> list[Result]:
-    rows = [r for r in suite.rows if re.search(args.only, f"{suite.title}: {r.name} {r.size}")]
-    if args.check:
-        for row in rows:
-            check(row.prepare(row.size))
-            print(f"{suite.title}: {row.name} {row.size} agrees")
-        return []
-    if rows:
-        print(f"\n{suite.title}\n{text_line(HEADINGS)}", flush=True)
-    # Noise comes in bursts, so each row is visited again once the others have had their turn.
-    visits = [[_measure(row, args) for row in rows] for _ in range(args.visits)]
-    results = []
-    for row, *each in zip(rows, *visits, strict=True):
-        (first, moved), goals = each[0], (row.over_numpy, row.over_best)
-        least = {name: min(times[name] for times, _ in each) for name in first}
-        add = least.pop("add", None)
-        results.append(Result(suite.title, row.name, row.size, least, moved, *goals, add))
-        print(text_line(results[-1].cells()))
-    if results:
-        print(text_line(mean_cells(results, suite.mean_over_numpy, suite.mean_over_best)))
-    return results
-
-
-def run_on_cpu(args: argparse.Namespace) -> dict:
-    setting = {"machine": machine.describe()}
-    print(setting["machine"])
-    if not args.check:
-        setting["bandwidth"] = machine.bandwidths()
-        print("Bandwidth: copy {copy:.0f} GB/s, add {add:.0f} GB/s".format(**setting["bandwidth"]))
-    with np.errstate(all="ignore"):
-        results = [result for suite in all_suites() for result in run(suite, args)]
+def run(suite: Suite | Listing, args: argparse.Namespace) -> list[dict]:
+    """Prints and returns the rows that were asked for. Only whole tables are published."""
+    is_named = re.search(args.only, suite.title)
+    if isinstance(suite, Listing):
+        if args.check or not is_named:
+            return []
+        print(f"\n{suite.title}", flush=True)
+        print_columns(results := suite.measure())
+        return results
     if args.publish:
-        publish(setting, all_suites(), results)
-    return {**setting, "rows": list(map(asdict, results))}
+        chosen = list(suite.rows) if is_named else []
+    else:
+        named = {f"{suite.title}: {row.name} {row.size}": row for row in suite.rows}
+        chosen = [row for name, row in named.items() if is_named or re.search(args.only, name)]
+    if args.check:
+        for row in chosen:
+            check(row.prepare(row.size))
+            print(f"{suite.title}: {row.name} {row.size} agrees", flush=True)
+    elif chosen:
+        print(f"\n{suite.title}", flush=True)
+        print_results(suite, results := _timed(suite, chosen, args))
+        return results
+    return []
+
+
+def run_on_cpu(args: argparse.Namespace) -> list[Table]:
+    setting, tables = machine.describe(), []
+    print(*setting.values(), sep="; ")
+    for suite in all_suites():
+        start = time.perf_counter()
+        with np.errstate(all="ignore"):
+            results = run(suite, args)
+        if results:
+            print(f"({time.perf_counter() - start:.0f} s)", flush=True)
+            tables.append({"title": suite.title, **setting, "rows": results})
+            if args.publish:
+                publish(tables[-1])
+    if not tables and not args.check:
+        raise SystemExit(f"no {'title' if args.publish else 'row'} matches {args.only!r}")
+    return tables
 
 
 def run_on_gpu(args: argparse.Namespace) -> dict:
@@ -97,16 +97,23 @@ def main() -> None:
     parser.add_argument(
         "only", nargs="?", default="", help='a regular expression for "table: row elements"'
     )
-    parser.add_argument("--json", type=Path, help="write the times to this file")
+    parser.add_argument("--json", type=Path, help="write the rows to this file")
     parser.add_argument("--check", action="store_true", help="compile and compare, but do not time")
-    parser.add_argument("--budget", type=float, default=0.005, help="seconds for each turn")
-    parser.add_argument("--rounds", type=int, default=12, help="how many turns each contender has")
-    parser.add_argument("--visits", type=int, default=2, help="how often each row is timed")
-    parser.add_argument("--publish", action="store_true", help="write a whole run into docs/")
+    parser.add_argument("--budget", type=float, default=0.003, help="seconds for each turn")
+    parser.add_argument("--rounds", type=int, default=6, help="how many turns each contender has")
+    parser.add_argument("--visits", type=int, default=2, help="how often a quick row is timed")
+    parser.add_argument("--publish", action="store_true", help="write whole tables into docs/")
+    parser.add_argument("--avx2", action="store_true", help="mask AVX-512 for every contender")
+    parser.add_argument("--no-peers", action="store_true", help="time only opskit and NumPy")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     args = parser.parse_args()
-    if args.publish and (args.only or args.check or args.device != "cpu"):
-        parser.error("--publish needs a whole run on the CPU")
+    if args.publish and (args.check or args.no_peers or args.device != "cpu"):
+        parser.error("--publish needs a timed run on the CPU, with the peers")
+    if args.avx2 and not machine.is_masked():  # the libraries read these as they are imported
+        command = [sys.executable, *sys.orig_argv[1:]]
+        sys.exit(subprocess.call(command, env=os.environ | machine.WITHOUT_AVX512))
+    if args.no_peers:
+        rows.left_out.update(rows.RIVALS)
     report = run_on_gpu(args) if args.device == "cuda" else run_on_cpu(args)
     if args.json:
         args.json.write_text(json.dumps(report, indent=1))

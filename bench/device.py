@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import opskit
-from bench.results import text_line
+from bench.results import print_columns
 from bench.rows import Contest, Row, peer, torch_function, uniform
 from opskit.backends.cuda import driver as cuda
 from opskit.backends.cuda.arrays import as_operand
@@ -186,7 +186,7 @@ def run(only: str, check: bool) -> dict[str, Any]:
     """Prints the table; returns the setting and the rows."""
     print(machine := describe())
     bandwidth, results = copy_bandwidth(SIZE), []
-    print(f"Bandwidth: copy {bandwidth / 1e9:.0f} GB/s\n\n{text_line(HEADINGS)}")
+    print(f"Bandwidth: copy {bandwidth / 1e9:.0f} GB/s\n")
     for row in rows(SIZE):
         if not re.search(only, row.name):
             continue
@@ -200,6 +200,8 @@ def run(only: str, check: bool) -> dict[str, Any]:
         seconds = {name: on_device for name, (on_device, _) in times.items()}
         seconds["copy"] = contest.bytes_moved / bandwidth
         result = DeviceResult(row.name, row.size, seconds, times["opskit"][1], contest.bytes_moved)
-        print(text_line(result.cells()))
-        results.append(vars(result))
-    return {"machine": machine, "bandwidth": {"copy": bandwidth / 1e9}, "rows": results}
+        results.append(result)
+    if results:
+        print_columns([dict(zip(HEADINGS, result.cells(), strict=True)) for result in results])
+    found = list(map(vars, results))
+    return {"machine": machine, "bandwidth": {"copy": bandwidth / 1e9}, "rows": found}

@@ -1,25 +1,42 @@
 """What a figure was measured on."""
 
+import os
 import platform
 from collections.abc import Callable
 from functools import cache
+from importlib import metadata, util
 
-import numpy as np
-
-from bench.rows import SIZES, peer
+from bench.rows import RIVALS
 from opskit.backends.cpu.threads import pool
-from opskit.cli.timing import best_times
+
+WITHOUT_AVX512 = {
+    "NUMBA_CPU_NAME": "x86-64-v3",
+    "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    "GLIBC_TUNABLES": "glibc.cpu.hwcaps=-AVX512F,-AVX512VL,-AVX512BW,-AVX512DQ,-AVX512CD",
+}
 
 
-def describe() -> str:
+def is_masked() -> bool:
+    return WITHOUT_AVX512.items() <= os.environ.items()
+
+
+def describe() -> dict[str, str]:
     import llvmlite.binding as llvm
 
-    names = [name for name in ("numpy", "numba", "torch", "numexpr") if peer(name)]
-    return (
-        f"{llvm.get_host_cpu_name()}, {pool().size()} threads ({pool().layer}), "
-        f"{' '.join(platform.libc_ver())}, Python {platform.python_version()}, "
-        + ", ".join(f"{name} {peer(name).__version__}" for name in names)
-    )
+    vectors = "AVX-512 masked" if is_masked() else "AVX-512"
+    names = [name for name in ("numpy", "numba", *RIVALS) if util.find_spec(name)]
+    software = [" ".join(platform.libc_ver()), f"Python {platform.python_version()}"]
+    return {
+        "machine": f"{llvm.get_host_cpu_name()}, {pool().size()} threads ({pool().layer})",
+        "vectors": vectors if llvm.get_host_cpu_features().get("avx512f") else "no AVX-512",
+        "software": ", ".join(software + [f"{name} {metadata.version(name)}" for name in names]),
+    }
 
 
 @cache
@@ -35,17 +52,3 @@ def plain_add() -> Callable[..., None]:
             out[i] = x[i] + y[i]
 
     return add
-
-
-def bandwidths() -> dict[str, float]:
-    """GB/s read and written by a plain copy and a plain sum of float64, on all threads."""
-    import numba
-
-    @numba.njit(parallel=True)
-    def copy(x, out):
-        for i in numba.prange(x.size):
-            out[i] = x[i]
-
-    add, (x, y, out) = plain_add(), np.ones((3, SIZES[-1]))
-    times = best_times({"copy": lambda: copy(x, out), "add": lambda: add(x, y, out)}, 0.01, 20)
-    return {"copy": 2 * x.nbytes / times["copy"] / 1e9, "add": 3 * x.nbytes / times["add"] / 1e9}

@@ -1,103 +1,135 @@
-"""Writes a whole run into the manual: docs/benchmarks.md and the README's chart."""
+"""Puts a table into the data file, and writes the manual's page and its charts from that file."""
 
+import json
+import re
+import textwrap
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
+from statistics import geometric_mean
 
-from bench import busy, compile_time, scaling
-from bench.results import HEADINGS, Result, mean_cells
-from bench.rows import Suite
+from bench.results import BEST, Result, Table, columns, count, speedups, times
+from bench.rows import Listing, Suite
+from bench.suites import all_suites
 
 DOCS = Path(__file__).parents[1] / "docs"
+LOSSES_NAMED = 3
 INTRODUCTION = """\
 # Benchmarks
 
-`python -m bench --publish` writes this page and the README's chart from one run, after
-`pip install ".[bench]"`. `python -m bench PATTERN` runs some rows, and `--json FILE` keeps the
-times. [A sweep of every loop](sweep.md) looks for calls that are slower than NumPy's. No figure
-here is from a GPU.
+Each figure is how many times faster opskit is than a peer; below 1 it is slower. *The best* is the
+fastest peer of each row. [benchmarks.json](benchmarks.json) holds every row, with its time and the
+software's versions. [A sweep of every loop](sweep.md) looks for more calls that are slower than
+NumPy's. No figure is from a GPU.
 
-- **Machine:** {machine}.
-- **Memory:** a plain copy of 2^23 float64 on all threads moves {copy:.0f} GB/s, and a plain add
-  {add:.0f} GB/s.
-- **Method:** a row's result is first compared with NumPy's. The contenders then take up to twelve
-  short turns each, with compiled kernels, on two separate visits, and each keeps its least time.
-  Operators write to `out=` unless the row says otherwise, and opskit uses its default engine.
-- **Columns:** how many times faster opskit is than each peer, and than the best of them. Below 1
-  it is slower. GB/s counts each operand once. *Of add* is opskit's bandwidth over that of a plain
-  add on all threads, which takes its turns on the same arrays. *Short of* names a missed target.
-- **Caveats:** PyTorch's and numexpr's answers are not always NumPy's. NumPy's float `fmod` and
-  `remainder` call the C library, which is faster from glibc 2.38 on. On a virtual machine, a row
-  moves by 10 to 20% between runs, and up to twofold if it is bound by memory or by page errors.
-"""
-SCALING = """
-## Growth with size
+```sh
+pip install ".[bench]"
+python -m bench "fmod int"              # prints the rows that match
+python -m bench --publish "Fused jobs"  # renews those tables here; all, without a pattern
+python -m bench --avx2 "^Exact"         # masks AVX-512, for opskit and the peers alike
+```
 
-`python -m bench.scaling` times one call on float64 arrays against ten calls on their tenths.
-Memory is the peak that `tracemalloc` sees during a call, its result included.
-
-"""
-BUSY = """
-## Beside busy processes
-
-`python -m bench.busy` gives the speed-up over NumPy while other processes spin on one core, and on
-all. These are ratios of total times, so every stall counts.
-
-"""
-FIRST_CALLS = """
-## First calls
-
-`python -m bench.compile_time` runs each row in a fresh process with an empty cache. The unit is the
-time that Numba, once warmed up, takes there to compile a parallel ufunc of `x * y + 1`. All times
-are the calling thread's processor time. A process's first kernel also compiles the launcher.
-
+- **Method:** a row's result is first compared with NumPy's. The contenders then take short turns,
+  with compiled kernels, and each keeps its least time. Operators run at 2^17 and 2^23 elements and
+  write to `out=`, unless the row says otherwise. opskit uses its default engine.
+- **Summaries** are geometric means over the rows that have the peer. A chart has a dot for each
+  row, red for a loss.
+- **Caveats:** the peers' answers are not always NumPy's. NumPy's float `fmod` and `remainder` call
+  the C library, which is faster from glibc 2.38 on. On a virtual machine, a row moves by 10 to 20%
+  between runs, and up to twofold if it is bound by memory or by page faults.
 """
 
 
-def _markdown(rows: Sequence[Sequence[str]]) -> str:
-    ruled = [rows[0], ["---", *["--:"] * (len(rows[0]) - 1)], *rows[1:]]
-    return "".join(f"| {' | '.join(row)} |\n" for row in ruled).replace("*", r"\*")
+def _markdown(rows: Sequence[dict[str, str]]) -> str:
+    headings = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [headings, ["---", *["--:"] * (len(headings) - 1)]]
+    lines += [[row.get(name, "") for name in headings] for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines).replace("*", r"\*")
 
 
-def _table(suite: Suite, results: list[Result]) -> str:
-    rows = [HEADINGS, *(result.cells() for result in results)]
-    rows.append(mean_cells(results, suite.mean_over_numpy, suite.mean_over_best))
-    used = [at for at in range(len(HEADINGS)) if any(row[at] for row in rows[1:])]
-    if all(len(result.seconds) == 2 for result in results):
-        used.remove(HEADINGS.index("Best"))
-    return f"\n## {suite.title}\n\n" + _markdown([[row[at] for at in used] for row in rows])
+def _setting(table: Table) -> str:
+    return f"{table['machine']}, {table['vectors']}"
 
 
-def _chart(tables: dict[str, list[Result]]) -> None:
-    import matplotlib as mpl
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 0.27 * len(tables) + 1.1), layout="constrained")
-    sides = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
-    titles = {"numpy": "times faster than NumPy", "best": "than the best peer"}
-    for axes, (peer, title) in zip(sides, titles.items(), strict=True):
-        for line, results in enumerate(tables.values()):
-            ratios = [r.ratio(peer) for r in results if peer == "numpy" or len(r.seconds) > 2]
-            colours = ["#1f6fb2" if ratio >= 1 else "#d1495b" for ratio in ratios]
-            axes.scatter(ratios, [line] * len(ratios), 16, colours, alpha=0.6, linewidths=0)
-        axes.axvline(1, color="0.3", linewidth=0.8)
-        axes.set_xscale("log")
-        axes.xaxis.set_major_formatter("{x:g}x")
-        axes.set_xlabel(title, fontsize=9)
-        axes.grid(axis="y", color="0.92")
-        axes.set_axisbelow(True)
-    sides[0].set_yticks(range(len(tables)), list(tables), fontsize=9)
-    sides[0].invert_yaxis()
-    figure.suptitle("One dot for each row of the benchmark; red is slower", fontsize=10)
-    with mpl.rc_context({"svg.hashsalt": "opskit", "svg.fonttype": "none"}):
-        figure.savefig(DOCS / "speedups.svg", metadata={"Date": None})
+def _chart_name(title: str) -> str:
+    return f"charts/{'-'.join(re.findall('[a-z0-9]+', title.lower()))}.svg"
 
 
-def publish(setting: dict, suites: list[Suite], results: list[Result]) -> None:
-    tables = {title: list(rows) for title, rows in groupby(results, lambda result: result.suite)}
-    page = INTRODUCTION.format(machine=setting["machine"], **setting["bandwidth"])
-    page += "".join(_table(suite, tables[suite.title]) for suite in suites if suite.title in tables)
-    page += BUSY + _markdown(busy.table()) + SCALING + _markdown(scaling.table())
-    page += FIRST_CALLS + _markdown(compile_time.table())
-    (DOCS / "benchmarks.md").write_text(page, encoding="utf-8")
-    _chart(tables)
+def _best(result: Result) -> float:
+    return speedups(result)[BEST]
+
+
+def _losses(table: Table, is_one_of_several: bool) -> str:
+    losses = sorted((row for row in table["rows"] if _best(row) < 1), key=_best)
+    if not losses:
+        return ""
+    named = [
+        f"{row['work']} at {count(row['elements'])}, {times(_best(row))}"
+        for row in losses[:LOSSES_NAMED]
+    ]
+    opening = f"Losses with {table['vectors']}" if is_one_of_several else "Losses"
+    opening += ", the worst first" * (len(losses) > LOSSES_NAMED)
+    return f"{opening}: {'; '.join(named)}.".replace("*", r"\*")
+
+
+def _summary(table: Table) -> dict[str, str]:
+    rows = table["rows"]
+    cells = {"Machine": _setting(table), "Rows": str(len(rows))}
+    cells["Losses"] = str(sum(_best(row) < 1 for row in rows))
+    cells |= {label: times(geometric_mean(ratios)) for label, ratios in columns(rows).items()}
+    if memory := [row["temporary_mib"] for row in rows if "temporary_mib" in row]:
+        ours, numpy = (max(each[name] for each in memory) for name in ("opskit", "numpy"))
+        cells["Most temporary memory"] = f"{ours:.1f} MiB (NumPy {numpy:.0f})"
+    return cells
+
+
+def _section(suite: Suite | Listing, tables: list[Table]) -> str:
+    parts = [f"## {suite.title}", textwrap.fill(suite.about, 100)]
+    if isinstance(suite, Listing):
+        for table in tables:
+            parts += [f"On {_setting(table)}:", _markdown(table["rows"])]
+    else:
+        parts.append(_markdown([_summary(table) for table in tables]))
+        parts.append(f"![Speed-ups]({_chart_name(suite.title)})")
+        parts += [textwrap.fill(_losses(table, len(tables) > 1), 100) for table in tables]
+    return "".join(f"\n{part}\n" for part in parts if part)
+
+
+def _labelled(label: str, table: Table) -> str:
+    return label if table["vectors"] == "AVX-512" else f"{label}, {table['vectors']}"
+
+
+def _draw(title: str, tables: list[Table]) -> None:
+    """The chart of one title, and the README's of all."""
+    from bench.charts import draw
+
+    caption, tables = "times faster than", [x for x in tables if "speedup" in x["rows"][0]]
+    lines = {
+        _labelled(label, table): ratios
+        for table in tables
+        if table["title"] == title
+        for label, ratios in columns(table["rows"]).items()
+    }
+    if lines:
+        draw(DOCS / _chart_name(title), {f"{caption} the peer": lines})
+    every = {_labelled(table["title"], table): table["rows"] for table in tables}
+    panels = {
+        f"{caption} {peer}": {
+            label: [speedups(row)[peer] for row in rows if len(row["speedup"]) >= fewest_peers]
+            for label, rows in every.items()
+        }
+        for peer, fewest_peers in (("NumPy", 1), (BEST, 2))
+    }
+    draw(DOCS / "speedups.svg", panels)
+
+
+def publish(new: Table) -> None:
+    """It replaces the table of the same title and vector instructions."""
+    data, suites = DOCS / "benchmarks.json", all_suites()
+    known = {(x["title"], x["vectors"]): x for x in [*json.loads(data.read_text("utf-8")), new]}
+    by_title = {s.title: [known[key] for key in sorted(known) if key[0] == s.title] for s in suites}
+    tables = [table for each in by_title.values() for table in each]
+    one_row_a_line = re.sub(r'(?<=[ \[])(?=\{"(title|[Ww]ork)")', "\n", json.dumps(tables))
+    data.write_text(one_row_a_line.replace(" \n", "\n") + "\n", "utf-8")
+    sections = (_section(suite, by_title[suite.title]) for suite in suites if by_title[suite.title])
+    (DOCS / "benchmarks.md").write_text(INTRODUCTION + "".join(sections), "utf-8")
+    _draw(new["title"], tables)

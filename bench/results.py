@@ -1,82 +1,73 @@
-"""Measured rows, and how they are printed."""
+"""Measured rows, as the data file holds them, and how they are printed."""
 
-import statistics
-from dataclasses import dataclass
+from collections.abc import Sequence
+from statistics import geometric_mean
+from typing import Any
 
-HEADINGS: tuple[str, ...] = ("Work", "Elements", "opskit", "NumPy", "PyTorch", "numexpr", "Best")
-HEADINGS += ("GB/s", "Of add", "Short of")
-_NAME_WIDTH, _FIGURE_WIDTHS = 40, (9, 9, 7, 7, 7, 7, 5, 6)
-LEAST_OF_ADD = 0.8
+from bench.rows import Suite
 
-
-@dataclass
-class Result:
-    suite: str
-    name: str
-    size: int
-    seconds: dict[str, float]
-    bytes_moved: int
-    over_numpy: float | None
-    over_best: float | None
-    add_seconds: float | None
-
-    def ratio(self, peer: str) -> float:
-        """How many times faster opskit is than `peer`, which may be "best"."""
-        others = {name: time for name, time in self.seconds.items() if name != "opskit"}
-        return (min(others.values()) if peer == "best" else others[peer]) / self.seconds["opskit"]
-
-    @property
-    def bandwidth(self) -> float:
-        return self.bytes_moved / self.seconds["opskit"] / 1e9
-
-    def cells(self) -> list[str]:
-        time, power = self.seconds["opskit"], self.size.bit_length() - 1
-        of_add = self.add_seconds and self.add_seconds / time
-        missed = _missed(self.ratio("numpy"), self.over_numpy, self.ratio("best"), self.over_best)
-        missed += [f"{LEAST_OF_ADD:.0%} of add"] * bool(of_add and of_add < LEAST_OF_ADD)
-        return [
-            self.name,
-            f"2^{power}" if self.size == 2**power else f"{self.size:,}",
-            f"{time * 1e6:.1f} µs" if time < 1e-3 else f"{time * 1e3:.1f} ms",
-            *(
-                _times(self.ratio(peer)) if peer in (*self.seconds, "best") else ""
-                for peer in ("numpy", "torch", "numexpr", "best")
-            ),
-            f"{self.bandwidth:.0f}" if self.bytes_moved else "",
-            f"{of_add:.0%}" if of_add else "",
-            ", ".join(missed),
-        ]
+Result = dict[str, Any]  # see `measure.result_of`
+Table = dict[str, Any]  # a title, what `machine.describe` gives, and rows
+BEST = "the best"
+_LABELS = {"numpy": "NumPy", "torch": "PyTorch", "jax": "JAX", "scipy": "SciPy"}
 
 
-def _times(ratio: float) -> str:
+def speedups(result: Result) -> dict[str, float]:
+    """How many times faster opskit is, by the label of each peer, their best and each yardstick."""
+    over = {_LABELS.get(name, name): ratio for name, ratio in result["speedup"].items()}
+    return over | {BEST: min(over.values())} | result.get("yardsticks", {})
+
+
+def columns(results: Sequence[Result]) -> dict[str, list[float]]:
+    """The speed-ups over each contender, in the rows that have it."""
+    found: dict[str, list[float]] = {}
+    for result in results:
+        for label, ratio in speedups(result).items():
+            found.setdefault(label, []).append(ratio)
+    best = found.pop(BEST)
+    return found | {BEST: best} if any(len(x["speedup"]) > 1 for x in results) else found
+
+
+def times(ratio: float) -> str:
     return f"{ratio:.{2 if ratio < 10 else 1}f}x"
 
 
-def _missed(
+def count(elements: int) -> str:
+    return f"2^{elements.bit_length() - 1}" if elements.bit_count() == 1 else f"{elements:,}"
+
+
+def missed(
     numpy: float, numpy_goal: float | None, best: float, best_goal: float | None
 ) -> list[str]:
     goals = (numpy, numpy_goal, "NumPy"), (best, best_goal, "best")
     return [f"{goal}x {peer}" for ratio, goal, peer in goals if goal and ratio < goal]
 
 
-def mean_cells(rows: list[Result], over_numpy: float | None, over_best: float | None) -> list[str]:
-    numpy, best = (statistics.geometric_mean(r.ratio(p) for r in rows) for p in ("numpy", "best"))
-    missed = _missed(numpy, over_numpy, best, over_best)
-    return [
-        "geometric mean",
-        "",
-        "",
-        _times(numpy),
-        "",
-        "",
-        _times(best),
-        "",
-        "",
-        ", ".join(missed),
-    ]
+def print_columns(rows: Sequence[dict[str, str]]) -> None:
+    headings = [name for name in rows[0] if any(row.get(name) for row in rows)]
+    lines = [headings, *([row.get(name, "") for name in headings] for row in rows)]
+    first, *rest = (max(map(len, column)) for column in zip(*lines, strict=True))
+    for name, *cells in lines:
+        print("  ".join([name.ljust(first), *map(str.rjust, cells, rest)]).rstrip())
 
 
-def text_line(cells: list[str] | tuple[str, ...]) -> str:
-    name, *figures, missed = cells
-    columns = map(str.rjust, figures, _FIGURE_WIDTHS)
-    return "  ".join([name.ljust(_NAME_WIDTH), *columns, missed]).rstrip()
+def _cells(result: Result, labels: Sequence[str]) -> dict[str, str]:
+    seconds, over = result["seconds"], speedups(result)
+    return {
+        "Work": result["work"],
+        "Elements": count(result["elements"]),
+        "opskit": f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms",
+        **{label: times(over[label]) if label in over else "" for label in labels},
+        "GB/s": str(result.get("gb_per_s", "")),
+        "MiB / NumPy's": " / ".join(f"{n:.1f}" for n in result.get("temporary_mib", {}).values()),
+        "Short of": ", ".join(result.get("short_of", ())),
+    }
+
+
+def print_results(suite: Suite, results: Sequence[Result]) -> None:
+    means = {label: geometric_mean(ratios) for label, ratios in columns(results).items()}
+    numpy = means["NumPy"]
+    short = missed(numpy, suite.mean_over_numpy, means.get(BEST, numpy), suite.mean_over_best)
+    last = {label: times(mean) for label, mean in means.items()}
+    last |= {"Work": "geometric mean", "Short of": ", ".join(short)}
+    print_columns([*(_cells(result, list(means)) for result in results), last])

@@ -12,6 +12,8 @@ import numpy as np
 import opskit
 
 SIZES = (2**17, 2**23)
+RIVALS = ("torch", "jax", "numexpr", "bottleneck", "numbagg")
+left_out: set[str] = set()
 
 
 @dataclass
@@ -21,7 +23,9 @@ class Contest:
     calls: dict[str, Callable[[], Any]]
     bytes_moved: int = 0
     tolerance: float | None = 0  # relative, between opskit and NumPy; None if they are not to agree
-    plain_add: Callable[[], Any] | None = None  # of the same arrays, where memory is the limit
+    # Timed beside the peers, but not among them: the pace that the machine allows.
+    yardsticks: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    timer: Callable[[dict], dict[str, float]] | None = None  # where the least time would mislead
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,24 @@ class Suite:
     rows: Sequence[Row] = field(repr=False)
     mean_over_numpy: float | None = None  # the targets for geometric means
     mean_over_best: float | None = None
+    about: str = ""  # for the manual
+    with_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A short table that compares no peers. The manual shows all of it."""
+
+    title: str
+    about: str
+    measure: Callable[[], list[dict[str, str]]]  # each row's cells, by their headings
 
 
 @cache
 def peer(name: str) -> Any:
-    """The module, or None if it is not installed."""
-    return importlib.import_module(name) if importlib.util.find_spec(name) else None
+    """The module, or None if it is left out or not installed."""
+    is_there = name not in left_out and importlib.util.find_spec(name)
+    return importlib.import_module(name) if is_there else None
 
 
 def uniform(dtype: Any, size: Any, low: float, high: float, seed: int = 0) -> np.ndarray:
@@ -105,11 +121,14 @@ def _supported(call: Callable[[], Any] | None) -> bool:
 
 def ufunc_contest(name: str, *operands: Any, tolerance: float = 0, peers: bool = True) -> Contest:
     """A call with `out=`, by opskit, NumPy and each installed peer that has the operator."""
-    out = getattr(np, name)(*operands)
+    first = [x[:1] if np.ndim(x) else x for x in operands]
+    sample = getattr(np, name)(*first)
+    out = np.ones(np.broadcast(*operands).shape, sample.dtype)
     calls = {m.__name__: partial(getattr(m, name), *operands, out=out) for m in (opskit, np)}
     if peers:
         offered = {"torch": torch_call, "numexpr": numexpr_call}
-        made = {label: make(name, operands, out) for label, make in offered.items()}
-        calls |= {label: call for label, call in made.items() if _supported(call)}
+        for label, make in offered.items():
+            if _supported(make(name, first, sample)):
+                calls[label] = make(name, operands, out)
     moved = sum(x.nbytes for x in (*operands, out) if isinstance(x, np.ndarray))
     return Contest(calls, moved, tolerance)

@@ -23,8 +23,8 @@ def operands(dtype, size):
 def _beside_an_add(name, x, y):
     contest = ufunc_contest(name, x, y)
     if x.size == SIZES[-1]:
-        out = contest.calls["numpy"]()
-        contest.plain_add = partial(plain_add(), x, y if np.ndim(y) else x, out)
+        out = contest.calls["opskit"]()
+        contest.yardsticks["a plain add"] = partial(plain_add(), x, y if np.ndim(y) else x, out)
     return contest
 
 
@@ -108,7 +108,12 @@ def hard(name, make, size):
 
 
 SUITES = [
-    Suite("Division and nextafter", list(plain_rows()), mean_over_best=3),
+    Suite(
+        "Division and nextafter",
+        list(plain_rows()),
+        mean_over_best=3,
+        about="At 2^23 elements, a plain add on all threads shows the pace that memory allows.",
+    ),
     Suite("Division in awkward calls", list(awkward_rows())),
     Suite(
         "Division of hard data",

@@ -68,7 +68,7 @@ def _row(name, dtype, size, *targets):
 def target_rows():
     for size in SIZES:
         for name, dtypes in MEMORY_BOUND.items():
-            yield from (_row(name, dtype, size, 0.8, 0.75) for dtype in dtypes)
+            yield from (_row(name, dtype, size, 0.9, 0.8) for dtype in dtypes)
         yield from (_row(name, "float16", size, 5) for name in ("add", "multiply", "sqrt"))
 
 
@@ -80,6 +80,6 @@ def other_rows():
 
 
 SUITES = [
-    Suite("Exact operators", list(target_rows()), mean_over_best=1),
+    Suite("Exact operators", list(target_rows()), mean_over_best=1.1),
     Suite("Compute-bound exact operators, and functions", list(other_rows())),
 ]

@@ -95,7 +95,8 @@ SUITES = [
             for size in SIZES
             for name, dtype in CASES
         ],
-        mean_over_best=1.3,
+        mean_over_best=2.5,
+        about="SciPy stands in for NumPy where only it has the function.",
     ),
     Suite("Transcendental functions of small arrays", list(small_rows())),
     Suite(

@@ -7,7 +7,10 @@ from collections.abc import Callable, Mapping
 def _best(call: Callable[[], object], budget: float) -> float:
     start = time.perf_counter()
     call()
-    batch = max(1, int(1e-4 / (time.perf_counter() - start)))  # so that the clock's cost vanishes
+    first = time.perf_counter() - start
+    if first > 4 * budget:  # too long to need a warm-up
+        return first
+    batch = max(1, int(1e-4 / first))  # so that the clock's cost vanishes
     best, deadline = float("inf"), time.perf_counter() + budget
     while True:
         start = time.perf_counter()
@@ -27,6 +30,6 @@ def best_times(
     for round_ in range(rounds):
         for name, call in calls.items():
             is_far_behind = times[name] > 4 * max(budget, min(times.values()))
-            if round_ == 0 or not is_far_behind:
+            if round_ < 2 or not is_far_behind:
                 times[name] = min(times[name], _best(call, budget))
     return times

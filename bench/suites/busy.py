@@ -1,7 +1,4 @@
-"""Times opskit against NumPy while other processes keep the cores busy: `python -m bench.busy`.
-
-A stall is rare and long, so these are total times, where the other tables take the least.
-"""
+"""opskit against NumPy while other processes keep the cores busy."""
 
 import os
 import subprocess
@@ -14,20 +11,20 @@ from functools import partial
 import numpy as np
 
 import opskit
-from bench.rows import uniform
+from bench.rows import Contest, Row, Suite, uniform
 
 SIZES = (2**15, 2**16, 2**17, 2**20)
 TARGET = 0.7
-TURNS, TURN_SECONDS = 4, 0.06
+TURNS, TURN_SECONDS = 3, 0.04
 Pair = tuple[Callable[[], object], Callable[[], object]]  # opskit's call and NumPy's
 
 
 @contextmanager
-def busy_cores(count: int) -> Iterator[None]:
+def busy_cores(count: int | None) -> Iterator[None]:
     with ExitStack() as stack:
         for core in sorted(os.sched_getaffinity(0))[:count]:
             code = f"import os; os.sched_setaffinity(0, [{core}]); print(flush=True)\nwhile 1: pass"
-            process = subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE)
+            process = subprocess.Popen([sys.executable, "-Sc", code], stdout=subprocess.PIPE)
             stack.enter_context(process)
             stack.callback(process.kill)
             process.stdout.readline()
@@ -70,35 +67,34 @@ WORK = {
 }
 
 
-def _speed_up(pair: Pair, is_accelerated: bool) -> float:
-    settings = opskit.accelerate if is_accelerated else nullcontext, nullcontext
-    seconds, calls = [0.0, 0.0], [0, 0]
-    for _ in range(TURNS):
-        for side, (call, setting) in enumerate(zip(pair, settings, strict=True)):
-            with setting():
+def _mean_times(cores: int | None, is_accelerated: bool, calls: dict) -> dict[str, float]:
+    seconds, made = dict.fromkeys(calls, 0.0), dict.fromkeys(calls, 0)
+    with busy_cores(cores):
+        for name, call in [*calls.items()] * TURNS:
+            with opskit.accelerate() if is_accelerated and name == "opskit" else nullcontext():
                 call()
                 start = time.perf_counter()
                 while (elapsed := time.perf_counter() - start) < TURN_SECONDS:
                     call()
-                    calls[side] += 1
-            seconds[side] += elapsed
-    return (seconds[1] / calls[1]) / (seconds[0] / calls[0])
+                    made[name] += 1
+            seconds[name] += elapsed
+    return {name: seconds[name] / made[name] for name in calls}
 
 
-def table() -> list[tuple[str, ...]]:
-    cores = len(os.sched_getaffinity(0))
-    rows = [("Work", "Elements", "Idle", "One core busy", "All busy", "Short of")]
-    for name, make in WORK.items():
-        for size in SIZES:
-            pair, ratios = make(size), []
-            for count in (0, 1, cores):
-                with busy_cores(count):
-                    ratios.append(_speed_up(pair, name.startswith("accelerated")))
-            short = f"{TARGET}x NumPy" * (min(ratios) < TARGET)
-            rows.append((name, f"2^{size.bit_length() - 1}", *(f"{r:.2f}x" for r in ratios), short))
-    return rows
+def contest(name: str, cores: int | None, size: int) -> Contest:
+    calls = dict(zip(("opskit", "numpy"), WORK[name](size), strict=True))
+    timer = partial(_mean_times, cores, name.startswith("accelerated"))
+    return Contest(calls, 0, 1e-12, timer=timer)
 
 
-if __name__ == "__main__":
-    for name, *cells in table():
-        print(name.ljust(32), *(cell.rjust(14) for cell in cells))
+SUITE = Suite(
+    "Beside busy processes",
+    [
+        Row(f"{name}, {state}", size, partial(contest, name, cores), TARGET)
+        for name in WORK
+        for size in SIZES
+        for state, cores in {"idle": 0, "one core busy": 1, "all busy": None}.items()
+    ],
+    about="Other processes spin on no core, on one, and on all. "
+    "These are ratios of total times, so every stall counts.",
+)

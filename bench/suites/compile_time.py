@@ -1,8 +1,4 @@
-"""What a first call waits for the compiler: `python -m bench.compile_time`.
-
-Each row runs in a fresh process with an empty cache. The unit is the time that Numba, once warmed
-up, takes there to compile a parallel ufunc of `x * y + 1`. All times are the calling thread's.
-"""
+"""What a first call waits for the compiler."""
 
 import json
 import os
@@ -18,8 +14,9 @@ import numba
 import numpy as np
 
 import opskit
+from bench.rows import Listing
 
-HEADINGS = ("First call", "Seconds", "Units", "Units after another kernel", "Target")
+HEADINGS = ("Work", "Seconds", "Units", "Units after another kernel", "Target")
 REPEATS = 20_000
 X, Y = np.linspace(0.1, 1.4, 2**20), np.linspace(1.5, 0.2, 2**20)
 
@@ -80,26 +77,31 @@ def _measure(name: str, is_second: bool) -> tuple[float, float]:
 
 
 def _in_fresh_process(name: str, is_second: bool) -> tuple[float, float]:
-    command = [sys.executable, "-m", "bench.compile_time", json.dumps([name, is_second])]
+    command = [sys.executable, "-m", __name__, json.dumps([name, is_second])]
     with tempfile.TemporaryDirectory() as cache:
         environment = {**os.environ, "OPSKIT_CACHE_DIR": cache}
-        printed = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1])
+        printed = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
     seconds, unit = json.loads(printed)
     return seconds, seconds / unit
 
 
-def table() -> list[tuple[str, ...]]:
-    rows: list[tuple[str, ...]] = [HEADINGS]
+def table() -> list[dict[str, str]]:
+    rows = []
     for name, (_, target) in CALLS.items():
         (seconds, units), (_, later) = (_in_fresh_process(name, flag) for flag in (False, True))
         rows.append((name, f"{seconds:.2f}", f"{units:.1f}", f"{later:.1f}", f"{target:g}"))
     seconds, units = _in_fresh_process(WORST_REPEAT, False)
-    return [*rows, (WORST_REPEAT, f"{seconds:.4f}", f"{units:.3f}", "", "0.3")]
+    rows.append((WORST_REPEAT, f"{seconds:.4f}", f"{units:.3f}", "", "0.3"))
+    return [dict(zip(HEADINGS, row, strict=True)) for row in rows]
 
+
+SUITE = Listing(
+    "First calls",
+    "Each row runs in a fresh process with an empty cache. The unit is the time that Numba, once "
+    "warmed up, takes there to compile a parallel ufunc of `x * y + 1`. All times are the calling "
+    "thread's processor time. A process's first kernel also compiles the launcher.",
+    table,
+)
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        print(json.dumps(_measure(*json.loads(sys.argv[1]))))
-    else:
-        for first, *rest in table():
-            print(first.ljust(32), *(cell.rjust(len(HEADINGS[3])) for cell in rest))
+    print(json.dumps(_measure(*json.loads(sys.argv[1]))))

@@ -1,6 +1,5 @@
-"""Whether time and memory grow linearly: `python -m bench.scaling` compares two sizes."""
+"""Whether time and memory grow linearly."""
 
-import tracemalloc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import numpy as np
 
 import opskit
-from bench.rows import SIZES, uniform
+from bench.measure import peak_bytes
+from bench.rows import SIZES, Listing, uniform
 from opskit.cli.timing import best_times
 
 GROWTH = 10
@@ -32,21 +32,12 @@ def _rows(x: np.ndarray) -> np.ndarray:
     return x[: x.size // 3 * 3].reshape(-1, 3)
 
 
-def _extra_memory(call: Callable[[], Any]) -> int:
-    """The most bytes that a call allocates, its result included."""
-    tracemalloc.start()
-    call()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
-
-
-def table() -> list[tuple[str, ...]]:
+def table() -> list[dict[str, str]]:
     size = GROWTH * SIZES[-1]
     large = uniform("d", size, -1000, 1000), uniform("d", size, 1, 10, seed=1), np.ones(size)
     # Each small call takes the next part, or it would find its operands still in the cache.
     parts = list(zip(*(np.split(x, GROWTH) for x in large), strict=True))
-    rows: list[tuple[str, ...]] = [HEADINGS]
+    rows = []
     for name, call in CALLS.items():
 
         def each_part(call: Any = call) -> None:
@@ -54,16 +45,18 @@ def table() -> list[tuple[str, ...]]:
                 call(*part)
 
         whole = partial(call, *large)
-        each_part(), whole()
-        times = best_times({"parts": each_part, "whole": whole}, 0, 8)
+        times = best_times({"parts": each_part, "whole": whole}, 0.01, 4)
         small = times["parts"] / GROWTH
-        memory = [_extra_memory(each) / 2**20 for each in (partial(call, *parts[0]), whole)]
+        memory = [peak_bytes(each)[0] / 2**20 for each in (partial(call, *parts[0]), whole)]
         timing = f"{small * 1e3:.1f} ms", f"{times['whole'] * 1e3:.0f} ms"
         growth = f"{times['whole'] / small:.1f}x"
         rows.append((name, *timing, growth, *(f"{each:.2f} MiB" for each in memory)))
-    return rows
+    return [dict(zip(HEADINGS, row, strict=True)) for row in rows]
 
 
-if __name__ == "__main__":
-    for first, *rest in table():
-        print(first.ljust(28), *(cell.rjust(21) for cell in rest))
+SUITE = Listing(
+    "Growth with size",
+    "One call on float64 arrays is timed against ten calls on their tenths. "
+    "Memory is the peak that `tracemalloc` sees during a call, its result included.",
+    table,
+)

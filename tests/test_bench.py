@@ -1,0 +1,33 @@
+"""The benchmark refuses wrong answers, and publishes one table without disturbing the others."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from bench import publish
+from bench.measure import check
+from bench.rows import Contest
+
+
+@pytest.mark.parametrize("tolerance", [0, 1e-9])
+def test_a_wrong_last_element_posts_no_time(tolerance):
+    right = np.linspace(1, 2, 100_001)
+    wrong = np.append(right[:-1], 2 + 1e-7)
+    check(Contest({"opskit": right.copy, "numpy": right.copy}, 0, tolerance))
+    with pytest.raises(AssertionError):
+        check(Contest({"opskit": wrong.copy, "numpy": right.copy}, 0, tolerance))
+
+
+def test_a_table_replaces_only_its_own_rows(tmp_path, monkeypatch):
+    data = tmp_path / "benchmarks.json"
+    shutil.copy(publish.DOCS / data.name, data)
+    monkeypatch.setattr(publish, "DOCS", tmp_path)
+    monkeypatch.setattr(publish, "_draw", lambda title, tables: None)
+    before = json.loads(data.read_text())
+    old = next(table for table in before if table["title"] == "Exact operators")
+    new = old | {"rows": [{"work": "slow add", "elements": 2**9, "speedup": {"numpy": 0.5}}]}
+    publish.publish(new)
+    assert json.loads(data.read_text()) == [new if table is old else table for table in before]
+    assert "slow add at 2^9, 0.50x" in (tmp_path / "benchmarks.md").read_text()
