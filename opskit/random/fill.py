@@ -17,18 +17,22 @@ _ZERO = np.zeros((), "Q")
 
 
 def _plan(recipe: Recipe, operands: list[Any]) -> Plan:
-    options, kind = current.get(), recipe[:3]
-    key = key_of(kind, options, operands, {})
+    options = current.get()
+    key = key_of(recipe.method, options, operands, {})
     if plan := plans.get(key):
         return plan
-    graph = fill_graph(*kind, tuple(x.ndim > 0 for x in operands[OFFSET:]))
+    graph = fill_graph(recipe.method, tuple((x.dtype, x.ndim > 0) for x in operands[OFFSET:]))
     return remember(key, plan_for(graph, operands, options, COST, "C"))
+
+
+def operands_of(recipe: Recipe, stream: tuple[int, int]) -> tuple[np.ndarray, ...]:
+    key, position = stream
+    return np.array(position, "Q"), np.array(key, "Q"), *recipe.parameters
 
 
 def fill(out: Any, recipe: Recipe, stream: tuple[int, int], offset: Any = _ZERO) -> None:
     """`stream` is the key and the call's position."""
-    key, position = stream
-    operands = [out, np.array(position, "Q"), np.array(key, "Q"), offset, *recipe.parameters]
+    operands = [out, offset, *operands_of(recipe, stream)]
     if type(out) is DeviceArray:
         operands[1:] = [out.uploaded(x) if x.ndim else x for x in operands[1:]]
     _plan(recipe, operands).run(operands)

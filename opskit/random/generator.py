@@ -11,6 +11,7 @@ import numpy as np
 
 from opskit.backends.cuda.arrays import as_operand, has_device_array
 from opskit.random import recipes
+from opskit.random.deferred import Draw, deferring, elementwise
 from opskit.random.fill import fill
 from opskit.random.recipes import Recipe
 from opskit.runtime.layouts import Shape, layout_of
@@ -85,6 +86,7 @@ class Generator:
         self._seeds = seed if is_sequence else np.random.SeedSequence(seed)
         self._key, self._position = int(self._seeds.generate_state(1, np.uint64)[0]), 0
 
+    @elementwise
     def integers(
         self,
         low: Any,
@@ -120,6 +122,7 @@ class Generator:
             low, high = 0, recipes.whole_range(dtype)[1] + 1 if high is None else high
         return self._draw(recipes.integers(low, high, dtype, False), None, a, None)
 
+    @elementwise
     def random(
         self, size: Any = None, dtype: Any = np.float64, out: Any = None, *, chunks: Any = None
     ) -> Any:
@@ -127,6 +130,7 @@ class Generator:
         result = self._draw(recipes.fractions(np.dtype(dtype)), _shape(size), out, chunks)
         return result.item() if isinstance(result, np.generic) else result
 
+    @elementwise
     def uniform(
         self,
         low: Any = 0.0,
@@ -215,6 +219,8 @@ class Generator:
         if target is not None and not np.can_cast(recipe.dtype, target.dtype, "equiv"):
             raise TypeError(f"out has dtype {target.dtype}, but dtype is {recipe.dtype}")
         stream = self._claim(1)
+        if shape and out is None and chunks is None and deferring.get():
+            return Draw.of(recipe, shape, stream)
         try:
             if chunks is not None:
                 from opskit.random.chunked import draw_lazily  # loads Dask

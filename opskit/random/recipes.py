@@ -1,20 +1,29 @@
 """Checks a draw's bounds, and turns them into the operands of its kernel."""
 
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-Kind = Literal["integers", "fractions", "uniform"]
+
+class Method(NamedTuple):
+    """All that a draw's nodes depend on."""
+
+    name: str
+    dtype: np.dtype
+    # What the parameters' range selects, such as the width of a word. None if it varies with them.
+    case: int | None = None
 
 
 class Recipe(NamedTuple):
     """What to draw. The parameters broadcast against the result."""
 
-    kind: Kind
-    dtype: np.dtype
-    width: int | None  # of an element's random word, in bits; None if its bounds decide
+    method: Method
     parameters: tuple[np.ndarray, ...] = ()
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.method.dtype
 
 
 def whole_numbers(name: str, given: Any) -> np.ndarray:
@@ -76,7 +85,7 @@ def _one_range(low: int, high: int, dtype: np.dtype, endpoint: bool) -> Recipe:
     _check_range(low, high, dtype, endpoint)
     count = high + endpoint - low
     parameters = np.array(low % 2**64, "Q"), np.array(count - 1, "Q")
-    return Recipe("integers", dtype, word_width(count), parameters)
+    return Recipe(Method("integers", dtype, word_width(count)), parameters)
 
 
 def _wrapped(values: np.ndarray) -> np.ndarray:
@@ -99,18 +108,23 @@ def integers(low: Any, high: Any, dtype: np.dtype, endpoint: bool) -> Recipe:
         bad_low, bad_high = _first_where(wrong, low, high)
         _check_range(bad_low, bad_high, dtype, endpoint)
     low = _wrapped(low)
-    return Recipe("integers", dtype, None, (low, _wrapped(high) - low - np.uint64(not endpoint)))
+    span = _wrapped(high) - low - np.uint64(not endpoint)
+    return Recipe(Method("integers", dtype), (low, span))
+
+
+def floating(name: str, dtype: np.dtype) -> Method:
+    if dtype.char not in "fd":
+        raise TypeError(f"dtype must be float32 or float64, not {dtype}")
+    return Method(name, dtype)
 
 
 def fractions(dtype: np.dtype) -> Recipe:
-    if dtype.char not in "fd":
-        raise TypeError(f"dtype must be float32 or float64, not {dtype}")
-    return Recipe("fractions", dtype, 8 * dtype.itemsize)
+    return Recipe(floating("fractions", dtype))
 
 
 def uniform(low: Any, high: Any, dtype: np.dtype) -> Recipe:
     """The parameters are `low`, the interval's width and the last number in it."""
-    recipe, given = fractions(dtype), (np.asarray(low), np.asarray(high))
+    method, given = floating("uniform", dtype), (np.asarray(low), np.asarray(high))
     if any(bound.dtype.kind not in "biufO" for bound in given):
         raise TypeError(f"low and high must be real, not {given[0].dtype} and {given[1].dtype}")
     with np.errstate(all="ignore"):
@@ -123,4 +137,4 @@ def uniform(low: Any, high: Any, dtype: np.dtype) -> Recipe:
         if np.any(wrong):
             bad_low, bad_high = _first_where(wrong, *given)
             raise ValueError(f"{cause}: low is {bad_low} and high is {bad_high}")
-    return recipe._replace(kind="uniform", parameters=(low, width, last))
+    return Recipe(method, (low, width, last))

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from opskit.random.deferred import elementwise
 from opskit.random.generator import Generator
 
 _made: dict[str, Generator] = {}  # on first use, since it imports numpy.random
@@ -18,6 +19,7 @@ def seed(seed: Any = None) -> None:
     _made["shared"] = Generator(seed)
 
 
+@elementwise
 def randint(
     low: Any, high: Any = None, size: Any = None, dtype: Any = int, *, chunks: Any = None
 ) -> Any:
@@ -30,11 +32,13 @@ def random_(a: Any, low: Any = None, high: Any = None) -> Any:
     return _generator().random_(a, low, high)
 
 
+@elementwise
 def random(size: Any = None, dtype: Any = np.float64, *, chunks: Any = None) -> Any:
     """Floats in [0, 1). See `Generator.random`."""
     return _generator().random(size, dtype, chunks=chunks)
 
 
+@elementwise
 def uniform(
     low: Any = 0.0,
     high: Any = 1.0,
