@@ -1,10 +1,11 @@
 import random
+from ctypes.util import find_library
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import opskit
-from tests.support.gpu import GPU_ENGINES, emulated_gpu, real_gpu
+from tests.support.gpu import GPU_ENGINES, choose_driver, emulated_gpu, real_gpu
 from tests.support.interpreter import interpreting
 
 settings.register_profile(
@@ -73,6 +74,11 @@ def pytest_addoption(parser):
         "--require-cuda", action="store_true", help="fail the GPU's tests if there is no GPU"
     )
     parser.addoption("--sample", type=int, help="run only a seeded sample of so many tests")
+
+
+def pytest_configure(config):
+    has_driver = config.getoption("require_cuda") or find_library("cuda")
+    choose_driver(is_real=has_driver and not config.getoption("markexpr").startswith("ptx"))
 
 
 @pytest.hookimpl(trylast=True)  # after -m and -k have chosen

@@ -1,1 +1,1 @@
-"""A GPU on the host: a replacement for the CUDA driver, which runs PTX by translating it to C."""
+"""A GPU on the host: a stand-in for libcuda, which runs PTX by translating it to C."""

@@ -1,4 +1,4 @@
-"""Takes the place of numba-cuda's `driver`, and objects to whatever a real one would not forgive.
+"""The functions of the CUDA driver, which object to whatever a real one would not forgive.
 
 Streams are as lazy as CUDA allows: work runs only once the host or another stream waits for it.
 So a missing wait gives a wrong answer every time.
@@ -7,6 +7,7 @@ So a missing wait gives a wrong answer every time.
 import ctypes
 import gc
 import itertools
+import os
 import re
 import subprocess
 import tempfile
@@ -19,20 +20,18 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-from numba.cuda.cudadrv.driver import CudaAPIError, binding
+from cuda.bindings import driver as binding
 
 from opskit.runtime import disk_cache as disk
 from tests.emulator.translator import contractable, translate
 
 DEVICE = 1 << 62  # as in prelude.h
 FLAGS = ["-O0", "-shared", "-fPIC", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv"]
+LEGACY, MODES = binding.CU_STREAM_LEGACY, binding.CUstreamCaptureMode
 
 
-MODES = binding.CUstreamCaptureMode
-
-
-def _error(name):
-    return CudaAPIError(getattr(binding.CUresult, f"CUDA_ERROR_{name}"), name)
+class DriverError(Exception):
+    """A status that a real driver returns as well, by its name after CUDA_ERROR_."""
 
 
 @cache
@@ -58,16 +57,42 @@ class EmulatedDriver:
 
     def __init__(self):
         self.capacity = 2**40  # bytes, of both devices together
+        self.version, self.capability = binding.CUDA_VERSION, (9, 0)
+        self.assembled = {}  # the PTX of each piece of machine code, which runs in its place
+        self.objections = []  # exceptions, which cannot cross the C interface
         self.launches = []  # the stream, the number of threads and the PTX of each
         self.counts = defaultdict(int)  # "uploaded" and "downloaded" bytes, "waits", "allocations"
         self._blocks = {}  # by address: the device and the memory
         self._queues = defaultdict(deque)  # by device and stream
-        self._events, self._handles = {}, itertools.count(100)
+        self._events, self._loaded, self._handles = {}, {}, itertools.count(100)
         self._threads, self._lock = threading.local(), threading.RLock()
         self._context_ids = {}  # by device, while its primary context is active
-        self._capture = None
+        self._capture, self._process = None, os.getpid()
+
+    def call(self, name, *arguments):
+        """The status of a function that was called from C."""
+        try:
+            if os.getpid() != self._process:
+                raise DriverError("NOT_INITIALIZED")
+            getattr(self, name)(*arguments)
+        except DriverError as error:
+            return getattr(binding.CUresult, f"CUDA_ERROR_{error}")
+        except BaseException as error:
+            self.objections.append(error)
+            return binding.CUresult.CUDA_ERROR_UNKNOWN
+        return binding.CUresult.CUDA_SUCCESS
 
     # For tests
+
+    @contextmanager
+    def objecting(self):
+        """Raise the first objection to the block's calls, in place of the status that they got."""
+        try:
+            yield
+        finally:
+            objections, self.objections = self.objections, []
+            if objections:
+                raise objections[0]
 
     def adopt(self, memory, device=0):
         """Declare a contiguous host array to be device memory; return its address there."""
@@ -75,8 +100,7 @@ class EmulatedDriver:
         return DEVICE + memory.ctypes.data
 
     def disown(self, address):
-        """Forget memory; return its device."""
-        return self._blocks.pop(address)[0]
+        del self._blocks[address]
 
     def queue(self, stream, work, device=0):
         self._queues[device, stream].append(work)
@@ -100,11 +124,6 @@ class EmulatedDriver:
             finally:
                 gc.enable()
 
-    def reset(self):
-        """Destroy both contexts. They come back with the same handles, but nothing else does."""
-        for state in (self._context_ids, self._blocks, self._queues, self._events):
-            state.clear()
-
     @contextmanager
     def capturing(self, stream, blocking=False):
         """Capture a graph on a stream, in the global mode. Nothing may ruin it or add to it."""
@@ -118,10 +137,10 @@ class EmulatedDriver:
     def _check_capture(self, stream=None, unsafe=False, forbidden=False):
         """A thread in the relaxed mode may make an `unsafe` call, but not a `forbidden` one."""
         if capture := self._capture:
-            forbidden |= stream == capture.stream or (stream == 1 and capture.blocking)
+            forbidden |= stream == capture.stream or (stream == LEGACY and capture.blocking)
             if forbidden or (unsafe and self.capture_mode != MODES.CU_STREAM_CAPTURE_MODE_RELAXED):
                 capture.ruined = True
-                raise _error("STREAM_CAPTURE_UNSUPPORTED")
+                raise DriverError("STREAM_CAPTURE_UNSUPPORTED")
 
     @property
     def capture_mode(self):
@@ -134,94 +153,122 @@ class EmulatedDriver:
     # Devices and contexts
 
     @property
-    def _contexts(self):
+    def contexts(self):
+        """This thread's stack."""
         return vars(self._threads).setdefault("contexts", [])
+
+    @property
+    def _device(self):
+        if not self.contexts:
+            raise DriverError("INVALID_CONTEXT")
+        if self.contexts[-1] - 1 not in self._context_ids:
+            raise DriverError("CONTEXT_IS_DESTROYED")
+        return self.contexts[-1] - 1
 
     def cuInit(self, flags):
         assert flags == 0
 
-    def cuDriverGetVersion(self):
-        return binding.CUDA_VERSION
+    def cuDriverGetVersion(self, version):
+        version[0] = self.version
 
-    def cuDeviceGet(self, ordinal):
+    def cuDeviceGetCount(self, count):
+        count[0] = 2
+
+    def cuDeviceGet(self, device, ordinal):
         assert ordinal in (0, 1)
-        return ordinal
+        device[0] = ordinal
 
-    def cuDeviceGetName(self, length, device):
-        return b"Emulated GPU\0".ljust(length)
+    def cuDeviceGetName(self, name, length, device):
+        ctypes.memmove(name, b"Emulated GPU".ljust(length, b"\0"), length)
 
-    def cuDeviceGetAttribute(self, attribute, device):
-        return {"MAJOR": 9, "MINOR": 0}[attribute.name.partition("COMPUTE_CAPABILITY_")[2]]
+    def cuDeviceGetUuid(self, uuid, device):
+        ctypes.memset(uuid, device, 16)
 
-    def cuDevicePrimaryCtxRetain(self, device):
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        part = binding.CUdevice_attribute(attribute).name.partition("COMPUTE_CAPABILITY_")[2]
+        value[0] = self.capability[["MAJOR", "MINOR"].index(part)]
+
+    def cuDevicePrimaryCtxRetain(self, context, device):
         self._context_ids.setdefault(device, next(self._handles))
-        return device + 1
+        context[0] = device + 1
 
-    def cuDevicePrimaryCtxGetState(self, device):
-        return 0, int(device in self._context_ids)
+    def cuDevicePrimaryCtxReset(self, device):
+        """The context comes back with the same handle, but nothing in it does."""
+        self._context_ids.pop(device, None)
+        self._blocks = {at: block for at, block in self._blocks.items() if block[0] != device}
+        for owner, stream in list(self._queues):
+            if owner == device:
+                del self._queues[owner, stream]
 
-    def cuCtxGetId(self, context):
-        return self._context_ids[context - 1]
+    def cuDevicePrimaryCtxGetState(self, device, flags, is_active):
+        flags[0], is_active[0] = 0, device in self._context_ids
+
+    def cuCtxGetId(self, context, number):
+        number[0] = self._context_ids[context - 1]
 
     def cuCtxPushCurrent(self, context):
         if context - 1 not in self._context_ids:
-            raise _error("CONTEXT_IS_DESTROYED")
-        self._contexts.append(context)
+            raise DriverError("CONTEXT_IS_DESTROYED")
+        self.contexts.append(context)
 
-    def cuCtxPopCurrent(self):
-        return self._contexts.pop()
+    def cuCtxPopCurrent(self, context):
+        context[0] = self.contexts.pop()
 
-    def cuCtxGetCurrent(self):
-        return self._contexts[-1] if self._contexts else 0
+    def cuCtxSetCurrent(self, context):
+        self.contexts[-1:] = [context] if context else []
 
-    def cuCtxGetDevice(self):
-        assert self._contexts, "no context is current"
-        return self._contexts[-1] - 1
+    def cuCtxGetCurrent(self, context):
+        context[0] = self.contexts[-1] if self.contexts else 0
+
+    def cuCtxGetDevice(self, device):
+        device[0] = self._device
 
     def cuCtxSynchronize(self):
         self._check_capture(forbidden=True)
         self.counts["waits"] += 1
-        self.finish(None, self.cuCtxGetDevice())
+        self.finish(None, self._device)
 
     # Memory
 
-    def cuMemAlloc(self, size):
+    def cuMemGetInfo(self, free, total):
+        free[0], total[0] = max(0, self.capacity - self.used), self.capacity
+
+    def cuMemAlloc(self, address, size):
         assert size > 0
         self._check_capture(unsafe=True)
         self.counts["allocations"] += 1
         if self.used + size > self.capacity:
-            raise _error("OUT_OF_MEMORY")
+            raise DriverError("OUT_OF_MEMORY")
         memory = np.full(size + 255, 0xA5, np.uint8)
-        return self.adopt(memory[-memory.ctypes.data % 256 :][:size], self.cuCtxGetDevice())
+        address[0] = self.adopt(memory[-memory.ctypes.data % 256 :][:size], self._device)
 
     def cuMemFree(self, address):
+        """It needs no current context: Numba's own `close` pops them all, and then frees."""
         self._check_capture(unsafe=True)
-        assert self.disown(address) == self.cuCtxGetDevice()
+        self.disown(address)
 
     def _holder(self, address, size):
         for start, (device, memory) in list(self._blocks.items()):
             if start <= address <= start + memory.nbytes - size:
                 return device
-        raise _error("INVALID_VALUE")
+        raise DriverError("INVALID_VALUE")
 
-    def cuPointerGetAttribute(self, attribute, address):
+    def cuPointerGetAttribute(self, value, attribute, address):
         assert attribute == binding.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        return self._holder(address, 1)
+        ctypes.c_int.from_address(value).value = self._holder(address, 1)
 
     def _copy(self, on_device, to, source, size, stream):
-        self._check_capture(stream)
-        device = self.cuCtxGetDevice()
+        device = self._device
 
         def copy():
             assert self._holder(on_device, size) == device
             ctypes.memmove(to, source, size)
 
-        self.queue(stream, copy, device)
+        self._stream(stream).append(copy)
 
     def cuMemcpyHtoDAsync(self, to, source, size, stream):
         self.counts["uploaded"] += size
-        staged = source if isinstance(source, bytes) else ctypes.string_at(source, size)
-        self._copy(to, to - DEVICE, staged, size, stream)
+        self._copy(to, to - DEVICE, ctypes.string_at(source, size), size, stream)
 
     def cuMemcpyDtoHAsync(self, to, source, size, stream):
         self.counts["downloaded"] += size
@@ -230,35 +277,51 @@ class EmulatedDriver:
     def cuMemcpyDtoDAsync(self, to, source, size, stream):
         self._copy(to, to - DEVICE, source - DEVICE, size, stream)
 
+    def cuMemcpyHtoD(self, to, source, size):
+        self.cuMemcpyHtoDAsync(to, source, size, LEGACY)
+        self.cuStreamSynchronize(LEGACY)
+
+    def cuMemcpyDtoH(self, to, source, size):
+        self.cuMemcpyDtoHAsync(to, source, size, LEGACY)
+        self.cuStreamSynchronize(LEGACY)
+
     # Streams and events
 
-    def cuStreamSynchronize(self, stream):
-        self._check_capture(stream, unsafe=True)
-        self.counts["waits"] += 1
-        self.finish(stream, self.cuCtxGetDevice())
+    def _stream(self, handle):
+        """The queue that work is about to be added to."""
+        self._check_capture(handle or LEGACY)
+        return self._queues[self._device, handle or LEGACY]
 
-    def cuStreamIsCapturing(self, stream):
-        assert self._contexts, "no context is current"
-        if self._capture and self._capture.blocking and stream == 1:
-            raise _error("STREAM_CAPTURE_IMPLICIT")
-        return binding.CUstreamCaptureStatus(bool(self._capture) and stream == self._capture.stream)
+    def cuStreamCreate(self, stream, flags):
+        stream[0] = next(self._handles)
+
+    def cuStreamDestroy(self, stream):
+        self.finish(stream, self._device)
+
+    def cuStreamSynchronize(self, stream):
+        self._check_capture(stream or LEGACY, unsafe=True)
+        self.counts["waits"] += 1
+        self.finish(stream or LEGACY, self._device)
+
+    def cuStreamIsCapturing(self, stream, status):
+        assert self.contexts, "no context is current"
+        if self._capture and self._capture.blocking and stream == LEGACY:
+            raise DriverError("STREAM_CAPTURE_IMPLICIT")
+        status[0] = bool(self._capture) and stream == self._capture.stream
 
     def cuThreadExchangeStreamCaptureMode(self, mode):
-        previous, self._threads.mode = self.capture_mode, mode
-        return previous
+        mode[0], self._threads.mode = self.capture_mode, mode[0]
 
-    def cuEventCreate(self, flags):
-        return next(self._handles)
+    def cuEventCreate(self, event, flags):
+        event[0] = next(self._handles)
 
     def cuEventRecord(self, event, stream):
-        self._check_capture(stream)
-        queue, reached = self._queues[self.cuCtxGetDevice(), stream], []
+        queue, reached = self._stream(stream), []
         queue.append(lambda: reached.append(time.perf_counter()))
         self._events[event] = queue, reached
 
     def cuStreamWaitEvent(self, stream, event, flags):
-        self._check_capture(stream)
-        self.queue(stream, partial(self._run_until, *self._events[event]), self.cuCtxGetDevice())
+        self._stream(stream).append(partial(self._run_until, *self._events[event]))
 
     def _run_until(self, queue, reached):
         while not reached:
@@ -270,39 +333,44 @@ class EmulatedDriver:
         with self._working():
             self._run_until(*self._events[event])
 
-    def query_event(self, event):
-        """The binding's own `cuEventQuery`, which returns its status."""
+    def cuEventQuery(self, event):
         self._check_capture(unsafe=True)
-        codes = binding.CUresult
-        return (codes.CUDA_SUCCESS if self._events[event][1] else codes.CUDA_ERROR_NOT_READY,)
+        if not self._events[event][1]:
+            raise DriverError("NOT_READY")
 
-    def cuEventElapsedTime(self, *events):
+    def cuEventElapsedTime(self, milliseconds, *events):
         (start,), (end,) = (self._events[event][1] for event in events)
-        return 1000 * (end - start)
+        milliseconds[0] = 1000 * (end - start)
 
     def cuEventDestroy(self, event):
         del self._events[event]
 
     # Kernels
 
-    def cuModuleLoadData(self, code):
-        """`code` is the PTX; see `emulated_gpu`."""
+    def cuModuleLoadData(self, module, image):
         self._check_capture(unsafe=True)
         self.counts["allocations"] += 1
-        return self.cuCtxGetId(self.cuCtxGetCurrent()), code.decode()
+        header = ctypes.string_at(image, 64)  # of an ELF file, which fixes the file's length
+        assert header.startswith(b"\x7fELF")
+        alike = (code for code in list(self.assembled) if code.startswith(header))
+        (code,) = (code for code in alike if code == ctypes.string_at(image, len(code)))
+        module[0] = next(self._handles)
+        self._loaded[module[0]] = self._context_ids[self._device], self.assembled[code]
 
-    def cuModuleGetFunction(self, module, name):
-        context_id, ptx = module
-        parameters = re.search(rf"\.entry {name.decode()}\((.*?)\)", ptx, re.DOTALL)[1]
-        assert set(re.findall(r"\.param (\S+)", parameters)) == {".u64"}
-        return context_id, ptx, parameters.count(".param"), host_kernel(ptx)
+    def cuModuleGetFunction(self, function, module, name):
+        context_id, ptx = self._loaded[module]
+        entry = re.search(rf"\.entry {ctypes.string_at(name).decode()}\((.*?)\)", ptx, re.DOTALL)
+        widths = re.findall(r"\.param (\S+)", entry[1])
+        assert set(widths) == {".u64"}
+        function[0] = next(self._handles)
+        self._loaded[function[0]] = context_id, ptx, len(widths), host_kernel(ptx)
 
     def cuLaunchKernel(self, function, *arguments):
-        (context_id, ptx, count, kernel), device = function, self.cuCtxGetDevice()
+        (context_id, ptx, count, kernel), device = self._loaded[function], self._device
         blocks, y, z, threads, *rest, stream, pointers, extra = arguments
-        self._check_capture(stream)
+        queue = self._stream(stream)
         if context_id != self._context_ids[device]:
-            raise _error("INVALID_HANDLE")
+            raise DriverError("INVALID_HANDLE")
         assert (y, z, *rest, extra) == (1, 1, 1, 1, 0, 0)
         assert 0 < blocks < 2**31
         assert 0 < threads <= 1024
@@ -317,4 +385,4 @@ class EmulatedDriver:
             stray = kernel(blocks, threads, frame.ctypes.data, spans.ctypes.data, len(spans))
             assert not stray, f"a misaligned or stray access at {stray - 1:#x}"
 
-        self.queue(stream, run, device)
+        queue.append(run)

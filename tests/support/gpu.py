@@ -1,14 +1,17 @@
 """The two engines on which tests reach the CUDA target: `ptx` is emulated and `cuda` is real."""
 
 import shutil
+import sys
 from contextlib import contextmanager
-from functools import cache
+from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 from numpy.lib.array_utils import byte_bounds
+
+from tests.emulator import libcuda
 
 GPU_ENGINES = [
     pytest.param("ptx", marks=pytest.mark.ptx),
@@ -60,52 +63,43 @@ def _bytes_at(address, size):
     return np.asarray(SimpleNamespace(__array_interface__=layout))
 
 
-@cache
-def _emulated():
-    """The emulator, and the replacements that put it in the driver's place."""
-    from numba.cuda.cudadrv.driver import MemoryPointer
+def choose_driver(is_real):
+    """A process has one driver, so the tests of the other kind are skipped."""
+    if not is_real and sys.platform == "linux" and find_spec("numba_cuda") and shutil.which("cc"):
+        libcuda.install()
 
-    from opskit.backends.cuda import driver as cuda
-    from tests.emulator.driver import EmulatedDriver
 
-    emulator, assemble = EmulatedDriver(), cuda.assemble
-
-    def assemble_but_load_ptx(ptx, capability):
-        assert assemble(ptx, capability).startswith(b"\x7fELF")
-        return ptx.encode()
-
-    def memalloc(size):
-        memory = cuda.Memory(cuda.device(emulator.cuCtxGetDevice()), size)
-        return MemoryPointer(None, memory.address, size, memory)
-
-    own_caches = {"_devices": {}, "_stream": cache(cuda._stream.__wrapped__)}
-    replaced = {"driver": emulator, "assemble": assemble_but_load_ptx, **own_caches}
-    return emulator, replaced, SimpleNamespace(memalloc=memalloc)
+def _is_emulated():
+    return bool(libcuda.install.cache_info().currsize)
 
 
 @contextmanager
 def emulated_gpu():
-    cuda = pytest.importorskip("opskit.backends.cuda.driver", exc_type=ImportError)
-    if not shutil.which("cc"):
-        pytest.skip("running PTX on the host needs a C compiler")
-    emulator, replaced, context = _emulated()
+    if not _is_emulated():
+        pytest.skip("the emulator needs Linux, cc and the cuda extra, and beside a GPU -m ptx")
+    from opskit.backends.cuda import compilation
+    from opskit.backends.cuda import driver as cuda
+
+    def assemble(ptx, capability):
+        emulator.assembled[code := compilation.assemble(ptx, capability)] = ptx
+        return code
+
+    emulator = libcuda.emulator()
     emulator.launches.clear()
     emulator.counts.clear()
-    with (
-        patch.multiple(cuda, **replaced),
-        patch.object(cuda.binding, "cuEventQuery", emulator.query_event),
-        patch("numba.cuda.cudadrv.devices.get_context", lambda: context),
-        patch("numba.cuda.cudadrv.devices.reset", emulator.reset),
-    ):
+    with patch.object(cuda, "assemble", assemble), emulator.objecting():
+        cuda.require_gpu()  # numba-cuda would remember a failure at its start for good
         yield Gpu(emulator)
         for device in (0, 1):
             emulator.finish(None, device)
-    assert not emulator.cuCtxGetCurrent(), "a context was left current"
+    assert not emulator.contexts, "a context was left current"
     assert not emulator.capture_mode, "the thread's capture mode was left changed"
 
 
 @contextmanager
 def real_gpu(required):
+    if _is_emulated():
+        pytest.skip("there is no GPU, or -m ptx has put the emulator in its place")
     try:
         from opskit.backends.cuda import driver as cuda
 

@@ -1,7 +1,4 @@
-"""The GPU's driver: devices, their memory, and the streams that copy and launch.
-
-Everything that reaches the device is a call on `driver`, so the tests can put an emulator there.
-"""
+"""The GPU's driver: devices, their memory, and the streams that copy and launch."""
 
 import math
 import threading
@@ -107,7 +104,7 @@ class Device:
                 f"GPU {ordinal} has compute capability {self.capability}, and opskit needs "
                 f"{OLDEST_GPU}: use a newer GPU, or {ON_THE_HOST}"
             )
-        self._driver, self._handle = driver, handle
+        self._handle = handle
         self._context = driver.cuDevicePrimaryCtxRetain(handle)
         self._context_id = driver.cuCtxGetId(self._context)
         self._functions: dict[str, object] = {}
@@ -117,17 +114,17 @@ class Device:
     def is_alive(self) -> bool:
         """False after a fork or a reset. A reopened context keeps its handle, not its id."""
         try:
-            _, is_active = self._driver.cuDevicePrimaryCtxGetState(self._handle)
-            return bool(is_active) and self._driver.cuCtxGetId(self._context) == self._context_id
+            _, is_active = driver.cuDevicePrimaryCtxGetState(self._handle)
+            return bool(is_active) and driver.cuCtxGetId(self._context) == self._context_id
         except CudaDriverError:
             return False
 
     @contextmanager
     def current(self) -> Iterator[None]:
         """Direct the block's calls on the driver to this device."""
-        self._driver.cuCtxPushCurrent(self._context)
+        driver.cuCtxPushCurrent(self._context)
         # In any other mode, allocating or waiting ruins a graph capture on an unrelated stream.
-        mode = self._driver.cuThreadExchangeStreamCaptureMode(_RELAXED)
+        mode = driver.cuThreadExchangeStreamCaptureMode(_RELAXED)
         try:
             yield
         except CudaAPIError as error:
@@ -135,8 +132,8 @@ class Device:
                 raise RuntimeError(CAPTURED) from error
             raise
         finally:
-            self._driver.cuThreadExchangeStreamCaptureMode(mode)
-            self._driver.cuCtxPopCurrent()
+            driver.cuThreadExchangeStreamCaptureMode(mode)
+            driver.cuCtxPopCurrent()
 
     def synchronize(self) -> None:
         """Wait for every stream."""
@@ -165,7 +162,7 @@ class Device:
     def free(self, pointer: int) -> None:
         if self.is_alive:  # or the address may be someone else's by now
             with suppress(CudaDriverError), self.current():  # a fatal error leaves nothing to free
-                self._driver.cuMemFree(pointer)
+                driver.cuMemFree(pointer)
 
     def hold(self, call: HeldCall) -> None:
         with self._lock:

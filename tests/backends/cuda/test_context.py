@@ -75,7 +75,7 @@ def test_remembered_calls_work_after_numba_closes_the_context(call, emulated, cl
 def test_a_context_that_another_library_has_reopened_is_a_new_one(emulated, close):
     opskit.remainder(X, 0.3)
     close()
-    emulated.emulator.cuDevicePrimaryCtxRetain(0)
+    pytest.importorskip("cuda.bindings.driver").cuDevicePrimaryCtxRetain(0)
     assert_same_bits(opskit.remainder(X, 0.3), X % 0.3)
 
 

@@ -1,4 +1,4 @@
-"""The back end without its extra, under Numba's switches, and with a changed numba-cuda."""
+"""The back end without its extra or a driver, under Numba's switches, and if numba-cuda changes."""
 
 import sys
 
@@ -42,6 +42,51 @@ def test_without_the_extra():
     assert [line.partition("none: ")[2] for line in info if line.startswith("GPU")] == [cure]
 
 
+WITH_A_DRIVER = """
+import os, sys, numpy as np, opskit
+from tests.backends.cuda.test_runtime import failing
+from tests.emulator import libcuda
+from tests.support.gpu import emulated_gpu
+
+def attempt():
+    try:
+        with opskit.options(engine="cuda"):
+            print(opskit.add(np.ones(3), 1), flush=True)
+    except RuntimeError as error:
+        print(error, flush=True)
+
+libcuda.install()
+"""
+
+
+def test_a_driver_that_cannot_be_loaded(emulated):
+    assert "not be loaded: install" in run(WITH_A_DRIVER + "attempt()", NUMBA_DISABLE_CUDA=1)
+
+
+def test_a_driver_that_finds_no_gpu_says_so_every_time(emulated):
+    script = "libcuda.emulator().cuInit = failing('NO_DEVICE'); attempt(); attempt()"
+    assert run(WITH_A_DRIVER + script).count("finds no GPU: check") == 2
+
+
+def test_a_forked_process_is_refused_and_drops_memory_in_silence(emulated):
+    script = """
+sys.unraisablehook = print
+with emulated_gpu() as gpu:
+    attempt()
+    x = gpu.to_device(np.ones(3))
+    if not os.fork():
+        attempt()
+        del x
+        sys.stdout.flush()
+        os._exit(0)
+    os.wait()
+    attempt()
+"""
+    before, in_the_child, after = run(WITH_A_DRIVER + script).splitlines()
+    assert before == after == "[2. 2. 2.]"
+    assert "start processes with the 'spawn' method" in in_the_child
+
+
 def test_the_simulator_is_refused(emulated):
     script = """
         import numpy as np, opskit
@@ -57,7 +102,8 @@ def test_the_simulator_is_refused(emulated):
 def test_kernels_compile_although_the_jit_is_disabled(emulated, tmp_path):
     script = """
         import numpy as np, opskit
-        from tests.support.gpu import emulated_gpu
+        from tests.support.gpu import choose_driver, emulated_gpu
+        choose_driver(is_real=False)
         with emulated_gpu(), opskit.options(engine="cuda"):
             print(opskit.remainder(np.array([7.0, -7.0]), 4), opskit.add.reduce(np.arange(5)))
         import numba

@@ -1,4 +1,4 @@
-"""CuPy's and PyTorch's arrays and streams. On the emulated GPU, the libraries are imitated."""
+"""Numba's, CuPy's and PyTorch's arrays and streams. The emulator imitates the last two."""
 
 import doctest
 import re
@@ -139,6 +139,25 @@ def test_a_result_that_does_not_fit(library, gpu, monkeypatch):
     x, y = (library.to_device(np.ones(shape)) for shape in [(2**20, 1), 2**20])
     with pytest.raises(MemoryError, match=r"no room for 8,796,093,022,208 bytes.*in pieces"):
         opskit.add(x, y)
+
+
+@pytest.mark.parametrize("has_stream", [False, True])
+def test_numbas_own_transfers_are_ordered_with_a_call(has_stream, gpu):
+    from numba import cuda
+
+    a = np.arange(3000)
+    opskit.add(a, a)  # opens the context, which an earlier test may have closed
+    with cuda.gpus[0], opskit.options(engine="auto"):
+        stream = cuda.stream() if has_stream else 0
+        x = cuda.to_device(a, stream)
+        total = opskit.add(opskit.multiply(x, x), x[:1])
+        opskit.negative(x[::2], out=x[::2])
+        found = total.copy_to_host(), x.copy_to_host()
+        if stream:
+            stream.synchronize()
+        assert_same_bits(found, (a * a, np.where(a % 2, a, -a)))
+        del stream, x, total
+        cuda.synchronize()
 
 
 def test_tensors_that_would_give_wrong_answers_are_refused(torch):

@@ -62,7 +62,7 @@ def test_a_contracted_multiply_add_is_caught(emulated, numbas_defaults):
 
 
 def test_a_multiply_that_the_assembler_may_contract_is_caught(emulated, numbas_defaults):
-    with pytest.raises(AssertionError, match="may contract"):
+    with pytest.raises(AssertionError, match="may contract"), emulated.emulator.objecting():
         computed("x * y", emulated)
     assert contractable("mul.rn.f32 %f1, %f2, %f3; mul.lo.s32 %r1, %r2, %r3;") == []
 
@@ -74,7 +74,7 @@ def test_numbas_float_remainder_is_caught(emulated):
 
 
 def test_a_stray_access_is_caught(emulated):
-    with pytest.raises(AssertionError, match="stray access"):
+    with pytest.raises(AssertionError, match="stray access"), emulated.emulator.objecting():
         computed("load(descriptor[0], item + 2**40, np.float64)", emulated)
 
 

@@ -223,46 +223,27 @@ def test_a_read_only_device_array_is_not_written(gpu):
     assert_same_bits(gpu.to_host(x), X)
 
 
-def failing(error):
+def failing(status):
+    from tests.emulator.driver import DriverError
+
     def call(*_):
-        raise error
+        raise DriverError(status)
 
     return call
 
 
-@pytest.mark.parametrize(
-    ("kind", "reported", "message"),
-    [
-        ("CudaSupportError", "CUDA driver library cannot be found", "not be loaded: install"),
-        ("CudaSupportError", "cuInit results in CUDA_ERROR_NO_DEVICE", "finds no GPU: check"),
-        ("CudaDriverError", "cuInit results in CUDA_ERROR_NO_DEVICE", "finds no GPU: check"),
-        ("CudaSupportError", "cuInit results in CUDA_ERROR_NOT_INITIALIZED", "forked.*spawn"),
-        ("CudaDriverError", "CUDA initialized before forking", "forked.*spawn"),
-    ],
-)
-def test_a_driver_that_does_not_start(kind, reported, message, emulated, monkeypatch):
-    from numba.cuda.cudadrv import error
-
-    monkeypatch.setattr(emulated.emulator, "cuInit", failing(getattr(error, kind)(reported)))
-    with pytest.raises(RuntimeError, match=message):
-        opskit.add(X, Y)
-
-
 def test_a_driver_that_is_too_old(emulated, monkeypatch):
-    monkeypatch.setattr(emulated.emulator, "cuDriverGetVersion", lambda: 11080)
+    monkeypatch.setattr(emulated.emulator, "version", 11080)
     with pytest.raises(RuntimeError, match="too old: install release 580"):
         opskit.add(X, Y)
 
 
-@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
-def test_a_forked_process_drops_memory_in_silence(emulated, monkeypatch):
-    from numba.cuda.cudadrv.error import CudaDriverError
+def test_a_gpu_that_is_too_old(emulated, monkeypatch):
+    from opskit.backends.cuda import driver as cuda
 
-    x, forked = emulated.to_device(X), CudaDriverError("CUDA initialized before forking")
-    used = emulated.emulator.used
-    monkeypatch.setattr(emulated.emulator, "cuDevicePrimaryCtxGetState", failing(forked))
-    del x
-    assert emulated.emulator.used == used
+    monkeypatch.setattr(emulated.emulator, "capability", (7, 0))
+    with pytest.raises(RuntimeError, match=r"compute capability \(7, 0\).*use a newer GPU"):
+        cuda.Device(0)
 
 
 def test_two_threads_that_open_a_device_at_once_have_the_same_one(emulated, monkeypatch):
@@ -283,9 +264,11 @@ def test_two_threads_that_open_a_device_at_once_have_the_same_one(emulated, monk
     ],
 )
 def test_a_traceback_can_print_its_variables(call, emulated, monkeypatch):
+    from opskit.backends.cuda.internals import CudaAPIError
+
     x = emulated.to_device(X)
-    monkeypatch.setattr(emulated.emulator, "cuLaunchKernel", failing(ValueError("no launch")))
-    with pytest.raises((TypeError, ValueError)) as caught:
+    monkeypatch.setattr(emulated.emulator, "cuLaunchKernel", failing("LAUNCH_FAILED"))
+    with pytest.raises((TypeError, ValueError, CudaAPIError)) as caught:
         call(x)
     printed = TracebackException.from_exception(caught.value, capture_locals=True).format()
     assert "DeviceNDArray" in "".join(printed)
