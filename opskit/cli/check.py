@@ -24,7 +24,7 @@ def _operands(dtype: str) -> list[np.ndarray]:
 
 def check() -> int:
     print(f"opskit {opskit.__version__} beside NumPy {np.__version__}, on {SIZE:,} elements.")
-    print("A kernel is compiled on first use, in about a second, and then cached.\n")
+    print("A kernel is compiled on first use, in about a third of a second, and then cached.\n")
     wrong = 0
     for number, (name, dtype) in enumerate(WORK, 1):
         print(f"[{number:2}/{len(WORK)}] {name:<12} {np.dtype(dtype).name:<8}", end="", flush=True)
