@@ -4,6 +4,7 @@ import numpy as _np
 
 from opskit import random, special
 from opskit.acceleration.switch import accelerate
+from opskit.compositions import STATISTICS as _STATISTICS
 from opskit.frontend.explain import explain
 from opskit.frontend.functions import astype, clip, round, where
 from opskit.frontend.operators import operator_of as _operator_of
@@ -19,7 +20,9 @@ _operators = {
     for name, ufunc in {**vars(_np), "div": _np.divide}.items()
     if isinstance(ufunc, _np.ufunc) and ufunc.signature is None
 }
-globals().update(_operators)
+globals().update(_operators | _STATISTICS)
 
 __all__ = ["astype", "clip", "explain", "options", "random", "round", "special", "where"]
 __all__ += ["FusionError", "accelerate", "fuse", *sorted(_operators)]
+# `from opskit import *` leaves Python's own functions of these names alone.
+__all__ += sorted(_STATISTICS.keys() - {"all", "any", "max", "min", "sum"})

@@ -1,7 +1,32 @@
-# These four have NumPy's signatures, and so its hints.
+# These have NumPy's signatures, and so its hints.
+from numpy import all as all
+from numpy import amax as amax
+from numpy import amin as amin
+from numpy import any as any
+from numpy import argmax as argmax
+from numpy import argmin as argmin
 from numpy import astype as astype
+from numpy import average as average
 from numpy import clip as clip
+from numpy import count_nonzero as count_nonzero
+from numpy import max as max
+from numpy import mean as mean
+from numpy import min as min
+from numpy import nanargmax as nanargmax
+from numpy import nanargmin as nanargmin
+from numpy import nanmax as nanmax
+from numpy import nanmean as nanmean
+from numpy import nanmin as nanmin
+from numpy import nanprod as nanprod
+from numpy import nanstd as nanstd
+from numpy import nansum as nansum
+from numpy import nanvar as nanvar
+from numpy import prod as prod
+from numpy import ptp as ptp
 from numpy import round as round
+from numpy import std as std
+from numpy import sum as sum
+from numpy import var as var
 from numpy import where as where
 
 from opskit import random as random

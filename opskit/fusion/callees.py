@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import math
+import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
@@ -16,12 +17,14 @@ import numpy as np
 from opskit.frontend.arguments import Args, Keywords
 from opskit.frontend.functions import Function
 from opskit.frontend.operators import Operator
-from opskit.fusion import calls, numpy_functions
+from opskit.fusion import calls, numpy_functions, reductions
+from opskit.fusion.composition import UNTRACED, Composition, composition_for, method_composition
 from opskit.fusion.evaluation import NATIVE
 from opskit.fusion.trace import Trace
 from opskit.fusion.tracer import ARRAYS, Method, Tracer, is_inert, is_rewritten, real
 from opskit.internals import LazyModule
 from opskit.internals.cpython_objects import records_warnings
+from opskit.internals.numpy_internals import NO_VALUE
 from opskit.runtime.error_state import PACKAGE
 from opskit.runtime.options import options
 
@@ -30,6 +33,7 @@ attributes, rewriting = map(LazyModule, ("opskit.fusion.attributes", "opskit.fus
 
 FUSED: set[type] = set()  # the class of fused functions, which is defined on top of this module
 _LIBRARY_FOLDERS = ("<frozen", PACKAGE, sysconfig.get_path("stdlib"))
+_COMPOSITIONS = PACKAGE + "compositions" + os.sep
 _PURE = {range, slice, int, float, complex, bool, str, abs, min, max, round, divmod, pow, np.dtype}
 _PURE |= {np.errstate, np.finfo, np.iinfo, options, *np.ScalarType}
 _PURE |= {x for x in vars(math).values() if callable(x)}
@@ -38,9 +42,11 @@ _OVER_SEQUENCES |= {dict.get, dict.items, dict.keys, dict.values}
 _READ_VALUES = {print, repr, str, format, bytes, bool, int, float, complex, min, max, any, all}
 _READ_VALUES |= {sorted, range, list}
 _READ_LOCALS = {locals, vars, eval, exec, breakpoint}
+_REDUCE_DEFAULTS = {"axis": 0, "dtype": None, "out": None, "keepdims": False}
+_REDUCE_DEFAULTS |= {"initial": NO_VALUE, "where": True}
 _UNKNOWN = object()
 _DISPATCHER = type(np.sum)
-_NAMED = (FunctionType, _DISPATCHER)
+_NAMED = (FunctionType, _DISPATCHER, Composition)
 
 
 class Redirect(NamedTuple):
@@ -51,6 +57,8 @@ class Redirect(NamedTuple):
 
 @lru_cache(1024)
 def _is_library_file(path: str) -> bool:
+    if path.startswith(_COMPOSITIONS):
+        return False
     return "-packages" in path or path.startswith(_LIBRARY_FOLDERS)
 
 
@@ -154,13 +162,29 @@ def _helper(trace: Trace, function: Any, args: Args) -> Callable[..., Any] | Non
     return unbound and MethodType(unbound, function)
 
 
+def _call_method(trace: Trace, x: Any, name: str, args: Args, keywords: Keywords) -> Any:
+    found = name not in reductions.UFUNCS and method_composition(name, args, keywords)
+    if found and (result := found.join(trace, (x, *args), keywords)) is not NotImplemented:
+        return result
+    return numpy_functions.call_method(trace, x, name, args, keywords)
+
+
+def _call_ufunc_method(trace: Trace, ufunc: Any, name: str, args: Args, keywords: Keywords) -> Any:
+    """A reduction is passed on with its array alone by position, and without its defaults."""
+    named = dict(zip(_REDUCE_DEFAULTS, args[1:], strict=False))
+    if name == "reduce" and named and len(named | keywords) == len(args) - 1 + len(keywords):
+        given = {x: y for x, y in named.items() if y is not _REDUCE_DEFAULTS[x]}
+        args, keywords = args[:1], given | keywords
+    return calls.call_ufunc(trace, ufunc, name, args, keywords)
+
+
 def _call_builtin(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
     """_UNKNOWN if it is not one of those that are understood."""
     owner = getattr(function, "__self__", None)
     if type(owner) in ARRAYS:
-        return numpy_functions.call_method(trace, owner, function.__name__, args, keywords)
+        return _call_method(trace, owner, function.__name__, args, keywords)
     if type(owner) is np.ufunc:
-        return calls.call_ufunc(trace, owner, function.__name__, args, keywords)
+        return _call_ufunc_method(trace, owner, function.__name__, args, keywords)
     if type(owner) is dict:
         function, args = getattr(dict, function.__name__, None), (owner, *args)
     if function in _PURE and is_inert((*args, *keywords.values())):
@@ -219,7 +243,14 @@ def call(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
     if kind is np.ufunc or kind is Operator:
         return calls.call_ufunc(trace, function, "__call__", args, keywords)
     if kind is Method:
-        return numpy_functions.call_method(trace, function.owner, function.name, args, keywords)
+        return _call_method(trace, function.owner, function.name, args, keywords)
+    if kind in _NAMED:
+        if function in UNTRACED:
+            return function(*args, **keywords)
+        is_closing = kind is _DISPATCHER and function.__name__ in reductions.UFUNCS
+        found = not is_closing and composition_for(function)
+        if found and (joined := found.join(trace, args, keywords)) is not NotImplemented:
+            return joined
     if kind in (BuiltinFunctionType, type, _DISPATCHER, FunctionType, Function):
         if function in numpy_functions.KNOWN:
             return numpy_functions.call_function(trace, function, args, keywords)
@@ -227,7 +258,7 @@ def call(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
             result = _call_builtin(trace, function, args, keywords)
     elif kind is MethodType:
         if type(function.__self__) is Operator:
-            return calls.call_ufunc(trace, function.__self__, function.__name__, args, keywords)
+            return _call_ufunc_method(trace, function.__self__, function.__name__, args, keywords)
         if _is_harmless_context(function.__self__):
             return NATIVE
     if result is not _UNKNOWN:

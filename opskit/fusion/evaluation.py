@@ -53,6 +53,7 @@ class Evaluator:
         self._holders: dict[int, Any] = {}  # the tuples, lists and dicts that hold tracers
         self._visits: dict[object, tuple[int, int, int]] = {}
         self._fresh_bytes = 0
+        self.afterwards: list[Callable[[], None]] = []  # what looks at a pending value, in turn
         self.has_traced = observer is not None  # until then, hooks may take every value as real
 
     @property
@@ -196,8 +197,11 @@ class Evaluator:
             if is_only_in(self._holders, key):
                 del self._holders[key]
         tape, self.tape, self.pending, self._fresh_bytes = self.tape, Tape(), False, 0
+        afterwards, self.afterwards = self.afterwards, []
         try:
             self._run(tape)
+            for look in afterwards:
+                look()
         finally:
             self._replace_held()
 

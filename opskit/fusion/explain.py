@@ -12,9 +12,11 @@ from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.producers import is_on_device
 from opskit.containers import adapter_for, container_base, library_of
 from opskit.frontend import functions
+from opskit.frontend.arguments import Fallback
 from opskit.frontend.explain import Explanation, explain_call
 from opskit.fusion.breaks import Break, Observer
 from opskit.fusion.call_sites import SMALLEST_TRACED
+from opskit.fusion.composition import Composition
 from opskit.fusion.function import Fused, leaves
 from opskit.fusion.rewriting import rewrite
 from opskit.fusion.tracer import ARRAYS
@@ -73,13 +75,21 @@ def _copied(x: Any, copies: dict[int, Any]) -> Any:
     return copies.get(id(x), x)
 
 
-def _why_nothing_fused(fused: Fused[Any, Any], observer: Observer) -> str:
-    function = fused.__wrapped__
+def _why_nothing_fused(fused: Any, observer: Observer) -> str:
+    function = getattr(fused, "__wrapped__", None)
     if type(function) is FunctionType and not rewrite(function.__code__):
         return "it is a generator or a coroutine, or has bytecode that opskit does not know"
     breaks = [event.cause for event in observer.events]
     nothing = f"it has no elementwise step on {SMALLEST_TRACED:,} elements or more"
     return breaks[0] if breaks else observer.why_not or nothing
+
+
+@explain_call.register(Composition)
+def _explain_composition(function: Any, /, *args: Any, **keywords: Any) -> Explanation:
+    try:
+        return explain_fused(function, *args, **keywords)
+    except Fallback as why:
+        return FusedExplanation("numpy", str(why))
 
 
 @explain_call.register(Fused)

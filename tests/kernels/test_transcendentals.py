@@ -62,7 +62,7 @@ def test_the_float16_logarithms_are_those_of_float32_rounded(name, target):
     assert_same_bits(ours(name)(x), ours(name)(x.astype("f")).astype("e"), [x])
 
 
-@pytest.mark.parametrize("name", opskit.special.__all__)
+@pytest.mark.parametrize("name", sorted(set(opskit.special.__all__) & set(catalogue())))
 def test_special_functions_take_every_half_as_scipy_does(name):
     x = accuracy.every_half()
     actual, expected = ours(name)(x), theirs(name)(x)

@@ -1,6 +1,7 @@
 """Runs a fused kernel's graph node by node in NumPy, so that many programs need no compiler."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from unittest.mock import patch
 
@@ -75,16 +76,23 @@ class InterpretedPlan(CpuPlan):
 class InterpretedReductionPlan(CpuReductionPlan):
     def __init__(self, graph, name, operands, axes, options, cost, **manner):
         super().__init__(graph, name, operands, axes, options, cost, **manner)
-        self._terms = InterpretedPlan(graph, operands, options, cost)
+        if mask := manner.get("mask"):  # which is stored beside the terms
+            graph = replace(graph, stores=(*graph.stores, (len(operands), mask)))
+        self._masks = [None] * bool(mask)
+        operands = [None if at == self._slot else x for at, x in enumerate(operands)]
+        self._terms = InterpretedPlan(graph, operands + self._masks, options, cost)
         self._manner = {"axis": axes, "keepdims": manner.get("keepdims", False)}
 
     def run(self, operands, initial=None):
-        slot, apart = self._slot, list(operands)
+        slot, apart = self._slot, operands + self._masks
+        out, apart[slot] = apart[slot], None
         errors = self._terms.run(apart)
+        manner = self._manner | {"where": apart[-1] if self._masks else True}
+        manner |= {} if initial is None else {"initial": initial}
         fold = partial(getattr(np, self.name).reduce, apart[slot], dtype=apart[slot].dtype.type)
-        own = _errors_of(partial(fold, **self._manner))
+        own = _errors_of(partial(fold, **manner))
         with np.errstate(all="ignore"):
-            operands[slot] = np.asarray(fold(**self._manner))
+            operands[slot] = np.asarray(fold(**manner, out=out))
         return errors + bytes([own])
 
 

@@ -1,0 +1,66 @@
+"""What the compositions share."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opskit.backends.cuda.arrays import DeviceArray
+from opskit.backends.cuda.producers import is_on_device
+from opskit.frontend.operators import operator_of
+from opskit.fusion.call_sites import CallSite, warnings_raise
+from opskit.fusion.composition import untraced
+from opskit.fusion.trace import running
+from opskit.fusion.tracer import real
+
+Shape = tuple[int, ...]
+
+# opskit's own, so that a body has the same bits where it runs without a trace.
+add, multiply = map(operator_of, (np.add, np.multiply))
+logical_and, logical_or = map(operator_of, (np.logical_and, np.logical_or))
+minimum, maximum, fmin, fmax = map(operator_of, (np.minimum, np.maximum, np.fmin, np.fmax))
+HALF, SINGLE, DOUBLE = map(np.dtype, "efd")
+
+
+@untraced
+def length_of(shape: Shape, axes: Shape) -> int:
+    return math.prod([shape[axis] for axis in axes])
+
+
+@untraced
+def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
+    kept = [axis for axis in range(len(shape)) if keepdims or axis not in axes]
+    return tuple([1 if axis in axes else shape[axis] for axis in kept])
+
+
+@untraced
+def along(axis: int, start: int | None, stop: int | None) -> tuple[slice, ...]:
+    """The key that slices one axis."""
+    return *[slice(None)] * axis, slice(start, stop)
+
+
+def without_nans(a: Any, value: Any) -> Any:
+    return np.where(np.isnan(a), value, a) if a.dtype.kind in "fc" else a
+
+
+@untraced
+def anywhere(condition: Any) -> bool:
+    """Whether it holds for some element. This runs the pending steps, and waits for a GPU."""
+    if running.trace.is_pending(condition):
+        running.trace.flush()
+    condition = real(condition)
+    if is_on_device(condition):
+        return bool(DeviceArray(logical_or.reduce(condition, None)).item())
+    return bool(condition.any() if type(condition) is np.ndarray else condition)
+
+
+@untraced
+def warn_if(condition: Any, message: str) -> None:
+    """A pending condition is looked at once it is computed, so that it costs no pass."""
+    trace = running.trace
+    is_pending = trace.is_pending(condition)
+    if is_pending and not (trace.counts_warnings or warnings_raise()):
+        site = CallSite.here()
+        trace.afterwards.append(lambda: site.warn([message] * anywhere(condition)))
+    elif anywhere(condition):
+        CallSite.here().warn([message])
