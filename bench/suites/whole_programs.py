@@ -5,7 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from bench.rows import Row, Suite, uniform
+from bench.compilers import checked, jax_call
+from bench.rows import Row, Suite, peer, uniform
 from bench.suites.fusion import plain_contest
 
 
@@ -133,7 +134,15 @@ PROGRAMS = {
 
 
 def contest(function, arguments, size):
-    return plain_contest(function, *arguments(size))
+    inputs = arguments(size)
+    made = plain_contest(function, *inputs)
+    if peer("jax"):
+        from bench import jax_programs
+
+        port = getattr(jax_programs, function.__name__)
+        call = jax_call(port, [x.fields if isinstance(x, Gas) else x for x in inputs])
+        made.calls["jax"] = checked(call, function(*inputs))
+    return made
 
 
 SUITE = Suite(
@@ -143,4 +152,9 @@ SUITE = Suite(
         for name, (function, arguments, targets) in PROGRAMS.items()
         for size, target in targets.items()
     ],
+    mean_over_numpy=2.4,
+    mean_over_best=1,
+    about="opskit runs each program unchanged, with `fuse` on its outermost function. For JAX it "
+    "is rewritten as one pure function with JAX's own loops, and its arrays are already on JAX's "
+    "side.",
 )
