@@ -226,7 +226,7 @@ def _turbine_power(wind):
 
 
 def _diffuse(u):
-    return u.at[1:-1, 1:-1].add(0.2 * _laplacian(u))
+    return u.at[1:-1, 1:-1].set(u[1:-1, 1:-1] + 0.2 * _laplacian(u))  # `add` is a slow scatter
 
 
 def _jacobi(new, u):

@@ -14,7 +14,7 @@ def _around(z):
 
 def reaction(u, v, feed=0.04, kill=0.06):
     def updated(z, change):
-        z = z.at[1:-1, 1:-1].add(change)
+        z = z.at[1:-1, 1:-1].set(z[1:-1, 1:-1] + change)
         return z.at[0].set(z[-2]).at[-1].set(z[1])
 
     def step(fields):
