@@ -1,19 +1,25 @@
 # These have NumPy's signatures, and so its hints.
 from numpy import all as all
+from numpy import allclose as allclose
 from numpy import amax as amax
 from numpy import amin as amin
 from numpy import any as any
 from numpy import argmax as argmax
 from numpy import argmin as argmin
+from numpy import array_equal as array_equal
 from numpy import astype as astype
 from numpy import average as average
 from numpy import clip as clip
 from numpy import count_nonzero as count_nonzero
+from numpy import cumprod as cumprod
+from numpy import cumsum as cumsum
 from numpy import max as max
 from numpy import mean as mean
 from numpy import min as min
 from numpy import nanargmax as nanargmax
 from numpy import nanargmin as nanargmin
+from numpy import nancumprod as nancumprod
+from numpy import nancumsum as nancumsum
 from numpy import nanmax as nanmax
 from numpy import nanmean as nanmean
 from numpy import nanmin as nanmin

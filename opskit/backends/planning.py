@@ -2,12 +2,16 @@
 
 from typing import Any
 
+from opskit.backends.cpu.accumulation import CpuAccumulationPlan
 from opskit.backends.cpu.elementwise import CpuPlan
 from opskit.backends.cpu.reduction import CpuReductionPlan
+from opskit.backends.cuda.accumulation import GpuAccumulationPlan
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.elementwise import DevicePlan, StagedPlan
 from opskit.backends.cuda.reduction import DeviceReductionPlan, StagedReductionPlan
+from opskit.ir.accumulation import Accumulation
 from opskit.ir.graph import Graph
+from opskit.runtime.accumulation import AccumulationPlan
 from opskit.runtime.elementwise import Operands, Plan
 from opskit.runtime.layouts import Shape
 from opskit.runtime.options import Options
@@ -34,3 +38,10 @@ def reduction_plan_for(
     on_host = StagedReductionPlan if options.engine == "cuda" else CpuReductionPlan
     kind = DeviceReductionPlan if DeviceArray in map(type, operands) else on_host
     return kind(graph, name, operands, axes, options, cost, **manner)
+
+
+def accumulation_plan_for(
+    accumulation: Accumulation, views: Operands, axis: int, options: Options, cost: float
+) -> AccumulationPlan:
+    kind = GpuAccumulationPlan if options.engine == "cuda" else CpuAccumulationPlan
+    return kind(accumulation, views, axis, options, cost)

@@ -3,13 +3,23 @@
 Each module registers its own with `opskit.fusion.composition`.
 """
 
-from opskit.compositions import extrema, moments, sums
-from opskit.fusion.composition import Composition
+from opskit.compositions import (
+    comparisons,
+    cumulative,
+    extrema,
+    formulas,
+    moments,
+    rearranging,
+    sums,
+)
+from opskit.fusion.composition import BY_NAME
+
+__all__ = ["comparisons", "cumulative", "extrema", "formulas", "moments", "rearranging", "sums"]
 
 # What `opskit` exports. The rest serve fused functions.
-STATISTICS = {
-    name: each
-    for module in (extrema, moments, sums)
-    for name, each in vars(module).items()
-    if type(each) is Composition
-}
+_PUBLIC = """
+    sum prod any all count_nonzero nansum nanprod mean average var std nanmean nanvar nanstd
+    min max amin amax ptp argmin argmax nanmin nanmax nanargmin nanargmax
+    cumsum cumprod nancumsum nancumprod allclose array_equal
+"""
+STATISTICS = {name: BY_NAME[name] for name in _PUBLIC.split()}

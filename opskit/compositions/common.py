@@ -11,7 +11,7 @@ from opskit.frontend.operators import operator_of
 from opskit.fusion.call_sites import CallSite, warnings_raise
 from opskit.fusion.composition import untraced
 from opskit.fusion.trace import running
-from opskit.fusion.tracer import real
+from opskit.fusion.tracer import form_of_operand, real
 
 Shape = tuple[int, ...]
 
@@ -37,6 +37,39 @@ def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
 def along(axis: int, start: int | None, stop: int | None) -> tuple[slice, ...]:
     """The key that slices one axis."""
     return *[slice(None)] * axis, slice(start, stop)
+
+
+@untraced
+def appended(results: tuple[Any, ...], x: Any) -> tuple[Any, ...]:
+    """A longer tuple. Python's `+` would run the pending steps."""
+    running.trace.note_holder(results := (*results, x), results)
+    return results
+
+
+@untraced
+def _is_scalar(x: Any) -> bool:
+    return isinstance(x, np.generic)
+
+
+def cast(x: Any, dtype: np.dtype) -> Any:
+    """`astype` with no needless copy. A scalar's method would run the pending steps."""
+    if x.dtype == dtype:
+        return x
+    return dtype.type(x) if _is_scalar(x) else x.astype(dtype)
+
+
+@untraced
+def _is_in_c_order(x: Any) -> bool:
+    return form_of_operand(x).is_dense("C")
+
+
+def in_c_order(x: Any) -> Any:
+    return x if x.ndim < 2 or _is_in_c_order(x) else x.copy()
+
+
+def squared(x: Any) -> Any:
+    """The square of the modulus."""
+    return np.square(x.real) + np.square(x.imag) if x.dtype.kind == "c" else np.square(x)
 
 
 def without_nans(a: Any, value: Any) -> Any:

@@ -9,6 +9,7 @@ from opskit.compositions.common import (
     anywhere,
     fmax,
     fmin,
+    in_c_order,
     length_of,
     maximum,
     minimum,
@@ -85,7 +86,7 @@ def _position(name: str, ufunc: Operator, worst: Any = None) -> Any:
         if skips_nans and anywhere(best != best):
             raise ValueError("All-NaN slice encountered")
         if out is None:
-            return first.astype(np.intp).copy() if first.ndim > 1 else first.astype(np.intp)
+            return in_c_order(first.astype(np.intp, copy=False))
         if out.shape != first.shape:
             raise ValueError(
                 f"output array does not match result of np.{name.removeprefix('nan')}."

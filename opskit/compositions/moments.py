@@ -10,8 +10,10 @@ from opskit.compositions.common import (
     SINGLE,
     add,
     anywhere,
+    cast,
     length_of,
     reduced_shape,
+    squared,
     warn_if,
     without_nans,
 )
@@ -72,7 +74,7 @@ def _divided(total: Any, count: Any, out: Any = None, dtype: Any = None) -> Any:
     if out is not None or _lie_apart(total, count):
         np.divide(total, count, out=total, casting="unsafe")
         return total.astype(dtype) if dtype and out is None else total
-    return (total / count).astype(dtype or total.dtype, copy=False)
+    return cast(total / count, dtype or total.dtype)
 
 
 def _mean(a: Any, axis: Any, dtype: Any, out: Any, keepdims: bool, where: Any) -> Any:
@@ -140,10 +142,6 @@ def average(
     return (result, scale) if returned else result
 
 
-def _squared(x: Any) -> Any:
-    return np.square(x.real) + np.square(x.imag) if x.dtype.kind == "c" else np.square(x)
-
-
 def _freedom(a: Any, axis: Any, keepdims: bool, count: Any, ddof: Any, correction: Any) -> Any:
     """`count` has kept its axes."""
     if correction is not None and ddof != 0:
@@ -175,14 +173,14 @@ def _var(
         warn_if(freedom <= 0, "Degrees of freedom <= 0 for slice")
         if mean is None:
             mean = _divided(add.reduce(a, axis, dtype, None, True, NO_VALUE, where), count)
-        total = add.reduce(_squared(a - mean), axis, dtype, out, keepdims, NO_VALUE, where)
+        total = add.reduce(squared(a - mean), axis, dtype, out, keepdims, NO_VALUE, where)
         return _divided(total, np.maximum(freedom, 0), out), narrow
     if mean is None:
         total = add.reduce(without_nans(a, 0), axis, dtype, None, True, NO_VALUE, where)
         mean = _divided(total, np.maximum(count, 1))
     deviations = np.where(_numbers(a, where), a - mean, 0)
     deviations = deviations if dtype else deviations.astype(a.dtype.type, copy=False)
-    total = add.reduce(_squared(deviations), axis, dtype, out, keepdims)
+    total = add.reduce(squared(deviations), axis, dtype, out, keepdims)
     del deviations
     with np.errstate(invalid="ignore"):
         result = _divided(total, np.where(freedom > 0, freedom, np.nan), out)
@@ -205,7 +203,7 @@ def _spread(name: str, skips_nans: bool, is_root: bool) -> Any:
         x, narrow = _var(a, axis, dtype, out, ddof, keepdims, where, mean, correction, skips_nans)
         if is_root:
             x = np.sqrt(x) if out is None else np.sqrt(out, out=out)
-        return x.astype(narrow) if narrow else x
+        return cast(x, narrow) if narrow else x
 
     body.__name__ = name
     return composition(rounds=True)(body)

@@ -49,6 +49,14 @@ def _table(x: Any, _: Any, codes: str = NUMBERS) -> Any:
     return x
 
 
+def _plain(x: Any, _: Any) -> Any:
+    """One of which NumPy's `empty_like` is as a ufunc's result."""
+    dtype = described(x := _table(x, None)).dtype
+    if type(x) is np.memmap or not dtype.isnative or dtype.metadata is not None:
+        raise Fallback("an array is memory-mapped or byte-swapped, or has metadata")
+    return x
+
+
 def _operand(x: Any, _: Any) -> Any:
     return x if type(x) in SCALAR_FORMS else _array(x)
 
@@ -109,6 +117,19 @@ def _out(out: Any, _: Any) -> Any:
     return _array(out, None, NUMBERS + "mM")
 
 
+def _integers(x: Any, _: Any) -> tuple[int, ...]:
+    return tuple(map(_index, x)) if type(x) in (list, tuple) else (_index(x),)
+
+
+def _list_of(reader: Reader) -> Reader:
+    def read(items: Any, a: Any) -> list[Any]:
+        if type(items) not in (list, tuple):
+            raise Fallback(f"a list is given as {type(items).__name__}")
+        return [reader(x, a) for x in items]
+
+    return read
+
+
 def _or_else(default: Any, reader: Reader) -> Reader:
     """For a parameter that may be left out."""
     return lambda x, a: default if x is NO_VALUE or x is default else reader(x, a)
@@ -118,6 +139,9 @@ Array = Annotated[Any, _table]  # of numbers, with an axis at least
 Reals = Annotated[Any, partial(_table, codes=REALS)]
 Ordered = Annotated[Any, partial(_table, codes=REALS + "mM")]
 Summable = Annotated[Any, partial(_table, codes=NUMBERS + "m")]
+Plain = Annotated[Any, _plain]
+Plains = Annotated[Any, _list_of(_plain)]
+Operands = Annotated[Any, _list_of(_operand)]
 Operand = Annotated[Any, _operand]  # an array or a scalar
 OptionalOperand = Annotated[Any, _or_else(None, _operand)]
 Integer = Annotated[int, _index]
@@ -132,3 +156,8 @@ OptionalReal = Annotated[Any, _or_else(None, _real)]
 Initial = Annotated[Any, _or_else(NO_VALUE, _scalar)]
 Mask = Annotated[Any, _or_else(True, _mask)]  # or bools that broadcast to the first argument
 Out = Annotated[Any, _or_else(None, _out)]
+Edge = Annotated[Any, _or_else(NO_VALUE, _operand)]
+Integers = Annotated[Any, _integers]  # a tuple
+OptionalIntegers = Annotated[Any, _or_else(None, _integers)]
+RealList = Annotated[Any, _list_of(_real)]
+Anything = Annotated[Any, lambda x, _: x]

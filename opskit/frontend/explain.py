@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opskit.containers import adapter_for
+from opskit.frontend.accumulate import plan_accumulate
 from opskit.frontend.arguments import Args, Fallback, Keywords
 from opskit.frontend.calls import plan_call
 from opskit.frontend.methods import METHODS, outer_operands
@@ -92,6 +93,8 @@ def _explain_method(method: MethodType, /, *args: Any, **keywords: Any) -> Expla
         return explain_call.dispatch(object)(method)
     if name == "reduce":
         return _explain_planned(plan_reduce, operator, args, keywords)
+    if name == "accumulate":
+        return _explain_planned(plan_accumulate, operator, args, keywords)
     if name != "outer":
         return Explanation("numpy", f"{name} goes in order")
     try:

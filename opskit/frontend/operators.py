@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opskit.containers import adapter_for
-from opskit.frontend import methods, reduce
+from opskit.frontend import accumulate, methods, reduce
 from opskit.frontend.arguments import REFUSALS, Args, Dtypes, Fallback, Keywords, unwrap
 from opskit.frontend.calls import UfuncCall, plan_call, scalar_value
 from opskit.frontend.fallback import fall_back, plan_once
@@ -96,7 +96,7 @@ class Operator:
 
     def accumulate(self, /, *args: Any, **keywords: Any) -> Any:
         """As `numpy.ufunc.accumulate`."""
-        return methods.in_order(self, "accumulate", args, keywords)
+        return accumulate.accumulate(self, args, keywords)
 
     def reduceat(self, /, *args: Any, **keywords: Any) -> Any:
         """As `numpy.ufunc.reduceat`."""

@@ -18,7 +18,13 @@ from opskit.frontend.arguments import Args, Keywords
 from opskit.frontend.functions import Function
 from opskit.frontend.operators import Operator
 from opskit.fusion import calls, numpy_functions, reductions
-from opskit.fusion.composition import UNTRACED, Composition, composition_for, method_composition
+from opskit.fusion.composition import (
+    BY_NAME,
+    UNTRACED,
+    Composition,
+    composition_for,
+    method_composition,
+)
 from opskit.fusion.evaluation import NATIVE
 from opskit.fusion.trace import Trace
 from opskit.fusion.tracer import ARRAYS, Method, Tracer, is_inert, is_rewritten, real
@@ -171,6 +177,13 @@ def _call_method(trace: Trace, x: Any, name: str, args: Args, keywords: Keywords
 
 def _call_ufunc_method(trace: Trace, ufunc: Any, name: str, args: Args, keywords: Keywords) -> Any:
     """A reduction is passed on with its array alone by position, and without its defaults."""
+    found, own = BY_NAME.get(f"ufunc_{name}"), calls.operator_for(ufunc)
+    if (
+        found
+        and own
+        and (result := found.join(trace, (own, *args), keywords)) is not NotImplemented
+    ):
+        return result
     named = dict(zip(_REDUCE_DEFAULTS, args[1:], strict=False))
     if name == "reduce" and named and len(named | keywords) == len(args) - 1 + len(keywords):
         given = {x: y for x, y in named.items() if y is not _REDUCE_DEFAULTS[x]}

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opskit.backends.cuda.arrays import has_device_array
+from opskit.backends.cuda.producers import is_on_device
 from opskit.frontend.arguments import REFUSALS, Args, Fallback, Keywords
 from opskit.frontend.fallback import call_numpy, fall_back
 from opskit.fusion.breaks import Observer
@@ -37,34 +38,27 @@ def untraced(function: F) -> F:
     return function
 
 
-def _size_of_largest(arguments: Keywords) -> float:
-    """A tracer or a device array counts as large."""
-    largest = 0
-    for given in arguments.values():
-        for x in given if type(given) is list else (given,):
-            if type(x) in ARRAYS:
-                largest = max(largest, x.size)
-            elif type(x) is Tracer:
-                return np.inf
-    return np.inf if has_device_array(arguments.values()) else largest
+def _operands(arguments: Keywords) -> list[Any]:
+    return [x for each in arguments.values() for x in (each if type(each) is list else [each])]
 
 
 class Composition:
     """A function's signature and answers, computed by the steps in `body`.
 
-    The function has the body's name, in `module`. If it `rounds`, its bits are opskit's own, and so
-    the body runs at every size. `size` gives the elements of a result that outgrows the arguments.
+    The function has the body's name, in `module`; a ufunc's method has none. If it `rounds`, its
+    bits are opskit's own, and so the body runs at every size. `size` gives the elements of a result
+    that outgrows the arguments.
     """
 
     def __init__(
         self,
         body: Any,
-        module: str = "numpy",
+        module: str | None = "numpy",
         *,
         rounds: bool = False,
         size: Callable[..., int] | None = None,
     ) -> None:
-        self._body, self._module, self._rounds, self._size = body, module, rounds, size
+        self._body, self._module, self._rounds, self._size = body, module or "", rounds, size
         self.__name__ = self.__qualname__ = body.__name__
         self.__module__ = "opskit.special" if module == "scipy.special" else "opskit"
         self.__doc__ = body.__doc__ or self.reference.__doc__
@@ -78,7 +72,7 @@ class Composition:
     @cached_property
     def __signature__(self) -> inspect.Signature:
         """The body stands in for SciPy, which need not be installed."""
-        if self.__module__ == "opskit":
+        if self._module.startswith("numpy"):
             return inspect.signature(self.reference)
         parameters = inspect.signature(self._body).parameters.values()
         return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
@@ -92,14 +86,10 @@ class Composition:
         places = signature.bind(*range(count), **{x: at for at, x in enumerate(names, count)})
         if unknown := places.arguments.keys() - parameters.keys():
             raise Fallback(f"{self.__name__} is given {unknown.pop()}")
+        defaults = {x: each.default for x, each in signature.parameters.items()}
         return [
-            (
-                x,
-                places.arguments.get(x),
-                signature.parameters[x].default,
-                *y.annotation.__metadata__,
-            )
-            for x, y in parameters.items()
+            (x, places.arguments.get(x), defaults[x], *each.annotation.__metadata__)
+            for x, each in parameters.items()
         ]
 
     def _read(self, args: Args, keywords: Keywords) -> Keywords:
@@ -116,8 +106,11 @@ class Composition:
         return arguments
 
     def _is_large(self, arguments: Keywords, smallest: int) -> bool:
-        size = _size_of_largest(arguments)
-        return size >= smallest or bool(self._size and self._size(**arguments) >= smallest)
+        """A tracer or a device array always is."""
+        for x in _operands(arguments):
+            if x.size >= smallest if type(x) in ARRAYS else type(x) is Tracer or is_on_device(x):
+                return True
+        return bool(self._size and self._size(**arguments) >= smallest)
 
     def _traced(self, trace: Trace, arguments: Keywords) -> Any:
         return (callees.rewritten(trace, self._body) or self._body)(*arguments.values())
@@ -129,6 +122,8 @@ class Composition:
         try:
             arguments = self._read(args, keywords)
             if self._is_large(arguments, trace.smallest):
+                if not trace.on_device and has_device_array(_operands(arguments)):
+                    return NotImplemented  # they are then their library's objects
                 return self._traced(trace, arguments)
             if self._rounds:
                 access = Access.READ if arguments.get("out") is None else Access.WRITE
@@ -180,7 +175,7 @@ def _converted(x: Any) -> Any:
     return np.asarray(x) if type(x) in (list, tuple, range) else x
 
 
-def composition(module: str = "numpy", **facts: Any) -> Callable[[Any], Composition]:
+def composition(module: str | None = "numpy", **facts: Any) -> Callable[[Any], Composition]:
     """A decorator that registers a body."""
     return partial(Composition, module=module, **facts)
 
@@ -194,4 +189,4 @@ def composition_for(function: Any) -> Composition | None:
 def method_composition(name: str, args: Args, keywords: Keywords) -> Composition | None:
     """The function that an array's method is, unless the two would read the call differently."""
     differs = "correction" in keywords or (name in ("any", "all") and len(args) > 1)
-    return BY_NAME.get(name) if hasattr(np.ndarray, name) and not differs else None
+    return BY_NAME.get(name) if callable(vars(np.ndarray).get(name)) and not differs else None

@@ -14,7 +14,9 @@ from opskit.compositions import STATISTICS
 from tests.support.oracle import assert_same_bits
 
 ROUNDED = {"sum", "prod", "mean", "average", "var", "std"}
-OF_ONE_ARRAY = sorted(set(STATISTICS) - {"allclose", "array_equal"})
+OF_ONE_ARRAY = sorted(
+    x for x in STATISTICS if x not in ("allclose", "array_equal") and "cum" not in x
+)
 LAYOUTS = [
     lambda a: a,
     np.asfortranarray,

@@ -248,7 +248,7 @@ def test_who_runs_it_under_auto():
         assert engine(opskit.maximum.reduce, np.ones((2**13, 3)), 1) == "serial"
         assert engine(opskit.remainder.outer, np.ones(300), np.ones(300)) == "serial"
         assert "order" in opskit.explain(opskit.subtract.reduce, A)
-        assert "order" in opskit.explain(opskit.add.accumulate, A)
+        assert "order" in opskit.explain(opskit.add.reduceat, A, [0])
         assert "arithmetic_errors" in opskit.explain(opskit.add.reduce, A)
     with pytest.raises(TypeError, match="explain takes"):
         opskit.explain(opskit.add.resolve_dtypes)

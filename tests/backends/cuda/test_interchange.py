@@ -218,7 +218,7 @@ def test_a_device_array_without_the_interface_is_refused_by_name(x):
         with pytest.raises(TypeError, match=rf"{type(x).__name__} .*from_dlpack"):
             call(x)
     with pytest.raises(TypeError, match="no GPU kernel"):
-        opskit.add.accumulate(x)
+        opskit.add.reduceat(x, [0])
 
 
 @pytest.mark.parametrize("x", ON_THE_HOST.values(), ids=ON_THE_HOST)

@@ -202,7 +202,7 @@ REFUSED = {
     "not elementwise": lambda x: opskit.where(x),
     "with a mask": lambda x: opskit.add(described(x, mask=x), 1),
     "share memory": lambda x: opskit.add(x, x, out=described(x, strides=(0,))),
-    "accumulate has no GPU kernel: copy": lambda x: opskit.add.accumulate(x),
+    "reduceat has no GPU kernel: copy": lambda x: opskit.add.reduceat(x, [0]),
 }
 
 

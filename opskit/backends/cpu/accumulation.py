@@ -1,0 +1,142 @@
+"""Accumulations on the CPU. Each chain goes in order, and threads share the chains.
+
+Where chains lie side by side, a strip of them advances in SIMD. Otherwise a few advance together
+in registers, since each step must wait for the one before.
+"""
+
+from functools import cached_property, lru_cache
+
+from opskit.backends import memory
+from opskit.backends.cpu import machine, scheduler, simd
+from opskit.backends.cpu.codegen import in_runs
+from opskit.backends.cpu.elementwise import OnCpu
+from opskit.backends.cpu.launcher import Gufunc, Launcher
+from opskit.ir.accumulation import ARRAY, OUT, RUNNING, Accumulation
+from opskit.ir.loops import Nest, divide_up
+from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
+from opskit.kernels.primitives import isfinite
+from opskit.runtime import accumulation as fields
+from opskit.runtime.accumulation import AccumulationPlan
+from opskit.runtime.descriptor_fields import SHARE, SIZE, SLOTS, SPAN
+from opskit.runtime.elementwise import Description, Operands
+
+TOGETHER = 4  # chains in registers
+STRIP_BYTES = 16 * 1024  # of running values, which stay in the first-level cache
+STRIP_MULTIPLE = 64  # elements, so that two threads seldom share a cache line
+
+
+def _unit_nest() -> Nest:
+    return in_runs(Nest.over("unit", "size"), "unit")
+
+
+class AccumulationSource:
+    """The gufunc. A unit of work is `together` chains, or if that is 0, a strip."""
+
+    def __init__(self, accumulation: Accumulation, together: int) -> None:
+        self.graph, self.out, self.together = accumulation.step, Writer(), together
+        self.element, self.dtype = Element(self.graph, self.out), accumulation.start.dtype
+        self.result = name_of(self.graph.stores[0][1])
+
+    def text(self) -> str:
+        out, kind = self.out, type_name(self.dtype)
+        out.name(scheduler.next_run)
+        with out.block(HEADER):
+            out.line(f"plan = {out.call(memory.address_of, 'descriptor')}")
+            out.line(f"shape = plan + 8 * (len(descriptor) - {fields.FIELDS})")
+            places = {"size": SIZE, "share": SHARE, "source": SLOTS, "target": SLOTS + 2 * OUT}
+            for name, at in places.items():
+                out.line(f"{name} = {out.call(memory.field, 'plan', at)}")
+            for name in ("chains", "length", "inner", "strip"):
+                out.line(f"{name} = field(shape, {getattr(fields, name.upper())})")
+            out.line(f"start = {out.call(memory.load, f'shape + {8 * fields.START}', 0, kind)}")
+            out.line("found0 = np.uint8(0)")
+            self.element.invariants(lambda slot, kind: "")  # constants alone
+            with out.loops(_unit_nest().without("item")):
+                self._chains() if self.together else self._strip()
+            report = out.call(memory.address_of, "errors")
+            out.line(out.call(machine.merge_errors, report, 0, "found0"))
+        return out.text()
+
+    def _step(self, running: str, element: str) -> None:
+        inputs = {RUNNING: running, ARRAY: element}
+        self.element.compute(lambda slot, _: inputs[slot], "", slow_path=True)
+
+    def _element(self, at: str) -> str:
+        return self.out.call(memory.load_input, "source", at, type_name(self.graph.loads[ARRAY]))
+
+    def _strip(self) -> None:
+        out = self.out
+        out.line("outer, column = divmod(unit, (inner + strip - 1) // strip)")
+        out.line("width = min(strip, inner - column * strip)")
+        out.line(f"running = {out.call(memory.scratch, STRIP_BYTES)}")
+        with out.block("for i in range(width):"):
+            out.line(out.call(memory.store, "running", "i", "start"))
+        with out.block("for row in range(length):"):
+            out.line("at = (outer * length + row) * inner + column * strip")
+            with out.block("for i in range(width):"):
+                running = out.call(memory.load, "running", "i", type_name(self.dtype))
+                self._step(running, self._element("at + i"))
+                self.element.note_errors("found")
+                out.line(out.call(memory.store_output, "running", "i", self.result, RUNNING))
+                out.line(out.call(memory.store_output, "target", "at + i", self.result, OUT))
+
+    def _chains(self) -> None:
+        out, chains = self.out, range(self.together)
+        for k in chains:  # a short last unit computes its last chain more than once
+            out.line(
+                f"outer, column = divmod(min({self.together} * unit + {k}, chains - 1), inner)"
+            )
+            out.line(f"at{k}, running{k} = outer * length * inner + column, start")
+        with out.block("for row in range(length):"):
+            for k in chains:
+                out.line(f"element{k} = {self._element(f'at{k} + row * inner')}")
+            for k in chains:
+                self._step(f"running{k}", f"element{k}")
+                self._note_errors()
+                out.line(f"running{k} = {self.result}")
+            for k in chains:
+                out.line(out.call(memory.store, "target", f"at{k} + row * inner", f"running{k}"))
+
+    def _note_errors(self) -> None:
+        """But for underflow, a sum or product of floats flags nothing while it is finite."""
+        if self.element.checked and self.dtype.char in "fd" and not self.graph.underflow:
+            with self.out.block(f"if not {self.out.call(isfinite, self.result)}:"):
+                self.element.note_errors("found")
+                self.out.line(self.out.call(simd.keep_scalar))  # which keeps this a branch
+        else:
+            self.element.note_errors("found")
+
+
+@lru_cache(1024)
+def source_of(accumulation: Accumulation, together: int) -> str:
+    return AccumulationSource(accumulation, together).text()
+
+
+class CpuAccumulationPlan(OnCpu, AccumulationPlan):
+    @property
+    def _together(self) -> int:
+        return 0 if self.inner > TOGETHER else 1 if self.chains == 1 else TOGETHER
+
+    def describe(self) -> Description:
+        return self._describe(_unit_nest(), source_of(self.accumulation, self._together))
+
+    @cached_property
+    def _launch(self) -> tuple[Launcher, int]:
+        """With the number of its units."""
+        outer, threads, strip = self.chains // self.inner, self.threads, 0
+        if self._together:
+            units = divide_up(self.chains, self._together)
+        else:
+            strips = divide_up(self.inner * self.accumulation.start.dtype.itemsize, STRIP_BYTES)
+            strips = divide_up(strips, threads) * threads if outer < threads else strips
+            strip = STRIP_MULTIPLE * divide_up(self.inner, STRIP_MULTIPLE * strips)
+            units = outer * divide_up(self.inner, strip)
+        self.descriptor.fields[SPAN] = 1
+        source = source_of(self.accumulation, self._together)
+        shape = len(self.descriptor.fields) + fields.FIELDS, 1, self.options.thread_limit
+        gufunc = Gufunc(source, *shape, self.grain * units // self.size)
+        return Launcher(gufunc, self.descriptor, self.fields(strip)), units
+
+    def run(self, operands: Operands) -> bytes:
+        launcher, units = self._launch
+        return launcher.run(operands, {SIZE: units})

@@ -1,0 +1,91 @@
+"""Accumulations on the GPU: a thread for each chain, and neighbouring threads for neighbours."""
+
+from functools import lru_cache
+from typing import Any
+
+from opskit.backends import memory
+from opskit.backends.cuda import device_memory
+from opskit.backends.cuda.arrays import DeviceArray, cuda
+from opskit.backends.cuda.codegen import Form, GridSource, grid_nest, grid_size
+from opskit.backends.cuda.launcher import Listener, launch, on_one_stream
+from opskit.ir.accumulation import OUT, RUNNING, Accumulation
+from opskit.ir.loops import Nest
+from opskit.ir.source import HEADER, name_of, type_name
+from opskit.kernels.primitives import div
+from opskit.runtime.accumulation import FIELDS, INNER, LENGTH, START, AccumulationPlan
+from opskit.runtime.descriptor import address
+from opskit.runtime.elementwise import Description, Operands
+from opskit.runtime.layouts import layout_of
+
+
+def _chain_nest() -> Nest:
+    return Nest(grid_nest(1, True).statements + Nest.over("row", "length").statements)
+
+
+class GridAccumulationSource(GridSource):
+    def __init__(self, accumulation: Accumulation, aligned: bool) -> None:
+        super().__init__(accumulation.step, Form(masked=True, dense=True, aligned=aligned))
+        self.kind = type_name(self.arrays.pop(RUNNING))
+
+    def text(self) -> str:
+        out, ((_, result),) = self.out, self.graph.stores
+        *chains, rows = _chain_nest().without("block").without("thread").statements
+        with out.block(HEADER):
+            self._prologue()
+            out.line(f"shape = prefix + 8 * (len(descriptor) - {FIELDS})")
+            for name, at in {"length": LENGTH, "inner": INNER}.items():
+                out.line(f"{name} = {out.call(memory.field, 'shape', at)}")
+            out.line("errors0 = np.uint8(0)")
+            with out.loops(Nest(tuple(chains))):
+                out.line(
+                    f"first = index + {out.call(div, 'index', 'inner')} * (length - 1) * inner"
+                )
+                start = out.call(device_memory.load_aligned, f"shape + {8 * START}", self.kind)
+                out.line(f"running = {start}")
+                with out.loops(Nest((rows,))):
+                    out.line("index = first + row * inner")
+                    self.element.compute(self._read, "", slow_path=True)
+                    self.element.note_errors("errors")
+                    out.line(f"running = {name_of(result)}")
+                    self._store(OUT, result)
+            self._report([0])
+        return out.text()
+
+    def _read(self, slot: int, _: str) -> str:
+        return "running" if slot == RUNNING else self._load(slot, "index")
+
+
+@lru_cache(1024)
+def source_of(accumulation: Accumulation, aligned: bool) -> str:
+    return GridAccumulationSource(accumulation, aligned).text()
+
+
+class GpuAccumulationPlan(AccumulationPlan):
+    """Host arrays are copied to the device whole."""
+
+    def describe(self) -> Description:
+        reason = f"{self.size} elements on the GPU, a thread for each of {self.chains} chains"
+        nest = "\n".join(_chain_nest().lines()[0])
+        return "cuda", reason, nest, source_of(self.accumulation, True)
+
+    def run(self, operands: Operands) -> bytes:
+        if type(operands[OUT]) is DeviceArray:
+            return self._run_on_device(operands)
+        stream = cuda.stream()
+        source, target = (
+            DeviceArray(stream.numba_array(x.shape, x.dtype, x.strides)) for x in operands
+        )
+        stream.upload(address(source.layout), operands[0])
+        errors = self._run_on_device([source, target], always_waits=True)
+        stream.download(operands[OUT], address(target.layout))
+        return errors
+
+    def _run_on_device(self, operands: list[Any], always_waits: bool = False) -> bytes:
+        views = list(map(layout_of, operands))
+        source = source_of(self.accumulation, all(view.flags.aligned for view in views))
+        fields, blocks = self.descriptor.bind(views) + self.fields(), grid_size(self.chains, 1)[0]
+        wait = always_waits or Listener(self.options, self.accumulation.step).must_wait()
+        with on_one_stream(operands, [operands[OUT]], wait) as stream:
+            return launch(
+                stream, source, fields, size=self.chains, blocks=blocks, steps=1, wait=wait
+            )
