@@ -24,6 +24,7 @@ from opskit.frontend.reports import report, warn_of_imaginary_part, warn_of_unse
 from opskit.frontend.wrapping import wrap_results
 from opskit.ir.builder import HALF, find_kernel, loop_of
 from opskit.ir.decompositions import DECOMPOSITIONS
+from opskit.kernels.installed_numpy import RELEASE
 from opskit.runtime.elementwise import Operands
 from opskit.runtime.error_state import watches_underflow
 from opskit.runtime.options import Options
@@ -194,7 +195,7 @@ def plan_call(operator: "Operator", args: Args, keywords: Keywords, options: Opt
         make = partial(UfuncCall, operator, loop, arguments, options)
         call = policy.kernel_call(make, (*loop, *(x.dtype for x in arrays)), size, is_optional)
     is_fresh = "out" not in keywords and all(out is None for out in arguments.outputs)
-    if is_fresh and arguments.where is not None:
+    if is_fresh and arguments.where is not None and RELEASE >= (2, 4):
         call.warnings.insert(0, warn_of_unset_outputs)
     if len(args) == 3 and operator._reference in (np.maximum, np.minimum):
         # For NumPy's own warning that a third argument is the output, in versions that have it.

@@ -41,7 +41,10 @@ class Function:
         self.__name__ = self.__qualname__ = restate.__name__
         self._restate, self._numpy = restate, getattr(np, restate.__name__)
         self.__module__, self.__doc__ = "opskit", self._numpy.__doc__
-        self.__signature__ = inspect.signature(self._numpy)
+        try:
+            self.__signature__ = inspect.signature(self._numpy)
+        except ValueError:  # `where` has none before NumPy 2.4
+            self.__signature__ = inspect.signature(restate)
 
     def restate(self, /, *args: Any, **keywords: Any) -> Call:
         """The operator's call that gives the same answer. Raises Fallback if there is none."""

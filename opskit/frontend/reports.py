@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from opskit.internals.numpy_internals import error_state, ufunc_api
-from opskit.kernels.errors import DIVIDE, NEGATIVE_POWER, ZERO_DIVISOR
+from opskit.kernels.errors import DIVIDE, NEGATIVE_POWER, TIME_OVERFLOW, ZERO_DIVISOR
+from opskit.kernels.installed_numpy import RELEASE
 from opskit.runtime.error_state import warn
 
-_UNINITIALIZED = "unitialized" if np.__version__.startswith("2.4.") else "uninitialized"  # sic
+_UNINITIALIZED = "unitialized" if RELEASE == (2, 4) else "uninitialized"  # sic
 _GiveErrors = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_int)
 
 
@@ -37,6 +38,8 @@ def report(name: str, flags: int, zero_division: str) -> None:
     """Report what operator `name` met, as the current `np.errstate` asks."""
     if flags & NEGATIVE_POWER:
         raise ValueError("Integers to negative integer powers are not allowed.")
+    if flags & TIME_OVERFLOW:
+        raise OverflowError(f"Overflow of a datetime64 or timedelta64 in {name}")
     if flags & ZERO_DIVISOR:
         if zero_division == "raise":
             raise ZeroDivisionError(f"integer division by zero in {name}")

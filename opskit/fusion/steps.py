@@ -17,7 +17,7 @@ from opskit.fusion.forms import REMEMBERED, Form, form, fresh_form
 from opskit.fusion.tracer import Tracer, form_of_operand
 from opskit.ir.builder import find_kernel
 from opskit.ir.graph import Apply, Graph, Node, Scalar
-from opskit.kernels.errors import NEGATIVE_POWER, ZERO_DIVISOR
+from opskit.kernels.errors import ZERO_DIVISOR
 from opskit.kernels.record import catalogue
 from opskit.runtime.layouts import broadcast_shape
 from opskit.runtime.options import Options, current
@@ -74,7 +74,7 @@ class Fragment:
         self.errors = any(kernel.errors for kernel in kernels)
         self.underflows = any(kernel.underflow for kernel in kernels)
         self.divides_integers = any(kernel.raises & ZERO_DIVISOR for kernel in kernels)
-        self.may_refuse = any(kernel.raises & NEGATIVE_POWER for kernel in kernels)
+        self.may_refuse = any(kernel.raises & ~ZERO_DIVISOR for kernel in kernels)
 
 
 class Step:

@@ -23,7 +23,7 @@ from opskit.kernels.primitives import (
 )
 
 DIVIDE, OVERFLOW, UNDERFLOW, INVALID = 1, 2, 4, 8  # as NumPy numbers them
-ZERO_DIVISOR, NEGATIVE_POWER = 16, 32  # integer errors, which NumPy has no flag for
+ZERO_DIVISOR, NEGATIVE_POWER, TIME_OVERFLOW = (16, 32, 64)  # NumPy has no flags for these
 
 
 @inlined

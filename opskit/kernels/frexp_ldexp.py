@@ -4,6 +4,7 @@ import numpy as np
 
 from opskit.kernels.errors import fresh_infinity
 from opskit.kernels.extrema import integer_clip
+from opskit.kernels.installed_numpy import NONFINITE_EXPONENT
 from opskit.kernels.primitives import (
     Number,
     add,
@@ -33,7 +34,8 @@ def frexp(x: Number) -> tuple[Number, Number]:
     fraction = from_bits(x, sub(bits(normal), exponent << places))
     exponent = select(subnormal, sub(exponent, places), exponent)
     ordinary = isfinite(x) & (x != 0)
-    return select(ordinary, fraction, x), select(ordinary, np.int32(exponent), 0)
+    otherwise = select(x == 0, np.int32(0), NONFINITE_EXPONENT)
+    return select(ordinary, fraction, x), select(ordinary, np.int32(exponent), otherwise)
 
 
 @inlined

@@ -1,6 +1,7 @@
 """Signs and absolute values of reals. The lowest integer is its own negative, and so is NaT."""
 
 from opskit.kernels.float16 import SIGN
+from opskit.kernels.installed_numpy import RELEASE
 from opskit.kernels.primitives import Number, copysign, fabs, isnan, like, select, signbit, sub
 from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, SIGNED, UNSIGNED, kernel, loops
 
@@ -47,7 +48,7 @@ def absolute(x: Number) -> Number:
     return fabs(x)
 
 
-@kernel("sign", loops("x->x", INTEGERS + "m"))
+@kernel("sign", loops("x->x", INTEGERS + "m" * (RELEASE < (2, 5))))
 def integer_sign(x: Number) -> Number:
     return select(x < like(x, 0), like(x, -1), x > like(x, 0))
 

@@ -1,19 +1,21 @@
-"""Arithmetic of datetime64 and timedelta64, as int64 counts of one unit. NaT is the lowest.
+"""Arithmetic of datetime64 and timedelta64, as int64 counts of one unit. NaT is the lowest."""
 
-Sums and integer multiples wrap without a warning, as NumPy's do.
-"""
+from typing import Any
 
 from opskit.kernels.classification import isnat
 from opskit.kernels.errors import (
     INVALID,
+    TIME_OVERFLOW,
     ZERO_DIVISOR,
     arithmetic_errors,
     error_flag,
     quotient_errors,
     quotient_underflows,
 )
+from opskit.kernels.installed_numpy import CHECKS_TIME_OVERFLOW, OVERFLOWED_TIMEDELTA, RELEASE
 from opskit.kernels.int64_division import int64_divmod, int64_truncated
 from opskit.kernels.primitives import (
+    Function,
     Number,
     add,
     div,
@@ -28,27 +30,56 @@ from opskit.kernels.primitives import (
     to_integer,
 )
 from opskit.kernels.record import kernel
+from opskit.kernels.signs import sign
 
 NAT = -(2**63)
 NAN = float("nan")
 
 
-@kernel("add", ("Mm->M", "mM->M", "mm->m"), cost=0.7)
+def _checked_by(rule: Function) -> dict[str, Any]:
+    """An overflow either raises, or wraps around without a warning."""
+    return {"errors": rule, "raises": TIME_OVERFLOW} if CHECKS_TIME_OVERFLOW else {}
+
+
+@inlined
+def _sum_errors(x: Number, y: Number, result: Number) -> Number:
+    wrapped = (x ^ result) & (y ^ result) < 0
+    return error_flag(TIME_OVERFLOW, (wrapped | isnat(result)) & ~(isnat(x) | isnat(y)))
+
+
+@inlined
+def _difference_errors(x: Number, y: Number, result: Number) -> Number:
+    return _sum_errors(x, sub(0, y), result)
+
+
+@inlined
+def _multiple_errors(delta: Number, count: Number, result: Number) -> Number:
+    """Wrapping moves a product by a multiple of 2**64, far more than a float's rounding does."""
+    wrapped = fabs(sub(mul(to_float(delta), to_float(count)), to_float(result))) > 2.0**63
+    return error_flag(TIME_OVERFLOW, (wrapped | isnat(result)) & ~isnat(delta))
+
+
+@inlined
+def _reflected_multiple_errors(count: Number, delta: Number, result: Number) -> Number:
+    return _multiple_errors(delta, count, result)
+
+
+@kernel("add", ("Mm->M", "mM->M", "mm->m"), cost=0.7, **_checked_by(_sum_errors))
 def total(x: Number, y: Number) -> Number:
     return select(isnat(x) | isnat(y), NAT, add(x, y))
 
 
-@kernel("subtract", ("Mm->M", "MM->m", "mm->m"), cost=0.7)
+@kernel("subtract", ("Mm->M", "MM->m", "mm->m"), cost=0.7, **_checked_by(_difference_errors))
 def difference(x: Number, y: Number) -> Number:
     return select(isnat(x) | isnat(y), NAT, sub(x, y))
 
 
-@kernel("multiply", ("mq->m",), cost=0.7)
+@kernel("multiply", ("mq->m",), cost=0.7, **_checked_by(_multiple_errors))
 def multiple(delta: Number, count: Number) -> Number:
     return select(isnat(delta), NAT, mul(delta, count))
 
 
-@kernel("multiply", ("qm->m",), cost=0.7)
+@kernel("multiply", ("qm->m",), cost=0.7, **_checked_by(_reflected_multiple_errors))
 def reflected_multiple(count: Number, delta: Number) -> Number:
     return multiple(delta, count)
 
@@ -59,6 +90,11 @@ def reflected_multiple(count: Number, delta: Number) -> Number:
 @inlined
 def _as_float(delta: Number) -> Number:
     return select(isnat(delta), NAN, to_float(delta))
+
+
+@kernel("sign", ("m->d",) * (RELEASE >= (2, 5)))
+def sign_as_float(delta: Number) -> Number:
+    return sign(_as_float(delta))
 
 
 @inlined
@@ -73,7 +109,8 @@ def _cast_errors(x: Number, delta: Number) -> Number:
 
 @kernel("cast", ("d->m",), errors=_cast_errors)
 def as_timedelta(x: Number) -> Number:
-    return select(fabs(x) < 2.0**63, to_integer(NAT, x), NAT)
+    beyond = select(isfinite(x) & (x > 0), OVERFLOWED_TIMEDELTA, NAT)
+    return select(fabs(x) < 2.0**63, to_integer(NAT, x), beyond)
 
 
 @inlined
@@ -136,7 +173,14 @@ def quotient_by_integer(delta: Number, count: Number) -> Number:
     return select(isnat(delta) | (count == 0), NAT, int64_truncated(delta, count)[0])
 
 
-@kernel("rescale", ("mqq->m",))
+@inlined
+def _rescaling_errors(count: Number, top: Number, bottom: Number, result: Number) -> Number:
+    product, lowering = multiple(count, top), select(count < 0, sub(1, bottom), 0)
+    in_the_sum = _sum_errors(product, lowering, add(product, lowering))
+    return _multiple_errors(count, top, product) | in_the_sum
+
+
+@kernel("rescale", ("mqq->m",), **_checked_by(_rescaling_errors))
 def rescale(count: Number, numerator: Number, denominator: Number) -> Number:
     """A count in another unit, rounded down."""
     lowered = sub(mul(count, numerator), select(count < 0, sub(denominator, 1), 0))

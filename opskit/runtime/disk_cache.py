@@ -5,6 +5,7 @@ It is only ever a shortcut. Whatever cannot be read, trusted or written is compi
 
 import hashlib
 import os
+import platform
 import re
 import stat
 import sys
@@ -20,7 +21,7 @@ SUFFIX = ".kernel"
 LIMIT = 256 * 2**20  # bytes
 HEADROOM = LIMIT // 32  # what eviction leaves free, and a process writes before it looks again
 # Numba compiles bytecode, and compiled code knows the layout of Python's and NumPy's objects.
-_INTERPRETER = sys.version, sys.implementation.cache_tag, np.__version__
+_INTERPRETER = sys.version, sys.implementation.cache_tag, platform.machine(), np.__version__
 _PACKAGE = Path(__file__).parent.parent
 _IMPORT = re.compile(r"^from (opskit[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _room: dict[Path, int] = {}  # the bytes that this process may yet write to a folder unchecked

@@ -1,14 +1,19 @@
 """Each exact loop against NumPy: its bits and its floating-point exceptions."""
 
+import sys
+
 import numpy as np
 import pytest
 
 import opskit
+from opskit.kernels.errors import TIME_OVERFLOW
 from tests.support.loops import EXACT_LOOPS, sampled
-from tests.support.oracle import assert_same_bits, error_flags
+from tests.support.oracle import assert_same_bits, error_flags, overflows
 from tests.support.values import LAYOUTS, combinations, ordinary, random_bits
 
 SIZE = 20_011  # several tiles for each thread, and a tail
+# Windows' C library raises floating-point exceptions in these that IEEE 754 does not have.
+NOISY = {"divmod", "floor_divide", "fmod", "remainder", "ldexp", "spacing"}
 
 
 def promised(loop, operands):
@@ -22,12 +27,8 @@ def promised(loop, operands):
         keep = operands[0] != 0
     elif loop.name == "power":
         keep = operands[1] >= 0  # raises; see test_exact.py
-    elif loop.codes in ("md->m", "dm->m"):
-        # A float cast to an integer that cannot hold it: x86 gives NaT, and ARM saturates.
-        scale = np.multiply if loop.name == "multiply" else np.divide
-        with np.errstate(all="ignore"):
-            scaled = scale(*(x.astype("d") for x in operands))
-        keep = ~np.isfinite(scaled) | (abs(scaled) < 2.0**63)  # see test_times.py
+    elif loop.kernel.raises & TIME_OVERFLOW:
+        keep = ~overflows(getattr(np, loop.name), *operands)  # see test_times.py
     return [x[keep] for x in operands]
 
 
@@ -46,12 +47,12 @@ def check_values(loop, operands):
 
 def check_errors(loop, operands, under):
     """Element by element, so that one element's exception cannot hide another's."""
-    ours, theirs = getattr(opskit, loop.name), getattr(np, loop.name)
+    functions, heard = [getattr(x, loop.name) for x in (opskit, np)], ~(4 * (under == "ignore"))
+    is_noisy = sys.platform == "win32" and (loop.name in NOISY or loop.codes in ("md->m", "dm->m"))
     for at in range(operands[0].size):
         one = [x[at : at + 1] for x in operands]
-        assert error_flags(ours, *one, under=under) & ~(4 * (under == "ignore")) == error_flags(
-            theirs, *one, under=under
-        ) & ~(4 * (under == "ignore")), one
+        ours, theirs = (error_flags(f, *one, under=under) & heard for f in functions)
+        assert ours == (theirs & ours if is_noisy else theirs), one
 
 
 @pytest.mark.parametrize("loop", EXACT_LOOPS, ids=str)

@@ -72,6 +72,18 @@ def assert_matches_numpy(name, *args, **kwargs):
     assert_same_outcome(ours, theirs, [x for x in args if isinstance(x, np.ndarray)])
 
 
+def overflows(function, *operands):
+    """For each element, whether a call on it alone raises OverflowError, as times may."""
+    found = np.zeros(operands[0].size, bool)
+    with np.errstate(all="ignore"):
+        for at in range(found.size):
+            try:
+                function(*(x[at : at + 1] for x in operands))
+            except OverflowError:
+                found[at] = True
+    return found
+
+
 def error_flags(function, *args, **kwargs):
     """The floating-point error flags of a call, as NumPy numbers them."""
     seen = [0]
