@@ -60,7 +60,7 @@ def cast(x: Any, dtype: np.dtype) -> Any:
 
 @untraced
 def _is_in_c_order(x: Any) -> bool:
-    return form_of_operand(x).is_dense("C")
+    return form_of_operand(x).model.flags.c_contiguous
 
 
 def in_c_order(x: Any) -> Any:

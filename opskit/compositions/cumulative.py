@@ -32,6 +32,10 @@ class _Kernel(NamedTuple):
     plan: Any
     label: str
 
+    @property
+    def size(self) -> int:
+        return int(self.plan.size)
+
     def explain(self) -> Explanation:
         return explain_plan(self.plan, self.label)
 

@@ -80,7 +80,7 @@ def _position(name: str, ufunc: Operator, worst: Any = None) -> Any:
             is_best = np.where(a != a, worst, a) == best
         else:
             is_best = (a == best) | (a != a) if a.dtype.kind in "fmM" else a == best
-        indices = np.where(is_best, np.arange(length, dtype=dtype).reshape(shape), length)
+        indices = np.where(is_best, np.arange(length, dtype=dtype, like=a).reshape(shape), length)
         first = minimum.reduce(indices, axes, None, None, keepdims)
         del is_best, indices
         if skips_nans and anywhere(best != best):

@@ -1,6 +1,7 @@
 """Reading and writing attributes. Most run no code, and so leave the pending steps alone."""
 
 from functools import lru_cache
+from operator import attrgetter
 from types import (
     BuiltinFunctionType,
     ClassMethodDescriptorType,
@@ -19,7 +20,8 @@ from opskit.containers import library_of
 from opskit.fusion import callees
 from opskit.fusion.evaluation import NATIVE
 from opskit.fusion.trace import Trace
-from opskit.fusion.tracer import ARRAYS, Method, Tracer, is_inert, real
+from opskit.fusion.tracer import ARRAYS, Method, Tracer, form_of_operand, is_inert, is_scalar, real
+from opskit.fusion.views import view_of
 
 
 class _Model(NamedTuple):
@@ -72,12 +74,17 @@ def _of_array(trace: Trace, x: Any, name: str, is_method: bool) -> Any:
     if name in _DESCRIPTIONS:
         if type(x) is not Tracer:
             return getattr(DeviceArray(x), name)
-        return getattr(x.form if hasattr(x.form, name) else x.form.unreadable(), name)
+        return getattr(x.form if hasattr(x.form, name) else x.form.model, name)
+    is_view = name in ("T", "mT") or (name == "real" and form_of_operand(x).dtype.kind != "c")
+    if is_view and (view := view_of(trace, x, attrgetter(name))) is not None:
+        return view
     return trace.interrupt(f"{name} needs the pending steps", (x,), reads=trace.is_pending(x))
 
 
 def get_attribute(trace: Trace, x: Any, name: str, is_method: bool) -> Any:
     kind: Any = type(x)
+    if is_scalar(x) and name not in _DESCRIPTIONS and not is_method:
+        trace.settled((x,))
     if kind is Tracer:
         if x.term and name in _IN_THE_SHADOW:
             return getattr(x.term.shadow, name)

@@ -17,7 +17,7 @@ import numpy as np
 from opskit.frontend.arguments import Args, Keywords
 from opskit.frontend.functions import Function
 from opskit.frontend.operators import Operator
-from opskit.fusion import calls, numpy_functions, reductions
+from opskit.fusion import calls, numpy_functions, sources
 from opskit.fusion.composition import (
     BY_NAME,
     UNTRACED,
@@ -26,11 +26,13 @@ from opskit.fusion.composition import (
     method_composition,
 )
 from opskit.fusion.evaluation import NATIVE
+from opskit.fusion.forms import SCALAR_FORMS
 from opskit.fusion.trace import Trace
-from opskit.fusion.tracer import ARRAYS, Method, Tracer, is_inert, is_rewritten, real
+from opskit.fusion.tracer import ARRAYS, Method, Tracer, is_inert, is_rewritten, is_scalar, real
 from opskit.internals import LazyModule
 from opskit.internals.cpython_objects import records_warnings
 from opskit.internals.numpy_internals import NO_VALUE
+from opskit.random.deferred import is_elementwise
 from opskit.runtime.error_state import PACKAGE
 from opskit.runtime.options import options
 
@@ -169,7 +171,7 @@ def _helper(trace: Trace, function: Any, args: Args) -> Callable[..., Any] | Non
 
 
 def _call_method(trace: Trace, x: Any, name: str, args: Args, keywords: Keywords) -> Any:
-    found = name not in reductions.UFUNCS and method_composition(name, args, keywords)
+    found = method_composition(name, args, keywords)
     if found and (result := found.join(trace, (x, *args), keywords)) is not NotImplemented:
         return result
     return numpy_functions.call_method(trace, x, name, args, keywords)
@@ -196,6 +198,8 @@ def _call_builtin(trace: Trace, function: Any, args: Args, keywords: Keywords) -
     owner = getattr(function, "__self__", None)
     if type(owner) in ARRAYS:
         return _call_method(trace, owner, function.__name__, args, keywords)
+    if type(owner) in SCALAR_FORMS and is_inert((*args, *keywords.values())):
+        return NATIVE
     if type(owner) is np.ufunc:
         return _call_ufunc_method(trace, owner, function.__name__, args, keywords)
     if type(owner) is dict:
@@ -242,6 +246,26 @@ def _call_other_code(trace: Trace, function: Any, args: Args, keywords: Keywords
     return NATIVE
 
 
+def _owner(function: Any) -> Any:
+    return function.owner if type(function) is Method else None
+
+
+def _needs_scalars(function: Any, operands: Args) -> bool:
+    """A helper may be given their tracers."""
+    if type(function) is FunctionType and not _is_library_file(function.__code__.co_filename):
+        return False
+    return any(map(is_scalar, (*operands, _owner(function))))
+
+
+def _call_on_scalars(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
+    """None unless the call can wait for the reductions that it takes."""
+    if type(function) is Method and function.name == "astype":
+        return trace.record_on_scalars(np.generic.astype, (function.owner, *args), keywords)
+    if function is np.sqrt or function is np.maximum or function is np.subtract or function is abs:
+        return trace.record_on_scalars(function, args, keywords)
+    return None
+
+
 def invoke(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
     """The result of a call that stands in no rewritten code. It may be a tracer."""
     result = call(trace, function, args, keywords)
@@ -253,6 +277,14 @@ def invoke(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
 def call(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
     """The call's result, a `Redirect`, or NATIVE if the interpreter is to make it."""
     kind, result = type(function), _UNKNOWN
+    if trace.has_scalars and _needs_scalars(function, (*args, *keywords.values())):
+        if (result := _call_on_scalars(trace, function, args, keywords)) is not None:
+            return result
+        args, keywords = trace.settled(args), trace.settled_keywords(keywords)
+        if is_scalar(_owner(function)):
+            trace.settled((function.owner,))
+            function = real(function)
+        kind, result = type(function), _UNKNOWN
     if kind is np.ufunc or kind is Operator:
         return calls.call_ufunc(trace, function, "__call__", args, keywords)
     if kind is Method:
@@ -260,8 +292,7 @@ def call(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
     if kind in _NAMED:
         if function in UNTRACED:
             return function(*args, **keywords)
-        is_closing = kind is _DISPATCHER and function.__name__ in reductions.UFUNCS
-        found = not is_closing and composition_for(function)
+        found = composition_for(function)
         if found and (joined := found.join(trace, args, keywords)) is not NotImplemented:
             return joined
     if kind in (BuiltinFunctionType, type, _DISPATCHER, FunctionType, Function):
@@ -274,6 +305,8 @@ def call(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
             return _call_ufunc_method(trace, function.__self__, function.__name__, args, keywords)
         if _is_harmless_context(function.__self__):
             return NATIVE
+    if is_elementwise(function):
+        return sources.draw(trace, function, args, keywords)
     if result is not _UNKNOWN:
         return result
     if helper := _helper(trace, function, args):

@@ -21,7 +21,7 @@ from opskit.fusion.session import is_container
 from opskit.fusion.steps import SMALL, Operation, Refusal, may_differ
 from opskit.fusion.stepwise import Site
 from opskit.fusion.trace import Trace
-from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert, real
+from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert, is_scalar, real
 from opskit.internals.numpy_internals import ufunc_named
 
 CAST = Operation(formulas.CAST)
@@ -76,7 +76,7 @@ def is_array(trace: Trace, x: Any) -> bool:
     """Whether `x` has axes, and NumPy's meaning for the operators."""
     if type(x) in ARRAYS:
         return bool(x.ndim)
-    return not is_container(x) if type(x) is Tracer else trace.is_device_array(x)
+    return not (is_container(x) or is_scalar(x)) if type(x) is Tracer else trace.is_device_array(x)
 
 
 def any_on_device(trace: Trace, operands: Sequence[Any]) -> bool:
@@ -137,11 +137,7 @@ def _not_recorded(
 def call_ufunc(trace: Trace, ufunc: Any, method: str, args: Args, keywords: Keywords) -> Any:
     own = operator_for(ufunc)
     if own and method == "reduce" and len(args) == 1 and is_array(trace, args[0]):
-        result = reductions.reduce(
-            trace, own, f"{own.__name__}.reduce", args[0], {"axis": 0, **keywords}
-        )
-        if result is not NotImplemented:
-            return result
+        return reductions.reduce(trace, own, args[0], keywords)
     if (
         own is None
         or method != "__call__"
@@ -203,6 +199,7 @@ class PythonOperator:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._in_place = function, function in _IN_PLACE
+        self._waits = UFUNCS[function] is not np.power  # which may raise for some values
         self._own = own = operator_for(UFUNCS[function])
         self._operation = own and Operation(own)
         # Whether NumPy's answer is opskit's on real numbers, bar the option `zero_division`.
@@ -232,6 +229,13 @@ class PythonOperator:
 
     def apply(self, trace: Trace, operands: Args, site: Site | None = None) -> Any:
         """The result, or NATIVE."""
+        if trace.has_scalars:
+            if (
+                self._waits
+                and (result := trace.record_on_scalars(self._function, operands, {})) is not None
+            ):
+                return result
+            operands = trace.settled(operands)
         if not trace.pending:
             if self._is_small(trace, operands, site):
                 return NATIVE

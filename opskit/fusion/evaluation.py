@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -22,13 +23,16 @@ from opskit.fusion.tracer import (
     Tracer,
     is_inert,
     is_rewritten,
+    is_scalar,
     overlap,
     real,
 )
 from opskit.internals.cpython_objects import is_only_in, replace_in_tuple, replace_locals
+from opskit.runtime.blocking import WORTH_SHARING
 
 NATIVE: Any = object()  # in place of a result: the interpreter is to do it, on real operands
 IDLE_VISITS = 16  # after so many rounds with nothing to fuse, a loop or a helper runs as written
+_DECIDES = "a reduction is needed before later steps"
 _NEEDED = "an operation that is not fused needs the pending steps"
 
 
@@ -47,6 +51,8 @@ class Evaluator:
         """`subject` is what the kernels are compiled for, such as the function's code."""
         self.observer, self.tape, self.subject = observer, Tape(), subject
         self.pending = self.has_handlers = self.on_device = self._records_all = False
+        self.has_scalars = False  # whether any tracer has stood for a scalar
+        self._paths: dict[tuple[object, ...], object] = {}  # calls that have needed one
         self.counts_warnings = False  # a warning is then as visible as an exception
         self.activity = 0  # counts the operations that opskit has recorded or run
         self.consumers: dict[int, tuple[int, int | None]] = {}  # who resumed a generator, and where
@@ -77,7 +83,11 @@ class Evaluator:
     def is_large(self, x: Any) -> bool:
         if type(x) in ARRAYS:
             return bool(x.ndim and x.size >= self.smallest)
-        return type(x) is Tracer or library_of(x) is not None or self.is_device_array(x)
+        return (
+            (type(x) is Tracer and not is_scalar(x))
+            or library_of(x) is not None
+            or self.is_device_array(x)
+        )
 
     def is_pending(self, x: object) -> bool:
         return type(x) is Tracer and x.value is None
@@ -92,6 +102,34 @@ class Evaluator:
                 if type(x) is Tracer or id(x) in self._holders:
                     self._holders[id(holder)] = holder
                     return None if self.pending else self._replace_held()
+
+    def settled(self, operands: tuple[Any, ...], decides: bool = False) -> tuple[Any, ...]:
+        """With real scalars in place of their tracers. It `decides` if a branch may follow."""
+        scalars = [x for x in operands if is_scalar(x)]
+        if any(x.value is None for x in scalars):
+            frames = [x for x, _ in walk_stack(sys._getframe()) if is_rewritten(x.f_code)]
+            if decides and self.observer and CallSite.here().code is frames[0].f_code:
+                is_derived = any(x.is_derived for x in scalars)
+                self.observer.on_pause(_DECIDES, CallSite.here(), is_derived)
+            self._run_scalars(tuple((id(x.f_code), x.f_lasti) for x in frames))
+        return tuple([real(x) if is_scalar(x) else x for x in operands]) if scalars else operands
+
+    def settled_keywords(self, keywords: Keywords) -> Keywords:
+        return dict(zip(keywords, self.settled((*keywords.values(),)), strict=True))
+
+    def _run_scalars(self, path: tuple[object, ...]) -> None:
+        """Large values stay pending, unless each round of a loop would compute them all again."""
+        tape = self.tape
+        is_in_loop = self._paths.get(path, False) in (tape.identity, None)
+        self._paths[path] = None if is_in_loop else tape.identity
+        waits = tape.stores or any(x.form.size * WORTH_SHARING > tape.largest for x in tape.live())
+        if (
+            is_in_loop
+            or tape.cuts
+            or not waits
+            or not tape.run_scalars(self.subject, self.observer)
+        ):
+            self.flush()
 
     def is_idle(self, place: object) -> bool:
         """Whether nothing was fused between the last several visits to a loop or a helper."""
@@ -182,7 +220,9 @@ class Evaluator:
             return True
         if access is Access.READ:
             return any(map(tape.will_write, arrays))
-        return tape.may_raise or any(overlap(x, other) for x in arrays for other in tape.memory)
+        return tape.may_raise or any(
+            overlap(x, other) for x in arrays for other in tape.memory.values()
+        )
 
     def _cut(self, cause: str) -> None:
         """The next step cannot join the pending ones."""

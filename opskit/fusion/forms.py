@@ -1,15 +1,14 @@
 """What is known of an operand before it is computed: dtype, shape, strides and place."""
 
 import math
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.frontend.arguments import WEAK
-from opskit.runtime.layouts import Shape, fresh_layout
+from opskit.runtime.layouts import Shape, fresh_layout, unreadable
 
 REMEMBERED = 4096  # forms, and steps on them
 
@@ -22,13 +21,14 @@ class Form:
         self.ndim, self.size, self.on_device = len(shape), math.prod(shape), on_device
         self.is_scalar = not shape and not on_device
 
-    def unreadable(self) -> np.ndarray:
+    @cached_property
+    def model(self) -> np.ndarray:
         """An array of this form, for NumPy to work out layouts on. It has no memory."""
-        return as_strided(np.empty(1, self.dtype), self.shape, self.strides, writeable=False)
+        return unreadable(self.dtype, self.shape, self.strides)
 
-    def is_dense(self, order: str) -> bool:
-        flags = self.unreadable().flags
-        return flags.f_contiguous if order == "F" else flags.c_contiguous
+    def like(self, view: np.ndarray) -> "Form":
+        """That of a view of its model."""
+        return form(self.dtype, view.shape, view.strides, self.on_device)
 
 
 @lru_cache(REMEMBERED, typed=True)  # long and long long are equal, but differ in type
@@ -55,7 +55,7 @@ def form_of(array: Any) -> Form:
 
 @lru_cache(REMEMBERED)
 def _fresh_layout(dtype: np.dtype, *operands: Form) -> tuple[Shape, Shape]:
-    return fresh_layout([x.unreadable() for x in operands if not x.is_scalar], dtype, "K")
+    return fresh_layout([x.model for x in operands if not x.is_scalar], dtype, "K")
 
 
 def fresh_form(dtype: np.dtype, *operands: Form) -> Form:

@@ -68,6 +68,8 @@ class Barrier(Hook):
 
     def __getitem__(self, x: Any) -> Any:
         trace = running.trace
+        if trace.has_scalars:
+            (x,) = trace.settled((x,), self is TRUTH)
         if trace.pending and not self._is_safe(trace, x):
             trace.interrupt(self._cause, (x,), self._reads)
         return real(x) if type(x) is Tracer else x
@@ -259,11 +261,15 @@ def _hides_tracers(x: Any, key: Any) -> bool:
 class GetItem(Hook):
     def __getitem__(self, operands: tuple[Any, Any]) -> tuple[Any, Any]:
         (x, key), trace = operands, running.trace
-        if not trace.has_traced and type(x) is ndarray:
+        if type(x) is ndarray and not (trace.has_traced or type(key) is ndarray):
             return key, x
+        if trace.has_scalars:
+            x, key = trace.settled(operands)
         if type(key) is Tracer or _hides_tracers(x, key):
+            if (result := indexing.gathered(trace, x, key)) is not None:
+                return None, Done(result)
             key = indexing.settled(trace, key)
-        elif type(x) is ndarray and not (trace.pending or trace.observer):
+        elif type(x) is ndarray and not (trace.pending or trace.observer or type(key) is ndarray):
             return key, x
         result = indexing.get_item(trace, x, key)
         return (real(key), real(x)) if result is NATIVE else (None, Done(result))
@@ -274,6 +280,8 @@ class SetItem(Hook):
         (value, x, key), trace = operands, running.trace
         if not trace.has_traced and type(x) is ndarray and x.size < trace.smallest:
             return key, x, value
+        if trace.has_scalars:
+            value, x, key = trace.settled(operands)
         if _hides_tracers(x, key):
             key = indexing.settled(trace, key)
         if indexing.set_item(trace, x, key, value) is NATIVE:
@@ -336,6 +344,8 @@ class StarredCall(Hook):
     def __getitem__(self, operands: tuple[Any, ...]) -> tuple[Any, Any]:
         (_, function, args, keywords), trace = operands, running.trace
         if type(args) in (tuple, list) and type(keywords) is dict:
+            if trace.has_scalars:  # the interpreter may be given both as they are
+                args, keywords = trace.settled(tuple(args)), trace.settled_keywords(keywords)
             result = callees.call(trace, function, tuple(args), keywords)
         else:
             result = trace.interrupt("a sequence is unpacked")

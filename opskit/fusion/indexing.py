@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray
 from opskit.containers import library_of
 from opskit.frontend import formulas
+from opskit.fusion import gathers
 from opskit.fusion.calls import CAST, is_array
 from opskit.fusion.evaluation import NATIVE, Access
-from opskit.fusion.forms import SCALAR_FORMS, form_of
 from opskit.fusion.session import is_container
 from opskit.fusion.steps import SMALL, Operation, Refusal
-from opskit.fusion.trace import Trace, convert
+from opskit.fusion.trace import Trace, assigned_scalar
 from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert, real
+from opskit.fusion.views import item, view_of
 from opskit.runtime.descriptor import address
 from opskit.runtime.layouts import layout_of
 
 _CHOOSE = Operation(formulas.CHOOSE)
-_INTEGERS = {int, *(np.dtype(code).type for code in "bBhHiIlLqQ")}
+_INTEGERS = gathers.INTEGERS
 _BASIC = {*_INTEGERS, slice, str, type(None), type(...)}
 _SETTLED = _BASIC - {slice}
 _GATHER, _SCATTER = "a gather is not fused", "a scatter is not fused"
@@ -45,16 +45,22 @@ def settled(trace: Trace, key: Any) -> Any:
     return real(key)
 
 
+def gathered(trace: Trace, x: Any, key: Any) -> Any:
+    """`x[key]` as a step, or None."""
+    if not is_array(trace, x):
+        return None
+    parts = key if type(key) is tuple else (key,)
+    if any(type(part) is slice and settled(trace, part) is not part for part in parts):
+        return None
+    return gathers.by_subscript(trace, x, trace.settled(parts))
+
+
 def _view(trace: Trace, x: Any, key: Any) -> Any:
-    """Of an array with values. That of a device array is one of which its library knows nothing."""
-    if trace.is_pending(x):
+    """None if the key is wrong for an array that has no values on the host."""
+    view = view_of(trace, x, item(key))
+    if view is None and trace.is_pending(x):
         trace.interrupt("a slice of a computed value is not fused", (x,), reads=True)
-    array = x.value if type(x) is Tracer else x
-    if type(array) in ARRAYS:
-        return array[key]
-    view = trace.new_tracer(bool(trace.observer and trace.observer.is_derived(x)))
-    view.value = (array if type(array) is DeviceArray else DeviceArray(array)).sliced(key)
-    view.form = form_of(view.value)
+        return view_of(trace, x, item(key))
     return view
 
 
@@ -63,7 +69,10 @@ def get_item(trace: Trace, x: Any, key: Any) -> Any:
     if is_array(trace, x):
         access = _access(key, form_of_operand(x).ndim if kind not in ARRAYS else x.ndim)
         if access is Access.VIEW:
-            return NATIVE if kind in ARRAYS else _view(trace, x, key)
+            view = None if kind in ARRAYS else _view(trace, x, key)
+            return NATIVE if view is None else view
+        if not access and (result := gathered(trace, x, key)) is not None:
+            return result
         return trace.evaluate(getitem, (x, key), {}, Access.READ, None if access else _GATHER)
     if not trace.pending:
         return NATIVE
@@ -77,24 +86,12 @@ def get_item(trace: Trace, x: Any, key: Any) -> Any:
     return trace.interrupt("a subscript runs other code", (x,), is_container(x))
 
 
-def _assigned_scalar(value: Any, dtype: np.dtype) -> np.ndarray | None:
-    """`value` as assignment converts it, or None if that is no simple matter."""
-    if dtype.kind in "mM":
-        is_simple = type(value) is dtype.type
-    else:
-        is_simple = type(value) in SCALAR_FORMS and dtype.kind != "V"
-        is_simple &= dtype.kind == "c" or not issubclass(type(value), complex | np.complexfloating)
-        if is_simple and dtype.kind in "iu" and isinstance(value, np.generic):
-            value = value.item()  # some kinds of assignment check its range
-    try:
-        return convert(value, dtype.newbyteorder("=")) if is_simple else None
-    except (ArithmeticError, TypeError, ValueError):
-        return None
-
-
 def _is_same_view(trace: Trace, one: Any, other: Any) -> bool:
     if trace.is_pending(one) or trace.is_pending(other):
-        return one is other
+        is_view = all(type(x) is Tracer and x.base is not None for x in (one, other))
+        return one is other or (
+            is_view and one.base is other.base and one.view is other.view and one.view.writeable
+        )
     a, b = (layout_of(x.value if type(x) is Tracer else x) for x in (one, other))
     is_alike = type(a) in ARRAYS or type(one) is Tracer
     return (
@@ -118,7 +115,7 @@ def _record_into_view(trace: Trace, x: Any, key: Any, value: Any) -> Any:
     if is_array(trace, value):
         if _is_same_view(trace, target, value):  # how `x[1:] += y` ends
             return target
-    elif (value := _assigned_scalar(value, dtype)) is None:
+    elif (value := assigned_scalar(value, dtype)) is None:
         return Refusal("the value assigned is neither an array nor a scalar that fits")
     return trace.record(CAST, (value, np.zeros((), dtype)), target)
 
@@ -126,7 +123,7 @@ def _record_into_view(trace: Trace, x: Any, key: Any, value: Any) -> Any:
 def _record_under_mask(trace: Trace, x: Any, key: Any, value: Any) -> Any:
     form = form_of_operand(x)
     mask = form_of_operand(key) if is_array(trace, key) else None
-    scalar = _assigned_scalar(value, form.dtype)
+    scalar = assigned_scalar(value, form.dtype)
     if not mask or mask.dtype != bool or mask.shape != form.shape or scalar is None:
         return Refusal(_SCATTER)
     return trace.record(_CHOOSE, (key, scalar, x), x)

@@ -1,6 +1,7 @@
 """NumPy's functions and methods that are recorded, or that are known to leave arrays alone."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,13 @@ import numpy as np
 from opskit.frontend import functions
 from opskit.frontend.arguments import Args, Fallback, Keywords
 from opskit.frontend.operators import operator_of
-from opskit.fusion import calls, reductions
+from opskit.fusion import calls, gathers, sources, views
 from opskit.fusion.evaluation import Access
 from opskit.fusion.forms import Form
 from opskit.fusion.session import is_container
 from opskit.fusion.steps import SMALL, Refusal, is_small
 from opskit.fusion.trace import Trace
-from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, real
+from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert, real
 
 # By name. Any other function or method waits for every pending step: it may write, or, like `roll`,
 # make a large array while those steps still keep the last one alive.
@@ -33,6 +34,12 @@ _READS = """
 _ACCESS = dict.fromkeys(_VIEWS.split(), Access.VIEW)
 _ACCESS |= dict.fromkeys(_CHEAP_READS.split() + _READS.split(), Access.READ)
 _UNREMARKABLE = {*_VIEWS.split(), *_CHEAP_READS.split()}  # no graph break unless steps must run
+_RECORDED_VIEWS = {*_VIEWS.split(), "reshape", "ravel"} - {
+    "real",
+    "imag",
+    "view",
+    "broadcast_arrays",
+}
 _DESCRIPTIONS = {np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj, np.result_type}
 _ELEMENTWISE: dict[Any, functions.Function] = {np.around: functions.round}
 for _own in (functions.where, functions.clip, functions.round, functions.astype):
@@ -46,7 +53,7 @@ def describe(trace: Trace, function: Callable[..., Any], args: Args, keywords: K
     def model(x: Any) -> Any:
         if type(x) is not Tracer or not trace.is_pending(x):
             return real(x)
-        return x.term.shadow if x.term else x.form.unreadable()
+        return x.term.shadow if x.term else x.form.model
 
     asks_type = function in (type, isinstance)
     for x in filter(trace.is_pending, args):
@@ -122,11 +129,37 @@ def _copy(trace: Trace, x: Any, order: Any) -> Any:
     """A copy of a pending value is only a step. One of a host array is a place to write into."""
     form = form_of_operand(x)
     is_step = trace.is_pending(x) and type(order) is str
-    if form.on_device or (is_step and (order == "K" or (order == "C" and form.is_dense("C")))):
+    if form.on_device or (
+        is_step and (order == "K" or (order == "C" and form.model.flags.c_contiguous))
+    ):
         result = trace.record(calls.CAST, (x, np.zeros((), form.dtype)))
         if type(result) is not Refusal:
             return result
     return trace.evaluate(lambda array, order: array.copy(order), (x, order), {}, Access.READ)
+
+
+def _rearranged(
+    trace: Trace, function: Any, name: str, x: Any, args: Args, keywords: Keywords
+) -> Any:
+    """A gather, or a view of an array that has no values on the host. Or else None."""
+    if name == "take":
+        return gathers.take(trace, x, args, keywords)
+    if name not in _RECORDED_VIEWS or not (trace.is_pending(x) or form_of_operand(x).on_device):
+        return None
+    args = tuple(tuple(y) if type(y) is list else y for y in args)
+    if not is_inert((*args, *keywords.values())) or (name.startswith("atleast") and args):
+        return None
+
+    def make(array: Any) -> Any:
+        return function(array, *args, **keywords)
+
+    if name == "ravel":
+        return None if args or keywords else views.view_of(trace, x, make, views.raveled)
+    if name == "reshape":
+        if type(function) is not FunctionType and len(args) != 1:
+            return None
+        return views.view_of(trace, x, make, lambda y: views.reshaped(y, *args, **keywords))
+    return views.view_of(trace, x, make)
 
 
 def call_function(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
@@ -136,17 +169,22 @@ def call_function(trace: Trace, function: Any, args: Args, keywords: Keywords) -
         return _call_elementwise(trace, _ELEMENTWISE[function], args, keywords)
     if function in _DESCRIPTIONS:
         return describe(trace, function, args, keywords)
+    if (
+        function in sources.FILLS
+        and (x := sources.fill(trace, function, args, keywords)) is not None
+    ):
+        return x
+    if function is np.arange and (x := sources.arange(trace, args, keywords)) is not None:
+        return x
     if args and calls.is_array(trace, x := args[0]):
         rest = args[1:]
-        if name in reductions.UFUNCS:
-            result = reductions.call_function(trace, name, x, rest, keywords)
-            if result is not NotImplemented:
-                return result
+        if (result := _rearranged(trace, function, name, x, rest, keywords)) is not None:
+            return result
         if name == "copy" and not rest and not keywords:
             return _copy(trace, x, "K")
         if trace.is_pending(x) and not x.form.on_device:
             if name.endswith("_like"):
-                model = x.form.unreadable()
+                model = x.form.model
                 return trace.evaluate(
                     function, (model, *rest), keywords, Access.READ, is_native=False
                 )
@@ -161,11 +199,9 @@ def call_method(trace: Trace, x: Any, name: str, args: Args, keywords: Keywords)
 
     if not calls.is_array(trace, x):  # it has no axes
         return _call_plainly(trace, name, plain, (x, *args), keywords)
-    if name in reductions.UFUNCS and not name.startswith("am"):
-        result = reductions.call_function(trace, name, x, args, keywords)
-        if result is not NotImplemented:
-            return result
-    elif name == "astype" and len(args) == 1 and keywords.keys() <= {"copy"}:
+    if (result := _rearranged(trace, plain, name, x, args, keywords)) is not None:
+        return result
+    if name == "astype" and len(args) == 1 and keywords.keys() <= {"copy"}:
         if keywords.get("copy", True) is False and np.dtype(args[0]) == form_of_operand(x).dtype:
             return x
         return _call_elementwise(trace, functions.astype, (x, *args), keywords, plain)

@@ -1,210 +1,159 @@
-"""Turns a tape's structure into kernels: one for each shape that has something to deliver."""
+"""Runs a lowered tape: allocates each buffer when it is first needed, and launches each group."""
 
 import gc
+import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache, reduce
-from operator import or_
+from collections.abc import Mapping
+from functools import lru_cache
 from traceback import walk_stack
 from typing import Any
 
 import numpy as np
 
+from opskit.backends.cpu.pipeline import Pipeline
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.planning import plan_for, reduction_plan_for
 from opskit.frontend.explain import Explanation, explain_plan
-from opskit.frontend.policy import reduction_cost
-from opskit.fusion.forms import Form
-from opskit.fusion.steps import Step
-from opskit.fusion.structure import (
-    UNDERFLOW,
-    ErrorFlags,
-    Request,
-    Structure,
-    form_at,
-    needed_for,
-    step_of,
-    unreported,
-)
+from opskit.fusion.lowering import Assembly, lower
+from opskit.fusion.structure import ErrorFlags, Goal, Structure
 from opskit.fusion.tracer import is_rewritten
-from opskit.ir.builder import Builder
-from opskit.ir.graph import UNWATCHED, Graph, Value
-from opskit.runtime.layouts import axis_order, broadcast_shape
+from opskit.runtime.blocking import Group
+from opskit.runtime.layouts import Shape, allocate, strided_view
 from opskit.runtime.options import Options
+from opskit.runtime.stages import Buffer, Role, Stage
 
 QUICKEST_COMPILATION = 0.05  # seconds
 
 
-class Assembly:
-    """Splices the steps that `roots` need into one builder. `known` values are in memory."""
+def _steps(shape: Shape, strides: Shape, ndim: int) -> Shape:
+    """Strides as they are broadcast to `ndim` axes."""
+    own = (stride * (extent > 1) for extent, stride in zip(shape, strides, strict=True))
+    return (*[0] * (ndim - len(shape)), *own)
 
-    def __init__(self, structure: Structure, roots: Iterable[int], known: set[int]) -> None:
-        self.builder = Builder()
-        self.values: dict[int, Value] = {}
-        self.inputs: list[int] = []  # the position that each slot reads
-        self.steps: dict[int, str] = {}  # the name at each position that is computed
-        self.error_flags: list[tuple[int, int]] = []
-        self.cost, self.underflow = 0.0, False
-        for position in needed_for(structure, roots, known):
-            if position in known or type(structure[position]) is Form:
-                self._read(position, form_at(structure, position))
-            else:
-                self._compute(position, *structure[position])
-        self.shape = broadcast_shape(*(form_at(structure, at).shape for at in self.inputs))
 
-    def _read(self, position: int, source: Form) -> None:
-        read = self.builder.scalar if source.is_scalar else self.builder.load
-        self.values[position] = read(len(self.inputs), source.dtype)
-        self.inputs.append(position)
+class Pass:
+    """One stage over whole arrays, on any back end."""
 
-    def _compute(self, position: int, step: Step, checks: int, *operands: int) -> None:
-        fragment = step.fragment
-        self.builder.step = len(self.error_flags) if checks else UNWATCHED
-        if checks:
-            self.error_flags += [(position, number) for number in range(len(fragment.names))]
-        values = {slot: self.values[operands[slot]] for slot in fragment.reads}
-        self.values.update(enumerate(self.builder.splice(fragment.graph, values), position))
-        self.steps[position] = fragment.name
-        self.cost += fragment.cost
-        self.underflow |= checks == UNDERFLOW
+    def __init__(self, stage: Stage, buffers: Mapping[int, Buffer], options: Options) -> None:
+        self._stage, self._buffers, self._options = stage, buffers, options
+        self._numbers = [access.buffer for access in stage.accesses]
+        self._views = [slot for slot in range(len(stage.accesses)) if self._needs_view(slot)]
+        self.plan: Any = None
 
-    def collect(self, found: bytes, errors: ErrorFlags) -> None:
-        for place, bits in zip(self.error_flags, found, strict=False):
-            if bits:
-                errors[place] = errors.get(place, 0) | bits
+    def _needs_view(self, slot: int) -> bool:
+        """A plan takes an array as it is, if broadcasting gives the same elements."""
+        stage, (number, offset, strides) = self._stage, self._stage.accesses[slot]
+        if strides is None or (stage.fold and slot in stage.graph.outputs):
+            return False
+        shape, own, ndim = self._buffers[number].shape, self._buffers[number].strides, len(strides)
+        if offset or len(shape) > ndim or _steps(shape, own, ndim) != strides:
+            return True
+        if stage.fold or slot in stage.graph.outputs or not stage.writes:
+            return shape != stage.shape
+        return any(n not in (1, m) for n, m in zip(shape[::-1], stage.shape[::-1], strict=False))
+
+    def run(self, memory: list[Any]) -> list[bytes]:
+        stage, operands = self._stage, [memory[x] for x in self._numbers]
+        for slot in self._views:
+            _, offset, strides = stage.accesses[slot]
+            operands[slot] = _view(operands[slot], offset, stage.shape, strides)
+        if stage.fold:
+            initial = operands.pop()
+            if self.plan is None:
+                (name, axes, *_), keepdims = stage.fold, operands[-1].ndim == len(stage.shape)
+                arguments = stage.graph, name, operands, axes, self._options, stage.cost
+                self.plan = reduction_plan_for(*arguments, **stage.manner(keepdims))
+            return [self.plan.run(operands, initial)]
+        if self.plan is None:
+            order = "C" if stage.graph.has_index else "K"
+            self.plan = plan_for(stage.graph, operands, self._options, stage.cost, order)
+            self.plan.may_stream = all(self._buffers[x].role is Role.GIVEN for x in stage.writes)
+        return [self.plan.run(operands)]
+
+
+def _view(array: Any, *layout: Any) -> Any:
+    if type(array) is DeviceArray:
+        return array.rearranged(lambda whole: strided_view(whole, *layout))
+    return strided_view(array, *layout).view(np.ndarray)
 
 
 class Kernel:
-    """One pass over memory."""
+    """One launch, which is one pass over memory."""
 
-    def __init__(
-        self,
-        structure: Structure,
-        assembly: Assembly,
-        outputs: Mapping[int, bool],
-        options: Options,
-    ) -> None:
-        """`outputs` tells of each position whether it goes to an array that exists."""
-        self.assembly, self._options = assembly, options
-        self._outputs = list(outputs)
-        for slot, position in enumerate(outputs, len(assembly.inputs)):
-            value = assembly.values[position]
-            if not outputs[position]:  # the builder does not tell equal dtypes apart
-                value = value._replace(dtype=form_at(structure, position).dtype)
-            assembly.builder.store(slot, value)
-        self.graph: Graph = assembly.builder.finish(assembly.underflow)
-        self._slots = assembly.inputs + self._outputs
-        fresh = {at: form_at(structure, at) for at, exists in outputs.items() if not exists}
-        self._order = _common_order(fresh.values(), assembly.shape)
-        # The plan allocates them, unless they differ in memory order.
-        self._allocated = list(fresh.items()) if self._order == "K" else []
-        self.plan: Any = None
+    def __init__(self, group: Group, assemblies: list[Assembly], options: Options) -> None:
+        self.assemblies = assemblies
+        self.allocates, self.frees = list[int](), list[int]()
+        self._runner: Any = (
+            Pipeline(group, options)
+            if len(assemblies) > 1
+            else Pass(assemblies[0].stage, group.buffers, options)
+        )
+        self.size = group.size
 
-    def run(self, arrays: list[Any], errors: ErrorFlags) -> None:
-        """`arrays` holds the memory at each position, and receives that of fresh results."""
-        for position, result in self._allocated:
-            arrays[position] = _allocate(result, arrays)
-        operands = [arrays[position] for position in self._slots]
-        if self.plan is None:
-            cost = self.assembly.cost
-            self.plan = plan_for(self.graph, operands, self._options, cost, self._order)
-            found = _run_first(self.plan, operands)
-        else:
-            found = self.plan.run(operands)
-        for slot, position in enumerate(self._outputs, len(self.assembly.inputs)):
-            arrays[position] = operands[slot]
-        if found:
-            self.assembly.collect(found, errors)
+    def run(self, memory: list[Any], errors: ErrorFlags) -> None:
+        for assembly, found in zip(self.assemblies, self._runner.run(memory), strict=False):
+            for place, bits in zip(assembly.places, found, strict=False):
+                if bits and place:
+                    errors[place] = errors.get(place, 0) | bits
 
     def explain(self) -> Explanation:
-        return explain_plan(self.plan, ", ".join(self.assembly.steps.values()))
+        names = {at: name for x in self.assemblies for at, name in x.names.items()}
+        loop = ", ".join(names[at] for at in sorted(names)) or "copy"
+        return explain_plan(getattr(self._runner, "plan", self._runner), loop)
 
 
-class Reducer:
-    """One pass over memory that reduces the value at `position`, and stores no term."""
+class Program:
+    """Kernels that reach a goal on any arrays of a structure's forms."""
 
-    def __init__(
-        self, structure: Structure, position: int, request: Request, options: Options
-    ) -> None:
-        self.assembly = Assembly(structure, [position], set())
-        self._request, self._options = request, options
-        self._terms, builder = form_at(structure, position), self.assembly.builder
-        builder.step = len(self.assembly.error_flags)
-        term = builder.cast(self.assembly.values[position], request.dtype)
-        builder.store(len(self.assembly.inputs), term._replace(dtype=request.dtype))
-        self._graph = builder.finish(self.assembly.underflow or request.checks_underflow)
-        self.is_possible = self.assembly.shape == self._terms.shape  # not so after `x[...] = 0`
-        self.plan: Any = None
+    def __init__(self, structure: Structure, goal: Goal, options: Options, on_gpu: bool) -> None:
+        self.on_gpu = on_gpu
+        threads = 0 if on_gpu else min(options.thread_limit, os.cpu_count() or 1)
+        groups, assemblies, self._buffers, self._twins = lower(structure, goal, threads)
+        self.kernels = [Kernel(x, [assemblies[s] for s in x.stages[::-1]], options) for x in groups]
+        self.computed = {at for assembly in assemblies.values() for at in assembly.names}
+        self.computed |= {twin for twin, first in self._twins.items() if first in self.computed}
+        users: dict[int, list[Kernel]] = {}
+        for group, kernel in zip(groups, self.kernels, strict=True):
+            for x in set().union(*(stage.touches for stage in group.stages)) - group.windows:
+                users.setdefault(x, []).append(kernel)
+        self._untouched = [x for x in goal.kept if x not in users]
+        for x, kernels in users.items():
+            if self._buffers[x].role is not Role.GIVEN:
+                kernels[0].allocates.append(x)
+            if self._buffers[x].role is Role.TEMPORARY:
+                kernels[-1].frees.append(x)
+        self._has_run = False
 
-    def run(self, arrays: list[Any], errors: ErrorFlags) -> tuple[Any, int]:
-        """The result, and the reduction's own error flags."""
-        operands = [*(arrays[position] for position in self.assembly.inputs), None]
-        if self.plan is None:
-            name, axes, dtype, keepdims, *_ = self._request
-            cost = self.assembly.cost + reduction_cost(name, self._terms.dtype, dtype, False)
-            # The terms meet in the order in which they would, had they been stored.
-            manner: Any = {"keepdims": keepdims, "order": axis_order([self._terms.unreadable()])}
-            self.plan = reduction_plan_for(
-                self._graph, name, operands, axes, self._options, cost, **manner
-            )
-            found = _run_first(self.plan, operands)
-        else:
-            found = self.plan.run(operands)
-        self.assembly.collect(found, errors)
-        return operands[-1], reduce(or_, found[len(self.assembly.error_flags) :], 0)
-
-    def explain(self) -> Explanation:
-        names = [*self.assembly.steps.values(), f"{self._request.name}.reduce"]
-        return explain_plan(self.plan, ", ".join(names))
+    def run(self, arrays: list[Any], beside: DeviceArray | None) -> tuple[list[Any], ErrorFlags]:
+        """The arrays at each position with the kept ones among them, and the error flags."""
+        memory, errors, start = [*arrays, None, None], ErrorFlags(), time.perf_counter()
+        for x in self._untouched:
+            memory[x] = _allocate(self._buffers[x], beside)
+        for kernel in self.kernels:
+            for x in kernel.allocates:
+                memory[x] = _allocate(self._buffers[x], beside)
+            kernel.run(memory, errors)
+            for x in kernel.frees:
+                memory[x] = None
+        if not self._has_run:
+            self._has_run = True
+            _collect_if_compiled(time.perf_counter() - start)
+        for twin, first in self._twins.items() if errors else ():
+            errors |= {(twin, n): bits for (at, n), bits in errors.items() if at == first}
+        return memory[:-2], errors
 
 
-reducer_for = lru_cache(1024)(Reducer)
+program_for = lru_cache(1024)(Program)
 
 
-def _run_first(plan: Any, operands: list[Any]) -> bytes:
+def _collect_if_compiled(seconds: float) -> None:
     """Numba's compiler leaves cycles that hold our callers' frames, and so their dead tracers."""
-    start = time.perf_counter()
-    found = plan.run(operands)
-    has_compiled = time.perf_counter() - start > QUICKEST_COMPILATION
-    if has_compiled and any(is_rewritten(frame.f_code) for frame, _ in walk_stack(None)):
+    if seconds > QUICKEST_COMPILATION and any(is_rewritten(x.f_code) for x, _ in walk_stack(None)):
         gc.collect()
-    return found
 
 
-def _allocate(result: Form, arrays: list[Any]) -> Any:
-    if result.on_device:
-        lead = next(array for array in arrays if type(array) is DeviceArray)
-        return lead.empty(result.shape, result.dtype, result.strides)
-    return np.ndarray(result.shape, result.dtype, None, 0, result.strides)
-
-
-def _common_order(results: Iterable[Form], shape: tuple[int, ...]) -> str:
-    """The order in which a plan would allocate all of `results` as they are to be, or "K"."""
-    for order in "CF":
-        if results and all(x.shape == shape and x.is_dense(order) for x in results):
-            return order
-    return "K"
-
-
-@lru_cache(1024)
-def kernels_for(
-    structure: Structure, kept: tuple[int, ...], stored: tuple[int, ...], options: Options
-) -> Sequence[Kernel]:
-    """Kernels that put the `kept` values in fresh arrays and the `stored` in given ones.
-
-    Small shapes come first, so that larger ones read their results. Stores are all of one shape,
-    which comes last, so that they overwrite nothing that is still to be read.
-    """
-    roots = unreported(structure, set(needed_for(structure, kept + stored, set())))
-    for position in kept + stored:
-        roots[form_at(structure, position).shape].append(position)
-    last = form_at(structure, stored[0]).shape if stored else None
-    kernels, known = [], set[int]()
-    for shape in sorted(roots, key=lambda shape: (shape == last, np.prod(shape), len(shape))):
-        outputs = {at: at in stored for at in sorted(roots[shape]) if at in kept + stored}
-        assembly = Assembly(structure, roots[shape], known)
-        if not (outputs or assembly.shape):  # after `x[...] = 0`: a plan needs an array to go by
-            outputs = {roots[shape][0]: False}
-        kernels.append(Kernel(structure, assembly, outputs, options))
-        known |= {at for at in outputs if len(structure[step_of(structure, at)][0].results) == 1}
-    return kernels
+def _allocate(buffer: Buffer, beside: DeviceArray | None) -> Any:
+    dtype, shape, strides, on_device, role, _ = buffer
+    if on_device and beside:
+        return beside.empty(shape, dtype, strides)
+    return allocate(shape, dtype, strides, role is Role.ZEROS)

@@ -1,93 +1,88 @@
-"""Reductions. One of a pending value takes its terms straight from the kernel."""
+"""Records `ufunc.reduce`. Its terms come straight from the steps before it."""
 
-import math
 from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
-
-from opskit.frontend import functions
-from opskit.frontend.arguments import REFUSALS, Args, Fallback, Keywords
-from opskit.frontend.operators import Operator, operator_of
+from opskit.frontend.arguments import REFUSALS, Fallback, Keywords
+from opskit.frontend.operators import Operator
 from opskit.frontend.reduction_arguments import read_reduction
+from opskit.fusion.evaluation import Access
 from opskit.fusion.forms import REMEMBERED, Form
-from opskit.fusion.structure import Request
-from opskit.fusion.trace import Trace
-from opskit.fusion.tracer import form_of_operand
+from opskit.fusion.structure import Reduce
+from opskit.fusion.trace import Trace, assigned_scalar
+from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert
+from opskit.internals.numpy_internals import NO_VALUE
+from opskit.runtime.reduction import identity_of
 
-# By the name of NumPy's function or method.
-UFUNCS: dict[str, np.ufunc] = {
-    "sum": np.add,
-    "mean": np.add,
-    "prod": np.multiply,
-    "any": np.logical_or,
-}
-UFUNCS |= {"all": np.logical_and, "min": np.minimum, "amin": np.minimum}
-UFUNCS |= {"max": np.maximum, "amax": np.maximum}
+_KEYWORDS = {"axis", "dtype", "keepdims", "where", "initial"}
 
 
 @lru_cache(REMEMBERED, typed=True)
-def _request(ufunc: Operator, terms: Form, axis: Any, dtype: Any, keepdims: Any) -> Request | None:
+def _node(
+    ufunc: Operator, axis: Any, dtype: Any, keepdims: bool, has_initial: bool, *operands: Form
+) -> tuple[Reduce, Any] | None:
+    """With the value from which it starts by default."""
+    terms, *masks = operands
     keywords = {"axis": axis, "dtype": dtype, "keepdims": keepdims}
+    keywords |= {
+        "where": masks[0].model if masks else True,
+        "initial": 0 if has_initial else NO_VALUE,
+    }
     try:
-        call = read_reduction(ufunc, (terms.unreadable(),), keywords)
+        call = read_reduction(ufunc, (terms.model,), keywords)
     except (Fallback, *REFUSALS):
         return None
     kinds = terms.dtype.kind + call.dtype.kind
-    if not terms.size or call.dtype.char in "gGO" or not set(kinds) <= set("biufcmM"):
+    if (
+        not terms.size
+        or {terms.dtype.char, call.dtype.char} & set("gGO")
+        or not set(kinds) <= set("biufcmM")
+    ):
         return None
     if kinds[0] == "c" and (kinds[1] in "iuf" or ufunc.identity is None):
         return None
-    return Request(ufunc.__name__, call.axes, call.dtype, call.keepdims, type(call.dtype))
+    if any(
+        mask.dtype != bool or mask.on_device != terms.on_device or not mask.ndim for mask in masks
+    ):
+        return None
+    node = Reduce(ufunc.__name__, call.axes, call.dtype, call.keepdims, *operands)
+    return node, identity_of(ufunc.__name__, call.dtype)
 
 
-def _is_simple(keywords: Keywords) -> bool:
-    """Whether they are all that a kernel takes, and can be remembered."""
-    axis = keywords.get("axis")
-    return (
-        keywords.keys() <= {"axis", "dtype", "keepdims"}
-        and all(isinstance(x, int | None) for x in (axis if type(axis) is tuple else (axis,)))
-        and isinstance(keywords.get("dtype"), str | type | np.dtype | None)
-        and type(keywords.get("keepdims", False)) is bool
-    )
+def _call(ufunc: Operator, keywords: Keywords, terms: Any, _: Any, mask: Any = True) -> Any:
+    return ufunc.reduce(terms, **keywords, where=mask)
 
 
-def _averaged(total: Any, count: Any, is_half: bool) -> Any:
-    """As NumPy ends a mean."""
-    if isinstance(total, np.generic):
-        return (np.float16 if is_half else type(total))(total / count)
-    divide = operator_of(np.divide)  # NumPy's would not take a device array
-    divide(total, count, out=total, casting="unsafe")
-    return functions.astype(total, np.float16) if is_half else total
+def _record(trace: Trace, own: Operator, x: Any, keywords: Keywords) -> Any:
+    keywords = dict(keywords)
+    where, axis = keywords.pop("where", True), keywords.get("axis", 0)
+    arrays, keepdims = [x] if where is True else [x, where], keywords.get("keepdims", False)
+    axes = axis if type(axis) is tuple else (axis,)
+    if not (keywords.keys() <= _KEYWORDS and is_inert(tuple(keywords.values()))):
+        return None
+    if type(keepdims) is not bool or not all(type(each) in (int, type(None)) for each in axes):
+        return None
+    if not all(type(y) in (*ARRAYS, Tracer) or trace.is_device_array(y) for y in arrays):
+        return None
+    forms = list(map(form_of_operand, arrays))
+    if not trace.is_worth_recording(forms[0], arrays):
+        return None
+    found = _node(own, axis, keywords.get("dtype"), keepdims, "initial" in keywords, *forms)
+    if not found:
+        return None
+    node, initial = found
+    if "initial" in keywords:
+        initial = assigned_scalar(keywords["initial"], node.results[0].dtype)
+    if initial is None:
+        return None
+    return trace.record_node(node, partial(_call, own, keywords), [x, initial, *arrays[1:]])
 
 
-def reduce(trace: Trace, own: Operator, label: str, x: Any, keywords: Keywords) -> Any:
-    """`own.reduce(x, **keywords)`, or a mean. NotImplemented if the call is an unusual one."""
-    if not _is_simple(keywords):
-        return NotImplemented
-    axis, dtype, keepdims = (keywords.get(name) for name in ("axis", "dtype", "keepdims"))
-    terms = form_of_operand(x)
-    given = terms.dtype
-    is_half = label == "mean" and dtype is None and given.char == "e"
-    if label == "mean" and dtype is None and given.kind in "biuf" and given.char not in "fdg":
-        dtype = np.float32 if is_half else np.float64
-    request = _request(own, terms, axis, dtype, bool(keepdims))
-    # Only a float sum or product depends on who computes it.
-    rounds = request and own.identity is not None and request.dtype.kind in "fc"
-    if request is None or not (rounds or trace.is_large(x)):
-        return NotImplemented
-    unfused = partial(own.reduce, axis=axis, dtype=dtype, keepdims=request.keepdims)
-    count = np.intp(math.prod(terms.shape[axis] for axis in request.axes))
-    finish = partial(_averaged, count=count, is_half=is_half) if label == "mean" else lambda x: x
-    return trace.reduce(x, request, label, unfused, finish)
-
-
-def call_function(trace: Trace, name: str, x: Any, args: Args, keywords: Keywords) -> Any:
-    """`x.sum(*args, **keywords)` and its kin."""
-    takes_dtype = name in ("sum", "mean", "prod")
-    if len(args) + ("axis" in keywords) > 1 or ("dtype" in keywords and not takes_dtype):
-        return NotImplemented
-    keywords = {"axis": args[0] if args else None, **keywords}
-    if name in ("any", "all"):
-        keywords["dtype"] = bool
-    return reduce(trace, operator_of(UFUNCS[name]), name, x, keywords)
+def reduce(trace: Trace, own: Operator, x: Any, keywords: Keywords) -> Any:
+    """`own.reduce(x, **keywords)`. It is opskit's at any size, for the order of a float sum."""
+    if (result := _record(trace, own, x, keywords)) is not None:
+        return result
+    trace.activity += form_of_operand(x).dtype.kind in "fc"
+    access = Access.READ if keywords.get("out") is None else Access.WRITE
+    cause = f"{own.__name__}.reduce is not fused"
+    return trace.evaluate(own.reduce, (x,), keywords, access, cause, is_native=False)

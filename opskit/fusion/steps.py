@@ -13,10 +13,11 @@ from opskit.frontend.arguments import Fallback
 from opskit.frontend.calls import UfuncCall, plan_call
 from opskit.frontend.operators import Operator
 from opskit.frontend.policy import divides_integers
+from opskit.fusion import structure
 from opskit.fusion.forms import REMEMBERED, Form, form, fresh_form
 from opskit.fusion.tracer import Tracer, form_of_operand
 from opskit.ir.builder import find_kernel
-from opskit.ir.graph import Apply, Graph, Node, Scalar
+from opskit.ir.graph import UNWATCHED, Apply, Graph, Node, Scalar
 from opskit.kernels.errors import ZERO_DIVISOR
 from opskit.kernels.record import catalogue
 from opskit.runtime.layouts import broadcast_shape
@@ -69,7 +70,9 @@ class Fragment:
         self.name, self.names, self.cost = name, names, cost
         self.graph = replace(graph, nodes=tuple(_specialised(node, graph) for node in graph.nodes))
         self.reads = sorted(graph.loads | graph.scalars)
-        nodes = [node for node in graph.nodes if isinstance(node, Apply)]
+        self.only_copies = not any(isinstance(node, Apply) for node in graph.nodes)
+        self.tables, self.has_index = list(graph.tables), graph.has_index
+        nodes = [x for x in graph.nodes if isinstance(x, Apply) and x.step != UNWATCHED and names]
         kernels = [find_kernel(node.name, node.loop) for node in nodes]
         self.errors = any(kernel.errors for kernel in kernels)
         self.underflows = any(kernel.underflow for kernel in kernels)
@@ -77,24 +80,23 @@ class Fragment:
         self.may_refuse = any(kernel.raises & ~ZERO_DIVISOR for kernel in kernels)
 
 
-class Step:
+class Step(structure.Node):
     """A fragment on operands of given forms."""
 
     def __init__(
         self, fragment: Fragment, scalars: tuple[Form | None, ...], results: tuple[Form, ...]
     ) -> None:
-        self.fragment, self.results = fragment, results
-        self._scalars = scalars
-        # What each scalar operand is converted to.
+        super().__init__(fragment, results, results[0].size, fragment.cost)
+        self.fragment, self._scalars, self.names = fragment, scalars, fragment.names
+        self.errors, self.underflows = fragment.errors, fragment.underflows
+        self.divides_integers, self.may_refuse = fragment.divides_integers, fragment.may_refuse
         self.scalars = {slot: scalar for slot, scalar in enumerate(scalars) if scalar}
-        self.shape, self.size = results[0].shape, results[0].size
-        self.work, self.nbytes = self.size * fragment.cost, self.size * results[0].dtype.itemsize
 
     def into(self, result: Form) -> "Step":
-        return _step(self.fragment, self._scalars, (result,))
+        return shared_step(self.fragment, self._scalars, (result,))
 
 
-_fragment, _step = lru_cache(REMEMBERED)(Fragment), lru_cache(REMEMBERED)(Step)
+_fragment, shared_step = lru_cache(REMEMBERED)(Fragment), lru_cache(REMEMBERED)(Step)
 
 
 def _shrunk(x: Form) -> Form:
@@ -172,6 +174,6 @@ def find_step(
         form(converted.get(slot, np.dtype(x.dtype)), (), (), False) if x.is_scalar else None
         for slot, x in enumerate(operands)
     )
-    return _step(
+    return shared_step(
         _fragment(operation.ufunc.__name__, call.graph, call.steps, call.cost), scalars, results
     )

@@ -18,9 +18,11 @@ KERNELS_PER_DOUBLING, KERNELS_AT_FIRST_SIGHT = 3, 4
 MOST_STRUCTURES = 4096
 # What NumPy must take for a tape to repay its launch, and the recording of each of its steps.
 WORK_OF_A_LAUNCH, WORK_OF_A_STEP = 50_000, 10_000
+WORK_OF_A_PLAN, WORK_OF_PLANNING_A_STEP = 500_000, 50_000
 
 _work: dict[Hashable, float] = {}  # infinite for a structure that has its kernel
 _kernels: Counter[object] = Counter()
+_planned: set[int] = set()
 
 
 class Site:
@@ -35,26 +37,34 @@ class Site:
         return is_loss
 
 
-def compiling_pays(subject: object, outline: Hashable, work: float) -> bool:
-    """`outline` is a structure without its shapes, and `work` what NumPy takes for it this time."""
-    earlier = _work.get(outline, 0)
+def compiling_pays(
+    subject: object, outline: Hashable, work: float, kernels: int, shapes: int, steps: int
+) -> bool:
+    """`outline` is a structure without its shapes, and `work` what NumPy takes for it this time.
+
+    `shapes` is a hash of those. Each new one must be planned, and some programs repeat none.
+    """
+    if len(_work) + len(_planned) >= MOST_STRUCTURES:
+        for history in (_work, _kernels, _planned):
+            history.clear()
+    earlier, is_known = _work.get(outline, 0), shapes in _planned
+    _planned.add(shapes)
     if earlier == np.inf:
-        return True
-    if len(_work) >= MOST_STRUCTURES:
-        _work.clear()
-        _kernels.clear()
+        return is_known or work >= WORK_OF_A_PLAN + steps * WORK_OF_PLANNING_A_STEP
     count = _kernels[subject]
     if earlier:
-        pays = earlier + work >= WORK_OF_RECURRING * 2 ** (count // KERNELS_PER_DOUBLING)
+        pays = earlier + work >= kernels * WORK_OF_RECURRING * 2 ** (count // KERNELS_PER_DOUBLING)
     else:
-        pays = work >= WORK_AT_FIRST_SIGHT and count < KERNELS_AT_FIRST_SIGHT
+        pays = work >= kernels * WORK_AT_FIRST_SIGHT and count < KERNELS_AT_FIRST_SIGHT
     _work[outline] = np.inf if pays else earlier + work
-    _kernels[subject] += pays
+    _kernels[subject] += pays * kernels
     return pays
 
 
-def perform(operation: Operation, operands: Sequence[Any], target: np.ndarray | None) -> Any:
+def perform(operation: Any, operands: Sequence[Any], target: np.ndarray | None) -> Any:
     """One step on real operands. Returns what NumPy's call would."""
+    if type(operation) is not Operation:
+        return operation(*operands)
     operator, keywords = operation.ufunc, dict(operation.keywords)
     if operator is formulas.CAST:
         if target is None:

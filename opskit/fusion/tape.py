@@ -1,197 +1,272 @@
 """The steps that have been recorded and not yet run, and the memory that they read and write."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
 import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray
-from opskit.backends.cuda.elementwise import copy_on_device
+from opskit.backends.cuda.elementwise import copy_to_host
 from opskit.frontend.reports import report
 from opskit.fusion import program, stepwise
 from opskit.fusion.call_sites import CallSite, Setting, attentively, under
-from opskit.fusion.forms import Form, fresh_form
-from opskit.fusion.steps import Operation, Step
-from opskit.fusion.structure import SILENT, ErrorFlags
+from opskit.fusion.forms import Form
+from opskit.fusion.steps import Operation
+from opskit.fusion.structure import SILENT, ErrorFlags, Goal, HostStep, Node, Store, Update, View
 from opskit.fusion.tracer import Tracer, overlap
 from opskit.runtime.descriptor import address
+from opskit.runtime.layouts import layout_of, unreadable
 from opskit.runtime.options import DEFAULTS
 
 if TYPE_CHECKING:
     from opskit.fusion.breaks import Observer
 
-View = tuple[int, Form]  # an address and a form name an array's elements
+Place = tuple[int, Form]  # an address and a form name an array's elements
 
 
 @dataclass(slots=True)
 class Origin:
     """How a step was called, so that it can be run by itself and report at its own line."""
 
-    operation: Operation
-    scalars: dict[int, Any]  # as they were given, by slot
+    operation: Operation | Callable[..., Any] | None  # None if a later step's call includes it
     setting: Setting
+    operands: list[int]  # by position
+    scalars: dict[int, Any]  # as they were given, by slot
     target: Any = None  # an array, or the position of a pending one
     call_site: CallSite | None = None  # only if it is checked for floating-point errors
 
 
-def _private(array: Any) -> Any:
-    """A view whose shape nobody can change."""
-    return array if type(array) is DeviceArray else array.view(np.ndarray)
-
-
 class Tape:
-    """Values by position. A view that is stored into overlaps no other view of the tape."""
+    """Values by position. Only the last store may overlap another array of the tape."""
 
     def __init__(self) -> None:
         self.structure: list[Any] = []
         self.arrays: list[Any] = []  # of the values that lie in memory
         self.origins: dict[int, Origin] = {}
         self.holders: list[ref[Tracer]] = []
-        self.views: dict[View, int] = {}  # the position of each view's latest value
-        self.stores: dict[View, Any] = {}
-        self.memory: list[Any] = []  # the array of each view
-        self.kept: set[int] = set()  # computed into memory even if no tracer waits for them
-        self.reduced_at: set[object] = set()  # the places in the code that have reduced its values
+        self.places: dict[Place, int] = {}  # the position of the latest value in each
+        self.stores: dict[Place, Store] = {}
+        self.memory: dict[int, Any] = {}  # the arrays that are read or written, by position
+        self.cuts: list[int] = []
+        self.host_steps: list[int] = []
+        self.identity = object()  # which keeps none of its arrays alive
         self.opener: stepwise.Site | None = None  # of the first step
-        self._staged: list[tuple[int, Any]] = []
-        self.steps, self.work, self.largest_bytes, self.options = 0, 0.0, 0, DEFAULTS
-        self.may_raise = self.on_device = False
+        self.device_array: DeviceArray | None = None  # beside which results are allocated
+        self.steps = self.small_steps = self.largest = self.largest_bytes = 0
+        self.steps_at_cut = self.arrays_at_cut = 0
+        self.work, self.options, self.may_raise = 0.0, DEFAULTS, False
         self.is_derived = True  # whether every step stems from the function's arguments
+        self._seen: dict[tuple[Any, ...], int] = {}  # the first step of each kind since the cut
+        self._first: dict[int, int] = {}  # for a value that repeats an earlier one
 
     def position_of(self, array: Any, form: Form) -> int:
         """Of the latest value of an array, which is added if it is new."""
-        view = address(array.layout if form.on_device else array), form
-        position = self.views.get(view)
+        place = address(array.layout if form.on_device else array), form
+        position = self.places.get(place)
         if position is None:
-            position = self.views[view] = len(self.arrays)
-            array = _private(array)
-            self.structure.append(form)
-            self.arrays.append(array)
-            self.memory.append(array)
+            if form.on_device:
+                self.device_array = self.device_array or array
+            else:
+                array = array.view(np.ndarray)  # whose shape nobody can change
+            position = self.places[place] = self.add_value(array, form)
+            self.memory[position] = array
         return position
 
-    def add_step(self, step: Step, checks: int, operands: list[int], origin: Origin) -> int:
-        position = len(self.arrays)
-        self.structure.append((step, checks, *operands))
-        self.arrays.append(None)
-        if len(step.results) == 2:
-            self.structure.append(None)
-            self.arrays.append(None)
+    def add_value(self, value: Any, entry: Any) -> int:
+        self.structure.append(entry)
+        self.arrays.append(value)
+        return len(self.arrays) - 1
+
+    def add(self, node: Node, checks: int, operands: list[int], origin: Origin) -> int:
+        """Later steps read a repeated value at its first position."""
+        position, arrays, first = len(self.arrays), self.arrays, self._first
+        if type(node) not in (Update, HostStep):
+            operands = [first.get(x, x) for x in operands] if first else operands
+            values = [
+                x if x in self.memory or arrays[x] is None else arrays[x].tobytes()
+                for x in operands
+            ]
+            earlier = self._seen.setdefault((node, *values), position)
+            if earlier != position:
+                operands = self.structure[earlier][2:]
+                first |= {position + part: earlier + part for part in range(len(node.results))}
+        self.add_value(None, (node, checks, *operands))
+        if len(node.results) == 2:
+            self.add_value(None, None)
         self.origins[position], self.options = origin, origin.setting.options
         self.steps += 1
-        self.work += step.work
-        if step.nbytes > self.largest_bytes:
-            self.largest_bytes = step.nbytes
+        self.work += node.work
+        if node.size > self.largest:
+            self.largest = node.size
+        if node.nbytes > self.largest_bytes:
+            self.largest_bytes = node.nbytes
         return position
 
-    def add_store(self, array: Any, view: View, position: int) -> bool:
-        """Returns false if the value needs a temporary. The tape must then run at once."""
-        array, is_known = _private(array), view in self.views
-        if view in self.stores or sum(overlap(array, x) for x in self.memory) <= is_known:
-            self.memory += [array] * (not is_known)
-            self.views[view], self.stores[view] = position, array
-            return True
-        step, *rest = self.structure[position]
-        dense = fresh_form(array.dtype.newbyteorder("="), view[1])
-        self.structure[position] = (step.into(dense), *rest)
-        self.kept.add(position)
-        self._staged.append((position, array))
-        return False
+    def cut(self) -> None:
+        """The next step begins another kernel."""
+        self.cuts.append(len(self.arrays))
+        self.steps_at_cut, self.arrays_at_cut = self.steps, len(self.memory)
+        self._seen.clear()
+
+    def add_store(self, array: Any, place: Place, position: int) -> bool:
+        """Returns false if it overlaps what is read. The tape must then run at once."""
+        if earlier := self.stores.get(place):
+            self.stores[place] = earlier._replace(value=position)
+        else:
+            target = self.position_of(array, place[1])
+            others = (x for x in self.memory.items() if x[0] != target and overlap(array, x[1]))
+            overlaps = tuple((at, address(layout_of(x)) - place[0]) for at, x in others)
+            self.stores[place] = Store(position, target, overlaps)
+        self.places[place] = position
+        return not self.stores[place].overlaps
 
     def will_write(self, array: Any) -> bool:
-        return any(overlap(array, target) for target in self.stores.values())
+        return any(overlap(array, self.memory[store.target]) for store in self.stores.values())
 
-    def deserves_kernel(self, subject: object, observer: "Observer | None", goal: Hashable) -> bool:
-        """`goal` is what the kernel would deliver."""
-        if observer or self.on_device or self.options.engine != "auto":
+    def live(self) -> list[Tracer]:
+        return [x for weak in self.holders if (x := weak()) is not None and x.value is None]
+
+    def goal(
+        self, kept: Iterable[int] = (), *, stores: bool = False, checks_all: bool = True
+    ) -> Goal:
+        stored = tuple(self.stores.values()) if stores else ()
+        return Goal(tuple(sorted(kept)), stored, tuple(self.cuts), checks_all)
+
+    def deserves_kernel(self, subject: object, observer: "Observer | None", goal: Goal) -> bool:
+        if observer or self.device_array or self.options.engine != "auto":
             return True
         first = self.structure[next(iter(self.origins))][0]
         if self.opener and self.opener.gives_up(first.size, self.steps, self.work):
             return False
-        steps = [(x[0].fragment, *x[1:]) for x in self.structure if type(x) is tuple]
-        return stepwise.compiling_pays(subject, (goal, *steps), self.work)
+        outline = [(x[0].outline, *x[1:]) if type(x) is tuple else None for x in self.structure]
+        kernels = 1
+        if self.cuts:
+            pieces = (outline[start:end] for start, end in pairwise([0, *self.cuts, len(outline)]))
+            kernels = len({tuple([x[0] for x in piece if x]) for piece in pieces})
+        aim = goal.kept, *(store.value for store in goal.stores)
+        shapes = hash((goal, *self.structure))
+        return stepwise.compiling_pays(
+            subject, (aim, *outline), self.work, kernels, shapes, self.steps
+        )
 
     def run(self, subject: object, observer: "Observer | None") -> None:
         """Store, fill the tracers that still wait, and report floating-point errors."""
-        live: dict[Any, Tracer] = {
-            x.position: x for weak in self.holders if (x := weak()) is not None
-        }
-        kept = tuple(sorted(self.kept.union(live)))
-        stored = tuple([self.views[view] for view in self.stores])
+        live = self.live()
+        held = {x.position for x in live if x.base is None}
+        goal = self.goal(self._to_keep(held), stores=True)
         try:
-            if not self.deserves_kernel(subject, observer, (kept, stored)):
-                return self._run_stepwise(live)
+            if not self.deserves_kernel(subject, observer, goal):
+                return self._run_stepwise(held)
             try:
-                errors = self._run_kernels(kept, stored, observer)
+                self.arrays, errors = self._run_kernels(goal, observer)
             except MemoryError:  # the steps before the one that fails must still take effect
-                if self.on_device or self._staged:
+                if self.device_array:
                     raise
-                return self._run_stepwise(live)
+                return self._run_stepwise(held)
+            self.report(errors, self.arrays)
         finally:
-            for position, tracer in live.items():
-                tracer.position, tracer.value = None, self.arrays[position]
-                if observer and tracer.is_derived and tracer.value is not None:
-                    observer.mark_derived(tracer.value)
-        self.report(errors)
+            for tracer in live:
+                tracer.fill(self.arrays, observer)
 
-    def _run_kernels(
-        self, kept: tuple[int, ...], stored: tuple[int, ...], observer: "Observer | None"
-    ) -> ErrorFlags:
-        arrays, errors = self.arrays[:], ErrorFlags()
-        for position, array in zip(stored, self.stores.values(), strict=False):
-            arrays[position] = array
-        kernels = program.kernels_for(tuple(self.structure), kept, stored, self.options)
-        with attentively(self.on_device or self.options.engine == "cuda"):
-            for kernel in kernels:
-                kernel.run(arrays, errors)
-        for position, array in self._staged:
-            if type(array) is DeviceArray:
-                copy_on_device(arrays[position], array, self.options)
-            else:
-                np.copyto(array, arrays[position])
-        self.arrays = arrays
+    def run_scalars(self, subject: object, observer: "Observer | None") -> bool:
+        """Fill the tracers of scalars, and leave the others pending. False if that does not do."""
+        scalars = [x for x in self.live() if x.form.is_scalar]
+        goal = self.goal(self._to_keep({x.position for x in scalars}), checks_all=False)
+        if self.may_raise or not self.deserves_kernel(subject, observer, goal):
+            return False
+        computed = self._program(goal).computed
+        arrays, errors = self._run_kernels(goal, observer)
+        if errors:  # which must keep their turn among the other steps' reports
+            return False
+        self._silence(computed)
+        self.report(errors, arrays)
+        for position in self.host_steps:
+            del self.origins[position]
+        self.host_steps = []
+        self._seen = {key: at for key, at in self._seen.items() if at not in goal.kept}
+        for tracer in scalars:
+            tracer.fill(arrays, observer)
+        return True
+
+    def _to_keep(self, held: set[Any]) -> set[int]:
+        read = (self.origins[position].operands for position in self.host_steps)
+        return held.union(*read).difference(self.host_steps)
+
+    def _program(self, goal: Goal) -> "program.Program":
+        on_gpu = bool(self.device_array) or self.options.engine == "cuda"
+        return program.program_for(tuple(self.structure), goal, self.options, on_gpu)
+
+    def _run_kernels(self, goal: Goal, observer: "Observer | None") -> tuple[list[Any], ErrorFlags]:
+        lowered = self._program(goal)
+        with attentively(lowered.on_gpu):
+            found = lowered.run(self.arrays, self.device_array)
         if observer:
-            observer.on_kernels(kernels)
-        return errors
+            observer.on_kernels(lowered.kernels)
+        return found
 
-    def _run_stepwise(self, live: dict[int, Tracer]) -> None:
+    def _run_stepwise(self, kept: set[Any]) -> None:
         arrays, structure = self.arrays, self.structure
-        reads = {at: [*structure[at][2:], x.target] for at, x in self.origins.items()}
+        origins = {at: origin for at, origin in self.origins.items() if origin.operation}
+        reads = {at: [*x.operands, x.target] for at, x in origins.items()}
         last_use = {x: at for at, used in reads.items() for x in used if type(x) is int}
         self.memory.clear()
-        for position, origin in self.origins.items():
-            (step, checks, *places), target = structure[position], origin.target
-            operands = [origin.scalars.get(slot, arrays[at]) for slot, at in enumerate(places)]
+        for position, origin in origins.items():
+            (node, checks, *_), target = structure[position], origin.target
+            operands = [origin.scalars.get(k, arrays[at]) for k, at in enumerate(origin.operands)]
             arrays[position] = target = arrays[target] if type(target) is int else target
             with under(origin.setting, origin.call_site if checks else None):
                 results = stepwise.perform(origin.operation, operands, target)
             if target is None:
-                count = len(step.results)
+                count = len(node.results)
                 arrays[position : position + count] = results if count > 1 else [results]
             del operands, results, target
-            for at in (*reads[position], *range(position, position + len(step.results))):
-                if type(at) is int and last_use.get(at, 0) <= position and at not in live:
+            for at in (*reads[position], *range(position, position + len(node.results))):
+                if type(at) is int and last_use.get(at, 0) <= position and at not in kept:
                     arrays[at] = None
 
-    def check(self, observer: "Observer | None") -> ErrorFlags:
-        """Find the floating-point errors, and leave the steps and the stores pending."""
-        errors = self._run_kernels((), (), observer)
-        self.silence(self.origins)
+    def check(self, observer: "Observer | None") -> None:
+        """Report the floating-point errors, and leave the steps and the stores pending."""
+        _, errors = self._run_kernels(self.goal(), observer)
+        self._silence(self.origins.keys() - self.host_steps)
         self.may_raise = False
-        return errors
+        self.report(errors, None)
 
-    def silence(self, positions: Iterable[int]) -> None:
+    def _silence(self, positions: Iterable[int]) -> None:
         """These steps have been computed, and are not to report when they are computed again."""
         for position in positions:
-            step, _, *operands = self.structure[position]
-            self.structure[position] = (step, SILENT, *operands)
+            node, _, *operands = self.structure[position]
+            self.structure[position] = (node, SILENT, *operands)
 
-    def report(self, errors: ErrorFlags) -> None:
-        """As if each step had run in its turn."""
-        for (position, number), flags in sorted(errors.items()):
-            origin = self.origins[position]
+    def report(self, errors: ErrorFlags, arrays: list[Any] | None) -> None:
+        """As if each step had run in its turn. With `arrays`, the host's steps run in theirs."""
+        turns = errors | {(position, 0): 0 for position in self.host_steps if arrays}
+        for (position, number), flags in sorted(turns.items()):
+            origin: Any = self.origins[position]
+            if not origin.operation:  # a part of a gather
+                self._raise_index_error(position)
             with under(origin.setting, origin.call_site):
-                name = self.structure[position][0].fragment.names[number]
-                report(name, flags, origin.setting.options.zero_division)
+                if arrays and not flags:
+                    arrays[position] = origin.operation(*(arrays[x] for x in origin.operands))
+                else:
+                    name = self.structure[position][0].names[number]
+                    report(name, flags, origin.setting.options.zero_division)
+
+    def _raise_index_error(self, position: int) -> None:
+        """NumPy words it, from the gather's own call on its indices and a table of zeros."""
+        gather: Any = next(x for at, x in self.origins.items() if at > position and x.operation)
+        table, *indices = gather.operands
+        values = {at: self.structure[at][2] for at in indices if _is_view(self.structure[at])}
+        kept = {values.get(at, at) for at in indices} - self.memory.keys()
+        arrays, _ = self._run_kernels(self.goal(kept, checks_all=False), None)
+        for at, base in values.items():
+            arrays[at] = self.origins[at].operation(arrays[base])  # type: ignore[operator, misc]
+        shape = (self.structure[table] if table in self.memory else self.structure[table][0]).shape
+        zeros = unreadable(np.dtype(bool), shape, (0,) * len(shape))
+        gather.operation(zeros, *(copy_to_host(arrays[at]) for at in indices))
+
+
+def _is_view(entry: Any) -> bool:
+    return type(entry) is tuple and type(entry[0]) is View

@@ -9,16 +9,17 @@ from weakref import ref
 
 import numpy as np
 
+from opskit.backends.cpu.compilation import has_fma
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.fusion.breaks import Observer
-from opskit.fusion.call_sites import CallSite, callers_frame, setting_now, warnings_raise
+from opskit.fusion.call_sites import CallSite, callers_frame, setting_now, under, warnings_raise
+from opskit.fusion.evaluation import Evaluator
 from opskit.fusion.forms import SCALAR_FORMS, Form, form_of
-from opskit.fusion.reducing import ReducingEvaluator
 from opskit.fusion.session import Session
 from opskit.fusion.steps import SMALL, Operation, Refusal, Step, find_step
-from opskit.fusion.structure import ERRORS, SILENT, UNDERFLOW
+from opskit.fusion.structure import ERRORS, SILENT, UNDERFLOW, Node, host_node, update_node
 from opskit.fusion.tape import Origin, Tape
-from opskit.fusion.tracer import ARRAYS, Tracer, real
+from opskit.fusion.tracer import ARRAYS, Tracer, is_inert, is_scalar, real
 from opskit.internals.numpy_internals import error_state
 from opskit.runtime.descriptor import address, may_overlap_itself
 from opskit.runtime.layouts import layout_of
@@ -26,7 +27,8 @@ from opskit.runtime.layouts import layout_of
 # In one kernel. Compiling is linear only up to half of this, where loops are cut.
 MOST_STEPS = 64
 MOST_ARRAYS = 24  # that one kernel reads
-WIDE_BROADCAST = 8  # a value that is repeated so often is computed beforehand
+LONGEST_TAPE, MOST_PENDING_ARRAYS = 512, 64
+MOST_SMALL_STEPS = 48  # on pending values, which NumPy would run sooner than they are recorded
 MAY_NOT_FIT = 2**33  # bytes of a result, from which a handler may be waiting for a MemoryError
 
 with np.errstate(all="ignore", over="raise", invalid="raise"):
@@ -44,11 +46,26 @@ def convert(scalar: Any, dtype: np.dtype) -> np.ndarray:
         error_state.reset(token)
 
 
+def assigned_scalar(value: Any, dtype: np.dtype) -> np.ndarray | None:
+    """`value` as assignment converts it, or None if that is no simple matter."""
+    if dtype.kind in "mM":
+        is_simple = type(value) is dtype.type
+    else:
+        is_simple = type(value) in SCALAR_FORMS and dtype.kind != "V"
+        is_simple &= dtype.kind == "c" or not issubclass(type(value), complex | np.complexfloating)
+        if is_simple and dtype.kind in "iu" and isinstance(value, np.generic):
+            value = value.item()  # some kinds of assignment check its range
+    try:
+        return convert(value, dtype.newbyteorder("=")) if is_simple else None
+    except (ArithmeticError, TypeError, ValueError):
+        return None
+
+
 def _has_only_numbers(items: Sequence[Any]) -> bool:
     return SCALAR_FORMS.keys() >= set(map(type, items))
 
 
-class Trace(ReducingEvaluator):
+class Trace(Evaluator):
     """One call of a fused function. Within `with`, it is the one that this thread's hooks use.
 
     `package` is the function's own, whose helpers are rewritten even if it is installed.
@@ -84,14 +101,31 @@ class Trace(ReducingEvaluator):
             self.interrupt("a step may raise, and a handler follows")
         self.has_handlers = True
 
-    def new_tracer(self, is_derived: bool) -> Tracer:
+    def new_tracer(self, is_derived: bool, position: int | None = None, form: Any = None) -> Tracer:
         tracer, self.has_traced = Tracer(self), True
         tracer.is_derived = is_derived
+        if form:
+            tracer.position, tracer.form = position, form
+            self.tape.holders.append(ref(tracer))
         return tracer
+
+    def is_crowded(self) -> bool:
+        """Whether the tape has no room for another small step, or for a view."""
+        tape = self.tape
+        is_full = tape.small_steps >= MOST_SMALL_STEPS or len(tape.holders) >= 4 * LONGEST_TAPE
+        return is_full and not tape.device_array
+
+    def is_worth_recording(self, form: Form, arrays: Sequence[Any]) -> bool:
+        """A small step is, if it would otherwise make the pending ones run."""
+        if self is _NO_TRACE or not form.size:
+            return False
+        if form.on_device or (form.size >= self.smallest and (self.smallest == 1 or has_fma())):
+            return True
+        return any(map(self.is_pending, arrays)) and not self.is_crowded()
 
     def record(self, operation: Operation, operands: Sequence[Any], target: Any = None) -> Any:
         """The call's results, or a `Refusal`, after which the caller has it evaluated."""
-        values, forms = [], list[Form]()
+        values, forms, follows = [], list[Form](), False
         for x in operands if target is None else (*operands, target):
             if type(x) is Tracer and x.position is None:
                 if x.term:
@@ -99,6 +133,7 @@ class Trace(ReducingEvaluator):
                 x = x.value if x.value is not None else real(x)
             if type(x) is Tracer:
                 forms.append(x.form)
+                follows = True
             elif type(x) in SCALAR_FORMS:
                 forms.append(SCALAR_FORMS[type(x)])
             elif type(x) in ARRAYS or type(x) is DeviceArray or issubclass(type(x), np.generic):
@@ -112,7 +147,10 @@ class Trace(ReducingEvaluator):
             values.append(x)
         setting = setting_now()
         written = None if target is None else forms.pop()
-        step = find_step(operation, 1 if self._records_all else setting.smallest, written, *forms)
+        smallest = (
+            1 if self._records_all or (follows and not self.is_crowded()) else setting.smallest
+        )
+        step = find_step(operation, smallest, written, *forms)
         if type(step) is not Step or self is _NO_TRACE:
             return step if type(step) is Refusal else SMALL
         is_derived = bool(self.observer and any(map(self.observer.is_derived, (*operands, target))))
@@ -120,19 +158,94 @@ class Trace(ReducingEvaluator):
         scalars = self._prepare(step, values, is_derived)
         if type(scalars) is Refusal:
             return scalars
-        origin = Origin(operation, scalars, setting)
+        origin = Origin(operation, setting, [], scalars)
         if target is None:
             return self._append(step, values, origin, is_derived)
         return self._append_write(step, values, origin, array, is_derived) or target
 
-    def _append(self, step: Step, operands: list[Any], origin: Origin, is_derived: bool) -> Any:
+    def record_node(
+        self, node: Node, call: Any, operands: list[Any], like: Any = None, given: Any = None
+    ) -> Any:
+        """The result of a step that is no ufunc's call. Its scalars are of their dtypes already.
+
+        `call` computes it from the operands, or from those that are `given`. It lies where `like`
+        does, if no operand tells.
+        """
+        related = (*operands, like, *(given or ()))
+        is_derived = bool(self.observer and any(map(self.observer.is_derived, related)))
+        operands = [self._array(x) for x in operands]
+        if call and not given:  # the parts of a gather stay together
+            self._prepare(node, operands, is_derived)
+        elif call and self.observer:
+            self.observer.on_step(node.size)
+        if like is not None and node.results[0].on_device:
+            self._position(self._array(like))
+        origin = Origin(
+            call, setting_now(), [self._position(self._array(x)) for x in given or ()], {}
+        )
+        self.has_scalars |= node.results[0].is_scalar
+        return self._append(node, operands, origin, is_derived)
+
+    def record_on_scalars(self, function: Any, args: Sequence[Any], keywords: Any) -> Any:
+        """A pure function of pending scalars waits as well, so that their reductions share a pass.
+
+        Returns None if it cannot. It is tried on ones, for the dtype of its result.
+        """
+        setting, tape = setting_now(), self.tape
+        waiting = [at for at, x in enumerate(args) if is_scalar(x) and x.value is None]
+        given = [
+            None if at in waiting else real(x) if is_scalar(x) else x for at, x in enumerate(args)
+        ]
+        if not waiting or not is_inert((*given, *keywords.values())) or self.is_crowded():
+            return None
+        if setting.raises or setting.raises_on_zero or self.counts_warnings or warnings_raise():
+            return None
+
+        def call(*values: Any) -> Any:
+            filled = dict(enumerate(given)) | {
+                at: x[()] for at, x in zip(waiting, values, strict=True)
+            }
+            return function(*filled.values(), **keywords)
+
+        dtypes = [args[at].form.dtype for at in waiting]
+        try:
+            with under(setting, None):
+                example = all(x.kind in "biuf" for x in dtypes) and call(
+                    *(x.type(1) for x in dtypes)
+                )
+        except (ArithmeticError, TypeError, ValueError):
+            return None
+        if not isinstance(example, np.generic) or type(example) not in SCALAR_FORMS:
+            return None
+        operands, node = (
+            [args[at].position for at in waiting],
+            host_node(SCALAR_FORMS[type(example)]),
+        )
+        position = tape.add(
+            node, ERRORS, operands, Origin(call, setting, operands, {}, None, CallSite.here())
+        )
+        tape.host_steps.append(position)
+        tape.small_steps += 1
+        return self.new_tracer(
+            any(args[at].is_derived for at in waiting), position, node.results[0]
+        )
+
+    def begin_gather(self) -> None:
+        """Make room for all its steps. Its indices may have to be computed again, for an error."""
+        if self.tape.stores or (self.pending and not self.tape.steps):
+            self.flush()
+        elif self.pending:
+            self._cut_if_due()
+
+    def _array(self, x: Any) -> Any:
+        if type(x) is Tracer:
+            return x if x.position is not None else x.value
+        return DeviceArray(x) if type(x) is not DeviceArray and self.is_device_array(x) else x
+
+    def _append(self, step: Node, operands: list[Any], origin: Origin, is_derived: bool) -> Any:
         position, is_urgent = self._add(step, operands, origin, is_derived)
-        results = []
-        for offset, form in enumerate(step.results):
-            results.append(tracer := self.new_tracer(is_derived))
-            tracer.position, tracer.form = position + offset, form
-            self.tape.holders.append(ref(tracer))
-        if is_urgent:
+        results = [self.new_tracer(is_derived, *x) for x in enumerate(step.results, position)]
+        if is_urgent and origin.operation:
             self.interrupt(_MAY_BE_CAUGHT)
         if len(results) == 1:
             return results[0]
@@ -144,8 +257,17 @@ class Trace(ReducingEvaluator):
         self, step: Step, operands: list[Any], origin: Origin, target: Any, is_derived: bool
     ) -> Refusal | None:
         if type(target) is Tracer and target.position is not None:  # nothing else can see it
-            origin.target, target.is_derived = target.position, is_derived
-            target.position, is_urgent = self._add(step, operands, origin, is_derived)
+            base = target if target.base is None else target.base
+            if base is not target and not target.view.writeable:
+                return Refusal(None)
+            origin.target, base.is_derived = self._position(target), base.is_derived or is_derived
+            position, is_urgent = self._add(step, operands, origin, is_derived)
+            if base is not target:
+                both, update = [self._position(base), position], update_node(base.form, target.view)
+                position = self.tape.add(
+                    update, SILENT, both, Origin(_first, origin.setting, both, {})
+                )
+            base.position = position
         else:
             array = target.value if type(target) is Tracer else target
             layout = layout_of(array)
@@ -158,7 +280,7 @@ class Trace(ReducingEvaluator):
             origin.target = array
             position, is_urgent = self._add(step, operands, origin, is_derived)
             if not self.tape.add_store(array, view, position):
-                self._cut("a write overlaps what is read, and goes through a temporary")
+                self.flush()
         if is_urgent:
             self.interrupt(_MAY_BE_CAUGHT)
         return None
@@ -167,9 +289,9 @@ class Trace(ReducingEvaluator):
         tape, stores = self.tape, self.tape.stores
         if tape.may_raise:
             cause = "a write follows a step that may raise"
-            if stores or not tape.deserves_kernel(self.subject, self.observer, "errors"):
+            if stores or not tape.deserves_kernel(self.subject, self.observer, tape.goal()):
                 return self._cut(cause)
-            tape.report(tape.check(self.observer))  # which needs no temporaries
+            tape.check(self.observer)  # which needs no temporaries
             if self.observer:
                 self.observer.on_break(cause, CallSite.here(), tape.is_derived, [])
         elif stores and next(iter(stores))[1].shape != step.shape:
@@ -177,7 +299,7 @@ class Trace(ReducingEvaluator):
         elif stores and view not in stores and tape.will_write(array):
             self._cut("a write overlaps an earlier one")
 
-    def _prepare(self, step: Step, operands: list[Any], is_derived: bool) -> Any:
+    def _prepare(self, step: Node, operands: list[Any], is_derived: bool) -> Any:
         """Run what the step cannot join, and convert its scalars. Returns those as they were."""
         if self.pending:
             tape = self.tape
@@ -206,54 +328,69 @@ class Trace(ReducingEvaluator):
 
     def _cut_if_due(self) -> None:
         """Cutting where we cut before lets each round of a loop use the same kernel."""
-        frame, tape = callers_frame(sys._getframe()), self.tape
+        tape = self.tape
+        steps, arrays = tape.steps - tape.steps_at_cut, len(tape.memory) - tape.arrays_at_cut
+        if steps < MOST_STEPS // 2 and arrays < MOST_ARRAYS // 2:
+            return
+        frame = callers_frame(sys._getframe())
         place = frame.f_code, frame.f_lasti
-        if tape.steps >= MOST_STEPS or len(tape.memory) >= MOST_ARRAYS or place in self._cuts:
+        if steps >= MOST_STEPS or arrays >= MOST_ARRAYS or place in self._cuts:
             self._cuts.add(place)
-            self.flush()
+            if tape.steps >= LONGEST_TAPE or len(tape.memory) >= MOST_PENDING_ARRAYS:
+                self.flush()
+            else:
+                tape.cut()
 
     def _is_partly_stale(self, x: Any) -> bool:
         if type(x) not in ARRAYS and type(x) is not DeviceArray:
             return False
-        is_whole = x.ndim and (address(layout_of(x)), form_of(x)) in self.tape.views
+        is_whole = x.ndim and (address(layout_of(x)), form_of(x)) in self.tape.places
         return not is_whole and self.tape.will_write(x)
 
+    def _position(self, x: Any) -> int:
+        if type(x) is Tracer:
+            if x.base is not None:
+                base: Any = [x.base.position]
+                return self.tape.add(x.view, SILENT, base, Origin(x.make, setting_now(), base, {}))
+            if x.position is not None:
+                return x.position
+            x = x.value
+        return self.tape.position_of(x, form_of(x))
+
     def _add(
-        self, step: Step, operands: list[Any], origin: Origin, is_derived: bool
+        self, step: Node, operands: list[Any], origin: Origin, is_derived: bool
     ) -> tuple[int, bool]:
         """The step's position, and whether it must run at once, because a handler could see it."""
         tape, positions, setting = self.tape, [], origin.setting
         for slot, x in enumerate(operands):
-            if type(x) is Tracer and x.position is not None:
-                positions.append(x.position)
-                if x.form.size * WIDE_BROADCAST <= step.size:
-                    tape.kept.add(x.position)
-            elif slot in step.scalars:
-                positions.append(len(tape.arrays))
-                tape.structure.append(step.scalars[slot])
-                tape.arrays.append(x)
-            else:
-                array = x.value if type(x) is Tracer else x
-                positions.append(tape.position_of(array, form_of(array)))
-        fragment, checks, may_raise = step.fragment, SILENT, False
-        insists = fragment.may_refuse or (fragment.divides_integers and setting.raises_on_zero)
-        if fragment.underflows and setting.checks_underflow:
+            scalar = step.scalars.get(slot)
+            positions.append(tape.add_value(x, scalar) if scalar else self._position(x))
+        origin.operands = origin.operands or positions
+        checks, may_raise = SILENT, False
+        insists = step.may_refuse or (step.divides_integers and setting.raises_on_zero)
+        if step.underflows and setting.checks_underflow:
             checks = UNDERFLOW
-        elif insists or (fragment.errors and not setting.is_silent):
+        elif insists or (step.errors and not setting.is_silent):
             checks = ERRORS
         if checks:
             # Neither a positive divisor nor a positive exponent can be refused.
-            insists = insists and not (1 in step.scalars and operands[1] > 0)
+            insists = insists and not (len(operands) == 2 and 1 in step.scalars and operands[1] > 0)
             is_heard = setting.warns and (self.counts_warnings or warnings_raise())
             may_raise = insists or setting.raises or is_heard
             tape.may_raise |= may_raise
-            origin.call_site = CallSite.here(6)
+            origin.call_site = CallSite.here(5)
         tape.is_derived &= is_derived
-        tape.on_device |= step.results[0].on_device
+        tape.small_steps += step.size < setting.smallest
         self.pending = self.has_traced = True
         self.activity += 1
-        is_urgent = self.has_handlers and (may_raise or step.nbytes >= MAY_NOT_FIT)
-        return tape.add_step(step, checks, positions, origin), is_urgent
+        is_urgent = self.has_handlers and (
+            may_raise or tape.may_raise or step.nbytes >= MAY_NOT_FIT
+        )
+        return tape.add(step, checks, positions, origin), is_urgent
+
+
+def _first(updated: Any, _: Any) -> Any:
+    return updated
 
 
 _MAY_BE_CAUGHT = "a step that may raise stands within reach of a handler"

@@ -1,6 +1,8 @@
 """The tracer, which stands for a value that is not computed yet, and what else a hook may meet."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from types import CodeType, EllipsisType, NoneType
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +14,9 @@ from opskit.runtime.descriptor import OVERLAP_EFFORT
 from opskit.runtime.layouts import layout_of
 
 if TYPE_CHECKING:
+    from opskit.fusion.breaks import Observer
     from opskit.fusion.evaluation import Evaluator
+    from opskit.fusion.structure import View
     from opskit.fusion.terms import Term
 
 ARRAYS = {np.ndarray, np.memmap}  # any other subclass has its own idea of the operators
@@ -29,19 +33,48 @@ class Tracer:
     code, and in the tuples, lists and dicts that such code has just built.
     """
 
-    __slots__ = ("__weakref__", "form", "is_derived", "position", "term", "trace", "value")
+    __slots__ = (
+        "__weakref__",
+        "base",
+        "form",
+        "is_derived",
+        "make",
+        "position",
+        "term",
+        "trace",
+        "value",
+        "view",
+    )
     __hash__ = None  # type: ignore[assignment]
     form: Form
+    view: "View"
+    make: partial[Any]  # gives the view from the value of its base
 
     def __init__(self, trace: "Evaluator") -> None:
         self.trace, self.is_derived = trace, False
         self.value: Any = None
         self.position: int | None = None  # on the tape, of a pending array
         self.term: Term | None = None  # of a pending container
+        self.base: Tracer | None = None  # of a view, whose writes it shares
+
+    def fill(self, arrays: list[Any], observer: "Observer | None") -> None:
+        """With its value from a tape that has run. A view comes after its base."""
+        if self.base is not None:
+            value = self.base.value
+            self.value = None if value is None else self.make(value)
+        else:
+            value = arrays[self.position or 0]
+            self.value = value[()] if self.form.is_scalar and value is not None else value
+        self.position = self.base = None
+        if observer and self.is_derived and self.value is not None and not self.form.is_scalar:
+            observer.mark_derived(self.value)
 
     def __bool__(self) -> bool:
         """From Python 3.13 on, a comparison in a condition asks this at once."""
-        self.trace.interrupt("bool() needs the values", (self,), reads=True)
+        if is_scalar(self):
+            self.trace.settled((self,), decides=True)
+        else:
+            self.trace.interrupt("bool() needs the values", (self,), reads=True)
         return bool(real(self))
 
     def __repr__(self) -> str:
@@ -72,6 +105,19 @@ def real(x: Any) -> Any:
             raise RuntimeError("this array was lost when its fused function failed to compute it")
         return as_result(x.value)
     return getattr(real(x.owner), x.name) if type(x) is Method else x
+
+
+def viewed(steps: Iterable[tuple[Any, Any]], array: Any) -> Any:
+    """Each step is a function that makes a view, and one that does so on a bare layout."""
+    for function, on_layout in steps:
+        is_on_device = type(array) is DeviceArray
+        array = array.viewed(function, on_layout(array.layout)) if is_on_device else function(array)
+    return array
+
+
+def is_scalar(x: Any) -> bool:
+    """Whether `x` is the tracer of a NumPy scalar, which a reduction gives."""
+    return type(x) is Tracer and hasattr(x, "form") and x.form.is_scalar
 
 
 def is_inert(x: Any) -> bool:

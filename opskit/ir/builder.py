@@ -10,6 +10,7 @@ from opskit.ir.graph import (
     UNWATCHED,
     Apply,
     Constant,
+    Gather,
     Graph,
     Index,
     Lane,
@@ -74,6 +75,9 @@ class Builder:
     def index(self) -> Value:
         return self._add(Index(), INT64)[0]
 
+    def gather(self, slot: int, offset: Value, dtype: np.dtype) -> Value:
+        return self._add(Gather(slot, offset), dtype)[0]
+
     def store(self, slot: int, value: Value) -> None:
         self._stores.append((slot, value))
 
@@ -109,10 +113,12 @@ class Builder:
         node = Lane(name, loop, (number, *scalars), block=block, block_loop=block_loop, first=first)
         return self._add(node, result)[0]
 
-    def splice(self, graph: Graph, inputs: Mapping[int, Value]) -> list[Value]:
+    def splice(
+        self, graph: Graph, inputs: Mapping[int, Value], tables: Mapping[int, int] | None = None
+    ) -> list[Value]:
         """Inline `graph`, with `inputs` in its slots, and return the values that it stores.
 
-        Its steps are numbered on from the builder's `step`.
+        Its steps are numbered on from the builder's `step`. `tables` renumbers gathers' slots.
         """
         copies: list[tuple[Value, ...]] = []
 
@@ -123,8 +129,10 @@ class Builder:
             if isinstance(node, Load | Scalar):
                 copies.append((inputs[node.slot],))
                 continue
+            if isinstance(node, Gather) and tables:
+                node = Gather(tables[node.slot], copy_of(node.offset))
             if isinstance(node, Apply):
-                step = UNWATCHED if self.step == UNWATCHED else self.step + node.step
+                step = UNWATCHED if UNWATCHED in (self.step, node.step) else self.step + node.step
                 operands = tuple(map(copy_of, node.operands))
                 mask = node.mask and copy_of(node.mask)
                 node = replace(node, operands=operands, step=step, mask=mask)

@@ -70,6 +70,14 @@ class Index:
 
 
 @dataclass(frozen=True)
+class Gather:
+    """The element that lies `offset` bytes from the first of an array. It must be within that."""
+
+    slot: int
+    offset: Value
+
+
+@dataclass(frozen=True)
 class Apply:
     """A kernel's call. It sets the error flags of `step`, for the elements where `mask` is true."""
 
@@ -94,7 +102,7 @@ class Lane(Apply):
     first: Value
 
 
-Node = Load | Scalar | Constant | Index | Apply
+Node = Load | Scalar | Constant | Index | Gather | Apply
 
 
 @dataclass(frozen=True)
@@ -118,9 +126,17 @@ class Graph:
         return self._slots(Scalar)
 
     @cached_property
+    def tables(self) -> dict[int, np.dtype]:
+        return self._slots(Gather)
+
+    @cached_property
+    def has_index(self) -> bool:
+        return Index() in self.nodes
+
+    @cached_property
     def outputs(self) -> dict[int, np.dtype]:
         return {slot: value.dtype for slot, value in self.stores}
 
-    def _slots(self, kind: type[Load | Scalar]) -> dict[int, np.dtype]:
+    def _slots(self, kind: type[Load | Scalar | Gather]) -> dict[int, np.dtype]:
         pairs = zip(self.nodes, self.dtypes, strict=True)
         return {node.slot: dtypes[0] for node, dtypes in pairs if isinstance(node, kind)}

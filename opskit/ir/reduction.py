@@ -9,6 +9,7 @@ The table is padded with the neutral element, which changes no bit.
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -258,20 +259,65 @@ def power_of_two_above(count: int) -> int:
 SHORT = 128  # a reduction over fewer contiguous elements than this has one lane
 
 
-def arrange(
-    shape: tuple[int, ...], order: list[int], axes: tuple[int, ...], row: int
-) -> tuple[list[int], Extents]:
+LONGEST_UNROLLED = 8
+Shape = tuple[int, ...]
+
+
+def _sides(shape: Shape, order: Sequence[int], axes: Shape) -> tuple[list[int], ...]:
+    """The outer, the reduced and the inner axes."""
+    end = max((at for at, axis in enumerate(order) if axis in axes and shape[axis] > 1), default=0)
+    outer, inner = ([a for a in side if a not in axes] for side in (order[:end], order[end:]))
+    return outer, [axis for axis in order if axis in axes], inner
+
+
+def walk_of(shape: Shape, order: Sequence[int], axes: Shape) -> Shape:
+    return tuple(itertools.chain(*_sides(shape, order, axes)))
+
+
+def arrange(shape: Shape, order: list[int], axes: Shape, row: int) -> tuple[list[int], Extents]:
     """The axes in order of iteration, and the extents. `order` is by stride, largest first."""
 
     def size(some: list[int]) -> int:
         return math.prod(shape[axis] for axis in some)
 
-    reduced = [axis for axis in order if axis in axes]
-    end = max((at for at, axis in enumerate(order) if axis in axes and shape[axis] > 1), default=0)
-    outer, inner = ([a for a in side if a not in axes] for side in (order[:end], order[end:]))
+    outer, reduced, inner = _sides(shape, order, axes)
     length, lanes = size(reduced), 1
     if length * size(inner) >= SHORT and size(inner) <= row:
         # Use one row if the terms fit in it, else eight rows, else as many as it takes.
         most, lanes = 1 << (row // size(inner)).bit_length() - 1, power_of_two_above(length)
         lanes = lanes if lanes <= most else max(1, min(most, lanes // 8))
     return outer + reduced + inner, Extents(size(outer), length, size(inner), lanes)
+
+
+def is_unrollable(name: str, dtype: np.dtype, length: int) -> bool:
+    return length <= LONGEST_UNROLLED and type(_accumulator(name, dtype)) is _Accumulator
+
+
+def unrolled(
+    builder: Builder,
+    name: str,
+    layout: tuple[Shape, list[int], Shape],
+    terms: Sequence[Value],
+    initial: Value,
+    masks: Sequence[Value] = (),
+) -> Value:
+    """One result as elementwise steps, in the tree that `arrange(*layout)` gives its terms."""
+    accumulator = _Accumulator(name, dtype := initial.dtype)
+    ((wide, absent),) = accumulator.parts
+    level = [accumulator.enter(builder, builder.cast(term, dtype)) for term in terms]
+    for at, mask in enumerate(masks):
+        level[at] = (builder.call("where", wide, mask, *level[at], builder.constant(absent, wide)),)
+
+    def pairs(left: list[Partial], right: list[Partial]) -> list[Partial]:
+        merged = [accumulator.pair(builder, *two) for two in zip(left, right, strict=False)]
+        return merged + left[len(right) :]
+
+    lanes = arrange(*layout, min(ROW_BYTES // wide.itemsize, LONGEST_ROW))[1].lanes
+    rows = [level[start : start + lanes] for start in range(0, len(level), lanes)]
+    while len(rows) > 1:
+        rows = list(map(pairs, rows[::2], [*rows[1::2], []]))
+    (row,) = rows
+    while lanes := lanes // 2:
+        row = pairs(row[:lanes], row[lanes:])
+    (total,) = accumulator.pair(builder, accumulator.enter(builder, initial), row[0])
+    return builder.cast(total, dtype)

@@ -7,7 +7,19 @@ from contextlib import AbstractContextManager, contextmanager
 import numpy as np
 
 from opskit.ir.builder import find_kernel
-from opskit.ir.graph import UNWATCHED, Apply, Constant, Graph, Index, Load, Value, code_of, literal
+from opskit.ir.graph import (
+    UNWATCHED,
+    Apply,
+    Constant,
+    Gather,
+    Graph,
+    Index,
+    Load,
+    Scalar,
+    Value,
+    code_of,
+    literal,
+)
 from opskit.ir.loops import Nest
 from opskit.kernels import errors
 from opskit.kernels.primitives import Function
@@ -105,13 +117,22 @@ class Element:
         }
         self.checked_steps = sorted({node.step for node in self.checked.values()})
 
+    def gathers(self, read: Callable[[str, str], str], table: Callable[[int], str]) -> None:
+        """`read` takes an address and a type. `table` gives a slot's address, before the loops."""
+        for slot in self.graph.tables:
+            self.out.line(f"table{slot} = {table(slot)}")
+        for number, node in enumerate(self.graph.nodes):
+            if isinstance(node, Gather):
+                kind = type_name(self.graph.dtypes[number][0])
+                self.ready[number] = read(f"table{node.slot} + {name_of(node.offset)}", kind)
+
     def invariants(self, read_scalar: Callable[[int, str], str]) -> None:
         """Scalars and constants, which stand before the loops."""
         for number, node in enumerate(self.graph.nodes):
             kind = type_name(self.graph.dtypes[number][0])
             if isinstance(node, Constant):
                 self.out.line(f"v{number} = {kind}({node.text})")
-            elif not isinstance(node, Apply | Index | Load):
+            elif isinstance(node, Scalar):
                 self.out.line(f"v{number} = {read_scalar(node.slot, kind)}")
 
     def compute(

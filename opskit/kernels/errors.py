@@ -24,6 +24,7 @@ from opskit.kernels.primitives import (
 
 DIVIDE, OVERFLOW, UNDERFLOW, INVALID = 1, 2, 4, 8  # as NumPy numbers them
 ZERO_DIVISOR, NEGATIVE_POWER, TIME_OVERFLOW = (16, 32, 64)  # NumPy has no flags for these
+OUT_OF_BOUNDS = NEGATIVE_POWER  # each step has flags of its own, and no step has both errors
 
 
 @inlined

@@ -7,8 +7,9 @@ import numpy as np
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.planning import plan_for
 from opskit.random.graphs import OFFSET, fill_graph, philox_graph
-from opskit.random.recipes import Recipe
+from opskit.random.recipes import Method, Recipe
 from opskit.runtime.elementwise import Plan
+from opskit.runtime.layouts import Shape
 from opskit.runtime.options import current
 from opskit.runtime.plan_cache import key_of, plans, remember
 
@@ -16,12 +17,12 @@ COST = 1.0  # nanoseconds for an element, to choose the number of threads by
 _ZERO = np.zeros((), "Q")
 
 
-def _plan(recipe: Recipe, operands: list[Any]) -> Plan:
+def _plan(method: Method, operands: list[Any]) -> Plan:
     options = current.get()
-    key = key_of(recipe.method, options, operands, {})
+    key = key_of(method, options, operands, {})
     if plan := plans.get(key):
         return plan
-    graph = fill_graph(recipe.method, tuple((x.dtype, x.ndim > 0) for x in operands[OFFSET:]))
+    graph = fill_graph(method, tuple((x.dtype, x.ndim > 0) for x in operands[OFFSET:]))
     return remember(key, plan_for(graph, operands, options, COST, "C"))
 
 
@@ -35,7 +36,14 @@ def fill(out: Any, recipe: Recipe, stream: tuple[int, int], offset: Any = _ZERO)
     operands = [out, offset, *operands_of(recipe, stream)]
     if type(out) is DeviceArray:
         operands[1:] = [out.uploaded(x) if x.ndim else x for x in operands[1:]]
-    _plan(recipe, operands).run(operands)
+    _plan(recipe.method, operands).run(operands)
+
+
+def drawn(method: Method, shape: Shape, dtype: np.dtype, *given: np.ndarray) -> np.ndarray:
+    """A draw that was deferred, by itself. `given` is what `operands_of` gave."""
+    operands = [np.empty(shape, dtype), _ZERO, *given]
+    _plan(method, operands).run(operands)
+    return operands[0]
 
 
 def fill_blocks(out: np.ndarray, counter: np.ndarray, key: np.ndarray) -> None:

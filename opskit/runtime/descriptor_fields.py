@@ -1,6 +1,6 @@
 """The fields of a descriptor, the int64 array that tells a kernel about its operands.
 
-    header     SIZE, SHARE, STRIDED_COPY, SPAN, TEAM
+    header     SIZE, SHARE, STRIDED_COPY, SPAN, TEAM, ORIGIN
     each slot  its address, then its mode
     layouts    ITEMSIZE, SWAP, RANK, then an extent and a stride for each axis, innermost first
 
@@ -13,7 +13,8 @@ SHARE = 1  # tiles in the run that a thread claims at a time
 STRIDED_COPY = 2  # address of the routine that gathers and scatters
 SPAN = 3  # elements in a tile, at most what the kernel was compiled for
 TEAM = 4  # address of the counters by which threads claim runs
-SLOTS = 5
+ORIGIN = 5  # the index of the first element, which is not 0 for a block of a larger array
+SLOTS = 6
 
 DIRECT = 0
 BUFFERED = 1  # an output that is also read: stored only once its tile is final

@@ -39,6 +39,7 @@ class Plan:
         self.size, self.shape = walk.itersize, views[slots[0]].shape
         fresh = {slot: placed[slot] for slot in self._fresh}
         self._layouts = [(slot, x.shape, x.dtype, x.strides) for slot, x in fresh.items()]
+        self.may_stream = not fresh  # whether stores may bypass the cache
         self._tangled = [s for s in graph.outputs if self.size and may_overlap_itself(views[s])]
         complete = [placed.get(slot, operand) for slot, operand in enumerate(operands)]
         self.descriptor = Descriptor(graph, complete, views)

@@ -36,6 +36,29 @@ def layout_view(
     return np.asarray(SimpleNamespace(__array_interface__=fields)).view(_LayoutView)
 
 
+def strided_view(array: np.ndarray, offset: int, shape: Shape, strides: Shape) -> np.ndarray:
+    """Of the memory around `array`, which the caller keeps alive. It may be that of a device."""
+    start, read_only = array.__array_interface__["data"]
+    return layout_view(start + offset, shape, array.dtype.str, strides, read_only)
+
+
+def unreadable(dtype: np.dtype, shape: Shape, strides: Shape) -> np.ndarray:
+    """An array for NumPy to work out layouts on. It has no memory beyond one element of zeros."""
+    return as_strided(np.zeros(1, dtype), shape, strides)
+
+
+def allocate(shape: Shape, dtype: np.dtype, strides: Shape, zeroed: bool = False) -> np.ndarray:
+    """A dense array that owns its memory."""
+    array = np.ndarray(shape, dtype, None, 0, strides)
+    if zeroed and array.flags.forc:  # the system's fresh pages take no memory until written
+        order: Any = "C" if array.flags.c_contiguous else "F"
+        del array
+        return np.zeros(shape, dtype, order)
+    if zeroed:
+        array[...] = np.zeros((), dtype)
+    return array
+
+
 def layout_of(operand: Any) -> Any:
     """An ndarray that is laid out as `operand` is. That of a device array must not be read."""
     return operand.layout if isinstance(operand, OffHostArray) else operand

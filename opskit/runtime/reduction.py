@@ -28,7 +28,7 @@ def neutral_value(name: str, dtype: np.dtype) -> np.ndarray:
     return Part(dtype, neutral(name, dtype)).as_array()
 
 
-def _identity(name: str, dtype: np.dtype, has_terms: bool) -> np.ndarray | None:
+def identity_of(name: str, dtype: np.dtype, has_terms: bool = True) -> np.ndarray | None:
     identity = getattr(np, name).identity
     if identity is None:
         return neutral_value(name, dtype) if has_terms else None
@@ -96,7 +96,7 @@ class ReductionPlan:
         elif out.shape != result or not out.flags.writeable:
             raise ValueError(f"the output must be writable and have the shape {result}")
         self._layout, self._tangled = (result, out.dtype, out.strides), may_overlap_itself(out)
-        self._identity = _identity(name, term.dtype, all(shape[axis] for axis in axes))
+        self._identity = identity_of(name, term.dtype, all(shape[axis] for axis in axes))
         self.name, self.size = name, math.prod(shape)
         self.reduction = reduction_of(graph, name, mask, out.dtype, len(operands))
         if self.size:

@@ -93,7 +93,6 @@ def test_it_is_numpys(interpreted, name):
         assert_same_outcome(outcome(opskit.fuse(plain), *given), outcome(plain, *given))
 
 
-@pytest.mark.xfail(reason="slices of computed values are graph breaks")
 @pytest.mark.parametrize("name", COVERED)
 def test_it_is_no_graph_break(interpreted, name):
     with np.errstate(all="ignore"):

@@ -11,7 +11,7 @@ import opskit
 from opskit.fusion import program, stepwise, tape
 from tests.support.oracle import assert_same_bits
 
-X = np.linspace(0, 1, 2**16)
+X = np.linspace(0, 1, 2**18)
 SERIES = pd.Series(X)
 
 
@@ -77,7 +77,7 @@ def compiled(monkeypatch):
         structures.add(structure)
         raise MemoryError
 
-    monkeypatch.setattr(program, "kernels_for", note)
+    monkeypatch.setattr(program, "program_for", note)
     return structures
 
 
@@ -103,7 +103,7 @@ def test_a_structure_is_compiled_once_it_recurs_or_is_large(compiled):
 
 
 def test_small_arrays_are_not_recorded_but_keep_opskits_bits(monkeypatch):
-    monkeypatch.delattr(tape.Tape, "add_step")
+    monkeypatch.delattr(tape.Tape, "add")
     x, z = X[::64].copy(), X[::64] + 0.3j
 
     def function(x):
@@ -142,8 +142,8 @@ def test_explain_says_why_nothing_was_fused(function, argument, cause):
 
 
 def test_steps_that_did_not_pay_are_not_recorded_again(compiled, monkeypatch):
-    sizes, add_step = [], tape.Tape.add_step
-    monkeypatch.setattr(tape.Tape, "add_step", lambda *x: sizes.append(x[1].size) or add_step(*x))
+    sizes, add_step = [], tape.Tape.add
+    monkeypatch.setattr(tape.Tape, "add", lambda *x: sizes.append(x[1].size) or add_step(*x))
     fused = opskit.fuse(lambda x: x + 1)
     for size in (2**15, 2**15, 2**21, 2**21, 2**15):
         assert (fused(np.ones(size)) == 2).all()

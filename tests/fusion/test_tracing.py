@@ -94,14 +94,10 @@ def explained(function):
 
 BROKEN = [
     "return np.sort(a * b) + 1",
-    "t = a * 2; return t[(b * 2).astype(int)] - a",
-    "return np.arange(9.0)[(b * 2).astype(int)] + a",
     "t = a + 1; return (t / b if t.max() > 0 else t) * 2",
     "return repr(a + 1), str(b * 2), f'{a - 1}', 3.0 in a + 1, (a + b).tolist(), list(a * 2)",
-    "t = a * 2; view = t[2:]; view += 1; return t + 1, view",
     "t = a + 1; a.sort(); np.copyto(b, 3); np.add.at(a, [0, 0], 1); return t, a * b",
     "t = a + 1; a.shape = (3, 4); a.flat[3] = 9; return t, a * 2",
-    "a[1:] += a[:-1]; a[:] = a[::-1]",
     "a[1:] = 0; return a[:-1] + 1",
     "a[b > 0] = b[b > 0]; a[a > 0] *= 2",
     "return a * np.ma.array(b, mask=b > 1), np.ma.masked_less(a + 1, 0) * (b * 2)",

@@ -118,7 +118,7 @@ def _fill(random, template, arrays, new):
     )
 
 
-def _runs(line, variables):
+def runs(line, variables):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -146,7 +146,7 @@ def programs(draw, rows=5, most_lines=8, breaks=1, inexact=False):
         line = random.choices(list(CONTEXTS), list(CONTEXTS.values()))[0].format(line)
         if "del" in line and "for" in line:
             continue
-        if _runs(line, variables):
+        if runs(line, variables):
             lines.append(line)
         elif random.random() < 0.03:  # it ends in an exception
             lines.append(line)

@@ -19,7 +19,7 @@ from opskit.ir.builder import find_kernel
 from opskit.ir.graph import BLOCK, Graph, Lane
 from opskit.ir.loops import Extent, Loop, Nest
 from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
-from opskit.runtime.descriptor_fields import SHARE, SIZE, SLOTS, SPAN
+from opskit.runtime.descriptor_fields import ORIGIN, SHARE, SIZE, SLOTS, SPAN
 
 FIRST_LEVEL_CACHE = 32 * 1024
 SMALLEST_TILE, LARGEST_TILE = 256, 4096
@@ -77,11 +77,20 @@ class TiledSource:
         out = self.out
         out.line(f"plan = {out.call(memory.address_of, 'descriptor')}")
         out.line(f"size, share = {self._word(SIZE)}, {self._word(SHARE)}")
-        self.element.invariants(self._scalar)
-        self._buffers("in", self.graph.loads)
+        self._invariants()
         self._clear("errors")
         if self.checks_finiteness:
             out.line("clean = True")
+
+    def _invariants(self) -> None:
+        self.element.invariants(self._scalar)
+        self.element.gathers(
+            lambda address, kind: self.out.call(memory.load_input, address, 0, kind),
+            lambda slot: self._word(SLOTS + 2 * slot),
+        )
+        if self.graph.has_index:
+            self.out.line(f"origin = {self._word(ORIGIN)}")
+        self._buffers("in", self.graph.loads)
 
     def _buffers(self, side: str, slots: dict[int, np.dtype]) -> None:
         for slot, dtype in slots.items():
@@ -121,7 +130,8 @@ class TiledSource:
         out, dtype, buffer = self.out, self.graph.dtypes[number][0], f"blocks{number}"
         lanes, kernel = BLOCK // dtype.itemsize, find_kernel(node.block, node.block_loop)
         out.line(f"{buffer} = {out.call(memory.scratch, self.tile * dtype.itemsize + BLOCK)}")
-        out.line(f"first, skip{number} = divmod(np.int64({name_of(node.first)}) + start, {lanes})")
+        element = f"np.int64({name_of(node.first)}) + origin + start"
+        out.line(f"first, skip{number} = divmod({element}, {lanes})")
         with out.block(f"for i in range((skip{number} + count + {lanes - 1}) // {lanes}):"):
             operands = ["np.uint64(first + i)", *map(name_of, node.operands[1:])]
             out.line(f"block = {out.call(kernel.function, *operands)}")
@@ -164,7 +174,7 @@ class TiledSource:
         with out.block("for i in range(count):"):
             self.element.compute(
                 lambda slot, kind: out.call(memory.load_input, f"in{slot}", "i", kind),
-                "start + i",
+                "origin + start + i",
                 slow_path=slow_path,
                 speculative=speculative,
             )

@@ -87,10 +87,10 @@ class CpuPlan(OnCpu, Plan):
         return self._describe(tiled_nest(), source_of(self.graph))
 
     @cached_property
-    def _launcher(self) -> Launcher:
+    def launcher(self) -> Launcher:
         graph, descriptor, tile = self.graph, self.descriptor, tile_size(self.graph)
         # Not into a fresh output, whose pages the system has just cleared through the cache.
-        if descriptor.dense_bytes >= BEYOND_THE_CACHE and not self._layouts and streaming_pays():
+        if descriptor.dense_bytes >= BEYOND_THE_CACHE and self.may_stream and streaming_pays():
             descriptor.stream_outputs()
             tile = max(SMALLEST_TILE, tile // 4)  # so that stores overlap with the next one's loads
         descriptor.fields[SPAN] = _within_rows(descriptor, tile)
@@ -102,4 +102,4 @@ class CpuPlan(OnCpu, Plan):
         return Launcher(Gufunc(source_of(graph), *shape), descriptor)
 
     def _launch(self, operands: Operands, size: int | None) -> bytes:
-        return self._launcher.run(operands, {SIZE: size} if size else None)
+        return self.launcher.run(operands, {SIZE: size} if size else None)

@@ -106,7 +106,7 @@ class Launcher:
     """
 
     def __init__(self, gufunc: Gufunc, descriptor: Descriptor, extra: Iterable[int] = ()) -> None:
-        self._gufunc, self._descriptor = gufunc, descriptor
+        self.gufunc, self._descriptor = gufunc, descriptor
         self.fields = descriptor.fields + record({}, 0, extra) + record({}, -(-gufunc.steps // 8))
         values = {
             binding.GUFUNC: gufunc.address,
@@ -133,4 +133,4 @@ class Launcher:
         if flags == binding.DECLINED:
             fields = self._descriptor.bind(operands, start)
             flags = self._run(address_of(fields), self._address, 0)
-        return fields[self._gufunc.length :].tobytes()[: self._gufunc.steps] if flags else b""
+        return fields[self.gufunc.length :].tobytes()[: self.gufunc.steps] if flags else b""

@@ -140,25 +140,28 @@ def plan_passes(
     fields += *_reduction_fields(reduction), *extents, extents.rows, halves, *cut, strips, runs
     units = divide_up(outer, cut.trees) * strips * runs
     left = outer * runs * lanes * inner * later.itemsize * len(later.parts) if runs > 1 else 0
-    first = Pass(units, threads, array("q", (*fields, *reading, 0, 0)), left)
+    first = Pass(units, threads, array("q", (*fields, *reading, 0, 0, 0)), left)
     rest = extents._replace(length=runs * lanes)  # which is little
     return [first, *plan_passes(reduction, later, rest, None, 1)] if left else [first]
 
 
 class CpuReductionPlan(OnCpu, ReductionPlan):
     _copying = CpuPlan
+    shares = 1  # the fewest that its units must divide into evenly, as if for so many threads
 
     def describe(self) -> Description:
         return self._describe(unit_nest(), source_of(self.reduction))
 
     @cached_property
-    def _passes(self) -> list[tuple[Pass, Launcher]]:
+    def passes(self) -> list[tuple[Pass, Launcher]]:
         reduction, fields, limit = self.reduction, self.descriptor.fields, self.options.thread_limit
         fields[SPAN] = 1
         link_strided_copy(self.descriptor)
         # The pool's full size: `numba.set_num_threads` may give threads back later.
         threads = min(limit, pool().limit, max(1, self.size // self.grain)) if limit > 1 else 1
-        passes = plan_passes(reduction, reduction.first_merge, self.extents, self._strides, threads)
+        passes = plan_passes(
+            reduction, reduction.first_merge, self.extents, self._strides, max(threads, self.shares)
+        )
         shared = walk_source(), len(fields) + tree.FIELDS, reduction.steps, limit
         gufuncs = (Gufunc(*shared, each.units // each.threads) for each in passes)
         return [
@@ -167,8 +170,12 @@ class CpuReductionPlan(OnCpu, ReductionPlan):
         ]
 
     def _reduce(self, operands: Operands) -> list[bytes]:
-        errors, source, shape_at = [], None, len(self.descriptor.fields)
-        for each, launcher in self._passes:
+        return self.later_passes(operands, None)
+
+    def later_passes(self, operands: Operands, source: np.ndarray | None) -> list[bytes]:
+        """`source` has the first pass's partial results. Without it, that pass runs too."""
+        errors, shape_at = [], len(self.descriptor.fields)
+        for each, launcher in self.passes[source is not None :]:
             target = np.empty(each.bytes_left, np.uint8) if each.bytes_left else None
             changes = {SIZE: each.units}
             for at, partials in ((tree.SOURCE, source), (tree.TARGET, target)):

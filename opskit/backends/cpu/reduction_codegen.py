@@ -41,8 +41,9 @@ def walk_source() -> str:
         size = " * ".join(out.call(memory.field, "shape", k) for k in (tree.PARTS, tree.PLANE_SIZE))
         places = out.call(machine.stack_bytes, size), out.call(memory.address_of, "errors")
         out.line(out.call(tree.set_up, "shape", "table", *places))
+        first = out.call(memory.field, "shape", tree.FIRST_UNIT)
         with out.loops(unit_nest().without("item")):
-            out.line(out.call(tree.walk, "plan", "shape", "table", "unit"))
+            out.line(out.call(tree.walk, "plan", "shape", "table", f"{first} + unit"))
     return out.text()
 
 
@@ -56,8 +57,7 @@ class TermsSource(TiledSource):
     def text(self) -> str:
         out = self.out
         with out.block("def work(plan, start, count, place, errors, tile, was_clean):"):
-            self.element.invariants(self._scalar)
-            self._buffers("in", self.graph.loads)
+            self._invariants()
             self._clear("errors")
             self._fetch()
             for slot, place in zip(self.graph.outputs, self.places, strict=True):

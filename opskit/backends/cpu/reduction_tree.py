@@ -53,7 +53,8 @@ OUTER_STEP, LANE_STEP, INNER_STEP = range(29, 32)  # of the terms, in bytes
 AHEAD = 32  # if not 0, the bytes from terms in a large array to some that are merged soon
 SOURCE = 33  # if not 0, an earlier pass's results, part after part, which stand for the terms
 TARGET = 34  # if not 0, where to leave this pass's
-FIELDS = 35
+FIRST_UNIT = 35  # not 0 where the units are launched a few at a time
+FIELDS = 36
 
 # Height, down, width, across, and the elements from one row of the result to the next.
 Block = tuple[int, int, int, int, int]

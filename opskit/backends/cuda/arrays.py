@@ -5,7 +5,6 @@ A `Plan` takes either. Importing this does not load Numba.
 
 from collections.abc import Callable, Iterable
 from functools import cached_property, reduce
-from operator import getitem
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -32,7 +31,7 @@ class DeviceArray(OffHostArray):
     """An array in a GPU's memory. It has a layout like an ndarray, but no values on the host."""
 
     __array_ufunc__ = None
-    keys: tuple[Any, ...] = ()  # the slices that lead here from `original`
+    makers: tuple[Callable[[Any], Any], ...] = ()  # of the views that lead here from `original`
 
     def __init__(self, original: LibraryArray) -> None:
         self.original, self.producer = original, producer_of(original.__class__)
@@ -79,10 +78,10 @@ class DeviceArray(OffHostArray):
         view._lay_out(view_of(self.layout))
         return view
 
-    def sliced(self, key: Any) -> "DeviceArray":
-        """A view by NumPy's basic indexing, of which its library need know nothing."""
-        view = self.rearranged(lambda whole: whole[key])
-        view.keys = (*self.keys, key)
+    def viewed(self, make: Callable[[Any], Any], layout: np.ndarray) -> "DeviceArray":
+        """A view of which its library need know nothing. `make` gives the library's own."""
+        view = self.rearranged(lambda _: layout)
+        view.makers = (*self.makers, make)
         return view
 
     def empty(self, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> "DeviceArray":
@@ -125,7 +124,7 @@ def device_arrays(operands: Iterable[object]) -> list[DeviceArray]:
 def as_result(operand: Any) -> Any:
     """What the caller gets for an operand that a plan has filled."""
     if type(operand) is DeviceArray:
-        return reduce(getitem, operand.keys, operand.original)
+        return reduce(lambda array, make: make(array), operand.makers, operand.original)
     return operand
 
 

@@ -92,6 +92,7 @@ class GridSource:
         if not self.form.masked:
             out.line(f"turns = size // ({THREADS * self.lanes} * blocks)")
         self.element.invariants(self._scalar)
+        self.element.gathers(self._load_at, lambda slot: self._field(SLOTS + 2 * slot))
         for slot in self.arrays if self.form.dense else ():
             out.line(f"base{slot} = {self._field(SLOTS + 2 * slot)}")
 
@@ -129,7 +130,9 @@ class GridSource:
         return self.out.call(device_memory.load_aligned, f"plan + {8 * (SLOTS + 2 * slot)}", kind)
 
     def _load(self, slot: int, index: str) -> str:
-        address, kind = self._address(slot, index), type_name(self.arrays[slot])
+        return self._load_at(self._address(slot, index), type_name(self.arrays[slot]))
+
+    def _load_at(self, address: str, kind: str) -> str:
         if self.form.aligned:
             return self.out.call(device_memory.load_aligned, address, kind)
         return self.out.call(memory.load, address, 0, kind)

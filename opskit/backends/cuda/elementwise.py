@@ -20,11 +20,11 @@ from opskit.backends.cuda.launcher import (
 from opskit.backends.cuda.producers import NotOnGpuError
 from opskit.ir.builder import Builder
 from opskit.ir.graph import Graph, Load, Scalar
-from opskit.runtime.descriptor import Fields, OverlapError
+from opskit.runtime.descriptor import Fields, OverlapError, address
 from opskit.runtime.descriptor_fields import SLOTS
 from opskit.runtime.elementwise import Description, Operands, Plan
 from opskit.runtime.layouts import fresh_layout, layout_of, layout_view
-from opskit.runtime.options import Options
+from opskit.runtime.options import DEFAULTS, Options
 
 if TYPE_CHECKING:
     from opskit.backends.cuda.driver import Memory, Stream
@@ -138,6 +138,15 @@ def copy_on_device(
     return operands[1]
 
 
+def copy_to_host(array: Any) -> np.ndarray:
+    if type(array) is not DeviceArray:
+        return np.asarray(array)
+    dense = copy_on_device(array, array.empty(array.shape, array.dtype), DEFAULTS)
+    values = np.empty(array.shape, array.dtype)
+    dense.stream.download(values, address(dense.layout))
+    return values
+
+
 class StagedPlan(Plan):
     """For host arrays under the `cuda` engine. NumPy's iterator cuts them into dense pieces."""
 
@@ -179,6 +188,10 @@ class StagedPlan(Plan):
         place_scalars(fields, graph.scalars, operands)
         for slot in buffers:
             fields[SLOTS + 2 * slot] = buffers[slot].address
+        tables = {slot: stream.allocate(operands[slot].nbytes) for slot in graph.tables}
+        for slot, table in tables.items():  # each is dense, and goes whole
+            stream.upload(table.address, operands[slot])
+            fields[SLOTS + 2 * slot] = table.address
         errors, origin = np.zeros(graph.steps, np.uint8), 0
         with self._pieces(operands, length) as walk:
             for parts in walk:
