@@ -1,7 +1,8 @@
 """Runs NumPy's own ufunc tests against opskit: `python -m tests.numpy_suite [NAME ...]`.
 
 The test modules get a copy of `numpy` in which the named ufuncs (all, by default) are
-opskit's. Only tests that call one of them are counted.
+opskit's. Only tests that call one of them are counted. `--statistics` does the same for the
+statistics, and for the helpers that a fused function composes.
 """
 
 import argparse
@@ -14,13 +15,33 @@ import numpy as np
 import pytest
 
 import opskit
+from opskit.compositions import STATISTICS
+from opskit.fusion.composition import BY_NAME
 
 FOLDER = Path(np.__file__).parent / "_core" / "tests"
 FILES = [FOLDER / "test_umath.py", FOLDER / "test_ufunc.py"]
+LIB = FOLDER.parents[1] / "lib" / "tests"
+CLASSES_OF_STATISTICS = {
+    LIB / "test_nanfunctions.py": """
+        TestNanFunctions_MinMax TestNanFunctions_ArgminArgmax TestNanFunctions_NumberTypes
+        TestNanFunctions_SumProd TestNanFunctions_CumSumProd TestNanFunctions_MeanVarStd""",
+    LIB / "test_function_base.py": """
+        TestAny TestAll TestAverage TestAmax TestAmin TestPtp TestCumsum TestProd TestCumprod
+        TestSelect TestDiff TestGradient TestMeshgrid""",
+    LIB / "test_type_check.py": "TestNanToNum",
+    FOLDER / "test_numeric.py": """
+        TestNonarrayArgs TestNonzero TestArrayComparisons TestAllclose TestIsclose TestStdVar
+        TestStdVarComplex TestRoll TestKeepdims""",
+    FOLDER
+    / "test_multiarray.py": "TestArgmaxArgminCommon TestArgmax TestArgmin TestMinMax TestStats",
+    FOLDER / "test_shape_base.py": "TestConcatenate",
+    FOLDER / "test_function_base.py": "TestLinspace",
+}
 METHODS = ("reduce", "accumulate", "reduceat", "outer", "at")
 # These ask whether an object is NumPy's very own ufunc, which no replacement can be.
 ABOUT_IDENTITY = {"test_wrap", "test_pickle", "test_pickle_withstring", "test_doc"}
 ABOUT_IDENTITY |= {"test_ufunc_docstring", "test_ufunc_arg"}
+TOO_LARGE = {"test_huge_list_error"}  # which takes 16 GB
 
 
 class Counted:
@@ -46,30 +67,43 @@ class Counted:
         return hash(self._ufunc)
 
 
+class CountedFunction(Counted):
+    """The same for a composition. One that `opskit` does not export is called from a fused function."""
+
+    __class__ = type(np.sum)
+
+    def __call__(self, /, *args, **kwargs):
+        self._tally.called = True
+        return (STATISTICS.get(self.__name__) or opskit.fuse(self._ufunc))(*args, **kwargs)
+
+    def __getattr__(self, name):
+        return getattr(self._ufunc, name)
+
+
 class Tally:
     """The pytest plugin that swaps the operators in and keeps the score."""
 
-    def __init__(self, ufuncs):
+    def __init__(self, ufuncs, counted=Counted):
         self.called, self.passed, self.failed = False, 0, []
-        self._swaps = {id(ufunc): Counted(ufunc, self) for ufunc in ufuncs}
+        self._swaps = {id(ufunc): counted(ufunc, self) for ufunc in ufuncs}
         for module in (np, np._core.umath):
             copy = self._swaps[id(module)] = ModuleType(module.__name__)
             vars(copy).update(self._swapped(vars(module)))
 
     def _swapped(self, value):
         if type(value) is dict:
-            return {name: self._swaps.get(id(each), each) for name, each in value.items()}
+            return dict(map(self._swapped, value.items()))
         if type(value) in (list, tuple):
             return type(value)(self._swaps.get(id(each), each) for each in value)
         return self._swaps.get(id(value), value)
 
     def pytest_collection_modifyitems(self, items):
-        items[:] = [item for item in items if item.originalname not in ABOUT_IDENTITY]
+        items[:] = [item for item in items if item.originalname not in ABOUT_IDENTITY | TOO_LARGE]
         for module in {item.module for item in items}:
             vars(module).update(self._swapped(vars(module)))
         for group in {item.cls for item in items} - {None}:
             for name, value in list(vars(group).items()):
-                if type(value) is list:
+                if type(value) in (list, dict):
                     setattr(group, name, self._swapped(value))
         for item in items:
             if hasattr(item, "callspec"):
@@ -85,10 +119,16 @@ class Tally:
         self.passed += self.called and report.passed and report.when == "call"
 
 
-def run_numpys_tests(*options, plugins=()):
-    settings = ["-q", "-c", os.devnull, f"--rootdir={FOLDER}", f"--confcutdir={FOLDER.parents[1]}"]
+def run_numpys_tests(*options, plugins=(), files=FILES):
+    settings = [
+        "-q",
+        "-c",
+        os.devnull,
+        f"--rootdir={FOLDER.parents[1]}",
+        f"--confcutdir={FOLDER.parents[1]}",
+    ]
     settings += ["-p", "no:cacheprovider", "-W", "error::RuntimeWarning", "--disable-warnings"]
-    return pytest.main([*map(str, FILES), *settings, "--tb=line", *options], plugins=list(plugins))
+    return pytest.main([*map(str, files), *settings, "--tb=line", *options], plugins=list(plugins))
 
 
 def main():
@@ -96,14 +136,21 @@ def main():
     parser.add_argument("names", nargs="*", help="ufuncs to replace")
     parser.add_argument("--min", type=float, default=100, help="the pass rate needed, in percent")
     parser.add_argument("--accelerate", action="store_true", help="run them under accelerate()")
+    parser.add_argument("--statistics", action="store_true", help="run those of the statistics")
     args = parser.parse_args()
     if args.accelerate:
         with opskit.accelerate():
             return run_numpys_tests()
     ufuncs = {getattr(np, name, None) for name in args.names or opskit.__all__}
-    tally = Tally([ufunc for ufunc in ufuncs if isinstance(ufunc, np.ufunc)])
+    tally, files = Tally([ufunc for ufunc in ufuncs if isinstance(ufunc, np.ufunc)]), FILES
+    if args.statistics:
+        names = [name for name in args.names or BY_NAME if hasattr(np, name)]
+        tally = Tally([getattr(np, name) for name in names], CountedFunction)
+        files = [
+            f"{x}::{name}" for x, each in CLASSES_OF_STATISTICS.items() for name in each.split()
+        ]
     with opskit.options(engine="parallel"):
-        run_numpys_tests(plugins=[tally])
+        run_numpys_tests(plugins=[tally], files=files)
     counted = tally.passed + len(tally.failed)
     print(*tally.failed, f"{tally.passed} of {counted} tests that call opskit pass", sep="\n")
     return 0 if counted and 100 * tally.passed >= args.min * counted else 1

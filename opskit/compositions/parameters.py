@@ -23,6 +23,7 @@ from opskit.runtime.layouts import broadcast_shape
 Reader = Callable[[Any, Any], Any]
 REALS = "?bBhHiIlLqQefd"
 NUMBERS = REALS + "FD"
+LONGEST_LIST = 16  # of arrays, each of which adds steps
 
 
 def _array(x: Any, _: Any = None, codes: str = NUMBERS) -> Any:
@@ -123,8 +124,8 @@ def _integers(x: Any, _: Any) -> tuple[int, ...]:
 
 def _list_of(reader: Reader) -> Reader:
     def read(items: Any, a: Any) -> list[Any]:
-        if type(items) not in (list, tuple):
-            raise Fallback(f"a list is given as {type(items).__name__}")
+        if type(items) not in (list, tuple) or len(items) > LONGEST_LIST:
+            raise Fallback("a list is long, or is of another type")
         return [reader(x, a) for x in items]
 
     return read

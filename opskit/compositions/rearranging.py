@@ -25,7 +25,6 @@ from opskit.frontend.arguments import Fallback
 from opskit.fusion.composition import composition, untraced
 from opskit.internals.numpy_internals import NO_VALUE
 
-MOST_PIECES = 16  # of a concatenation
 _FORWARD, _BACKWARD = (-1.5, 2.0, -0.5), (0.5, -2.0, 1.5)  # one-sided differences of second order
 
 
@@ -61,8 +60,8 @@ def roll(a: Plain, shift: Integers, axis: OptionalIntegers) -> Any:
 def _joined_layout(arrays: list[Any], axis: int) -> tuple[int, Shape, np.dtype]:
     """The axis, shape and dtype of a concatenation, which must be in C order."""
     forms = list(map(described, arrays))
-    if not 0 < len(forms) <= MOST_PIECES or not -forms[0].ndim <= axis < forms[0].ndim:
-        raise Fallback("there are too many arrays or none, or they lack the axis")
+    if not forms or not -forms[0].ndim <= axis < forms[0].ndim:
+        raise Fallback("there are no arrays, or they lack the axis")
     axis %= forms[0].ndim
     if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in forms}) > 1:
         raise Fallback("the shapes do not fit")
