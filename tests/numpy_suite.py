@@ -68,7 +68,7 @@ class Counted:
 
 
 class CountedFunction(Counted):
-    """The same for a composition. One that `opskit` does not export is called from a fused function."""
+    """The same for a composition. One that `opskit` does not export is called under `fuse`."""
 
     __class__ = type(np.sum)
 

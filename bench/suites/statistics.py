@@ -12,7 +12,7 @@ AXES = {"axis 0": 0, "axis 1": 1, "both axes": None}
 _TORCH = {"max": "amax", "nansum": "nansum", "nanmean": "nanmean"}
 _TORCH |= {name: name for name in ("sum", "mean", "std", "argmax", "cumsum", "count_nonzero")}
 _TORCH |= {name: name for name in ("softmax", "log_softmax", "logsumexp")}
-# Bottleneck and numbagg have only the forms that skip NaNs, which serve as well where there are none.
+# Bottleneck and numbagg have only the forms that skip NaNs. Without NaNs they serve as well.
 _SKIPPING = ("nansum", "nanmean", "nanstd", "nanmax", "nanargmax")
 
 
