@@ -11,6 +11,8 @@ from opskit.frontend.operators import operator_of as _operator_of
 from opskit.fusion import explain as _explain_fused  # noqa: F401  which registers itself
 from opskit.fusion.breaks import FusionError
 from opskit.fusion.function import fuse
+from opskit.jit import njit as _njit  # noqa: F401  which registers itself
+from opskit.jit.decorator import vectorize
 from opskit.runtime.options import options
 
 __version__ = "0.1.0"
@@ -23,6 +25,6 @@ _operators = {
 globals().update(_operators | _STATISTICS)
 
 __all__ = ["astype", "clip", "explain", "options", "random", "round", "special", "where"]
-__all__ += ["FusionError", "accelerate", "fuse", *sorted(_operators)]
+__all__ += ["FusionError", "accelerate", "fuse", "vectorize", *sorted(_operators)]
 # `from opskit import *` leaves Python's own functions of these names alone.
 __all__ += sorted(_STATISTICS.keys() - {"all", "any", "max", "min", "sum"})

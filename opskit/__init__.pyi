@@ -42,6 +42,7 @@ from opskit.frontend.explain import explain as explain
 from opskit.frontend.signatures import Binary, BinaryPair, Unary, UnaryPair
 from opskit.fusion.breaks import FusionError as FusionError
 from opskit.fusion.function import fuse as fuse
+from opskit.jit.decorator import vectorize as vectorize
 from opskit.runtime.options import options as options
 
 __version__: str

@@ -132,8 +132,8 @@ def _call_swapped(op: "Operator", args: Sequence[Any]) -> Any:
 
 def call(op: "Operator", args: Sequence[object], keywords: Mapping[str, object]) -> Any:
     first = next(x for x in args if isinstance(x, Labelled | pd.Index))
-    if op.__name__ not in _SWAPPED or keywords:
-        return first.__array_ufunc__(op, "__call__", *args, **keywords)
+    if op._record.name not in _SWAPPED or keywords:
+        return first.__array_ufunc__(op._unmistakable, "__call__", *args, **keywords)
     options = current.get()
     optional = options.engine == "auto" and options.zero_division == "numpy"
     if optional and first.size < policy.SMALLEST_GAIN and not op._own_bits:

@@ -100,7 +100,7 @@ def plan_accumulate(
     """Raises Fallback if no kernel is to run."""
     name = operator.__name__
     with planning(methods.method_of(operator, "accumulate"), args, keywords, options) as options:
-        if not operator._record.neutral:
+        if not operator._record.neutral or operator._record.variant:
             raise Fallback(f"there is no kernel for {name}.accumulate")
         given, target, settings = _parameters(*args, **keywords)
         array, out, _ = unwrap_reduction(given, target, True)

@@ -87,8 +87,9 @@ class UfuncCall:
         self, operator: "Operator", loop: Dtypes, arguments: Arguments, options: Options
     ) -> None:
         self.operator, self._zero_division = operator, options.zero_division
-        name, self._masked = operator.__name__, arguments.where is not None
-        self.label = f"{name} {loop_of(loop[: operator.nin], loop[operator.nin :])}"
+        record, self._masked = operator._record, arguments.where is not None
+        name = record.variant(arguments.dtypes) if record.variant else record.name
+        self.label = f"{operator.__name__} {loop_of(loop[: operator.nin], loop[operator.nin :])}"
         self.steps = DECOMPOSITIONS[name].steps if name in DECOMPOSITIONS else (name,)
         name, loop, inputs = _after_shortcut(name, loop, arguments.inputs)
         self._count = count = len(inputs)

@@ -1,5 +1,6 @@
 """Says who would run a call and why, without running it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import singledispatch
@@ -16,6 +17,10 @@ from opskit.frontend.methods import METHODS, outer_operands
 from opskit.frontend.operators import Operator
 from opskit.frontend.policy import is_small
 from opskit.frontend.reduce import plan_reduce
+from opskit.internals.numba_internals import GENERATED
+from opskit.ir.builder import find_kernel
+from opskit.ir.graph import Apply
+from opskit.runtime.disk_cache import SOURCES
 from opskit.runtime.elementwise import Plan
 from opskit.runtime.options import current
 from opskit.runtime.reduction import ReductionPlan
@@ -43,7 +48,11 @@ class Explanation:
 
 def explain_plan(plan: Plan | ReductionPlan, loop: str) -> Explanation:
     engine, reason, nest, source = plan.describe()
-    return Explanation(engine, reason, loop, nest, source)
+    for module in re.findall(rf"^from ({GENERATED}\S+)", source, re.MULTILINE):  # users' bodies
+        source += f"\n\n# {module}\n{SOURCES[module]}"
+    nodes = plan.graph.nodes if isinstance(plan, Plan) else ()
+    notes = (find_kernel(x.name, x.loop).host_only for x in nodes if isinstance(x, Apply))
+    return Explanation(engine, "; ".join([reason, *filter(None, notes)]), loop, nest, source)
 
 
 def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:

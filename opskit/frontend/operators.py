@@ -1,7 +1,7 @@
 """The operator objects, which have a ufunc's signature, attributes and methods."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from opskit.frontend.fallback import fall_back, plan_once
 from opskit.frontend.policy import is_small, size_limits
 from opskit.frontend.reports import with_warnings_redirected
 from opskit.internals.numpy_internals import error_state
-from opskit.kernels.record import Record, catalogue
+from opskit.kernels.record import record_of
 from opskit.runtime.options import Options, current
 from opskit.runtime.plan_cache import Key, key_of, plans
 
@@ -28,19 +28,23 @@ class Operator:
     def __init__(
         self,
         name: str,
-        arity: tuple[int, int],
+        arity: tuple[int, int | None],
         resolve: Callable[..., Dtypes],
         reference: Callable[..., Any],
         module: str = "opskit",
     ) -> None:
-        self._record = record = catalogue().get(name) or Record(name)
+        self._record = record = record_of(name)
         self._resolve, self._reference, self._own_bits = resolve, reference, record.own_bits
         self._limits = size_limits(record)
         self._has_shortcuts = any(kernel.shortcuts for kernel in record.kernels.values())
         self.__name__ = self.__qualname__ = name
         self.__module__ = module
-        self.nin, self.nout = arity
-        self.nargs = self.nin + self.nout
+        self.nin = arity[0]
+        if arity[1]:
+            self.nout = arity[1]
+        self._pickled: Callable[[], Any] = lambda: name
+        # What other libraries are handed. They take an operator for NumPy's by its name alone.
+        self._unmistakable = self
         self.types: list[str] = getattr(reference, "types", None) or list(record.kernels)
         self.ntypes, self.signature = len(self.types), None
         self.identity = getattr(reference, "identity", None)
@@ -48,6 +52,15 @@ class Operator:
         self.__signature__ = getattr(reference, "__signature__", None)
         for hook in ("_resolve_dtypes_and_context", "_get_strided_loop"):  # experimental in NumPy
             setattr(self, hook, getattr(reference, hook, None))
+
+    @cached_property
+    def nout(self) -> int:
+        """A user's function may call helpers that are defined after it."""
+        return int(self._reference.nout)  # type: ignore[attr-defined]
+
+    @property
+    def nargs(self) -> int:
+        return self.nin + self.nout
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         options = current.get()
@@ -123,8 +136,8 @@ class Operator:
     def __repr__(self) -> str:
         return f"<opskit ufunc {self.__name__!r}>"
 
-    def __reduce__(self) -> str:
-        return self.__name__
+    def __reduce__(self) -> Any:
+        return self._pickled()
 
 
 @cache

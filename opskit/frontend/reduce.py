@@ -89,7 +89,7 @@ def plan_reduce(
     operator: "Operator", args: Args, keywords: Keywords, options: Options
 ) -> ReduceCall:
     """Raises Fallback if no kernel is to run."""
-    name = operator.__name__
+    name = operator._record.name
     with planning(methods.method_of(operator, "reduce"), args, keywords, options) as options:
         arguments = read_reduction(operator, args, keywords)
         array, out, _, _, dtype, _ = arguments
@@ -97,6 +97,7 @@ def plan_reduce(
             raise Fallback("the order of the terms decides which complex NaN is the extreme")
         # Size must not decide the order of a float sum.
         rounds = operator.identity is not None and dtype.kind in "fc" and array.size
+        rounds = rounds or operator._record.variant
         make = functools.partial(ReduceCall, name, arguments, options)
         dtypes = dtype, array.dtype, getattr(out, "dtype", dtype)
         is_optional = options.engine == "auto" and not rounds

@@ -17,6 +17,8 @@ from opskit.frontend.arguments import (
     refuse_overrides,
 )
 from opskit.internals.numpy_internals import NO_VALUE
+from opskit.ir.builder import find_kernel, loop_of
+from opskit.kernels.errors import REFUSED
 from opskit.runtime.layouts import broadcast_shape, layout_of
 
 if TYPE_CHECKING:
@@ -76,6 +78,20 @@ def unwrap_reduction(array: Any, out: Any, where: Any) -> tuple[Any, Any, Any]:
     return as_operand(array), out, None if where is True else plain_mask(where)
 
 
+def _check_users_reduction(operator: "Operator", dtype: np.dtype, initial: Any) -> None:
+    """Its kernels have an initial value just if it has an identity, and raise no exception."""
+    record, identity = operator._record, operator.identity
+    if initial is not NO_VALUE and (initial is None) != (identity is None):
+        raise Fallback("`initial` is given without an identity, or is None with one")
+    if initial is NO_VALUE and identity is not None and dtype.kind in "iu":
+        int(identity)  # which refuses an infinity
+    if (
+        dtype.char == "e"
+        or find_kernel(record.name, loop_of([dtype] * 2, [dtype])).raises & REFUSED
+    ):
+        raise Fallback(f"{operator.__name__} may raise an exception, or takes float16")
+
+
 def read_reduction(operator: "Operator", args: Args, keywords: Keywords) -> ReductionArguments:
     """Raises Fallback, or one of REFUSALS for a call that NumPy refuses."""
     if not operator._record.neutral:
@@ -97,4 +113,6 @@ def read_reduction(operator: "Operator", args: Args, keywords: Keywords) -> Redu
     loop = operator._resolve(dtypes, casting="unsafe", reduction=True, **signature)
     if len(set(loop)) > 1:
         raise Fallback(f"there is no kernel that reduces {loop[1]} into {loop[0]}")
+    if operator._record.variant:
+        _check_users_reduction(operator, loop[0], initial)
     return ReductionArguments(array, out, where, axes, loop[0], bool(index(settings["keepdims"])))

@@ -1,6 +1,7 @@
 """Turns a kernel's error flags into NumPy's warnings and exceptions, on the caller's thread."""
 
 import ctypes
+from collections.abc import Sequence
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from opskit.internals.numpy_internals import error_state, ufunc_api
-from opskit.kernels.errors import DIVIDE, NEGATIVE_POWER, TIME_OVERFLOW, ZERO_DIVISOR
+from opskit.kernels.errors import DIVIDE, RAISED, REFUSED, TIME_OVERFLOW, ZERO_DIVISOR
 from opskit.kernels.installed_numpy import RELEASE
+from opskit.kernels.record import record_of
 from opskit.runtime.error_state import warn
 
 _UNINITIALIZED = "unitialized" if RELEASE == (2, 4) else "uninitialized"  # sic
@@ -34,12 +36,21 @@ def with_warnings_redirected(state: object) -> object:
         return error_state.get()
 
 
+def exception_of(name: str, flags: int, listed: Sequence[Any]) -> BaseException:
+    """For flags that stand for one. `listed` has the class and arguments of each in a record."""
+    for flag, (make, arguments) in zip(RAISED, listed, strict=False):
+        if flags & flag:
+            return make(*arguments)
+    if flags & TIME_OVERFLOW:
+        return OverflowError(f"Overflow of a datetime64 or timedelta64 in {name}")
+    return ValueError("Integers to negative integer powers are not allowed.")
+
+
 def report(name: str, flags: int, zero_division: str) -> None:
     """Report what operator `name` met, as the current `np.errstate` asks."""
-    if flags & NEGATIVE_POWER:
-        raise ValueError("Integers to negative integer powers are not allowed.")
-    if flags & TIME_OVERFLOW:
-        raise OverflowError(f"Overflow of a datetime64 or timedelta64 in {name}")
+    if flags & REFUSED:
+        raise exception_of(name, flags, record_of(name).exceptions)
+    name = name.partition("#")[0]
     if flags & ZERO_DIVISOR:
         if zero_division == "raise":
             raise ZeroDivisionError(f"integer division by zero in {name}")

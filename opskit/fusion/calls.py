@@ -169,7 +169,7 @@ def call_ufunc(trace: Trace, ufunc: Any, method: str, args: Args, keywords: Keyw
         map(is_container, args)
     ):
         if any(map(is_container, args)) and not keywords:
-            function = ufunc if own._record.special else own._reference
+            function = own._reference if type(own._reference) is np.ufunc else ufunc
             result = _on_containers(trace, function, own, args)
             return own(*map(real, args)) if result is NATIVE and own._own_bits else result
         refusal = SMALL if is_inert(args) else Refusal(_foreign_operand(args))

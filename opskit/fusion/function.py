@@ -8,6 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from opskit.backends.cuda.producers import is_on_device
 from opskit.frontend.arguments import Args, Keywords
+from opskit.frontend.pickling import by_value, named
 from opskit.fusion import callees
 from opskit.fusion.breaks import Observer, Strict
 from opskit.fusion.evaluation import NATIVE
@@ -71,18 +72,12 @@ class Fused(Generic[P, R]):
 
     @functools.cached_property
     def _by_value(self) -> FunctionType:
-        """The function under a name at which pickle finds it. cloudpickle sends it whole."""
-        own: Any = self.__wrapped__
-        copy = FunctionType(own.__code__, own.__globals__, None, own.__defaults__, own.__closure__)
-        functools.update_wrapper(copy, own).__kwdefaults__ = own.__kwdefaults__  # type: ignore[attr-defined]
-        del vars(copy)["__wrapped__"]
-        copy.__qualname__ += "._by_value"
-        return copy
+        return by_value(self.__wrapped__)
 
     def __reduce__(self) -> Any:
         """By name if the decorator took the function's name, as the function then cannot be."""
         name = getattr(self, "__qualname__", "")
-        if _named(self.__module__, name) is not self:
+        if named(self.__module__, name) is not self:
             return Fused, (self.__wrapped__, self.strict)
         # A worker may have another `__main__`.
         if self.__module__ == "__main__" and type(self.__wrapped__) is FunctionType:
@@ -96,16 +91,9 @@ class Fused(Generic[P, R]):
 callees.FUSED.add(Fused)
 
 
-def _named(module: str, name: str) -> Any:
-    found: Any = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    return found
-
-
 def _of_main(name: str, function: FunctionType, strict: bool) -> Fused[Any, Any]:
     """Pickles name this function, so it must stay."""
-    found = _named("__main__", name)
+    found = named("__main__", name)
     is_here = type(found) is Fused and vars(found).get("_by_value") is function
     return found if is_here else Fused(function, strict)
 

@@ -45,8 +45,8 @@ def _node(
         mask.dtype != bool or mask.on_device != terms.on_device or not mask.ndim for mask in masks
     ):
         return None
-    node = Reduce(ufunc.__name__, call.axes, call.dtype, call.keepdims, *operands)
-    return node, identity_of(ufunc.__name__, call.dtype)
+    node = Reduce(ufunc._record.name, call.axes, call.dtype, call.keepdims, *operands)
+    return node, identity_of(ufunc._record.name, call.dtype)
 
 
 def _call(ufunc: Operator, keywords: Keywords, terms: Any, _: Any, mask: Any = True) -> Any:

@@ -70,20 +70,24 @@ def is_busy_on_this_thread() -> bool:
 
 
 @contextmanager
-def compiling(source: str) -> Iterator[Callable[..., Any]]:
-    """The function `work` that `source` defines, for Numba to compile within the block.
-
-    NUMBA_DISABLE_JIT is meant for the user's own functions. Kernels cannot run uncompiled.
-    """
-    namespace: dict[str, Any] = {"__name__": GENERATED}
-    exec(compile(source, "<opskit kernel>", "exec"), namespace)
+def jit_enabled() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT is meant for the user's own functions. Kernels cannot run uncompiled."""
     with compiler_lock():
         numba.config.reload_config()  # or a compilation would, if the environment has changed
         was_disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
         try:
-            yield namespace["work"]
+            yield
         finally:
             numba.config.DISABLE_JIT = was_disabled
+
+
+@contextmanager
+def compiling(source: str) -> Iterator[Callable[..., Any]]:
+    """The function `work` that `source` defines, for Numba to compile within the block."""
+    namespace: dict[str, Any] = {"__name__": GENERATED}
+    exec(compile(source, "<opskit kernel>", "exec"), namespace)
+    with jit_enabled():
+        yield namespace["work"]
 
 
 def _cpu_context(path: str) -> Any:

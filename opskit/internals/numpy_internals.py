@@ -23,6 +23,7 @@ DATA_POINTERS = (ctypes.c_int64 * 2**59).from_address(DATA_OFFSET)
 
 # Slots in the ufunc C API. Within one major version, NumPy only appends to the table.
 _UFUNC_API = {"getfperr": 28, "ReplaceLoopBySignature": 30, "GiveFloatingpointErrors": 46}
+_UFUNC_API["FromFuncAndDataAndSignatureAndIdentity"] = 42
 _MAJOR_VERSION = "2"
 
 
@@ -46,6 +47,34 @@ def ufunc_api(name: str) -> int:
     unwrap = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
     table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(private(_CORE, "_UFUNC_API"), None)
     return int(table[_UFUNC_API[name]])
+
+
+_ufunc_memory: list[object] = []  # a ufunc does not own the tables that it is made from
+
+
+@cache
+def new_ufunc(
+    name: str,
+    arity: tuple[int, int],
+    loops: tuple[tuple[np.dtype, ...], ...],
+    function: int,
+    data: bytes,
+    identity: complex | None,
+    is_reorderable: bool,
+) -> np.ufunc:
+    """A ufunc whose every loop is the C function at address `function`, which is passed `data`."""
+    pointer, integer, buffer = ctypes.c_void_p, ctypes.c_int, ctypes.create_string_buffer(data)
+    tables = [
+        (pointer * len(loops))(*[x] * len(loops)) for x in (function, ctypes.addressof(buffer))
+    ]
+    codes, label = bytes(dtype.num for loop in loops for dtype in loop), name.encode()
+    _ufunc_memory.append((buffer, tables, codes, label))
+    kinds: Any = [pointer] * 3 + [integer] * 4 + [pointer, pointer, integer, pointer]
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, *kinds, ctypes.py_object)
+    # PyUFunc_IdentityValue, PyUFunc_ReorderableNone and PyUFunc_None.
+    kind = -3 if identity is not None else -2 if is_reorderable else -1
+    call = make(ufunc_api("FromFuncAndDataAndSignatureAndIdentity"))
+    return call(*tables, codes, len(loops), *arity, kind, label, None, 0, None, identity)
 
 
 def ufunc_named(name: str) -> Any:

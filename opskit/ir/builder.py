@@ -23,7 +23,7 @@ from opskit.ir.graph import (
     literal,
 )
 from opskit.ir.time_units import unit_ratio
-from opskit.kernels.record import Kernel, catalogue
+from opskit.kernels.record import Kernel, record_of
 
 HALF, SINGLE, DOUBLE, INT64, TIMEDELTA = map(np.dtype, "efdqm")
 
@@ -33,8 +33,7 @@ def loop_of(inputs: Sequence[np.dtype], outputs: Sequence[np.dtype]) -> str:
 
 
 def find_kernel(name: str, loop: str) -> Kernel:
-    record = catalogue().get(name)
-    if not (found := record and record.kernels.get(loop)):
+    if not (found := record_of(name).kernels.get(loop)):
         raise NoKernelError(f"there is no kernel for {name} on {loop}")
     return found
 
@@ -82,7 +81,7 @@ class Builder:
         self._stores.append((slot, value))
 
     def finish(self, underflow: bool = False) -> Graph:
-        nodes, dtypes = zip(*self._nodes, strict=True)
+        nodes, dtypes = zip(*self._nodes, strict=True) if self._nodes else ((), ())
         return Graph(nodes, dtypes, tuple(self._stores), underflow)
 
     def apply(

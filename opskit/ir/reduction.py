@@ -19,15 +19,16 @@ import numpy as np
 from opskit.ir.builder import DOUBLE, HALF, INT64, SINGLE, Builder
 from opskit.ir.graph import Graph, NoKernelError, Value
 from opskit.ir.loops import divide_up
-from opskit.kernels.record import catalogue
+from opskit.kernels.record import record_of
 
+BOOL = np.dtype(bool)
 ROW_BYTES = 4096
 LONGEST_ROW = 1024  # elements, if the terms are computed: each operand then needs a row's buffer
 
 
 def neutral(name: str, dtype: np.dtype) -> complex:
     """The neutral element of operator `name`. A datetime or timedelta is given by its count."""
-    if (for_dtype := catalogue()[name].neutral) is None:
+    if (for_dtype := record_of(name).neutral) is None:
         raise NoKernelError(f"there is no kernel for {name}.reduce")
     return for_dtype(dtype)
 
@@ -88,6 +89,9 @@ class _Accumulator:
 
     def enter(self, builder: Builder, term: Value) -> Partial:
         return (builder.cast(term, self.wide),)
+
+    def start(self, builder: Builder, initial: Value) -> Partial:
+        return self.enter(builder, initial)
 
     def pair(self, builder: Builder, left: Partial, right: Partial) -> Partial:
         return (builder.call(self.name, self.wide, *left, *right),)
@@ -155,7 +159,35 @@ class _ComplexProduct(_Accumulator):
         return builder.call("from_parts", self.wide, *sides)
 
 
+class _Optional(_Accumulator):
+    """A value, and a 1 if there is any. A user's function may not survive its own identity.
+
+    A log-sum-exp gives NaN for `(-inf, -inf)`, for example. And some operators have no identity.
+    """
+
+    def __init__(self, name: str, dtype: np.dtype) -> None:
+        self.name, self.wide, self.parts = name, dtype, (Part(dtype, 0),) * 2
+
+    def enter(self, builder: Builder, term: Value) -> Partial:
+        return term, builder.constant(1, self.wide)
+
+    def start(self, builder: Builder, initial: Value) -> Partial:
+        return initial, builder.constant(int(record_of(self.name).identity is not None), self.wide)
+
+    def pair(self, builder: Builder, left: Partial, right: Partial) -> Partial:
+        has_left, has_right = (builder.cast(side[1], BOOL) for side in (left, right))
+        builder.mask = both = builder.call("logical_and", BOOL, has_left, has_right)
+        total = builder.call(self.name, self.wide, left[0], right[0])
+        builder.mask = None
+        value, has_any = (
+            builder.call("where", self.wide, has_left, *x) for x in zip(left, right, strict=True)
+        )
+        return builder.call("where", self.wide, both, total, value), has_any
+
+
 def _accumulator(name: str, dtype: np.dtype) -> _Accumulator:
+    if record_of(name).variant:
+        return _Optional(name, dtype)
     if name == "multiply" and dtype.kind in "fc":
         return _RealProduct() if dtype.kind == "f" else _ComplexProduct()
     return _Accumulator(name, dtype)
@@ -220,7 +252,7 @@ def reduction_of(
     terms = _stored(builder, initial + 1, partial, graph.underflow)
 
     builder = _builder(step)
-    first = accumulator.enter(builder, builder.scalar(initial, term.dtype))
+    first = accumulator.start(builder, builder.scalar(initial, term.dtype))
     rest = tuple(builder.load(slot, dtype) for slot, dtype in terms.outputs.items())
     total = accumulator.leave(builder, accumulator.pair(builder, first, rest))
     total = builder.cast(builder.cast(total, term.dtype), result)
@@ -228,7 +260,7 @@ def reduction_of(
 
     row, elements = ROW_BYTES // accumulator.wide.itemsize, None
     # No complex element is a neutral factor: `inf * (1 + 0j)` is not `inf`.
-    if not mask and _only_casts(graph) and not isinstance(accumulator, _ComplexProduct):
+    if not mask and _only_casts(graph) and not isinstance(accumulator, _ComplexProduct | _Optional):
         elements = _merging_elements(accumulator, next(iter(graph.loads.values())), term.dtype)
     row = min(row, ROW_BYTES // elements.itemsize if elements else LONGEST_ROW)
     two, eight = (

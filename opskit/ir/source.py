@@ -157,23 +157,31 @@ class Element:
                 self.out.line(f"v{number} = {index}")
             elif isinstance(node, Apply) and speculative and self.kernels[number].attempt:
                 value = self.out.call(self.kernels[number].attempt, *map(name_of, node.operands))
-                self.out.line(f"v{number}, succeeded = {value}")
+                self.out.line(f"{', '.join(self.results(number))}, succeeded = {value}")
                 self.out.line("clean &= succeeded")
+            elif isinstance(node, Apply) and self.kernels[number].returns_flags:
+                self._apply_body(number, node, slow_path, speculative)
             elif isinstance(node, Apply):
                 self._apply(number, node, slow_path)
 
     def note_errors(self, variable: str) -> None:
         """Add the element's error flags to `variable` followed by each step's number."""
         for number, node in self.checked.items():
-            operands = [*map(name_of, node.operands), *self.results(number)]
-            rule, underflow = self._rules(self.kernels[number])
-            found = [self.out.call(rule, *operands)] if rule else []
-            if underflow:
-                happened = self.out.call(underflow, *operands)
-                found.append(self.out.call(errors.error_flag, errors.UNDERFLOW, happened))
-            for bits in found:
+            for bits in self.flags(number):
                 masked = f"{bits} * {name_of(node.mask)}" if node.mask else bits
                 self.out.line(f"{variable}{node.step} = np.uint8({variable}{node.step} | {masked})")
+
+    def flags(self, number: int) -> list[str]:
+        """Expressions for the error flags of a checked node."""
+        if self.kernels[number].returns_flags:
+            return [f"flags{number}"]
+        operands = [*map(name_of, self.checked[number].operands), *self.results(number)]
+        rule, underflow = self._rules(self.kernels[number])
+        found = [self.out.call(rule, *operands)] if rule else []
+        if underflow:
+            happened = self.out.call(underflow, *operands)
+            found.append(self.out.call(errors.error_flag, errors.UNDERFLOW, happened))
+        return found
 
     def results(self, number: int) -> list[str]:
         dtypes = self.graph.dtypes[number]
@@ -181,6 +189,18 @@ class Element:
 
     def _rules(self, kernel: Kernel) -> tuple[Function | None, Function | None]:
         return kernel.errors, kernel.underflow if self.graph.underflow else None
+
+    def _apply_body(self, number: int, node: Apply, slow_path: bool, speculative: bool) -> None:
+        """A loop might never end for an element that is masked out, or that a fast path spoilt."""
+        kernel, is_fast = self.kernels[number], self.has_slow_path and not slow_path
+        tests = [name_of(node.mask)] if node.mask else []
+        tests += ["precondition"] * is_fast + ["clean"] * speculative
+        is_needed = " & ".join(tests) if tests and kernel.is_scalar else True
+        path = kernel.slow_path if slow_path and kernel.slow_path else kernel.function
+        value = self.out.call(path, *map(name_of, node.operands), is_needed, self.graph.underflow)
+        self.out.line(f"{', '.join(self.results(number))}, flags{number}, holds = {value}")
+        if is_fast:
+            self.out.line("precondition &= holds")
 
     def _apply(self, number: int, node: Apply, slow_path: bool) -> None:
         kernel, out = self.kernels[number], self.out

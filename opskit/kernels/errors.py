@@ -25,6 +25,8 @@ from opskit.kernels.primitives import (
 DIVIDE, OVERFLOW, UNDERFLOW, INVALID = 1, 2, 4, 8  # as NumPy numbers them
 ZERO_DIVISOR, NEGATIVE_POWER, TIME_OVERFLOW = (16, 32, 64)  # NumPy has no flags for these
 OUT_OF_BOUNDS = NEGATIVE_POWER  # each step has flags of its own, and no step has both errors
+RAISED = 64, 128  # in a step of a user's operator: the exceptions that its record lists
+REFUSED = NEGATIVE_POWER | sum(RAISED)  # Python's exceptions, whatever the settings
 
 
 @inlined

@@ -6,7 +6,7 @@ The decorators only take notes, so reading a record does not import Numba.
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -66,6 +66,15 @@ class Kernel:
     # NumPy's loop is as fast as the kernel whenever its last operand is a scalar.
     numpy_hoists_scalar: bool = False
 
+    # The rest is for the kernels that `vectorize` makes.
+    # Both paths also take whether the element is needed and whether to detect underflow, and also
+    # return the error flags and the precondition. `errors` and `underflow` are never called.
+    returns_flags: bool = False
+    # It loops, or calls other code. So it is no SIMD code, and must not be given wrong operands.
+    is_scalar: bool = False
+    # Why it cannot run on the GPU.
+    host_only: str = ""
+
     @property
     def has_own_bits(self) -> bool:
         """Whether NumPy may answer otherwise, so that no call of any size may fall back to it."""
@@ -88,6 +97,12 @@ class Record:
     # Scalars, by type and value, for which ndarray's Python operator calls another ufunc.
     operator_shortcuts: Mapping[tuple[type, float], str] = field(default_factory=dict)
 
+    # Only a user's operator has these. From a call's dtypes, `variant` names the record with its
+    # kernel. Its `neutral` only fills the places of missing terms, which are never combined.
+    variant: Callable[[Sequence[Any]], str] | None = None
+    identity: complex | None = None
+    exceptions: list[Any] = field(default_factory=list)  # one for each of `errors.RAISED`
+
     # The rest is for the tests of a transcendental function.
     # The true value, as `reference(mpmath, x)`. Without one, it is NumPy's or SciPy's long double.
     reference: Function | None = None
@@ -103,6 +118,8 @@ class Record:
     @property
     def own_bits(self) -> str:
         """The dtypes in which NumPy may answer otherwise."""
+        if self.variant:
+            return np.typecodes["All"]
         return self.dtypes_where(lambda kernel: kernel.has_own_bits)
 
     @property
@@ -112,6 +129,8 @@ class Record:
 
 
 _records: dict[str, Record] = {}
+# Those that `vectorize` makes. A user's operator is "name#1", since any two may share a name.
+private_records: dict[str, Record] = {}
 
 
 def loops(pattern: str, codes: str) -> tuple[str, ...]:
@@ -142,3 +161,8 @@ def catalogue() -> Mapping[str, Record]:
     for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
         importlib.import_module(module.name)
     return _records
+
+
+def record_of(name: str) -> Record:
+    """An operator with no kernel has an empty one."""
+    return catalogue().get(name) or private_records.get(name) or Record(name)

@@ -10,6 +10,7 @@ import numpy as np
 from opskit.ir.builder import Builder
 from opskit.ir.graph import Graph, Value
 from opskit.ir.reduction import Extents, Part, arrange, neutral, reduction_of
+from opskit.kernels.record import record_of
 from opskit.runtime.descriptor import Descriptor, may_overlap_itself
 from opskit.runtime.elementwise import Description, Operands, Plan
 from opskit.runtime.layouts import (
@@ -29,7 +30,8 @@ def neutral_value(name: str, dtype: np.dtype) -> np.ndarray:
 
 
 def identity_of(name: str, dtype: np.dtype, has_terms: bool = True) -> np.ndarray | None:
-    identity = getattr(np, name).identity
+    record = record_of(name)
+    identity = record.identity if record.variant else getattr(np, name).identity
     if identity is None:
         return neutral_value(name, dtype) if has_terms else None
     return np.array(identity).astype(dtype)

@@ -36,7 +36,9 @@ def finiteness_check_pays(element: Element) -> bool:
     rules = [element.kernels[n].errors for n in element.checked if _shows_its_errors(element, n)]
     if _watches_underflow(element):
         return _lone_real_step(element) is not None
-    return rules not in ([], [fresh_nan])
+    return rules not in ([], [fresh_nan]) or any(
+        element.kernels[n].attempt for n in element.checked
+    )
 
 
 @inlined
@@ -79,7 +81,6 @@ def write_finiteness_check(element: Element) -> None:
                     out.line(f"clean &= {out.call(isfinite, name_of(value) + part)}")
             covered.update(results)
         elif number in element.checked:
-            operands = map(name_of, (*node.operands, *results))
-            out.line(f"clean &= {out.call(element.kernels[number].errors, *operands)} == 0")
+            out.line(f"clean &= {element.flags(number)[0]} == 0")
         if results[0] in covered and (set(node.loop) <= set("fd->") or node.name == "add"):
             covered.update(node.operands[: _PASSED_ON.get(node.name, 0)])

@@ -97,7 +97,7 @@ def merge_source(reduction: Reduction, merge: Merge, dense: bool) -> str:
         if probes := is_scalar and element.checked and result.dtype.kind in "fc":
             out.line(f"probe = {typed(result.dtype, 0)}")
         with out.block("for i in range(width):"):
-            element.compute(read, "", slow_path=False)
+            element.compute(read, "", slow_path=False, speculative=True)
             if probes:
                 out.line(f"probe += {name_of(result)}")
             else:

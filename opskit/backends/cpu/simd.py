@@ -25,7 +25,7 @@ def widen(e: Emitter) -> None:
 def interleaving_pays(kernels: Collection[Kernel]) -> bool:
     """A polynomial's steps wait for each other, and a processor cannot see the next turn's."""
     has_chain = any(kernel.ulp and kernel.loops[0][0] in FLOATS for kernel in kernels)
-    return has_chain and len(kernels) <= MOST_KERNELS
+    return has_chain and len(kernels) <= MOST_KERNELS and not any(x.is_scalar for x in kernels)
 
 
 @primitive(lambda: types.void())

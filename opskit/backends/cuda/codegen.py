@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from opskit.backends import memory
 from opskit.backends.cuda import device_memory
+from opskit.backends.cuda.producers import NotOnGpuError
 from opskit.ir.graph import Graph, Value
 from opskit.ir.loops import Nest
 from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
@@ -60,6 +61,9 @@ class GridSource:
         self.graph, self.form, self.out = graph, form, Writer()
         self.element, self.lanes = Element(graph, self.out), lane_count(graph)
         self.arrays = graph.loads | graph.outputs
+        for kernel in self.element.kernels.values():
+            if kernel.host_only:
+                raise NotOnGpuError(f"{kernel.host_only}, which runs on the CPU only")
 
     def text(self) -> str:
         out, steps = self.out, self.element.checked_steps

@@ -1,0 +1,1 @@
+"""`opskit.vectorize`: translates a user's scalar function into the kernels of a record."""

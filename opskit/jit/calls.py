@@ -1,0 +1,218 @@
+"""What a call, an attribute or a subscript in a body means."""
+
+import cmath
+import enum
+import operator
+from collections.abc import Callable, Hashable
+from functools import partial, reduce
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opskit.frontend.arguments import Args, Dtypes
+from opskit.frontend.operators import Operator, operator_of
+from opskit.internals.numba_frontend import (
+    declared_signatures,
+    is_jitable,
+    jitted_source,
+    typing_context,
+)
+from opskit.internals.numba_internals import numba, types
+from opskit.internals.numpy_internals import ufunc_named
+from opskit.ir.builder import DOUBLE, INT64, native
+from opskit.ir.graph import NoKernelError
+from opskit.jit import library
+from opskit.jit.arithmetic import BOOL, UFUNCS
+from opskit.jit.program import Scalar, Unsupported
+from opskit.jit.promotion import common, dtype_of, is_number, is_weak, scalars_in
+from opskit.jit.sequences import Range, Reversed, Row, Sequences, Zip, is_tuple
+from opskit.kernels.primitives import Function
+
+_KINDS = {bool: "b", int: "biu", float: "f", complex: "c", np.integer: "iu", np.floating: "f"}
+# What has attributes that are constants too. Numba has no other objects.
+_NAMESPACES = ModuleType | np.ndarray | np.dtype | np.finfo | np.iinfo | enum.EnumType | enum.Enum
+_OF_CONSTANTS = (slice, np.finfo, np.iinfo, np.dtype, np.array, np.asarray)
+
+
+class Bound(NamedTuple):
+    """A method of a number."""
+
+    function: Function
+    operand: Any
+
+
+def dtype_named(kind: Any) -> np.dtype | None:
+    """That of one of NumPy's or Numba's scalar types."""
+    if isinstance(kind, types.Number | types.Boolean):
+        return np.dtype(str(kind))
+    return np.dtype(kind) if isinstance(kind, type) and issubclass(kind, np.generic) else None
+
+
+class Calls(Sequences):
+    def inline(self, function: Function, args: Args, keywords: dict[str, Any], widens: bool) -> Any:
+        raise NotImplementedError
+
+    def call_numba(self, function: Any, args: Args, keywords: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def call(self, function: Any, args: Args, keywords: dict[str, Any]) -> Any:
+        if type(function) is Bound:
+            function, args = function.function, (function.operand, *args)
+        if type(function) is Scalar or not isinstance(function, Hashable):
+            raise Unsupported("what is called is no function")
+        if isinstance(function, type) and issubclass(function, BaseException):
+            return self._of_constants(function, *args)
+        if isinstance(function, type) and hasattr(function, "_fields"):
+            return function(*args, **keywords)
+        own = library.EQUIVALENTS.get(function, function)
+        if type(own) is FunctionType and own.__module__ == library.__name__:
+            return self.inline(own, args, keywords, self.widens)
+        if type(function) is Operator and function._record.variant and not keywords:
+            return function._reference.definition.inline(self, args)  # type: ignore[attr-defined]
+        if jitted_source(function):
+            return self._call_jitted(function, args, keywords)
+        if type(function) is FunctionType and is_jitable(function):
+            return self.inline(function, args, keywords, widens=True)
+        try:
+            if not keywords and (builtin := self._builtin(function, len(args))):
+                return builtin(*args)
+        except NoKernelError:
+            pass
+        return self.call_numba(function, args, keywords)
+
+    def _call_jitted(self, helper: Any, args: Args, keywords: dict[str, Any]) -> Any:
+        """One that was given signatures converts its arguments and its result."""
+        if not (declared := declared_signatures(helper)):
+            return self.inline(helper.py_func, args, keywords, widens=True)
+        given = tuple(numba.from_dtype(dtype_of(x)) for x in args)
+        signature = typing_context().resolve_overload(helper, declared, given, {})
+        if keywords or not signature:
+            raise Unsupported(f"no signature of {helper.__name__} takes these arguments")
+        args = tuple(map(self._as_declared, args, signature.args))
+        return self._as_declared(self.inline(helper.py_func, args, {}, True), signature.return_type)
+
+    def _as_declared(self, x: Any, kind: Any) -> Any:
+        if is_tuple(x):
+            return tuple(map(self._as_declared, x, kind))
+        return x if (dtype := dtype_named(kind)) is None else self.cast(x, dtype)
+
+    def _builtin(self, function: Any, count: int) -> Callable[..., Any] | None:
+        op = library.OPERATORS.get(function, function)
+        if type(op) is np.ufunc and op is ufunc_named(op.__name__):
+            op = operator_of(op)
+        if type(op) is Operator and op.nin == count:
+            if getattr(function, "__self__", None) is cmath:
+                return lambda z: self.apply(op, self._complex(z))
+            return partial(self.apply, op)
+        if function in UFUNCS:
+            return partial(self._operator, function)
+        if function in _OF_CONSTANTS:
+            return partial(self._of_constants, function)
+        if (dtype := dtype_named(function)) is not None and count == 1:
+            return partial(self._convert, dtype)
+        builtins: dict[Any, Callable[..., Any]] = {
+            pow: lambda x, y: self.operate(operator.pow, x, y),
+            bool: self.truth,
+            int: self._int,
+            float: lambda x: self.cast(x, DOUBLE, is_weak(x)),
+            complex: self._complex,
+            operator.not_: lambda x: self.operate(operator.eq, self.truth(x), False),
+            operator.is_: self._is,
+            operator.is_not: lambda x, y: not self._is(x, y),
+            isinstance: self._isinstance,
+            type: lambda x: dtype_of(x).type,
+            min: partial(self._most, operator.lt),
+            max: partial(self._most, operator.gt),
+            len: self.length,
+            tuple: self.items,
+            range: self._range,
+            zip: lambda *sequences: Zip(sequences),
+            reversed: Reversed,
+        }
+        return builtins.get(function)
+
+    def _of_constants(self, function: Function, *args: Any) -> Any:
+        if scalars_in(args):
+            raise Unsupported(f"the arguments of {function.__name__} must be constants")
+        return function(*args)
+
+    def _operator(self, function: Function, *operands: Any) -> Any:
+        are_alike = all(map(is_tuple, operands)) or all(type(x) is str for x in operands)
+        if are_alike and function is operator.add:
+            return function(*operands)
+        if are_alike and function in (operator.eq, operator.ne):
+            return self._of_constants(function, *operands)
+        return self.operate(function, *operands)
+
+    def truth(self, x: Any) -> Any:
+        if type(x) is Scalar:
+            return self.cast(x, BOOL)
+        return bool(x if x is None or is_number(x) or type(x) is str else self.length(x))
+
+    def _convert(self, dtype: np.dtype, x: Any) -> Any:
+        if dtype_of(x).kind == "c" and dtype.kind not in "bc":
+            raise Unsupported(f"a complex number cannot be converted to {dtype}")
+        return self.cast(x, native(dtype))
+
+    def as_results(self, result: Any, dtypes: Dtypes | None) -> tuple[Scalar, ...]:
+        """A body's results in their declared dtypes, or else in their own."""
+        results = result if is_tuple(result) and result else (result,)
+        if dtypes and len(dtypes) != len(results):
+            raise Unsupported(f"it returns {len(results)} results, not {len(dtypes)}")
+        return tuple(map(self._convert, dtypes or map(dtype_of, results), results))
+
+    def _int(self, x: Any) -> Any:
+        if type(x) is not Scalar and dtype_of(x).kind in "biuf" and np.isfinite(float(x)):
+            return int(x)
+        return x if dtype_of(x) == np.uint64 else self.index(self._convert(INT64, x))
+
+    def _complex(self, real: Any, imag: Any = 0) -> Any:
+        dtype, is_weak = common((real, imag, 0j))
+        if "c" in (dtype_of(real).kind, dtype_of(imag).kind):
+            turned = self.operate(operator.mul, imag, 1j)
+            return real if imag == 0 else self.operate(operator.add, real, turned)
+        part = np.finfo(dtype).dtype
+        return self.kernel("from_parts", (real, imag), (part, part, dtype), is_weak)
+
+    def _is(self, x: Any, y: Any) -> bool:
+        return x is y if x is None or y is None else self._of_constants(operator.is_, x, y)
+
+    def _isinstance(self, x: Any, kinds: Any) -> bool:
+        if is_tuple(kinds):
+            return any(self._isinstance(x, kind) for kind in kinds)
+        dtype = dtype_of(x)
+        return dtype.kind in _KINDS[kinds] if kinds in _KINDS else issubclass(dtype.type, kinds)
+
+    def _most(self, is_beyond: Function, *args: Any) -> Any:
+        return reduce(partial(self.extreme, is_beyond), args if args[1:] else self.items(*args))
+
+    def _range(self, *bounds: Any) -> Range:
+        start, stop, step = (
+            *[0] * (len(bounds) == 1),
+            *(self.index(self._int(x)) for x in bounds),
+            1,
+        )[:3]
+        return self.call(library.stepped_range, (start, stop, step), {})
+
+    def attribute(self, x: Any, name: str) -> Any:
+        if is_number(x) and name in ("real", "imag"):
+            real, imag = self.parts(x)
+            return real if name == "real" else imag or self.cast(0, real.dtype, real.is_weak)
+        if is_number(x) and name in ("conjugate", "dtype"):
+            return dtype_of(x) if name == "dtype" else Bound(np.conjugate, x)
+        if isinstance(x, _NAMESPACES) or (is_tuple(x) and name in getattr(x, "_fields", ())):
+            return getattr(x, name)
+        raise Unsupported(f"the attribute {name} is not known")
+
+    def subscript(self, sequence: Any, index: Any) -> Any:
+        is_array = isinstance(sequence, np.ndarray | Row)
+        if (is_tuple(sequence) or isinstance(sequence, np.ndarray)) and not scalars_in(index):
+            try:
+                return sequence[index]
+            except IndexError:  # which is the kernel's to raise, if it gets there
+                pass
+        for at in index if is_array and is_tuple(index) else [index]:
+            at = self.call(library.position, (self.index(at), self.length(sequence)), {})
+            sequence = self.item(sequence, at)
+        return sequence

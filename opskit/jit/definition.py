@@ -1,0 +1,172 @@
+"""A user's operator: it chooses a loop for each call, and its record gains that loop's kernel."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from opskit.frontend.arguments import Args, Dtypes
+from opskit.internals.numba_internals import compiler_lock
+from opskit.internals.numpy_internals import new_ufunc
+from opskit.ir.builder import DOUBLE, INT64, loop_of, native
+from opskit.jit.calls import Calls
+from opskit.jit.codegen import BodySource
+from opskit.jit.program import Scalar
+from opskit.jit.promotion import dtype_of, is_weak
+from opskit.jit.translation import count_results, translate
+from opskit.kernels.primitives import Function
+from opskit.kernels.record import Record, private_records
+
+_serials = itertools.count(1)
+
+
+def _dtypes(loop: str) -> Dtypes:
+    """With NumPy's usual int64, which may be long and not long long."""
+    return tuple(np.dtype(np.dtype(code).name) for code in loop.replace("->", ""))
+
+
+def _operands(given: Sequence[Any]) -> Dtypes:
+    """A Python number takes the precision of the arrays, but keeps its own kind."""
+    among = np.result_type(bool, *(x for x in given if not isinstance(x, type)))
+    real = np.finfo(among).dtype if among.kind in "fc" else DOUBLE
+    weak = {int: among if among.kind in "iu" else INT64, float: real}
+    weak[complex] = np.result_type(real, 0j)
+    return tuple(weak[x] if isinstance(x, type) else native(x) for x in given)
+
+
+def _asked(signature: Any, count: int) -> list[np.dtype | None]:
+    listed = signature.replace("->", "") if isinstance(signature, str) else signature
+    return [x if x is None else np.empty(0, x).dtype for x in listed or [None] * count]
+
+
+def _unless_asked(dtypes: Dtypes, asked: Sequence[np.dtype | None]) -> Dtypes:
+    return tuple(x if to is None else to for x, to in zip(dtypes, asked, strict=True))
+
+
+class Definition:
+    """`signatures` are loops such as "dd->d". With none, each call's dtypes make a loop."""
+
+    def __init__(self, function: Function, signatures: tuple[str, ...], identity: Any) -> None:
+        self.function, self.name, self.signatures = function, function.__name__, signatures
+        self.nin = signatures[0].index("->") if signatures else function.__code__.co_argcount
+        self._loops: dict[tuple[object, ...], Dtypes] = {}
+        self.record = Record(
+            f"{self.name}#{next(_serials)}",
+            neutral=None if identity is None else lambda dtype: 0,
+            identity=None if isinstance(identity, str) else identity,
+            variant=self.variant,
+        )
+        private_records[self.record.name] = self.record
+
+    @cached_property
+    def nout(self) -> int:
+        if self.signatures:
+            return len(self.signatures[0].partition("->")[2])
+        return count_results(self.function, self.nin)
+
+    def ufunc(self, loops: tuple[Dtypes, ...], function: int = 0, data: bytes = b"") -> np.ufunc:
+        """One of NumPy's. Without a `function` it is only for choosing a loop, or for refusing."""
+        facts = self.record.identity, bool(self.record.neutral)
+        return new_ufunc(self.name, (self.nin, self.nout), loops, function, data, *facts)
+
+    def _weak_positions(self, dtypes: Sequence[Any]) -> list[int]:
+        """Of Python ints among floats. They stay integers in the body, and widen no float32."""
+        given = () if self.signatures else dtypes[: self.nin]
+        has_floats = any(np.dtype(x).kind in "fc" for x in given)
+        return [at for at, x in enumerate(given) if x is int and has_floats]
+
+    def variant(self, dtypes: Sequence[Any]) -> str:
+        return "#".join([self.record.name, *map(str, self._weak_positions(dtypes))])
+
+    def compile_signatures(self) -> None:
+        for loop in map(_dtypes, self.signatures):
+            self._compile(loop[: self.nin], loop[self.nin :], loop)
+
+    def _compile(self, inputs: Dtypes, outputs: Dtypes | None, given: Sequence[Any]) -> Dtypes:
+        """The results' dtypes. `given` are the call's, for which the loop now has a kernel."""
+        name, weak = self.variant(given), self._weak_positions(given)
+        if (name, inputs, outputs) not in self._loops:
+            with compiler_lock():
+                operands = [Scalar(dtype, at in weak) for at, dtype in enumerate(inputs)]
+                exceptions, widens = self.record.exceptions, bool(self.signatures)
+                body = translate(self.function, operands, outputs, widens, exceptions)
+                if len(body.results) != self.nout:
+                    raise TypeError(
+                        f"give {self.name} signatures, which tell how many results it has"
+                    )
+                exceptions[:], loop = (
+                    body.exceptions,
+                    loop_of(inputs, [x.dtype for x in body.results]),
+                )
+                results = _dtypes(loop)[self.nin :]
+                kernel = BodySource(body.root, operands, body.results).kernel(name, loop)
+                variant = replace(self.record, name=name, kernels={})
+                private_records.setdefault(name, variant).kernels.setdefault(loop, kernel)
+                self._loops[name, inputs, outputs] = self._loops[name, inputs, results] = results
+        return self._loops[name, inputs, outputs]
+
+    def resolve(
+        self,
+        dtypes: Sequence[Any],
+        *,
+        signature: Any = None,
+        casting: Any = "same_kind",
+        reduction: bool = False,
+    ) -> Dtypes:
+        """As a ufunc's `resolve_dtypes`."""
+        asked = _asked(signature, self.nin + self.nout)
+        for dtype in (np.dtype(x) for x in (*dtypes[: self.nin], *asked) if x is not None):
+            if dtype.kind not in "biufc" or dtype.char in "gG":
+                raise TypeError(f"{self.name} has no loop for dtype {dtype}")
+        if reduction:
+            return self._reduction(dtypes[0], dtypes[1], asked[0])
+        loop = self._choose(dtypes, asked, casting)
+        self._compile(loop[: self.nin], loop[self.nin :], dtypes)
+        return loop
+
+    def _choose(self, dtypes: Sequence[Any], asked: list[Any], casting: Any) -> Dtypes:
+        loops = tuple(map(_dtypes, self.signatures))
+        if not loops:
+            loops = (self._inferred(dtypes, asked, casting),)
+            asked = list(*loops)
+        rules: Any = {"signature": tuple(asked)} if any(x is not None for x in asked) else {}
+        return self.ufunc(loops).resolve_dtypes(tuple(dtypes), casting=casting, **rules)
+
+    def _inferred(self, dtypes: Sequence[Any], asked: list[Any], casting: Any) -> Dtypes:
+        inputs = _unless_asked(_operands(dtypes[: self.nin]), asked[: self.nin])
+        own = self._compile(inputs, None, dtypes)
+        if (outputs := _unless_asked(own, asked[self.nin :])) != own:
+            # As in NumPy, `dtype=` is also the dtype to compute in.
+            inputs = tuple(outputs[0] if x == own[0] else x for x in inputs)
+            inputs = _unless_asked(inputs, asked[: self.nin])
+            for result, to in zip(self._compile(inputs, None, dtypes), outputs, strict=True):
+                if casting != "unsafe" and not np.can_cast(result, to, "same_kind"):
+                    raise TypeError(f"cannot cast the result of {self.name} from {result} to {to}")
+        return inputs + outputs
+
+    def _reduction(self, out: Any, terms: np.dtype, total: np.dtype | None) -> Dtypes:
+        """A loop whose result can be its first operand."""
+        if total is not None:
+            second = None if self.signatures else total
+            return self.resolve(
+                (total, total, None), signature=(total, second, total), casting="unsafe"
+            )
+        first = np.result_type(terms, terms if out is None else out)
+        result = self.resolve((first, terms, None))[2]
+        loop = self.resolve((np.result_type(first, result),) * 2 + (None,))
+        if loop[0] != loop[2]:
+            raise TypeError(f"{self.name} cannot reduce {terms}: it takes {loop[0]} to {loop[2]}")
+        return loop
+
+    def inline(self, machine: Calls, args: Args) -> Any:
+        """The operator's call in another body."""
+        if not self.signatures:
+            return machine.inline(self.function, args, {}, widens=False)
+        dtypes = [type(dtype_of(x).type().item()) if is_weak(x) else dtype_of(x) for x in args]
+        loop = self._choose((*dtypes, *[None] * self.nout), [], "same_kind")
+        result = machine.inline(self.function, tuple(map(machine.cast, args, loop)), {}, True)
+        results = machine.as_results(result, loop[self.nin :])
+        return results if self.nout > 1 else results[0]

@@ -1,0 +1,60 @@
+"""Lets users' own `numba.njit` code call an operator on scalars."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from opskit.backends.cpu.lowering.flow import Value
+from opskit.backends.cpu.lowering.functions import Functions
+from opskit.frontend.operators import Operator
+from opskit.frontend.reports import exception_of
+from opskit.internals.numba_frontend import raise_exception, typing_context
+from opskit.internals.numba_internals import cgutils, numba, types
+from opskit.jit.calls import dtype_named
+from opskit.jit.codegen import BodySource
+from opskit.jit.program import Scalar
+from opskit.jit.translation import translate
+from opskit.kernels.errors import NEGATIVE_POWER, RAISED
+
+
+def _intrinsic(op: Operator, dtypes: list[np.dtype]) -> Any:
+    """Like Numba's own functions, it reports no floating-point exception."""
+    operands = [Scalar(dtype) for dtype in dtypes]
+    body = translate(lambda *args: op(*args), operands)
+    kernel = BodySource(body.root, operands, body.results).kernel(op.__name__, "")
+    kinds = [numba.from_dtype(x.dtype) for x in body.results]
+    result = types.BaseTuple.from_types(kinds) if op.nout > 1 else kinds[0]
+
+    def emit(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+        given = list(map(Value, signature.args[0], cgutils.unpack_tuple(builder, packed[0])))
+        given += [Value(types.boolean, bit) for bit in (cgutils.true_bit, cgutils.false_bit)]
+        value = Functions(context, "").call(builder, kernel.slow_path or kernel.function, given)
+        *results, flags, _ = cgutils.unpack_tuple(builder, value.ir)
+        for flag in (x for x in (NEGATIVE_POWER, *RAISED) if x & kernel.raises):
+            is_set = cgutils.is_not_null(builder, builder.and_(flags, flags.type(flag)))
+            with cgutils.if_unlikely(builder, is_set):
+                raise_exception(context, builder, exception_of(op.__name__, flag, body.exceptions))
+        return context.make_tuple(builder, result, results) if op.nout > 1 else results[0]
+
+    return numba.extending.intrinsic(lambda _, packed: (result(packed), emit))
+
+
+@cache
+def numba_type(op: Operator) -> Any:
+    def handle(*operands: Any) -> None: ...
+
+    # The caller's `fastmath` would be inherited.
+    @numba.extending.overload(handle, jit_options={"fastmath": False, "forceinline": True})
+    def implement(*operands):  # type: ignore[no-untyped-def]  # Numba compares the annotations
+        dtypes = [dtype_named(types.unliteral(kind)) for kind in operands]
+        if len(dtypes) != op.nin or any(dtype is None for dtype in dtypes):
+            raise numba.TypingError(f"compiled code calls {op.__name__} on {op.nin} scalars")
+        call = _intrinsic(op, dtypes)
+        return lambda *operands: call(operands)
+
+    typing_context().refresh()
+    return typing_context().resolve_value_type(handle)
+
+
+Operator._numba_type_ = property(numba_type)  # type: ignore[attr-defined]  # as `numba.typeof` asks

@@ -1,0 +1,149 @@
+"""What a user's operator has in place of NumPy's ufunc: for refusals, overrides and order.
+
+It makes a real ufunc for each loop, so NumPy itself runs `accumulate`, `reduceat`, `at` and a
+`reduce` that goes in order, and words their errors.
+"""
+
+import ctypes
+import operator
+import threading
+from array import array
+from collections.abc import Sequence
+from functools import cache, partialmethod, update_wrapper
+from typing import Any
+
+import numpy as np
+
+from opskit.backends.cpu import compilation
+from opskit.backends.cpu.codegen import scalar_source
+from opskit.backends.cpu.launcher import address_of
+from opskit.frontend.arguments import WEAK, Args, Dtypes, Keywords, overrides, read_arguments
+from opskit.frontend.call_graph import Input, call_graph
+from opskit.frontend.operators import Operator
+from opskit.frontend.reports import report
+from opskit.jit import ufunc_loop
+from opskit.jit.definition import Definition
+from opskit.runtime.error_state import watches_underflow
+from opskit.runtime.options import current
+
+_PARAMETERS = {
+    "reduce": ("array", "axis", "dtype", "out", "keepdims", "initial", "where"),
+    "accumulate": ("array", "axis", "dtype", "out"),
+    "reduceat": ("array", "indices", "axis", "dtype", "out"),
+}
+_thread = threading.local()
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+def _note(flags: int) -> int:
+    _thread.flags |= flags
+    return 0
+
+
+@cache
+def _running(definition: Definition, name: str, loop: Dtypes, underflow: bool) -> np.ufunc:
+    inputs = tuple(Input(dtype, False) for dtype in loop[: definition.nin])
+    graph = call_graph(name, loop, inputs, loop[definition.nin :], False, underflow)
+    data = array("q", [compilation.function(scalar_source(graph)), address_of(_note)]).tobytes()
+    return definition.ufunc(
+        (loop,), compilation.function(compilation.source_for(ufunc_loop.run)), data
+    )
+
+
+def _flat(operands: Sequence[Any]) -> list[Any]:
+    return [y for x in operands for y in (x if type(x) is tuple else (x,))]
+
+
+class Reference:
+    def __init__(self, definition: Definition) -> None:
+        self.definition, self.identity = definition, definition.record.identity
+        self.__name__, self.types = definition.name, list(definition.signatures)
+        made = definition.record.name, (definition.nin, None), definition.resolve, self
+        self.operator, function = Operator(*made), definition.function
+        update_wrapper(self.operator, function, updated=())
+        self.operator.__qualname__ = function.__qualname__.removesuffix("._by_value")
+        if hasattr(np, self.__name__) or hasattr(operator, self.__name__):
+            self.operator._unmistakable = Operator(*made)
+
+    @property
+    def nout(self) -> int:
+        return self.definition.nout
+
+    def _run(self, method: str, /, *args: Any, **keywords: Any) -> Any:
+        definition, nin = self.definition, self.definition.nin
+        if method != "__call__" and (
+            definition.nout > 1 or nin > 2 or (nin < 2 and method != "at")
+        ):
+            return getattr(definition.ufunc(()), method)(*args, **keywords)  # which refuses
+        if names := _PARAMETERS.get(method):
+            count = names.index("axis")
+            keywords |= dict(zip(names, args, strict=False))
+            args = tuple(keywords.pop(name) for name in names[:count] if name in keywords)
+        elif method == "__call__" and args[nin:] and "out" not in keywords:
+            args, keywords["out"] = (
+                args[:nin],
+                args[nin:] + (None,) * (nin + definition.nout - len(args)),
+            )
+        if any(map(overrides, _flat((*args, *keywords.values())))):
+            return self._override(method, args, keywords)
+        name, loop, args, keywords = self._resolved(method, args, keywords)
+        ufunc = _running(definition, name, loop, watches_underflow())
+        outer, _thread.flags = getattr(_thread, "flags", 0), 0
+        try:
+            result, flags = getattr(ufunc, method)(*args, **keywords), _thread.flags
+        finally:
+            _thread.flags = outer
+        if flags:
+            report(name, flags, current.get().zero_division)
+        return result
+
+    __call__, outer, at = (
+        partialmethod(_run, "__call__"),
+        partialmethod(_run, "outer"),
+        partialmethod(_run, "at"),
+    )
+    reduce, accumulate = partialmethod(_run, "reduce"), partialmethod(_run, "accumulate")
+    reduceat = partialmethod(_run, "reduceat")
+
+    def _resolved(
+        self, method: str, args: Args, keywords: Keywords
+    ) -> tuple[str, Dtypes, Args, Keywords]:
+        """The kernel's name and loop, and arguments with which NumPy takes that loop."""
+        definition = self.definition
+        if method in _PARAMETERS:
+            if not args:
+                raise TypeError(f"{method}() missing required argument 'array'")
+            out, signature = _flat([keywords.get("out")])[0], (keywords.get("dtype"), None, None)
+            dtypes = getattr(out, "dtype", None), np.asarray(args[0]).dtype, None
+            loop = definition.resolve(dtypes, signature=signature, casting="unsafe", reduction=True)
+            return definition.record.name, loop, args, keywords | {"dtype": loop[0]}
+        inputs = (
+            args[::2]
+            if method == "at"
+            else tuple(map(np.asarray, args))
+            if method == "outer"
+            else args
+        )
+        call = read_arguments(definition.nin, definition.nout, inputs, keywords)
+        loop, name = definition.resolve(call.dtypes, **call.rules), definition.variant(call.dtypes)
+        if method == "at":
+            return name, loop, (*args[:2], *(np.asarray(x, loop[1]) for x in args[2:])), keywords
+        args = tuple(
+            np.asarray(x, to) if type(x) in WEAK else x for x, to in zip(args, loop, strict=False)
+        )
+        rest = {key: x for key, x in keywords.items() if key != "dtype"}
+        return name, loop, args, rest | {"signature": loop}
+
+    def _override(self, method: str, args: Args, keywords: Keywords) -> Any:
+        """NumPy's protocol: subclasses come before their bases, and otherwise the leftmost."""
+        if (out := keywords.get("out")) is not None:
+            keywords["out"] = tuple(_flat([out]))
+        takers = {type(x): x for x in _flat((*args, *keywords.values())) if overrides(x)}
+        for kind in sorted(takers, key=lambda kind: sum(issubclass(x, kind) for x in takers)):
+            if (take := kind.__array_ufunc__) is None:
+                raise TypeError(f"operand {kind.__name__!r} does not support ufuncs")
+            result = take(takers[kind], self.operator._unmistakable, method, *args, **keywords)
+            if result is not NotImplemented:
+                return result
+        names = ", ".join(kind.__name__ for kind in takers)
+        raise TypeError(f"__array_ufunc__ of {names} returned NotImplemented for {self.__name__}")

@@ -1,0 +1,236 @@
+"""A body computes what Python computes with it, and has the same bits on the GPU."""
+
+import math
+import os
+
+import numba
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import opskit
+from tests.jit.bodies import BODIES, operands
+
+ON_GPU = ["piecewise", "nested_loops", "complexes", "search"]  # the rest are exhaustive
+
+
+def interpreted(function, *arrays):
+    with np.errstate(all="ignore"):
+        return np.array([function(*element) for element in zip(*arrays, strict=True)]).T
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_a_body_means_what_it_means_in_python(name):
+    function, kinds, is_foreign = BODIES[name]
+    op, arrays = opskit.vectorize(function), operands(kinds)
+    results, expected = np.array(op(*arrays)), interpreted(function, *arrays)
+    if expected.dtype.kind in "iu":
+        assert_array_equal(results, expected)
+    else:
+        assert_allclose(results, expected, rtol=1e-11)
+    assert ("left to Numba" in opskit.explain(op, *arrays)) == is_foreign
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in ON_GPU else pytest.mark.exhaustive)
+        for name, (_, _, is_foreign) in BODIES.items()
+        if not is_foreign
+    ],
+)
+def test_the_gpu_has_the_same_bits(gpu, name):
+    function, kinds, _ = BODIES[name]
+    op, arrays = opskit.vectorize(function), operands(kinds)
+    results = gpu.to_host(op(*map(gpu.to_device, arrays)))
+    with opskit.options(engine="auto"):
+        assert_array_equal(results, op(*arrays), strict=True)
+
+
+@pytest.mark.parametrize("dtype", "efd")
+def test_functions_are_opskits_and_nothing_is_contracted(dtype):
+    @opskit.vectorize
+    def formula(x, y):
+        return math.exp(x) * y + np.sin(y * 1000) * 0.1 - opskit.log(y) ** 2
+
+    x, y = (a.astype(dtype) for a in operands("xp", 5000))
+    x[7], y[9] = np.nan, 65 if dtype == "e" else 1e30  # for the sine's slow path
+    expected = opskit.exp(x) * y + opskit.sin(y * 1000) * 0.1 - opskit.log(y) ** 2
+    assert_array_equal(formula(x, y), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "given", "expected"),
+    [
+        (lambda a, b: a + b, (np.int8(100), np.int8(100)), np.int8(-56)),
+        (lambda a, b: a + b, (np.int8(1), 2), np.int8(3)),
+        (lambda a, b: a / b + 0.5, (np.float32(1), 2), np.float32(1)),
+        (lambda a, b: a / b + 0.5, (np.float32(1), np.int64(2)), np.float64(1)),
+        (lambda a, b: a * b, (np.complex64(1j), 2.0), np.complex64(2j)),
+        (lambda a, n: n if a.real > 0 else -1, (np.complex64(1), 7), np.int64(7)),
+        (lambda a: a * 1000, (np.uint8(200),), np.int64(200_000)),
+        (lambda a: math.sqrt(a), (np.uint8(2),), np.sqrt(2.0)),
+        (lambda a: (a > 0) - (a < 0), (np.float64(-2),), np.int64(-1)),
+        (lambda a, b: a < b, (np.int64(2**62), np.uint64(2**62 + 1)), np.True_),
+        (lambda a: a > -1, (np.uint64(3),), np.True_),
+    ],
+)
+def test_typing_rules(function, given, expected):
+    result = opskit.vectorize(function)(*given)
+    assert (type(result), result) == (type(expected), expected)
+
+
+def test_integers_widen_under_a_signature_as_in_numba():
+    def mean(a, b):
+        return (a + b) // 2 + (a - b < 0)
+
+    a = np.array([200, 3], np.uint8)
+    assert opskit.vectorize(["uint8(uint8, uint8)"])(mean)(a, a[::-1] + 50).tolist() == [126, 127]
+
+
+def test_only_the_branch_that_is_taken_reports(every_target):
+    guarded = opskit.vectorize(lambda a, b: 0.0 if b == 0 else a / b)
+    plain = opskit.vectorize(lambda a, b: min(a / b, 1.0))
+    a, b = np.ones(9000), np.arange(9000.0)[::-1]
+    with np.errstate(all="raise"):
+        assert guarded(a, b)[-2:].tolist() == [1, 0]
+        with pytest.raises(FloatingPointError, match="divide by zero encountered in <lambda>"):
+            plain(a, b)
+
+
+def repeated_squares(x):
+    turns = 0
+    while 0 < x < np.inf and turns < 99:
+        x, turns = x * x, turns + 1
+    return turns + math.log(turns)
+
+
+@pytest.mark.parametrize(
+    ("x", "kind"), [(2.0, "over"), (0.5, "under"), (-1.0, "divide"), (1.0, None)]
+)
+def test_a_loop_reports_what_it_meets(x, kind):
+    met = []
+    with np.errstate(all="call", call=lambda name, _: met.append(name)):
+        opskit.vectorize(repeated_squares)(np.full(3, x))
+    assert [name[: len(kind)] for name in met] == [kind] * bool(kind)
+
+
+@pytest.mark.parametrize("dtype", ["i4", "i8"])
+@pytest.mark.parametrize("loops", [False, True])
+def test_integer_division_has_numpys_values_and_warnings(dtype, loops):
+    @opskit.vectorize
+    def divide(a, b):
+        while loops and a == 12345:
+            a += b
+        return a // b, a % b, a // -1, a % 8
+
+    lowest = np.iinfo(dtype).min
+    a, b = (np.array(x, dtype) for x in ([7, -7, lowest, lowest, 9], [0, 2, -1, 3, -4]))
+    with pytest.warns(RuntimeWarning) as caught:
+        results = divide(a, b)
+    with np.errstate(all="ignore"):
+        assert_array_equal(results, (a // b, a % b, a // -1, a % 8), strict=True)
+    assert [str(x.message).split()[0] for x in caught] == ["divide", "overflow"]
+    with opskit.options(zero_division="raise"), pytest.raises(ZeroDivisionError, match="divide"):
+        divide(a, b)
+
+
+TABLE = np.arange(4.0)
+
+
+def checked(x):
+    if x < 0:
+        raise ValueError("negative")
+    return TABLE[int(x)]
+
+
+def test_an_exception_reaches_the_caller(every_target):
+    op, x = opskit.vectorize(checked), np.ones(20_000)
+    assert_array_equal(op(x), x)
+    for value, kind, message in (-1, ValueError, "negative"), (4, IndexError, "out of bounds"):
+        x[-5] = value
+        with pytest.raises(kind, match=message):
+            op(x)
+
+
+def test_an_exception_from_numbas_code_reaches_the_caller():
+    @opskit.vectorize
+    def op(n):
+        if n > 2:
+            raise KeyError(n)
+        return n
+
+    with pytest.raises(KeyError, match="3"):
+        op(np.arange(4))
+    assert op(2) == 2
+
+
+def test_an_element_that_is_not_needed_is_not_computed():
+    """Collatz's loop never ends for 0, nor for most of what a failed fast path leaves."""
+    collatz, n = opskit.vectorize(BODIES["collatz"][0]), np.array([0, 6, -1])
+    assert collatz(n, where=n > 0, out=np.full(3, 9)).tolist() == [9, 8, 9]
+    huge = np.arange(2**62, 2**62 + 100_000)
+    with opskit.options(engine="serial"):
+        assert_array_equal(
+            opskit.fuse(lambda a, b: collatz(a % b + 1))(huge, huge * 0 + 7)[:50],
+            collatz(huge[:50] % 7 + 1),
+        )
+
+
+def plain_helper(x):
+    return x
+
+
+@numba.njit
+def broken_helper(x):
+    return x.missing  # here
+
+
+def calls_python(x):
+    y = x + 1
+    return plain_helper(y)  # here
+
+
+def asks_the_system(x):
+    values = [x, x]
+    os.getcwd()  # here
+    return values[0]
+
+
+def returns_text(x):
+    return "text"  # here
+
+
+def shifts_a_float(x):
+    return x << 2  # here
+
+
+def misspells(x):
+    return math.epx(x)  # here
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        calls_python,
+        asks_the_system,
+        returns_text,
+        shifts_a_float,
+        misspells,
+        lambda x: broken_helper(x),
+    ],
+)
+def test_a_refusal_is_short_and_names_the_line(function):
+    out = np.full(3, 7.0)
+    with pytest.raises(TypeError, match=r'test_bodies.py", line \d+\n.*# here$') as caught:
+        opskit.vectorize(function)(np.ones(3), out=out)
+    assert len(str(caught.value)) < 500
+    assert out.tolist() == [7] * 3
+
+
+def test_the_gpu_refuses_what_it_lacks(gpu):
+    function, out = BODIES["gamma"][0], gpu.to_device(np.full(3, 7.0))
+    line = function.__code__.co_firstlineno + 2
+    with pytest.raises(TypeError, match=f"gamma is left to Numba .*line {line}.*CPU only"):
+        opskit.vectorize(function)(gpu.to_device(np.ones(3)), out=out)
+    assert gpu.to_host(out).tolist() == [7] * 3

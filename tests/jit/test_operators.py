@@ -1,0 +1,241 @@
+"""A user's operator is one of opskit's, with its calling convention and its methods."""
+
+import functools
+import math
+import pickle
+
+import cloudpickle
+import dask.array as da
+import numba
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose, assert_array_equal
+
+import opskit
+from tests.support.processes import finish, run, start
+
+
+@opskit.vectorize
+def add(a, b):
+    """Not NumPy's."""
+    return a - 2 * b
+
+
+@opskit.vectorize(["int32(int32, int32)", "float32(float32, float32)", "float64(float64, float64)"])
+def declared(a, b):
+    return a - 2 * b
+
+
+@opskit.vectorize(identity=-np.inf)
+def log_sum(a, b):
+    return max(a, b) + math.log1p(math.exp(-abs(a - b)))
+
+
+A, B = np.random.default_rng(0).uniform(-3, 3, (2, 40, 50))
+
+
+def test_it_looks_like_an_operator():
+    assert type(add) is type(opskit.add)
+    assert (add.__name__, add.__doc__, add.nin, add.nout, add.nargs) == (
+        "add",
+        "Not NumPy's.",
+        2,
+        1,
+        3,
+    )
+    assert (declared.types, log_sum.identity) == (["ii->i", "ff->f", "dd->d"], -np.inf)
+    said = opskit.explain(add, A, B)
+    assert (said.engine, said.loop) == ("serial", "add dd->d")
+    assert "def attempt" in said.source
+
+
+@pytest.mark.parametrize("op", [add, declared])
+def test_calling_convention(op):
+    single = A.astype("f4")
+    assert_array_equal(op(single, 2.0), single - 4, strict=True)
+    assert_array_equal(op(np.arange(3, dtype="i4"), 1), np.arange(-2, 1, dtype="i4"), strict=True)
+    assert_array_equal(op(single, single, dtype="f8"), -single.astype("f8"), strict=True)
+    assert_array_equal(op(A.T[::-1].astype(">f8"), B[:, 0].tolist()), A.T[::-1] - 2 * B[:, 0])
+    assert_array_equal(op(A, B, out=A.copy(), where=B > 0), np.where(B > 0, A - 2 * B, A))
+    assert_array_equal(op.outer(A[0], B[0]), A[0][:, None] - 2 * B[0])
+    assert type(op(1.0, 2.0)) is np.float64
+    assert op(np.ma.array([1.0, 2.0], mask=[0, 1]), 1.0).tolist() == [-1, None]
+    out = np.full(A.shape, 7)
+    with pytest.raises(TypeError, match=f"Cannot cast ufunc '{op.__name__}' output"):
+        op(A, B, out=out)
+    assert (out == 7).all()
+    with pytest.raises(ValueError, match="could not be broadcast"):
+        op(A, B.T)
+    with pytest.raises(OverflowError):
+        op(np.ones(2, "i4"), 2**40)
+    for args, keywords in [
+        ((A,), {}),
+        ((A, "a"), {}),
+        ((A, None), {}),
+        ((A, B), {"axis": 0}),
+        ((A, B), {"dtype": "i4"}),
+    ]:
+        with pytest.raises(TypeError):
+            op(*args, **keywords)
+
+
+def test_the_forms_of_a_signature():
+    pair = numba.types.UniTuple(numba.int64, 2)
+    for signature in (numba.float64(numba.int64), "f8(i8)", ["l->d"], ("double(int64)",)):
+        op = opskit.vectorize(signature, target="parallel")(numba.njit(lambda n: n))
+        assert_array_equal(op([1, 2]), np.array([1.0, 2.0]), strict=True)
+    assert opskit.vectorize([pair(numba.int64)])(lambda n: divmod(n, 3))(7) == (2, 1)
+    with pytest.raises(TypeError, match="not supported for the input types"):
+        declared(1j, 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "message"),
+    [
+        ([math.exp], {}, "takes a Python function"),
+        ([lambda: 1], {}, "a positional parameter"),
+        ([["float64(float64[:])"]], {}, "must take and return numbers"),
+        ([["f8(f8)", "f8(f8, f8)"]], {}, "differ"),
+        ([], {"identity": "zero"}, "identity must be"),
+    ],
+)
+def test_bad_arguments(arguments, keywords, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        opskit.vectorize(*arguments, **keywords)
+
+
+@pytest.mark.parametrize("op", [add, declared])
+def test_methods_go_in_order(op):
+    model = np.frompyfunc(op.__wrapped__, 2, 1)
+    assert opskit.explain(op.reduce, A).engine == "numpy"
+    assert_array_equal(op.reduce(A, 1, initial=3), model.reduce(A, 1, initial=3))
+    assert_array_equal(op.accumulate(A), model.accumulate(A.astype(object)))
+    assert_array_equal(op.reduceat(A[0], [0, 7]), model.reduceat(A[0].astype(object), [0, 7]))
+    assert_array_equal(op.reduce(np.arange(4, dtype="i4")), np.int32(-12), strict=True)
+    counts = np.zeros(3, "i4")
+    op.at(counts, [0, 0, 2], 1)
+    assert counts.tolist() == [-4, 0, -2]
+    with pytest.raises(ValueError, match="not reorderable"):
+        op.reduce(A, None)
+    with pytest.warns(RuntimeWarning, match="overflow"):
+        op.reduce([1e308, 1e308])
+
+
+def test_an_identity_lets_reduce_reorder():
+    assert opskit.explain(log_sum.reduce, A).engine != "numpy"
+    with np.errstate(all="raise", under="ignore"):
+        for axis in (0, 1, None):
+            assert_allclose(log_sum.reduce(A, axis), np.logaddexp.reduce(A, axis), rtol=1e-14)
+        assert_allclose(
+            log_sum.reduce(A, 1, where=B > 0, initial=2),
+            np.logaddexp.reduce(A, 1, where=B > 0, initial=2),
+        )
+    assert log_sum.reduce(A[0, :0]) == -np.inf
+    assert_allclose(log_sum.reduce(A[0], initial=None), np.logaddexp.reduce(A[0]))
+
+
+def test_reduce_has_the_same_bits_everywhere(every_target):
+    result = log_sum.reduce(A, None)
+    with opskit.options(engine="serial"):
+        assert result == log_sum.reduce(A, None)
+
+
+def test_reorderable_needs_no_identity():
+    @opskit.vectorize(identity="reorderable")
+    def divisor(a, b):
+        while a != b:  # which a 0 would never leave
+            a, b = abs(a - b), min(a, b)
+        return a
+
+    terms = np.random.default_rng(0).integers(1, 99, (3, 1001)) * 6
+    assert opskit.explain(divisor.reduce, terms).engine != "numpy"
+    assert (divisor.reduce(terms, None), divisor.reduce(terms[0], initial=4)) == (6, 2)
+    with pytest.raises(ValueError, match="no identity"):
+        divisor.reduce(terms[:0])
+
+
+def test_containers():
+    expected, frame = A - 2 * B, pd.DataFrame(A)
+    pd.testing.assert_frame_equal(add(frame, pd.DataFrame(B)), pd.DataFrame(expected))
+    pd.testing.assert_series_equal(add(frame[0], 1.0), frame[0] - 2)
+    assert_array_equal(add(type("Mine", (pd.Series,), {})(A[0]), 1.0), A[0] - 2)
+    assert add.reduce(frame[0]) == functools.reduce(add.__wrapped__, A[:, 0])
+    xr.testing.assert_equal(add(xr.DataArray(A), xr.DataArray(B)), xr.DataArray(expected))
+    lazy = add(da.from_array(A, 25), B)
+    assert isinstance(lazy, da.Array)
+    assert_array_equal(lazy.compute(), expected)
+
+
+def test_it_is_one_node_of_a_fused_function(target):
+    @opskit.fuse(strict=True)
+    def fused(a, b):
+        return log_sum(a * 2, b) + add(a, 1)
+
+    assert_array_equal(fused(A, B), fused.__wrapped__(A, B))
+    assert len(opskit.explain(fused, A, B).kernels) == 1
+    pd.testing.assert_series_equal(
+        fused(pd.Series(A[0]), pd.Series(B[0])), pd.Series(fused(A[0], B[0]))
+    )
+    assert opskit.fuse(lambda a: log_sum.reduce(a * 2, None))(A) == log_sum.reduce(A * 2, None)
+
+
+def test_numbas_code_calls_operators_on_scalars():
+    @numba.njit(fastmath=True)
+    def compiled(a):
+        out = np.empty_like(a)
+        for k in range(a.size):
+            out[k] = opskit.divmod(add(opskit.sin(a[k]), opskit.special.erf(a[k])), 0.25)[1]
+        return out, opskit.floor_divide(a.size, 0), opskit.power(2, a.size - 45)
+
+    a = A[0] * 1e9
+    out, quotient, power = compiled(a)
+    assert_array_equal(out, add(opskit.sin(a), opskit.special.erf(a)) % 0.25)
+    assert (quotient, power) == (0, 32)
+    with pytest.raises(ValueError, match="negative integer powers"):
+        compiled(a[:9])
+    with pytest.raises(numba.TypingError, match="calls exp on 1 scalar"):
+        numba.njit(lambda a: opskit.exp(a))(a)
+
+
+def difference(a, b):
+    return a - b
+
+
+def test_pickles():
+    assert pickle.loads(pickle.dumps(add)) is add
+    made = opskit.vectorize(lambda a: a + 1)
+    assert cloudpickle.loads(cloudpickle.dumps(made)) is made
+    stored = b"copskit.jit.decorator\nrestore\n(ctests.jit.test_operators\ndifference\n"
+    stored += b"(Vff->f\ntI0\nVtoken\ntR."
+    old = pickle.loads(stored)
+    assert (old(3.0, np.float32(1)), old.types, old.identity) == (2, ["ff->f"], 0)
+
+
+SCRIPT = """
+import math, pickle, sys
+import cloudpickle, numba, numpy as np, opskit
+K, TABLE = {}, np.array([0.0, {}])
+
+@numba.njit
+def helper(x):
+    return x * {}
+
+@opskit.vectorize
+def op(x):
+    return helper(x) + K + TABLE[int(x)]
+
+assert pickle.loads(pickle.dumps(op)) is op
+open(sys.argv[1], "wb").write(cloudpickle.dumps(op))
+print(op(1.0))
+"""
+
+
+def test_an_edit_is_never_stale_and_main_reaches_a_worker(tmp_path):
+    script, stored = tmp_path / "script.py", tmp_path / "op.pickle"
+    for numbers in (1, 10, 100), (2, 10, 200), (2, 20, 200):
+        script.write_text(SCRIPT.format(*numbers))
+        assert float(finish(start(script, stored))) == sum(numbers)
+    code = f"import pickle; op = pickle.load(open({str(stored)!r}, 'rb')); print(op, op(1.0))"
+    assert run(code) == "<opskit ufunc 'op'> 222.0"
