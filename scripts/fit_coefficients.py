@@ -6,6 +6,7 @@ Run from the repository's root: `python -m scripts.fit_coefficients`.
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from mpmath import mp, mpf
@@ -55,10 +56,54 @@ class Fit:
 
     def source(self) -> str:
         solutions, errors = zip(*map(self.solve, PRECISIONS, self.terms), strict=True)
-        single, double = (f"2**{float(mp.log(error, 2)):.1f}" for error in errors)
-        lines = [f"# {self.meaning}. Errors {single}, {double}.", f"{self.name} = ("]
-        lines += [_wrapped([repr(float(c)) for c in solution]) for solution in solutions]
-        return "\n".join([*lines, ")"])
+        return "\n".join([_remark(self.meaning, errors), _table(self.name, solutions)])
+
+
+@dataclass
+class RationalFit:
+    """As `Fit`, for `P(x) / Q(x)` with `Q(0) = 1`. The nodes are spaced on a logarithmic scale."""
+
+    name: str
+    meaning: str
+    target: Curve
+    weight: Curve
+    intervals: tuple[tuple[float, float], ...]
+    terms: tuple[tuple[int, int], ...]  # of P and of Q
+
+    def solve(self, precision: int, interval: tuple, terms: tuple) -> tuple[list, list, mpf]:
+        """Each turn fits `P - target * Q`, divided by the last Q (Sanathanan and Koerner)."""
+        (low, high), (above, below) = map(mpf, interval), terms
+        angles = (mp.pi * (i + 0.5) / NODES for i in range(NODES))
+        nodes = [low * (high / low) ** ((1 + mp.cos(angle)) / 2) for angle in angles]
+        points = [(x, self.target(x), self.weight(x)) for x in nodes]
+        rows = [
+            [w * x**n for n in range(above)] + [-w * y * x**n for n in range(1, below)]
+            for x, y, w in points
+        ]
+        values, emphasis, attempts = [w * y for _, y, w in points], [mpf(1)] * NODES, []
+        for _ in range(REWEIGHTINGS):
+            solution = _least_squares(rows, values, emphasis, precision)
+            p, q = solution[:above], [mpf(1), *solution[above:]]
+            divisors = [mp.fdot((c, x**n) for n, c in enumerate(q)) for x in nodes]
+            misses = zip(rows, values, divisors, strict=True)
+            attempts.append((p, q, max(abs((mp.fdot(r, solution) - v) / d) for r, v, d in misses)))
+            emphasis = [d**-2 for d in divisors]
+        return min(attempts, key=lambda attempt: attempt[2])
+
+    def source(self) -> str:
+        *sides, errors = zip(*map(self.solve, PRECISIONS, self.intervals, self.terms), strict=True)
+        tables = zip((f"{self.name}_P", f"{self.name}_Q"), sides, strict=True)
+        return "\n".join([_remark(self.meaning, errors), *(_table(*table) for table in tables)])
+
+
+def _remark(meaning: str, errors: tuple) -> str:
+    single, double = (f"2**{float(mp.log(error, 2)):.1f}" for error in errors)
+    return f"# {meaning}. Errors {single}, {double}."
+
+
+def _table(name: str, versions: tuple) -> str:
+    lines = [_wrapped([repr(float(c)) for c in version]) for version in versions]
+    return "\n".join([f"{name} = (", *lines, ")"])
 
 
 def _least_squares(rows: list, values: list, emphasis: list, precision: int) -> list[mpf]:
@@ -157,7 +202,27 @@ def _tail_fit(name: str, meaning: str, scaled: Curve, pivot: int, ends: tuple, t
     )
 
 
-def _fits() -> list[Fit]:
+@cache
+def _ndtri_divisor(s: mpf) -> mpf:
+    """`t / z`, where `t = s**2 - 3/2` and `ndtr(-z) = exp(-t / 2) / 2`. By Newton's method."""
+    t = s**2 - 1.5
+    z = t / s
+    for _ in range(12):
+        tail = mp.ncdf(-z)
+        z += (mp.log(2 * tail) + t / 2) * tail / mp.npdf(z)
+    return t / z
+
+
+def _between_roots(v: mpf) -> mpf:
+    y = 1.25 * (1 + v) / (1 - v)
+    return mp.loggamma(y) / ((y - 1) * (y - 2))
+
+
+def _stirling_error(x: mpf) -> mpf:
+    return mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2
+
+
+def _fits() -> list[Fit | RationalFit]:
     reach = 0.3467  # log(2) / 2, and what rounding adds to it
     return [
         Fit(
@@ -255,6 +320,30 @@ def _fits() -> list[Fit]:
             4,
             (14.5, 39),
             (10, 23),
+        ),
+        RationalFit(
+            "NDTRI",
+            "-ndtri(exp(-t / 2) / 2) = t / (s + P(s) / Q(s)), s**2 = t + 3/2",
+            lambda s: _ndtri_divisor(s) - s,
+            lambda s: 1 / _ndtri_divisor(s),
+            ((1.5**0.5, 14.5), (1.5**0.5, 38.6)),
+            ((5, 6), (13, 14)),
+        ),
+        Fit(
+            "GAMMALN",
+            "gammaln(y) = (y - 1) (y - 2) P((y - 5/4) / (y + 5/4)), 1/2 <= y <= 3",
+            _between_roots,
+            lambda v: 1 / _between_roots(v),
+            (-3 / 7, 7 / 17),
+            (11, 24),
+        ),
+        Fit(
+            "STIRLING",
+            "What Stirling's formula lacks of gammaln(x) = P(1 / x**2) / x, x >= 3",
+            _of_root(lambda r: _stirling_error(1 / r) / r),
+            mp.sqrt,
+            (0, 1 / 9),
+            (3, 11),
         ),
     ]
 

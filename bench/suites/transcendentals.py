@@ -30,13 +30,16 @@ def operands(name, dtype, size):
     return [uniform(dtype, size, *span, seed) for seed, span in enumerate(domain)]
 
 
-def special_contest(name, x, tolerance, peers):
+def special_contest(name, *arrays, tolerance, peers):
     """SciPy's time goes in NumPy's column."""
-    out, modules = np.empty_like(x), {"opskit": opskit.special, "numpy": peer("scipy.special")}
-    calls = {label: partial(getattr(module, name), x, out=out) for label, module in modules.items()}
+    out = np.empty_like(arrays[0])
+    modules = {"opskit": opskit.special, "numpy": peer("scipy.special")}
+    calls = {label: partial(getattr(m, name), *arrays, out=out) for label, m in modules.items()}
     if (torch := peers and peer("torch")) and (function := getattr(torch.special, name, None)):
-        calls["torch"] = partial(function, torch.from_numpy(x), out=torch.from_numpy(out))
-    return Contest(calls, 2 * x.nbytes, tolerance)
+        calls["torch"] = partial(
+            function, *map(torch.from_numpy, arrays), out=torch.from_numpy(out)
+        )
+    return Contest(calls, (len(arrays) + 1) * out.nbytes, tolerance)
 
 
 def contest(name, arrays, peers):

@@ -16,11 +16,14 @@ def scipy_operator(record: Record) -> Operator:
     nin = next(iter(record.kernels)).index("->")
 
     def resolve(dtypes: tuple[Any, ...], **rules: Any) -> Dtypes:
-        """SciPy's promotion: float32 stays, and every other real dtype becomes float64."""
-        given = np.result_type(*(x() if isinstance(x, type) else x for x in dtypes[:nin]))
+        """SciPy's promotion: float32 stays if every operand has it. The rest becomes float64."""
+        operands = list(map(np.dtype, dtypes[:nin]))
+        given = np.result_type(*operands)
         if given.kind not in "biuf" or given.char == "g":
             raise Fallback(f"there is no kernel for dtype {given}, so SciPy runs the call")
-        rules.setdefault("signature", (*[None] * nin, "f" if given.char == "f" else "d"))
+        casting: Any = "safe" if record.narrow_is_single else "equiv"
+        is_single = all(np.can_cast(x, "f", casting) for x in operands)
+        rules.setdefault("signature", (*[None] * nin, "f" if is_single else "d"))
         return _MODELS[nin].resolve_dtypes(dtypes, **rules)
 
     def reference(*args: Any, **keywords: Any) -> Any:

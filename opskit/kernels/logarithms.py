@@ -37,7 +37,7 @@ from opskit.kernels.primitives import (
     smallest_normal,
     sub,
 )
-from opskit.kernels.record import FLOATS, kernel, loops
+from opskit.kernels.record import FLOATS, describe, kernel, loops
 
 
 @inlined
@@ -61,10 +61,15 @@ def _errors(x: Number, result: Number) -> Number:
 
 
 @inlined
-def _natural(k: Number, m: Number) -> Number:
-    ln2, ln2_low = by_dtype(m, SHORT_LN2)
-    f = sub(m, 1)
+def log_of_parts(k: Number, f: Number) -> Number:
+    """`log(2**k (1 + f))`. Seeded random numbers rest on its bits."""
+    ln2, ln2_low = by_dtype(f, SHORT_LN2)
     return fma(k, ln2, f + _beyond_linear(f, mul(k, ln2_low)))
+
+
+@inlined
+def _natural(k: Number, m: Number) -> Number:
+    return log_of_parts(k, sub(m, 1))
 
 
 @inlined
@@ -119,6 +124,17 @@ _LOG = {"ulp": 1, "cost": 0.8, "domain": ((0.01, 100),)}
 @kernel("log", loops("x->x", "fd"), attempt=_attempt_log, errors=_errors, **_LOG)
 def log(x: Number) -> Number:
     return _with_log_limits(x, _natural(*split(x)))
+
+
+@describe(
+    "xlogy",
+    special="`x * log(y)`, but 0 where `x` is 0 and `y` is not NaN.",
+    reference=lambda mp, x, y: x * mp.log(y),
+    digests={"xlogy-ff_f": "f4e8e064bf3326a73d25", "xlogy-dd_d": "d95d01ada07a6e9131e8"},
+)
+@kernel("xlogy", loops("xx->x", "fd"), ulp=3, cost=6, domain=((-10, 10), (0.01, 100)))
+def xlogy(x: Number, y: Number) -> Number:
+    return select((x == 0) & ~isnan(y), like(x, 0), mul(x, log(y)))
 
 
 @kernel("log2", loops("x->x", "fd"), attempt=_attempt_log2, errors=_errors, **_LOG)

@@ -47,6 +47,11 @@ class Kernel:
     # A faster form that the CPU tries first. It returns the result, and a bool that is true if
     # that result is right and raises no floating-point exception.
     attempt: Function | None = None
+    # Makes it a rejection method: `function` takes the number of a try before the operands, and
+    # returns the result and whether it is accepted. The last try's result stands in any case.
+    tries: int = 0
+    # Its steps form so long a chain that even a graph of many others gains by interleaving.
+    long_chain: bool = False
     # May flag an error although its float results are finite, so no finiteness check can skip it.
     finite_errors: bool = False
     # The error bound of an inexact kernel, in ULP. An exact one has NumPy's bits.
@@ -92,6 +97,8 @@ class Record:
     neutral: Callable[[np.dtype], complex] | None = None
     # A docstring puts the operator in `opskit.special`, as SciPy's ufunc of the same name.
     special: str = ""
+    # SciPy lists its float32 loop first, so float16 and short integers take that one too.
+    narrow_is_single: bool = False
     # Dtypes in which `accelerate` uses the kernel although its stated cost is low.
     accelerated: str = ""
     # Scalars, by type and value, for which ndarray's Python operator calls another ufunc.

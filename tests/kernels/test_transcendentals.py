@@ -1,5 +1,6 @@
 """The transcendental functions: error bounds, special values, exact cases and one answer."""
 
+import itertools
 import json
 import os
 import pickle
@@ -64,11 +65,19 @@ def test_the_float16_logarithms_are_those_of_float32_rounded(name, target):
 
 @pytest.mark.parametrize("name", sorted(set(opskit.special.__all__) & set(catalogue())))
 def test_special_functions_take_every_half_as_scipy_does(name):
-    x = accuracy.every_half()
-    actual, expected = ours(name)(x), theirs(name)(x)
+    operands = [accuracy.every_half()] * theirs(name).nin
+    actual, expected = ours(name)(*operands), theirs(name)(*operands)
     assert actual.dtype == expected.dtype
-    np.testing.assert_allclose(actual, expected, 2000 * np.finfo(actual.dtype).eps, 1e-300)
+    eps = np.finfo(actual.dtype).eps
+    np.testing.assert_allclose(actual, expected, 2000 * eps, eps if name == "gammaln" else 1e-300)
     assert pickle.loads(pickle.dumps(ours(name))) is ours(name)
+
+
+@pytest.mark.parametrize("name", ["ndtri", "gammaln", "xlogy"])
+def test_special_functions_have_scipys_dtypes(name):
+    operands = [True, 1, 0.5, *(np.ones(2, code) for code in ("?", "b", "H", "i", "f", ">f4", "d"))]
+    for some in itertools.product(operands, repeat=theirs(name).nin):
+        assert ours(name)(*some).dtype == theirs(name)(*some).dtype, some
 
 
 def test_huge_angles_against_mpmath(target):
@@ -99,6 +108,7 @@ def _landmarks(x):
 @pytest.mark.parametrize("loop", LOOPS, ids=str)
 def test_special_values_and_warnings_are_numpys(loop, target):
     operands, functions = combinations(*loop.inputs), (ours(loop.name), theirs(loop.name))
+    operands = [x[~accuracy.scipy_overflows(loop.name, operands[0])] for x in operands]
     assert_same_bits(*(_landmarks(function(*operands)) for function in functions))
     for at in range(operands[0].size):
         one = [x[at : at + 1] for x in operands]

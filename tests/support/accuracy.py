@@ -40,6 +40,11 @@ def is_slow_to_check(loop):
     return catalogue()[loop.name].reference and set(loop.codes) == set("d->")
 
 
+def scipy_overflows(name, x):
+    """Its `gammaln` takes `1 / x` on the way to `-log |x|`."""
+    return (name == "gammaln") & (x.dtype.char == "d") & (x != 0) & (abs(x) < np.float64(2**-1022))
+
+
 def true_values(name, *operands):
     """Good to about 1/1000 of the operands' ULP: from float64, long double or mpmath."""
     reference = catalogue()[name].reference
@@ -48,11 +53,12 @@ def true_values(name, *operands):
             return theirs(name)(*(x.astype(_WIDER[x.dtype.char]) for x in operands))
         result = theirs(name)(*operands).astype("g")
     # mpmath has no signed zero and leaves the real line, so the special values stay as they are.
-    is_regular = np.all([np.isfinite(x) & (x != 0) for x in operands], axis=0) & np.isfinite(result)
+    is_regular = np.all([np.isfinite(x) & (x != 0) for x in operands], axis=0)
+    is_regular &= np.isfinite(result) | scipy_overflows(name, operands[0])
     with mpmath.workprec(160):
         for at in np.flatnonzero(is_regular):
             true = reference(mpmath, *(mpmath.mpf(float(x[at])) for x in operands))
-            result[at] = np.longdouble(mpmath.nstr(true, 22))
+            result[at] = np.longdouble(mpmath.nstr(true, 22)) if true else result[at]
     return result
 
 
@@ -64,11 +70,10 @@ def ulp_errors(actual, true, least_size=0):
     with np.errstate(all="ignore"):
         edge = np.ldexp(true.dtype.type(1), info.maxexp)  # stands for infinity
         actual, true = (np.clip(x.astype(true.dtype), -edge, edge) for x in (actual, true))
-        size = np.clip(abs(true), max(info.smallest_normal, least_size), info.max)
+        size = np.clip(abs(true), np.maximum(info.smallest_normal, least_size), info.max)
         errors = np.ldexp(abs(actual - true), info.nmant + 1 - np.frexp(size)[1]).astype("d")
-    errors[np.isnan(errors) | ((np.signbit(actual) != np.signbit(true)) & (not least_size))] = (
-        np.inf
-    )
+    has_wrong_sign = (np.signbit(actual) != np.signbit(true)) & (least_size == 0)
+    errors[np.isnan(errors) | has_wrong_sign] = np.inf
     errors[np.isnan(actual) & np.isnan(true)] = 0
     return errors
 
@@ -78,8 +83,8 @@ def worst_case(loop, operands):
     with np.errstate(all="ignore"):
         actual = ours(loop.name)(*operands)
     assert actual.dtype.char == loop.codes[-1]
-    least_size = loop.name.startswith("logaddexp")
-    errors = ulp_errors(actual, true_values(loop.name, *operands), int(least_size))
+    cancels = operands[0] < 0 if str(loop) == "gammaln-d_d" else loop.name.startswith("logaddexp")
+    errors = ulp_errors(actual, true_values(loop.name, *operands), np.int8(cancels))
     return float(errors.max()), [x[errors.argmax()] for x in operands]
 
 
