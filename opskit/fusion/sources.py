@@ -17,7 +17,7 @@ from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert
 from opskit.ir.builder import Builder
 from opskit.ir.graph import NoKernelError, code_of
 from opskit.random.deferred import Draw, defer
-from opskit.random.fill import COST, drawn
+from opskit.random.fill import cost_of, drawn
 from opskit.random.graphs import add_draw
 from opskit.random.recipes import Method
 from opskit.runtime.layouts import Shape, allocate, dense_strides, unreadable
@@ -167,7 +167,7 @@ def _drawing(method: Method, operands: tuple[tuple[np.dtype, bool], ...]) -> Fra
         for slot, (dtype, is_array) in enumerate(operands)
     ]
     builder.store(len(values), add_draw(builder, method, builder.index(), values))
-    return Fragment(method.name, builder.finish(), (), 2 * COST)
+    return Fragment(method.name, graph := builder.finish(), (), 1 + cost_of(graph))
 
 
 def draw(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:

@@ -1,7 +1,7 @@
 """Writes the source of a graph's element. Each target's schedule wraps it in its own loops."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
@@ -142,12 +142,15 @@ class Element:
         *,
         slow_path: bool,
         speculative: bool = False,
+        only: Container[int] | None = None,
     ) -> None:
         """Every value. Without `slow_path`, `precondition` turns false where a fast path is wrong.
 
         If `speculative`, kernels make their attempts, and `clean` turns false where one fails.
         """
         for number, node in enumerate(self.graph.nodes):
+            if only is not None and number not in only:
+                continue
             if number in self.ready:
                 self.out.line(f"v{number} = {self.ready[number]}")
             elif isinstance(node, Load):
@@ -205,6 +208,13 @@ class Element:
     def _apply(self, number: int, node: Apply, slow_path: bool) -> None:
         kernel, out = self.kernels[number], self.out
         operands = [name_of(operand) for operand in node.operands]
+        if kernel.tries:
+            out.line(f"v{number} = {typed(self.graph.dtypes[number][0], 0)}")
+            with out.block(f"for retry in range({kernel.tries}):"):
+                out.line(f"v{number}, accepted = {out.call(kernel.function, 'retry', *operands)}")
+                with out.block("if accepted:"):
+                    out.line("break")
+            return
         model = [f"{type_name(self.graph.dtypes[number][0])}(0)"] * kernel.takes_model
         value = out.call(kernel.function, *operands, *model)
         if kernel.precondition and slow_path:

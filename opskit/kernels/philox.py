@@ -20,6 +20,7 @@ ROUNDS = 10
 MULTIPLIERS = np.uint64(0xD2511F53), np.uint64(0xCD9E8D57)
 KEY_STEPS = np.uint64(0x9E3779B9), np.uint64(0xBB67AE85)
 SERIES_32, SERIES_64, SERIES_128, FIRST_RETRY, SERIES_END = 0, 1, 2, 3, 256
+TRIES, SECOND_GAMMA = 64, 128  # a rejection method's limit, and the first series of beta's divisor
 ONE, TWO, HALF, SERIES_SHIFT = map(np.uint64, (1, 2, 32, 56))
 
 

@@ -10,6 +10,7 @@ from dask.array.core import normalize_chunks
 from opskit.containers.dask_objects import Task
 from opskit.random.fill import fill
 from opskit.random.recipes import Recipe
+from opskit.random.sampling import Choice, Population
 from opskit.runtime.options import current
 
 Chunks = tuple[tuple[int, ...], ...]  # the extents along each axis
@@ -72,4 +73,31 @@ def draw_lazily(
         align_arrays=False,
         meta=np.empty((0,) * len(shape), recipe.dtype),
         token="opskit_random",
+    )
+
+
+def _pick_chunk(numbers: np.ndarray, population: Population) -> np.ndarray:
+    return population.pick(np.array(numbers, order="C"))
+
+
+def choose_lazily(choice: Choice, requested: object, stream: tuple[int, int]) -> da.Array:
+    """The chunks are those of the sample's own axes. Without replacement it is drawn at once."""
+    population = choice.population
+    if choice.recipe:
+        numbers = draw_lazily(choice.recipe, choice.shape, requested, stream)
+    else:
+        numbers = da.from_array(choice.numbers(stream), requested)
+    if population.items is not None:  # the caller may change them before the tasks run
+        population = population._replace(items=population.items.copy())
+    before, after = population.other_axes
+    extents = dict(enumerate(before + choice.shape + after))
+    own = tuple(extents)[len(before) : len(before) + numbers.ndim]
+    return da.blockwise(
+        Task(_pick_chunk, {"population": population}, current.get()),
+        tuple(extents),
+        numbers,
+        own,
+        new_axes={axis: extent for axis, extent in extents.items() if axis not in own},
+        meta=np.empty((0,) * len(extents), population.dtype),
+        token="opskit_choice",
     )

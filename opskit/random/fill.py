@@ -6,6 +6,8 @@ import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.planning import plan_for
+from opskit.ir.builder import find_kernel
+from opskit.ir.graph import Apply, Graph
 from opskit.random.graphs import OFFSET, fill_graph, philox_graph
 from opskit.random.recipes import Method, Recipe
 from opskit.runtime.elementwise import Plan
@@ -13,8 +15,13 @@ from opskit.runtime.layouts import Shape
 from opskit.runtime.options import current
 from opskit.runtime.plan_cache import key_of, plans, remember
 
-COST = 1.0  # nanoseconds for an element, to choose the number of threads by
+COST = 1.0  # nanoseconds for an element at the least, to choose the number of threads by
 _ZERO = np.zeros((), "Q")
+
+
+def cost_of(graph: Graph) -> float:
+    kernels = (find_kernel(x.name, x.loop) for x in graph.nodes if isinstance(x, Apply))
+    return max(COST, sum(kernel.cost or 0 for kernel in kernels))
 
 
 def _plan(method: Method, operands: list[Any]) -> Plan:
@@ -23,7 +30,7 @@ def _plan(method: Method, operands: list[Any]) -> Plan:
     if plan := plans.get(key):
         return plan
     graph = fill_graph(method, tuple((x.dtype, x.ndim > 0) for x in operands[OFFSET:]))
-    return remember(key, plan_for(graph, operands, options, COST, "C"))
+    return remember(key, plan_for(graph, operands, options, cost_of(graph), "C"))
 
 
 def operands_of(recipe: Recipe, stream: tuple[int, int]) -> tuple[np.ndarray, ...]:
@@ -44,6 +51,11 @@ def drawn(method: Method, shape: Shape, dtype: np.dtype, *given: np.ndarray) -> 
     operands = [np.empty(shape, dtype), _ZERO, *given]
     _plan(method, operands).run(operands)
     return operands[0]
+
+
+def draw_array(recipe: Recipe, shape: Shape, stream: tuple[int, int]) -> np.ndarray:
+    fill(out := np.empty(shape, recipe.dtype), recipe, stream)
+    return out
 
 
 def fill_blocks(out: np.ndarray, counter: np.ndarray, key: np.ndarray) -> None:

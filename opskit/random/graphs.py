@@ -1,13 +1,14 @@
 """A draw as nodes of a graph, and the graph of a random fill."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
-from opskit.ir.builder import INT64, Builder, native
+from opskit.ir.builder import DOUBLE, INT64, Builder, native
 from opskit.ir.graph import UNWATCHED, Graph, Value
-from opskit.random.recipes import Method
+from opskit.kernels.philox import FIRST_RETRY, SECOND_GAMMA
+from opskit.random.recipes import LARGE, SMALL, UNIT, Method
 
 UINT32, UINT64 = np.dtype("I"), np.dtype("Q")
 # The slots. An element's number in the stream is its index plus its offset.
@@ -32,17 +33,34 @@ class Source:
             return self.builder.lane(name, block, carrier, self._first, *self.place[1:])
         return self.builder.call(name, carrier, *self.place)
 
+    def halves(self) -> tuple[Value, ...]:
+        """Those of the 128-bit word."""
+        return self.builder.apply("word_of_128", self.place, [UINT64] * 2)
+
+    def exponential(self, half: int) -> Value:
+        return self.real("exponential_variate", self.real("centred", self.halves()[half]))
+
+    def real(self, name: str, *operands: Value) -> Value:
+        return self.builder.call(name, DOUBLE, *operands)
+
 
 def _integers(source: Source, method: Method, low: Value, span: Value) -> Value:
     builder, width = source.builder, method.case
     if width is None:
         word = builder.apply("word_for_span", [span, *source.place], [UINT64] * 2)
     elif width == 128:
-        word = builder.apply("word_of_128", source.place, [UINT64] * 2)
+        word = source.halves()
     else:
         word = (source.word(width),)
     draw = builder.call(f"draw_from_{width or 'any'}", UINT64, *word, span, *source.place)
     return builder.cast(builder.call("add", UINT64, low, draw), INT64)
+
+
+def _partners(source: Source, method: Method, last: Value) -> Value:
+    element = source.place[0]
+    return _integers(
+        source, method, element, source.builder.call("subtract", UINT64, last, element)
+    )
 
 
 def _fractions(source: Source, method: Method) -> Value:
@@ -55,10 +73,92 @@ def _uniform(source: Source, method: Method, *bounds: Value) -> Value:
     return source.builder.call("stretch", fraction.dtype, fraction, *bounds)
 
 
+def _standard(source: Source, method: Method, variate: str) -> Value:
+    if (dtype := native(method.dtype)) == DOUBLE:
+        u = source.real("centred", source.word(64))
+    else:
+        u = source.builder.call("centred", dtype, source.word(32), *source.place)
+    return source.builder.call(variate, dtype, u)
+
+
+def _normal(source: Source, method: Method, mean: Value, deviation: Value) -> Value:
+    z = _standard(source, method, "normal_variate")
+    return source.real("add", mean, source.real("multiply", deviation, z))
+
+
+def _lognormal(source: Source, method: Method, *parameters: Value) -> Value:
+    return source.real("exp", _normal(source, method, *parameters))
+
+
+def _exponential(source: Source, method: Method, scale: Value) -> Value:
+    return source.real("multiply", scale, _standard(source, method, "exponential_variate"))
+
+
+def _race(source: Source, method: Method, weight: Value) -> Value:
+    """The factor keeps the time finite for a subnormal weight, and the sum makes -0.0 positive."""
+    factor, zero = (source.builder.constant(x, DOUBLE) for x in (2.0**60, 0.0))
+    rate = source.real("add", source.real("multiply", weight, factor), zero)
+    return source.real("divide", _standard(source, method, "exponential_variate"), rate)
+
+
+def _tried_gamma(source: Source, shape: Value, series: int) -> Value:
+    first = source.builder.constant(series, INT64)
+    return source.real("gamma_variate", shape, first, *source.place)
+
+
+def _gamma(source: Source, method: Method, shape: Value, scale: Value) -> Value:
+    is_one = method.case == UNIT
+    variate = source.exponential(0) if is_one else _tried_gamma(source, shape, FIRST_RETRY)
+    if method.case is None:
+        variate = source.real("gamma_to_one", variate, source.exponential(0), shape)
+    return source.real("multiply", scale, variate)
+
+
+def _chisquare(source: Source, method: Method, df: Value) -> Value:
+    half, two = (source.builder.constant(x, DOUBLE) for x in (0.5, 2.0))
+    return _gamma(source, method, source.real("multiply", df, half), two)
+
+
+def _beta(source: Source, method: Method, a: Value, b: Value) -> Value:
+    variates = _tried_gamma(source, a, FIRST_RETRY), _tried_gamma(source, b, SECOND_GAMMA)
+    if method.case == LARGE:
+        return source.real("beta_variate", *variates)
+    return source.real("beta_below_one", *variates, *map(source.exponential, (0, 1)), a, b)
+
+
+def _standard_t(source: Source, method: Method, df: Value) -> Value:
+    angle = source.real("centred", source.halves()[1])
+    return source.real("t_variate", source.exponential(0), angle, df)
+
+
+def _count(source: Source, method: Method, *parameters: Value) -> Value:
+    """A Poisson or binomial variate."""
+    builder, terms = source.builder, []
+    if method.case != LARGE:
+        u = source.real("fraction", source.word(64))
+        terms.append(builder.call(f"small_{method.name}", INT64, u, *parameters))
+    if method.case != SMALL:
+        terms.append(builder.call(f"large_{method.name}", INT64, *parameters, *source.place))
+    return builder.call("add", INT64, *terms) if method.case is None else terms[0]
+
+
 _METHODS: dict[str, Callable[..., Value]] = {
     "integers": _integers,
     "fractions": _fractions,
     "uniform": _uniform,
+    "standard_normal": partial(_standard, variate="normal_variate"),
+    "normal": _normal,
+    "lognormal": _lognormal,
+    "standard_exponential": partial(_standard, variate="exponential_variate"),
+    "exponential": _exponential,
+    "gamma": _gamma,
+    "chisquare": _chisquare,
+    "beta": _beta,
+    "standard_t": _standard_t,
+    "poisson": _count,
+    "binomial": _count,
+    "partners": _partners,
+    "race": _race,
 }
 
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+SMALL, UNIT, LARGE = range(3)  # the cases of a distribution whose parameters change its method
+
 
 class Method(NamedTuple):
     """All that a draw's nodes depend on."""

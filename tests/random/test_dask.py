@@ -15,6 +15,11 @@ DRAWS = {
     "array bounds": lambda g, **lazy: g.integers(-1, 3 ** np.arange(35)[:, None], SHAPE, **lazy),
     "fractions": lambda g, **lazy: g.random(SHAPE, **lazy),
     "uniform": lambda g, **lazy: g.uniform(np.arange(41), 50, SHAPE, **lazy),
+    "normal": lambda g, **lazy: g.normal(np.arange(35)[:, None], 2, SHAPE, **lazy),
+    "gamma": lambda g, **lazy: g.gamma(0.5, 2, SHAPE, **lazy),
+    "poisson": lambda g, **lazy: g.poisson(np.arange(41), SHAPE, **lazy),
+    "choice": lambda g, **lazy: g.choice(list("abc"), SHAPE, p=[0.3, 0, 0.7], **lazy),
+    "sample": lambda g, **lazy: g.choice(10**6, SHAPE, False, **lazy),
 }
 
 
@@ -28,6 +33,18 @@ def test_chunks_change_nothing(draw, chunks):
     assert lazy.state == eager.state
     assert (type(drawn), drawn.dtype) == (da.Array, expected.dtype)
     assert np.array_equal(drawn.compute(), expected)
+
+
+@pytest.mark.parametrize("size", [None, (5, 7)])
+def test_a_lazy_choice_along_an_axis_keeps_its_population(size):
+    a = np.arange(24).reshape(2, 3, 4)
+    lazy, eager = (
+        Generator(6).choice(a, size, axis=1, chunks=2),
+        Generator(6).choice(a, size, axis=1),
+    )
+    a[...] = 0
+    assert lazy.shape == eager.shape
+    assert np.array_equal(lazy.compute(), eager)
 
 
 def test_two_draws_are_two_arrays():

@@ -13,7 +13,9 @@ from opskit.runtime.options import current
 
 
 @pytest.mark.parametrize("in_order", [True, False])
-@pytest.mark.parametrize(("name", "args"), [("integers", (3, 99)), ("uniform", (-1, 2))])
+@pytest.mark.parametrize(
+    ("name", "args"), [("integers", (3, 99)), ("normal", (-1, 2)), ("poisson", (30,))]
+)
 def test_the_nodes_give_the_plain_numbers(name, args, in_order):
     deferred, plain = Generator(0), Generator(0)
     draw = defer(getattr(deferred, name), *args, size=5000)

@@ -7,6 +7,7 @@ import pytest
 
 import opskit
 from opskit.random import Generator, philox4x32
+from tests.random import test_variate_stream as variates
 from tests.random.test_stream import DIGESTS
 from tests.support.loops import sampled
 from tests.support.values import LAYOUTS
@@ -16,6 +17,18 @@ from tests.support.values import LAYOUTS
 def test_format_1_is_pinned(name, gpu):
     draw, digest = DIGESTS[name]
     assert hashlib.sha256(draw(Generator(2011).advance(2)).tobytes()).hexdigest()[:16] == digest
+
+
+@pytest.mark.parametrize("name", sampled(list(variates.DIGESTS), 5))
+def test_the_distributions_are_pinned(name, gpu):
+    variates.assert_is_pinned(name)
+
+
+def test_a_rejection_method_fills_a_device_array(gpu):
+    a, shapes = gpu.to_device(np.zeros((8, 300)).T), variates.SHAPES
+    with opskit.options(engine="auto"):
+        assert Generator(4).gamma(shapes, 3, out=a) is a
+        assert np.array_equal(gpu.to_host(a), Generator(4).gamma(shapes, 3, (300, 8)))
 
 
 def test_philox_known_answer(gpu):

@@ -8,6 +8,7 @@ import numpy as np
 from opskit.backends import memory
 from opskit.backends.cpu import machine, scheduler, tiles
 from opskit.backends.cpu.finiteness import finiteness_check_pays, write_finiteness_check
+from opskit.backends.cpu.rejection import write_rejections
 from opskit.backends.cpu.simd import (
     interleave,
     interleaving_pays,
@@ -23,6 +24,7 @@ from opskit.runtime.descriptor_fields import ORIGIN, SHARE, SIZE, SLOTS, SPAN
 
 FIRST_LEVEL_CACHE = 32 * 1024
 SMALLEST_TILE, LARGEST_TILE = 256, 4096
+INDEX = "origin + start + i"
 
 
 def _lanes(graph: Graph) -> dict[int, Lane]:
@@ -120,6 +122,7 @@ class TiledSource:
             self.out.line(self.out.call(widen))
         for number, node in lanes.items():
             self._blocks(number, node)
+        write_rejections(self.element, self.tile, self._read, INDEX)
         if self.checks_finiteness:
             self._speculative_passes()
         else:
@@ -172,12 +175,7 @@ class TiledSource:
         """A loop over the tile. The caller adds its checks between the values and their stores."""
         out = self.out
         with out.block("for i in range(count):"):
-            self.element.compute(
-                lambda slot, kind: out.call(memory.load_input, f"in{slot}", "i", kind),
-                "origin + start + i",
-                slow_path=slow_path,
-                speculative=speculative,
-            )
+            self.element.compute(self._read, INDEX, slow_path=slow_path, speculative=speculative)
             yield
             for slot, value in self.graph.stores:
                 out.line(out.call(memory.store_output, f"out{slot}", "i", name_of(value), slot))
@@ -193,6 +191,9 @@ class TiledSource:
     def _clear(self, variable: str) -> None:
         for step in self.steps:
             self.out.line(f"{variable}{step} = np.uint8(0)")
+
+    def _read(self, slot: int, kind: str) -> str:
+        return self.out.call(memory.load_input, f"in{slot}", "i", kind)
 
     def _scalar(self, slot: int, kind: str) -> str:
         return self.out.call(memory.load, self._word(SLOTS + 2 * slot), 0, kind)

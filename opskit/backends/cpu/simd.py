@@ -8,6 +8,7 @@ from opskit.kernels.record import FLOATS, Kernel
 
 VECTORS = 4
 MOST_KERNELS = 6  # a longer loop has chains enough of its own, and is slow to compile
+MOST_LONG_CHAINS = 3
 LEAST_COST_OF_WIDE = 2.0  # NumPy's ns for an element
 
 
@@ -24,8 +25,13 @@ def widen(e: Emitter) -> None:
 
 def interleaving_pays(kernels: Collection[Kernel]) -> bool:
     """A polynomial's steps wait for each other, and a processor cannot see the next turn's."""
+    if any(kernel.is_scalar for kernel in kernels):
+        return False
+    long_chains = sum(kernel.long_chain for kernel in kernels)
+    if 0 < long_chains <= MOST_LONG_CHAINS:
+        return len(kernels) <= 4 * MOST_KERNELS
     has_chain = any(kernel.ulp and kernel.loops[0][0] in FLOATS for kernel in kernels)
-    return has_chain and len(kernels) <= MOST_KERNELS and not any(x.is_scalar for x in kernels)
+    return has_chain and len(kernels) <= MOST_KERNELS
 
 
 @primitive(lambda: types.void())
