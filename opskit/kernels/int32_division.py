@@ -1,7 +1,7 @@
 """Division of 32-bit integers in float32, which has twice the SIMD lanes of float64.
 
-The reciprocal is biased low by more than its four roundings, so no estimate is too large. The
-first leaves a quotient below 2**12, of which the second misses at most 1.
+The reciprocal is biased low by more than its four roundings, so that a first estimate is never too
+large. It leaves a quotient below 2**12, which a second estimate misses by at most 1.
 """
 
 import numpy as np
@@ -13,42 +13,65 @@ from opskit.kernels.integer_division import (
     quotient_errors,
     remainder_errors,
 )
-from opskit.kernels.primitives import Number, add, div, inlined, like, mul, select, sub, to_integer
+from opskit.kernels.primitives import (
+    Number,
+    add,
+    div,
+    inlined,
+    like,
+    lowest,
+    mul,
+    select,
+    sub,
+    to_integer,
+)
 from opskit.kernels.record import kernel, loops
 
 BINARY = loops("xx->x", "iI")
 
 
 @inlined
-def _divide_magnitudes(x: Number, y: Number) -> tuple[Number, Number]:
-    a, b = negated_if(x < 0, np.uint32(x)), negated_if(y < 0, np.uint32(y))
-    scale = div(np.float32(1 - 2**-21), np.float32(b))
-    most = to_integer(a, mul(np.float32(a), scale))
-    rest = sub(a, mul(most, b))
-    more = to_integer(a, mul(np.float32(rest), scale))
-    rest = sub(rest, mul(more, b))
-    quotient = add(add(most, more), rest >= b)
-    return like(x, quotient), like(x, select(rest >= b, sub(rest, b), rest))
+def _estimate(x: Number, y: Number) -> Number:
+    return mul(np.float32(x), div(np.float32(1 - 2**-21), np.float32(y)))
 
 
-@kernel("fmod", BINARY, cost=2, **division_facts("fmod", remainder_errors))
-def fmod(x: Number, y: Number) -> Number:
-    return select(y != 0, negated_if(x < 0, _divide_magnitudes(x, y)[1]), 0)
+@inlined
+def _nearly(x: Number, y: Number) -> tuple[Number, Number]:
+    """Quotient and remainder: the nearest if signed, and otherwise right or one short.
 
-
-@kernel("remainder", BINARY, cost=2.5, **division_facts("remainder", remainder_errors))
-def remainder(x: Number, y: Number) -> Number:
-    rest = fmod(x, y)
-    return select(((x < 0) != (y < 0)) & (rest != 0), add(rest, y), rest)
-
-
-@kernel("floor_divide", BINARY, cost=2.5, **division_facts("floor_divide", quotient_errors))
-def floor_divide(x: Number, y: Number) -> Number:
-    magnitude, rest = _divide_magnitudes(x, y)
-    negative = (x < 0) != (y < 0)
-    return select(y != 0, negated_if(negative, add(magnitude, negative & (rest != 0))), 0)
+    Signed operands keep their signs, since AVX2 converts no unsigned integer to or from a float.
+    """
+    most = to_integer(x, _estimate(x, y))
+    rest = sub(x, mul(most, y))
+    shift = np.float32(2**12 + 0.5 if lowest(x) < 0 else 0)  # makes truncation round to nearest
+    more = like(x, sub(to_integer(np.int32(0), _estimate(rest, y) + shift), np.int32(shift)))
+    return add(most, more), sub(rest, mul(more, y))
 
 
 @kernel("divmod", loops("xx->xx", "iI"), cost=2.5, **division_facts("divmod", divmod_errors))
 def divmod_(x: Number, y: Number) -> tuple[Number, Number]:
-    return floor_divide(x, y), remainder(x, y)
+    quotient, rest = _nearly(x, y)
+    if lowest(x) < 0:
+        over = _estimate(rest, y) < 0
+        quotient, rest = sub(quotient, over), add(rest, select(over, y, 0))
+    else:
+        quotient, rest = add(quotient, rest >= y), select(rest >= y, sub(rest, y), rest)
+    return select(y != 0, quotient, 0), select(y != 0, rest, 0)
+
+
+@kernel("floor_divide", BINARY, cost=2.5, **division_facts("floor_divide", quotient_errors))
+def floor_divide(x: Number, y: Number) -> Number:
+    return divmod_(x, y)[0]
+
+
+@kernel("fmod", ("II->I",), cost=2, **division_facts("fmod", remainder_errors))
+@kernel("remainder", BINARY, cost=2.5, **division_facts("remainder", remainder_errors))
+def remainder(x: Number, y: Number) -> Number:
+    return divmod_(x, y)[1]
+
+
+@kernel("fmod", ("ii->i",), cost=2, **division_facts("fmod", remainder_errors))
+def fmod(x: Number, y: Number) -> Number:
+    rest = _nearly(x, y)[1]
+    over = mul(np.float32(rest), np.float32(x)) < 0
+    return select(y != 0, add(rest, select(over, negated_if((x ^ y) < 0, y), 0)), 0)

@@ -4,12 +4,15 @@ The quotient is found in two parts, each small enough for a float. The reciproca
 by more than four roundings, so that neither estimate overshoots.
 """
 
+import numpy as np
+
 from opskit.kernels.primitives import (
     Number,
     add,
     bits,
     div,
     floor,
+    from_bits,
     inlined,
     like,
     mul,
@@ -18,8 +21,6 @@ from opskit.kernels.primitives import (
     to_float,
     unsigned,
 )
-
-LOW_PART = 2**16
 
 
 @inlined
@@ -39,9 +40,10 @@ def int64_truncated(x: Number, y: Number) -> tuple[Number, Number]:
     x_below, y_below = x < like(x, 0), y < like(y, 0)
     rest, magnitude = unsigned(negated_if(x_below, x)), unsigned(negated_if(y_below, y))
     inverse = div(1 - 2.0**-50, to_float(magnitude))
-    high = mul(_whole(mul(to_float(rest), mul(inverse, 1 / LOW_PART))), LOW_PART)
+    top = from_bits(inverse, bits(rest >> np.uint64(32)) | bits(2.0**52)) - 2.0**52
+    high = _whole(mul(top, inverse)) << np.uint64(32)  # which needs only a 32-bit product
     rest = sub(rest, mul(high, magnitude))
-    low = _whole(mul(to_float(rest), inverse))  # below 2**17, and short by one at most
+    low = _whole(mul(to_float(rest), inverse))  # below 2**34, and short by one at most
     rest = sub(rest, mul(low, magnitude))
     quotient, rest = (
         add(add(high, low), rest >= magnitude),

@@ -21,6 +21,7 @@ from opskit.kernels.primitives import (
     div,
     epsilon,
     floor,
+    fma,
     from_bits,
     inlined,
     like,
@@ -63,9 +64,14 @@ def _nudged_quotient(x: Number, y: Number, toward: Number) -> Number:
 
 
 @inlined
+def _with_remainder(x: Number, y: Number, quotient: Number) -> tuple[Number, Number]:
+    rest = fma(-quotient, _as_float(y), _as_float(x))  # exact; AVX2 has no product of int64
+    return select(y != 0, _as_integer(x, quotient), 0), select(y != 0, _as_integer(x, rest), 0)
+
+
+@inlined
 def _floored(x: Number, y: Number) -> tuple[Number, Number]:
-    quotient = _as_integer(x, floor(_nudged_quotient(x, y, y)))
-    return select(y != 0, quotient, 0), select(y != 0, sub(x, mul(quotient, y)), 0)
+    return _with_remainder(x, y, floor(_nudged_quotient(x, y, y)))
 
 
 @inlined
@@ -115,8 +121,7 @@ def _division(name: str, pattern: str, slow_path: Function, errors: Function) ->
 
 @_division("fmod", "xx->x", int64_fmod, remainder_errors)
 def fmod(x: Number, y: Number) -> Number:
-    quotient = _as_integer(x, trunc(_nudged_quotient(x, y, x)))
-    return select(y != 0, sub(x, mul(quotient, y)), 0)
+    return _with_remainder(x, y, trunc(_nudged_quotient(x, y, x)))[1]
 
 
 @_division("remainder", "xx->x", int64_remainder, remainder_errors)

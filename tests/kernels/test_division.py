@@ -30,6 +30,15 @@ def test_integers_beside_a_multiple(name, code, target):
 
 
 @pytest.mark.parametrize("name", FAMILY)
+@pytest.mark.parametrize("code", "iIqQ")
+def test_all_pairs_of_integers_near_a_power_of_two(name, code, target):
+    powers = np.uint64(1) << np.arange(np.iinfo(code).bits, dtype="Q")
+    near = (powers[:, None] + np.array([-129, -1, 0, 1, 129]).astype("Q")).ravel()
+    values = np.concatenate([near, -near]).astype(code)
+    assert_matches_numpy(name, np.repeat(values, values.size), np.tile(values, values.size))
+
+
+@pytest.mark.parametrize("name", FAMILY)
 @pytest.mark.parametrize("code", "efd")
 def test_floats_beside_a_multiple(name, code, target):
     rng, info = np.random.default_rng(3), np.finfo(code)

@@ -16,6 +16,7 @@ from opskit.backends.cpu.simd import (
     widen,
     widening_pays,
 )
+from opskit.backends.cpu.tallies import tallying_loop
 from opskit.ir.builder import find_kernel
 from opskit.ir.graph import BLOCK, Graph, Lane
 from opskit.ir.loops import Extent, Loop, Nest
@@ -58,7 +59,6 @@ class TiledSource:
         self.element = Element(graph, self.out)
         self.steps = self.element.checked_steps
         self.checks_finiteness = finiteness_check_pays(self.element)
-        self.interleaves = interleaving_pays(self.element.kernels.values())
 
     def text(self) -> str:
         out, nest = self.out, tiled_nest().without("item")
@@ -146,18 +146,15 @@ class TiledSource:
     def _speculative_passes(self) -> None:
         out = self.out
         # Data that fails the check tends to go on failing. It is tried again on every 16th tile.
-        with out.block("if clean or tile & 15 == 0:"):
-            out.line("clean = precondition = True")
-            with self._pass(slow_path=False, speculative=True):
-                write_finiteness_check(self.element)
-            out.line("clean &= precondition")
+        with out.block("if clean or tile & 15 == 0:"), self._pass(False, speculative=True):
+            write_finiteness_check(self.element)
+            if self.element.has_slow_path:
+                out.line("clean &= precondition")
         with out.block("if not clean:"):
             self._passes()
 
     def _passes(self) -> None:
         out = self.out
-        if self.element.has_slow_path:
-            out.line("precondition = True")
         self._checking_pass(slow_path=False)
         if self.element.has_slow_path:
             with out.block("if not precondition:"):
@@ -166,7 +163,6 @@ class TiledSource:
             out.line(f"errors{step} = np.uint8(errors{step} | found{step})")
 
     def _checking_pass(self, slow_path: bool) -> None:
-        self._clear("found")
         with self._pass(slow_path):
             self.element.note_errors("found")
 
@@ -174,12 +170,14 @@ class TiledSource:
     def _pass(self, slow_path: bool, speculative: bool = False) -> Iterator[None]:
         """A loop over the tile. The caller adds its checks between the values and their stores."""
         out = self.out
-        with out.block("for i in range(count):"):
+        conditions = ["precondition"] * (self.element.has_slow_path and not slow_path)
+        flags = [] if speculative else [f"found{step}" for step in self.steps]
+        with tallying_loop(out, self.graph, conditions + ["clean"] * speculative, flags):
             self.element.compute(self._read, INDEX, slow_path=slow_path, speculative=speculative)
             yield
             for slot, value in self.graph.stores:
                 out.line(out.call(memory.store_output, f"out{slot}", "i", name_of(value), slot))
-            if self.interleaves and not slow_path:
+            if interleaving_pays(self.element.kernels.values(), slow_path):
                 out.line(out.call(interleave))
 
     def _epilogue(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from opskit.internals.numba_internals import ir, set_function_attribute, types
 from opskit.kernels.primitives import Emitter, IrValue, primitive
-from opskit.kernels.record import FLOATS, Kernel
+from opskit.kernels.record import FLOATS, INTEGERS, Kernel
 
 VECTORS = 4
 MOST_KERNELS = 6  # a longer loop has chains enough of its own, and is slow to compile
@@ -23,10 +23,13 @@ def widen(e: Emitter) -> None:
     set_function_attribute(e.builder, "prefer-vector-width", "512")
 
 
-def interleaving_pays(kernels: Collection[Kernel]) -> bool:
+def interleaving_pays(kernels: Collection[Kernel], slow_path: bool) -> bool:
     """A polynomial's steps wait for each other, and a processor cannot see the next turn's."""
     if any(kernel.is_scalar for kernel in kernels):
         return False
+    if slow_path:  # only that of int64 division never branches
+        is_integral = all(kernel.loops[0][0] in INTEGERS for kernel in kernels if kernel.slow_path)
+        return is_integral and len(kernels) <= MOST_KERNELS
     long_chains = sum(kernel.long_chain for kernel in kernels)
     if 0 < long_chains <= MOST_LONG_CHAINS:
         return len(kernels) <= 4 * MOST_KERNELS
@@ -36,7 +39,7 @@ def interleaving_pays(kernels: Collection[Kernel]) -> bool:
 
 @primitive(lambda: types.void())
 def interleave(e: Emitter) -> None:
-    """The last statement of a loop. The hint belongs on the jump back, which is emitted next."""
+    """No branch may follow it in its loop: the hint is put on the next jump, the one back."""
     builder, module = e.builder, e.builder.module
     hint = module.add_metadata(["llvm.loop.interleave.count", e.i32(VECTORS)])
     loop = ir.MDValue(module, [], str(len(module.metadata)))

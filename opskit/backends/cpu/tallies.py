@@ -1,0 +1,48 @@
+"""Gathers a loop's conditions and error flags in SIMD lanes as wide as its elements.
+
+LLVM would gather them in narrower ones. With AVX2, packing each mask takes up to five instructions.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from opskit.internals.numba_internals import ir
+from opskit.ir.graph import Graph
+from opskit.ir.source import Writer
+from opskit.kernels.primitives import Emitter, Number, primitive
+
+
+@primitive(lambda x: x(x))
+def opaque(e: Emitter, x: Number) -> Number:
+    """An integer whose value and use LLVM cannot see, so that it keeps its width."""
+    return e.builder.asm(ir.FunctionType(x.type, [x.type]), "", "=r,0", [x], side_effect=False)
+
+
+def _lane_type(graph: Graph) -> str:
+    """At least 16 bits, which can count a tile's elements."""
+    dtypes = (*graph.loads.values(), *graph.outputs.values())
+    return f"np.int{8 * max(2, *(x.itemsize // (1 + (x.kind == 'c')) for x in dtypes))}"
+
+
+@contextmanager
+def tallying_loop(
+    out: Writer, graph: Graph, conditions: Sequence[str], flags: Sequence[str]
+) -> Iterator[None]:
+    """A loop over a tile, whose body may clear the `conditions` and add to the `flags`.
+
+    After it, a condition is true if it was so for every element.
+    """
+    lane = _lane_type(graph)
+    for name in (*conditions, *flags):
+        out.line(f"{name}_tally = {out.call(opaque, f'{lane}(0)')}")
+    with out.block("for i in range(count):"):
+        for name in (*conditions, *flags):
+            out.line(f"{name} = {'True' if name in conditions else 'np.uint8(0)'}")
+        yield
+        for name in conditions:
+            out.line(f"{name}_tally = {lane}({name}_tally + {lane}(not {name}))")
+        for name in flags:
+            out.line(f"{name}_tally = {lane}({name}_tally | {lane}({name}))")
+    for name in (*conditions, *flags):
+        tally = out.call(opaque, f"{name}_tally")
+        out.line(f"{name} = {tally} == 0" if name in conditions else f"{name} = np.uint8({tally})")
