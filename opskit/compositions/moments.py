@@ -33,6 +33,7 @@ from opskit.compositions.parameters import (
 from opskit.frontend.arguments import Fallback
 from opskit.fusion.composition import composition, untraced
 from opskit.internals.numpy_internals import NO_VALUE
+from opskit.kernels.installed_numpy import RELEASE
 
 
 @untraced
@@ -79,7 +80,7 @@ def _divided(total: Any, count: Any, out: Any = None, dtype: Any = None) -> Any:
 
 def _mean(a: Any, axis: Any, dtype: Any, out: Any, keepdims: bool, where: Any) -> Any:
     count = _count(a, axis, keepdims, where)
-    warn_if(count == 0, "Mean of empty slice")
+    warn_if(count == 0, "Mean of empty slice" + "." * (RELEASE < (2, 4)))
     dtype, narrow = _dtypes(a, dtype, out)
     return _divided(add.reduce(a, axis, dtype, out, keepdims, NO_VALUE, where), count, out, narrow)
 

@@ -84,7 +84,7 @@ def _joined(arrays: list[Any], axis: int) -> Any:
 
 
 @composition()
-def concatenate(arrays: Plains, axis: Integer) -> Any:
+def concatenate(arrays: Plains, axis: Integer = 0) -> Any:
     return _joined(arrays, axis)
 
 

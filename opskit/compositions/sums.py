@@ -5,9 +5,21 @@ from typing import Any
 import numpy as np
 
 from opskit.compositions.common import add, logical_and, logical_or, multiply, without_nans
-from opskit.compositions.parameters import Array, Axes, Dtype, Flag, Initial, Mask, Out, Summable
+from opskit.compositions.parameters import (
+    Array,
+    Axes,
+    Dtype,
+    Flag,
+    Initial,
+    Mask,
+    OptionalAxes,
+    Out,
+    Summable,
+)
 from opskit.fusion.composition import composition
+from opskit.fusion.trace import running
 from opskit.internals.numpy_internals import NO_VALUE
+from opskit.kernels.installed_numpy import RELEASE
 
 
 @composition(rounds=True)
@@ -49,5 +61,7 @@ def all(a: Array, axis: Axes, out: Out, keepdims: Flag, where: Mask) -> Any:
 
 
 @composition()
-def count_nonzero(a: Array, axis: Axes, keepdims: Flag) -> Any:
-    return add.reduce(a.astype(bool, copy=False), axis, np.intp, None, keepdims)
+def count_nonzero(a: Array, axis: OptionalAxes, keepdims: Flag) -> Any:
+    count = add.reduce(a.astype(bool, copy=False), axis, np.intp, None, keepdims)
+    is_int = RELEASE < (2, 3) and axis is None and not keepdims and not running.trace.on_device
+    return int(count) if is_int else count

@@ -18,6 +18,7 @@ from opskit.frontend.operators import operator_of
 from opskit.frontend.policy import is_small
 from opskit.internals.numpy_internals import ufunc_named
 from opskit.ir.graph import NoKernelError, code_of
+from opskit.kernels.installed_numpy import RELEASE
 from opskit.runtime.options import current
 
 Call = functools.partial[Any]
@@ -62,7 +63,7 @@ class Function:
         try:
             result = self.restate(*args, **keywords)()
         except _Unchanged:
-            return args[0]
+            return args[0] if args else keywords["a"]
         except Fallback as error:
             result, why = NotImplemented, error.__cause__ or error
         return fall_back(self._numpy, args, keywords, why) if result is NotImplemented else result
@@ -168,12 +169,15 @@ def _power_of_ten(exponent: int) -> float:
 
 @Function
 def round(a: Any, decimals: Any = 0, out: Any = None) -> Call:
+    is_array = isinstance(a, np.ndarray) and a.ndim
     a, decimals = _array(a, "round"), operator.index(decimals)
     out = DeviceArray(out) if is_on_device(out) else out
     if abs(decimals) >= 2**31 or (out is not None and getattr(out, "size", None) != a.size):
         raise ValueError("decimals is beyond a C int, or out is no array of the right size")
     kind, given = a.dtype.kind, {} if out is None else {"out": out}
     if kind in "iu" and decimals >= 0:
+        if is_array and not given and RELEASE < (2, 4):
+            raise _Unchanged("this NumPy returns integers as they are, with no copy")
         if given and not np.can_cast(a.dtype, out.dtype, "same_kind"):
             raise TypeError("out cannot hold the integers")
         return Call(formulas.CAST, a, a.dtype.type(), **given or _like(a, a.dtype))

@@ -1,6 +1,8 @@
 """Operators with the names and dtypes of SciPy's ufuncs. Real arguments need no SciPy."""
 
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -21,10 +23,17 @@ def scipy_operator(record: Record) -> Operator:
         given = np.result_type(*operands)
         if given.kind not in "biuf" or given.char == "g":
             raise Fallback(f"there is no kernel for dtype {given}, so SciPy runs the call")
-        casting: Any = "safe" if record.narrow_is_single else "equiv"
-        is_single = all(np.can_cast(x, "f", casting) for x in operands)
+        is_single = all(np.can_cast(x, "f") for x in operands) and (
+            all(x.char == "f" for x in operands) or narrow_is_single()
+        )
         rules.setdefault("signature", (*[None] * nin, "f" if is_single else "d"))
         return _MODELS[nin].resolve_dtypes(dtypes, **rules)
+
+    @cache
+    def narrow_is_single() -> bool:
+        """Whether float16 and short integers give float32, which changes with SciPy's release."""
+        has_scipy = find_spec("scipy") is not None
+        return has_scipy and reference(*[np.empty(0, "e")] * nin).dtype == np.float32
 
     def reference(*args: Any, **keywords: Any) -> Any:
         return getattr(import_module("scipy.special"), record.name)(*args, **keywords)

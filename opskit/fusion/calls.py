@@ -23,6 +23,7 @@ from opskit.fusion.stepwise import Site
 from opskit.fusion.trace import Trace
 from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert, is_scalar, real
 from opskit.internals.numpy_internals import ufunc_named
+from opskit.kernels.installed_numpy import RELEASE
 
 CAST = Operation(formulas.CAST)
 _ARITHMETIC = {
@@ -265,6 +266,8 @@ class PythonOperator:
         inputs, keywords = operands, {"out": first} if in_place else {}
         if own._has_shortcuts:
             own, inputs = _shortcut(own, operands)
+            if RELEASE < (2, 4) and _has_another_dtype(own, inputs, operands[1]):
+                return trace.evaluate(function, operands, {}, access, "** has an older dtype rule")
             result = record_call(trace, own, inputs, keywords)
         else:
             result = trace.record(self._operation, inputs, first if in_place else None)  # type: ignore[arg-type]
@@ -279,6 +282,15 @@ class PythonOperator:
 
 
 python_operator = cache(PythonOperator)
+
+
+def _has_another_dtype(own: Operator, inputs: Args, exponent: Any) -> bool:
+    """Before NumPy 2.4, a few exponents give `**` a dtype that neither ufunc has."""
+    is_scalar = isinstance(exponent, int | float | np.number | ndarray) and not np.ndim(exponent)
+    if not is_scalar or exponent not in (2, 1, 0.5, 0, -1):
+        return False
+    base = np.empty(0, form_of_operand(inputs[0]).dtype)
+    return bool((base**exponent).dtype != own._reference(base, *inputs[1:]).dtype)
 
 
 def _shortcut(own: Operator, operands: Args) -> tuple[Operator, Args]:

@@ -8,6 +8,7 @@ raises Fallback before its first step, the call falls back to NumPy, as a graph 
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from importlib import import_module
 from typing import Any, TypeVar
@@ -73,7 +74,8 @@ class Composition:
     def __signature__(self) -> inspect.Signature:
         """The body stands in for SciPy, which need not be installed."""
         if self._module.startswith("numpy"):
-            return inspect.signature(self.reference)
+            with suppress(ValueError):  # before NumPy 2.4, a function written in C has none
+                return inspect.signature(self.reference)
         parameters = inspect.signature(self._body).parameters.values()
         return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
 

@@ -49,7 +49,6 @@ def _true_value(mp: Number, p: Number) -> Number:
 @describe(
     "ndtri",
     special="The inverse of `ndtr`: the quantiles of the standard normal distribution.",
-    narrow_is_single=True,
     reference=_true_value,
     hard_points=(0.5, 1, 0.125**0.5, 0.3085, 0.1587),  # the root, a pole, and steps of an exponent
     digests={"ndtri-f_f": "2cdb845f4edbc397f28b", "ndtri-d_d": "c30f4787598e13527c72"},

@@ -97,8 +97,6 @@ class Record:
     neutral: Callable[[np.dtype], complex] | None = None
     # A docstring puts the operator in `opskit.special`, as SciPy's ufunc of the same name.
     special: str = ""
-    # SciPy lists its float32 loop first, so float16 and short integers take that one too.
-    narrow_is_single: bool = False
     # Dtypes in which `accelerate` uses the kernel although its stated cost is low.
     accelerated: str = ""
     # Scalars, by type and value, for which ndarray's Python operator calls another ufunc.

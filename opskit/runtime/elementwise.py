@@ -1,16 +1,45 @@
 """Lays a graph over arrays: broadcasting, order of iteration, fresh outputs and overlap."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from opskit.ir.graph import Graph
-from opskit.runtime.descriptor import Descriptor, OverlapError, may_overlap_itself
+from opskit.kernels.installed_numpy import RELEASE
+from opskit.runtime.descriptor import Descriptor, OverlapError, address, may_overlap_itself
+from opskit.runtime.layouts import allocate, strided_view
 from opskit.runtime.options import Options
 
 Operands = list[Any]  # for each slot, what `as_operand` gives, or None for an output to allocate
 Description = tuple[str, str, str, str]  # for `explain`: engine, reason, loop nest and source
+MOST_OPERANDS = 64 if RELEASE < (2, 3) else math.inf  # of np.nditer
+
+
+def _iterate(arrays: Operands, access: list[Any], dtypes: list[Any], order: Any) -> tuple[Any, Any]:
+    """np.nditer's operands and views. If there are too many, one stands for all of its layout."""
+    if len(arrays) <= MOST_OPERANDS:
+        walk = np.nditer(arrays, ["zerosize_ok"], access, dtypes, order)
+        return walk.operands, walk.itviews
+    arrays = [x if x is None else np.asanyarray(x) for x in arrays]
+    layouts = [
+        (dtype,) if x is None else (x.dtype, x.shape, x.strides)
+        for x, dtype in zip(arrays, dtypes, strict=True)
+    ]
+    models = list(map(layouts.index, dict.fromkeys(layouts)))
+    few, access, dtypes = ([each[at] for at in models] for each in (arrays, access, dtypes))
+    walk = np.nditer(few, ["zerosize_ok"], access, dtypes, order)
+    found = dict(
+        zip(dict.fromkeys(layouts), zip(walk.operands, walk.itviews, strict=True), strict=True)
+    )
+    operands, views = [], []
+    for x, layout in zip(arrays, layouts, strict=True):
+        model, view = found[layout]
+        operands.append(allocate(model.shape, layout[0], model.strides) if x is None else x)
+        offset = address(view) - address(model)
+        views.append(strided_view(operands[-1], offset, view.shape, view.strides))
+    return operands, views
 
 
 class Plan:
@@ -33,10 +62,10 @@ class Plan:
         ]
         dtypes: Any = [graph.outputs[slot] if slot in self._fresh else None for slot in slots]
         arrays = [operands[slot] for slot in slots]
-        walk = np.nditer(arrays, ["zerosize_ok"], access, dtypes, order)
-        placed = dict(zip(slots, walk.operands, strict=True))
-        views = dict(zip(slots, walk.itviews, strict=True))
-        self.size, self.shape = walk.itersize, views[slots[0]].shape
+        placed, views = (
+            dict(zip(slots, each, strict=True)) for each in _iterate(arrays, access, dtypes, order)
+        )
+        self.size, self.shape = views[slots[0]].size, views[slots[0]].shape
         fresh = {slot: placed[slot] for slot in self._fresh}
         self._layouts = [(slot, x.shape, x.dtype, x.strides) for slot, x in fresh.items()]
         self.may_stream = not fresh  # whether stores may bypass the cache

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import opskit
+from opskit.kernels.installed_numpy import RELEASE
 from tests.support.loops import sampled
 from tests.support.oracle import (
     assert_matches_numpy,
@@ -29,7 +30,8 @@ def draw(dtype, seed=0):
 
 def check(name, *args, **kwargs):
     """A kernel runs the call, with NumPy's outcome."""
-    assert opskit.explain(getattr(opskit, name), *args, **kwargs).engine != "numpy"
+    plan = opskit.explain(getattr(opskit, name), *args, **kwargs)
+    assert plan.engine != "numpy" or "returns integers as they are" in plan.reason
     assert_matches_numpy(name, *args, **kwargs)
 
 
@@ -44,7 +46,8 @@ def check_into(name, out, *args, **kwargs):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_function_stands_in_for_numpys(name):
     function = getattr(opskit, name)
-    assert inspect.signature(function) == inspect.signature(getattr(np, name))
+    if name != "where" or RELEASE >= (2, 4):
+        assert inspect.signature(function) == inspect.signature(getattr(np, name))
     assert pickle.loads(pickle.dumps(function)) is function
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import opskit
-from tests.support.oracle import assert_matches_numpy, assert_same_outcome, outcome
+from opskit.kernels.installed_numpy import RELEASE
+from tests.support.oracle import assert_matches_numpy, assert_same_outcome, outcome, since_numpy
 
 A = np.arange(1.0, 13.0).reshape(3, 4)
 B = np.array([2.0, -3.0, 0.5, 7.0])
@@ -26,7 +27,7 @@ CALLS = {
     "python scalars": lambda m: m.remainder(7, 2.5),
     "0-d": lambda m: m.divmod(np.array(7.0), np.float64(2)),
     "0-d out": lambda m: m.remainder(7.0, 2.0, out=np.empty(())),
-    "ellipsis": lambda m: m.remainder(7.0, 2.0, out=...),
+    "ellipsis": pytest.param(lambda m: m.remainder(7.0, 2.0, out=...), marks=since_numpy(2, 3)),
     "weak float": lambda m: m.remainder(A.astype("f4"), 0.1),
     "strong float": lambda m: m.remainder(A.astype("f4"), np.float64(0.1)),
     "weak overflow": lambda m: m.remainder(A.astype("f4"), 1e300),
@@ -173,7 +174,8 @@ def test_an_operator_looks_like_its_ufunc(name):
     ours, theirs = getattr(opskit, name), getattr(np, name)
     for attribute in ("__name__", "nin", "nout", "nargs", "types", "ntypes", "identity"):
         assert getattr(ours, attribute) == getattr(theirs, attribute)
-    assert inspect.signature(ours) == inspect.signature(theirs)
+    if RELEASE >= (2, 4):
+        assert inspect.signature(ours) == inspect.signature(theirs)
     assert "x1 : array_like" in pydoc.render_doc(ours)
     assert pickle.loads(pickle.dumps(ours)) is copy.deepcopy(ours) is ours
 

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 import opskit
 from opskit.kernels.record import catalogue
 from tests.support.loops import sampled
-from tests.support.oracle import assert_same_bits, assert_same_outcome, outcome
+from tests.support.oracle import assert_same_bits, assert_same_outcome, outcome, since_numpy
 from tests.support.values import LAYOUTS, ordinary, specials
 
 NAMES = sorted(name for name, record in catalogue().items() if record.neutral)
@@ -107,7 +107,7 @@ CALLS = [
     ("add", (A * 1j, 1, "d"), {}),
     ("add", (A.tolist(),), {"axis": -1}),
     ("add", (5.0,), {"axis": -1}),
-    ("add", (), {"array": A, "axis": None, "out": ...}),
+    pytest.param("add", (), {"array": A, "axis": None, "out": ...}, marks=since_numpy(2, 3)),
     ("add", (np.full(99, -0.0),), {}),
     ("add", (np.full(999, -0.0),), {"initial": None}),
     ("add", (np.full(999, 1e307),), {}),
@@ -164,6 +164,7 @@ def test_a_result_keeps_long_long_and_metadata(target):
 
 
 @pytest.mark.parametrize("axis", [1, (0, 1)])
+@since_numpy(2, 3)
 def test_a_remembered_call_takes_new_keywords(axis, target):
     shape = np.shape(A.sum(axis))
     for initial, mask in ((1, A > 0), (2.5, A < 3), (7, A < 0)):
@@ -226,7 +227,7 @@ def test_out_with_repeated_elements(target):
 @pytest.mark.parametrize("axis", [0, -1])
 def test_no_full_size_temporary(shape, axis):
     a, mask = np.ones(shape), np.ones(shape[-1], bool)
-    keywords = {"out": np.add.reduce(a, axis, out=...).astype("f"), "where": mask}
+    keywords = {"out": np.array(a.sum(axis), "f"), "where": mask}
     opskit.add.reduce(a, axis, **keywords)
     tracemalloc.start()
     total = opskit.add.reduce(a, axis, **keywords)

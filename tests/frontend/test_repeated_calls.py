@@ -134,7 +134,8 @@ def test_an_exponent_in_an_array_may_change(target):
     for _ in range(REPEATS):
         opskit.power(x, exponent)
     exponent[...] = 0.5
-    assert_same_outcome(*(outcome(m.power, x, exponent) for m in (opskit, np)))
+    with pytest.warns(RuntimeWarning, match="invalid value encountered in power"):
+        assert np.isnan(opskit.power(x, exponent)).all()  # the square root, and not infinity
 
 
 class Tagged(np.ndarray):

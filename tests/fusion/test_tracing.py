@@ -476,12 +476,27 @@ def test_a_long_loop_is_cut_into_few_kernels():
     assert len({kernel.source for kernel in kernels}) <= 3
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "return (a > 0) ** 2.0, a.astype('f4') ** np.float64(2), a.astype('i1') ** np.int64(2)",
+        "t = a.astype('i4'); u = np.round(t); u += 1; return t, u",
+    ],
+)
+def test_what_changes_with_numpys_release(source):
+    assert_fuses(function_of(source), pair)
+
+
 def test_many_operands_and_results():
     def arguments():
         return [np.full(5, float(n)) for n in range(100)]
 
     assert_fuses(lambda *arrays: sum(arrays), arguments, strict=True)
     assert_fuses(lambda a, *_: [a + n for n in range(200)], arguments, strict=True)
+    assert_fuses(
+        lambda grid: [grid[n:][:4].T + grid[::-1][n:][:4].T for n in range(40)],
+        lambda: [np.arange(300.0).reshape(50, 6)],
+    )
 
 
 def test_small_exact_calls_do_not_load_numba():

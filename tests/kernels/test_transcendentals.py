@@ -69,7 +69,8 @@ def test_special_functions_take_every_half_as_scipy_does(name):
     actual, expected = ours(name)(*operands), theirs(name)(*operands)
     assert actual.dtype == expected.dtype
     eps = np.finfo(actual.dtype).eps
-    np.testing.assert_allclose(actual, expected, 2000 * eps, eps if name == "gammaln" else 1e-300)
+    floor = eps if name == "gammaln" else 2000 * np.finfo(actual.dtype).smallest_normal
+    np.testing.assert_allclose(actual, expected, 2000 * eps, floor)
     assert pickle.loads(pickle.dumps(ours(name))) is ours(name)
 
 

@@ -4,8 +4,15 @@ import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
+import pytest
 
 import opskit
+from opskit.kernels.installed_numpy import RELEASE
+
+
+def since_numpy(major, minor):
+    """Marks a test of something that older releases lack."""
+    return pytest.mark.skipif((major, minor) > RELEASE, reason=f"needs NumPy {major}.{minor}")
 
 
 class Outcome(NamedTuple):

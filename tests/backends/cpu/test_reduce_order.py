@@ -161,7 +161,7 @@ def test_keywords_on_the_device(gpu):
     on_device, mask = gpu.to_device(a), a[0] > 0
     for keywords in ({"axis": (0, 2), "keepdims": True}, {"axis": 1, "initial": 2}, {"axis": None}):
         total = gpu.to_host(opskit.add.reduce(on_device, **keywords))
-        theirs = outcome(np.add.reduce, a, out=..., **keywords)
+        theirs = outcome(np.asarray, np.add.reduce(a, **keywords))
         assert_same_outcome(theirs._replace(result=total), theirs)
     masked = opskit.add.reduce(on_device, where=gpu.to_device(mask))
     assert np.array_equal(gpu.to_host(masked), a.sum(0, where=mask))
