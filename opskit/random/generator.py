@@ -197,9 +197,12 @@ class Generator(Stream):
         elif axis != 0:
             raise NotImplementedError("Axis argument is only supported on ndarray objects")
         else:
-            shuffled = self.permutation(np.fromiter(x, object, len(x))).tolist()
-            for index, item in enumerate(shuffled):
-                x[index] = item
+            self.shuffle(items := np.fromiter(x, object, len(x)))
+            if type(x) is list:
+                x[:] = items.tolist()
+            else:  # a deque, for one, takes no slice
+                for index, item in enumerate(items):
+                    x[index] = item
 
     def choice(
         self,

@@ -14,7 +14,7 @@ from opskit.random.fill import draw_array
 from opskit.random.recipes import Method, Recipe
 from opskit.runtime.layouts import Shape
 
-SPARSE = 8  # from so many items for each one drawn, a hash table is faster than the whole range
+SPARSE = 16  # from so many items for each one drawn, a hash table is faster than the whole range
 
 
 def _power_of_two(least: int) -> int:
@@ -42,10 +42,10 @@ def distinct(length: int, count: int, stream: tuple[int, int]) -> np.ndarray:
 def shuffle(items: np.ndarray, stream: tuple[int, int]) -> None:
     """Along the first axis."""
     length, first = len(items), items[:1]
-    is_plain = type(items) in (np.ndarray, np.memmap) and not items.dtype.hasobject
-    if is_plain and first.flags.forc and not items.dtype.names:  # a view's gaps may be others' data
-        partners = _partners(length, length, stream)
-        serial.run(serial.swap_items, items, items.strides[0], first.nbytes, partners, length)
+    # The gaps in a view of some fields are other fields' data.
+    if type(items) in (np.ndarray, np.memmap) and first.flags.forc and not items.dtype.names:
+        operands = items, items.strides[0], first.nbytes, _partners(length, length, stream), length
+        serial.run(serial.swap_items, *operands, holds_gil=items.dtype.hasobject)
     else:
         items[...] = items[distinct(length, length, stream)]
 

@@ -15,7 +15,15 @@ def compound(rng):
     return claims * rng.gamma(0.5, 2, claims.shape) + rng.standard_normal(claims.shape, "f")
 
 
+def shuffled(rng):
+    x = rng.poisson(30, N) + 1
+    before = x * 2
+    rng.shuffle(x)
+    return before - x
+
+
 FORMULAS = {
+    "a shuffle": shuffled,
     "several draws": compound,
     "a sum": lambda rng: (rng.binomial(1000, 0.3, N) - 300).sum(),
     "a view": lambda rng: rng.standard_gamma(3, (N // 64, 64)).T[::-2] + 1,

@@ -15,7 +15,7 @@ from tests.support.values import LAYOUTS
 WEIGHTS = np.array([0, 0.5, 0.3, 0, 0.15, 0.05, 0])
 
 
-@pytest.mark.parametrize(("length", "count"), [(0, 0), (1, 1), (300, 300), (99, 20), (400, 49)])
+@pytest.mark.parametrize(("length", "count"), [(0, 0), (1, 1), (300, 300), (99, 20), (400, 24)])
 def test_a_permutation_follows_the_format(length, count):
     items, stream = list(range(length)), Stream(0)
     for i in range(length):
@@ -27,7 +27,7 @@ def test_a_permutation_follows_the_format(length, count):
 
 def test_a_sparse_sample_is_the_start_of_the_permutation():
     assert np.array_equal(
-        Generator(1).choice(90_000, 11_000, False), Generator(1).permutation(90_000)[:11_000]
+        Generator(1).choice(90_000, 5_500, False), Generator(1).permutation(90_000)[:5_500]
     )
     huge = Generator(1).choice(2**63, 5, False)
     assert huge.tolist() == [i + Stream(1).below(2**63 - i, i) for i in range(5)]

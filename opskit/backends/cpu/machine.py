@@ -1,4 +1,4 @@
-"""Primitives that only the CPU has: atomics, the stack, and the floating-point control register."""
+"""Primitives that only the CPU has: atomics, prefetches, the stack, and floating-point modes."""
 
 from opskit.backends.memory import CACHE_LINE
 from opskit.internals.numba_internals import ir, types
@@ -30,6 +30,13 @@ def stack_bytes(e: Emitter, size: Number) -> Number:
     block = e.builder.alloca(e.i8, size)
     block.align = CACHE_LINE
     return e.builder.ptrtoint(block, e.i64)
+
+
+@primitive(lambda address: types.void(types.int64))
+def prefetch(e: Emitter, address: Number) -> None:
+    """Ask for a line in the second-level cache. Any address will do."""
+    line = e.builder.inttoptr(address, e.i8.as_pointer())
+    e.call("llvm.prefetch.p0", ir.VoidType(), line, e.i32(0), e.i32(2), e.i32(1))
 
 
 def _move_fp_state(e: Emitter, address: IrValue, on_x86: str, elsewhere: str) -> None:

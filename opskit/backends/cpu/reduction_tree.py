@@ -12,11 +12,10 @@ stand in a table; `down` and `across` are their strides in bytes.
 
 import numpy as np
 
-from opskit.backends.cpu.machine import merge_errors
+from opskit.backends.cpu.machine import merge_errors, prefetch
 from opskit.backends.cpu.tiles import fetch
 from opskit.backends.memory import CACHE_LINE, call_address, copy_bytes, field, store
-from opskit.internals.numba_internals import ir, types
-from opskit.kernels.primitives import Emitter, Number, div, inlined, out_of_line, primitive, select
+from opskit.kernels.primitives import div, inlined, out_of_line, select
 from opskit.runtime.descriptor_fields import SLOTS
 
 FAN, LEVELS = 8, 3
@@ -60,26 +59,19 @@ FIELDS = 36
 Block = tuple[int, int, int, int, int]
 
 
-@primitive(lambda address: types.void(types.int64))
-def _prefetch(e: Emitter, address: Number) -> None:
-    """Ask for a line in the second-level cache. Any address will do."""
-    line = e.builder.inttoptr(address, e.i8.as_pointer())
-    e.call("llvm.prefetch.p0", ir.VoidType(), line, e.i32(0), e.i32(2), e.i32(1))
-
-
 @inlined
 def prefetch_rows(table: int, offset: int, size: int) -> None:
     for k in range(FAN):
         start = field(table, k) + offset
         for line in range(start, start + min(size, PREFETCHED), CACHE_LINE):
-            _prefetch(line)
+            prefetch(line)
 
 
 @inlined
 def prefetch_column(start: int, count: int, step: int) -> None:
     if step >= CACHE_LINE:
         for i in range(count):
-            _prefetch(start + i * step)
+            prefetch(start + i * step)
 
 
 @out_of_line

@@ -6,20 +6,25 @@ from functools import cache
 import numpy as np
 
 from opskit.backends.cpu import compilation
+from opskit.backends.cpu.machine import prefetch
 from opskit.backends.cpu.simd import keep_scalar
 from opskit.backends.memory import field, load, store
 from opskit.kernels.primitives import Function, Number, inlined, mul, select
 
+AHEAD = 32  # items between a prefetch and its use
+
 
 @cache
-def _compiled(function: Function) -> Function:
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * function.__code__.co_argcount)
+def _compiled(function: Function, holds_gil: bool) -> Function:
+    kind = ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE
+    prototype = kind(ctypes.c_int64, *[ctypes.c_int64] * function.__code__.co_argcount)
     return prototype(compilation.function(compilation.source_for(function)))
 
 
-def run(function: Function, *operands: int | np.ndarray) -> None:
+def run(function: Function, *operands: int | np.ndarray, holds_gil: bool = False) -> None:
     """An array stands for its address."""
-    _compiled(function)(*(x.ctypes.data if isinstance(x, np.ndarray) else x for x in operands))
+    numbers = (x.ctypes.data if isinstance(x, np.ndarray) else x for x in operands)
+    _compiled(function, holds_gil)(*numbers)
 
 
 @inlined
@@ -33,6 +38,7 @@ def swap_items(items: int, stride: int, size: int, partners: int, count: int) ->
     """Fisher and Yates's shuffle, for items of `size` bytes."""
     for i in range(count):
         here, there = items + stride * i, items + stride * field(partners, i)
+        prefetch(items + stride * field(partners, min(i + AHEAD, count - 1)))
         if size == 8:
             _exchange(here, there, np.int64)
         elif size == 4:
@@ -59,6 +65,7 @@ def swap_sparsely(table: int, mask: int, partners: int, count: int) -> int:
     """Replace the partners by the start of a shuffled range. `table` starts as zeros."""
     for i in range(count):
         j = field(partners, i)
+        prefetch(table + 16 * (field(partners, min(i + AHEAD, count - 1)) & mask))
         mine, slot = i + field(table, _find(table, mask, i) + 1), _find(table, mask, j)
         store(partners, i, j + field(table, slot + 1))
         store(table, slot, j + 1)
