@@ -28,6 +28,8 @@ HEADINGS = ("Work", "Elements", "opskit", "Copy", "CuPy", "PyTorch", "Host", "GB
 
 EVERY_DTYPE = ("add", "divide", "floor_divide", "fmod", "remainder")
 FLOATS_ONLY = {"multiply": 0, "nextafter": 0, "exp": 1e-6, "log": 1e-6, "sin": 1e-6}  # tolerances
+STATISTICS = ("mean", "var", "nanmean", "argmax")
+ROW = 1024
 
 
 def _torch() -> Any:
@@ -98,6 +100,50 @@ def fused_contest(dtype: str, size: int) -> Contest:
     return Contest(calls, 3 * size * a.itemsize)
 
 
+def standardised(x: Any) -> Any:
+    rows = x.reshape(-1, ROW)
+    return (rows - rows.mean(axis=1, keepdims=True)) / rows.std(axis=1, keepdims=True)
+
+
+def stencil(x: Any) -> Any:
+    return x[:-2] - 2 * x[1:-1] + x[2:]
+
+
+def program_contest(function: Callable[[Any], Any], dtype: str, size: int) -> Contest:
+    """The peers run the same function unfused. PyTorch's `std` differs only in its divisor."""
+    a, x = operand(dtype, size, -1000, 1000)
+    calls = {"opskit": partial(opskit.fuse(function), x)}
+    _check(calls["opskit"](), function(a).ravel(), 1e-4)
+    if peer("cupy"):
+        calls["cupy"] = partial(function, x)
+    if _torch():
+        calls["torch"] = partial(function, *_tensors(x))
+    return Contest(calls, 2 * size * a.itemsize)
+
+
+def statistic_contest(name: str, dtype: str, size: int) -> Contest:
+    """Every period is the same, so the whole has the statistics of one."""
+    a, x = operand(dtype, size, 1, 50)
+    calls = {"opskit": partial(getattr(opskit, name), x)}
+    _check(calls["opskit"](), np.array([getattr(np, name)(a)]), 1e-4)
+    if cupy := peer("cupy"):
+        calls["cupy"] = partial(getattr(cupy, name), x)
+    if _torch():
+        calls["torch"] = partial(getattr(_torch(), name), *_tensors(x))
+    return Contest(calls, size * a.itemsize)
+
+
+def normal_contest(dtype: str, size: int) -> Contest:
+    out = empty(dtype, size)
+    draw = opskit.random.default_rng(0).standard_normal
+    calls = {"opskit": partial(draw, dtype=dtype, out=out)}
+    if cupy := peer("cupy"):
+        calls["cupy"] = partial(cupy.random.default_rng(0).standard_normal, size, dtype, out)
+    if _torch():
+        calls["torch"] = _tensors(out)[0].normal_
+    return Contest(calls, size * np.dtype(dtype).itemsize)
+
+
 def random_contest(dtype: str, high: int, size: int) -> Contest:
     out = empty(dtype, size)
     calls = {"opskit": partial(opskit.random.default_rng(0).random_, out, high)}
@@ -116,6 +162,12 @@ def rows(size: int) -> Iterator[Row]:
                 yield Row(f"{name} {dtype}", size, partial(ufunc_contest, name, dtype, tolerance))
         if is_float and dtype in GOAL_DTYPES:
             yield Row(f"fused formula in {dtype}", size, partial(fused_contest, dtype))
+            for function in (standardised, stencil):
+                contest = partial(program_contest, function, dtype)
+                yield Row(f"fused {function.__name__} in {dtype}", size, contest)
+            for name in STATISTICS:
+                yield Row(f"{name} {dtype}", size, partial(statistic_contest, name, dtype))
+            yield Row(f"random normal {dtype}", size, partial(normal_contest, dtype))
     for dtype, high in (("uint8", 100), ("int32", 10**6), ("int64", 10**12)):
         yield Row(f"random {dtype} below {high:,}", size, partial(random_contest, dtype, high))
 
