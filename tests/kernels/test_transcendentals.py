@@ -110,6 +110,8 @@ def _landmarks(x):
 def test_special_values_and_warnings_are_numpys(loop, target):
     operands, functions = combinations(*loop.inputs), (ours(loop.name), theirs(loop.name))
     operands = [x[~accuracy.scipy_overflows(loop.name, operands[0])] for x in operands]
+    if sys.platform == "win32" and (loop.codes[0] in "FD" or loop.name in ("hypot", "logaddexp2")):
+        pytest.skip("Windows' C library has other flags for NaN, and other signs near zero")
     assert_same_bits(*(_landmarks(function(*operands)) for function in functions))
     for at in range(operands[0].size):
         one = [x[at : at + 1] for x in operands]

@@ -124,6 +124,7 @@ def test_the_key_changes_with_the_interpreter_and_numbas_settings():
     assert run(code.format(""), NUMBA_BOUNDSCHECK=1) != plain
 
 
+@pytest.mark.skipif(os.name != "posix", reason="Windows makes up a home for any name")
 def test_a_tilde_is_the_home_folder_or_no_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OPSKIT_CACHE_DIR", "~nobody-of-this-name/kernels")
