@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opskit.internals.numba_internals import cgutils, ir, types
+from opskit.internals.numba_internals import cgutils, freeze, ir, types
 from opskit.kernels.primitives import Emitter, IrType, IrValue, Number, div, inlined, primitive
 from opskit.runtime.descriptor_fields import AXES, RANK
 
@@ -80,6 +80,21 @@ def _storing(address: Any, index: Any, value: Any, slot: Any) -> Any:
 def store_output(e: Emitter, address: Number, index: Number, value: Number, slot: int) -> None:
     """`store` to memory that overlaps no input and no other slot."""
     _write(e, address, index, value, f"output {e.types[3].literal_value}")
+
+
+def _reloading(address: Any, index: Any, dtype: Any, slot: Any) -> Any:
+    if isinstance(slot, types.IntegerLiteral):
+        return dtype.instance_type(types.int64, types.int64, dtype, slot)
+    return None
+
+
+@primitive(_reloading)
+def load_output(e: Emitter, address: Number, index: Number, dtype: Number, slot: int) -> Number:
+    """`load` what `store_output` has stored.
+
+    Unless it is frozen, storing it back on some paths becomes a masked store, which stalls loads.
+    """
+    return freeze(e.builder, _read(e, address, index, f"output {e.types[3].literal_value}"))
 
 
 @primitive(lambda address, index: types.int64(types.int64, types.int64))

@@ -107,6 +107,7 @@ class Element:
             if isinstance(node, Apply)
         }
         self.ready: dict[int, str] = {}  # expressions for nodes that the schedule computes ahead
+        self.ready_flags: dict[int, str] = {}
         self.has_slow_path = any(kernel.slow_path for kernel in self.kernels.values())
         self.checked: dict[int, Apply] = {
             number: node
@@ -152,7 +153,7 @@ class Element:
             if only is not None and number not in only:
                 continue
             if number in self.ready:
-                self.out.line(f"v{number} = {self.ready[number]}")
+                self.out.line(f"{', '.join(self.results(number))} = {self.ready[number]}")
             elif isinstance(node, Load):
                 kind = type_name(self.graph.dtypes[number][0])
                 self.out.line(f"v{number} = {read(node.slot, kind)}")
@@ -177,7 +178,7 @@ class Element:
     def flags(self, number: int) -> list[str]:
         """Expressions for the error flags of a checked node."""
         if self.kernels[number].returns_flags:
-            return [f"flags{number}"]
+            return [self.ready_flags.get(number, f"flags{number}")]
         operands = [*map(name_of, self.checked[number].operands), *self.results(number)]
         rule, underflow = self._rules(self.kernels[number])
         found = [self.out.call(rule, *operands)] if rule else []

@@ -9,7 +9,7 @@ import numpy as np
 from opskit.frontend.arguments import Fallback
 from opskit.frontend.operators import Operator, operator_of
 from opskit.ir.builder import DOUBLE, INT64, find_kernel, loop_of
-from opskit.jit.program import Block, Scalar, Unsupported
+from opskit.jit.program import Region, Scalar, Unsupported, meeting
 from opskit.jit.promotion import UINT64, common, dtype_of, fits, is_weak
 from opskit.kernels.primitives import Function
 
@@ -47,6 +47,10 @@ _BITWISE: dict[Function, np.ufunc] = {
 }
 UFUNCS = _ARITHMETIC | _COMPARISONS | _BITWISE
 _COMPARED = {ufunc.__name__ for ufunc in _COMPARISONS.values()}
+_BY_POWER_OF_TWO: dict[str, tuple[str, Function]] = {
+    "floor_divide": ("right_shift", lambda y: y.bit_length() - 1),
+    "remainder": ("bitwise_and", lambda y: y - 1),
+}
 LARGEST_POWER = 1024  # of a constant exponent that is taken by multiplying
 
 
@@ -54,7 +58,8 @@ class Arithmetic:
     """Where it `widens`, integers that may grow take 64 bits, as they do in Numba."""
 
     def __init__(self, widens: bool) -> None:
-        self.block, self.widens = Block(), widens
+        self.region: Region = []  # the body, or the loop that is being written
+        self.block, self.widens = meeting([], self.region), widens
         self.operations = 0  # a measure of the code so far
 
     def cast(self, x: Any, dtype: np.dtype, is_weak: bool = False) -> Scalar:
@@ -96,6 +101,9 @@ class Arithmetic:
             raise Unsupported(f"{name} does not take {' and '.join(map(str, given))}") from None
         if is_integral:  # NumPy would take the root of a uint8 in float16
             loop = tuple(DOUBLE if x.kind == "f" else x for x in loop)
+        if name in _BY_POWER_OF_TWO and dtype.kind in "iu" and _is_power_of_two(y := operands[1]):
+            name, by = _BY_POWER_OF_TWO[name]
+            operands = operands[0], by(y)
         kernel = find_kernel(name, loop_of(loop[: op.nin], loop[op.nin :]))
         if shortcut := kernel.shortcuts.get(operands[-1]):  # such as a root for a power by 0.5
             return self.kernel(shortcut, operands[:1], loop[1:], is_weak)
@@ -128,6 +136,10 @@ class Arithmetic:
             power = self.operate(operator.mul, power, power)
             power = self.operate(operator.mul, power, x) if digit == "1" else power
         return power if y > 0 else self.operate(operator.truediv, 1.0, power)
+
+
+def _is_power_of_two(x: Any) -> bool:
+    return type(x) is int and x > 0 and x.bit_count() == 1
 
 
 def _is_short(exponent: Any) -> bool:

@@ -25,7 +25,7 @@ from opskit.ir.graph import NoKernelError
 from opskit.jit import library
 from opskit.jit.arithmetic import BOOL, UFUNCS
 from opskit.jit.program import Scalar, Unsupported
-from opskit.jit.promotion import common, dtype_of, is_number, is_weak, scalars_in
+from opskit.jit.promotion import UINT64, common, dtype_of, is_number, is_weak, scalars_in
 from opskit.jit.sequences import Range, Reversed, Row, Sequences, Zip, is_tuple
 from opskit.kernels.primitives import Function
 
@@ -54,6 +54,9 @@ class Calls(Sequences):
         raise NotImplementedError
 
     def call_numba(self, function: Any, args: Args, keywords: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def flag_of(self, make: Function, *arguments: Any) -> int:
         raise NotImplementedError
 
     def call(self, function: Any, args: Args, keywords: dict[str, Any]) -> Any:
@@ -213,6 +216,17 @@ class Calls(Sequences):
             except IndexError:  # which is the kernel's to raise, if it gets there
                 pass
         for at in index if is_array and is_tuple(index) else [index]:
-            at = self.call(library.position, (self.index(at), self.length(sequence)), {})
-            sequence = self.item(sequence, at)
+            sequence = self.item(sequence, self._position(at, self.length(sequence)))
         return sequence
+
+    def _position(self, index: Any, length: Any) -> Scalar:
+        """A bad index reads the first item, since a branch would keep the load out of SIMD code."""
+        if length == 0:
+            raise Unsupported("an empty sequence is indexed")
+        at = self.cast(self.index(index), INT64)
+        wrapped = self.select(
+            self.operate(operator.lt, at, 0), self.operate(operator.add, at, length), at
+        )
+        is_bad = self.kernel("greater_equal", (wrapped, length), (UINT64, UINT64, BOOL))
+        self.block.raise_if(is_bad, self.flag_of(IndexError, "index is out of bounds"))
+        return self.index(self.select(is_bad, 0, wrapped))

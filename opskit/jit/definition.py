@@ -13,7 +13,7 @@ from opskit.internals.numba_internals import compiler_lock
 from opskit.internals.numpy_internals import new_ufunc
 from opskit.ir.builder import DOUBLE, INT64, loop_of, native
 from opskit.jit.calls import Calls
-from opskit.jit.codegen import BodySource
+from opskit.jit.kernel import kernel_of
 from opskit.jit.program import Scalar
 from opskit.jit.promotion import dtype_of, is_weak
 from opskit.jit.translation import count_results, translate
@@ -102,7 +102,7 @@ class Definition:
                     loop_of(inputs, [x.dtype for x in body.results]),
                 )
                 results = _dtypes(loop)[self.nin :]
-                kernel = BodySource(body.root, operands, body.results).kernel(name, loop)
+                kernel = kernel_of(name, loop, body, operands)
                 variant = replace(self.record, name=name, kernels={})
                 private_records.setdefault(name, variant).kernels.setdefault(loop, kernel)
                 self._loops[name, inputs, outputs] = self._loops[name, inputs, results] = results

@@ -89,7 +89,7 @@ class Interpreter(Calls):
         cause += f" (file {foreign.where(why.place if why else self.place)})"
         result, failed = foreign.call(self, function, args, keywords, cause)
         raising, self.block = self.block.fork(failed)
-        raising.raises = self.flag_of(foreign.last_exception)
+        raising.raise_if(True, self.flag_of(foreign.last_exception))
         return result
 
     def merge(self, edges: Sequence[Edge]) -> Variables:
@@ -97,7 +97,7 @@ class Interpreter(Calls):
         variables = _joined(edges)
         for edge in edges:
             _assign(edge, variables)
-        self.block = meeting([edge.block for edge in edges])
+        self.block = meeting([edge.block for edge in edges], self.region)
         return variables
 
 
@@ -134,7 +134,7 @@ class Frame:
         returns = [edge for edge in edges[RETURN] if edge.variables[RETURN] is not None]
         for edge in edges[RETURN] if returns else ():
             if edge.variables[RETURN] is None:
-                edge.block.raises = machine.flag_of(TypeError, "the function returned None")
+                edge.block.raise_if(True, machine.flag_of(TypeError, "the function returned None"))
         if not edges[RETURN]:
             raise DeadEnd
         return machine.merge(returns or edges[RETURN])[RETURN]
@@ -169,9 +169,10 @@ class Frame:
                 return
             variables = machine.merge(back)
         # Until a turn changes no type, and no constant into a variable.
-        entry, own = Edge(machine.block, variables), list[Scalar]()
+        entry, own, region = Edge(machine.block, variables), list[Scalar](), machine.region
         while True:
-            machine.block = loop = Block(entry.block, is_loop=True)
+            machine.region = []
+            machine.block = loop = meeting([], machine.region)
             found = self._turn(header, variables)
             back = found.pop(header, [])
             wider = _joined([Edge(loop, variables), *back], own)
@@ -179,11 +180,12 @@ class Frame:
                 break
             outer = scalars_in(tuple(entry.variables.values()))
             variables, own = wider, [x for x in scalars_in(tuple(wider.values())) if x not in outer]
+        entry.block.assign(tuple(own), (0,) * len(own))  # for any that only the loop sets
         for edge in (entry, *back):
             _assign(edge, variables)
             edge.block.target = loop
-        entry.block.merges.append(loop)
-        loop.is_closed = True
+        region.append(machine.region)
+        machine.region = region
         _extend(edges, found)
 
     def _turns_left(self, header: int, variables: Variables) -> int | None:
@@ -232,7 +234,7 @@ class Frame:
                 case "Raise" if statement.exception:
                     raised = read(statement.exception)
                     parts = (raised,) if isinstance(raised, type) else (type(raised), *raised.args)
-                    machine.block.raises = machine.flag_of(*parts)
+                    machine.block.raise_if(True, machine.flag_of(*parts))
                 case _:
                     raise Unsupported("it changes a container")
 

@@ -29,14 +29,6 @@ OPERATORS: dict[Any, Operator] = {
 OPERATORS |= {getattr(math, x): getattr(special, x) for x in special.__all__ if hasattr(math, x)}
 
 
-def position(index: Number, length: int) -> Number:
-    if index < 0:
-        index += length
-    if not 0 <= index < length:
-        raise IndexError("index is out of bounds")
-    return index
-
-
 def stepped_range(start: Number, stop: Number, step: Number) -> Range:
     if step == 0:
         raise ValueError("range() arg 3 must not be zero")

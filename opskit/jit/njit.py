@@ -12,7 +12,7 @@ from opskit.frontend.reports import exception_of
 from opskit.internals.numba_frontend import raise_exception, typing_context
 from opskit.internals.numba_internals import cgutils, numba, types
 from opskit.jit.calls import dtype_named
-from opskit.jit.codegen import BodySource
+from opskit.jit.kernel import kernel_of
 from opskit.jit.program import Scalar
 from opskit.jit.translation import translate
 from opskit.kernels.errors import NEGATIVE_POWER, RAISED
@@ -22,7 +22,7 @@ def _intrinsic(op: Operator, dtypes: list[np.dtype]) -> Any:
     """Like Numba's own functions, it reports no floating-point exception."""
     operands = [Scalar(dtype) for dtype in dtypes]
     body = translate(lambda *args: op(*args), operands)
-    kernel = BodySource(body.root, operands, body.results).kernel(op.__name__, "")
+    kernel = kernel_of(op.__name__, "", body, operands)
     kinds = [numba.from_dtype(x.dtype) for x in body.results]
     result = types.BaseTuple.from_types(kinds) if op.nout > 1 else kinds[0]
 

@@ -1,17 +1,20 @@
-"""A typed body: nested blocks, each of which is a graph, and the values that pass between them.
+"""A typed body: blocks, each of which is a graph, and the values that pass between them.
 
 A value is a `Scalar`, a tuple of values, or any other object, which is then a constant.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from opskit.ir.builder import DOUBLE, HALF, Builder
 from opskit.ir.graph import Value
 
+# Blocks in order, each of which runs if a jump has named it. A list among them is a loop. It runs
+# for as long as jumps name its first block.
+Region: TypeAlias = "list[Block | Region]"
 DEEPEST = 40  # Python's parser takes a hundred levels of indentation
 
 
@@ -33,21 +36,16 @@ class Scalar:
 
 @dataclass(eq=False)
 class Block:
-    """Straight-line code. It ends in a branch, a jump or an exception, and its merges follow it.
+    """Straight-line code, which ends in a branch, a jump or the end of the body."""
 
-    A merge runs if a jump has named it. One that `is_loop` runs for as long as jumps name it.
-    """
-
-    parent: "Block | None" = None
-    is_loop: bool = False
-    is_closed: bool = False  # a loop that has been translated
+    region: Region
+    depth: int = 0  # the branches above it
     builder: Builder = field(default_factory=Builder)
     reads: dict[Scalar, int] = field(default_factory=dict)  # each with its slot
     writes: dict[Scalar, Value] = field(default_factory=dict)
     branch: "tuple[Value, Block, Block] | None" = None
     target: "Block | None" = None
-    raises: int = 0  # an error flag
-    merges: "list[Block]" = field(default_factory=list)
+    raises: list[tuple[Value, int]] = field(default_factory=list)  # conditions and error flags
 
     def value(self, x: Any, dtype: np.dtype) -> Value:
         """A scalar or a constant number as a node of this block."""
@@ -66,8 +64,13 @@ class Block:
     def scalar(self, value: Value, is_weak: bool = False) -> Scalar:
         return Scalar(value.dtype, is_weak and value.dtype.char in "lqdD", (self, value))
 
+    def raise_if(self, condition: Any, flag: int) -> None:
+        """A block goes on to its end even so, but no loop takes another turn."""
+        self.raises.append((self.value(condition, np.dtype(bool)), flag))
+
     def fork(self, test: Scalar) -> "tuple[Block, Block]":
-        self.branch = self.value(test, np.dtype(bool)), Block(self), Block(self)
+        below = self.region, self.depth + 1
+        self.branch = self.value(test, np.dtype(bool)), Block(*below), Block(*below)
         return self.branch[1:]
 
     def assign(self, variables: Any, values: Any) -> None:
@@ -78,26 +81,26 @@ class Block:
         elif type(variables) is Scalar and variables is not values:
             self.writes[variables] = self.value(values, variables.dtype)
 
-    def lineage(self) -> "list[Block]":
-        """From the outermost block to this one."""
-        return [*self.parent.lineage(), self] if self.parent else [self]
-
     def walk(self) -> "Iterator[Block]":
         yield self
-        for block in (*(self.branch[1:] if self.branch else ()), *self.merges):
+        for block in self.branch[1:] if self.branch else ():
             yield from block.walk()
 
 
-def meeting(blocks: Sequence[Block]) -> Block:
+def blocks_of(region: Region, depth: int = 0) -> Iterator[tuple[Block, int]]:
+    """Each, with the number of loops around it."""
+    for item in region:
+        if isinstance(item, Block):
+            yield from ((block, depth) for block in item.walk())
+        else:
+            yield from blocks_of(item, depth + 1)
+
+
+def meeting(blocks: Sequence[Block], region: Region) -> Block:
     """Where to go on after any of these. A lone block goes on itself, unless it leaves a loop."""
-    lineages = zip(*(block.lineage() for block in blocks), strict=False)
-    shared = [level[0] for level in lineages if len(set(level)) == 1]
-    shared = shared[: next((n for n, x in enumerate(shared) if x.is_closed), None)]
-    innermost_loop = max((n for n, x in enumerate(shared) if x.is_loop), default=0)
-    parent = shared[: max(DEEPEST, innermost_loop + 1)][-1]
-    if parent is blocks[0]:
-        return parent
-    parent.merges.append(merge := Block(parent))
+    if len(blocks) == 1 and blocks[0].region is region and blocks[0].depth < DEEPEST:
+        return blocks[0]
+    region.append(merge := Block(region))
     for block in blocks:
         block.target = merge
     return merge

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opskit.internals.numba_internals import cgutils, ir, numba, types
+from opskit.backends.memory import load_input
+from opskit.internals.numba_internals import cgutils, numba, types
 from opskit.ir.builder import INT64, loop_of, native
 from opskit.jit.arithmetic import Arithmetic
 from opskit.jit.codegen import primitive_operator
@@ -53,22 +54,18 @@ def _table(array: np.ndarray) -> str:
     """The name of an operator that reads a copy of `array`, which its machine code holds."""
     dtype = native(array.dtype)
     content = array.astype(dtype).tobytes()
-    digest = hashlib.sha256(dtype.str.encode() + content).hexdigest()[:32]
+    name = f"table_{hashlib.sha256(dtype.str.encode() + content).hexdigest()[:32]}"
     kind = types.uint16 if dtype.char == "e" else numba.from_dtype(dtype)
 
     def read(e: Emitter, index: Number) -> Number:
-        module = e.builder.module
-        if (table := module.globals.get(f"table_{digest}")) is None:
-            data = cgutils.make_bytearray(content)
-            table = ir.GlobalVariable(module, data.type, f"table_{digest}", addrspace=int(e.on_gpu))
-            table.linkage, table.global_constant = "internal", True
-            table.initializer, table.align = data, 16
-        first = e.builder.bitcast(table, e.context.get_data_type(kind).as_pointer(table.addrspace))
-        item = e.builder.load(e.builder.gep(first, [index]))
-        return e.context.data_model_manager[kind].from_data(e.builder, item)
+        table = e.builder.module.globals.get(name) or cgutils.global_constant(
+            e.builder, name, cgutils.make_bytearray(content)
+        )
+        table.align = dtype.itemsize
+        return load_input(e, e.builder.ptrtoint(table, e.i64), index, None)
 
     loop = loop_of([INT64], [dtype])
-    return primitive_operator(f"table_{digest}", loop, read, kind(types.int64), raw_halves=True)
+    return primitive_operator(name, loop, read, kind(types.int64), raw_halves=True)
 
 
 class Sequences(Arithmetic):

@@ -11,12 +11,12 @@ from opskit.internals.numba_internals import compiler_lock
 from opskit.ir.builder import DOUBLE, INT64
 from opskit.jit.foreign import where
 from opskit.jit.interpreter import DeadEnd, Interpreter
-from opskit.jit.program import Block, Scalar, Unsupported
+from opskit.jit.program import Region, Scalar, Unsupported
 from opskit.kernels.primitives import Function
 
 
 class Body(NamedTuple):
-    root: Block
+    region: Region
     results: tuple[Scalar, ...]
     exceptions: list[Any]  # the operator's earlier ones, and then its own
 
@@ -33,7 +33,6 @@ def translate(
     start = numba_ir.Loc(function.__code__.co_filename, function.__code__.co_firstlineno)
     while True:
         machine = Interpreter(list(exceptions), foreign, start)
-        root = machine.block
         try:
             with compiler_lock():
                 result = machine.inline(function, tuple(operands), {}, widens)
@@ -49,7 +48,7 @@ def translate(
             raise _refusal(function, operands, why, why.place or machine.last_return) from None
         variables = tuple(Scalar(x.dtype) for x in results)
         machine.block.assign(variables, results)
-        return Body(root, variables, machine.exceptions)
+        return Body(machine.region, variables, machine.exceptions)
 
 
 def count_results(function: Function, nin: int) -> int:

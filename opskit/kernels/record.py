@@ -77,6 +77,9 @@ class Kernel:
     returns_flags: bool = False
     # It loops, or calls other code. So it is no SIMD code, and must not be given wrong operands.
     is_scalar: bool = False
+    # Computes a tile on the CPU, in SIMD code after all, and detects no underflow. It takes
+    # a count, and the addresses of whether each is needed, the operands, the results and the flags.
+    lockstep: Function | None = None
     # Why it cannot run on the GPU.
     host_only: str = ""
 

@@ -177,6 +177,31 @@ def test_an_element_that_is_not_needed_is_not_computed():
         )
 
 
+def orbit(c, most):
+    """Loops in a loop, with ways out of each, and a sine that may need its slow path."""
+    z, total = 0j, np.float32(0)
+    for turn in range(most):
+        z = z * z + c
+        while abs(z.real) > 1:
+            z /= 1.5
+            if z.imag > 1.9:
+                return total + np.sin(z.real * 1e30), -turn
+        total += np.float32(z.real)
+    return total, most
+
+
+def test_elements_in_lockstep_have_their_own_results():
+    """Where underflow is detected, they go one by one."""
+    op, (c, most) = opskit.vectorize(orbit), operands("zi", 3001)
+    c[::97], most[::2] = np.nan, 3
+    with np.errstate(all="ignore"):
+        results = op(c * 1.5, most)
+        assert "lockstep(count, lanes" in opskit.explain(op, c, most)
+    with np.errstate(all="ignore", under="call", call=lambda *_: None):
+        assert "lockstep(count, lanes" not in opskit.explain(op, c, most)
+        assert_array_equal(results, op(c * 1.5, most))
+
+
 def plain_helper(x):
     return x
 

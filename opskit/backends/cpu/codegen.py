@@ -8,6 +8,7 @@ import numpy as np
 from opskit.backends import memory
 from opskit.backends.cpu import machine, scheduler, tiles
 from opskit.backends.cpu.finiteness import finiteness_check_pays, write_finiteness_check
+from opskit.backends.cpu.lockstep import write_locksteps
 from opskit.backends.cpu.rejection import write_rejections
 from opskit.backends.cpu.simd import (
     interleave,
@@ -18,7 +19,7 @@ from opskit.backends.cpu.simd import (
 )
 from opskit.backends.cpu.tallies import tallying_loop
 from opskit.ir.builder import find_kernel
-from opskit.ir.graph import BLOCK, Graph, Lane
+from opskit.ir.graph import BLOCK, Apply, Graph, Lane
 from opskit.ir.loops import Extent, Loop, Nest
 from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
 from opskit.runtime.descriptor_fields import ORIGIN, SHARE, SIZE, SLOTS, SPAN
@@ -34,6 +35,8 @@ def _lanes(graph: Graph) -> dict[int, Lane]:
 
 def tile_size(graph: Graph) -> int:
     """The most elements of which all operands fit the cache together."""
+    if any(find_kernel(x.name, x.loop).is_scalar for x in graph.nodes if isinstance(x, Apply)):
+        return SMALLEST_TILE  # its elements may be slow, so threads should share even a few
     dtypes = [*graph.loads.values(), *graph.outputs.values()]
     dtypes += [graph.dtypes[number][0] for number in _lanes(graph)]
     width = sum(dtype.itemsize for dtype in dtypes)
@@ -123,6 +126,7 @@ class TiledSource:
         for number, node in lanes.items():
             self._blocks(number, node)
         write_rejections(self.element, self.tile, self._read, INDEX)
+        write_locksteps(self.element, self.tile, self._read, INDEX)
         if self.checks_finiteness:
             self._speculative_passes()
         else:
