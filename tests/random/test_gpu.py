@@ -60,3 +60,13 @@ def test_a_refused_fill_changes_nothing(gpu):
         generator.random_(gpu.to_device(np.broadcast_to(1, 9)))
     assert generator.state == Generator(2).state
     assert gpu.to_host(a).all()
+
+
+def test_a_fused_draw(gpu):
+    def formula(rng):
+        return rng.gamma(2.5, 2, 3000) * rng.standard_normal(3000, "f")
+
+    with opskit.options(engine="serial"):
+        expected = formula(Generator(5))
+    assert np.array_equal(opskit.fuse(formula)(Generator(5)), expected)
+    assert "gamma_try" in opskit.explain(opskit.fuse(formula), Generator(5)).source
