@@ -79,6 +79,7 @@ def without_nans(a: Any, value: Any) -> Any:
 @untraced
 def anywhere(condition: Any) -> bool:
     """Whether it holds for some element. This runs the pending steps, and waits for a GPU."""
+    (condition,) = running.trace.settled((condition,))
     if running.trace.is_pending(condition):
         running.trace.flush()
     condition = real(condition)

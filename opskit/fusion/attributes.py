@@ -20,7 +20,16 @@ from opskit.containers import library_of
 from opskit.fusion import callees
 from opskit.fusion.evaluation import NATIVE
 from opskit.fusion.trace import Trace
-from opskit.fusion.tracer import ARRAYS, Method, Tracer, form_of_operand, is_inert, is_scalar, real
+from opskit.fusion.tracer import (
+    ARRAYS,
+    Method,
+    Tracer,
+    form_of_operand,
+    is_inert,
+    is_scalar,
+    is_unsettled,
+    real,
+)
 from opskit.fusion.views import view_of
 
 
@@ -83,7 +92,7 @@ def _of_array(trace: Trace, x: Any, name: str, is_method: bool) -> Any:
 
 def get_attribute(trace: Trace, x: Any, name: str, is_method: bool) -> Any:
     kind: Any = type(x)
-    if is_scalar(x) and name not in _DESCRIPTIONS and not is_method:
+    if is_unsettled(x) and not (is_scalar(x) and (is_method or name in _DESCRIPTIONS)):
         trace.settled((x,))
     if kind is Tracer:
         if x.term and name in _IN_THE_SHADOW:

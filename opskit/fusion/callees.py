@@ -17,7 +17,7 @@ import numpy as np
 from opskit.frontend.arguments import Args, Keywords
 from opskit.frontend.functions import Function
 from opskit.frontend.operators import Operator
-from opskit.fusion import calls, numpy_functions, sources
+from opskit.fusion import calls, numpy_functions, scalars, selections, sources
 from opskit.fusion.composition import (
     BY_NAME,
     UNTRACED,
@@ -28,7 +28,17 @@ from opskit.fusion.composition import (
 from opskit.fusion.evaluation import NATIVE
 from opskit.fusion.forms import SCALAR_FORMS
 from opskit.fusion.trace import Trace
-from opskit.fusion.tracer import ARRAYS, Method, Tracer, is_inert, is_rewritten, is_scalar, real
+from opskit.fusion.tracer import (
+    ARRAYS,
+    LONGEST_SHAPE,
+    Method,
+    Tracer,
+    is_inert,
+    is_rewritten,
+    is_scalar,
+    is_unsettled,
+    real,
+)
 from opskit.internals import LazyModule
 from opskit.internals.cpython_objects import records_warnings
 from opskit.internals.numpy_internals import NO_VALUE
@@ -202,6 +212,11 @@ def _call_builtin(trace: Trace, function: Any, args: Args, keywords: Keywords) -
         return NATIVE
     if type(owner) is np.ufunc:
         return _call_ufunc_method(trace, owner, function.__name__, args, keywords)
+    if type(owner) is list and function.__name__ == "append" and len(args) == 1 and not keywords:
+        if not trace.pending or trace.tape.may_raise or len(owner) >= LONGEST_SHAPE:
+            return _UNKNOWN
+        owner.append(args[0] if trace.is_pending(args[0]) else real(args[0]))
+        return trace.note_holder(owner, owner[-1:])
     if type(owner) is dict:
         function, args = getattr(dict, function.__name__, None), (owner, *args)
     if function in _PURE and is_inert((*args, *keywords.values())):
@@ -250,19 +265,24 @@ def _owner(function: Any) -> Any:
     return function.owner if type(function) is Method else None
 
 
-def _needs_scalars(function: Any, operands: Args) -> bool:
-    """A helper may be given their tracers."""
+def _needs_settling(trace: Trace, function: Any, operands: Args) -> bool:
+    """A helper may be given any tracer. Others may look for selections within a list."""
     if type(function) is FunctionType and not _is_library_file(function.__code__.co_filename):
         return False
-    return any(map(is_scalar, (*operands, _owner(function))))
+    is_nested = trace.selections and any(type(x) in (list, tuple) for x in operands)
+    return bool(is_nested) or any(map(is_unsettled, (*operands, _owner(function))))
 
 
-def _call_on_scalars(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
-    """None unless the call can wait for the reductions that it takes."""
-    if type(function) is Method and function.name == "astype":
-        return trace.record_on_scalars(np.generic.astype, (function.owner, *args), keywords)
-    if function is np.sqrt or function is np.maximum or function is np.subtract or function is abs:
-        return trace.record_on_scalars(function, args, keywords)
+def _call_on_unsettled(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
+    """None unless the call can wait for the scalars or the selections that it takes."""
+    if type(function) is Method and function.name == "astype" and is_scalar(function.owner):
+        return scalars.record(trace, np.generic.astype, (function.owner, *args), keywords)
+    if any(function is known for known in scalars.FUNCTIONS) and any(map(is_scalar, args)):
+        return scalars.record(trace, function, args, keywords)
+    own = type(function) in (np.ufunc, Operator) and calls.operator_for(function)
+    if own and len(args) == own.nin and not keywords:
+        perform = partial(calls.record_call, trace, own, keywords={})
+        return selections.record(trace, args, perform, False)
     return None
 
 
@@ -276,15 +296,14 @@ def invoke(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
 
 def call(trace: Trace, function: Any, args: Args, keywords: Keywords) -> Any:
     """The call's result, a `Redirect`, or NATIVE if the interpreter is to make it."""
-    kind, result = type(function), _UNKNOWN
-    if trace.has_scalars and _needs_scalars(function, (*args, *keywords.values())):
-        if (result := _call_on_scalars(trace, function, args, keywords)) is not None:
+    if trace.has_unsettled and _needs_settling(trace, function, (*args, *keywords.values())):
+        if (result := _call_on_unsettled(trace, function, args, keywords)) is not None:
             return result
         args, keywords = trace.settled(args), trace.settled_keywords(keywords)
         if is_scalar(_owner(function)):
             trace.settled((function.owner,))
             function = real(function)
-        kind, result = type(function), _UNKNOWN
+    kind, result = type(function), _UNKNOWN
     if kind is np.ufunc or kind is Operator:
         return calls.call_ufunc(trace, function, "__call__", args, keywords)
     if kind is Method:

@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,14 @@ from opskit.frontend import formulas
 from opskit.frontend.arguments import Args, Keywords
 from opskit.frontend.calls import scalar_value
 from opskit.frontend.operators import Operator, operator_of
-from opskit.fusion import reductions
+from opskit.fusion import reductions, scalars, selections
 from opskit.fusion.call_sites import setting_now
 from opskit.fusion.evaluation import NATIVE, Access
-from opskit.fusion.session import is_container
+from opskit.fusion.session import is_array, is_container
 from opskit.fusion.steps import SMALL, Operation, Refusal, may_differ
 from opskit.fusion.stepwise import Site
 from opskit.fusion.trace import Trace
-from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert, is_scalar, real
+from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert, is_unsettled, real
 from opskit.internals.numpy_internals import ufunc_named
 from opskit.kernels.installed_numpy import RELEASE
 
@@ -57,6 +57,8 @@ UFUNCS: dict[Any, np.ufunc] = {x: row[2] for row in _ARITHMETIC.values() for x i
 UFUNCS |= dict(_COMPARISONS.values())
 UFUNCS |= {operator.neg: np.negative, operator.pos: np.positive, operator.invert: np.invert}
 UFUNCS |= {abs: np.absolute, operator.abs: np.absolute, divmod: np.divmod}
+_JOINING = operator.add, operator.mul  # of sequences, whose items they only move
+_OLDER_RULE = Refusal("** has an older dtype rule")
 _PLAIN = (ndarray, Tracer)
 _REAL_SCALARS = {bool, int, float, np.float64, np.float32, np.int64, np.int32, np.bool}
 
@@ -71,13 +73,6 @@ def operator_for(ufunc: np.ufunc | Operator) -> Operator | None:
         theirs = getattr(sys.modules.get("scipy.special"), name, None)
         return getattr(special, name) if ufunc is theirs else None
     return operator_of(ufunc) if ufunc_named(name) is ufunc else None
-
-
-def is_array(trace: Trace, x: Any) -> bool:
-    """Whether `x` has axes, and NumPy's meaning for the operators."""
-    if type(x) in ARRAYS:
-        return bool(x.ndim)
-    return not (is_container(x) or is_scalar(x)) if type(x) is Tracer else trace.is_device_array(x)
 
 
 def any_on_device(trace: Trace, operands: Sequence[Any]) -> bool:
@@ -228,13 +223,28 @@ class PythonOperator:
                 return False
         return True
 
+    def _record(self, trace: Trace, operands: Args, in_place: bool) -> Any:
+        assert self._own and self._operation
+        if self._own._has_shortcuts:
+            own, inputs = _shortcut(self._own, operands)
+            if RELEASE < (2, 4) and _has_another_dtype(own, inputs, operands[1]):
+                return _OLDER_RULE
+            return record_call(trace, own, inputs, {"out": operands[0]} if in_place else {})
+        return trace.record(self._operation, operands, operands[0] if in_place else None)
+
+    def _on_unsettled(self, trace: Trace, operands: Args) -> Any:
+        """The result, if it can wait as well."""
+        if not (self._own and any(map(selections.is_selection, operands))):
+            return scalars.record(trace, self._function, operands, {}) if self._waits else None
+        in_place = self._in_place and not is_inert(operands[0])
+        return selections.record(
+            trace, operands, partial(self._record, trace, in_place=in_place), in_place
+        )
+
     def apply(self, trace: Trace, operands: Args, site: Site | None = None) -> Any:
         """The result, or NATIVE."""
-        if trace.has_scalars:
-            if (
-                self._waits
-                and (result := trace.record_on_scalars(self._function, operands, {})) is not None
-            ):
+        if trace.has_unsettled and any(map(is_unsettled, operands)):
+            if (result := self._on_unsettled(trace, operands)) is not None:
                 return result
             operands = trace.settled(operands)
         if not trace.pending:
@@ -254,6 +264,9 @@ class PythonOperator:
                 return _on_containers(trace, _IN_PLACE.get(function, function), own, operands)
             if not trace.pending or is_inert(operands):
                 return NATIVE
+            if function in _JOINING and all(type(x) in (list, tuple, int) for x in operands):
+                trace.note_holder(joined := function(*operands), joined)
+                return joined
             if all(type(x) in ARRAYS or is_inert(x) for x in operands):
                 return trace.evaluate(function, operands, {}, access)
             return trace.interrupt(
@@ -263,16 +276,12 @@ class PythonOperator:
             return trace.evaluate(
                 function, operands, {}, access, f"{function.__name__} is not fused"
             )
-        inputs, keywords = operands, {"out": first} if in_place else {}
-        if own._has_shortcuts:
-            own, inputs = _shortcut(own, operands)
-            if RELEASE < (2, 4) and _has_another_dtype(own, inputs, operands[1]):
-                return trace.evaluate(function, operands, {}, access, "** has an older dtype rule")
-            result = record_call(trace, own, inputs, keywords)
-        else:
-            result = trace.record(self._operation, inputs, first if in_place else None)  # type: ignore[arg-type]
-        if type(result) is not Refusal:
+        if type(result := self._record(trace, operands, in_place)) is not Refusal:
             return result
+        if result is _OLDER_RULE:
+            return trace.evaluate(function, operands, {}, access, result.cause)
+        own, inputs = _shortcut(own, operands) if own._has_shortcuts else (own, operands)
+        keywords = {"out": first} if in_place else {}
         is_ordinary = all(
             type(x) in (*ARRAYS, Tracer, list, tuple) or is_inert(x) for x in operands
         )

@@ -6,6 +6,7 @@ from enum import Enum
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -51,7 +52,7 @@ class Evaluator:
         """`subject` is what the kernels are compiled for, such as the function's code."""
         self.observer, self.tape, self.subject = observer, Tape(), subject
         self.pending = self.has_handlers = self.on_device = self._records_all = False
-        self.has_scalars = False  # whether any tracer has stood for a scalar
+        self.has_unsettled = False  # whether any tracer has stood for a scalar or a selection
         self._paths: dict[tuple[object, ...], object] = {}  # calls that have needed one
         self.counts_warnings = False  # a warning is then as visible as an exception
         self.activity = 0  # counts the operations that opskit has recorded or run
@@ -59,6 +60,7 @@ class Evaluator:
         self._holders: dict[int, Any] = {}  # the tuples, lists and dicts that hold tracers
         self._visits: dict[object, tuple[int, int, int]] = {}
         self._fresh_bytes = 0
+        self.selections: list[ref[Tracer]] = []
         self.afterwards: list[Callable[[], None]] = []  # what looks at a pending value, in turn
         self.has_traced = observer is not None  # until then, hooks may take every value as real
 
@@ -104,7 +106,16 @@ class Evaluator:
                     return None if self.pending else self._replace_held()
 
     def settled(self, operands: tuple[Any, ...], decides: bool = False) -> tuple[Any, ...]:
-        """With real scalars in place of their tracers. It `decides` if a branch may follow."""
+        """With real scalars in place of their tracers, and gathers in place of selections.
+
+        It `decides` if a branch may follow.
+        """
+        if self.selections and any(
+            id(x) in self._holders or (type(x) is Tracer and x.selection) for x in operands
+        ):
+            self._run_tape()
+            if not self.pending:
+                self._replace_held()
         scalars = [x for x in operands if is_scalar(x)]
         if any(x.value is None for x in scalars):
             frames = [x for x, _ in walk_stack(sys._getframe()) if is_rewritten(x.f_code)]
@@ -122,7 +133,11 @@ class Evaluator:
         tape = self.tape
         is_in_loop = self._paths.get(path, False) in (tape.identity, None)
         self._paths[path] = None if is_in_loop else tape.identity
-        waits = tape.stores or any(x.form.size * WORTH_SHARING > tape.largest for x in tape.live())
+        waits = (
+            tape.stores
+            or self.selections
+            or any(x.form.size * WORTH_SHARING > tape.largest for x in tape.live())
+        )
         if (
             is_in_loop
             or tape.cuts
@@ -233,9 +248,20 @@ class Evaluator:
                 self.observer.on_break(cause, CallSite.here(), is_derived, [])
 
     def flush(self) -> None:
+        try:
+            self._run_tape()
+        finally:
+            if self.pending:  # the gathers that selections have become
+                self._run_tape()
+            self._replace_held()
+
+    def _run_tape(self) -> None:
         for key in reversed(list(self._holders)):  # a dead one must not keep its tracers alive
             if is_only_in(self._holders, key):
                 del self._holders[key]
+        for weak in self.selections:
+            if (tracer := weak()) is not None:
+                tracer.selection.prepare(self)
         tape, self.tape, self.pending, self._fresh_bytes = self.tape, Tape(), False, 0
         afterwards, self.afterwards = self.afterwards, []
         try:
@@ -243,7 +269,10 @@ class Evaluator:
             for look in afterwards:
                 look()
         finally:
-            self._replace_held()
+            del tape
+            while self.selections:
+                if (tracer := self.selections.pop()()) is not None:
+                    tracer.selection.resolve(self, tracer)
 
     def _run(self, tape: Tape) -> None:
         if tape.steps:

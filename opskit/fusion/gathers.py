@@ -1,6 +1,7 @@
 """Indexing by arrays of integers: steps that find each element's offset, and one that loads it."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -8,14 +9,15 @@ import numpy as np
 
 from opskit.frontend.arguments import REFUSALS, Args, Keywords
 from opskit.fusion import sources
-from opskit.fusion.calls import is_array
 from opskit.fusion.forms import REMEMBERED, Form, form, form_of, fresh_form
+from opskit.fusion.session import is_array
 from opskit.fusion.steps import Fragment, shared_step
 from opskit.fusion.trace import Trace
 from opskit.fusion.tracer import Tracer, form_of_operand
 from opskit.fusion.views import item, raveled, view_of
 from opskit.ir.builder import INT64, Builder
 from opskit.ir.graph import NoKernelError, code_of
+from opskit.runtime.descriptor import address
 from opskit.runtime.layouts import axis_order, broadcast_shape, dense_strides
 from opskit.runtime.options import current
 
@@ -115,11 +117,21 @@ def _split(trace: Trace, shape: tuple[int, ...], key: Sequence[Any]) -> tuple[An
     return tuple(basic), (*rest, *[None] * left * (not ellipses))
 
 
+def _is_surely_small(trace: Trace, table: Form, indices: Sequence[Any]) -> bool:
+    """A bound that is quick to find, for the many small lookups in a loop."""
+    shapes = {form_of_operand(x).shape for x in indices}
+    picked = 1 if len(indices) == table.ndim else table.size // max(1, min(table.shape))
+    size = picked * math.prod(map(math.prod, shapes))
+    return size < trace.smallest and not (trace.pending or table.on_device)
+
+
 def gather(trace: Trace, x: Any, key: Sequence[Any], call: Any, is_take: bool = False) -> Any:
     """`x[key]`, which `call(x, *arrays in key)` gives as well. None if it is not recorded."""
-    given, indices = form_of_operand(x), [item for item in key if is_array(trace, item)]
-    parts = _split(trace, given.shape, key) if indices else None
-    if not parts or len({form_of_operand(y).on_device for y in (x, *indices)}) > 1:
+    given, indices = form_of_operand(x), [part for part in key if is_array(trace, part)]
+    if not indices or _is_surely_small(trace, given, indices) or not given.dtype.isnative:
+        return None
+    parts = _split(trace, given.shape, key)
+    if not parts or any(form_of_operand(index).on_device != given.on_device for index in indices):
         return None
     if current.get().engine == "cuda" and not (given.on_device or given.model.flags.forc):
         return None  # its copy on the GPU would have other strides
@@ -129,45 +141,55 @@ def gather(trace: Trace, x: Any, key: Sequence[Any], call: Any, is_take: bool = 
     except (NoKernelError, IndexError, *REFUSALS):
         return None
     table = given.like(model)
-    found = _layout(table, parts[1], is_take) if model.size and given.dtype.isnative else None
+    found = _layout(table, parts[1], is_take) if model.size else None
     if not found or not trace.is_worth_recording(found[0], [x, *indices]):
         return None
-    (result, trailing), arrays, offsets = found, iter(indices), []
+    (result, trailing), arrays = found, iter(indices)
     trace.begin_gather()
-    for axis, kind in enumerate(kind for kind in parts[1] if kind is not ...):
-        extent, stride = table.shape[axis], table.strides[axis]
+    axes = []
+    for kind, extent, stride, after in zip(
+        (kind for kind in parts[1] if kind is not ...),
+        table.shape,
+        table.strides,
+        trailing,
+        strict=True,
+    ):
         if type(kind) is Form:
             index = next(arrays)
         elif extent > 1:
             index = sources.arange(trace, (extent,), {"like": x})
         else:
             continue
-        if trailing[axis]:
-            index = view_of(trace, index, item((..., *[None] * trailing[axis])))
-        offsets.append((index, np.array(extent, INT64), np.array(stride, INT64)))
-    if any(index is None for index, _, _ in offsets):
-        return None
-    return _record(trace, x, model, result, offsets, call, indices)
-
-
-def _record(
-    trace: Trace, x: Any, model: Any, result: Form, axes: Any, call: Any, indices: Any
-) -> Any:
-    def locate(index: Any, *numbers: Any) -> Any:
-        own = form_of_operand(index)
-        step = shared_step(
-            _locating(own.dtype), (None, _NUMBER, _NUMBER), (fresh_form(INT64, own),)
+        axes.append(
+            (
+                view_of(trace, index, item((..., *[None] * after))) if after else index,
+                kind,
+                extent,
+                stride,
+            )
         )
-        return trace.record_node(step, None, [index, *numbers])
-
-    start = model.ctypes.data - form_of_operand(x).model.ctypes.data
-    table, offsets = x, [locate(*each) for each in axes]
+    if any(index is None for index, *_ in axes):
+        return None
+    offsets = [
+        index * stride
+        if kind is None and type(index) is np.ndarray
+        else _located(trace, index, extent, stride)
+        for index, kind, extent, stride in axes
+    ]
+    start, source = address(model) - address(given.model), x
     if type(x) is Tracer and x.base is not None:
-        table, start = x.base, start + x.view.offset
+        start, source = start + x.view.offset, x.base
     scalars = None, _NUMBER, *[None] * len(offsets)
     step = shared_step(_loading(result.dtype, len(offsets)), scalars, (result,))
-    operands = [table, np.array(start, INT64), *offsets]
+    operands = [source, np.array(start, INT64), *offsets]
     return trace.record_node(step, call, operands, given=[x, *indices])
+
+
+def _located(trace: Trace, index: Any, extent: int, stride: int) -> Any:
+    given = form_of_operand(index)
+    scalars, results = (None, _NUMBER, _NUMBER), (fresh_form(INT64, given),)
+    step = shared_step(_locating(given.dtype), scalars, results)
+    return trace.record_node(step, None, [index, np.array(extent, INT64), np.array(stride, INT64)])
 
 
 def _indexed(key: Sequence[Any], table: Any, *indices: Any) -> Any:
@@ -177,32 +199,21 @@ def _indexed(key: Sequence[Any], table: Any, *indices: Any) -> Any:
 
 def by_subscript(trace: Trace, x: Any, key: Any) -> Any:
     key = key if type(key) is tuple else (key,)
-    call = partial(_indexed, [Form if is_array(trace, item) else item for item in key])
+    call = partial(_indexed, [Form if is_array(trace, part) else part for part in key])
     return gather(trace, x, key, call)
 
 
 def take(trace: Trace, x: Any, args: Args, keywords: Keywords) -> Any:
     """`x.take(*args, **keywords)` with an array of indices and perhaps an axis, or else None."""
-    named = dict(zip(("indices", "axis"), args, strict=False))
-    if len(named | keywords) < len(args) + len(keywords) or keywords.keys() - {"indices", "axis"}:
+    named = dict(zip(("indices", "axis"), args, strict=False)) | keywords
+    if len(named) < len(args) + len(keywords) or named.keys() - {"indices", "axis"}:
         return None
-    index, axis, ndim = (
-        (named | keywords).get("indices"),
-        (named | keywords).get("axis"),
-        x.ndim if type(x) is not Tracer else x.form.ndim,
-    )
+    index, axis, ndim = named.get("indices"), named.get("axis"), form_of_operand(x).ndim
     if not is_array(trace, index) or not np.can_cast(form_of_operand(index).dtype, np.intp):
         return None
-    call: Callable[..., Any] = partial(np.take, axis=axis)
     if axis is None:
-        x = (
-            x
-            if ndim == 1
-            else view_of(trace, x, raveled)
-            if form_of_operand(x).model.flags.c_contiguous
-            else None
-        )
-        return None if x is None else gather(trace, x, (index,), call, is_take=True)
-    if type(axis) is not int or not -ndim <= axis < ndim:
+        x, axis = x if ndim == 1 else view_of(trace, x, raveled), 0
+    if x is None or type(axis) is not int or not -ndim <= axis < ndim:
         return None
-    return gather(trace, x, (*[slice(None)] * (axis % ndim), index), call, is_take=True)
+    key = *[slice(None)] * (axis % ndim), index
+    return gather(trace, x, key, partial(np.take, axis=axis), is_take=True)

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from numpy import ndarray, ufunc
+from numpy import int64, ndarray, ufunc
 
 from opskit.fusion import attributes, callees, calls, indexing
 from opskit.fusion.call_sites import in_turn
@@ -22,6 +22,7 @@ from opskit.fusion.stepwise import Site
 from opskit.fusion.trace import Trace, running
 from opskit.fusion.tracer import Tracer, is_inert, real
 
+_BASIC = {int, slice, str, type(None), type(...), int64}
 _SEQUENCES = {tuple, list, dict}
 _ITERATORS = {type(iter(x)) for x in list[Any](((), [], {}, {}.values(), {}.items(), range(0)))}
 _ITERATORS |= {type(reversed([]))}
@@ -68,7 +69,7 @@ class Barrier(Hook):
 
     def __getitem__(self, x: Any) -> Any:
         trace = running.trace
-        if trace.has_scalars:
+        if trace.has_unsettled:
             (x,) = trace.settled((x,), self is TRUTH)
         if trace.pending and not self._is_safe(trace, x):
             trace.interrupt(self._cause, (x,), self._reads)
@@ -258,18 +259,22 @@ def _hides_tracers(x: Any, key: Any) -> bool:
     return type(key) in (tuple, slice) and running.trace.has_traced
 
 
+def _has_array(key: Any) -> bool:
+    return not _BASIC.issuperset(map(type, key)) if type(key) is tuple else type(key) not in _BASIC
+
+
 class GetItem(Hook):
     def __getitem__(self, operands: tuple[Any, Any]) -> tuple[Any, Any]:
         (x, key), trace = operands, running.trace
-        if type(x) is ndarray and not (trace.has_traced or type(key) is ndarray):
+        if type(x) is ndarray and not (trace.has_traced or _has_array(key)):
             return key, x
-        if trace.has_scalars:
+        if trace.has_unsettled:
             x, key = trace.settled(operands)
+        if _has_array(key) and (result := indexing.gathered(trace, x, key)) is not None:
+            return None, Done(result)
         if type(key) is Tracer or _hides_tracers(x, key):
-            if (result := indexing.gathered(trace, x, key)) is not None:
-                return None, Done(result)
             key = indexing.settled(trace, key)
-        elif type(x) is ndarray and not (trace.pending or trace.observer or type(key) is ndarray):
+        elif type(x) is ndarray and not (trace.pending or trace.observer):
             return key, x
         result = indexing.get_item(trace, x, key)
         return (real(key), real(x)) if result is NATIVE else (None, Done(result))
@@ -280,7 +285,9 @@ class SetItem(Hook):
         (value, x, key), trace = operands, running.trace
         if not trace.has_traced and type(x) is ndarray and x.size < trace.smallest:
             return key, x, value
-        if trace.has_scalars:
+        if trace.has_unsettled:
+            if indexing.assigns_selection(trace, x, key, value):
+                return None, Done(None), None
             value, x, key = trace.settled(operands)
         if _hides_tracers(x, key):
             key = indexing.settled(trace, key)
@@ -344,7 +351,7 @@ class StarredCall(Hook):
     def __getitem__(self, operands: tuple[Any, ...]) -> tuple[Any, Any]:
         (_, function, args, keywords), trace = operands, running.trace
         if type(args) in (tuple, list) and type(keywords) is dict:
-            if trace.has_scalars:  # the interpreter may be given both as they are
+            if trace.has_unsettled:  # the interpreter may be given both as they are
                 args, keywords = trace.settled(tuple(args)), trace.settled_keywords(keywords)
             result = callees.call(trace, function, tuple(args), keywords)
         else:

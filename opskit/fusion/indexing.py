@@ -6,19 +6,17 @@ from typing import Any
 import numpy as np
 
 from opskit.containers import library_of
-from opskit.frontend import formulas
-from opskit.fusion import gathers
-from opskit.fusion.calls import CAST, is_array
+from opskit.fusion import gathers, selections
+from opskit.fusion.calls import CAST
 from opskit.fusion.evaluation import NATIVE, Access
-from opskit.fusion.session import is_container
-from opskit.fusion.steps import SMALL, Operation, Refusal
+from opskit.fusion.session import is_array, is_container
+from opskit.fusion.steps import SMALL, Refusal
 from opskit.fusion.trace import Trace, assigned_scalar
 from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert, real
 from opskit.fusion.views import item, view_of
 from opskit.runtime.descriptor import address
 from opskit.runtime.layouts import layout_of
 
-_CHOOSE = Operation(formulas.CHOOSE)
 _INTEGERS = gathers.INTEGERS
 _BASIC = {*_INTEGERS, slice, str, type(None), type(...)}
 _SETTLED = _BASIC - {slice}
@@ -45,10 +43,22 @@ def settled(trace: Trace, key: Any) -> Any:
     return real(key)
 
 
+def _is_mask(trace: Trace, key: Any) -> bool:
+    return is_array(trace, key) and form_of_operand(key).dtype.kind == "b"
+
+
+def assigns_selection(trace: Trace, x: Any, key: Any, value: Any) -> bool:
+    """Whether `x[key] = value` is recorded, as in `y[m] = f(y[m])`."""
+    fits = selections.is_selection(value) and is_array(trace, x) and _is_mask(trace, key)
+    return fits and selections.assign(trace, x, key, value)
+
+
 def gathered(trace: Trace, x: Any, key: Any) -> Any:
     """`x[key]` as a step, or None."""
     if not is_array(trace, x):
         return None
+    if _is_mask(trace, key):
+        return selections.select(trace, x, key)
     parts = key if type(key) is tuple else (key,)
     if any(type(part) is slice and settled(trace, part) is not part for part in parts):
         return None
@@ -71,8 +81,6 @@ def get_item(trace: Trace, x: Any, key: Any) -> Any:
         if access is Access.VIEW:
             view = None if kind in ARRAYS else _view(trace, x, key)
             return NATIVE if view is None else view
-        if not access and (result := gathered(trace, x, key)) is not None:
-            return result
         return trace.evaluate(getitem, (x, key), {}, Access.READ, None if access else _GATHER)
     if not trace.pending:
         return NATIVE
@@ -126,7 +134,7 @@ def _record_under_mask(trace: Trace, x: Any, key: Any, value: Any) -> Any:
     scalar = assigned_scalar(value, form.dtype)
     if not mask or mask.dtype != bool or mask.shape != form.shape or scalar is None:
         return Refusal(_SCATTER)
-    return trace.record(_CHOOSE, (key, scalar, x), x)
+    return trace.record(selections.CHOOSE, (key, scalar, x), x)
 
 
 def set_item(trace: Trace, x: Any, key: Any, value: Any) -> Any:

@@ -115,7 +115,7 @@ def _call_elementwise(
         return trace.interrupt(f"{name} needs the real object", given, trace.pending)
     forms: list[Form] = [form_of_operand(x) for x in given if calls.is_array(trace, x)]
     is_plain = all(calls.is_array(trace, x) or not trace.has_tracers(x) for x in given)
-    if forms and is_plain and not is_small(trace.smallest, *forms):
+    if forms and is_plain and not is_small(trace.smallest_after(given), *forms):
         result = _record_restated(trace, own, args, keywords)
     if type(result) is not Refusal:
         return result

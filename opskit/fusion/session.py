@@ -14,7 +14,7 @@ import numpy as np
 from opskit.containers import adapter_for, library_of
 from opskit.fusion.call_sites import setting_now, warnings_raise
 from opskit.fusion.terms import Term, program_for
-from opskit.fusion.tracer import Tracer, real
+from opskit.fusion.tracer import ARRAYS, Tracer, is_unsettled, real
 
 if TYPE_CHECKING:
     from opskit.fusion.trace import Trace
@@ -28,6 +28,15 @@ def is_container(x: Any) -> bool:
     if type(x) is Tracer:
         return x.term is not None or library_of(x.value) is not None
     return library_of(x) is not None
+
+
+def is_array(trace: "Trace", x: Any) -> bool:
+    """Whether `x` has axes, and NumPy's meaning for the operators."""
+    if type(x) in ARRAYS:
+        return bool(x.ndim)
+    if type(x) is Tracer:
+        return not (is_container(x) or is_unsettled(x))
+    return trace.is_device_array(x)
 
 
 class Session:

@@ -16,7 +16,7 @@ from opskit.frontend.policy import divides_integers
 from opskit.fusion import structure
 from opskit.fusion.forms import REMEMBERED, Form, form, fresh_form
 from opskit.fusion.tracer import Tracer, form_of_operand
-from opskit.ir.builder import find_kernel
+from opskit.ir.builder import Builder, find_kernel
 from opskit.ir.graph import UNWATCHED, Apply, Graph, Node, Scalar
 from opskit.kernels.errors import ZERO_DIVISOR
 from opskit.kernels.record import catalogue
@@ -92,8 +92,20 @@ class Step(structure.Node):
         self.divides_integers, self.may_refuse = fragment.divides_integers, fragment.may_refuse
         self.scalars = {slot: scalar for slot, scalar in enumerate(scalars) if scalar}
 
-    def into(self, result: Form) -> "Step":
-        return shared_step(self.fragment, self._scalars, (result,))
+    def under_mask(self) -> "Step":
+        """With one more operand, outside which it reports no errors."""
+        fragment = _under_mask(self.fragment, len(self._scalars))
+        return shared_step(fragment, (*self._scalars, None), self.results)
+
+
+@lru_cache(REMEMBERED)
+def _under_mask(fragment: Fragment, slot: int) -> Fragment:
+    builder, graph = Builder(), fragment.graph
+    inputs = {at: builder.load(at, dtype) for at, dtype in graph.loads.items()}
+    inputs |= {at: builder.scalar(at, dtype) for at, dtype in graph.scalars.items()}
+    builder.mask = builder.load(slot, np.dtype(bool))
+    builder.store(slot + 1, *builder.splice(graph, inputs))
+    return Fragment(fragment.name, builder.finish(), fragment.names, fragment.cost)
 
 
 _fragment, shared_step = lru_cache(REMEMBERED)(Fragment), lru_cache(REMEMBERED)(Step)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,8 +61,25 @@ def compiling_pays(
     return pays
 
 
+class UnderMask(NamedTuple):
+    """A step on selections. It computes every element, but reports only for those of the mask."""
+
+    operation: Operation
+
+    def perform(self, operands: Sequence[Any], target: np.ndarray | None) -> Any:
+        (*inputs, mask), errors = operands, list[str]()
+        with np.errstate(all="call", call=lambda kind, _: errors.append(kind)):
+            result = perform(self.operation, inputs, None if target is None else target.copy())
+        if errors:
+            chosen = [x[mask] if np.ndim(x) else x for x in inputs]
+            perform(self.operation, chosen, None if target is None else target[mask])
+        return result if target is None else np.copyto(target, result)
+
+
 def perform(operation: Any, operands: Sequence[Any], target: np.ndarray | None) -> Any:
     """One step on real operands. Returns what NumPy's call would."""
+    if type(operation) is UnderMask:
+        return operation.perform(operands, target)
     if type(operation) is not Operation:
         return operation(*operands)
     operator, keywords = operation.ufunc, dict(operation.keywords)

@@ -1,6 +1,6 @@
 """The steps that have been recorded and not yet run, and the memory that they read and write."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,6 @@ from opskit.frontend.reports import report
 from opskit.fusion import program, stepwise
 from opskit.fusion.call_sites import CallSite, Setting, attentively, under
 from opskit.fusion.forms import Form
-from opskit.fusion.steps import Operation
 from opskit.fusion.structure import SILENT, ErrorFlags, Goal, HostStep, Node, Store, Update, View
 from opskit.fusion.tracer import Tracer, overlap
 from opskit.runtime.descriptor import address
@@ -31,7 +30,7 @@ Place = tuple[int, Form]  # an address and a form name an array's elements
 class Origin:
     """How a step was called, so that it can be run by itself and report at its own line."""
 
-    operation: Operation | Callable[..., Any] | None  # None if a later step's call includes it
+    operation: Any  # what `stepwise.perform` takes, or None if a later step's call includes it
     setting: Setting
     operands: list[int]  # by position
     scalars: dict[int, Any]  # as they were given, by slot
@@ -40,7 +39,7 @@ class Origin:
 
 
 class Tape:
-    """Values by position. Only the last store may overlap another array of the tape."""
+    """Values by position. No array overlaps more than one that is stored into."""
 
     def __init__(self) -> None:
         self.structure: list[Any] = []
@@ -105,14 +104,16 @@ class Tape:
             self.largest_bytes = node.nbytes
         return position
 
+    def first_of(self, position: int) -> int:
+        return self._first.get(position, position)
+
     def cut(self) -> None:
         """The next step begins another kernel."""
         self.cuts.append(len(self.arrays))
         self.steps_at_cut, self.arrays_at_cut = self.steps, len(self.memory)
         self._seen.clear()
 
-    def add_store(self, array: Any, place: Place, position: int) -> bool:
-        """Returns false if it overlaps what is read. The tape must then run at once."""
+    def add_store(self, array: Any, place: Place, position: int) -> None:
         if earlier := self.stores.get(place):
             self.stores[place] = earlier._replace(value=position)
         else:
@@ -120,8 +121,16 @@ class Tape:
             others = (x for x in self.memory.items() if x[0] != target and overlap(array, x[1]))
             overlaps = tuple((at, address(layout_of(x)) - place[0]) for at, x in others)
             self.stores[place] = Store(position, target, overlaps)
+            if overlaps:  # their values are out of date
+                stale = dict(overlaps)
+                self.places = {key: at for key, at in self.places.items() if at not in stale}
         self.places[place] = position
-        return not self.stores[place].overlaps
+
+    def shares_with_a_store(self, array: Any) -> bool:
+        """Whether it overlaps a target, or an array that does."""
+        stores = self.stores.values()
+        positions = (at for x in stores for at in (x.target, *dict(x.overlaps)))
+        return any(overlap(array, self.memory[at]) for at in positions)
 
     def will_write(self, array: Any) -> bool:
         return any(overlap(array, self.memory[store.target]) for store in self.stores.values())
@@ -175,7 +184,7 @@ class Tape:
         """Fill the tracers of scalars, and leave the others pending. False if that does not do."""
         scalars = [x for x in self.live() if x.form.is_scalar]
         goal = self.goal(self._to_keep({x.position for x in scalars}), checks_all=False)
-        if self.may_raise or not self.deserves_kernel(subject, observer, goal):
+        if not self.deserves_kernel(subject, observer, goal):
             return False
         computed = self._program(goal).computed
         arrays, errors = self._run_kernels(goal, observer)

@@ -12,14 +12,15 @@ import numpy as np
 from opskit.backends.cpu.compilation import has_fma
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.fusion.breaks import Observer
-from opskit.fusion.call_sites import CallSite, callers_frame, setting_now, under, warnings_raise
+from opskit.fusion.call_sites import CallSite, callers_frame, setting_now, warnings_raise
 from opskit.fusion.evaluation import Evaluator
 from opskit.fusion.forms import SCALAR_FORMS, Form, form_of
 from opskit.fusion.session import Session
 from opskit.fusion.steps import SMALL, Operation, Refusal, Step, find_step
-from opskit.fusion.structure import ERRORS, SILENT, UNDERFLOW, Node, host_node, update_node
+from opskit.fusion.stepwise import UnderMask
+from opskit.fusion.structure import ERRORS, SILENT, UNDERFLOW, Node, update_node
 from opskit.fusion.tape import Origin, Tape
-from opskit.fusion.tracer import ARRAYS, Tracer, is_inert, is_scalar, real
+from opskit.fusion.tracer import ARRAYS, Tracer, real
 from opskit.internals.numpy_internals import error_state
 from opskit.runtime.descriptor import address, may_overlap_itself
 from opskit.runtime.layouts import layout_of
@@ -74,6 +75,7 @@ class Trace(Evaluator):
     def __init__(self, observer: Observer | None, subject: object, package: str = "") -> None:
         super().__init__(observer, subject)
         self.package = package
+        self.mask: Tracer | None = None  # where the steps that are being recorded report errors
 
     def __enter__(self) -> "Trace":
         self._outer, running.trace = running.trace, self
@@ -115,13 +117,16 @@ class Trace(Evaluator):
         is_full = tape.small_steps >= MOST_SMALL_STEPS or len(tape.holders) >= 4 * LONGEST_TAPE
         return is_full and not tape.device_array
 
+    def smallest_after(self, operands: Sequence[Any]) -> int:
+        """A small step is recorded if it would otherwise make the pending ones run."""
+        follows = self.pending and any(map(self.is_pending, operands)) and not self.is_crowded()
+        return 1 if follows else self.smallest
+
     def is_worth_recording(self, form: Form, arrays: Sequence[Any]) -> bool:
-        """A small step is, if it would otherwise make the pending ones run."""
         if self is _NO_TRACE or not form.size:
             return False
-        if form.on_device or (form.size >= self.smallest and (self.smallest == 1 or has_fma())):
-            return True
-        return any(map(self.is_pending, arrays)) and not self.is_crowded()
+        smallest = 1 if form.on_device else self.smallest_after(arrays)
+        return form.size >= smallest and (smallest == 1 or has_fma())
 
     def record(self, operation: Operation, operands: Sequence[Any], target: Any = None) -> Any:
         """The call's results, or a `Refusal`, after which the caller has it evaluated."""
@@ -153,12 +158,19 @@ class Trace(Evaluator):
         step = find_step(operation, smallest, written, *forms)
         if type(step) is not Step or self is _NO_TRACE:
             return step if type(step) is Refusal else SMALL
+        if self.mask is not None and (
+            step.may_refuse or setting.raises_on_zero or len(step.results) > 1
+        ):
+            return Refusal(None)
         is_derived = bool(self.observer and any(map(self.observer.is_derived, (*operands, target))))
         array = None if target is None else values.pop()
         scalars = self._prepare(step, values, is_derived)
         if type(scalars) is Refusal:
             return scalars
         origin = Origin(operation, setting, [], scalars)
+        if self.mask is not None and (step.errors or step.underflows):
+            step, origin.operation = step.under_mask(), UnderMask(operation)
+            values.append(self.mask)
         if target is None:
             return self._append(step, values, origin, is_derived)
         return self._append_write(step, values, origin, array, is_derived) or target
@@ -173,71 +185,33 @@ class Trace(Evaluator):
         """
         related = (*operands, like, *(given or ()))
         is_derived = bool(self.observer and any(map(self.observer.is_derived, related)))
-        operands = [self._array(x) for x in operands]
+        operands = [self.unwrapped(x) for x in operands]
         if call and not given:  # the parts of a gather stay together
             self._prepare(node, operands, is_derived)
         elif call and self.observer:
             self.observer.on_step(node.size)
         if like is not None and node.results[0].on_device:
-            self._position(self._array(like))
+            self.position_of(self.unwrapped(like))
         origin = Origin(
-            call, setting_now(), [self._position(self._array(x)) for x in given or ()], {}
+            call, setting_now(), [self.position_of(self.unwrapped(x)) for x in given or ()], {}
         )
-        self.has_scalars |= node.results[0].is_scalar
+        self.has_unsettled |= node.results[0].is_scalar
         return self._append(node, operands, origin, is_derived)
 
-    def record_on_scalars(self, function: Any, args: Sequence[Any], keywords: Any) -> Any:
-        """A pure function of pending scalars waits as well, so that their reductions share a pass.
-
-        Returns None if it cannot. It is tried on ones, for the dtype of its result.
-        """
-        setting, tape = setting_now(), self.tape
-        waiting = [at for at, x in enumerate(args) if is_scalar(x) and x.value is None]
-        given = [
-            None if at in waiting else real(x) if is_scalar(x) else x for at, x in enumerate(args)
-        ]
-        if not waiting or not is_inert((*given, *keywords.values())) or self.is_crowded():
-            return None
-        if setting.raises or setting.raises_on_zero or self.counts_warnings or warnings_raise():
-            return None
-
-        def call(*values: Any) -> Any:
-            filled = dict(enumerate(given)) | {
-                at: x[()] for at, x in zip(waiting, values, strict=True)
-            }
-            return function(*filled.values(), **keywords)
-
-        dtypes = [args[at].form.dtype for at in waiting]
-        try:
-            with under(setting, None):
-                example = all(x.kind in "biuf" for x in dtypes) and call(
-                    *(x.type(1) for x in dtypes)
-                )
-        except (ArithmeticError, TypeError, ValueError):
-            return None
-        if not isinstance(example, np.generic) or type(example) not in SCALAR_FORMS:
-            return None
-        operands, node = (
-            [args[at].position for at in waiting],
-            host_node(SCALAR_FORMS[type(example)]),
-        )
-        position = tape.add(
-            node, ERRORS, operands, Origin(call, setting, operands, {}, None, CallSite.here())
-        )
-        tape.host_steps.append(position)
-        tape.small_steps += 1
-        return self.new_tracer(
-            any(args[at].is_derived for at in waiting), position, node.results[0]
-        )
-
-    def begin_gather(self) -> None:
-        """Make room for all its steps. Its indices may have to be computed again, for an error."""
-        if self.tape.stores or (self.pending and not self.tape.steps):
+    def make_room(self) -> None:
+        """Run what the next few steps cannot join."""
+        if self.pending and not self.tape.steps:  # the pending steps are on containers
             self.flush()
-        elif self.pending:
+        elif self.tape.steps >= MOST_STEPS // 2 or len(self.tape.memory) >= MOST_ARRAYS // 2:
             self._cut_if_due()
 
-    def _array(self, x: Any) -> Any:
+    def begin_gather(self) -> None:
+        """Its indices may be computed again for an error, so they must stay as they are."""
+        if self.tape.stores:
+            self.flush()
+        self.make_room()
+
+    def unwrapped(self, x: Any) -> Any:
         if type(x) is Tracer:
             return x if x.position is not None else x.value
         return DeviceArray(x) if type(x) is not DeviceArray and self.is_device_array(x) else x
@@ -260,10 +234,13 @@ class Trace(Evaluator):
             base = target if target.base is None else target.base
             if base is not target and not target.view.writeable:
                 return Refusal(None)
-            origin.target, base.is_derived = self._position(target), base.is_derived or is_derived
+            origin.target, base.is_derived = self.position_of(target), base.is_derived or is_derived
             position, is_urgent = self._add(step, operands, origin, is_derived)
             if base is not target:
-                both, update = [self._position(base), position], update_node(base.form, target.view)
+                both, update = (
+                    [self.position_of(base), position],
+                    update_node(base.form, target.view),
+                )
                 position = self.tape.add(
                     update, SILENT, both, Origin(_first, origin.setting, both, {})
                 )
@@ -279,8 +256,7 @@ class Trace(Evaluator):
             self._make_room_for_store(step, view, array)
             origin.target = array
             position, is_urgent = self._add(step, operands, origin, is_derived)
-            if not self.tape.add_store(array, view, position):
-                self.flush()
+            self.tape.add_store(array, view, position)
         if is_urgent:
             self.interrupt(_MAY_BE_CAUGHT)
         return None
@@ -289,25 +265,25 @@ class Trace(Evaluator):
         tape, stores = self.tape, self.tape.stores
         if tape.may_raise:
             cause = "a write follows a step that may raise"
-            if stores or not tape.deserves_kernel(self.subject, self.observer, tape.goal()):
+            if (
+                stores
+                or tape.host_steps
+                or not tape.deserves_kernel(self.subject, self.observer, tape.goal())
+            ):
                 return self._cut(cause)
             tape.check(self.observer)  # which needs no temporaries
             if self.observer:
                 self.observer.on_break(cause, CallSite.here(), tape.is_derived, [])
         elif stores and next(iter(stores))[1].shape != step.shape:
             self._cut("a write differs in shape from the one before")
-        elif stores and view not in stores and tape.will_write(array):
+        elif stores and view not in stores and tape.shares_with_a_store(array):
             self._cut("a write overlaps an earlier one")
 
     def _prepare(self, step: Node, operands: list[Any], is_derived: bool) -> Any:
         """Run what the step cannot join, and convert its scalars. Returns those as they were."""
         if self.pending:
-            tape = self.tape
-            tape.is_derived &= is_derived
-            if not tape.steps:  # the pending steps are on containers
-                self.flush()
-            elif tape.steps >= MOST_STEPS // 2 or len(tape.memory) >= MOST_ARRAYS // 2:
-                self._cut_if_due()
+            self.tape.is_derived &= is_derived
+            self.make_room()
             if self.tape.stores and any(map(self._is_partly_stale, operands)):
                 self._cut("a step reads part of what an earlier one writes")
         scalars = {}
@@ -347,7 +323,7 @@ class Trace(Evaluator):
         is_whole = x.ndim and (address(layout_of(x)), form_of(x)) in self.tape.places
         return not is_whole and self.tape.will_write(x)
 
-    def _position(self, x: Any) -> int:
+    def position_of(self, x: Any) -> int:
         if type(x) is Tracer:
             if x.base is not None:
                 base: Any = [x.base.position]
@@ -364,7 +340,7 @@ class Trace(Evaluator):
         tape, positions, setting = self.tape, [], origin.setting
         for slot, x in enumerate(operands):
             scalar = step.scalars.get(slot)
-            positions.append(tape.add_value(x, scalar) if scalar else self._position(x))
+            positions.append(tape.add_value(x, scalar) if scalar else self.position_of(x))
         origin.operands = origin.operands or positions
         checks, may_raise = SILENT, False
         insists = step.may_refuse or (step.divides_integers and setting.raises_on_zero)

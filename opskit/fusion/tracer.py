@@ -40,6 +40,7 @@ class Tracer:
         "is_derived",
         "make",
         "position",
+        "selection",
         "term",
         "trace",
         "value",
@@ -55,6 +56,7 @@ class Tracer:
         self.value: Any = None
         self.position: int | None = None  # on the tape, of a pending array
         self.term: Term | None = None  # of a pending container
+        self.selection: Any = None  # of `x[mask]`, while its length is not known
         self.base: Tracer | None = None  # of a view, whose writes it shares
 
     def fill(self, arrays: list[Any], observer: "Observer | None") -> None:
@@ -118,6 +120,11 @@ def viewed(steps: Iterable[tuple[Any, Any]], array: Any) -> Any:
 def is_scalar(x: Any) -> bool:
     """Whether `x` is the tracer of a NumPy scalar, which a reduction gives."""
     return type(x) is Tracer and hasattr(x, "form") and x.form.is_scalar
+
+
+def is_unsettled(x: Any) -> bool:
+    """Whether `x` is a tracer that most operations cannot take until `Evaluator.settled` has."""
+    return type(x) is Tracer and (x.selection is not None or is_scalar(x))
 
 
 def is_inert(x: Any) -> bool:

@@ -14,6 +14,7 @@ from opskit.fusion.structure import view_node
 from opskit.fusion.trace import Trace
 from opskit.fusion.tracer import ARRAYS, Tracer, viewed
 from opskit.runtime.descriptor import address
+from opskit.runtime.layouts import layout_of
 
 Function = Callable[[Any], Any]
 
@@ -32,17 +33,15 @@ def view_of(trace: Trace, x: Any, function: Function, on_layout: Function | None
     It is tried on an array without memory, so it must not read, or else `on_layout` stands for it.
     """
     array = x.value if type(x) is Tracer else x
-    if type(array) in ARRAYS:
-        return function(array)
-    if array is not None and type(array) is not DeviceArray:
+    if array is not None and type(array) not in (*ARRAYS, DeviceArray):
         array = DeviceArray(array)
-    model = x.form.model if array is None else array.layout
+    model = x.form.model if array is None else layout_of(array)
     try:
         result = (on_layout or function)(model)
     except (*REFUSALS, LookupError):
         return None
-    if result is model:
-        return x
+    if result is model or type(array) in ARRAYS:
+        return x if result is model else result
     is_derived = bool(trace.observer and trace.observer.is_derived(x))
     if array is not None:
         tracer = trace.new_tracer(is_derived)

@@ -17,6 +17,7 @@ from opskit.ir.graph import (
     Load,
     Node,
     NoKernelError,
+    Nonzero,
     Scalar,
     Value,
     code_of,
@@ -74,6 +75,9 @@ class Builder:
     def index(self) -> Value:
         return self._add(Index(), INT64)[0]
 
+    def nonzero(self, slot: int) -> Value:
+        return self._add(Nonzero(slot), INT64)[0]
+
     def gather(self, slot: int, offset: Value, dtype: np.dtype) -> Value:
         return self._add(Gather(slot, offset), dtype)[0]
 
@@ -130,10 +134,12 @@ class Builder:
                 continue
             if isinstance(node, Gather) and tables:
                 node = Gather(tables[node.slot], copy_of(node.offset))
+            if isinstance(node, Nonzero) and tables:
+                node = Nonzero(tables[node.slot])
             if isinstance(node, Apply):
                 step = UNWATCHED if UNWATCHED in (self.step, node.step) else self.step + node.step
                 operands = tuple(map(copy_of, node.operands))
-                mask = node.mask and copy_of(node.mask)
+                mask = copy_of(node.mask) if node.mask else self.mask
                 node = replace(node, operands=operands, step=step, mask=mask)
             if isinstance(node, Lane):
                 node = replace(node, first=copy_of(node.first))

@@ -78,6 +78,13 @@ class Gather:
 
 
 @dataclass(frozen=True)
+class Nonzero:
+    """Where a mask has its n-th true element, if n is the `Index`. `slot` has the mask's table."""
+
+    slot: int
+
+
+@dataclass(frozen=True)
 class Apply:
     """A kernel's call. It sets the error flags of `step`, for the elements where `mask` is true."""
 
@@ -102,7 +109,7 @@ class Lane(Apply):
     first: Value
 
 
-Node = Load | Scalar | Constant | Index | Gather | Apply
+Node = Load | Scalar | Constant | Index | Gather | Nonzero | Apply
 
 
 @dataclass(frozen=True)
@@ -127,16 +134,16 @@ class Graph:
 
     @cached_property
     def tables(self) -> dict[int, np.dtype]:
-        return self._slots(Gather)
+        return self._slots(Gather) | self._slots(Nonzero)
 
     @cached_property
     def has_index(self) -> bool:
-        return Index() in self.nodes
+        return any(isinstance(node, Index | Nonzero) for node in self.nodes)
 
     @cached_property
     def outputs(self) -> dict[int, np.dtype]:
         return {slot: value.dtype for slot, value in self.stores}
 
-    def _slots(self, kind: type[Load | Scalar | Gather]) -> dict[int, np.dtype]:
+    def _slots(self, kind: type[Load | Scalar | Gather | Nonzero]) -> dict[int, np.dtype]:
         pairs = zip(self.nodes, self.dtypes, strict=True)
         return {node.slot: dtypes[0] for node, dtypes in pairs if isinstance(node, kind)}

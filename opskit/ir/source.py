@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
+from opskit.backends.nonzero import nth_true
 from opskit.ir.builder import find_kernel
 from opskit.ir.graph import (
     UNWATCHED,
@@ -15,6 +16,7 @@ from opskit.ir.graph import (
     Graph,
     Index,
     Load,
+    Nonzero,
     Scalar,
     Value,
     code_of,
@@ -157,6 +159,8 @@ class Element:
             elif isinstance(node, Load):
                 kind = type_name(self.graph.dtypes[number][0])
                 self.out.line(f"v{number} = {read(node.slot, kind)}")
+            elif isinstance(node, Nonzero):
+                self.out.line(f"v{number} = {self.out.call(nth_true, f'table{node.slot}', index)}")
             elif isinstance(node, Index):
                 self.out.line(f"v{number} = {index}")
             elif isinstance(node, Apply) and speculative and self.kernels[number].attempt:

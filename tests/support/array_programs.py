@@ -25,6 +25,8 @@ GATHERS = ["{x}[{y} % len({x})]", "{x}[{y}]", "{x}[:, {y} % 2]", "{x}[{y} % 2, {
 GATHERS += ["np.take({x}, {y} % 3, {a})", "{x}[{s}, ..., {y} % 2]", "{x}[{y} % 2, None, {s}]"]
 MASKS = [
     "{x}[{y} > {k}]",
+    "np.abs({x}[{y} > 0]) // {k}",
+    "{x}[{y}.sum(-1) > 0]",
     "{x} + {y}[{z} > 0].sum()",
     "({x}[(m := {y} > 0)] // {z}[m]).max() + {x}",
 ]
@@ -34,7 +36,7 @@ WRITES = ["{x}[{s}] = {y}[{t}]", "{x}[{s}] += {k}", "{x}[1:-1] = {x}[2:] + {x}[:
 WRITES += ["{x}[..., {s}] = {x}[..., {t}]", "{x}[{s}, {t}] = {k}", "{x}[...] = {y}", "{x} //= {y}"]
 WRITES += ["{x}[1:-1, 1:-1] = {x}[2:, 1:-1] - {x}[:-2, 1:-1] + {x}[1:-1, 2:] * {y}[1:-1, :-2]"]
 WRITES += ["{x} -= {x}.sum({a}, keepdims=True)", "{x}[m] = {k} // {x}[(m := {y} > 1)] + {z}[m]"]
-WRITES += ["{x}[{y} < 2] += {k}"]
+WRITES += ["{x}[{y} < 2] += {k}", "{x}[{y} > 0] = {z}[{y} > 0] * 2 // {x}[{y} > 0]"]
 SUBSCRIPTS = ["1:", ":-1", "1:-1", "2:", ":-2", "::2", "::-1", ":", "0", "-1", "1", ":1", "-1:"]
 SHAPES = [(12, 12), (40, 3), (24, 10), (6, 4, 10), (96,), (3, 30)]
 
@@ -42,7 +44,7 @@ SHAPES = [(12, 12), (40, 3), (24, 10), (6, 4, 10), (96,), (3, 30)]
 def _line(chance, variables, new):
     arrays = [name for name, x in variables.items() if np.ndim(x) and name not in "_m"]
     families = [ARITHMETIC, VIEWS, REDUCTIONS, GATHERS, MASKS, SOURCES, WRITES]
-    (family,) = chance.choices(families, [6, 6, 3, 1, 0.5, 1, 4])
+    (family,) = chance.choices(families, [6, 6, 3, 1, 1.5, 1, 4])
     blanks = {name: chance.choice(arrays + arrays[-2:] * 3) for name in "xyz"}
     blanks |= {name: chance.choice(SUBSCRIPTS) for name in "st"}
     text = chance.choice(family).format(**blanks, a=chance.randint(-1, 1), k=chance.randint(-2, 3))

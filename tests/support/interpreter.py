@@ -12,7 +12,7 @@ from opskit.backends.cpu.pipeline import Pipeline
 from opskit.backends.cpu.reduction import CpuReductionPlan
 from opskit.frontend import reduce
 from opskit.fusion import program
-from opskit.ir.graph import UNWATCHED, Apply, Constant, Gather, Index
+from opskit.ir.graph import UNWATCHED, Apply, Constant, Gather, Index, Nonzero
 from opskit.ir.reduction import walk_of
 from opskit.kernels.errors import NEGATIVE_POWER, OUT_OF_BOUNDS
 from opskit.runtime import plan_cache
@@ -88,10 +88,13 @@ class InterpretedPlan(CpuPlan):
                 number = np.array(eval(node.text))
                 is_raw = dtypes[0].char in "emM"
                 result = number.astype(f"i{dtypes[0].itemsize}" if is_raw else dtypes[0])
-            elif isinstance(node, Index):
+            elif isinstance(node, Index | Nonzero):
                 walk = self.walk or range(len(shape))
                 result = np.arange(np.prod(shape, dtype=int)).reshape([shape[k] for k in walk])
                 result = self.origin + result.transpose(np.argsort(walk))
+                if isinstance(node, Nonzero):
+                    words = operands[node.slot][2::2].astype("<i8").view("u1")
+                    result = np.flatnonzero(np.unpackbits(words, bitorder="little"))[result]
             elif isinstance(node, Gather):
                 result = _gathered(operands[node.slot], value_of(node.offset))
             else:

@@ -18,8 +18,9 @@ from opskit.backends.cpu.simd import (
     widening_pays,
 )
 from opskit.backends.cpu.tallies import tallying_loop
+from opskit.backends.nonzero import list_true
 from opskit.ir.builder import find_kernel
-from opskit.ir.graph import BLOCK, Apply, Graph, Lane
+from opskit.ir.graph import BLOCK, Apply, Graph, Lane, Nonzero
 from opskit.ir.loops import Extent, Loop, Nest
 from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
 from opskit.runtime.descriptor_fields import ORIGIN, SHARE, SIZE, SLOTS, SPAN
@@ -39,7 +40,7 @@ def tile_size(graph: Graph) -> int:
         return SMALLEST_TILE  # its elements may be slow, so threads should share even a few
     dtypes = [*graph.loads.values(), *graph.outputs.values()]
     dtypes += [graph.dtypes[number][0] for number in _lanes(graph)]
-    width = sum(dtype.itemsize for dtype in dtypes)
+    width = sum(dtype.itemsize for dtype in dtypes) or 1
     fitting = 1 << (FIRST_LEVEL_CACHE // width).bit_length() - 1
     return max(SMALLEST_TILE, min(LARGEST_TILE, fitting))
 
@@ -125,6 +126,9 @@ class TiledSource:
             self.out.line(self.out.call(widen))
         for number, node in lanes.items():
             self._blocks(number, node)
+        for number, listed in enumerate(self.graph.nodes):
+            if isinstance(listed, Nonzero):
+                self._list_true(number, listed)
         write_rejections(self.element, self.tile, self._read, INDEX)
         write_locksteps(self.element, self.tile, self._read, INDEX)
         if self.checks_finiteness:
@@ -146,6 +150,13 @@ class TiledSource:
                 out.line(out.call(memory.store, buffer, f"{BLOCK // 8} * i + {k}", f"block[{k}]"))
         lane = out.call(memory.load_input, buffer, f"skip{number} + i", type_name(dtype))
         self.element.ready[number] = lane
+
+    def _list_true(self, number: int, node: Nonzero) -> None:
+        """One search finds the tile's first element, and the others follow it."""
+        out, buffer = self.out, f"found_at{number}"
+        out.line(f"{buffer} = {out.call(memory.scratch, 8 * self.tile)}")
+        out.line(out.call(list_true, f"table{node.slot}", "origin + start", "count", buffer))
+        self.element.ready[number] = out.call(memory.load_input, buffer, "i", "np.int64")
 
     def _speculative_passes(self) -> None:
         out = self.out
