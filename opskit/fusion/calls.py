@@ -19,7 +19,6 @@ from opskit.fusion.call_sites import setting_now
 from opskit.fusion.evaluation import NATIVE, Access
 from opskit.fusion.session import is_array, is_container
 from opskit.fusion.steps import SMALL, Operation, Refusal, may_differ
-from opskit.fusion.stepwise import Site
 from opskit.fusion.trace import Trace
 from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert, is_unsettled, real
 from opskit.internals.numpy_internals import ufunc_named
@@ -202,14 +201,12 @@ class PythonOperator:
         self._is_exact = bool(own and not set(own._own_bits) - set("FD"))
         self._is_ordinary = bool(own and not own._has_shortcuts and not self._in_place)
 
-    def _is_small(self, trace: Trace, operands: Args, site: Site | None) -> bool:
+    def _is_small(self, trace: Trace, operands: Args) -> bool:
         """A quick test for the commonest operations that the interpreter may just as well run."""
         setting, shape = setting_now(), None
         if not self._is_exact or setting.raises_on_zero or trace.observer:
             return False
-        smallest = (
-            max(setting.smallest, site.smallest) if site and setting.is_auto else setting.smallest
-        )
+        smallest = trace.smallest
         for x in operands:
             if type(x) is Tracer and type(x.value) is ndarray:
                 x = x.value
@@ -241,16 +238,14 @@ class PythonOperator:
             trace, operands, partial(self._record, trace, in_place=in_place), in_place
         )
 
-    def apply(self, trace: Trace, operands: Args, site: Site | None = None) -> Any:
+    def apply(self, trace: Trace, operands: Args) -> Any:
         """The result, or NATIVE."""
         if trace.has_unsettled and any(map(is_unsettled, operands)):
             if (result := self._on_unsettled(trace, operands)) is not None:
                 return result
             operands = trace.settled(operands)
-        if not trace.pending:
-            if self._is_small(trace, operands, site):
-                return NATIVE
-            trace.tape.opener = site
+        if not trace.pending and self._is_small(trace, operands):
+            return NATIVE
         # The commonest steps skip the tests below.
         if self._is_ordinary and (type(operands[0]) in _PLAIN or type(operands[-1]) in _PLAIN):
             result = trace.record(self._operation, operands)  # type: ignore[arg-type]

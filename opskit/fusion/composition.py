@@ -126,6 +126,7 @@ class Composition:
             if self._is_large(arguments, trace.smallest):
                 if not trace.on_device and has_device_array(_operands(arguments)):
                     return NotImplemented  # they are then their library's objects
+                trace.tape.compositions += 1
                 return self._traced(trace, arguments)
             if self._rounds:
                 access = Access.READ if arguments.get("out") is None else Access.WRITE

@@ -16,6 +16,7 @@ from opskit.containers import library_of
 from opskit.frontend.arguments import Keywords
 from opskit.fusion.breaks import Observer
 from opskit.fusion.call_sites import SMALLEST_TRACED, CallSite, in_turn, setting_now
+from opskit.fusion.stepwise import Site
 from opskit.fusion.tape import Tape
 from opskit.fusion.tracer import (
     ARRAYS,
@@ -28,12 +29,12 @@ from opskit.fusion.tracer import (
     overlap,
     real,
 )
-from opskit.internals.cpython_objects import is_only_in, replace_in_tuple, replace_locals
-from opskit.runtime.blocking import WORTH_SHARING
+from opskit.internals.cpython_objects import references_to, replace_in_tuple, replace_locals
 
 NATIVE: Any = object()  # in place of a result: the interpreter is to do it, on real operands
 IDLE_VISITS = 16  # after so many rounds with nothing to fuse, a loop or a helper runs as written
 _DECIDES = "a reduction is needed before later steps"
+_in_loops: set[object] = set()  # those of `Evaluator._paths` that have recurred within a call
 _NEEDED = "an operation that is not fused needs the pending steps"
 
 
@@ -53,7 +54,8 @@ class Evaluator:
         self.observer, self.tape, self.subject = observer, Tape(), subject
         self.pending = self.has_handlers = self.on_device = self._records_all = False
         self.has_unsettled = False  # whether any tracer has stood for a scalar or a selection
-        self._paths: dict[tuple[object, ...], object] = {}  # calls that have needed one
+        self._paths: set[object] = set()  # the stacks of calls that have needed a scalar
+        self.site: Site | None = None  # of the operation in the user's code
         self.counts_warnings = False  # a warning is then as visible as an exception
         self.activity = 0  # counts the operations that opskit has recorded or run
         self.consumers: dict[int, tuple[int, int | None]] = {}  # who resumed a generator, and where
@@ -67,7 +69,9 @@ class Evaluator:
     @property
     def smallest(self) -> int:
         """The fewest elements that are worth recording."""
-        return 1 if self._records_all else setting_now().smallest
+        smallest = 1 if self._records_all else setting_now().smallest
+        is_learnt = self.site and smallest > 1 and not (self.pending or self.observer)
+        return max(smallest, self.site.smallest) if self.site and is_learnt else smallest
 
     def observe(self, arguments: Iterable[Any]) -> None:
         """An observer is to see a large call's graph breaks, even in a small call."""
@@ -122,28 +126,22 @@ class Evaluator:
             if decides and self.observer and CallSite.here().code is frames[0].f_code:
                 is_derived = any(x.is_derived for x in scalars)
                 self.observer.on_pause(_DECIDES, CallSite.here(), is_derived)
-            self._run_scalars(tuple((id(x.f_code), x.f_lasti) for x in frames))
+            self._run_scalars(
+                tuple((x.f_code.co_qualname, x.f_code.co_firstlineno, x.f_lasti) for x in frames)
+            )
         return tuple([real(x) if is_scalar(x) else x for x in operands]) if scalars else operands
 
     def settled_keywords(self, keywords: Keywords) -> Keywords:
         return dict(zip(keywords, self.settled((*keywords.values(),)), strict=True))
 
     def _run_scalars(self, path: tuple[object, ...]) -> None:
-        """Large values stay pending, unless each round of a loop would compute them all again."""
+        """Large values stay pending, but not in a loop, whose rounds would compute them again."""
         tape = self.tape
-        is_in_loop = self._paths.get(path, False) in (tape.identity, None)
-        self._paths[path] = None if is_in_loop else tape.identity
-        waits = (
-            tape.stores
-            or self.selections
-            or any(x.form.size * WORTH_SHARING > tape.largest for x in tape.live())
-        )
-        if (
-            is_in_loop
-            or tape.cuts
-            or not waits
-            or not tape.run_scalars(self.subject, self.observer)
-        ):
+        if path in self._paths:
+            _in_loops.add(path)
+        self._paths.add(path)
+        is_long = tape.cuts or path in _in_loops
+        if is_long or not tape.run_scalars(self.subject, self.observer, bool(self.selections)):
             self.flush()
 
     def is_idle(self, place: object) -> bool:
@@ -257,7 +255,7 @@ class Evaluator:
 
     def _run_tape(self) -> None:
         for key in reversed(list(self._holders)):  # a dead one must not keep its tracers alive
-            if is_only_in(self._holders, key):
+            if not references_to(self._holders, key):
                 del self._holders[key]
         for weak in self.selections:
             if (tracer := weak()) is not None:

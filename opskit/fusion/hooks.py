@@ -57,8 +57,15 @@ def _real(operands: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class Hook:
+    site: Site | None = None  # unless it stands in one of opskit's compositions
+
     def __getitem__(self, operands: Any) -> Any:
         raise NotImplementedError
+
+    def _at_site(self) -> Trace:
+        trace = running.trace
+        trace.site = self.site or trace.site
+        return trace
 
 
 class Barrier(Hook):
@@ -234,11 +241,11 @@ class UnaryOperator(Hook):
         self._operator = calls.python_operator(function)
 
     def __getitem__(self, x: Any) -> Any:
-        result = NATIVE if type(x) in SCALAR_FORMS else self._operator.apply(running.trace, (x,))
+        result = NATIVE if type(x) in SCALAR_FORMS else self._operator.apply(self._at_site(), (x,))
         return real(x) if result is NATIVE else Done(result)
 
 
-class BinaryOperator(Hook, Site):
+class BinaryOperator(Hook):
     def __init__(self, symbol: str) -> None:
         self._operator = calls.python_operator(calls.BY_SYMBOL[symbol])
 
@@ -246,7 +253,7 @@ class BinaryOperator(Hook, Site):
         x, y = operands
         if type(x) in SCALAR_FORMS and type(y) in SCALAR_FORMS:
             return y, x
-        result = self._operator.apply(running.trace, operands, self)
+        result = self._operator.apply(self._at_site(), operands)
         if result is NATIVE:
             return real(y) if type(y) is Tracer else y, real(x) if type(x) is Tracer else x
         return None, Done(result)
@@ -270,7 +277,7 @@ class GetItem(Hook):
             return key, x
         if trace.has_unsettled:
             x, key = trace.settled(operands)
-        if _has_array(key) and (result := indexing.gathered(trace, x, key)) is not None:
+        if _has_array(key) and (result := indexing.gathered(self._at_site(), x, key)) is not None:
             return None, Done(result)
         if type(key) is Tracer or _hides_tracers(x, key):
             key = indexing.settled(trace, key)
@@ -291,7 +298,7 @@ class SetItem(Hook):
             value, x, key = trace.settled(operands)
         if _hides_tracers(x, key):
             key = indexing.settled(trace, key)
-        if indexing.set_item(trace, x, key, value) is NATIVE:
+        if indexing.set_item(self._at_site(), x, key, value) is NATIVE:
             return real(key), real(x), real(value)
         return None, Done(None), None
 
@@ -339,7 +346,7 @@ class Call(Hook):
         if self._names:
             args = operands[: -len(self._names)]
             keywords = dict(zip(self._names, operands[len(args) :], strict=True))
-        result = callees.call(running.trace, operands[at], args[at + 1 :], keywords)
+        result = callees.call(self._at_site(), operands[at], args[at + 1 :], keywords)
         if result is NATIVE:
             return _real(operands)
         if type(result) is callees.Redirect:
@@ -349,7 +356,7 @@ class Call(Hook):
 
 class StarredCall(Hook):
     def __getitem__(self, operands: tuple[Any, ...]) -> tuple[Any, Any]:
-        (_, function, args, keywords), trace = operands, running.trace
+        (_, function, args, keywords), trace = operands, self._at_site()
         if type(args) in (tuple, list) and type(keywords) is dict:
             if trace.has_unsettled:  # the interpreter may be given both as they are
                 args, keywords = trace.settled(tuple(args)), trace.settled_keywords(keywords)

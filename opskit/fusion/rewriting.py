@@ -10,20 +10,29 @@ that it has nothing to fuse. Code with an instruction that is not listed here is
 import inspect
 import operator
 import sys
+from copy import copy
 from dataclasses import replace
 from functools import lru_cache
 from types import CodeType
 
 from opskit.fusion import hooks
+from opskit.fusion.stepwise import Site
 from opskit.fusion.tracer import REWRITTEN
-from opskit.internals.cpython_bytecode import Instruction, assemble, disassemble, is_known_format
+from opskit.internals.cpython_bytecode import (
+    ENDS_FLOW,
+    Instruction,
+    assemble,
+    disassemble,
+    is_known_format,
+)
+from opskit.runtime.error_state import PACKAGE
 
 # These only move references within the frame, or take no value that could be an array.
 _UNHOOKED = """
     NOP RESUME NOT_TAKEN POP_TOP COPY SWAP END_FOR POP_ITER MAKE_CELL COPY_FREE_VARS
     LOAD_CONST LOAD_SMALL_INT LOAD_COMMON_CONSTANT LOAD_ASSERTION_ERROR LOAD_BUILD_CLASS
-    LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST LOAD_FAST_BORROW
-    LOAD_FAST_BORROW_LOAD_FAST_BORROW STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST
+    LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST
+    STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST
     DELETE_FAST LOAD_DEREF LOAD_CLOSURE DELETE_DEREF DELETE_GLOBAL MAKE_FUNCTION
     SET_FUNCTION_ATTRIBUTE BUILD_SLICE BUILD_STRING KW_NAMES PRECALL CALL CALL_KW
     JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
@@ -64,7 +73,6 @@ _HOOKS: dict[str, tuple[int, hooks.Hook]] = {
 }
 _DISPLAYS = {"BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP"}
 _UNHOOKED_NAMES = frozenset(_UNHOOKED.split())
-_ENDS_FLOW = ("RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_", "JUMP_FORWARD", "JUMP_BACKWARD")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _UNARY_POSITIVE = 5  # as an argument of CALL_INTRINSIC_1
 _NULL_FOLLOWS_CALLEE = sys.version_info >= (3, 13)
@@ -93,6 +101,8 @@ class _Rewriter:
     def __init__(self, code: CodeType) -> None:
         self.code, self.constants = code, list(code.co_consts)
         self.original = disassemble(code)
+        for each in self.original:  # a tracer's references are counted, and so must be owned
+            each.name = each.name.replace("_BORROW", "")
 
     def load(self, constant: object) -> Instruction:
         self.constants.append(constant)
@@ -102,6 +112,9 @@ class _Rewriter:
         """Replace the top `count` operands by `hook[operands]`. Several come back reversed."""
         if count > 1 and type(hook) is hooks.Barrier:
             hook = hooks.Barriers(hook)
+        if not self.code.co_filename.startswith(PACKAGE):
+            hook = copy(hook)
+            hook.site = Site()
         call = [self.load(hook), Instruction("SWAP", 2), replace(_SUBSCRIPT)]
         if count == 1:
             return call
@@ -219,7 +232,7 @@ class _Rewriter:
             if (at := unvisited.pop()) not in reached:
                 reached.add(at)
                 each = self.original[at]
-                unvisited += [at + 1] * (not each.name.startswith(_ENDS_FLOW))
+                unvisited += [at + 1] * (not each.name.startswith(ENDS_FLOW))
                 if each.target:
                     unvisited.append(to := index[each.target])
                     if to <= at:
@@ -264,9 +277,9 @@ class _Rewriter:
                 _relink(new, labels)
             instructions += part
         for first, last in loops.items():
-            copy = self.plain_copy(first, last, labels)
-            parts[first][len(_BRANCH)].target = copy[0]
-            instructions += copy
+            plain = self.plain_copy(first, last, labels)
+            parts[first][len(_BRANCH)].target = plain[0]
+            instructions += plain
         self.constants.append(REWRITTEN)
         room = self.code.co_stacksize + 4
         return assemble(self.code, instructions, co_consts=tuple(self.constants), co_stacksize=room)

@@ -16,8 +16,9 @@ from opskit.runtime.options import options
 WORK_OF_RECURRING, WORK_AT_FIRST_SIGHT = 100_000, 1_000_000
 KERNELS_PER_DOUBLING, KERNELS_AT_FIRST_SIGHT = 3, 4
 MOST_STRUCTURES = 4096
-# What NumPy must take for a tape to repay its launch, and the recording of each of its steps.
-WORK_OF_A_LAUNCH, WORK_OF_A_STEP = 50_000, 10_000
+# What NumPy must take for a tape to repay its launch, and the recording of its parts.
+WORK_OF_A_LAUNCH, WORK_OF_A_STEP, WORK_OF_A_COMPOSITION = 80_000, 15_000, 80_000
+MOST_CREDIT = 2_000_000  # that a site's earlier gains may offset
 WORK_OF_A_PLAN, WORK_OF_PLANNING_A_STEP = 500_000, 50_000
 
 _work: dict[Hashable, float] = {}  # infinite for a structure that has its kernel
@@ -26,15 +27,15 @@ _planned: set[int] = set()
 
 
 class Site:
-    """An operator in the code. Exact steps on fewer elements than `smallest` have not paid here."""
+    """An operation in the user's code. Recording it has not paid below `smallest` elements."""
 
-    smallest = 0
+    smallest, credit = 0, 0.0
 
-    def gives_up(self, size: int, steps: int, work: float) -> bool:
-        """Learn from a tape that it began with a step of `size` elements."""
-        if is_loss := self.smallest <= size and work < WORK_OF_A_LAUNCH + steps * WORK_OF_A_STEP:
-            self.smallest = size + 1
-        return is_loss
+    def learn(self, size: int, gain: float) -> None:
+        """From a tape that it had a part in."""
+        self.credit = min(MOST_CREDIT, self.credit + gain)
+        if self.credit < 0:
+            self.smallest, self.credit = max(self.smallest, size + size // 8), 0
 
 
 def compiling_pays(

@@ -1,5 +1,6 @@
 """The steps that have been recorded and not yet run, and the memory that they read and write."""
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,8 +15,10 @@ from opskit.frontend.reports import report
 from opskit.fusion import program, stepwise
 from opskit.fusion.call_sites import CallSite, Setting, attentively, under
 from opskit.fusion.forms import Form
+from opskit.fusion.liveness import without_the_dead
 from opskit.fusion.structure import SILENT, ErrorFlags, Goal, HostStep, Node, Store, Update, View
 from opskit.fusion.tracer import Tracer, overlap
+from opskit.runtime.blocking import WORTH_SHARING
 from opskit.runtime.descriptor import address
 from opskit.runtime.layouts import layout_of, unreadable
 from opskit.runtime.options import DEFAULTS
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     from opskit.fusion.breaks import Observer
 
 Place = tuple[int, Form]  # an address and a form name an array's elements
+WORTH_SPARING = 2**19  # bytes of a value, whose storing takes longer than finding that it is dead
 
 
 @dataclass(slots=True)
@@ -52,9 +56,9 @@ class Tape:
         self.cuts: list[int] = []
         self.host_steps: list[int] = []
         self.identity = object()  # which keeps none of its arrays alive
-        self.opener: stepwise.Site | None = None  # of the first step
+        self.sites: set[stepwise.Site | None] = set()
         self.device_array: DeviceArray | None = None  # beside which results are allocated
-        self.steps = self.small_steps = self.largest = self.largest_bytes = 0
+        self.steps = self.small_steps = self.compositions = self.largest = self.largest_bytes = 0
         self.steps_at_cut = self.arrays_at_cut = 0
         self.work, self.options, self.may_raise = 0.0, DEFAULTS, False
         self.is_derived = True  # whether every step stems from the function's arguments
@@ -136,7 +140,13 @@ class Tape:
         return any(overlap(array, self.memory[store.target]) for store in self.stores.values())
 
     def live(self) -> list[Tracer]:
-        return [x for weak in self.holders if (x := weak()) is not None and x.value is None]
+        """The tracers that may yet be read."""
+        tracers = [
+            x for x in map(ref.__call__, self.holders) if x is not None and x.position is not None
+        ]
+        if tracers and self.largest_bytes >= WORTH_SPARING:
+            without_the_dead(tracers, sys._getframe())
+        return tracers
 
     def goal(
         self, kept: Iterable[int] = (), *, stores: bool = False, checks_all: bool = True
@@ -144,11 +154,16 @@ class Tape:
         stored = tuple(self.stores.values()) if stores else ()
         return Goal(tuple(sorted(kept)), stored, tuple(self.cuts), checks_all)
 
+    def _gain(self) -> float:
+        """What NumPy would take for the steps, less what recording and launching them takes."""
+        recording = self.steps * stepwise.WORK_OF_A_STEP
+        recording += self.compositions * stepwise.WORK_OF_A_COMPOSITION
+        return self.work - recording - stepwise.WORK_OF_A_LAUNCH
+
     def deserves_kernel(self, subject: object, observer: "Observer | None", goal: Goal) -> bool:
         if observer or self.device_array or self.options.engine != "auto":
             return True
-        first = self.structure[next(iter(self.origins))][0]
-        if self.opener and self.opener.gives_up(first.size, self.steps, self.work):
+        if self._gain() < 0:
             return False
         outline = [(x[0].outline, *x[1:]) if type(x) is tuple else None for x in self.structure]
         kernels = 1
@@ -163,6 +178,9 @@ class Tape:
 
     def run(self, subject: object, observer: "Observer | None") -> None:
         """Store, fill the tracers that still wait, and report floating-point errors."""
+        if not (observer or self.device_array or self.options.engine != "auto"):
+            for site in filter(None, self.sites):
+                site.learn(self.largest, self._gain())
         live = self.live()
         held = {x.position for x in live if x.base is None}
         goal = self.goal(self._to_keep(held), stores=True)
@@ -180,9 +198,16 @@ class Tape:
             for tracer in live:
                 tracer.fill(self.arrays, observer)
 
-    def run_scalars(self, subject: object, observer: "Observer | None") -> bool:
-        """Fill the tracers of scalars, and leave the others pending. False if that does not do."""
-        scalars = [x for x in self.live() if x.form.is_scalar]
+    def run_scalars(self, subject: object, observer: "Observer | None", others_wait: bool) -> bool:
+        """Fill the tracers of scalars, and leave the others pending. False if that does not pay."""
+        live = self.live()
+        if not (
+            others_wait
+            or self.stores
+            or any(x.form.size * WORTH_SHARING > self.largest for x in live)
+        ):
+            return False
+        scalars = [x for x in live if x.form.is_scalar]
         goal = self.goal(self._to_keep({x.position for x in scalars}), checks_all=False)
         if not self.deserves_kernel(subject, observer, goal):
             return False

@@ -152,9 +152,7 @@ class Trace(Evaluator):
             values.append(x)
         setting = setting_now()
         written = None if target is None else forms.pop()
-        smallest = (
-            1 if self._records_all or (follows and not self.is_crowded()) else setting.smallest
-        )
+        smallest = 1 if follows and not self.is_crowded() else self.smallest
         step = find_step(operation, smallest, written, *forms)
         if type(step) is not Step or self is _NO_TRACE:
             return step if type(step) is Refusal else SMALL
@@ -356,6 +354,7 @@ class Trace(Evaluator):
             tape.may_raise |= may_raise
             origin.call_site = CallSite.here(5)
         tape.is_derived &= is_derived
+        tape.sites.add(self.site)
         tape.small_steps += step.size < setting.smallest
         self.pending = self.has_traced = True
         self.activity += 1

@@ -14,6 +14,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 NEWEST_PYTHON = (3, 14)
+ENDS_FLOW = ("RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_", "JUMP_FORWARD", "JUMP_BACKWARD")
 
 
 class Handler(NamedTuple):
@@ -30,6 +31,7 @@ class Instruction:
     target: "Instruction | None" = None  # of a jump
     handler: Handler | None = None
     position: dis.Positions | None = None
+    offset: int = 0  # in the code that it came from
 
 
 def disassemble(code: CodeType) -> list[Instruction]:
@@ -42,7 +44,7 @@ def disassemble(code: CodeType) -> list[Instruction]:
             continue
         value = each.argrepr if each.opname == "BINARY_OP" else each.argval
         instructions.append(
-            Instruction(each.opname, each.arg or 0, value, None, None, each.positions)
+            Instruction(each.opname, each.arg or 0, value, None, None, each.positions, prefixes[0])
         )
         at |= dict.fromkeys(prefixes, instructions[-1])
         prefixes.clear()

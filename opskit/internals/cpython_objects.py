@@ -35,10 +35,18 @@ def replace_locals(frame: FrameType, kind: type, replace: Callable[[Any], object
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
 
 
-def is_only_in(table: dict[int, Any], key: int) -> bool:
-    """Whether nothing but the table refers to a value. Lists and tuples have no weak references."""
+def local_values(frame: FrameType) -> dict[str, Any]:
+    variables = frame.f_locals
+    values = dict(variables)
+    if sys.version_info < (3, 13):  # the frame's own copy would keep them all alive
+        variables.clear()
+    return values
+
+
+def references_to(table: Any, key: int) -> int:
+    """How many refer to a value besides the list or dict."""
     unshared: dict[int, Any] = {0: []}
-    return sys.getrefcount(table[key]) <= sys.getrefcount(unshared[0])
+    return sys.getrefcount(table[key]) - sys.getrefcount(unshared[0])
 
 
 def warning_filters() -> Any:
