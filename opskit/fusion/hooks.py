@@ -23,6 +23,7 @@ from opskit.fusion.trace import Trace, running
 from opskit.fusion.tracer import Tracer, is_inert, real
 
 _BASIC = {int, slice, str, type(None), type(...), int64}
+_TRUTH = "bool() needs the values"
 _SEQUENCES = {tuple, list, dict}
 _ITERATORS = {type(iter(x)) for x in list[Any](((), [], {}, {}.values(), {}.items(), range(0)))}
 _ITERATORS |= {type(reversed([]))}
@@ -77,7 +78,7 @@ class Barrier(Hook):
     def __getitem__(self, x: Any) -> Any:
         trace = running.trace
         if trace.has_unsettled:
-            (x,) = trace.settled((x,), self is TRUTH)
+            (x,) = trace.settled((x,), self._cause == _TRUTH)
         if trace.pending and not self._is_safe(trace, x):
             trace.interrupt(self._cause, (x,), self._reads)
         return real(x) if type(x) is Tracer else x
@@ -122,7 +123,7 @@ def _is_transparent(iterator: Any) -> bool:
     return type(iterator) in _ITERATORS
 
 
-TRUTH = Barrier("bool() needs the values", lambda _, x: type(x) in _SEQUENCES or is_inert(x), True)
+TRUTH = Barrier(_TRUTH, lambda _, x: type(x) in _SEQUENCES or is_inert(x), True)
 FORMAT = Barrier("format() needs the values", _is_inert, True)
 CONTAINS = Barrier("`in` needs the values", lambda _, x: type(x) is dict or is_inert(x), True)
 ITERATE = Barrier("an object is iterated over", _is_sequence)

@@ -126,12 +126,10 @@ def _call_elementwise(
 
 
 def _copy(trace: Trace, x: Any, order: Any) -> Any:
-    """A copy of a pending value is only a step. One of a host array is a place to write into."""
     form = form_of_operand(x)
-    is_step = trace.is_pending(x) and type(order) is str
-    if form.on_device or (
-        is_step and (order == "K" or (order == "C" and form.model.flags.c_contiguous))
-    ):
+    is_plain = type(order) is str and type(x) is not np.memmap and form.dtype.isnative
+    keeps_order = is_plain and (order == "K" or (order == "C" and form.model.flags.c_contiguous))
+    if form.on_device or (keeps_order and (trace.is_pending(x) or form.model.flags.forc)):
         result = trace.record(calls.CAST, (x, np.zeros((), form.dtype)))
         if type(result) is not Refusal:
             return result

@@ -27,6 +27,7 @@ from opskit.fusion.views import reshaped, view_of
 from opskit.ir.builder import INT64, Builder
 
 CHOOSE, CAST = Operation(formulas.CHOOSE), Operation(formulas.CAST)
+WORTH_A_PLAN = 2**17  # selected elements; their number is seldom the same twice
 MOST_COST = 16  # NumPy's ns for an element of a selection's steps: the mask may be nearly all false
 
 
@@ -45,7 +46,7 @@ class Snapshot:
 
 def _version(trace: Trace, x: Any) -> int | None:
     if trace.is_pending(x):
-        return (x if x.base is None else x.base).position  # type: ignore[no-any-return]
+        return (x if x.base is None else x.base).position
     return None if trace.tape.stores else -1
 
 
@@ -98,9 +99,11 @@ def _gathered(trace: Trace, x: Any, mask: Any) -> Any:
         return None
     mask = mask.value if type(mask) is Tracer else mask
     mask = DeviceArray(mask) if type(mask) not in (*ARRAYS, DeviceArray) else mask
-    table, count = table_of(copy_to_host(mask))
-    if not trace.is_worth_recording(given, ()) or not count:
+    chosen = copy_to_host(mask)
+    size = np.count_nonzero(chosen) * given.size // chosen.size
+    if not size or not (trace.smallest == 1 or given.on_device or size >= WORTH_A_PLAN):
         return None
+    table, count = table_of(chosen)
     result = form(INT64, (count,), (8,), given.on_device)
     operands = [mask.uploaded(table) if given.on_device else table]
     trace.begin_gather()
@@ -135,8 +138,9 @@ def select(trace: Trace, x: Any, mask: Any) -> Any:
     copy = trace.record(CAST, (mask, np.zeros((), bool)))
     if not (trace.is_pending(values) and trace.is_pending(copy) and given.dtype.isnative):
         return None
-    snapshots = (Snapshot(*pair, _version(trace, pair[1])) for pair in ((values, x), (copy, mask)))
-    return _new(trace, Selection(*snapshots, _key(trace, mask)), values.is_derived)  # type: ignore[call-arg]
+    key, versions = _key(trace, mask), [_version(trace, y) for y in (x, mask)]
+    selection = Selection(Snapshot(values, x, versions[0]), Snapshot(copy, mask, versions[1]), key)
+    return _new(trace, selection, values.is_derived)
 
 
 def is_selection(x: Any) -> bool:

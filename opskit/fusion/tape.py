@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from opskit.fusion.breaks import Observer
 
 Place = tuple[int, Form]  # an address and a form name an array's elements
+SECOND_LEVEL_CACHE, BEYOND_THE_CACHE = 2**20, 1.5  # bytes, and how much longer NumPy takes past them
 WORTH_SPARING = 2**19  # bytes of a value, whose storing takes longer than finding that it is dead
 
 
@@ -158,7 +159,8 @@ class Tape:
         """What NumPy would take for the steps, less what recording and launching them takes."""
         recording = self.steps * stepwise.WORK_OF_A_STEP
         recording += self.compositions * stepwise.WORK_OF_A_COMPOSITION
-        return self.work - recording - stepwise.WORK_OF_A_LAUNCH
+        work = self.work * (BEYOND_THE_CACHE if self.largest_bytes > SECOND_LEVEL_CACHE else 1)
+        return work - recording - stepwise.WORK_OF_A_LAUNCH
 
     def deserves_kernel(self, subject: object, observer: "Observer | None", goal: Goal) -> bool:
         if observer or self.device_array or self.options.engine != "auto":
@@ -296,7 +298,7 @@ class Tape:
         kept = {values.get(at, at) for at in indices} - self.memory.keys()
         arrays, _ = self._run_kernels(self.goal(kept, checks_all=False), None)
         for at, base in values.items():
-            arrays[at] = self.origins[at].operation(arrays[base])  # type: ignore[operator, misc]
+            arrays[at] = self.origins[at].operation(arrays[base])
         shape = (self.structure[table] if table in self.memory else self.structure[table][0]).shape
         zeros = unreadable(np.dtype(bool), shape, (0,) * len(shape))
         gather.operation(zeros, *(copy_to_host(arrays[at]) for at in indices))
