@@ -1,17 +1,22 @@
 """What the compositions share."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.producers import is_on_device
+from opskit.compositions.parameters import described
 from opskit.frontend.operators import operator_of
 from opskit.fusion.call_sites import CallSite, warnings_raise
-from opskit.fusion.composition import untraced
+from opskit.fusion.composition import NoGain, untraced
+from opskit.fusion.replay import Rehearsal
 from opskit.fusion.trace import running
-from opskit.fusion.tracer import form_of_operand, real
+from opskit.fusion.tracer import ARRAYS, form_of_operand, real
+from opskit.runtime.error_state import warn
+from opskit.runtime.options import current
 
 Shape = tuple[int, ...]
 
@@ -19,12 +24,20 @@ Shape = tuple[int, ...]
 add, multiply = map(operator_of, (np.add, np.multiply))
 logical_and, logical_or = map(operator_of, (np.logical_and, np.logical_or))
 minimum, maximum, fmin, fmax = map(operator_of, (np.minimum, np.maximum, np.fmin, np.fmax))
-HALF, SINGLE, DOUBLE = map(np.dtype, "efd")
+BOOL, HALF, SINGLE, DOUBLE, INTP = map(np.dtype, "?efdn")
 
 
 @untraced
 def length_of(shape: Shape, axes: Shape) -> int:
     return math.prod([shape[axis] for axis in axes])
+
+
+@untraced
+def counter_for(a: Any, axes: Shape) -> np.dtype:
+    """A dtype that counts the elements along `axes`, in as many SIMD lanes as they take."""
+    a = described(a)
+    is_narrow = a.dtype.itemsize <= 4 and length_of(a.shape, axes) < 2**31
+    return np.dtype(np.int32) if is_narrow else INTP
 
 
 @untraced
@@ -67,6 +80,11 @@ def in_c_order(x: Any) -> Any:
     return x if x.ndim < 2 or _is_in_c_order(x) else x.copy()
 
 
+def as_scalar(x: Any) -> Any:
+    """The only element. Unlike a subscript, this lets it stay pending."""
+    return add.reduce(x, None, None, None, False, -0.0)
+
+
 def squared(x: Any) -> Any:
     """The square of the modulus."""
     return np.square(x.real) + np.square(x.imag) if x.dtype.kind == "c" else np.square(x)
@@ -93,8 +111,28 @@ def warn_if(condition: Any, message: str) -> None:
     """A pending condition is looked at once it is computed, so that it costs no pass."""
     trace = running.trace
     is_pending = trace.is_pending(condition)
-    if is_pending and not (trace.counts_warnings or warnings_raise()):
+    if type(trace) is Rehearsal:
+        trace.alarms.append((condition, partial(warn, message, RuntimeWarning)))
+    elif is_pending and not (trace.counts_warnings or warnings_raise()):
         site = CallSite.here()
         trace.afterwards.append(lambda: site.warn([message] * anywhere(condition)))
     elif anywhere(condition):
         CallSite.here().warn([message])
+
+
+@untraced
+def raise_if(condition: Any, kind: type[Exception], message: str) -> None:
+    def fail() -> None:
+        raise kind(message)
+
+    if type(trace := running.trace) is Rehearsal:
+        trace.alarms.append((condition, fail))
+    elif anywhere(condition):
+        fail()
+
+
+@untraced
+def leave_bools_to_numpy(a: Any) -> None:
+    """It stops at the first that settles the result, or else takes 64 at a time."""
+    if type(a) in ARRAYS and a.dtype == BOOL and current.get().engine == "auto":
+        raise NoGain("NumPy is as fast for bools that lie in memory")

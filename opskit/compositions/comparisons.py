@@ -21,10 +21,16 @@ def _require_finite(*tolerances: Any) -> None:
         raise Fallback("a tolerance is not finite")
 
 
-def _close(a: Any, b: Any, rtol: Any, atol: Any, equal_nan: bool) -> Any:
-    if type(b) in (bool, int):
-        b = float(b)
-    elif type(b) not in WEAK and b.dtype.kind not in "fc":
+@untraced
+def _is_python_scalar(x: Any) -> bool:
+    return type(x) in (bool, *WEAK)
+
+
+def _close(a: Any, b: Any, settings: tuple[Any, Any, bool]) -> Any:
+    rtol, atol, equal_nan = settings
+    if _is_python_scalar(b):
+        b = b if type(b) is complex else float(b)
+    elif b.dtype.kind not in "fc":
         b = cast(b, DOUBLE)
     with np.errstate(invalid="ignore"):
         is_close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
@@ -34,7 +40,7 @@ def _close(a: Any, b: Any, rtol: Any, atol: Any, equal_nan: bool) -> Any:
 @composition()
 def isclose(a: Operand, b: Operand, rtol: Real, atol: Real, equal_nan: Flag) -> Any:
     _require_finite(rtol, atol)
-    return _close(a, b, rtol, atol, equal_nan)
+    return _close(a, b, (rtol, atol, equal_nan))
 
 
 @untraced
@@ -66,10 +72,10 @@ def _pieces(*operands: Any) -> list[tuple[Any, ...]]:
     ]
 
 
-def _holds_everywhere(test: Any, a: Any, b: Any, *settings: Any) -> bool:
+def _holds_everywhere(test: Any, a: Any, b: Any, settings: Any) -> bool:
     """It stops after the first piece that fails."""
     for one, other in _pieces(a, b):
-        holds = test(a[one] if one else a, b[other] if other else b, *settings)
+        holds = test(a[one] if one else a, b[other] if other else b, settings)
         fails = logical_or.reduce(~holds, None)
         del holds
         if anywhere(fails):
@@ -80,7 +86,7 @@ def _holds_everywhere(test: Any, a: Any, b: Any, *settings: Any) -> bool:
 @composition()
 def allclose(a: Operand, b: Operand, rtol: Real, atol: Real, equal_nan: Flag) -> bool:
     _require_finite(rtol, atol)
-    return _holds_everywhere(_close, a, b, rtol, atol, equal_nan)
+    return _holds_everywhere(_close, a, b, (rtol, atol, equal_nan))
 
 
 def _equal(a: Any, b: Any, equal_nan: bool) -> Any:

@@ -5,15 +5,20 @@ from typing import Any
 import numpy as np
 
 from opskit.compositions.common import (
+    INTP,
     Shape,
-    anywhere,
+    cast,
+    counter_for,
     fmax,
     fmin,
     in_c_order,
+    leave_bools_to_numpy,
     length_of,
     maximum,
     minimum,
+    raise_if,
     warn_if,
+    without_nans,
 )
 from opskit.compositions.parameters import (
     Axes,
@@ -28,6 +33,11 @@ from opskit.compositions.parameters import (
 from opskit.frontend.arguments import Fallback
 from opskit.frontend.operators import Operator
 from opskit.fusion.composition import composition, untraced
+from opskit.fusion.trace import running
+from opskit.fusion.tracer import ARRAYS, real
+from opskit.runtime.options import current
+
+SEARCHED = 4096  # elements in a block
 
 
 def _extreme(name: str, ufunc: Operator) -> Any:
@@ -58,35 +68,67 @@ def ptp(a: Ordered, axis: Axes, out: Out, keepdims: Flag) -> Any:
 
 
 @untraced
-def _numbering(a: Any, axis: int | None, out: Any) -> tuple[Shape, Shape, Any]:
-    """The axes to reduce, and the shape and dtype of the indices that count along them."""
+def _numbering(a: Any, axis: int | None, out: Any) -> tuple[Shape, Shape]:
+    """The axes to reduce, and the shape of the indices that count along them."""
     a = described(a)
     if not a.size or (out is not None and described(out).dtype != np.intp):
         raise Fallback("the array is empty, or the output is not of dtype intp")
     axes = tuple(range(a.ndim)) if axis is None else (axis,)
     shape = tuple(extent if each in axes else 1 for each, extent in enumerate(a.shape))
-    is_narrow = a.dtype.itemsize <= 4 and length_of(a.shape, axes) < 2**31  # twice the lanes
-    return axes, shape, np.int32 if is_narrow else np.int64
+    return axes, shape
+
+
+@untraced
+def _can_be_searched(a: Any) -> bool:
+    """Whether it is long, lies in C order on the host, and no pending step would have to run."""
+    is_long = type(a) in ARRAYS and a.size >= 16 * SEARCHED and a.flags.c_contiguous
+    return is_long and not running.trace.pending and current.get().engine != "cuda"
+
+
+def _search(a: Any, extreme: Operator, name: str, worst: Any) -> Any:
+    """In one pass: it finds the block that has the extreme, and reads only that one again."""
+    whole = a.size - a.size % SEARCHED
+    return _within_block(
+        a, extreme.reduce(a[:whole].reshape(-1, SEARCHED), 1), extreme, name, worst
+    )
+
+
+@untraced
+def _within_block(a: Any, extremes: Any, extreme: Operator, name: str, worst: Any) -> Any:
+    running.trace.flush()
+    extremes = np.append(real(extremes), extreme.reduce(a[-SEARCHED:]))  # with the rest
+    start = SEARCHED * getattr(np, name)(extremes)
+    block = a[start : start + SEARCHED]
+    return start + getattr(np, name)(block if worst is None else without_nans(block, worst))
 
 
 def _position(name: str, ufunc: Operator, worst: Any = None) -> Any:
     """The least index at which the extreme is met. With a `worst` value, a NaN counts as that."""
+    skipping = fmin if ufunc is minimum else fmax
 
     def body(a: Ordered, axis: OptionalAxis, out: Out, keepdims: Flag) -> Any:
-        axes, shape, dtype = _numbering(a, axis, out)
+        axes, shape = _numbering(a, axis, out)
+        dtype = counter_for(a, axes)
         length, skips_nans = length_of(a.shape, axes), worst is not None and a.dtype.kind == "f"
-        best = (_SKIPPING[ufunc] if skips_nans else ufunc).reduce(a, axes, None, None, True)
+        extreme = skipping if skips_nans else ufunc
+        if axes[-1] == a.ndim - 1:
+            leave_bools_to_numpy(a)
+        if len(axes) == a.ndim and out is None and _can_be_searched(a):
+            first = _search(a.reshape(-1), extreme, name, worst if skips_nans else None)
+            return np.full((1,) * a.ndim, first) if keepdims else first
+        best = extreme.reduce(a, axes, None, None, True)
         if skips_nans:
             is_best = np.where(a != a, worst, a) == best
         else:
             is_best = (a == best) | (a != a) if a.dtype.kind in "fmM" else a == best
         indices = np.where(is_best, np.arange(length, dtype=dtype, like=a).reshape(shape), length)
         first = minimum.reduce(indices, axes, None, None, keepdims)
+        first = first if out is not None else in_c_order(cast(first, INTP))
         del is_best, indices
-        if skips_nans and anywhere(best != best):
-            raise ValueError("All-NaN slice encountered")
+        if skips_nans:
+            raise_if(best != best, ValueError, "All-NaN slice encountered")
         if out is None:
-            return in_c_order(first.astype(np.intp, copy=False))
+            return first
         if out.shape != first.shape:
             raise ValueError(
                 f"output array does not match result of np.{name.removeprefix('nan')}."
@@ -98,6 +140,5 @@ def _position(name: str, ufunc: Operator, worst: Any = None) -> Any:
     return composition()(body)
 
 
-_SKIPPING = {minimum: fmin, maximum: fmax}
 argmin, nanargmin = _position("argmin", minimum), _position("nanargmin", minimum, np.inf)
 argmax, nanargmax = _position("argmax", maximum), _position("nanargmax", maximum, -np.inf)

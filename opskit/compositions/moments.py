@@ -7,11 +7,14 @@ import numpy as np
 from opskit.compositions.common import (
     DOUBLE,
     HALF,
+    INTP,
     SINGLE,
     add,
-    anywhere,
+    as_scalar,
     cast,
+    counter_for,
     length_of,
+    raise_if,
     reduced_shape,
     squared,
     warn_if,
@@ -37,7 +40,7 @@ from opskit.kernels.installed_numpy import RELEASE
 
 
 @untraced
-def _dtypes(a: Any, dtype: Any, out: Any, widens: bool = True) -> tuple[Any, Any]:
+def _dtypes(a: Any, dtype: Any, widens: bool = True) -> tuple[Any, Any]:
     """That of the sums and that of the result. None is whichever the sum has by itself."""
     given = described(a).dtype
     if dtype is None and given.kind in "biu":
@@ -56,7 +59,7 @@ def _count(a: Any, axis: Any, keepdims: bool, where: Any) -> Any:
     if where is True:
         return np.intp(length_of(a.shape, axis))
     terms = where if where.shape == a.shape else np.broadcast_to(where, a.shape)
-    return add.reduce(terms, axis, np.intp, None, keepdims)
+    return add.reduce(terms, axis, counter_for(a, axis), None, keepdims)
 
 
 def _numbers(a: Any, where: Any) -> Any:
@@ -81,7 +84,7 @@ def _divided(total: Any, count: Any, out: Any = None, dtype: Any = None) -> Any:
 def _mean(a: Any, axis: Any, dtype: Any, out: Any, keepdims: bool, where: Any) -> Any:
     count = _count(a, axis, keepdims, where)
     warn_if(count == 0, "Mean of empty slice" + "." * (RELEASE < (2, 4)))
-    dtype, narrow = _dtypes(a, dtype, out)
+    dtype, narrow = _dtypes(a, dtype)
     return _divided(add.reduce(a, axis, dtype, out, keepdims, NO_VALUE, where), count, out, narrow)
 
 
@@ -95,7 +98,7 @@ def nanmean(a: Array, axis: Axes, dtype: Dtype, out: Out, keepdims: Flag, where:
     if a.dtype.kind not in "fc":
         return _mean(a, axis, dtype, out, keepdims, where)
     _require_inexact(dtype, out)
-    dtype, narrow = _dtypes(a, dtype, out, out is None)
+    dtype, narrow = _dtypes(a, dtype, out is None)
     count = _count(a, axis, keepdims, _numbers(a, where))
     total = add.reduce(without_nans(a, 0), axis, dtype, out, keepdims, NO_VALUE, where)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -119,8 +122,7 @@ def _weighted(a: Any, axis: Any, weights: Any, keepdims: bool) -> tuple[Any, Any
         weights = weights.transpose(order).reshape(shape)
     dtype = np.result_type(a.dtype, weights.dtype, DOUBLE if a.dtype.kind in "biu" else bool)
     scale = add.reduce(weights, axis, dtype, None, keepdims)
-    if anywhere(scale == 0):
-        raise ZeroDivisionError("Weights sum to zero, can't be normalized")
+    raise_if(scale == 0, ZeroDivisionError, "Weights sum to zero, can't be normalized")
     total = add.reduce(np.multiply(a, weights, dtype=dtype), axis, None, None, keepdims)
     return total / scale, scale
 
@@ -143,50 +145,45 @@ def average(
     return (result, scale) if returned else result
 
 
-def _freedom(a: Any, axis: Any, keepdims: bool, count: Any, ddof: Any, correction: Any) -> Any:
+def _freedom(count: Any, shape: Any, ddof: Any) -> Any:
     """`count` has kept its axes."""
-    if correction is not None and ddof != 0:
-        raise ValueError("ddof and correction can't be provided simultaneously.")
-    if count.ndim and not keepdims:
-        count = count.reshape(reduced_shape(a.shape, axis, False))
-    return count - (ddof if correction is None else correction)
+    if count.ndim:
+        count = count.reshape(shape) if shape else as_scalar(count)
+    return cast(count, INTP) - ddof
 
 
 def _var(
-    a: Any,
-    axis: Any,
-    dtype: Any,
-    out: Any,
-    ddof: Any,
-    keepdims: bool,
-    where: Any,
-    mean: Any,
-    correction: Any,
-    skips_nans: bool,
-) -> tuple[Any, Any]:
-    """The variance, and the dtype that it is yet to be rounded to."""
-    _require_inexact(dtype, out)
-    skips_nans = skips_nans and a.dtype.kind in "fc"
-    dtype, narrow = _dtypes(a, dtype, out, out is None and mean is None)
-    count = _count(a, axis, True, _numbers(a, where) if skips_nans else where)
-    freedom = _freedom(a, axis, keepdims, count, ddof, correction)
-    if not skips_nans:
-        warn_if(freedom <= 0, "Degrees of freedom <= 0 for slice")
-        if mean is None:
-            mean = _divided(add.reduce(a, axis, dtype, None, True, NO_VALUE, where), count)
-        total = add.reduce(squared(a - mean), axis, dtype, out, keepdims, NO_VALUE, where)
-        return _divided(total, np.maximum(freedom, 0), out), narrow
+    a: Any, axis: Any, dtype: Any, out: Any, ddof: Any, keepdims: bool, where: Any, mean: Any
+) -> Any:
+    count = _count(a, axis, True, where)
+    freedom = _freedom(count, reduced_shape(a.shape, axis, keepdims), ddof)
+    warn_if(freedom <= 0, "Degrees of freedom <= 0 for slice")
+    if mean is None:
+        mean = _divided(add.reduce(a, axis, dtype, None, True, NO_VALUE, where), count)
+    total = add.reduce(squared(a - mean), axis, dtype, out, keepdims, NO_VALUE, where)
+    return _divided(total, np.maximum(freedom, 0), out)
+
+
+def _nanvar(
+    a: Any, axis: Any, dtype: Any, out: Any, ddof: Any, keepdims: bool, where: Any, mean: Any
+) -> Any:
+    # Each pass tests for NaN anew, which costs less than keeping the answers.
+    count = _count(a, axis, True, _numbers(a, where))
     if mean is None:
         total = add.reduce(without_nans(a, 0), axis, dtype, None, True, NO_VALUE, where)
         mean = _divided(total, np.maximum(count, 1))
-    deviations = np.where(_numbers(a, where), a - mean, 0)
+    counts = _numbers(a, where)
+    deviations = np.where(counts, np.where(counts, a, 0) - mean, 0)
     deviations = deviations if dtype else deviations.astype(a.dtype.type, copy=False)
     total = add.reduce(squared(deviations), axis, dtype, out, keepdims)
-    del deviations
-    with np.errstate(invalid="ignore"):
-        result = _divided(total, np.where(freedom > 0, freedom, np.nan), out)
+    del counts, deviations
+    freedom = _freedom(count, total.shape, ddof)
+    is_free = freedom > 0
+    with np.errstate(divide="ignore", invalid="ignore"):
+        # NaN where there is no freedom. `np.where` would not let a scalar stay pending.
+        result = _divided(total, freedom / is_free * is_free, out)
     warn_if(freedom <= 0, "Degrees of freedom <= 0 for slice.")
-    return result, narrow
+    return result
 
 
 def _spread(name: str, skips_nans: bool, is_root: bool) -> Any:
@@ -201,7 +198,13 @@ def _spread(name: str, skips_nans: bool, is_root: bool) -> Any:
         mean: OptionalOperand,
         correction: OptionalReal,
     ) -> Any:
-        x, narrow = _var(a, axis, dtype, out, ddof, keepdims, where, mean, correction, skips_nans)
+        _require_inexact(dtype, out)
+        if correction is not None and ddof != 0:
+            raise ValueError("ddof and correction can't be provided simultaneously.")
+        ddof = ddof if correction is None else correction
+        dtype, narrow = _dtypes(a, dtype, out is None and mean is None)
+        variance = _nanvar if skips_nans and a.dtype.kind in "fc" else _var
+        x = variance(a, axis, dtype, out, ddof, keepdims, where, mean)
         if is_root:
             x = np.sqrt(x) if out is None else np.sqrt(out, out=out)
         return cast(x, narrow) if narrow else x

@@ -41,6 +41,7 @@ def _array(x: Any, _: Any = None, codes: str = NUMBERS) -> Any:
 
 def described(x: Any) -> Any:
     """What has the shape, strides and dtype of an array that has been read."""
+    x = x.value if type(x) is Tracer and x.value is not None else x
     return x if type(x) in ARRAYS or isinstance(x, np.generic) else form_of_operand(x)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opskit.compositions.common import add, maximum, reduced_shape
+from opskit.compositions.common import add, as_scalar, maximum
 from opskit.compositions.parameters import Axes, Flag, OptionalOperand, Reals, described
 from opskit.frontend.arguments import WEAK, Fallback
 from opskit.frontend.operators import operator_of
@@ -59,6 +59,9 @@ def logsumexp(
 ) -> Any:
     """`log(sum(b * exp(a)))` along `axis` without its overflow, as `scipy.special.logsumexp`."""
     dtype = _float_dtype(a, b)
+    if len(axis) == a.ndim and not keepdims:
+        found = logsumexp(a, axis, b, True, return_sign)
+        return (as_scalar(found[0]), as_scalar(found[1])) if return_sign else as_scalar(found)
     a = a.astype(dtype, copy=False)
     if b is not None:
         a = np.where(b == 0, -np.inf, a)
@@ -67,17 +70,16 @@ def logsumexp(
         # The greatest terms are summed apart, or they would round the rest away: [0, -40] is 4e-18.
         is_top = a == top
         terms = exp(a - top) if b is None else b * exp(a - top)
-        greatest = add.reduce(
-            is_top if b is None else np.where(is_top, b, 0), axis, dtype, None, True
-        )
-        rest = add.reduce(np.where(is_top, 0, terms), axis, dtype, None, True)
+        if b is None:
+            greatest = add.reduce(is_top, axis, dtype, None, keepdims)
+        else:
+            greatest = add.reduce(np.where(is_top, b, 0), axis, dtype, None, keepdims)
+        rest = add.reduce(np.where(is_top, 0, terms), axis, dtype, None, keepdims)
         del a, is_top, terms
-        total = greatest + rest
-        is_minor = abs(rest) < abs(greatest)
+        total, is_minor = greatest + rest, abs(rest) < abs(greatest)
         whole = log(abs(np.where(is_minor, greatest, total)))
-        result = log1p(np.where(is_minor, rest / greatest, 0)) + whole + top
+        result = log1p(np.where(is_minor, rest / greatest, 0)) + whole
+        result = result + (top if keepdims else top.reshape(result.shape))
         if b is not None and not return_sign:
-            result = np.where(total < 0, np.nan, result)
-    shape = reduced_shape(result.shape, axis, keepdims)
-    result = result.reshape(shape)[()]
-    return (result, np.sign(total).reshape(shape)[()]) if return_sign else result
+            result = result + np.where(total < 0, dtype.type(np.nan), 0)
+    return (result, np.sign(total)) if return_sign else result

@@ -2,20 +2,20 @@
 
 from typing import Any
 
-import numpy as np
-
-from opskit.compositions.common import add, logical_and, logical_or, multiply, without_nans
-from opskit.compositions.parameters import (
-    Array,
-    Axes,
-    Dtype,
-    Flag,
-    Initial,
-    Mask,
-    OptionalAxes,
-    Out,
-    Summable,
+from opskit.compositions.common import (
+    BOOL,
+    INTP,
+    add,
+    cast,
+    counter_for,
+    leave_bools_to_numpy,
+    logical_and,
+    logical_or,
+    multiply,
+    without_nans,
 )
+from opskit.compositions.parameters import Array, Axes, Dtype, Flag, Initial, Mask, Out, Summable
+from opskit.frontend.arguments import Fallback
 from opskit.fusion.composition import composition
 from opskit.fusion.trace import running
 from opskit.internals.numpy_internals import NO_VALUE
@@ -52,16 +52,20 @@ def nanprod(
 
 @composition()
 def any(a: Array, axis: Axes, out: Out, keepdims: Flag, where: Mask) -> Any:
+    leave_bools_to_numpy(a)
     return logical_or.reduce(a, axis, bool, out, keepdims, NO_VALUE, where)
 
 
 @composition()
 def all(a: Array, axis: Axes, out: Out, keepdims: Flag, where: Mask) -> Any:
+    leave_bools_to_numpy(a)
     return logical_and.reduce(a, axis, bool, out, keepdims, NO_VALUE, where)
 
 
 @composition()
-def count_nonzero(a: Array, axis: OptionalAxes, keepdims: Flag) -> Any:
-    count = add.reduce(a.astype(bool, copy=False), axis, np.intp, None, keepdims)
-    is_int = RELEASE < (2, 3) and axis is None and not keepdims and not running.trace.on_device
-    return int(count) if is_int else count
+def count_nonzero(a: Array, axis: Axes, keepdims: Flag) -> Any:
+    if len(axis) == a.ndim:
+        if RELEASE < (2, 3) and not running.trace.on_device:
+            raise Fallback("this NumPy may give the count as a Python int")
+        leave_bools_to_numpy(a)
+    return cast(add.reduce(cast(a, BOOL), axis, counter_for(a, axis), None, keepdims), INTP)

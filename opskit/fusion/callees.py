@@ -166,6 +166,8 @@ def _helper(trace: Trace, function: Any, args: Args) -> Callable[..., Any] | Non
         return rewritten_helper(trace, function, args)
     if kind in FUSED or kind is staticmethod:
         inner = function.__wrapped__
+        if kind in FUSED and type(inner) is FunctionType and composition_for(inner):
+            return None
         return (
             rewritten(trace, inner) if type(inner) is FunctionType else _helper(trace, inner, args)
         )

@@ -20,17 +20,22 @@ from opskit.backends.cuda.producers import is_on_device
 from opskit.frontend.arguments import REFUSALS, Args, Fallback, Keywords
 from opskit.frontend.fallback import call_numpy, fall_back
 from opskit.fusion.breaks import Observer
-from opskit.fusion.call_sites import setting_now
 from opskit.fusion.evaluation import Access
+from opskit.fusion.replay import SMALLEST_ALONE, replayed
 from opskit.fusion.trace import Trace
 from opskit.fusion.tracer import ARRAYS, Tracer, real
 from opskit.internals import LazyModule
+from opskit.runtime.options import current
 
 callees = LazyModule("opskit.fusion.callees")  # which calls back here
 
 F = TypeVar("F", bound=Callable[..., Any])
 BY_NAME: dict[str, "Composition"] = {}
 UNTRACED: set[Callable[..., Any]] = set()
+
+
+class NoGain(Fallback):
+    """NumPy is faster for this call. That is no graph break."""
 
 
 def untraced(function: F) -> F:
@@ -129,25 +134,33 @@ class Composition:
                 trace.tape.compositions += 1
                 return self._traced(trace, arguments)
             if self._rounds:
-                access = Access.READ if arguments.get("out") is None else Access.WRITE
                 arrays = [x for x in arguments.values() if type(x) in ARRAYS]
-                body = partial(self._body, **arguments)
+                body, access = partial(self._body, **arguments), _access(arguments)
                 return trace.evaluate(lambda *_: body(), arrays, {}, access, is_native=False)
         except Fallback as why:
             if trace.observer and not trace.observer.why_not:
                 trace.observer.why_not = str(why)
+            if type(why) is NoGain:
+                return trace.evaluate(
+                    self.reference, args, keywords, _access(arguments), is_native=False
+                )
         return NotImplemented
 
     def run(self, args: Args, keywords: Keywords, observer: Observer | None) -> Any:
         """A call on its own. Raises Fallback."""
         arguments = self._read(tuple(map(_converted, args[:1])) + args[1:], keywords)
-        if not (observer or self._is_large(arguments, setting_now().smallest)):
-            if self._rounds:
-                return call_numpy(self._body, (), arguments)
-            return call_numpy(self.reference, args, keywords)
-        # Each dtype and rank has its own kernels, and its own allowance of them.
+        if not observer:
+            if (result := replayed(self._traced, arguments)) is not None:
+                return result
+            if not self._is_large(
+                arguments, SMALLEST_ALONE if current.get().engine == "auto" else 1
+            ):
+                if self._rounds:
+                    return call_numpy(self._body, (), arguments)
+                return call_numpy(self.reference, args, keywords)
+        # Each of these has its own kernels, and so its own allowance of them.
         first = next(iter(arguments.values()))
-        subject = self, getattr(first, "dtype", None), getattr(first, "ndim", None)
+        subject = self, getattr(first, "dtype", None), arguments.get("axis")
         with Trace(observer, subject) as trace:
             trace.on_device = has_device_array(arguments.values())
             if observer:
@@ -167,6 +180,10 @@ class Composition:
 
     def __reduce__(self) -> str:
         return self.__name__
+
+
+def _access(arguments: Keywords) -> Access:
+    return Access.READ if arguments.get("out") is None else Access.WRITE
 
 
 def _may_be_large(trace: Trace, values: Args) -> bool:

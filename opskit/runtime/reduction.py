@@ -104,6 +104,11 @@ class ReductionPlan:
         if self.size:
             walk, self.extents = arrange(shape, order, axes, self.reduction.row)
             views = {slot: np.broadcast_to(x, shape).transpose(walk) for slot, x in loads.items()}
+            along = [at for at, axis in enumerate(walk) if axis in axes and shape[axis] > 1]
+            # The slots that have one value for all the terms of a result, as a mean has.
+            self.steady = frozenset(
+                s for s, x in views.items() if not any(x.strides[at] for at in along)
+            )
             terms = next(iter(views.values()))
             self._strides = _strides(terms, self.extents) if self.reduction.merge_elements else None
             views[self._slot] = out.transpose(_among(kept, walk))

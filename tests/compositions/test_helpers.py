@@ -96,5 +96,5 @@ def test_it_is_numpys(interpreted, name):
 @pytest.mark.parametrize("name", COVERED)
 def test_it_is_no_graph_break(interpreted, name):
     with np.errstate(all="ignore"):
-        said = opskit.explain(opskit.fuse(COVERED[name]), *arguments("d"))
+        said = opskit.explain(opskit.fuse(lambda a, b: COVERED[name](a * a, b)), *arguments("d"))
     assert said.kernels and not said.breaks

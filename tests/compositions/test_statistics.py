@@ -1,6 +1,7 @@
 """Each statistic beside NumPy's: values, dtypes, memory order, warnings and errors."""
 
 import inspect
+import itertools
 import pickle
 import random
 import warnings
@@ -119,3 +120,13 @@ def test_it_looks_like_numpys(name):
     ours, theirs = getattr(opskit, name), getattr(np, name)
     assert (inspect.signature(ours), ours.__doc__) == (inspect.signature(theirs), theirs.__doc__)
     assert pickle.loads(pickle.dumps(ours)) is ours
+
+
+@pytest.mark.parametrize("name", OF_ONE_ARRAY)
+def test_it_is_no_graph_break(interpreted, name):
+    function, a = getattr(np, name), np.arange(1.0, 61).reshape(6, 10)
+    fused = opskit.fuse(lambda x, **keywords: x.sum() * function(x * 2, **keywords))
+    for axis, keepdims in itertools.product((None, 0, 1), (False, True)):
+        for x in (a, a.astype("e") / 64, a.astype(int)):
+            said = opskit.explain(fused, x, axis=axis, keepdims=keepdims)
+            assert said.kernels and not said.breaks, (axis, keepdims, x.dtype)

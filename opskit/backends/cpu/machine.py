@@ -1,7 +1,7 @@
 """Primitives that only the CPU has: atomics, prefetches, the stack, and floating-point modes."""
 
 from opskit.backends.memory import CACHE_LINE
-from opskit.internals.numba_internals import ir, types
+from opskit.internals.numba_internals import ir, processor, types
 from opskit.kernels.primitives import Emitter, IrValue, Number, inlined, primitive
 
 
@@ -34,9 +34,10 @@ def stack_bytes(e: Emitter, size: Number) -> Number:
 
 @primitive(lambda address: types.void(types.int64))
 def prefetch(e: Emitter, address: Number) -> None:
-    """Ask for a line in the second-level cache. Any address will do."""
+    """Ask for a line in the second-level cache, or on Zen the first. Any address will do."""
+    locality = 3 if processor().name.startswith("znver") else 2  # there, 2 is slower than none
     line = e.builder.inttoptr(address, e.i8.as_pointer())
-    e.call("llvm.prefetch.p0", ir.VoidType(), line, e.i32(0), e.i32(2), e.i32(1))
+    e.call("llvm.prefetch.p0", ir.VoidType(), line, e.i32(0), e.i32(locality), e.i32(1))
 
 
 def _move_fp_state(e: Emitter, address: IrValue, on_x86: str, elsewhere: str) -> None:

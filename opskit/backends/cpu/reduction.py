@@ -18,6 +18,7 @@ from opskit.backends.cpu.reduction_codegen import (
     unit_nest,
     walk_source,
 )
+from opskit.backends.cpu.reduction_unstaged import is_short, unstaged_source
 from opskit.backends.cpu.threads import pool
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import Extents, Merge, Reduction, power_of_two_above
@@ -27,6 +28,7 @@ from opskit.runtime.elementwise import Description, Operands
 from opskit.runtime.reduction import ReductionPlan
 
 PREFETCH_ABOVE = 2**24  # bytes; within the cache it only slows the loads
+FEWEST_UNSTAGED, NARROWEST_UNSTAGED = 2**19, 32  # terms in all, and in a row
 UNITS_PER_THREAD = 8  # which evens the threads' shares out
 STRIP_MULTIPLE = 64  # elements, so that strips start at a cache line if the row does
 
@@ -112,7 +114,19 @@ def _reading(extents: Extents, cut: Cut, row: int, size: int, strides: Strides |
         if cut.trees == 1 or not reading.has_gaps(extents):
             return reading
     batch = cut.run if length * inner <= tree.FAN * row else tree.FAN
-    return Reading(batch, length * inner * size, min(inner, row) * size, size, 0)
+    ahead = cut.trees * length * inner if cut.trees > 1 else tree.FAN * lanes * inner
+    ahead *= outer * length * inner * 4 >= PREFETCH_ABOVE
+    return Reading(batch, length * inner * size, min(inner, row) * size, size, ahead)
+
+
+def _unstaged(reduction: Reduction, extents: Extents, cut: Cut, steady: frozenset[int]) -> int:
+    """The function that needs no stage, or 0 unless it would repay its compilation."""
+    outer, length, inner, lanes = extents
+    fills_the_stage = extents.rows <= tree.FAN or length * inner > tree.FAN * reduction.row
+    pays = outer * length * inner >= FEWEST_UNSTAGED and lanes * cut.strip >= NARROWEST_UNSTAGED
+    if pays and fills_the_stage and not reduction.merge_elements and is_short(reduction, steady):
+        return compilation.function(unstaged_source(reduction, steady))
+    return 0
 
 
 class Pass(NamedTuple):
@@ -125,9 +139,14 @@ class Pass(NamedTuple):
 
 
 def plan_passes(
-    reduction: Reduction, merge: Merge, extents: Extents, strides: Strides | None, threads: int
+    reduction: Reduction,
+    merge: Merge,
+    extents: Extents,
+    strides: Strides | None,
+    threads: int,
+    steady: frozenset[int] | None = None,
 ) -> list[Pass]:
-    """The first pass takes its terms by `merge`."""
+    """The first pass takes its terms by `merge`. Only it has `steady` slots, or any at all."""
     if halves := extents.rows == 1:
         extents = extents._replace(lanes=max(1, extents.lanes // tree.FAN))
     (outer, _, inner, lanes), later = extents, reduction.merge_eight
@@ -140,7 +159,8 @@ def plan_passes(
     fields += *_reduction_fields(reduction), *extents, extents.rows, halves, *cut, strips, runs
     units = divide_up(outer, cut.trees) * strips * runs
     left = outer * runs * lanes * inner * later.itemsize * len(later.parts) if runs > 1 else 0
-    first = Pass(units, threads, array("q", (*fields, *reading, 0, 0, 0)), left)
+    unstaged = 0 if steady is None else _unstaged(reduction, extents, cut, steady)
+    first = Pass(units, threads, array("q", (*fields, *reading, unstaged, 0, 0, 0)), left)
     rest = extents._replace(length=runs * lanes)  # which is little
     return [first, *plan_passes(reduction, later, rest, None, 1)] if left else [first]
 
@@ -160,7 +180,12 @@ class CpuReductionPlan(OnCpu, ReductionPlan):
         # The pool's full size: `numba.set_num_threads` may give threads back later.
         threads = min(limit, pool().limit, max(1, self.size // self.grain)) if limit > 1 else 1
         passes = plan_passes(
-            reduction, reduction.first_merge, self.extents, self._strides, max(threads, self.shares)
+            reduction,
+            reduction.first_merge,
+            self.extents,
+            self._strides,
+            max(threads, self.shares),
+            self.steady,
         )
         shared = walk_source(), len(fields) + tree.FIELDS, reduction.steps, limit
         gufuncs = (Gufunc(*shared, each.units // each.threads) for each in passes)

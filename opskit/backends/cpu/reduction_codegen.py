@@ -56,10 +56,14 @@ class TermsSource(TiledSource):
 
     def text(self) -> str:
         out = self.out
-        with out.block("def work(plan, start, count, place, errors, tile, was_clean):"):
+        with out.block("def work(plan, start, count, place, ahead, errors, tile, was_clean):"):
             self._invariants()
             self._clear("errors")
             self._fetch()
+            with out.block("if ahead:"):
+                for slot, dtype in self.graph.loads.items():
+                    where = "plan", slot, dtype.itemsize, "start + ahead", "count"
+                    out.line(out.call(tree.prefetch_tile, *where))
             for slot, place in zip(self.graph.outputs, self.places, strict=True):
                 out.line(f"out{slot} = {place}")
             out.line("clean = was_clean != 0")
@@ -117,7 +121,7 @@ def merge_source(reduction: Reduction, merge: Merge, dense: bool) -> str:
             with out.block("if ahead:"):
                 if dense:
                     size = f"{merge.itemsize} * width"
-                    out.line(out.call(tree.prefetch_rows, "table", "offset + ahead", size))
+                    out.line(out.call(tree.prefetch_rows, "table", "y", "down", size, "ahead"))
                 else:
                     out.line(out.call(tree.prefetch_column, "row0 + ahead", "width", "across"))
             fast_path()

@@ -3,7 +3,8 @@
 So many streams keep the memory busy, where two reach half its speed. A unit of work is a run of
 one tree's rows, a strip of them if they are longer than a buffer, or several small trees side by
 side. Its partial results wait in a stack of buffers like the digits of an octal counter. Terms that
-cannot be merged where they lie are first computed or gathered onto a stage of eight tiles.
+cannot be merged where they lie are first computed or gathered onto a stage of eight tiles,
+unless they are a short formula, which is merged straight from the registers.
 
 The walk is compiled once. It calls what is particular to a reduction by address: the functions of
 reduction_codegen.py. A merge combines eight blocks of `height` by `width` elements, whose addresses
@@ -22,6 +23,7 @@ FAN, LEVELS = 8, 3
 LONGEST_RUN = FAN**LEVELS
 HALVING = (0, 4, 2, 6, 1, 5, 3, 7)  # eighths in this order pair up as three halvings pair them
 NARROW = 8  # a block with fewer columns is merged column by column
+RESTED = 15  # merges that are staged after one whose terms were not all finite
 PREFETCHED = 1024  # bytes of a row; the processor's own prefetcher takes over from there
 
 # The stack has eight buffers for each level but the root's, and four more to fold lanes into.
@@ -29,7 +31,7 @@ BUFFERS = FAN * (LEVELS - 1) + 1 + 4
 
 # The table's fields: each block's address, and all ones if it has strides. Then the walk's state.
 MOVING = FAN
-STAGE, ERRORS, TILES, CLEAN, TABLE_FIELDS = range(2 * FAN, 2 * FAN + 5)
+STAGE, ERRORS, TILES, CLEAN, REST, TABLE_FIELDS = range(2 * FAN, 2 * FAN + 6)
 
 # A merge's fields: its address for dense rows, and if not 0 for any; the bytes of what it reads;
 # and the address of neutral values, which stand for a block that is missing.
@@ -49,22 +51,37 @@ TREES, STRIP, RUN = range(23, 26)  # a unit's outer indices, inner ones and rows
 STRIPS, RUNS = 26, 27
 BATCH = 28  # the rows that are staged at once, or 0 if the terms are read in the array
 OUTER_STEP, LANE_STEP, INNER_STEP = range(29, 32)  # of the terms, in bytes
-AHEAD = 32  # if not 0, the bytes from terms in a large array to some that are merged soon
-SOURCE = 33  # if not 0, an earlier pass's results, part after part, which stand for the terms
-TARGET = 34  # if not 0, where to leave this pass's
-FIRST_UNIT = 35  # not 0 where the units are launched a few at a time
-FIELDS = 36
+AHEAD = 32  # if not 0, from terms in a large array to the next merge's: bytes, or staged elements
+UNSTAGED = 33  # if not 0, the address of what computes eight rows of terms as it merges them
+SOURCE = 34  # if not 0, an earlier pass's results, part after part, which stand for the terms
+TARGET = 35  # if not 0, where to leave this pass's
+FIRST_UNIT = 36  # not 0 where the units are launched a few at a time
+FIELDS = 37
 
 # Height, down, width, across, and the elements from one row of the result to the next.
 Block = tuple[int, int, int, int, int]
 
 
 @inlined
-def prefetch_rows(table: int, offset: int, size: int) -> None:
-    for k in range(FAN):
-        start = field(table, k) + offset
-        for line in range(start, start + min(size, PREFETCHED), CACHE_LINE):
-            prefetch(line)
+def _prefetch_bytes(start: int, size: int) -> None:
+    for line in range(start, start + size, CACHE_LINE):
+        prefetch(line)
+
+
+@inlined
+def prefetch_rows(table: int, y: int, down: int, size: int, ahead: int) -> None:
+    """As much as is merged in turn `y`. Memory is fastest if it is asked for a row at a time."""
+    if down == size:  # the turns are the eighths of long rows
+        _prefetch_bytes(field(table, y & FAN - 1) + ahead + (y & -FAN) * size, FAN * size)
+    else:
+        for k in range(FAN):
+            _prefetch_bytes(field(table, k) + y * down + ahead, min(size, PREFETCHED))
+
+
+@inlined
+def prefetch_tile(plan: int, slot: int, itemsize: int, start: int, count: int) -> None:
+    if field(plan, SLOTS + 2 * slot + 1) < SLOTS:
+        _prefetch_bytes(field(plan, SLOTS + 2 * slot) + start * itemsize, count * itemsize)
 
 
 @inlined
@@ -72,6 +89,13 @@ def prefetch_column(start: int, count: int, step: int) -> None:
     if step >= CACHE_LINE:
         for i in range(count):
             prefetch(start + i * step)
+
+
+@inlined
+def element_of(table: int, k: int, offset: int) -> int:
+    """Where block `k` of unstaged terms starts. A missing one repeats the first, if any."""
+    first = select(field(table, MOVING) != 0, field(table, 0), 0)
+    return offset + select(field(table, MOVING + k) != 0, field(table, k), first)
 
 
 @out_of_line
@@ -106,7 +130,7 @@ def _merge_terms(
         field(shape, MERGE + ITEMSIZE),
     )
     step, across = field(shape, LANE_STEP), field(shape, INNER_STEP)
-    full = div(left, lanes)
+    full, ahead = div(left, lanes), select(field(shape, BATCH) != 0, 0, field(shape, AHEAD))
     cut = select(full < FAN, left - full * lanes, 0)  # the lanes before it have one row more
     for low, count, rows in ((0, cut, full + 1), (cut, lanes - cut, full)):
         if not count:
@@ -116,10 +140,31 @@ def _merge_terms(
             block = trees, field(shape, OUTER_STEP), count * columns, across, lanes * columns
         else:  # a gap follows each lane; the unit is then of one tree
             block = count, step, columns, across, columns
-        if field(shape, AHEAD) and block[0] == 1 and block[2] % (FAN * NARROW) == 0:
+        if ahead and block[0] == 1 and block[2] % (FAN * NARROW) == 0:
             eighth = block[2] // FAN  # so that prefetches take turns with loads
             block = FAN, eighth * across, eighth, across, eighth
-        _merge(shape, merge, table, to + low * columns * size, block, field(shape, AHEAD))
+        _merge(shape, merge, table, to + low * columns * size, block, ahead)
+
+
+@inlined
+def _merge_unstaged(
+    plan: int, shape: int, table: int, to: int, start: int, left: int, trees: int, columns: int
+) -> bool:
+    """`_merge_terms` from element `start`. False if they may flag errors, and must be staged."""
+    if field(table, REST) or not field(shape, UNSTAGED):
+        store(table, REST, max(0, field(table, REST) - 1))
+        return False
+    lanes, inner, size = field(shape, LANES), field(shape, INNER), field(shape, MERGE + ITEMSIZE)
+    full, is_clean = div(left, lanes), True
+    cut = select(full < FAN, left - full * lanes, 0)
+    for low, count, rows in ((0, cut, full + 1), (cut, lanes - cut, full)):
+        if count:
+            _choose(shape, table, start + low * inner, lanes * inner, rows, field(shape, HALVES))
+            results = plan, table, to + low * columns * size, lanes * columns * size
+            block = trees, field(shape, LENGTH) * inner, count * columns, field(shape, AHEAD)
+            is_clean &= call_address(field(shape, UNSTAGED), results + block) != 0
+    store(table, REST, select(is_clean, 0, RESTED))
+    return is_clean
 
 
 @inlined
@@ -161,7 +206,7 @@ def _stage_tile(plan: int, shape: int, table: int, start: int, count: int, place
             there = field(shape, SOURCE) + (part * total + start) * size
             copy_bytes(place + part * field(shape, PLANE_SIZE), there, count * size)
     elif field(shape, TERMS):
-        tile = plan, start, count, place
+        tile = plan, start, count, place, field(shape, AHEAD)
         state = field(table, ERRORS), field(table, TILES), field(table, CLEAN)
         store(table, CLEAN, call_address(field(shape, TERMS), tile + state))
         store(table, TILES, field(table, TILES) + 1)
@@ -196,6 +241,7 @@ def set_up(shape: int, table: int, planes: int, errors: int) -> None:
     store(table, ERRORS, errors)
     store(table, TILES, np.int64(0))
     store(table, CLEAN, np.int64(1))
+    store(table, REST, np.int64(0))
 
 
 @inlined
@@ -215,13 +261,14 @@ def walk(plan: int, shape: int, table: int, unit: int) -> None:
     terms += first * step + column * field(shape, INNER_STEP)
     for row in range(0, rows, FAN):
         done, number = (first + row) * lanes, row // FAN
-        if batch and row % batch == 0:
-            start = (outer * length + done) * inner
-            end = min(start + trees * batch * lanes * inner, (outer + trees) * length * inner)
-            _stage(plan, shape, table, start + column, end, columns)
-            terms = field(table, STAGE)
-        to = _buffer(shape, table, number % FAN)
-        _merge_terms(shape, table, to, terms, length - done, trees, columns)
+        start, to = (outer * length + done) * inner, _buffer(shape, table, number % FAN)
+        left = length - done
+        if not _merge_unstaged(plan, shape, table, to, start + column, left, trees, columns):
+            if batch and row % batch == 0:
+                end = min(start + trees * batch * lanes * inner, (outer + trees) * length * inner)
+                _stage(plan, shape, table, start + column, end, columns)
+                terms = field(table, STAGE)
+            _merge_terms(shape, table, to, terms, left, trees, columns)
         root = _climb(shape, table, number, row + FAN >= rows, trees * lanes * columns)
         terms += FAN * step
 
