@@ -6,7 +6,7 @@ NumPy's way into a gufunc costs 3 µs, and reports the stray flags that a fast p
 import ctypes
 import os
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -15,10 +15,14 @@ import numpy as np
 
 from opskit.backends.cpu import binding, compilation, scheduler
 from opskit.backends.cpu.threads import MOST_THREADS, pool
+from opskit.internals.numba_internals import numba, tbb_pool
 from opskit.runtime.descriptor import Descriptor, Fields
 
 _ITEM_NUMBERS = array("q", range(MOST_THREADS))
-_Launch = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_size_t] * 3)
+_METH_FASTCALL, _NAME = 0x80, array("b", b"compiled\0")
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_size_t, ctypes.py_object, ctypes.c_size_t
+)(("PyCFunction_NewEx", ctypes.pythonapi))
 _pool_record = array("q", bytes(8 * scheduler.POOL_FIELDS))  # all launches read this one
 
 
@@ -41,12 +45,32 @@ def c_function(name: str, on_windows: str = "") -> int:
 
 
 @cache
+def python_function(name: str) -> int:
+    return address_of(ctypes.pythonapi[name])
+
+
+@cache
+def _method_definition(function: Callable[..., int]) -> Fields:
+    entry = compilation.function(compilation.source_for(function))
+    return array("q", [address_of(_NAME), entry, _METH_FASTCALL, 0])
+
+
+def builtin(function: Callable[..., int], fields: Fields) -> Callable[..., int]:
+    """`function(bound, arguments, count)`, compiled, with an ndarray of `fields` bound to it.
+
+    Python calls it in a fifth of the time that ctypes takes.
+    """
+    bound = np.frombuffer(fields, np.int64)
+    return _new_builtin(address_of(_method_definition(function)), bound, 0)
+
+
+@cache
 def _pool_address() -> int:
     for at, address in {
         scheduler.CLAIM: compilation.function(compilation.source_for(scheduler.claim)),
         scheduler.CLOCK: c_function("timespec_get", "_timespec64_get"),
-        scheduler.RELEASE_GIL: address_of(ctypes.pythonapi.PyEval_SaveThread),
-        scheduler.TAKE_GIL: address_of(ctypes.pythonapi.PyEval_RestoreThread),
+        scheduler.RELEASE_GIL: python_function("PyEval_SaveThread"),
+        scheduler.TAKE_GIL: python_function("PyEval_RestoreThread"),
         scheduler.ITEM_NUMBERS: address_of(_ITEM_NUMBERS),
     }.items():
         _pool_record[at] = address
@@ -57,6 +81,10 @@ def _connect_pool() -> None:
     threads = pool()
     _pool_record[scheduler.GET_THREADS] = threads.get_threads
     _pool_record[scheduler.SET_THREADS] = threads.set_threads
+    if threads.layer == "tbb":
+        _pool_record[scheduler.ADD_TASK] = tbb_pool("add_task")
+        _pool_record[scheduler.AWAIT_TASKS] = tbb_pool("synchronize")
+        _pool_record[scheduler.TASK_THREADS] = numba.config.NUMBA_DEFAULT_NUM_THREADS
     _pool_record[scheduler.EXCLUSIVE] = threads.is_exclusive
     _pool_record[scheduler.POOL_LIMIT] = threads.limit
 
@@ -110,16 +138,16 @@ class Launcher:
         self.fields = descriptor.fields + record({}, 0, extra) + record({}, -(-gufunc.steps // 8))
         values = {
             binding.GUFUNC: gufunc.address,
-            binding.GET_ITEM: address_of(ctypes.pythonapi.PyList_GetItem),
+            binding.GET_ITEM: python_function("PyList_GetItem"),
+            binding.READ_INT: python_function("PyLong_AsVoidPtr"),
+            binding.NEW_INT: python_function("PyLong_FromLongLong"),
             binding.OPERANDS: descriptor.slots,
             binding.OWN_SIZE: descriptor.size,
             binding.OUTPUTS: len(descriptor.outputs),
             binding.PAIRS: len(descriptor.pairs),
         }
         rest = chain(descriptor.outputs, *descriptor.pairs)
-        self._binding = record(values, binding.BINDING_FIELDS, rest)
-        self._address = address_of(self._binding)
-        self._run = _Launch(compilation.function(compilation.source_for(binding.bind_and_launch)))
+        self._run = builtin(binding.bind_and_launch, record(values, binding.BINDING_FIELDS, rest))
 
     def run(self, operands: list[np.ndarray], changes: Mapping[int, int] | None = None) -> bytes:
         """Each step's error flags, or no bytes if all are zero. `changes` are made to fields."""
@@ -129,8 +157,8 @@ class Launcher:
             for at, value in changes.items():
                 start[at] = value
         fields = start[:]
-        flags = self._run(fields.buffer_info()[0], self._address, id(operands))
+        flags = self._run(fields.buffer_info()[0], operands)
         if flags == binding.DECLINED:
             fields = self._descriptor.bind(operands, start)
-            flags = self._run(address_of(fields), self._address, 0)
+            flags = self._run(address_of(fields))
         return fields[self.gufunc.length :].tobytes()[: self.gufunc.steps] if flags else b""

@@ -20,13 +20,15 @@ from opskit.runtime.descriptor_fields import SHARE, SIZE, SPAN, TEAM
 SERIAL, PARALLEL, GRAIN, LIMIT, LENGTH, STEPS, POOL, GUFUNC_FIELDS = range(8)
 # The pool's record: C functions, and then its state.
 CLAIM, CLOCK, RELEASE_GIL, TAKE_GIL, GET_THREADS, SET_THREADS, ITEM_NUMBERS = range(7)
-POOL_LIMIT, EXCLUSIVE, USERS, CREDIT, RESUME_AT, POOL_FIELDS = range(7, 13)
+ADD_TASK, AWAIT_TASKS, TASK_THREADS = range(7, 10)  # all 0, if the layer has no tasks
+POOL_LIMIT, EXCLUSIVE, USERS, CREDIT, RESUME_AT, POOL_FIELDS = range(10, 16)
 # A launch's team is a block for what all share, which starts with CLAIM, and one for each thread.
 TEAM_POOL, THREADS, TILES, RUN_LENGTH = range(1, 5)
-NEXT_RUN, END_RUN, VICTIM, TILES_DONE, TIME = range(5)
+NEXT_RUN, END_RUN, VICTIM, TILES_DONE, TIME, TASK_OPERANDS = range(6)
 BLOCK_BYTES, FP_STATE_OFFSET = 128, 64  # no two threads' counters share a pair of cache lines
 
 RUNS_PER_THREAD = 8
+SHORT_LAUNCH = 256  # grains
 # In nanoseconds. What launches have saved may be spent on stalls, up to a few time slices.
 MOST_CREDIT, TRIAL_CREDIT = 8_000_000, 200_000
 PAUSE_PER_LOSS, LONGEST_PAUSE = 16, 250_000_000
@@ -109,6 +111,22 @@ def _settle_account(pool: int, team: int, start: int) -> None:
     put(pool, CREDIT, credit)  # a race only loses one launch's entry
 
 
+@inlined
+def _run_as_tasks(pool: int, team: int, loop: int, frame: int) -> None:
+    """Each item but the caller's is a task for TBB, whose threads are still where they last ran.
+
+    Numba's parallel loop sets up a new arena and moves them there, which takes some microseconds.
+    """
+    put(frame, 3, 1)
+    for item in range(1, field(team, THREADS)):
+        operands = _block(team, item) + 8 * TASK_OPERANDS
+        for at, value in enumerate((field(frame, 0) + 8 * item, field(frame, 1), field(frame, 2))):
+            put(operands, at, value)
+        call_address(field(pool, ADD_TASK), (loop, operands, frame + 24, frame + 40, 0))
+    call_address(loop, (frame, frame + 24, frame + 40, 0))
+    call_address(field(pool, AWAIT_TASKS), (0,))
+
+
 @out_of_line
 def run_on_threads(plan: int, gufunc: int, holds_gil: bool) -> int:
     """Run a gufunc on the descriptor at `plan`. Returns the error flags of all its steps."""
@@ -121,9 +139,11 @@ def run_on_threads(plan: int, gufunc: int, holds_gil: bool) -> int:
         if not 0 < field(pool, RESUME_AT) - start <= LONGEST_PAUSE:  # the clock may be set back
             available = int(np.int32(call_address(field(pool, GET_THREADS), (0,))))
         threads = min(threads, available)
-    is_user = threads > 1 and field(pool, EXCLUSIVE) != 0
-    if is_user and fetch_add(pool, USERS, 1):
-        threads = 1
+    # A task wakes all of TBB's threads, so only a launch that wants them all may add one.
+    as_tasks = threads == field(pool, TASK_THREADS) and size < SHORT_LAUNCH * field(gufunc, GRAIN)
+    is_user = threads > 1 and (as_tasks or field(pool, EXCLUSIVE) != 0)
+    if is_user and fetch_add(pool, USERS, 1):  # one caller at a time
+        threads, as_tasks = threads if as_tasks else 1, False
     team, frame = stack_bytes(BLOCK_BYTES * (threads + 1)), scratch(72)
     _form_team(team, plan, pool, threads, tiles)
 
@@ -135,16 +155,20 @@ def run_on_threads(plan: int, gufunc: int, holds_gil: bool) -> int:
     arguments = frame, frame + 24, frame + 40, 0
     if threads > 1:
         save_fp_state(team + FP_STATE_OFFSET)
+    if threads > 1 and not as_tasks:
         call_address(field(pool, SET_THREADS), (threads,))
         call_address(field(gufunc, PARALLEL), arguments)  # which releases the GIL by itself
         call_address(field(pool, SET_THREADS), (available,))
-        _settle_account(pool, team, start)
-    elif tiles > 1 and holds_gil:
-        state = call_address(field(pool, RELEASE_GIL), (0,))
-        call_address(field(gufunc, SERIAL), arguments)
-        call_address(field(pool, TAKE_GIL), (state,))
     else:
-        call_address(field(gufunc, SERIAL), arguments)
+        state = call_address(field(pool, RELEASE_GIL), (0,)) if tiles > 1 and holds_gil else 0
+        if threads > 1:
+            _run_as_tasks(pool, team, field(gufunc, SERIAL), frame)
+        else:
+            call_address(field(gufunc, SERIAL), arguments)
+        if state:
+            call_address(field(pool, TAKE_GIL), (state,))
+    if threads > 1:
+        _settle_account(pool, team, start)
     if is_user:
         fetch_add(pool, USERS, -1)
     flags = 0

@@ -16,7 +16,8 @@ import multiprocessing, os, sys, threading
 import numpy as np, opskit
 x, sevens = np.arange(2.0**18), np.full(2**18, 7.0)
 def right(_=None):
-    return np.array_equal(opskit.fmod(x, sevens), np.arange(x.size) % 7)
+    sizes = x.size, 2**15  # a short launch takes another way to TBB's threads
+    return all(np.array_equal(opskit.fmod(x[:n], sevens[:n]), np.arange(n) % 7) for n in sizes)
 """
 
 
