@@ -27,7 +27,10 @@ if TYPE_CHECKING:
     from opskit.fusion.breaks import Observer
 
 Place = tuple[int, Form]  # an address and a form name an array's elements
-SECOND_LEVEL_CACHE, BEYOND_THE_CACHE = 2**20, 1.5  # bytes, and how much longer NumPy takes past them
+SECOND_LEVEL_CACHE, BEYOND_THE_CACHE = (
+    2**20,
+    1.5,
+)  # bytes, and how much longer NumPy takes past them
 WORTH_SPARING = 2**19  # bytes of a value, whose storing takes longer than finding that it is dead
 
 

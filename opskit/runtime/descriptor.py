@@ -1,5 +1,6 @@
 """Describes operands to a kernel. Addresses are handled here and nowhere else."""
 
+import math
 from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -9,9 +10,20 @@ from numpy.lib.array_utils import byte_bounds
 
 from opskit.internals.numpy_internals import DATA_POINTERS
 from opskit.ir.graph import Graph
-from opskit.runtime.descriptor_fields import BUFFERED, DIRECT, SIZE, SLOTS, STREAMED
+from opskit.runtime.descriptor_fields import (
+    BUFFERED,
+    COLUMNS,
+    COPIED,
+    DIRECT,
+    PITCH,
+    ROWS,
+    SIZE,
+    SLOTS,
+    STREAMED,
+)
 
 Fields: TypeAlias = "array[int]"
+SHORTEST_ROW = 256  # bytes; a shorter row spends more on its start and end than a copy takes
 OVERLAP_EFFORT: Any = 1000  # steps that NumPy may spend on proving interleaved arrays apart
 
 
@@ -43,7 +55,7 @@ def _layout(view: np.ndarray) -> list[int]:
     if dtype.isnative and axes == [[view.size, dtype.itemsize]]:
         return []
     swap = 0 if dtype.isnative else dtype.itemsize // (2 if dtype.kind == "c" else 1)
-    return [dtype.itemsize, swap, len(axes), *(field for axis in axes for field in axis)]
+    return [dtype.itemsize, swap, COPIED, len(axes), *(field for axis in axes for field in axis)]
 
 
 def may_overlap_itself(view: np.ndarray) -> bool:
@@ -80,6 +92,7 @@ class Descriptor:
     def __init__(
         self, graph: Graph, operands: Sequence[np.ndarray], views: Mapping[int, np.ndarray]
     ) -> None:
+        loads = views.keys() - graph.outputs.keys() | graph.loads.keys()
         self.size = next(iter(views.values())).size
         self.outputs, self.slots = list(graph.outputs), len(operands)
         fields = [0] * (SLOTS + 2 * len(operands))
@@ -97,10 +110,7 @@ class Descriptor:
                     fields += forms[slot][1]
         self.fields = array("q", fields)
         self.scattered = [slot for slot, (_, layout) in forms.items() if layout]
-        inner = [
-            (views[slot], _axes(views[slot])[0]) for slot in self.scattered if slot in graph.loads
-        ]
-        self.dense_rows = [extent for view, (extent, stride) in inner if stride == view.itemsize]
+        self._read_rows_in_place({x: views[x] for x in self.scattered if x in loads})
         self.is_dense = not self.scattered
         for slot in self.outputs:
             if slot in graph.loads:
@@ -118,6 +128,20 @@ class Descriptor:
             for slot, (low, high) in reach.items()
             if slot != out
         ]
+
+    def _read_rows_in_place(self, views: Mapping[int, np.ndarray]) -> None:
+        """Such as a stencil's slices, and a row that is broadcast."""
+        found = {slot: _axes(view) for slot, view in views.items() if view.dtype.isnative}
+        found = {
+            slot: axes
+            for slot, axes in found.items()
+            if axes[0][1] == views[slot].itemsize and axes[0][0] * axes[0][1] >= SHORTEST_ROW
+        }
+        self.fields[COLUMNS] = columns = math.gcd(*(axes[0][0] for axes in found.values()))
+        for slot, ((extent, stride), following, *_) in found.items():
+            rows, pitch = following if extent == columns else (extent // columns, columns * stride)
+            self.fields[self.fields[SLOTS + 2 * slot + 1] + PITCH] = pitch
+            self.fields[ROWS] = math.gcd(self.fields[ROWS], rows)
 
     def bind(self, operands: Sequence[np.ndarray], unbound: "Fields | None" = None) -> Fields:
         """The fields for these operands, which the caller keeps alive while a kernel runs.

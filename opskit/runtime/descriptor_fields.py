@@ -1,8 +1,8 @@
 """The fields of a descriptor, the int64 array that tells a kernel about its operands.
 
-    header     SIZE, SHARE, STRIDED_COPY, SPAN, TEAM, ORIGIN
+    header     SIZE, SHARE, STRIDED_COPY, SPAN, TEAM, ORIGIN, COLUMNS, ROWS
     each slot  its address, then its mode
-    layouts    ITEMSIZE, SWAP, RANK, then an extent and a stride for each axis, innermost first
+    layouts    ITEMSIZE, SWAP, PITCH, RANK, then the extent and stride of each axis, inner first
 
 A mode is one of the three below for an operand that is dense in the order of iteration, and
 otherwise the position of its layout.
@@ -14,7 +14,8 @@ STRIDED_COPY = 2  # address of the routine that gathers and scatters
 SPAN = 3  # elements in a tile, at most what the kernel was compiled for
 TEAM = 4  # address of the counters by which threads claim runs
 ORIGIN = 5  # the index of the first element, which is not 0 for a block of a larger array
-SLOTS = 6
+COLUMNS, ROWS = 6, 7  # if not 0, the extents of a block within which each PITCH holds
+SLOTS = 8
 
 DIRECT = 0
 BUFFERED = 1  # an output that is also read: stored only once its tile is final
@@ -22,5 +23,7 @@ STREAMED = 2  # an output that is stored past the cache
 
 ITEMSIZE = 0
 SWAP = 1  # the size of the units whose bytes are reversed, or 0
-RANK = 2
-AXES = 3
+PITCH = 2  # the bytes from row to row of an input that is read where it lies, or else COPIED
+RANK = 3
+AXES = 4
+COPIED = 1 << 62

@@ -105,19 +105,31 @@ class TiledSource:
 
     def _tile(self) -> None:
         out, outputs = self.out, self.graph.outputs.items()
-        self._fetch()
+        out.line("first_index, length = start, count")
         for slot, dtype in outputs:
             place = ("plan", slot, dtype.itemsize, "start", f"out{slot}_buffer")
-            out.line(f"out{slot} = {out.call(tiles.reserve, *place)}")
-        self._compute()
+            out.line(f"out{slot} = out{slot}_tile = {out.call(tiles.reserve, *place)}")
+        self._rows()
         for slot, dtype in outputs:
-            where = ("plan", slot, dtype.itemsize, "start", "count", f"out{slot}")
+            where = ("plan", slot, dtype.itemsize, "first_index", "length", f"out{slot}_tile")
             out.line(out.call(tiles.flush, *where))
 
-    def _fetch(self) -> None:
-        for slot, dtype in self.graph.loads.items():
-            where = ("plan", slot, dtype.itemsize, "start", "count", f"in{slot}_buffer")
-            self.out.line(f"in{slot} = {self.out.call(tiles.fetch, *where)}")
+    def _rows(self) -> None:
+        """Compute the `count` elements from `start`, a row at a time if the inputs have gaps."""
+        out = self.out
+        out.line("end = start + count")
+        with out.block("while start < end:"):
+            out.line(f"count, height = {out.call(tiles.next_rows, 'plan', 'start', 'end')}")
+            for slot, dtype in self.graph.loads.items():
+                where = "plan", slot, dtype.itemsize, "start", "count", "height", f"in{slot}_buffer"
+                out.line(f"in{slot}, pitch{slot} = {out.call(tiles.fetch_rows, *where)}")
+            with out.block("for row in range(height):"):
+                self._compute()
+                out.line("start += count")
+                for slot in self.graph.loads:
+                    out.line(f"in{slot} += pitch{slot}")
+                for slot, dtype in self.graph.outputs.items():
+                    out.line(f"out{slot} += {dtype.itemsize} * count")
 
     def _compute(self) -> None:
         """The `count` elements from `start`, stored at `out` followed by each slot's number."""

@@ -1,6 +1,5 @@
 """Elementwise plans that run on the CPU."""
 
-import math
 from functools import cache, cached_property, lru_cache
 
 from opskit.backends.cpu import compilation, strided_copy
@@ -10,16 +9,15 @@ from opskit.backends.cpu.threads import pool
 from opskit.internals.numba_internals import processor
 from opskit.ir.builder import find_kernel
 from opskit.ir.graph import Apply, Graph
-from opskit.ir.loops import Nest
+from opskit.ir.loops import Nest, divide_up
 from opskit.runtime.descriptor import Descriptor
-from opskit.runtime.descriptor_fields import SIZE, SPAN, STRIDED_COPY
+from opskit.runtime.descriptor_fields import COLUMNS, SIZE, SPAN, STRIDED_COPY
 from opskit.runtime.elementwise import Description, Operands, Plan
 from opskit.runtime.error_state import warn
 from opskit.runtime.options import Options
 from opskit.runtime.plan_cache import size_class
 
 BEYOND_THE_CACHE = 64 * 2**20  # bytes in a call: twice what a common last-level cache holds
-SHORTEST_ROW = 128  # elements; a shorter tile spends more on its start and end than a copy takes
 
 
 @lru_cache(4096)
@@ -47,11 +45,11 @@ def link_strided_copy(descriptor: Descriptor) -> None:
         descriptor.fields[STRIDED_COPY] = compilation.function(source)
 
 
-def _within_rows(descriptor: Descriptor, tile: int) -> int:
-    """A tile that lies within one dense row, as of a stencil's slices, is read with no copy."""
-    columns = math.gcd(*descriptor.dense_rows)
-    spans = range(min(tile, columns), SHORTEST_ROW - 1, -1)
-    return next((span for span in spans if columns % span == 0), tile)
+def _whole_rows(columns: int, tile: int) -> int:
+    """The span of as many rows as fit in a tile, or of an even part of one."""
+    if columns > tile:
+        return divide_up(columns, divide_up(columns, tile)) if columns < 8 * tile else tile
+    return tile - tile % columns if columns else tile
 
 
 class OnCpu:
@@ -93,7 +91,7 @@ class CpuPlan(OnCpu, Plan):
         if descriptor.dense_bytes >= BEYOND_THE_CACHE and self.may_stream and streaming_pays():
             descriptor.stream_outputs()
             tile = max(SMALLEST_TILE, tile // 4)  # so that stores overlap with the next one's loads
-        descriptor.fields[SPAN] = _within_rows(descriptor, tile)
+        descriptor.fields[SPAN] = _whole_rows(descriptor.fields[COLUMNS], tile)
         link_strided_copy(descriptor)
         kernels = (find_kernel(x.name, x.loop) for x in graph.nodes if isinstance(x, Apply))
         if any(kernel.ulp for kernel in kernels) and not compilation.has_fma():

@@ -59,7 +59,6 @@ class TermsSource(TiledSource):
         with out.block("def work(plan, start, count, place, ahead, errors, tile, was_clean):"):
             self._invariants()
             self._clear("errors")
-            self._fetch()
             with out.block("if ahead:"):
                 for slot, dtype in self.graph.loads.items():
                     where = "plan", slot, dtype.itemsize, "start + ahead", "count"
@@ -67,7 +66,7 @@ class TermsSource(TiledSource):
             for slot, place in zip(self.graph.outputs, self.places, strict=True):
                 out.line(f"out{slot} = {place}")
             out.line("clean = was_clean != 0")
-            self._compute()
+            self._rows()
             for step in self.steps:
                 out.line(out.call(machine.merge_errors, "errors", step, f"errors{step}"))
             out.line("return clean")

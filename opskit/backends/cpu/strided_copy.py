@@ -6,27 +6,32 @@ It is compiled once and called by address, so that one kernel serves every layou
 import numpy as np
 
 from opskit.backends.memory import copy_bytes, field, load, offset_of, store, swap_bytes
-from opskit.kernels.primitives import Number, div, inlined, out_of_line, select
+from opskit.kernels.primitives import Number, div, inlined, out_of_line
 from opskit.runtime.descriptor_fields import AXES, ITEMSIZE, RANK, SWAP
 
 NARROW = 16  # a block with fewer columns is walked column by column
 
 
+# A side of a copy: an address, the bytes from element to element, and from run to run.
+Side = tuple[int, int, int]
+
+
 @inlined
-def _copy_as(
-    dtype: Number, size: int, to: int, to_step: int, source: int, step: int, count: int
-) -> None:
+def _copy_as(dtype: Number, size: int, to: Side, source: Side, count: int, runs: int) -> None:
     """The first two loops vectorise."""
-    if to_step == size and step == 0:
-        value = load(source, 0, dtype)
-        for i in range(count):
-            store(to, i, value)
-    elif to_step == size and step == -size:
-        for i in range(count):
-            store(to, i, load(source, -i, dtype))
-    else:
-        for i in range(count):
-            store(to + i * to_step, 0, load(source + i * step, 0, dtype))
+    (here, to_step, to_apart), (there, step, apart) = to, source
+    for _ in range(runs):
+        if to_step == size and step == 0:
+            value = load(there, 0, dtype)
+            for i in range(count):
+                store(here, i, value)
+        elif to_step == size and step == -size:
+            for i in range(count):
+                store(here, i, load(there, -i, dtype))
+        else:
+            for i in range(count):
+                store(here + i * to_step, 0, load(there + i * step, 0, dtype))
+        here, there = here + to_apart, there + apart
 
 
 @inlined
@@ -38,19 +43,20 @@ def _repeat(buffer: int, done: int, total: int) -> None:
 
 
 @out_of_line
-def _copy_run(size: int, to: int, to_step: int, source: int, step: int, count: int) -> None:
-    if to_step == size and step == size:
-        copy_bytes(to, source, count * size)
+def _copy_runs(size: int, to: Side, source: Side, count: int, runs: int) -> None:
+    if to[1] == size and source[1] == size:
+        for run in range(runs):
+            copy_bytes(to[0] + run * to[2], source[0] + run * source[2], count * size)
     elif size == 8:
-        _copy_as(np.uint64, 8, to, to_step, source, step, count)
+        _copy_as(np.uint64, 8, to, source, count, runs)
     elif size == 4:
-        _copy_as(np.uint32, 4, to, to_step, source, step, count)
+        _copy_as(np.uint32, 4, to, source, count, runs)
     elif size == 2:
-        _copy_as(np.uint16, 2, to, to_step, source, step, count)
+        _copy_as(np.uint16, 2, to, source, count, runs)
     elif size == 1:
-        _copy_as(np.uint8, 1, to, to_step, source, step, count)
+        _copy_as(np.uint8, 1, to, source, count, runs)
     else:
-        _copy_as(np.complex128, 16, to, to_step, source, step, count)
+        _copy_as(np.complex128, 16, to, source, count, runs)
 
 
 @out_of_line
@@ -87,21 +93,27 @@ def copy_tile(layout: int, base: int, start: int, count: int, buffer: int, inwar
         if wide == columns:
             tall = min(div(count - done, columns), rows * (div(row, rows) + 1) - row)
         if inward and row_step == 0 and tall > 1:  # as for shape (3,) against (n, 3)
-            _copy_run(size, here, size, there, column_step, wide)
+            _copy_runs(size, (here, size, 0), (there, column_step, 0), wide, 1)
             _repeat(here, wide * size, wide * tall * size)
             done += wide * tall
             continue
-        by_column = (wide < NARROW) & (tall > wide)
-        length = select(by_column, tall, wide)
-        step = select(by_column, row_step, column_step)
-        dense_step = select(by_column, wide * size, size)
-        for _ in range(select(by_column, wide, tall)):
-            if inward:
-                _copy_run(size, here, dense_step, there, step, length)
-            else:
-                _copy_run(size, there, step, here, dense_step, length)
-            there += select(by_column, column_step, row_step)
-            here += select(by_column, size, wide * size)
+        dense, spread, length, runs = (
+            (here, size, wide * size),
+            (there, column_step, row_step),
+            wide,
+            tall,
+        )
+        if (wide < NARROW) & (tall > wide):
+            dense, spread, length, runs = (
+                (here, wide * size, size),
+                (there, row_step, column_step),
+                tall,
+                wide,
+            )
+        if inward:
+            _copy_runs(size, dense, spread, length, runs)
+        else:
+            _copy_runs(size, spread, dense, length, runs)
         done += wide * tall
     if unit and inward:
         _swap(unit, buffer, count * size)

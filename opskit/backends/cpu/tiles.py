@@ -1,8 +1,17 @@
 """How a CPU kernel gets a tile of each operand as dense memory, and puts results back."""
 
 from opskit.backends.memory import CACHE_LINE, call_address, copy_bytes, field, stream_bytes
-from opskit.kernels.primitives import inlined, select
-from opskit.runtime.descriptor_fields import DIRECT, SLOTS, STREAMED, STRIDED_COPY
+from opskit.kernels.primitives import div, inlined, select
+from opskit.runtime.descriptor_fields import (
+    COLUMNS,
+    COPIED,
+    DIRECT,
+    PITCH,
+    ROWS,
+    SLOTS,
+    STREAMED,
+    STRIDED_COPY,
+)
 
 
 @inlined
@@ -12,6 +21,30 @@ def fetch(plan: int, slot: int, itemsize: int, start: int, count: int, buffer: i
     if mode < SLOTS:
         return base + start * itemsize
     return call_address(field(plan, STRIDED_COPY), (plan + 8 * mode, base, start, count, buffer, 1))
+
+
+@inlined
+def next_rows(plan: int, start: int, end: int) -> tuple[int, int]:
+    """The width and height of the largest block from `start` in which each input has one pitch."""
+    columns, rows = field(plan, COLUMNS), field(plan, ROWS)
+    if columns == 0:
+        return end - start, 1
+    row = div(start, columns)
+    width = min(columns * (row + 1), end) - start
+    if width < columns:
+        return width, 1
+    return width, min(div(end - start, columns), rows * (div(row, rows) + 1) - row)
+
+
+@inlined
+def fetch_rows(
+    plan: int, slot: int, itemsize: int, start: int, width: int, height: int, buffer: int
+) -> tuple[int, int]:
+    """The address of an input's block, and the bytes from one of its rows to the next."""
+    mode, pitch = field(plan, SLOTS + 2 * slot + 1), width * itemsize
+    if mode >= SLOTS and field(plan, mode + PITCH) != COPIED:
+        height, pitch = 1, field(plan, mode + PITCH)
+    return fetch(plan, slot, itemsize, start, width * height, buffer), pitch
 
 
 @inlined
