@@ -63,6 +63,9 @@ def _specialised(node: Node, graph: Graph) -> Node:
     return replace(node, name=f"{node.name}_by_scalar") if by_scalar else node
 
 
+_DIVISIONS_AND_POWER = {"divmod", "floor_divide", "fmod", "remainder", "power"}
+
+
 class Fragment:
     """An operator's graph. Slot i stands for operand i, and it stores the results in order."""
 
@@ -78,6 +81,12 @@ class Fragment:
         self.underflows = any(kernel.underflow for kernel in kernels)
         self.divides_integers = any(kernel.raises & ZERO_DIVISOR for kernel in kernels)
         self.may_refuse = any(kernel.raises & ~ZERO_DIVISOR for kernel in kernels)
+        # A positive divisor or exponent cannot be refused. A time or a user's body may yet raise.
+        self.takes_any_positive = all(
+            kernel.name.removesuffix("_by_scalar") in _DIVISIONS_AND_POWER and "m" not in node.loop
+            for kernel, node in zip(kernels, nodes, strict=True)
+            if kernel.raises
+        )
 
 
 class Step(structure.Node):
@@ -90,6 +99,7 @@ class Step(structure.Node):
         self.fragment, self._scalars, self.names = fragment, scalars, fragment.names
         self.errors, self.underflows = fragment.errors, fragment.underflows
         self.divides_integers, self.may_refuse = fragment.divides_integers, fragment.may_refuse
+        self.takes_any_positive = fragment.takes_any_positive
         self.scalars = {slot: scalar for slot, scalar in enumerate(scalars) if scalar}
 
     def under_mask(self) -> "Step":

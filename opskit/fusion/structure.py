@@ -27,7 +27,7 @@ class Node:
 
     scalars: Mapping[int, Form] = {}  # what each scalar operand is converted to
     names: tuple[str, ...] = ()  # under which its floating-point errors are reported
-    errors = underflows = divides_integers = may_refuse = False
+    errors = underflows = divides_integers = may_refuse = takes_any_positive = False
 
     def __init__(self, outline: Hashable, results: tuple[Form, ...], size: int, cost: float):
         self.outline, self.results, self.size, self.cost = outline, results, size, cost

@@ -347,8 +347,8 @@ class Trace(Evaluator):
         elif insists or (step.errors and not setting.is_silent):
             checks = ERRORS
         if checks:
-            # Neither a positive divisor nor a positive exponent can be refused.
-            insists = insists and not (len(operands) == 2 and 1 in step.scalars and operands[1] > 0)
+            if insists and step.takes_any_positive and len(operands) == 2 and 1 in step.scalars:
+                insists = not operands[1] > 0
             is_heard = setting.warns and (self.counts_warnings or warnings_raise())
             may_raise = insists or setting.raises or is_heard
             tape.may_raise |= may_raise

@@ -60,7 +60,8 @@ def test_where_chooses_in_every_dtype(dtype, target):
 def test_where_promotes_and_takes_any_condition(target):
     x = draw("b")
     for scalar in (3, 300, -(2**40), 2**63, 3):
-        check("where", x > 0, x, scalar)
+        is_refused = RELEASE >= (2, 5) and scalar != 3  # earlier releases wrap it
+        (assert_matches_numpy if is_refused else check)("where", x > 0, x, scalar)
     for scalar in (0.5, 1e300, 2**60 + 2**36 + 1):
         check("where", x, np.float32(1), scalar)
     check("where", x[:50, None] > 0, np.arange(3).astype("M8[s]"), np.datetime64("NaT", "ms"))

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 import opskit
 from opskit.backends.cpu import compilation
 from tests.support.fused import assert_fuses
+from tests.support.oracle import overflows
 from tests.support.values import LAYOUTS, combinations, ordinary, random_bits, specials
 
 
@@ -94,7 +95,9 @@ def test_times(target):
         end = start + length
         return end, (end - np.datetime64("2020-01-01")) / np.timedelta64(1, "h") > 2
 
-    assert_fuses(function, lambda: combinations("M8[s]", "m8[ms]"), strict=True)
+    operands = combinations("M8[s]", "m8[ms]")
+    fits = ~overflows(function, *operands)
+    assert_fuses(function, lambda: [x[fits] for x in operands], strict=True)
 
 
 def test_layouts_sizes_and_scalars_share_one_kernel(target):
@@ -172,3 +175,22 @@ def test_a_stencil_on_rows_of_any_length(target, columns):
         new[1:-1, 1:-1] += old[1:-1, 2:] - old[:-2, 1:-1] * old[0, :-2]
 
     assert_fuses(function, lambda: uniform((9, columns), (9, columns)), strict=True)
+
+
+@opskit.vectorize
+def below(x, limit):
+    if x >= limit:
+        raise ValueError("too large")
+    return x
+
+
+@pytest.mark.parametrize("step", [lambda n: below(n, 2), lambda n: n.view("m8[s]") * 2**62])
+def test_a_handler_catches_what_a_positive_scalar_does_not_prevent(step, target):
+    def function(n):
+        try:
+            result = step(n)
+        except (OverflowError, ValueError):
+            result = n
+        return result
+
+    assert_fuses(function, lambda: [np.arange(9)])

@@ -12,6 +12,7 @@ import functools  # noqa: F401
 import gc
 import inspect
 import operator  # noqa: F401
+import os
 import pprint
 import sys  # noqa: F401
 import textwrap
@@ -264,9 +265,8 @@ def _workout():
 
 
 def test_the_standard_library_runs_rewritten(monkeypatch):
-    monkeypatch.setattr(
-        callees, "_is_library_file", lambda path: "opskit" in path and "tests" not in path
-    )
+    package = os.path.dirname(opskit.__file__)
+    monkeypatch.setattr(callees, "_is_library_file", lambda path: path.startswith(package))
     before = rewriting._rewrite.cache_info().misses
     assert opskit.fuse(_workout)() == _workout()
     assert rewriting._rewrite.cache_info().misses - before > 100

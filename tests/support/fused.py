@@ -11,6 +11,7 @@ from tests.support.oracle import assert_same_bits
 def _observe(function, args):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "The 'generic' unit")  # which no kernel repeats
         try:
             result, error = function(*args), None
         except (
