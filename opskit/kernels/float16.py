@@ -41,6 +41,11 @@ def widen(half: Number) -> Number:
 
 
 @inlined
+def is_finite_half(half: Number) -> bool:
+    return half & INFINITY != INFINITY
+
+
+@inlined
 def _overflows(x: Number, half: Number) -> Number:
     return error_flag(OVERFLOW, (half & ~SIGN == INFINITY) & isfinite(x))
 

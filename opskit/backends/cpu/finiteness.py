@@ -7,6 +7,7 @@ where a result is not finite, and most sums and products pass such an operand on
 from opskit.ir.graph import Apply, Value
 from opskit.ir.source import Element, name_of
 from opskit.kernels.errors import fresh_nan
+from opskit.kernels.float16 import is_finite_half
 from opskit.kernels.primitives import Number, fabs, inlined, isfinite, isnan, smallest_normal
 
 # How many leading operands make the result non-finite if they are.
@@ -80,6 +81,9 @@ def write_finiteness_check(element: Element) -> None:
                 for part in (".real", ".imag") if value.dtype.kind == "c" else ("",):
                     out.line(f"clean &= {out.call(isfinite, name_of(value) + part)}")
             covered.update(results)
+        elif number in element.checked and node.name == "narrow":
+            out.line(f"clean &= {out.call(is_finite_half, name_of(results[0]))}")
+            covered.add(node.operands[0])
         elif number in element.checked:
             out.line(f"clean &= {element.flags(number)[0]} == 0")
         if results[0] in covered and (set(node.loop) <= set("fd->") or node.name == "add"):
