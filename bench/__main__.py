@@ -19,6 +19,7 @@ from bench.rows import Listing, Row, Suite
 from bench.suites import all_suites
 
 LONGEST_REVISIT = 0.25  # seconds
+MOST_LOAD = 0.1  # cores; beside a busy one, a call of PyTorch's can take a hundred times as long
 
 
 def _timed(suite: Suite, chosen: list[Row], args: argparse.Namespace) -> list[dict]:
@@ -67,12 +68,16 @@ def run_on_cpu(args: argparse.Namespace) -> list[Table]:
     setting, tables = machine.describe(), []
     print(*setting.values(), sep="; ")
     for suite in all_suites():
-        start = time.perf_counter()
+        start, others = time.perf_counter(), machine.seconds_of_others()
         with np.errstate(all="ignore"):
             results = run(suite, args)
         if results:
-            print(f"({time.perf_counter() - start:.0f} s)", flush=True)
-            tables.append({"title": suite.title, **setting, "rows": results})
+            elapsed = time.perf_counter() - start
+            load = round(max(0, machine.seconds_of_others() - others) / elapsed, 1)
+            print(f"({elapsed:.0f} s)", flush=True)
+            if load > MOST_LOAD:
+                print(f"Other programs took {load} cores, which stalls the peers: time it again.")
+            tables.append({"title": suite.title, **setting, "other_load": load, "rows": results})
             if args.publish:
                 publish(tables[-1])
     if not tables and not args.check:

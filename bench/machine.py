@@ -2,16 +2,17 @@
 
 import os
 import platform
+import sys
 from collections.abc import Callable
 from functools import cache
 from importlib import metadata, util
+from pathlib import Path
 
 from bench.rows import RIVALS
 from opskit.backends.cpu.threads import pool
 
 WITHOUT_AVX512 = {
-    "NUMBA_CPU_NAME": "x86-64-v3",
-    "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c",
+    "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,-avx512f",
     "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
     "OPENBLAS_CORETYPE": "Haswell",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -37,6 +38,14 @@ def describe() -> dict[str, str]:
         "vectors": vectors if llvm.get_host_cpu_features().get("avx512f") else "no AVX-512",
         "software": ", ".join(software + [f"{name} {metadata.version(name)}" for name in names]),
     }
+
+
+def seconds_of_others() -> float:
+    """The processor time that all other programs have had. Only Linux tells it."""
+    if sys.platform != "linux":
+        return 0
+    user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
+    return (user + nice + system) / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
 
 
 @cache
