@@ -1,0 +1,258 @@
+"""Views, gathers, masks and reductions within one graph: bits, launches and memory."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import opskit
+from opskit.fusion import tape, trace
+from opskit.runtime import blocking
+from tests.support.array_programs import array_program
+from tests.support.fused import assert_fuses
+from tests.support.oracle import assert_same_bits
+
+
+def uniform(*shapes):
+    return [np.random.default_rng(seed).uniform(1, 9, shape) for seed, shape in enumerate(shapes)]
+
+
+def laplacian(z):
+    return z[:-2, 1:-1] + z[2:, 1:-1] + z[1:-1, :-2] + z[1:-1, 2:] - 4 * z[1:-1, 1:-1]
+
+
+# Each takes a table, and the module whose inexact functions and sums it is to use.
+
+
+def softmax(x, own):
+    e = own.exp(x - x.max(axis=1, keepdims=True))
+    return e / own.sum(e, axis=1, keepdims=True)
+
+
+def nearest(x, own):
+    points, centres = x.reshape(-1, 4)[:, :3], x[0, :24].reshape(8, 3)
+    return own.sum((points[:, None] - centres) ** 2, axis=2).argmin(axis=1)
+
+
+def stencil_of_a_stencil(x, own):
+    return laplacian(laplacian(x))
+
+
+def periodic(x, own):
+    return np.roll(x, 1, 0) + np.roll(x, -1, 1) - 2 * x
+
+
+def in_place(x, own):
+    x[1:-1, 1:-1] += 0.2 * laplacian(x)
+
+
+def lookup(x, own):
+    i = (x * 3).astype(int)
+    return x[0][i] - x[1][-i]
+
+
+def under_a_mask(x, own):
+    y = x - 5
+    y[y > 0] = np.sqrt(y[y > 0])
+    return y
+
+
+def padded(x, own):
+    frame = np.ones((len(x) + 2, x.shape[1] + 2))
+    frame[1:-1, 1:-1] = x * 2
+    return laplacian(frame) + np.arange(x.size).reshape(x.shape)
+
+
+def long_formula(x, own):
+    above, below = x + 1, x - 1
+    for k in range(40):
+        above, below = above * 0.5 + below, below * x - k
+    return above
+
+
+def extremes(x, own):
+    return x.min(), own.mean(x * x), (x + 1).max()
+
+
+ONE_LAUNCH = [softmax, nearest, stencil_of_a_stencil, periodic, in_place, lookup, under_a_mask]
+ONE_LAUNCH += [padded, long_formula, extremes]
+
+
+def check(function, shape):
+    assert_fuses(
+        lambda x: function(x, np),
+        lambda: uniform(shape),
+        lambda x: function(x, opskit),
+        strict=True,
+    )
+
+
+@pytest.mark.parametrize("function", ONE_LAUNCH)
+def test_one_launch_and_no_large_temporary(target, function):
+    check(function, (2001, 1000))
+    fused, (x,) = opskit.fuse(function), uniform((2001, 1000))
+    assert len(opskit.explain(fused, x, np).kernels) == 1
+    with opskit.options(threads=2):
+        fused(x, np)
+        tracemalloc.start()
+        try:
+            result = fused(x, np)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak - getattr(result, "nbytes", 0) < x.nbytes / 5
+
+
+def mean_under_a_mask(x, own):
+    return own.mean(x[x > 3] * 2), x[own.sum(x, axis=1) > 160]
+
+
+@pytest.mark.parametrize("function", [*ONE_LAUNCH, mean_under_a_mask])
+def test_staged_on_the_gpu(gpu, function):
+    check(function, (9, 32))
+
+
+@pytest.mark.parametrize("function", [softmax, periodic, in_place, lookup, under_a_mask])
+def test_on_device_arrays(gpu, function):
+    (x,) = uniform((9, 32))
+    there = gpu.to_device(x)
+    result = opskit.fuse(function, strict=True)(there, np)
+    with opskit.options(engine="serial"):
+        expected = function(x, opskit)
+    assert_array_equal(gpu.to_host(there), x)
+    if expected is not None:
+        assert_array_equal(gpu.to_host(result), expected, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(5, 7), (1000, 100), (3, 70_000)])
+def test_a_sum_under_a_mask_has_the_order_of_the_unfused_one(target, shape):
+    check(mean_under_a_mask, shape)
+
+
+@pytest.mark.parametrize("length", [2, 3, 5, 8])
+@pytest.mark.parametrize("inner", [1, 70])
+def test_an_unrolled_sum_has_the_order_of_the_unfused_one(target, length, inner):
+    (x,) = uniform((50, length, inner))
+    fused = opskit.fuse(lambda x: (x * 0.1).sum(axis=1))
+    assert_same_bits(fused(x), opskit.add.reduce(x * 0.1, axis=1))
+
+
+@pytest.mark.parametrize("bad", [12, -13, 2**62])
+def test_a_bad_index_raises_even_where_it_is_discarded(every_target, bad):
+    def function(table, i):
+        table += 1
+        return np.where(i < 12, table[i * 1], 0)
+
+    assert_fuses(function, lambda: (np.arange(12.0), np.array([3, -12, bad, 20])))
+
+
+def test_a_bad_index_on_the_device(gpu):
+    table, i = gpu.to_device(np.ones((3, 4))), gpu.to_device(np.array([[1, 4]]))
+    with pytest.raises(IndexError, match="index 5 is out of bounds for axis 1 with size 4"):
+        opskit.fuse(lambda table, i: table[:, i + 1])(table, i)
+
+
+def test_a_permutation_in_place(target):
+    def function(x, order):
+        x[:] = x[order]
+
+    assert_fuses(function, lambda: (*uniform(50_000), np.arange(50_000)[::-1]), strict=True)
+
+
+def test_steps_report_for_the_selected_elements_alone(interpreted):
+    def function(x, limit):
+        chosen = x > limit
+        x[chosen] = 1 / (x[chosen] - 3)
+
+    for limit in (2, 3):
+        assert_fuses(function, lambda limit=limit: (np.arange(9.0), limit), strict=True)
+
+
+def test_a_step_reports_for_elements_that_a_slice_leaves_out(interpreted):
+    assert_fuses(lambda x: (1 / x)[1:] + 1, lambda: [np.arange(9.0)], strict=True)
+
+
+def test_a_repeated_subexpression_is_computed_once_and_reported_twice(interpreted):
+    def function(x):
+        return np.sqrt(x - 2) + np.sqrt(x - 2)
+
+    assert_fuses(function, lambda: [np.arange(9.0)], strict=True)
+    with np.errstate(all="ignore"):
+        (kernel,) = opskit.explain(opskit.fuse(function), np.arange(9.0)).kernels
+    assert kernel.loop == "subtract, sqrt, add"
+
+
+def test_a_dead_variable_is_not_stored_unless_a_string_names_it(target):
+    pd = pytest.importorskip("pandas")
+
+    def function(x):
+        twice, thrice = x * 2, x * 3
+        x += twice * thrice
+        del thrice
+        return x.tolist()[:1]
+
+    def by_name(x):
+        limit = x * 2  # noqa: F841
+        return len(pd.DataFrame({"a": x[::-1]}).query("a > @limit"))
+
+    (x,) = uniform(2**17)
+    (kernel,) = opskit.explain(opskit.fuse(function), x).kernels
+    assert kernel.source.count("_tile = ") == 1
+    assert opskit.fuse(by_name)(x) == by_name(x)
+
+
+def test_draws_are_nodes(every_target):
+    def price(rng):
+        return np.maximum(np.exp(0.2 * rng.standard_normal(5000)) - 1, 0).mean(), rng.random(7)
+
+    def plain(rng):
+        gain = np.maximum(opskit.exp(0.2 * rng.standard_normal(5000)) - 1, 0)
+        return opskit.mean(gain), rng.random(7)
+
+    fused = opskit.fuse(price)
+    assert_same_bits(fused(opskit.random.Generator(1)), plain(opskit.random.Generator(1)))
+    loops = [kernel.loop for kernel in opskit.explain(fused, opskit.random.Generator(1)).kernels]
+    assert any("exp" in loop and "normal" in loop and "add.reduce" in loop for loop in loops)
+
+
+@pytest.fixture
+def tiny_blocks(monkeypatch):
+    for name in ("FEWEST_ELEMENTS", "BLOCK_BYTES", "ROWS_PER_HALO", "LEAST_ROWS_PER_HALO"):
+        monkeypatch.setattr(blocking, name, 1)
+
+
+def check_programs(seeds, most_lines=10):
+    for seed in seeds:
+        program = array_program(seed, most_lines)
+        assert_fuses(program.function(), program.arguments)
+
+
+def counts(quick, full):
+    return pytest.mark.parametrize(
+        "count", [quick, pytest.param(full, marks=pytest.mark.exhaustive)]
+    )
+
+
+@counts(300, 5000)
+def test_random_programs(interpreted, tiny_blocks, count):
+    check_programs(range(count))
+
+
+@counts(150, 2000)
+def test_random_programs_cut_anywhere(interpreted, tiny_blocks, monkeypatch, count):
+    monkeypatch.setattr(trace, "MOST_STEPS", 4)
+    monkeypatch.setattr(tape, "WORTH_SPARING", 0)
+    monkeypatch.setattr(blocking, "SMALL_BLOCK", 8)
+    check_programs(range(count))
+
+
+@counts(300, 3000)
+def test_random_programs_step_by_step(interpreted, monkeypatch, count):
+    monkeypatch.setattr(tape.Tape, "deserves_kernel", lambda *_: False)
+    check_programs(range(count))
+
+
+@counts(15, 300)
+def test_random_programs_compiled(target, tiny_blocks, count):
+    check_programs(range(count), most_lines=6)
