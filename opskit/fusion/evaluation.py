@@ -233,7 +233,7 @@ class Evaluator:
             return True
         if access is Access.READ:
             return any(map(tape.will_write, arrays))
-        return tape.may_raise or any(
+        return bool(tape.may_raise) or any(
             overlap(x, other) for x in arrays for other in tape.memory.values()
         )
 

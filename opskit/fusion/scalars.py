@@ -9,7 +9,7 @@ from opskit.frontend.arguments import Args, Keywords
 from opskit.fusion.call_sites import CallSite, setting_now, under, warnings_raise
 from opskit.fusion.forms import SCALAR_FORMS
 from opskit.fusion.structure import ERRORS, host_node
-from opskit.fusion.tape import Origin
+from opskit.fusion.tape import OTHER_ERROR, Origin
 from opskit.fusion.trace import Trace
 from opskit.fusion.tracer import is_inert, is_scalar, real
 
@@ -45,5 +45,5 @@ def record(trace: Trace, function: Callable[..., Any], args: Args, keywords: Key
     origin = Origin(call, setting, operands, {}, None, CallSite.here())
     tape.host_steps.append(position := tape.add(host_node(result), ERRORS, operands, origin))
     tape.small_steps += 1
-    tape.may_raise |= may_raise
+    tape.may_raise |= may_raise * OTHER_ERROR
     return trace.new_tracer(any(x.is_derived for x in waiting.values()), position, result)

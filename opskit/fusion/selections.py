@@ -70,8 +70,6 @@ class Selection:
         if trace.is_pending(self.values.copy) or trace.is_pending(self.mask.copy):
             return  # they were lost to an exception
         result = _gathered(trace, self.values.copy, self.mask.copy)
-        if result is None:
-            result = real(self.values.copy)[real(self.mask.copy)]
         if type(result) is Tracer and result.value is None:
             tracer.position, tracer.form = result.position, result.form
             trace.tape.holders.append(ref(tracer))
@@ -88,7 +86,15 @@ def _listing() -> Fragment:
 
 
 def _gathered(trace: Trace, x: Any, mask: Any) -> Any:
-    """`x[mask]` as a step, for a mask that has its values. Or else None."""
+    """`x[mask]`, for a mask that has its values."""
+    if (result := _recorded(trace, x, mask)) is not None:
+        return result
+    if trace.is_pending(x) or trace.tape.will_write(trace.unwrapped(x)):
+        trace.flush()
+    return real(x)[real(mask)]
+
+
+def _recorded(trace: Trace, x: Any, mask: Any) -> Any:
     given, ndim = form_of_operand(x), form_of_operand(mask).ndim
     flat = -1, *given.shape[ndim:]
     if (

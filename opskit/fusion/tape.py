@@ -31,6 +31,7 @@ SECOND_LEVEL_CACHE, BEYOND_THE_CACHE = (
     2**20,
     1.5,
 )  # bytes, and how much longer NumPy takes past them
+BAD_INDEX, OTHER_ERROR = 1, 2  # the bits of `Tape.may_raise`
 WORTH_SPARING = 2**19  # bytes of a value, whose storing takes longer than finding that it is dead
 
 
@@ -64,7 +65,7 @@ class Tape:
         self.device_array: DeviceArray | None = None  # beside which results are allocated
         self.steps = self.small_steps = self.compositions = self.largest = self.largest_bytes = 0
         self.steps_at_cut = self.arrays_at_cut = 0
-        self.work, self.options, self.may_raise = 0.0, DEFAULTS, False
+        self.work, self.options, self.may_raise = 0.0, DEFAULTS, 0
         self.is_derived = True  # whether every step stems from the function's arguments
         self._seen: dict[tuple[Any, ...], int] = {}  # the first step of each kind since the cut
         self._first: dict[int, int] = {}  # for a value that repeats an earlier one
@@ -270,7 +271,7 @@ class Tape:
         """Report the floating-point errors, and leave the steps and the stores pending."""
         _, errors = self._run_kernels(self.goal(), observer)
         self._silence(self.origins.keys() - self.host_steps)
-        self.may_raise = False
+        self.may_raise = 0
         self.report(errors, None)
 
     def _silence(self, positions: Iterable[int]) -> None:

@@ -19,7 +19,7 @@ from opskit.fusion.session import Session
 from opskit.fusion.steps import SMALL, Operation, Refusal, Step, find_step
 from opskit.fusion.stepwise import UnderMask
 from opskit.fusion.structure import ERRORS, SILENT, UNDERFLOW, Node, update_node
-from opskit.fusion.tape import Origin, Tape
+from opskit.fusion.tape import BAD_INDEX, OTHER_ERROR, Origin, Tape
 from opskit.fusion.tracer import ARRAYS, Tracer, real
 from opskit.internals.numpy_internals import error_state
 from opskit.runtime.descriptor import address, may_overlap_itself
@@ -262,7 +262,7 @@ class Trace(Evaluator):
     def _make_room_for_store(self, step: Step, view: tuple[int, Form], array: Any) -> None:
         tape, stores = self.tape, self.tape.stores
         if tape.may_raise:
-            cause = "a write follows a step that may raise"
+            cause, is_break = "a write follows a step that may raise", tape.may_raise > BAD_INDEX
             if (
                 stores
                 or tape.host_steps
@@ -270,7 +270,7 @@ class Trace(Evaluator):
             ):
                 return self._cut(cause)
             tape.check(self.observer)  # which needs no temporaries
-            if self.observer:
+            if self.observer and is_break:
                 self.observer.on_break(cause, CallSite.here(), tape.is_derived, [])
         elif stores and next(iter(stores))[1].shape != step.shape:
             self._cut("a write differs in shape from the one before")
@@ -351,14 +351,14 @@ class Trace(Evaluator):
                 insists = not operands[1] > 0
             is_heard = setting.warns and (self.counts_warnings or warnings_raise())
             may_raise = insists or setting.raises or is_heard
-            tape.may_raise |= may_raise
+            tape.may_raise |= may_raise * (OTHER_ERROR if origin.operation else BAD_INDEX)
             origin.call_site = CallSite.here(5)
         tape.is_derived &= is_derived
         tape.sites.add(self.site)
         tape.small_steps += step.size < setting.smallest
         self.pending = self.has_traced = True
         self.activity += 1
-        is_urgent = self.has_handlers and (
+        is_urgent = self.has_handlers and bool(
             may_raise or tape.may_raise or step.nbytes >= MAY_NOT_FIT
         )
         return tape.add(step, checks, positions, origin), is_urgent
