@@ -4,6 +4,7 @@ import cmath
 import enum
 import operator
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial, reduce
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -32,7 +33,10 @@ from opskit.kernels.primitives import Function
 _KINDS = {bool: "b", int: "biu", float: "f", complex: "c", np.integer: "iu", np.floating: "f"}
 # What has attributes that are constants too. Numba has no other objects.
 _NAMESPACES = ModuleType | np.ndarray | np.dtype | np.finfo | np.iinfo | enum.EnumType | enum.Enum
-_OF_CONSTANTS = (slice, np.finfo, np.iinfo, np.dtype, np.array, np.asarray)
+_SUMMARIES = ("sum", "prod", "mean", "min", "max")
+_OF_CONSTANTS = [getattr(np, x) for x in (*_SUMMARIES, "finfo", "iinfo", "dtype", "array")] + [
+    slice
+]
 
 
 class Bound(NamedTuple):
@@ -47,6 +51,14 @@ def dtype_named(kind: Any) -> np.dtype | None:
     if isinstance(kind, types.Number | types.Boolean):
         return np.dtype(str(kind))
     return np.dtype(kind) if isinstance(kind, type) and issubclass(kind, np.generic) else None
+
+
+def _takes_constants(function: Any) -> bool:
+    """Whether Python may make the call at once, given constants."""
+    if isinstance(getattr(function, "__self__", None), np.ndarray):
+        return function.__name__ in _SUMMARIES
+    is_exception = isinstance(function, type) and issubclass(function, BaseException)
+    return is_exception or function in _OF_CONSTANTS
 
 
 class Calls(Sequences):
@@ -64,8 +76,9 @@ class Calls(Sequences):
             function, args = function.function, (function.operand, *args)
         if type(function) is Scalar or not isinstance(function, Hashable):
             raise Unsupported("what is called is no function")
-        if isinstance(function, type) and issubclass(function, BaseException):
-            return self._of_constants(function, *args)
+        if _takes_constants(function):
+            with suppress(Unsupported):
+                return self._of_constants(function, *args, **keywords)
         if isinstance(function, type) and hasattr(function, "_fields"):
             return function(*args, **keywords)
         own = library.EQUIVALENTS.get(function, function)
@@ -110,8 +123,6 @@ class Calls(Sequences):
             return partial(self.apply, op)
         if function in UFUNCS:
             return partial(self._operator, function)
-        if function in _OF_CONSTANTS:
-            return partial(self._of_constants, function)
         if (dtype := dtype_named(function)) is not None and count == 1:
             return partial(self._convert, dtype)
         builtins: dict[Any, Callable[..., Any]] = {
@@ -135,13 +146,13 @@ class Calls(Sequences):
         }
         return builtins.get(function)
 
-    def _of_constants(self, function: Function, *args: Any) -> Any:
-        if scalars_in(args):
+    def _of_constants(self, function: Any, *args: Any, **keywords: Any) -> Any:
+        if scalars_in((*args, *keywords.values())):
             raise Unsupported(f"the arguments of {function.__name__} must be constants")
-        return function(*args)
+        return function(*args, **keywords)
 
     def _operator(self, function: Function, *operands: Any) -> Any:
-        are_alike = all(map(is_tuple, operands)) or all(type(x) is str for x in operands)
+        are_alike = set(map(type, operands)) in ({tuple}, {str})
         if are_alike and function is operator.add:
             return function(*operands)
         if are_alike and function in (operator.eq, operator.ne):

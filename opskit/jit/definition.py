@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,7 @@ class Definition:
     def __init__(self, function: Function, signatures: tuple[str, ...], identity: Any) -> None:
         self.function, self.name, self.signatures = function, function.__name__, signatures
         self.nin = signatures[0].index("->") if signatures else function.__code__.co_argcount
+        self._nout = len(signatures[0].partition("->")[2]) if signatures else 0
         self._loops: dict[tuple[object, ...], Dtypes] = {}
         self.record = Record(
             f"{self.name}#{next(_serials)}",
@@ -61,16 +63,17 @@ class Definition:
         )
         private_records[self.record.name] = self.record
 
-    @cached_property
+    @property
     def nout(self) -> int:
-        if self.signatures:
-            return len(self.signatures[0].partition("->")[2])
-        return count_results(self.function, self.nin)
+        self._nout = self._nout or count_results(self.function, self.nin)
+        return self._nout
 
     def ufunc(self, loops: tuple[Dtypes, ...], function: int = 0, data: bytes = b"") -> np.ufunc:
         """One of NumPy's. Without a `function` it is only for choosing a loop, or for refusing."""
-        facts = self.record.identity, bool(self.record.neutral)
-        return new_ufunc(self.name, (self.nin, self.nout), loops, function, data, *facts)
+        make = partial(new_ufunc, self.name, (self.nin, self.nout), loops, function, data)
+        with suppress(OverflowError, TypeError, ValueError):  # an infinity is no integer's identity
+            return make(self.record.identity, bool(self.record.neutral))
+        return make(None, True)
 
     def _weak_positions(self, dtypes: Sequence[Any]) -> list[int]:
         """Of Python ints among floats. They stay integers in the body, and widen no float32."""
@@ -145,7 +148,7 @@ class Definition:
             for result, to in zip(self._compile(inputs, None, dtypes), outputs, strict=True):
                 if casting != "unsafe" and not np.can_cast(result, to, "same_kind"):
                     raise TypeError(f"cannot cast the result of {self.name} from {result} to {to}")
-        return inputs + outputs
+        return _dtypes(loop_of(inputs, outputs))
 
     def _reduction(self, out: Any, terms: np.dtype, total: np.dtype | None) -> Dtypes:
         """A loop whose result can be its first operand."""

@@ -75,7 +75,7 @@ def _refusal(error: Exception) -> Unsupported:
     ours = PACKAGE, os.path.dirname(sys.modules["numba"].__file__ or "") + os.sep
     for file, line in re.findall(r'File "(.*)", line (\d+)', text):
         if file != "<opskit call>" and not os.path.abspath(file).startswith(ours):
-            refusal.place = numba_ir.Loc(file, int(line))
+            refusal.place = numba_ir.Loc(os.path.abspath(file), int(line))
             break
     return refusal
 
@@ -91,15 +91,13 @@ def call(
         signature, address = compile_function(wrapper, tuple(kinds))
     except Exception as error:
         raise _refusal(error) from None
-    kind = types.unliteral(signature.return_type)
-    parts = (
-        [] if kind == types.none else list(kind) if isinstance(kind, types.BaseTuple) else [kind]
-    )
+    kind = signature.return_type
+    is_tuple, is_none = isinstance(kind, types.BaseTuple), kind == types.none
+    parts = [*map(types.unliteral, kind if is_tuple else [types.boolean if is_none else kind])]
     if not all(isinstance(part, types.Number | types.Boolean) for part in parts):
         raise Unsupported(f"a number is needed, not {kind}")
-    fields = [("", dtype) for dtype in (*dtypes, BOOL)]
-    _failures.append((wrapper, failure := np.zeros((), np.dtype(fields, align=True))))
-    results = types.Tuple([*map(types.unliteral, parts), types.boolean])
+    failure = np.zeros((), np.dtype([("", dtype) for dtype in (*dtypes, BOOL)], align=True))
+    _failures.append((wrapper, failure))
 
     def emit(e: Emitter, *operands: Number) -> Number:
         failed, value = call_compiled(e.context, e.builder, signature, address, operands)
@@ -107,22 +105,17 @@ def call(
             record = cgutils.make_anonymous_struct(e.builder, [*operands, failed])
             to = e.builder.inttoptr(e.i64(failure.ctypes.data), record.type.as_pointer())
             e.builder.store(record, to)
-        is_tuple = isinstance(kind, types.BaseTuple)
-        values = cgutils.unpack_tuple(e.builder, value) if is_tuple else [value][: len(parts)]
-        return e.context.make_tuple(e.builder, results, [*values, failed]) if parts else failed
+        values = cgutils.unpack_tuple(e.builder, value) if is_tuple else [value]
+        return e.context.make_tuple(
+            e.builder, e.result, [*([failed] if is_none else values), failed]
+        )
 
-    loop = [*dtypes, *(np.dtype(str(part)) for part in results)]
-    name = primitive_operator(
-        f"numba_{address:x}_{failure.ctypes.data:x}",
-        loop_of(dtypes, loop[len(dtypes) :]),
-        emit,
-        (results if parts else types.boolean)(*signature.args),
-        cost=20,
-        host_only=cause,
+    results = [*(np.dtype(str(part)) for part in parts), BOOL]
+    name, typed = f"numba_{failure.ctypes.data:x}_{address:x}", types.Tuple([*parts, types.boolean])
+    primitive_operator(
+        name, loop_of(dtypes, results), emit, typed(*signature.args), cost=20, host_only=cause
     )
-    *values, failed = (
-        code.kernel(name, scalars, loop) if parts else [code.kernel(name, scalars, loop)]
-    )
-    if isinstance(kind, types.BaseTuple):
+    *values, failed = code.kernel(name, scalars, dtypes + results)
+    if is_tuple:
         return tuple.__new__(getattr(kind, "instance_class", tuple), values), failed
-    return values[0] if values else None, failed
+    return None if is_none else values[0], failed

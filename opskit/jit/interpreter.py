@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from opskit.internals.numba_frontend import numba_ir, read_code
 from opskit.jit import foreign, library
 from opskit.jit.calls import Args, Calls
-from opskit.jit.program import Block, Scalar, Unsupported, meeting
+from opskit.jit.program import Block, List, Scalar, Unsupported, meeting
 from opskit.jit.promotion import is_same, join, scalars_in
 from opskit.jit.sequences import Iterator, is_tuple
 from opskit.kernels.errors import RAISED
@@ -204,7 +204,7 @@ class Frame:
 
         def read(variable: Any) -> Any:
             if variables.get(variable.name, numba_ir.UNDEFINED) is numba_ir.UNDEFINED:
-                raise Unsupported("a name is not defined")
+                raise Unsupported("a variable is not assigned")
             return variables[variable.name]
 
         for statement in self._code.blocks[label].body:
@@ -243,6 +243,8 @@ class Frame:
         match node.op if isinstance(node, numba_ir.Expr) else type(node).__name__:
             case "Arg":
                 return self._arguments[node.index]
+            case "Global" if node.value is numba_ir.UNDEFINED:
+                raise Unsupported(f"name {node.name!r} is not defined")
             case "Const" | "Global" | "FreeVar":
                 return node.value
             case "Var":
@@ -268,6 +270,8 @@ class Frame:
                 return machine.subscript(read(node.value), node.index)
             case "build_tuple":
                 return tuple(map(read, node.items))
+            case "build_list":
+                return List(map(read, node.items))
             case "exhaust_iter":
                 if len(items := machine.items(read(node.value))) != node.count:
                     raise Unsupported(f"{len(items)} values are unpacked into {node.count}")
@@ -279,7 +283,7 @@ class Frame:
                 return item, is_valid
             case "pair_first" | "pair_second" as kind:
                 return read(node.value)[kind == "pair_second"]
-        raise Unsupported("it builds a list or another object")
+        raise Unsupported("it builds an object that is no tuple")
 
 
 def _extend(edges: Edges, more: Edges) -> None:

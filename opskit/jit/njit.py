@@ -17,14 +17,22 @@ from opskit.jit.program import Scalar
 from opskit.jit.translation import translate
 from opskit.kernels.errors import NEGATIVE_POWER, RAISED
 
+_typing: set[Operator] = set()  # under Numba's lock
+
 
 def _intrinsic(op: Operator, dtypes: list[np.dtype]) -> Any:
     """Like Numba's own functions, it reports no floating-point exception."""
     operands = [Scalar(dtype) for dtype in dtypes]
-    body = translate(lambda *args: op(*args), operands)
+    if op in _typing:
+        raise numba.TypingError(f"{op.__name__} calls itself: let a `numba.njit` helper recurse")
+    _typing.add(op)
+    try:
+        body = translate(lambda *args: op(*args), operands)
+    finally:
+        _typing.remove(op)
     kernel = kernel_of(op.__name__, "", body, operands)
     kinds = [numba.from_dtype(x.dtype) for x in body.results]
-    result = types.BaseTuple.from_types(kinds) if op.nout > 1 else kinds[0]
+    result = types.BaseTuple.from_types(kinds) if kinds[1:] else kinds[0]
 
     def emit(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
         given = list(map(Value, signature.args[0], cgutils.unpack_tuple(builder, packed[0])))
@@ -35,7 +43,7 @@ def _intrinsic(op: Operator, dtypes: list[np.dtype]) -> Any:
             is_set = cgutils.is_not_null(builder, builder.and_(flags, flags.type(flag)))
             with cgutils.if_unlikely(builder, is_set):
                 raise_exception(context, builder, exception_of(op.__name__, flag, body.exceptions))
-        return context.make_tuple(builder, result, results) if op.nout > 1 else results[0]
+        return context.make_tuple(builder, result, results) if kinds[1:] else results[0]
 
     return numba.extending.intrinsic(lambda _, packed: (result(packed), emit))
 
@@ -43,6 +51,8 @@ def _intrinsic(op: Operator, dtypes: list[np.dtype]) -> Any:
 @cache
 def numba_type(op: Operator) -> Any:
     def handle(*operands: Any) -> None: ...
+
+    handle.__name__ = handle.__qualname__ = op.__name__  # for Numba's messages
 
     # The caller's `fastmath` would be inherited.
     @numba.extending.overload(handle, jit_options={"fastmath": False, "forceinline": True})

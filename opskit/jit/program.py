@@ -25,6 +25,10 @@ class Unsupported(Exception):
     function: Any = None
 
 
+class List(tuple[Any, ...]):
+    """A list that is only ever read. Any change to it is `Unsupported`."""
+
+
 @dataclass(eq=False)
 class Scalar:
     """A number that is known only when the kernel runs. A weak one is a Python number."""

@@ -61,6 +61,7 @@ class Reference:
         made = definition.record.name, (definition.nin, None), definition.resolve, self
         self.operator, function = Operator(*made), definition.function
         update_wrapper(self.operator, function, updated=())
+        del self.operator.__signature__  # which is then the function's
         self.operator.__qualname__ = function.__qualname__.removesuffix("._by_value")
         if hasattr(np, self.__name__) or hasattr(operator, self.__name__):
             self.operator._unmistakable = Operator(*made)
@@ -70,69 +71,55 @@ class Reference:
         return self.definition.nout
 
     def _run(self, method: str, /, *args: Any, **keywords: Any) -> Any:
-        definition, nin = self.definition, self.definition.nin
-        if method != "__call__" and (
-            definition.nout > 1 or nin > 2 or (nin < 2 and method != "at")
-        ):
-            return getattr(definition.ufunc(()), method)(*args, **keywords)  # which refuses
-        if names := _PARAMETERS.get(method):
-            count = names.index("axis")
+        definition, nin, names = self.definition, self.definition.nin, _PARAMETERS.get(method)
+        if names:
             keywords |= dict(zip(names, args, strict=False))
-            args = tuple(keywords.pop(name) for name in names[:count] if name in keywords)
+            args = tuple(keywords.pop(x) for x in names[: names.index("axis")] if x in keywords)
         elif method == "__call__" and args[nin:] and "out" not in keywords:
             args, keywords["out"] = (
                 args[:nin],
-                args[nin:] + (None,) * (nin + definition.nout - len(args)),
+                (*args[nin:], *[None] * (nin + self.nout - len(args))),
             )
+        counts = {"__call__": nin, "at": nin + 1, "outer": 2, "reduceat": 2}
+        fits = method == "__call__" or (self.nout == 1 and nin in (2, 1 if method == "at" else 2))
+        if not fits or len(args) != counts.get(method, 1):
+            return getattr(definition.ufunc(()), method)(*args, **keywords)  # which refuses
         if any(map(overrides, _flat((*args, *keywords.values())))):
             return self._override(method, args, keywords)
-        name, loop, args, keywords = self._resolved(method, args, keywords)
-        ufunc = _running(definition, name, loop, watches_underflow())
-        outer, _thread.flags = getattr(_thread, "flags", 0), 0
-        try:
-            result, flags = getattr(ufunc, method)(*args, **keywords), _thread.flags
-        finally:
-            _thread.flags = outer
-        if flags:
-            report(name, flags, current.get().zero_division)
+        if names:
+            name, loop = definition.record.name, self._reduction(args[0], keywords)
+            keywords["dtype"] = loop[0]
+        else:
+            name, loop, args = self._call(method, args, keywords)
+            keywords.pop("dtype", None)
+            keywords |= {} if method == "at" else {"signature": loop}
+        ufunc, _thread.flags = _running(definition, name, loop, watches_underflow()), 0
+        result = getattr(ufunc, method)(*args, **keywords)
+        if _thread.flags:
+            report(name, _thread.flags, current.get().zero_division)
         return result
 
-    __call__, outer, at = (
-        partialmethod(_run, "__call__"),
-        partialmethod(_run, "outer"),
-        partialmethod(_run, "at"),
-    )
-    reduce, accumulate = partialmethod(_run, "reduce"), partialmethod(_run, "accumulate")
+    __call__ = partialmethod(_run, "__call__")
+    outer = partialmethod(_run, "outer")
+    at = partialmethod(_run, "at")
+    reduce = partialmethod(_run, "reduce")
+    accumulate = partialmethod(_run, "accumulate")
     reduceat = partialmethod(_run, "reduceat")
 
-    def _resolved(
-        self, method: str, args: Args, keywords: Keywords
-    ) -> tuple[str, Dtypes, Args, Keywords]:
-        """The kernel's name and loop, and arguments with which NumPy takes that loop."""
+    def _reduction(self, terms: Any, keywords: Keywords) -> Dtypes:
+        out, signature = _flat([keywords.get("out")])[0], (keywords.get("dtype"), None, None)
+        dtypes = getattr(out, "dtype", None), np.asarray(terms).dtype, None
+        return self.definition.resolve(dtypes, signature=signature, reduction=True)
+
+    def _call(self, method: str, args: Args, keywords: Keywords) -> tuple[str, Dtypes, Args]:
+        """The kernel's name and loop, and the arguments with Python's numbers in that loop."""
         definition = self.definition
-        if method in _PARAMETERS:
-            if not args:
-                raise TypeError(f"{method}() missing required argument 'array'")
-            out, signature = _flat([keywords.get("out")])[0], (keywords.get("dtype"), None, None)
-            dtypes = getattr(out, "dtype", None), np.asarray(args[0]).dtype, None
-            loop = definition.resolve(dtypes, signature=signature, casting="unsafe", reduction=True)
-            return definition.record.name, loop, args, keywords | {"dtype": loop[0]}
-        inputs = (
-            args[::2]
-            if method == "at"
-            else tuple(map(np.asarray, args))
-            if method == "outer"
-            else args
-        )
-        call = read_arguments(definition.nin, definition.nout, inputs, keywords)
-        loop, name = definition.resolve(call.dtypes, **call.rules), definition.variant(call.dtypes)
-        if method == "at":
-            return name, loop, (*args[:2], *(np.asarray(x, loop[1]) for x in args[2:])), keywords
-        args = tuple(
-            np.asarray(x, to) if type(x) in WEAK else x for x, to in zip(args, loop, strict=False)
-        )
-        rest = {key: x for key, x in keywords.items() if key != "dtype"}
-        return name, loop, args, rest | {"signature": loop}
+        indices, inputs = (args[1:2], args[::2]) if method == "at" else ((), args)
+        call = read_arguments(definition.nin, self.nout, inputs, keywords)
+        loop = definition.resolve(call.dtypes, **call.rules)
+        pairs = zip(inputs, loop, strict=False)
+        first, *rest = (np.asarray(x, to) if type(x) in WEAK else x for x, to in pairs)
+        return definition.variant(call.dtypes), loop, (first, *indices, *rest)
 
     def _override(self, method: str, args: Args, keywords: Keywords) -> Any:
         """NumPy's protocol: subclasses come before their bases, and otherwise the leftmost."""

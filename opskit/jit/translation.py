@@ -38,7 +38,7 @@ def translate(
                 result = machine.inline(function, tuple(operands), {}, widens)
             results = machine.as_results(result, outputs)
         except DeadEnd:
-            raise _refusal(function, operands, "it always raises an exception", start) from None
+            raise _refusal(function, operands, "it never returns", start) from None
         except Unsupported as error:
             if error.function and error.function not in foreign:
                 foreign[error.function] = error

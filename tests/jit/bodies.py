@@ -191,6 +191,8 @@ def complexes(z, x):
 @body("xn")
 def tables(x, n):
     total = 0.0
+    for c in [x, 2]:
+        total += c / GRID.max()
     for c in COEFFICIENTS[::-1]:
         total = total * x + c
     for k, (a, b) in enumerate(PAIRS, 1):

@@ -230,6 +230,13 @@ def shifts_a_float(x):
     return x << 2  # here
 
 
+def recurses(x):
+    return x if x < 1 else RECURSES(x - 1)  # here
+
+
+RECURSES = opskit.vectorize(recurses)
+
+
 def misspells(x):
     return math.epx(x)  # here
 
@@ -242,6 +249,7 @@ def misspells(x):
         returns_text,
         shifts_a_float,
         misspells,
+        recurses,
         lambda x: broken_helper(x),
     ],
 )

@@ -60,6 +60,7 @@ def test_calling_convention(op):
     assert_array_equal(op(A.T[::-1].astype(">f8"), B[:, 0].tolist()), A.T[::-1] - 2 * B[:, 0])
     assert_array_equal(op(A, B, out=A.copy(), where=B > 0), np.where(B > 0, A - 2 * B, A))
     assert_array_equal(op.outer(A[0], B[0]), A[0][:, None] - 2 * B[0])
+    assert op(np.ones(1, "q"), 1) == op(np.ones(1, "l"), 1) == -1
     assert type(op(1.0, 2.0)) is np.float64
     assert op(np.ma.array([1.0, 2.0], mask=[0, 1]), 1.0).tolist() == [-1, None]
     out = np.full(A.shape, 7)
@@ -154,6 +155,11 @@ def test_reorderable_needs_no_identity():
     assert (divisor.reduce(terms, None), divisor.reduce(terms[0], initial=4)) == (6, 2)
     with pytest.raises(ValueError, match="no identity"):
         divisor.reduce(terms[:0])
+
+
+def test_an_infinite_identity_does_not_stop_integers():
+    larger = opskit.vectorize(identity=-np.inf)(lambda a, b: max(a, b))
+    assert (larger(3, 4), larger.reduce([-5, -2, -9])) == (4, -2)
 
 
 def test_containers():
