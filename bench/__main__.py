@@ -18,7 +18,7 @@ from bench.results import Table, print_columns, print_results
 from bench.rows import Listing, Row, Suite
 from bench.suites import all_suites
 
-LONGEST_REVISIT = 0.25  # seconds
+LONGEST_REVISIT = 0.2  # seconds
 MOST_LOAD = 0.1  # cores; beside a busy one, a call of PyTorch's can take a hundred times as long
 
 
@@ -29,10 +29,9 @@ def _timed(suite: Suite, chosen: list[Row], args: argparse.Namespace) -> list[di
     for _ in range(args.visits):
         due, pending = pending, []
         for row, earlier in due:
-            contest = row.prepare(row.size)
+            start, contest = time.perf_counter(), row.prepare(row.size)
             if not earlier:
                 check(contest)
-            start = time.perf_counter()
             earlier.append(measure(contest, args.budget, args.rounds, suite.with_memory))
             if time.perf_counter() - start < LONGEST_REVISIT:
                 pending.append((row, earlier))

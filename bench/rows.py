@@ -67,7 +67,7 @@ def uniform(dtype: Any, size: Any, low: float, high: float, seed: int = 0) -> np
     rng = np.random.default_rng(seed)
     if np.dtype(dtype).kind in "iu":
         return rng.integers(int(low), int(high), size, dtype)
-    return rng.uniform(low, high, size).astype(dtype)
+    return rng.uniform(low, high, size).astype(dtype, copy=False)
 
 
 # Where a peer's name for a ufunc is not NumPy's.

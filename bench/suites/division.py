@@ -1,6 +1,6 @@
 """The division family and nextafter: plain calls, awkward calls and hard data."""
 
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from bench.rows import SIZES, Contest, Row, Suite, ufunc_contest, uniform
 FAMILY = ("fmod", "remainder", "floor_divide")
 
 
+@lru_cache(5)
 def operands(dtype, size):
     """Both signs, no zero divisor, and quotients of many sizes."""
     top, most = {"int16": (2**15, 200), "int32": (2**31, 10**4), "int64": (2**40, 10**6)}.get(

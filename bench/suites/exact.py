@@ -1,6 +1,6 @@
 """The exact operators other than division, and the elementwise functions."""
 
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -22,6 +22,7 @@ COMPUTE_BOUND = {
 }
 
 
+@lru_cache(12)
 def draw(dtype, size, low, high, seed):
     if np.dtype(dtype).kind == "c":
         return uniform("d", 2 * size, low, high, seed).view(dtype)

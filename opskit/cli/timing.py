@@ -8,7 +8,7 @@ def _best(call: Callable[[], object], budget: float) -> float:
     start = time.perf_counter()
     call()
     first = time.perf_counter() - start
-    if first > 4 * budget:  # too long to need a warm-up
+    if first > 3 * budget:  # too long to need a warm-up
         return first
     batch = max(1, int(1e-4 / first))  # so that the clock's cost vanishes
     best, deadline = float("inf"), time.perf_counter() + budget
@@ -25,11 +25,15 @@ def _best(call: Callable[[], object], budget: float) -> float:
 def best_times(
     calls: Mapping[str, Callable[[], object]], budget: float, rounds: int = 3
 ) -> dict[str, float]:
-    """Each call's least time in seconds, over rounds in which they take turns for `budget` each."""
-    times = dict.fromkeys(calls, float("inf"))
+    """Each call's least time in seconds, over rounds in which they take turns for `budget` each.
+
+    A slow call has fewer turns: two at least, since the first may compile.
+    """
+    times, spent = dict.fromkeys(calls, float("inf")), dict.fromkeys(calls, 0.0)
     for round_ in range(rounds):
         for name, call in calls.items():
-            is_far_behind = times[name] > 4 * max(budget, min(times.values()))
-            if round_ < 2 or not is_far_behind:
+            if spent[name] <= 3 * budget * rounds:
+                start = time.perf_counter()
                 times[name] = min(times[name], _best(call, budget))
+                spent[name] += (time.perf_counter() - start) * (round_ > 0)
     return times
