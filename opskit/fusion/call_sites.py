@@ -111,7 +111,7 @@ class CallSite(NamedTuple):
     def here(depth: int = 1) -> "CallSite":
         """The nearest `depth` frames are surely opskit's. Each one that is looked at takes time."""
         frame = callers_frame(sys._getframe(depth))
-        return CallSite(frame.f_code, frame.f_lasti, frame.f_globals)
+        return tuple.__new__(CallSite, (frame.f_code, frame.f_lasti, frame.f_globals))
 
     @property
     def file(self) -> str:

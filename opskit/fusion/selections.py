@@ -119,7 +119,8 @@ def _recorded(trace: Trace, x: Any, mask: Any) -> Any:
 
 
 def _key(trace: Trace, mask: Any) -> tuple[object, int]:
-    return trace.tape.identity, trace.tape.first_of(trace.position_of(trace.unwrapped(mask)))
+    position = trace.position_of(trace.unwrapped(mask))
+    return trace.tape.identity, trace.tape.first.get(position, position)
 
 
 def _new(trace: Trace, selection: Selection, is_derived: bool) -> Tracer:

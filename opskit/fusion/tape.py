@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 from weakref import ref
@@ -13,10 +14,10 @@ from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.elementwise import copy_to_host
 from opskit.frontend.reports import report
 from opskit.fusion import program, stepwise
-from opskit.fusion.call_sites import CallSite, Setting, attentively, under
+from opskit.fusion.call_sites import CallSite, Setting, attentively, under, warnings_raise
 from opskit.fusion.forms import Form
 from opskit.fusion.liveness import without_the_dead
-from opskit.fusion.structure import SILENT, ErrorFlags, Goal, HostStep, Node, Store, Update, View
+from opskit.fusion.structure import SILENT, ErrorFlags, Goal, Node, Store, View
 from opskit.fusion.tracer import Tracer, overlap
 from opskit.runtime.blocking import WORTH_SHARING
 from opskit.runtime.descriptor import address
@@ -68,7 +69,7 @@ class Tape:
         self.work, self.options, self.may_raise = 0.0, DEFAULTS, 0
         self.is_derived = True  # whether every step stems from the function's arguments
         self._seen: dict[tuple[Any, ...], int] = {}  # the first step of each kind since the cut
-        self._first: dict[int, int] = {}  # for a value that repeats an earlier one
+        self.first: dict[int, int] = {}  # for a value that repeats an earlier one
 
     def position_of(self, array: Any, form: Form) -> int:
         """Of the latest value of an array, which is added if it is new."""
@@ -88,20 +89,28 @@ class Tape:
         self.arrays.append(value)
         return len(self.arrays) - 1
 
-    def add(self, node: Node, checks: int, operands: list[int], origin: Origin) -> int:
-        """Later steps read a repeated value at its first position."""
-        position, arrays, first = len(self.arrays), self.arrays, self._first
-        if type(node) not in (Update, HostStep):
-            operands = [first.get(x, x) for x in operands] if first else operands
-            values = [
-                x if x in self.memory or arrays[x] is None else arrays[x].tobytes()
-                for x in operands
-            ]
+    def add(
+        self,
+        node: Node,
+        checks: int,
+        operands: list[int],
+        origin: Origin,
+        values: list[Any] | None = None,
+    ) -> int:
+        """`values` are its operands' first positions, and its scalars' bytes.
+
+        With them, a step that repeats an earlier one is noted, and later steps read that one.
+        """
+        position, first = len(self.arrays), self.first
+        if values is not None:
             earlier = self._seen.setdefault((node, *values), position)
             if earlier != position:
                 operands = self.structure[earlier][2:]
                 first |= {position + part: earlier + part for part in range(len(node.results))}
-        self.add_value(None, (node, checks, *operands))
+            elif first:
+                operands = list(map(first.get, operands, operands))
+        self.structure.append((node, checks, *operands))
+        self.arrays.append(None)
         if len(node.results) == 2:
             self.add_value(None, None)
         self.origins[position], self.options = origin, origin.setting.options
@@ -113,8 +122,10 @@ class Tape:
             self.largest_bytes = node.nbytes
         return position
 
-    def first_of(self, position: int) -> int:
-        return self._first.get(position, position)
+    @cached_property
+    def warnings_raise(self) -> bool:
+        """Only other code can change the filters, and the tape runs before that does."""
+        return warnings_raise()
 
     def cut(self) -> None:
         """The next step begins another kernel."""

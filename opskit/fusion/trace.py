@@ -1,9 +1,8 @@
 """Puts operations on the tape, and decides which of them cannot wait there."""
 
-import sys
 import threading
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 from weakref import ref
 
@@ -12,9 +11,9 @@ import numpy as np
 from opskit.backends.cpu.compilation import has_fma
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.fusion.breaks import Observer
-from opskit.fusion.call_sites import CallSite, callers_frame, setting_now, warnings_raise
+from opskit.fusion.call_sites import CallSite, Setting, setting_now
 from opskit.fusion.evaluation import Evaluator
-from opskit.fusion.forms import SCALAR_FORMS, Form, form_of
+from opskit.fusion.forms import REMEMBERED, SCALAR_FORMS, Form, form_of
 from opskit.fusion.session import Session
 from opskit.fusion.steps import SMALL, Operation, Refusal, Step, find_step
 from opskit.fusion.stepwise import UnderMask
@@ -75,6 +74,7 @@ class Trace(Evaluator):
     def __init__(self, observer: Observer | None, subject: object, package: str = "") -> None:
         super().__init__(observer, subject)
         self.package = package
+        self._cuts: set[object] = set()
         self.mask: Tracer | None = None  # where the steps that are being recorded report errors
 
     def __enter__(self) -> "Trace":
@@ -197,11 +197,23 @@ class Trace(Evaluator):
         return self._append(node, operands, origin, is_derived)
 
     def make_room(self) -> None:
-        """Run what the next few steps cannot join."""
-        if self.pending and not self.tape.steps:  # the pending steps are on containers
-            self.flush()
-        elif self.tape.steps >= MOST_STEPS // 2 or len(self.tape.memory) >= MOST_ARRAYS // 2:
-            self._cut_if_due()
+        """Run what the next few steps cannot join, or begin another kernel.
+
+        Cutting where we cut before lets each round of a loop use the same kernel.
+        """
+        tape = self.tape
+        if not tape.steps:
+            return self.flush() if self.pending else None  # the pending steps are on containers
+        steps, arrays = tape.steps - tape.steps_at_cut, len(tape.memory) - tape.arrays_at_cut
+        is_half_full = steps >= MOST_STEPS // 2 or arrays >= MOST_ARRAYS // 2
+        if is_half_full and (
+            steps >= MOST_STEPS or arrays >= MOST_ARRAYS or self.site in self._cuts
+        ):
+            self._cuts |= {self.site} - {None}
+            if tape.steps >= LONGEST_TAPE or len(tape.memory) >= MOST_PENDING_ARRAYS:
+                self.flush()
+            else:
+                tape.cut()
 
     def begin_gather(self) -> None:
         """Its indices may be computed again for an error, so they must stay as they are."""
@@ -216,14 +228,13 @@ class Trace(Evaluator):
 
     def _append(self, step: Node, operands: list[Any], origin: Origin, is_derived: bool) -> Any:
         position, is_urgent = self._add(step, operands, origin, is_derived)
-        results = [self.new_tracer(is_derived, *x) for x in enumerate(step.results, position)]
+        result: Any = self.new_tracer(is_derived, position, step.results[0])
+        if len(step.results) == 2:
+            result = result, self.new_tracer(is_derived, position + 1, step.results[1])
+            self.note_holder(result, result)
         if is_urgent and origin.operation:
             self.interrupt(_MAY_BE_CAUGHT)
-        if len(results) == 1:
-            return results[0]
-        pair = tuple(results)
-        self.note_holder(pair, pair)
-        return pair
+        return result
 
     def _append_write(
         self, step: Step, operands: list[Any], origin: Origin, target: Any, is_derived: bool
@@ -296,25 +307,6 @@ class Trace(Evaluator):
             self.observer.on_step(step.size)
         return scalars
 
-    @cached_property
-    def _cuts(self) -> set[tuple[object, int]]:
-        return set()
-
-    def _cut_if_due(self) -> None:
-        """Cutting where we cut before lets each round of a loop use the same kernel."""
-        tape = self.tape
-        steps, arrays = tape.steps - tape.steps_at_cut, len(tape.memory) - tape.arrays_at_cut
-        if steps < MOST_STEPS // 2 and arrays < MOST_ARRAYS // 2:
-            return
-        frame = callers_frame(sys._getframe())
-        place = frame.f_code, frame.f_lasti
-        if steps >= MOST_STEPS or arrays >= MOST_ARRAYS or place in self._cuts:
-            self._cuts.add(place)
-            if tape.steps >= LONGEST_TAPE or len(tape.memory) >= MOST_PENDING_ARRAYS:
-                self.flush()
-            else:
-                tape.cut()
-
     def _is_partly_stale(self, x: Any) -> bool:
         if type(x) not in ARRAYS and type(x) is not DeviceArray:
             return False
@@ -325,7 +317,10 @@ class Trace(Evaluator):
         if type(x) is Tracer:
             if x.base is not None:
                 base: Any = [x.base.position]
-                return self.tape.add(x.view, SILENT, base, Origin(x.make, setting_now(), base, {}))
+                origin = Origin(x.make, setting_now(), base, {})
+                return self.tape.add(
+                    x.view, SILENT, base, origin, [self.tape.first.get(base[0], base[0])]
+                )
             if x.position is not None:
                 return x.position
             x = x.value
@@ -335,33 +330,43 @@ class Trace(Evaluator):
         self, step: Node, operands: list[Any], origin: Origin, is_derived: bool
     ) -> tuple[int, bool]:
         """The step's position, and whether it must run at once, because a handler could see it."""
-        tape, positions, setting = self.tape, [], origin.setting
+        tape, setting, scalars = self.tape, origin.setting, step.scalars
+        positions, values = [], []
         for slot, x in enumerate(operands):
-            scalar = step.scalars.get(slot)
-            positions.append(tape.add_value(x, scalar) if scalar else self.position_of(x))
+            if slot in scalars:
+                positions.append(tape.add_value(x, scalars[slot]))
+                values.append(x.tobytes())
+            else:
+                positions.append(at := self.position_of(x))
+                values.append(tape.first.get(at, at))
         origin.operands = origin.operands or positions
-        checks, may_raise = SILENT, False
-        insists = step.may_refuse or (step.divides_integers and setting.raises_on_zero)
-        if step.underflows and setting.checks_underflow:
-            checks = UNDERFLOW
-        elif insists or (step.errors and not setting.is_silent):
-            checks = ERRORS
+        checks, insists = _checks(step, setting)
         if checks:
-            if insists and step.takes_any_positive and len(operands) == 2 and 1 in step.scalars:
+            if insists and step.takes_any_positive and len(operands) == 2 and 1 in scalars:
                 insists = not operands[1] > 0
-            is_heard = setting.warns and (self.counts_warnings or warnings_raise())
-            may_raise = insists or setting.raises or is_heard
-            tape.may_raise |= may_raise * (OTHER_ERROR if origin.operation else BAD_INDEX)
+            if (
+                insists
+                or setting.raises
+                or (setting.warns and (self.counts_warnings or tape.warnings_raise))
+            ):
+                tape.may_raise |= OTHER_ERROR if origin.operation else BAD_INDEX
             origin.call_site = CallSite.here(5)
         tape.is_derived &= is_derived
         tape.sites.add(self.site)
         tape.small_steps += step.size < setting.smallest
         self.pending = self.has_traced = True
         self.activity += 1
-        is_urgent = self.has_handlers and bool(
-            may_raise or tape.may_raise or step.nbytes >= MAY_NOT_FIT
-        )
-        return tape.add(step, checks, positions, origin), is_urgent
+        is_urgent = self.has_handlers and bool(tape.may_raise or step.nbytes >= MAY_NOT_FIT)
+        return tape.add(step, checks, positions, origin, values), is_urgent
+
+
+@lru_cache(REMEMBERED)
+def _checks(step: Node, setting: Setting) -> tuple[int, bool]:
+    """Which errors to look for, and whether some raise an exception whatever `np.errstate` says."""
+    insists = step.may_refuse or (step.divides_integers and setting.raises_on_zero)
+    if step.underflows and setting.checks_underflow:
+        return UNDERFLOW, insists
+    return ERRORS if insists or (step.errors and not setting.is_silent) else SILENT, insists
 
 
 def _first(updated: Any, _: Any) -> Any:
