@@ -11,7 +11,7 @@ from opskit.backends.cuda.producers import NotOnGpuError
 from opskit.backends.planning import reduction_plan_for
 from opskit.frontend import methods, policy
 from opskit.frontend.arguments import REFUSALS, Args, Fallback, Keywords
-from opskit.frontend.fallback import plan_once, planning
+from opskit.frontend.fallback import call_numpy, plan_once, planning
 from opskit.frontend.reduction_arguments import (
     ReductionArguments,
     bind,
@@ -25,7 +25,7 @@ from opskit.ir.builder import Builder
 from opskit.runtime.error_state import watches_underflow
 from opskit.runtime.layouts import layout_of
 from opskit.runtime.options import Options, current
-from opskit.runtime.plan_cache import key_of, plans
+from opskit.runtime.plan_cache import SETTINGS, key_of, plans, remember
 from opskit.runtime.reduction import neutral_value
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 ARRAY, OUT, WHERE = range(3)
 LEAST_WORK = 20_000  # nanoseconds of NumPy's that repay a reduction, which may take two launches
+SETTING_TYPES = {int, bool, *SETTINGS}
 LONG_ROW = 256  # elements, beside which the start of NumPy's loop counts for little
 
 
@@ -104,8 +105,20 @@ def plan_reduce(
         return policy.kernel_call(make, dtypes, array.size, is_optional, LEAST_WORK)
 
 
+def _quick_key(operator: "Operator", args: Args, keywords: Keywords, options: Options) -> Any:
+    """For a call that may fall back to NumPy, of which the whole key would take a tenth."""
+    if not (args and type(a := args[0]) is np.ndarray and options.zero_division == "numpy"):
+        return None
+    settings = *args[1:], *keywords.values()
+    if not SETTING_TYPES.issuperset(kinds := (*map(type, settings),)):
+        return None
+    return operator, options, a.dtype, a.shape, a.strides, settings, kinds, *keywords
+
+
 def reduce(operator: "Operator", args: Args, keywords: Keywords) -> Any:
     options = current.get()
+    if function := plans.get(quick := _quick_key(operator, args, keywords, options)):
+        return call_numpy(function, args, keywords)
     try:
         given, target, where, initial, settings = bind(args, keywords)
         array, out, mask = operands = unwrap_reduction(given, target, where)
@@ -119,6 +132,8 @@ def reduce(operator: "Operator", args: Args, keywords: Keywords) -> Any:
         if not (call := plans.get(key, "")):
             plain = {"out": out, "initial": initial, "where": True if mask is None else mask}
             call = plan_once(key, plan_reduce, operator, (array,), settings | plain, options)
+        if quick and isinstance(plans.get(key), str):
+            remember(quick, methods.method_of(operator, "reduce"))
     if isinstance(call, str):
         return methods.in_order(operator, "reduce", args, keywords)
     return wrap_reduction(given, target, call.run(array, out, mask, initial))

@@ -29,6 +29,7 @@ from opskit.runtime.reduction import ReductionPlan
 
 PREFETCH_ABOVE = 2**24  # bytes; within the cache it only slows the loads
 FEWEST_UNSTAGED, NARROWEST_UNSTAGED = 2**19, 32  # terms in all, and in a row
+SIMD_STEPS = 1, -1, 2  # dense, reversed, and the real parts of complex numbers
 UNITS_PER_THREAD = 8  # which evens the threads' shares out
 STRIP_MULTIPLE = 64  # elements, so that strips start at a cache line if the row does
 
@@ -38,7 +39,7 @@ Strides = tuple[int, ...]  # along the outer, the reduced and the inner axis
 def source_of(reduction: Reduction) -> str:
     """What is compiled for dense operands."""
     sources = [] if reduction.merge_elements else [TermsSource(reduction).text()]
-    sources += [merge_source(reduction, reduction.first_merge, True), finish_source(reduction)]
+    sources += [merge_source(reduction, reduction.first_merge, 1), finish_source(reduction)]
     return "\n".join([*sources, walk_source()])
 
 
@@ -48,13 +49,14 @@ def _neutral_row(parts: tuple[bytes, ...], length: int, plane: int) -> np.ndarra
 
 
 @lru_cache(1024)
-def _merge_fields(reduction: Reduction, merge: Merge, strided: bool) -> tuple[int, ...]:
-    """The function for `strided` blocks is compiled only on request."""
-    dense = compilation.function(merge_source(reduction, merge, True))
-    other = strided and compilation.function(merge_source(reduction, merge, False))
+def _merge_fields(reduction: Reduction, merge: Merge, step: int | None) -> tuple[int, ...]:
+    """Without a `step`, it has a function for any strides too."""
+    dense = compilation.function(merge_source(reduction, merge, step or 1))
+    other = 0 if step else compilation.function(merge_source(reduction, merge, None))
     parts = tuple(part.as_array().tobytes() for part in merge.parts)
-    absent = _neutral_row(parts, reduction.row, scratch_sizes(reduction)[-1])
-    return dense, other, merge.itemsize, address(absent)
+    absent = _neutral_row(parts, reduction.row * abs(step or 1), scratch_sizes(reduction)[-1])
+    last = merge.itemsize * (reduction.row - 1)
+    return dense, other, merge.itemsize, address(absent) + last * (step == -1)
 
 
 @lru_cache(1024)
@@ -154,8 +156,11 @@ def plan_passes(
     reading = _reading(extents, cut, reduction.row, merge.itemsize, strides)
     strips, runs = divide_up(inner, cut.strip), divide_up(extents.rows, cut.run)
     is_narrow = inner < tree.NARROW and (cut.trees > 1 or reading.has_gaps(extents))
-    fields = _merge_fields(reduction, merge, is_narrow or reading.inner_step != merge.itemsize)
-    fields += _merge_fields(reduction, later, is_narrow and cut.trees > 1 and lanes > 1)
+    step = next((x for x in SIMD_STEPS if x * merge.itemsize == reading.inner_step), None)
+    fields = _merge_fields(reduction, merge, None if is_narrow else step)
+    fields += _merge_fields(
+        reduction, later, None if is_narrow and cut.trees > 1 and lanes > 1 else 1
+    )
     fields += *_reduction_fields(reduction), *extents, extents.rows, halves, *cut, strips, runs
     units = divide_up(outer, cut.trees) * strips * runs
     left = outer * runs * lanes * inner * later.itemsize * len(later.parts) if runs > 1 else 0

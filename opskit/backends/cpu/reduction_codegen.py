@@ -73,15 +73,16 @@ class TermsSource(TiledSource):
         return out.text()
 
 
-def merge_source(reduction: Reduction, merge: Merge, dense: bool) -> str:
-    """Merges eight blocks, and returns its error flags."""
-    out, blocks = Writer(), range(tree.FAN)
+def merge_source(reduction: Reduction, merge: Merge, step: int | None) -> str:
+    """Merges eight blocks, and returns its error flags. A known `step` counts elements."""
+    out, blocks, dense = Writer(), range(tree.FAN), step is not None
     element = Element(merge.graph, out)
     is_scalar = not dense and len(reduction.parts) == 1  # only a product has work to repay gathers
 
     def place(row: str, part: int, across: str) -> tuple[str, str]:
         start = _parts(reduction, row)[part]
-        return (start, "i") if dense else (f"{start} + i * {across}", "0")
+        index = "i" if step == 1 or row == "to" else f"{step} * i"
+        return (start, index) if dense else (f"{start} + i * {across}", "0")
 
     def read(slot: int, kind: str) -> str:
         k, part = divmod(slot, len(merge.parts))
@@ -118,8 +119,8 @@ def merge_source(reduction: Reduction, merge: Merge, dense: bool) -> str:
                 out.line(f"moving{k} = {out.call(memory.field, 'table', tree.MOVING + k)}")
                 out.line(f"row{k} = {out.call(memory.field, 'table', k)} + (offset & moving{k})")
             with out.block("if ahead:"):
-                if dense:
-                    size = f"{merge.itemsize} * width"
+                if step:
+                    size = f"{merge.itemsize * abs(step)} * width"
                     out.line(out.call(tree.prefetch_rows, "table", "y", "down", size, "ahead"))
                 else:
                     out.line(out.call(tree.prefetch_column, "row0 + ahead", "width", "across"))

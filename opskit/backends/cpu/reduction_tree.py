@@ -33,7 +33,7 @@ BUFFERS = FAN * (LEVELS - 1) + 1 + 4
 MOVING = FAN
 STAGE, ERRORS, TILES, CLEAN, REST, TABLE_FIELDS = range(2 * FAN, 2 * FAN + 6)
 
-# A merge's fields: its address for dense rows, and if not 0 for any; the bytes of what it reads;
+# A merge's fields: its address for a known step, and if not 0 for any; the bytes of what it reads;
 # and the address of neutral values, which stand for a block that is missing.
 DENSE, STRIDED, ITEMSIZE, ABSENT, MERGE_FIELDS = range(5)
 
@@ -111,7 +111,8 @@ def _choose(merge: int, table: int, first: int, apart: int, count: int, halves: 
 def _merge(shape: int, merge: int, table: int, to: int, block: Block, ahead: int) -> None:
     height, down, width, across, pitch = block
     size = field(shape, MERGE + ITEMSIZE)
-    function = field(merge, select(across == field(merge, ITEMSIZE), DENSE, STRIDED))
+    is_known = (across == field(merge, ITEMSIZE)) | (field(merge, STRIDED) == 0)
+    function = field(merge, select(is_known, DENSE, STRIDED))
     operands = table, to, pitch * size, size, height, down, width, across, ahead
     if width < min(NARROW, height) and field(merge, STRIDED):
         function = field(merge, STRIDED)
