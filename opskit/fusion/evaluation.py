@@ -237,14 +237,6 @@ class Evaluator:
             overlap(x, other) for x in arrays for other in tape.memory.values()
         )
 
-    def _cut(self, cause: str) -> None:
-        """The next step cannot join the pending ones."""
-        if self.tape.steps:
-            is_derived = self.tape.is_derived
-            self.flush()
-            if self.observer:
-                self.observer.on_break(cause, CallSite.here(), is_derived, [])
-
     def flush(self) -> None:
         try:
             self._run_tape()

@@ -113,7 +113,8 @@ def explain_fused(fused: Fused[Any, Any], /, *args: Any, **keywords: Any) -> Exp
     if not kernels:
         reason = f"nothing was fused: {_why_nothing_fused(fused, observer)}"
         return FusedExplanation("numpy", reason, events=events)
-    engine, largest = explained[kernels[-1]].engine, max(x.size for x in kernels)
+    chief = max(kernels, key=lambda x: x.size)
+    engine, largest = explained[chief].engine, chief.size
     if engine != "cuda" and current.get().engine == "auto" and largest < SMALLEST_TRACED:
         engine, reason = "numpy", f"too few elements to gain; larger arrays would take {reason}"
     share = observer.fused_elements / (observer.fused_elements + observer.unfused_elements)

@@ -18,7 +18,7 @@ from opskit.fusion.session import Session
 from opskit.fusion.steps import SMALL, Operation, Refusal, Step, find_step
 from opskit.fusion.stepwise import UnderMask
 from opskit.fusion.structure import ERRORS, SILENT, UNDERFLOW, Node, update_node
-from opskit.fusion.tape import BAD_INDEX, OTHER_ERROR, Origin, Tape
+from opskit.fusion.tape import BAD_INDEX, OTHER_ERROR, Origin, Place, Tape
 from opskit.fusion.tracer import ARRAYS, Tracer, real
 from opskit.internals.numpy_internals import error_state
 from opskit.runtime.descriptor import address, may_overlap_itself
@@ -270,23 +270,25 @@ class Trace(Evaluator):
             self.interrupt(_MAY_BE_CAUGHT)
         return None
 
-    def _make_room_for_store(self, step: Step, view: tuple[int, Form], array: Any) -> None:
+    def _make_room_for_store(self, step: Step, place: Place, array: Any) -> None:
+        """The stores of a tape are of one shape, do not overlap, and follow no step that may raise."""
         tape, stores = self.tape, self.tape.stores
         if tape.may_raise:
-            cause, is_break = "a write follows a step that may raise", tape.may_raise > BAD_INDEX
+            is_break, goal = tape.may_raise > BAD_INDEX, tape.goal()
             if (
                 stores
                 or tape.host_steps
-                or not tape.deserves_kernel(self.subject, self.observer, tape.goal())
+                or not tape.deserves_kernel(self.subject, self.observer, goal)
             ):
-                return self._cut(cause)
-            tape.check(self.observer)  # which needs no temporaries
+                self.flush()
+            else:
+                tape.check(self.observer)  # which needs no temporaries
             if self.observer and is_break:
+                cause = "a write follows a step that may raise"
                 self.observer.on_break(cause, CallSite.here(), tape.is_derived, [])
-        elif stores and next(iter(stores))[1].shape != step.shape:
-            self._cut("a write differs in shape from the one before")
-        elif stores and view not in stores and tape.shares_with_a_store(array):
-            self._cut("a write overlaps an earlier one")
+        elif stores and place not in stores:
+            if next(iter(stores))[1].shape != step.shape or tape.shares_with_a_store(array):
+                self.flush()
 
     def _prepare(self, step: Node, operands: list[Any], is_derived: bool) -> Any:
         """Run what the step cannot join, and convert its scalars. Returns those as they were."""
@@ -294,7 +296,7 @@ class Trace(Evaluator):
             self.tape.is_derived &= is_derived
             self.make_room()
             if self.tape.stores and any(map(self._is_partly_stale, operands)):
-                self._cut("a step reads part of what an earlier one writes")
+                self.flush()
         scalars = {}
         for slot, scalar in step.scalars.items():
             given = operands[slot]

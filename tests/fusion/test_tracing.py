@@ -98,7 +98,6 @@ BROKEN = [
     "return repr(a + 1), str(b * 2), f'{a - 1}', 3.0 in a + 1, (a + b).tolist(), list(a * 2)",
     "t = a + 1; a.sort(); np.copyto(b, 3); np.add.at(a, [0, 0], 1); return t, a * b",
     "t = a + 1; a.shape = (3, 4); a.flat[3] = 9; return t, a * 2",
-    "a[1:] = 0; return a[:-1] + 1",
     "a[b > 0] = np.sort(b[b > 0]); a[[0, 2]] *= 2",
     "return a * np.ma.array(b, mask=b > 1), np.ma.masked_less(a + 1, 0) * (b * 2)",
     "return np.concatenate([a + 1, b]), np.stack((a, b * 2)) @ (a * 2), np.cumsum(a + 1) * 2",
