@@ -20,10 +20,11 @@ def engine_now():
 
 
 def test_options_nest_and_stay_in_their_thread():
-    with opskit.options(engine="auto"), opskit.options(engine="serial"):
-        with opskit.options(threads=1):
-            assert engine_now() == "serial"
-        with ThreadPoolExecutor(1) as other:
+    with ThreadPoolExecutor(1) as other:
+        other.submit(engine_now).result()  # without the GIL, a new thread inherits the context
+        with opskit.options(engine="auto"), opskit.options(engine="serial"):
+            with opskit.options(threads=1):
+                assert engine_now() == "serial"
             assert other.submit(engine_now).result() != "serial"
 
 
