@@ -291,7 +291,7 @@ def power_of_two_above(count: int) -> int:
 SHORT = 128  # a reduction over fewer contiguous elements than this has one lane
 
 
-LONGEST_UNROLLED = 8
+LONGEST_UNROLLED = 16
 Shape = tuple[int, ...]
 
 

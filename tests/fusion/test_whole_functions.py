@@ -132,7 +132,7 @@ def test_a_sum_under_a_mask_has_the_order_of_the_unfused_one(target, shape):
     check(mean_under_a_mask, shape)
 
 
-@pytest.mark.parametrize("length", [2, 3, 5, 8])
+@pytest.mark.parametrize("length", [2, 3, 7, 13])
 @pytest.mark.parametrize("inner", [1, 70])
 def test_an_unrolled_sum_has_the_order_of_the_unfused_one(target, length, inner):
     (x,) = uniform((50, length, inner))
