@@ -7,11 +7,12 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
-from opskit.fusion.forms import Form, fresh_form
-from opskit.fusion.steps import Step
+from opskit.fusion.forms import REMEMBERED, Form, fresh_form
+from opskit.fusion.steps import Fill, Fragment, Step
 from opskit.fusion.structure import (
     Goal,
     HostStep,
@@ -64,10 +65,16 @@ class Loops:
 Uses = dict[tuple[Loops, IndexMap | None], bool]
 
 
+@lru_cache(REMEMBERED)
 def _walk(form: Form) -> tuple[int, ...]:
     """Axes of one element come first, so that like layouts compare equal."""
     order = axis_order([form.model]) if form.ndim else []
     return tuple(sorted(order, key=lambda axis: -1 if form.shape[axis] > 1 else -2 - axis))
+
+
+def _key(form: Form, segment: int, depth: int) -> tuple[object, ...]:
+    """Values with one key share their loops."""
+    return form.shape, _walk(form), form.on_device, segment, depth
 
 
 def term_maps(node: Reduce, index: IndexMap, loops: int) -> list[IndexMap]:
@@ -178,27 +185,26 @@ class Placement:
         self.nests.append(Loops(shape, walk, segment, depth))
         return self.nests[-1]
 
-    def _shared_nest(self, *key: object) -> Loops:
-        if key not in self._shared:
-            self._shared[key] = self._new_nest(*key)  # type: ignore[arg-type]
+    def _shared_nest(self, form: Form, segment: int, depth: int) -> Loops:
+        if (key := _key(form, segment, depth)) not in self._shared:
+            self._shared[key] = self._new_nest(form.shape, _walk(form), segment, depth)
         return self._shared[key]
 
     def _store(self, store: Store) -> None:
         """Stores come last, so that they overwrite nothing that is still to be read."""
-        form = form_at(self.structure, store.target)
         first = form_at(self.structure, self._goal.stores[0].target)
         segment, depth = len(self._goal.cuts), -self.copies_back
-        nest = self._shared_nest(form.shape, _walk(first), segment, depth)
+        nest = self._shared_nest(first, segment, depth)
         nest.stores = True
         self._write(nest, store.value, self._new_buffer(store.target, Role.GIVEN))
         self._use(store.value, nest, None if self.copies_back else nest.index, True)
 
-    def _depth(self, segment: int, uses: Uses, joins: tuple[object, ...] = ()) -> int:
-        """Before all readers. It may be one of them, if that `joins` it at the same index."""
+    def _depth(self, segment: int, uses: Uses, joins: Form | None = None) -> int:
+        """Before all readers, or with one that reads in place a value of the form `joins`."""
         depth = 0
         for nest, index in uses:
             if nest.segment == segment:
-                is_joined = self._shared.get((*joins, segment, nest.depth)) is nest
+                is_joined = joins and self._shared.get(_key(joins, segment, nest.depth)) is nest
                 depth = max(depth, nest.depth + (not is_joined or index != nest.index))
         return depth
 
@@ -233,24 +239,16 @@ class Placement:
                 self._use(operand, nest, nest.index, True)
             return
         result = node.results[0]
-        kind = result.shape, _walk(result)
         if stays or not self._is_inlined(position, node, is_checked, uses):
-            if (
-                type(node) is Step
-                and node.fragment.name == "zeros"
-                and self._starts_zeroed(position)
-            ):
+            if type(node) is Step and self._needs_no_stage(position, node.fragment):
                 return
-            if type(node) is Step and node.fragment.name == "empty":
-                self._home(position)
-                return
-            nest = self._shared_nest(*kind, segment, self._depth(segment, uses, kind))
+            nest = self._shared_nest(result, segment, self._depth(segment, uses, result))
             for part in (x for x in parts if x in stays or self._uses[x]):
                 if part in stays or any(reader is not nest for reader, _ in self._uses[part]):
                     self._write(nest, part, self._home(part))
             uses = {(nest, nest.index): True}
         elif is_checked and not any(uses.values()):
-            nest = self._shared_nest(*kind, segment, 0)
+            nest = self._shared_nest(result, segment, 0)
             nest.checked.append(position)
             uses[nest, nest.index] = True
         for (nest, index), covers in uses.items():
@@ -273,12 +271,15 @@ class Placement:
             self._new_buffer(position, self._role(position))
         return self.homes[position]
 
-    def _starts_zeroed(self, position: int) -> bool:
+    def _needs_no_stage(self, position: int, fragment: Fragment) -> bool:
         """The system's fresh pages are zeros, and take no memory until they are written."""
-        home = self._home(position)
-        if is_free := self.buffers[home].role is Role.RESULT and not self.buffers[home].on_device:
-            self.buffers[home] = self.buffers[home]._replace(role=Role.ZEROS)
-        return is_free
+        if type(fragment) is not Fill:
+            return False
+        buffer = self.buffers[home := self._home(position)]
+        if fragment.name == "zeros" and buffer.role is Role.RESULT and not buffer.on_device:
+            self.buffers[home] = buffer._replace(role=Role.ZEROS)
+            return True
+        return fragment.name == "empty"
 
     def _is_inlined(self, position: int, node: Step | Reduce, is_checked: bool, uses: Uses) -> bool:
         result, segment = node.results[0], self._segment(position)
@@ -337,7 +338,7 @@ class Placement:
             uses[update, None] = False
         else:
             depth = self._depth(segment, {(update, None): False})
-            nest = self._shared_nest(form.shape, _walk(form), segment, depth)
+            nest = self._shared_nest(form, segment, depth)
             self._write(nest, position, region.buffer)
             self._use(position, nest, nest.index, True)
 

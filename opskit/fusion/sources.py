@@ -11,7 +11,7 @@ from opskit.backends.cuda.arrays import DeviceArray
 from opskit.frontend.arguments import REFUSALS, Args, Keywords
 from opskit.fusion.evaluation import Access
 from opskit.fusion.forms import Form, form, form_of
-from opskit.fusion.steps import Fragment, shared_step
+from opskit.fusion.steps import Fill, Fragment, shared_step
 from opskit.fusion.trace import MAY_NOT_FIT, Trace, assigned_scalar
 from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert
 from opskit.ir.builder import Builder
@@ -58,7 +58,7 @@ def _dense(shape: Shape, dtype: np.dtype, order: list[int], on_device: bool = Fa
 def _filling(name: str, dtype: np.dtype) -> Fragment:
     builder = Builder()
     builder.store(1, builder.scalar(0, dtype))
-    return Fragment(name, builder.finish(), (), 0)
+    return Fill(name, builder.finish(), (), 0)
 
 
 def _filled(result: Form, name: str, value: np.ndarray) -> np.ndarray:

@@ -89,6 +89,10 @@ class Fragment:
         )
 
 
+class Fill(Fragment):
+    """Repeats a scalar. Its name is "full", "zeros" or "empty"."""
+
+
 class Step(structure.Node):
     """A fragment on operands of given forms."""
 

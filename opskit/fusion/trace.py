@@ -271,7 +271,7 @@ class Trace(Evaluator):
         return None
 
     def _make_room_for_store(self, step: Step, place: Place, array: Any) -> None:
-        """The stores of a tape are of one shape, do not overlap, and follow no step that may raise."""
+        """A tape's stores are of one shape, do not overlap, and follow no step that may raise."""
         tape, stores = self.tape, self.tape.stores
         if tape.may_raise:
             is_break, goal = tape.may_raise > BAD_INDEX, tape.goal()
@@ -287,7 +287,8 @@ class Trace(Evaluator):
                 cause = "a write follows a step that may raise"
                 self.observer.on_break(cause, CallSite.here(), tape.is_derived, [])
         elif stores and place not in stores:
-            if next(iter(stores))[1].shape != step.shape or tape.shares_with_a_store(array):
+            differs = next(iter(stores))[1].shape != step.shape
+            if differs or tape.shares_with_a_store(array):
                 self.flush()
 
     def _prepare(self, step: Node, operands: list[Any], is_derived: bool) -> Any:

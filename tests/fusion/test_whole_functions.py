@@ -204,6 +204,19 @@ def test_a_dead_variable_is_not_stored_unless_a_string_names_it(target):
     assert opskit.fuse(by_name)(x) == by_name(x)
 
 
+def test_an_operators_name_means_nothing(target):
+    @opskit.vectorize
+    def zeros(x):
+        return x + 1
+
+    assert_array_equal(opskit.fuse(lambda x: zeros(x * 2))(np.ones(5)), np.full(5, 3.0))
+
+
+def test_host_and_device_arrays_of_one_shape(gpu):
+    there, here = opskit.fuse(lambda x: (x + 1, np.ones(x.shape) * 2))(gpu.to_device(np.ones(5)))
+    assert_array_equal(gpu.to_host(there), here, strict=True)
+
+
 def test_draws_are_nodes(every_target):
     def price(rng):
         return np.maximum(np.exp(0.2 * rng.standard_normal(5000)) - 1, 0).mean(), rng.random(7)
