@@ -29,7 +29,7 @@ def columns(results: Sequence[Result]) -> dict[str, list[float]]:
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:.{1 + (ratio < 10) + (ratio < 0.1)}f}x"
+    return f"{ratio:.{1 + (ratio < 10) + (ratio < 0.01)}f}x"
 
 
 def count(elements: int) -> str:

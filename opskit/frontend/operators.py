@@ -93,7 +93,7 @@ class Operator:
         has_value = self._has_shortcuts and any(type(x) is not np.ndarray for x in args[1:2])
         if key[-1] and key in plans and not has_value:
             remember(alias, call)
-            if type(call) is UfuncCall:
+            if type(call) is UfuncCall and call.plan.size < dense_keys.LARGEST_GAIN:
                 dense_keys.start()
         return call
 

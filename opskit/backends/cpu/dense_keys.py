@@ -31,6 +31,7 @@ _FUNCTIONS = "Tuple_Size Tuple_GetItem Dict_Size Dict_GetItem Long_AsLongLongAnd
 TUPLE_SIZE, TUPLE_ITEM, DICT_SIZE, DICT_ITEM, READ_INT, NEW_INT, OUT, NDARRAY, INT = range(9)
 _OBJECTS = ("out", np.ndarray, int, float, *PLAIN_DTYPES)
 MOST_OPERANDS, KIND_BITS = 8, 5
+LARGEST_GAIN = 2**19  # elements; a longer call gains too little to wait for this to compile
 
 
 @inlined
