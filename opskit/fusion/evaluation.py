@@ -16,6 +16,7 @@ from opskit.containers import library_of
 from opskit.frontend.arguments import Keywords
 from opskit.fusion.breaks import Observer
 from opskit.fusion.call_sites import SMALLEST_TRACED, CallSite, in_turn, setting_now
+from opskit.fusion.liveness import without_the_dead
 from opskit.fusion.stepwise import Site
 from opskit.fusion.tape import Tape
 from opskit.fusion.tracer import (
@@ -245,13 +246,20 @@ class Evaluator:
                 self._run_tape()
             self._replace_held()
 
+    def live_selections(self, looks_closely: bool = True) -> list[Tracer]:
+        """A close look also forgets those that only dead variables hold."""
+        tracers = [x for x in map(ref.__call__, self.selections) if x is not None]
+        if looks_closely:
+            without_the_dead(tracers, sys._getframe())
+        self.selections = list(map(ref, tracers))
+        return tracers
+
     def _run_tape(self) -> None:
         for key in reversed(list(self._holders)):  # a dead one must not keep its tracers alive
             if not references_to(self._holders, key):
                 del self._holders[key]
-        for weak in self.selections:
-            if (tracer := weak()) is not None:
-                tracer.selection.prepare(self)
+        for selection in [x.selection for x in self.live_selections()] if self.selections else ():
+            selection.prepare(self)
         tape, self.tape, self.pending, self._fresh_bytes = self.tape, Tape(), False, 0
         afterwards, self.afterwards = self.afterwards, []
         try:

@@ -13,7 +13,7 @@ from opskit.fusion.forms import REMEMBERED, Form, form, form_of, fresh_form
 from opskit.fusion.session import is_array
 from opskit.fusion.steps import Fragment, shared_step
 from opskit.fusion.trace import Trace
-from opskit.fusion.tracer import Tracer, form_of_operand
+from opskit.fusion.tracer import Tracer, form_of_operand, is_inert
 from opskit.fusion.views import item, raveled, view_of
 from opskit.ir.builder import INT64, Builder
 from opskit.ir.graph import NoKernelError, code_of
@@ -97,7 +97,7 @@ def _split(trace: Trace, shape: tuple[int, ...], key: Sequence[Any]) -> tuple[An
     for x in key:
         if x is ...:
             rest += [None for _ in zip(range(left), extents, strict=False)] or [...]
-        elif x is None or type(x) is slice:
+        elif x is None or (type(x) is slice and is_inert(x)):
             rest.append(None)
             if x is not None:
                 next(extents)
@@ -209,6 +209,8 @@ def take(trace: Trace, x: Any, args: Args, keywords: Keywords) -> Any:
     if len(named) < len(args) + len(keywords) or named.keys() - {"indices", "axis"}:
         return None
     index, axis, ndim = named.get("indices"), named.get("axis"), form_of_operand(x).ndim
+    if type(x) is np.memmap:  # whose class the result keeps
+        return None
     if not is_array(trace, index) or not np.can_cast(form_of_operand(index).dtype, np.intp):
         return None
     if axis is None:

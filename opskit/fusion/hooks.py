@@ -125,11 +125,14 @@ def _is_transparent(iterator: Any) -> bool:
 
 TRUTH = Barrier(_TRUTH, lambda _, x: type(x) in _SEQUENCES or is_inert(x), True)
 FORMAT = Barrier("format() needs the values", _is_inert, True)
+VALUE = Barrier("a key or a bound needs the values", _is_inert, True)
 CONTAINS = Barrier("`in` needs the values", lambda _, x: type(x) is dict or is_inert(x), True)
 ITERATE = Barrier("an object is iterated over", _is_sequence)
 COPY = Barrier("a sequence is unpacked", _is_plain_sequence)
 STORE = Barrier("an array is stored outside the function's own variables", _may_be_stored)
 OTHER = Barrier("other code runs", lambda trace, x: False)
+# Without handlers the context is harmless, and a step that raised here would keep it from ending.
+EXIT = Barrier("other code runs", lambda trace, _: not trace.has_handlers)
 
 
 class Unpack(Hook):
@@ -170,6 +173,22 @@ class Display(Hook):
     def __getitem__(self, holder: Any) -> Any:
         running.trace.note_holder(holder, holder.values() if type(holder) is dict else holder)
         return holder
+
+
+class Slice(Hook):
+    """After one is built. No slice keeps a tracer."""
+
+    def __getitem__(self, x: slice) -> slice:
+        if type(x.start) is Tracer or type(x.stop) is Tracer or type(x.step) is Tracer:
+            return slice(VALUE[x.start], VALUE[x.stop], VALUE[x.step])
+        return x
+
+
+class Keys(Hook):
+    """Before a dict is built from keys and values in turn. It hashes the keys."""
+
+    def __getitem__(self, operands: tuple[Any, ...]) -> list[Any]:
+        return [x if at % 2 else VALUE[x] for at, x in enumerate(operands)][::-1]
 
 
 class Append(Hook):
@@ -260,11 +279,8 @@ class BinaryOperator(Hook):
         return None, Done(result)
 
 
-def _hides_tracers(x: Any, key: Any) -> bool:
-    """Whether a tuple or a slice may. An array refuses a slice that has an array for a bound."""
-    if type(x) is ndarray:
-        return type(key) is tuple and Tracer in map(type, key)
-    return type(key) in (tuple, slice) and running.trace.has_traced
+def _hides_tracers(key: Any) -> bool:
+    return type(key) is tuple and Tracer in map(type, key)
 
 
 def _has_array(key: Any) -> bool:
@@ -280,7 +296,7 @@ class GetItem(Hook):
             x, key = trace.settled(operands)
         if _has_array(key) and (result := indexing.gathered(self._at_site(), x, key)) is not None:
             return None, Done(result)
-        if type(key) is Tracer or _hides_tracers(x, key):
+        if type(key) is Tracer or _hides_tracers(key):
             key = indexing.settled(trace, key)
         elif type(x) is ndarray and not (trace.pending or trace.observer):
             return key, x
@@ -297,7 +313,7 @@ class SetItem(Hook):
             if indexing.assigns_selection(trace, x, key, value):
                 return None, Done(None), None
             value, x, key = trace.settled(operands)
-        if _hides_tracers(x, key):
+        if _hides_tracers(key):
             key = indexing.settled(trace, key)
         if indexing.set_item(self._at_site(), x, key, value) is NATIVE:
             return real(key), real(x), real(value)

@@ -19,7 +19,6 @@ from opskit.runtime.layouts import layout_of
 
 _INTEGERS = gathers.INTEGERS
 _BASIC = {*_INTEGERS, slice, str, type(None), type(...)}
-_SETTLED = _BASIC - {slice}
 _GATHER, _SCATTER = "a gather is not fused", "a scatter is not fused"
 
 
@@ -33,11 +32,8 @@ def _access(key: Any, ndim: int) -> Access | None:
 
 def settled(trace: Trace, key: Any) -> Any:
     """A key with real arrays in place of its tracers."""
-    if type(key) is slice:
-        bounds = key.start, key.stop, key.step
-        return slice(*settled(trace, bounds)) if Tracer in map(type, bounds) else key
     if type(key) is tuple:
-        return key if _SETTLED.issuperset(map(type, key)) else tuple(settled(trace, x) for x in key)
+        return tuple(settled(trace, x) for x in trace.settled(key))
     if trace.is_pending(key):
         trace.interrupt(_GATHER, (key,), reads=True)
     return real(key)
@@ -59,15 +55,13 @@ def gathered(trace: Trace, x: Any, key: Any) -> Any:
         return None
     if _is_mask(trace, key):
         return selections.select(trace, x, key)
-    parts = key if type(key) is tuple else (key,)
-    if any(type(part) is slice and settled(trace, part) is not part for part in parts):
-        return None
-    return gathers.by_subscript(trace, x, trace.settled(parts))
+    return gathers.by_subscript(trace, x, trace.settled(key if type(key) is tuple else (key,)))
 
 
 def _view(trace: Trace, x: Any, key: Any) -> Any:
     """None if the key is wrong for an array that has no values on the host."""
-    view = view_of(trace, x, item(key))
+    # The view of a pending array is made later, when a bound that is an array may have changed.
+    view = view_of(trace, x, item(key)) if not trace.is_pending(x) or is_inert(key) else None
     if view is None and trace.is_pending(x):
         trace.interrupt("a slice of a computed value is not fused", (x,), reads=True)
         return view_of(trace, x, item(key))
@@ -112,7 +106,7 @@ def _is_same_view(trace: Trace, one: Any, other: Any) -> bool:
 
 
 def _record_into_view(trace: Trace, x: Any, key: Any, value: Any) -> Any:
-    is_whole = key is ... or (type(key) is slice and key == slice(None))
+    is_whole = key is ... or (type(key) is slice and key.start is key.stop is key.step is None)
     try:
         target = x if is_whole else _view(trace, x, key)
     except (IndexError, KeyError, TypeError, ValueError):  # NumPy words it for an assignment

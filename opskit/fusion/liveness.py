@@ -69,5 +69,5 @@ def without_the_dead(tracers: list[Tracer], frame: FrameType | None) -> None:
         frame = frame.f_back
     for at in reversed(range(len(tracers))):
         if counts[id(tracers[at])] == references_to(tracers, at):
-            tracers[at].position = tracers[at].base = None  # a view has kept its base alive
-            del tracers[at]
+            dead = tracers.pop(at)
+            dead.position = dead.base = dead.selection = None  # it has kept others alive

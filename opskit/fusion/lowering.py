@@ -19,6 +19,7 @@ from opskit.runtime.blocking import WORTH_SHARING, Group, group_stages
 from opskit.runtime.stages import Access, Buffer, Fold, Role, Stage
 
 MOST_ATTEMPTS = 3
+MOST_TEMPORARIES = 3  # at once, of the largest stage's size
 _BYTE = np.dtype("B")
 
 
@@ -143,7 +144,39 @@ def _overtakes(stage: Stage) -> bool:
     return any(x.buffer in stage.writes and x not in outputs for x in stage.accesses)
 
 
+def _lifetimes(lowered: Lowered) -> dict[int, range]:
+    """For each temporary that exists whole, the groups that run meanwhile."""
+    found: dict[int, range] = {}
+    for turn, group in enumerate(lowered.groups):
+        for x in set().union(*(stage.touches for stage in group.stages)) - group.windows:
+            if lowered.buffers[x].role is Role.TEMPORARY:
+                found[x] = range(found[x].start if x in found else turn, turn + 1)
+    return found
+
+
+def _peak(lowered: Lowered) -> int:
+    """The most elements that temporaries have at once."""
+    sizes = [0] * (len(lowered.groups) + 1)
+    for x, life in _lifetimes(lowered).items():
+        for turn in life:
+            sizes[turn] += math.prod(lowered.buffers[x].shape)
+    return max(sizes)
+
+
 def lower(structure: Structure, goal: Goal, threads: int) -> Lowered:
+    """If many temporaries would exist at once, the steps keep their order at each of them."""
+    free = _lower(structure, goal, threads, False)
+    largest = max((group.size for group in free.groups), default=0)
+    if _peak(free) <= MOST_TEMPORARIES * largest:
+        return free
+    sizes = {x: math.prod(free.buffers[x].shape) for x in _lifetimes(free)}
+    large = (step_of(structure, x) for x in sizes if sizes[x] * WORTH_SHARING > largest)
+    cuts = {*goal.cuts, *(x + len(structure[x][0].results) for x in large if x < len(structure))}
+    ordered = _lower(structure, goal._replace(cuts=tuple(sorted(cuts))), threads, True)
+    return ordered if _peak(ordered) + largest < _peak(free) else free
+
+
+def _lower(structure: Structure, goal: Goal, threads: int, keeps_order: bool) -> Lowered:
     """A large temporary that cannot stay in the cache is computed again, where that is easy."""
     repeated: set[int] = set()
     copies_back = any(store.overlaps for store in goal.stores)
@@ -154,7 +187,8 @@ def lower(structure: Structure, goal: Goal, threads: int) -> Lowered:
             copies_back = True
             continue
         buffers = placement.buffers
-        groups = group_stages(list(assemblies), buffers, threads)
+        parts = {x: nest.segment for x, nest in zip(assemblies, placement.nests, strict=True)}
+        groups = group_stages(list(assemblies), buffers, threads, parts if keeps_order else {})
         largest = max((stage.size for stage in assemblies), default=0)
         large = {
             x

@@ -34,7 +34,7 @@ _UNHOOKED = """
     LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST
     STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST
     DELETE_FAST LOAD_DEREF LOAD_CLOSURE DELETE_DEREF DELETE_GLOBAL MAKE_FUNCTION
-    SET_FUNCTION_ATTRIBUTE BUILD_SLICE BUILD_STRING KW_NAMES PRECALL CALL CALL_KW
+    SET_FUNCTION_ATTRIBUTE BUILD_STRING KW_NAMES PRECALL CALL CALL_KW
     JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
     POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_BACKWARD_IF_NONE
     POP_JUMP_BACKWARD_IF_NOT_NONE RETURN_VALUE RETURN_CONST RETURN_GENERATOR
@@ -57,7 +57,7 @@ _HOOKS: dict[str, tuple[int, hooks.Hook]] = {
     "GET_ITER": (1, hooks.ITERATE),
     "UNPACK_EX": (1, hooks.COPY),
     "MATCH_CLASS": (3, hooks.OTHER),
-    "WITH_EXCEPT_START": (1, hooks.OTHER),
+    "WITH_EXCEPT_START": (1, hooks.EXIT),
     "MAP_ADD": (2, hooks.STORE),
     "FORMAT_WITH_SPEC": (2, hooks.FORMAT),
     "CONTAINS_OP": (2, hooks.CONTAINS),
@@ -214,10 +214,15 @@ class _Rewriter:
         if name in ("BINARY_SLICE", "STORE_SLICE"):
             count, hook = _HOOKS[name.replace("SLICE", "SUBSCR")]
             subscript = replace(_SUBSCRIPT) if count == 2 else Instruction("STORE_SUBSCR")
-            return [Instruction("BUILD_SLICE", 2), *self.hook(count, hook), subscript]
+            bounds = Instruction("BUILD_SLICE", 2), *self.hook(1, hooks.Slice())
+            return [*bounds, *self.hook(count, hook), subscript]
+        if name == "BUILD_SLICE":
+            return [instruction, *self.hook(1, hooks.Slice())]
         if name in _DISPLAYS:  # a subscript's hook looks into its key by itself
             is_key = name == "BUILD_TUPLE" and _is_subscript(following)
-            return [instruction, *(self.hook(1, hooks.Display()) if arg and not is_key else [])]
+            keys = self.hook(2 * arg, hooks.Keys()) if arg and name == "BUILD_MAP" else []
+            after = self.hook(1, hooks.Display()) if arg and not is_key else []
+            return [*keys, instruction, *after]
         if name == "LIST_APPEND":
             the_list = [Instruction("COPY", arg), *self.hook(1, hooks.Append())]
             return [instruction, *the_list, Instruction("POP_TOP")]

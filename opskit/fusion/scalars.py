@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opskit.frontend.arguments import Args, Keywords
-from opskit.fusion.call_sites import CallSite, setting_now, under, warnings_raise
+from opskit.fusion.call_sites import CallSite, setting_now, under
 from opskit.fusion.forms import SCALAR_FORMS
 from opskit.fusion.structure import ERRORS, host_node
 from opskit.fusion.tape import OTHER_ERROR, Origin
@@ -24,7 +24,7 @@ def record(trace: Trace, function: Callable[..., Any], args: Args, keywords: Key
     given = [None if at in waiting else real(x) if is_scalar(x) else x for at, x in enumerate(args)]
     if not waiting or not is_inert((*given, *keywords.values())) or trace.is_crowded():
         return None
-    may_raise = setting.raises or trace.counts_warnings or warnings_raise()
+    may_raise = trace.errors_raise(setting)
     dtypes = [x.form.dtype for x in waiting.values()]
     if (may_raise and trace.has_handlers) or any(dtype.kind not in "biuf" for dtype in dtypes):
         return None

@@ -19,7 +19,8 @@ from opskit.backends.nonzero import table_of
 from opskit.frontend import formulas
 from opskit.frontend.arguments import Args
 from opskit.fusion import gathers
-from opskit.fusion.forms import form
+from opskit.fusion.call_sites import setting_now
+from opskit.fusion.forms import Form, form
 from opskit.fusion.steps import Fragment, Operation, Refusal, shared_step
 from opskit.fusion.trace import Trace
 from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert, real
@@ -29,6 +30,7 @@ from opskit.ir.builder import INT64, Builder
 CHOOSE, CAST = Operation(formulas.CHOOSE), Operation(formulas.CAST)
 WORTH_A_PLAN = 2**17  # selected elements; their number is seldom the same twice
 MOST_COST = 16  # NumPy's ns for an element of a selection's steps: the mask may be nearly all false
+MOST_HELD = 2  # whole arrays that earlier selections may stand for
 
 
 @dataclass
@@ -130,6 +132,24 @@ def _new(trace: Trace, selection: Selection, is_derived: bool) -> Tracer:
     return tracer
 
 
+def _is_crowded(trace: Trace, given: Form, operands: Args = ()) -> bool:
+    """Whether the other selections would take too much memory, as they stand for whole arrays."""
+
+    def is_too_much(tracers: list[Tracer]) -> bool:
+        chosen = [x.selection for x in tracers if not any(x is y for y in operands)]
+        wholes = (x.values.copy if x.values.version is None else x.values.original for x in chosen)
+        forms = {id(x): x.form for x in wholes if trace.is_pending(x)}.values()
+        masks = max(0, len({x.key for x in chosen}) - 1) * given.size
+        held = masks + sum(x.size * x.dtype.itemsize for x in forms)
+        return held > MOST_HELD * given.size * given.dtype.itemsize
+
+    return (
+        len(trace.selections) > MOST_HELD
+        and is_too_much(trace.live_selections(looks_closely=False))
+        and is_too_much(trace.live_selections())
+    )
+
+
 def select(trace: Trace, x: Any, mask: Any) -> Any:
     """`x[mask]` for a boolean array, or None if it is not recorded."""
     given, chosen = form_of_operand(x), form_of_operand(mask)
@@ -140,6 +160,8 @@ def select(trace: Trace, x: Any, mask: Any) -> Any:
         if trace.is_pending(mask) or trace.tape.will_write(trace.unwrapped(mask)):
             trace.flush()
         return _gathered(trace, x, mask)
+    if _is_crowded(trace, given):
+        trace.flush()
     # Ones in place of the others keep the steps that follow on their fast paths.
     values = trace.record(CHOOSE, (mask, x, given.dtype.type(1)))
     copy = trace.record(CAST, (mask, np.zeros((), bool)))
@@ -163,15 +185,16 @@ def record(trace: Trace, operands: Args, perform: Callable[[Args], Any], in_plac
         return None
     trace.make_room()
     chosen = [x.selection for x in operands if is_selection(x)]
-    if len({x.key for x in chosen}) != 1 or not all(
-        is_selection(x) or is_inert(x) for x in operands
-    ):
+    are_scalars = (is_inert(x) and type(x) is not tuple for x in operands if not is_selection(x))
+    if len({x.key for x in chosen}) != 1 or not all(are_scalars):
         return None
     cost, work = max(x.cost for x in chosen), trace.tape.work
     if cost > MOST_COST or (in_place and not is_selection(operands[0])):
         return None
+    if _is_crowded(trace, chosen[0].values.copy.form, operands):
+        return None
     if in_place:
-        chosen[0].values.original = None
+        chosen[0].values.original = chosen[0].values.version = None
     trace.mask = chosen[0].mask.copy
     try:
         result = perform(tuple(x.selection.values.copy if is_selection(x) else x for x in operands))
@@ -197,6 +220,8 @@ def assign(trace: Trace, x: Any, mask: Any, value: Any) -> bool:
     if value.selection.key != _key(trace, mask) or given.dtype.kind not in "biufc":
         return False
     if value.selection.values.copy.form.dtype != given.dtype:
+        if trace.errors_raise(setting_now()):  # NumPy assigns, and only then reports the cast
+            return False
         model = np.zeros((), given.dtype.newbyteorder("="))
         value = record(trace, (value,), lambda given: trace.record(CAST, (*given, model)), False)
     if not is_selection(value):

@@ -84,7 +84,7 @@ def fill(trace: Trace, function: Callable[..., Any], args: Args, keywords: Keywo
         ):
             return None
         like, model = first, form_of_operand(first)
-        shape = _shape(keywords.get("shape") or model.shape)
+        shape = _shape(model.shape if keywords.get("shape") is None else keywords["shape"])
         small = unreadable(model.dtype, tuple(min(n, 2) for n in model.shape), model.strides)
         if shape and "shape" in keywords:
             keywords["shape"] = tuple(min(n, 2) for n in shape)
@@ -107,6 +107,8 @@ def fill(trace: Trace, function: Callable[..., Any], args: Args, keywords: Keywo
         return None
     dtype, name = example.dtype, function.__name__.removesuffix("_like").replace("ones", "full")
     scalar = assigned_scalar(value, dtype) if name == "full" else np.zeros((), dtype)
+    if example.ndim > len(shape):  # the dtype had axes of its own
+        return None
     if scalar is None or not _is_recorded(trace, shape, dtype, on_device):
         return None
     axes = range(len(shape))
@@ -145,7 +147,8 @@ def arange(trace: Trace, args: Args, keywords: Keywords) -> Any:
     except (ArithmeticError, *REFUSALS):
         return None
     is_exact = is_whole and (dtype.char != "f" or max(map(abs, args)) < 2**23)
-    is_known = (dtype.char in "fd" and (is_exact or start == 0)) or (
+    is_from_zero = start == 0 and math.copysign(1, start) > 0
+    is_known = (dtype.char in "fd" and (is_exact or is_from_zero)) or (
         dtype.kind in "iu" and is_whole
     )
     scalars = [assigned_scalar(x, dtype) if is_known else None for x in (start, step, start + step)]

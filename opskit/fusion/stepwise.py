@@ -71,10 +71,14 @@ class UnderMask(NamedTuple):
         (*inputs, mask), errors = operands, list[str]()
         with np.errstate(all="call", call=lambda kind, _: errors.append(kind)):
             result = perform(self.operation, inputs, None if target is None else target.copy())
-        if errors:
-            chosen = [x[mask] if np.ndim(x) else x for x in inputs]
-            perform(self.operation, chosen, None if target is None else target[mask])
-        return result if target is None else np.copyto(target, result)
+        try:
+            if errors:
+                chosen = [x[mask] if np.ndim(x) else x for x in inputs]
+                perform(self.operation, chosen, None if target is None else target[mask])
+        finally:  # a ufunc raises after it has written
+            if target is not None:
+                np.copyto(target, result)
+        return result
 
 
 def perform(operation: Any, operands: Sequence[Any], target: np.ndarray | None) -> Any:

@@ -17,7 +17,7 @@ from opskit.fusion import program, stepwise
 from opskit.fusion.call_sites import CallSite, Setting, attentively, under, warnings_raise
 from opskit.fusion.forms import Form
 from opskit.fusion.liveness import without_the_dead
-from opskit.fusion.structure import SILENT, ErrorFlags, Goal, Node, Store, View
+from opskit.fusion.structure import SILENT, ErrorFlags, Goal, Node, Store, Update, View, form_at
 from opskit.fusion.tracer import Tracer, overlap
 from opskit.runtime.blocking import WORTH_SHARING
 from opskit.runtime.descriptor import address
@@ -232,8 +232,13 @@ class Tape:
         arrays, errors = self._run_kernels(goal, observer)
         if errors:  # which must keep their turn among the other steps' reports
             return False
+        try:
+            with np.errstate(all="raise"):
+                for position in self.host_steps:
+                    self._perform_on_host(position, arrays)
+        except FloatingPointError:  # and so must these
+            return False
         self._silence(computed)
-        self.report(errors, arrays)
         for position in self.host_steps:
             del self.origins[position]
         self.host_steps = []
@@ -268,6 +273,9 @@ class Tape:
             (node, checks, *_), target = structure[position], origin.target
             operands = [origin.scalars.get(k, arrays[at]) for k, at in enumerate(origin.operands)]
             arrays[position] = target = arrays[target] if type(target) is int else target
+            if position + 1 in origins and type(structure[position + 1][0]) is Update:
+                # A step that raises has written into its view, and so the update stands.
+                arrays[position + 1] = arrays[origins[position + 1].operands[0]]
             with under(origin.setting, origin.call_site if checks else None):
                 results = stepwise.perform(origin.operation, operands, target)
             if target is None:
@@ -300,21 +308,26 @@ class Tape:
                 self._raise_index_error(position)
             with under(origin.setting, origin.call_site):
                 if arrays and not flags:
-                    arrays[position] = origin.operation(*(arrays[x] for x in origin.operands))
+                    self._perform_on_host(position, arrays)
                 else:
                     name = self.structure[position][0].names[number]
                     report(name, flags, origin.setting.options.zero_division)
 
+    def _perform_on_host(self, position: int, arrays: list[Any]) -> None:
+        origin = self.origins[position]
+        arrays[position] = origin.operation(*(arrays[x] for x in origin.operands))
+
     def _raise_index_error(self, position: int) -> None:
         """NumPy words it, from the gather's own call on its indices and a table of zeros."""
-        gather: Any = next(x for at, x in self.origins.items() if at > position and x.operation)
+        later = (at for at in self.origins if at > position and not _is_view(self.structure[at]))
+        gather: Any = next(self.origins[at] for at in later if self.origins[at].operation)
         table, *indices = gather.operands
         values = {at: self.structure[at][2] for at in indices if _is_view(self.structure[at])}
         kept = {values.get(at, at) for at in indices} - self.memory.keys()
         arrays, _ = self._run_kernels(self.goal(kept, checks_all=False), None)
         for at, base in values.items():
             arrays[at] = self.origins[at].operation(arrays[base])
-        shape = (self.structure[table] if table in self.memory else self.structure[table][0]).shape
+        shape = form_at(tuple(self.structure), table).shape
         zeros = unreadable(np.dtype(bool), shape, (0,) * len(shape))
         gather.operation(zeros, *(copy_to_host(arrays[at]) for at in indices))
 

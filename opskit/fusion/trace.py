@@ -49,7 +49,7 @@ def convert(scalar: Any, dtype: np.dtype) -> np.ndarray:
 def assigned_scalar(value: Any, dtype: np.dtype) -> np.ndarray | None:
     """`value` as assignment converts it, or None if that is no simple matter."""
     if dtype.kind in "mM":
-        is_simple = type(value) is dtype.type
+        is_simple = type(value) is dtype.type and np.datetime_data(dtype)[0] != "generic"
     else:
         is_simple = type(value) in SCALAR_FORMS and dtype.kind != "V"
         is_simple &= dtype.kind == "c" or not issubclass(type(value), complex | np.complexfloating)
@@ -102,6 +102,12 @@ class Trace(Evaluator):
         if self.tape.may_raise or (self.pending and not self.tape.steps):
             self.interrupt("a step may raise, and a handler follows")
         self.has_handlers = True
+
+    def errors_raise(self, setting: Setting) -> bool:
+        """Whether a floating-point error would be an exception, or as visible as one."""
+        return setting.raises or (
+            setting.warns and (self.counts_warnings or self.tape.warnings_raise)
+        )
 
     def new_tracer(self, is_derived: bool, position: int | None = None, form: Any = None) -> Tracer:
         tracer, self.has_traced = Tracer(self), True
@@ -347,11 +353,7 @@ class Trace(Evaluator):
         if checks:
             if insists and step.takes_any_positive and len(operands) == 2 and 1 in scalars:
                 insists = not operands[1] > 0
-            if (
-                insists
-                or setting.raises
-                or (setting.warns and (self.counts_warnings or tape.warnings_raise))
-            ):
+            if insists or self.errors_raise(setting):
                 tape.may_raise |= OTHER_ERROR if origin.operation else BAD_INDEX
             origin.call_site = CallSite.here(5)
         tape.is_derived &= is_derived

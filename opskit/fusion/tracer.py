@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from opskit.fusion.terms import Term
 
 ARRAYS = {np.ndarray, np.memmap}  # any other subclass has its own idea of the operators
-_INERT = {*SCALAR_FORMS, NoneType, EllipsisType, slice, range, str, bytes, type}
+_INERT = {*SCALAR_FORMS, NoneType, EllipsisType, range, str, bytes, type}
 _INERT |= {np.datetime64, np.timedelta64, np.longdouble, np.clongdouble, np.str_, np.bytes_}
 LONGEST_SHAPE = 64
 REWRITTEN = object()  # the last constant of rewritten code
@@ -131,7 +131,11 @@ def is_inert(x: Any) -> bool:
     """Whether using `x` surely runs no other code, and reaches no array's memory."""
     if type(x) is tuple:
         return len(x) <= LONGEST_SHAPE and all(map(is_inert, x))
-    return type(x) in _INERT or issubclass(type(x), np.dtype)
+    if type(x) in _INERT:
+        return True
+    if type(x) is slice:
+        return _INERT.issuperset((type(x.start), type(x.stop), type(x.step)))
+    return issubclass(type(x), np.dtype)
 
 
 def form_of_operand(x: Any) -> Form:

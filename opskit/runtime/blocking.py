@@ -229,18 +229,22 @@ def _predecessors(
 
 
 def group_stages(
-    stages: Sequence[Stage], buffers: Mapping[int, Buffer], threads: int
+    stages: Sequence[Stage], buffers: Mapping[int, Buffer], threads: int, parts: Mapping[Stage, int]
 ) -> list[Group]:
-    """In an order in which they may run. With no `threads`, each stage is a group of its own."""
+    """In an order in which they may run. With no `threads`, each stage is a group of its own.
+
+    Stages of different `parts` keep their order, and share no group.
+    """
     before = _predecessors(stages, buffers)
     always_whole = {x for x, buffer in buffers.items() if buffer.role is not Role.TEMPORARY}
     left, groups, whole = list(stages), list[Group](), set(always_whole)
 
     def ready() -> list[Stage]:
         waiting = set().union(*(before[stage] for stage in left))
-        return [stage for stage in reversed(left) if stage not in waiting]
+        return [x for x in reversed(left) if x not in waiting and parts.get(x) == part]
 
     while left:
+        part = parts.get(left[-1])
         # Reductions across the rows wait, so that as many as can share their pass.
         seed = max(ready(), key=lambda stage: not stage.fold or bool(rows_of(stage, buffers)))
         group = Group(seed, buffers, whole, threads)

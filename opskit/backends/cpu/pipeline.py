@@ -1,6 +1,7 @@
 """Runs a group of stages in one launch: each thread takes a block through all of them."""
 
 import math
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, chain
@@ -83,6 +84,7 @@ class Pipeline(OnCpu):
         self._errors_at = dict(zip(self.stages, accumulate(self._steps, initial=0), strict=False))
         self._scratch_bytes, self._records = 0, list[Fields]()
         self._partials: dict[Stage, int] = {}  # where a reduction's first pass leaves them
+        self._lock = threading.Lock()  # two threads must not both lay the scratch memory out
 
     def describe(self) -> Description:
         sources = dict.fromkeys(plan.describe()[-1] for plan in self._plans.values())
@@ -90,7 +92,8 @@ class Pipeline(OnCpu):
 
     def run(self, memory: Sequence[Any]) -> list[bytes]:
         """The error flags of each stage."""
-        launchers = self._launchers
+        with self._lock:
+            launchers = self._launchers
         scratch = np.empty(self._scratch_bytes + CACHE_LINE, np.uint8)
         scratch = scratch[-address(scratch) % CACHE_LINE :]
         operands = [scratch, *(memory[x] for x in self._buffers)]
