@@ -222,7 +222,7 @@ class Evaluator:
         if not tape.steps or any(map(self.has_tracers, operands)):
             return True
         for x in self._leaves(operands):
-            x = x.value if type(x) is Tracer else x
+            x = x.value if type(x) is Tracer and x.value is not None else x
             if type(x) in ARRAYS and not x.dtype.hasobject:
                 arrays.append(x)
             elif not is_inert(x):

@@ -25,8 +25,9 @@ from opskit.fusion.tracer import Tracer, is_inert, real
 _BASIC = {int, slice, str, type(None), type(...), int64}
 _TRUTH = "bool() needs the values"
 _SEQUENCES = {tuple, list, dict}
-_ITERATORS = {type(iter(x)) for x in list[Any](((), [], {}, {}.values(), {}.items(), range(0)))}
-_ITERATORS |= {type(reversed([]))}
+_OVER_LISTS = {type(iter([])), type(reversed([]))}
+_ITERATORS = {type(iter(x)) for x in list[Any](((), {}, {}.values(), {}.items(), range(0)))}
+_ITERATORS |= _OVER_LISTS
 _SPECIAL_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
 
 
@@ -117,9 +118,12 @@ def _may_be_stored(trace: Trace, x: object) -> bool:
     return not (trace.has_tracers(x) or trace.tape.may_raise)
 
 
-def _is_transparent(iterator: Any) -> bool:
+def _is_transparent(iterator: Any, is_wrapped: bool = False) -> bool:
+    """A list may have gained tracers, which `zip` and `enumerate` would hide in their tuples."""
     if type(iterator) in (zip, enumerate):
-        return all(_is_transparent(x) or type(x) is int for x in iterator.__reduce__()[1])
+        return all(type(x) is int or _is_transparent(x, True) for x in iterator.__reduce__()[1])
+    if is_wrapped and type(iterator) in _OVER_LISTS:
+        return not running.trace.has_tracers(iterator.__reduce__()[1][0])
     return type(iterator) in _ITERATORS
 
 

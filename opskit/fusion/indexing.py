@@ -91,9 +91,9 @@ def get_item(trace: Trace, x: Any, key: Any) -> Any:
 def _is_same_view(trace: Trace, one: Any, other: Any) -> bool:
     if trace.is_pending(one) or trace.is_pending(other):
         is_view = all(type(x) is Tracer and x.base is not None for x in (one, other))
-        return one is other or (
-            is_view and one.base is other.base and one.view is other.view and one.view.writeable
-        )
+        if not is_view:
+            return one is other
+        return one.base is other.base and one.view is other.view and one.view.writeable
     a, b = (layout_of(x.value if type(x) is Tracer else x) for x in (one, other))
     is_alike = type(a) in ARRAYS or type(one) is Tracer
     return (

@@ -8,9 +8,10 @@ from opskit.frontend.operators import Operator
 from opskit.frontend.reduction_arguments import read_reduction
 from opskit.fusion.evaluation import Access
 from opskit.fusion.forms import REMEMBERED, Form
+from opskit.fusion.session import is_array
 from opskit.fusion.structure import Reduce
 from opskit.fusion.trace import Trace, assigned_scalar
-from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert
+from opskit.fusion.tracer import form_of_operand, is_inert
 from opskit.internals.numpy_internals import NO_VALUE
 from opskit.runtime.reduction import identity_of
 
@@ -62,7 +63,7 @@ def _record(trace: Trace, own: Operator, x: Any, keywords: Keywords) -> Any:
         return None
     if type(keepdims) is not bool or not all(type(each) in (int, type(None)) for each in axes):
         return None
-    if not all(type(y) in (*ARRAYS, Tracer) or trace.is_device_array(y) for y in arrays):
+    if not all(is_array(trace, y) for y in arrays):
         return None
     forms = list(map(form_of_operand, arrays))
     if not trace.is_worth_recording(forms[0], arrays):

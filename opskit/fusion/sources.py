@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray
 from opskit.frontend.arguments import REFUSALS, Args, Keywords
 from opskit.fusion.evaluation import Access
 from opskit.fusion.forms import Form, form, form_of
+from opskit.fusion.session import is_array
 from opskit.fusion.steps import Fill, Fragment, shared_step
 from opskit.fusion.trace import MAY_NOT_FIT, Trace, assigned_scalar
-from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, is_inert
+from opskit.fusion.tracer import form_of_operand, is_inert
 from opskit.ir.builder import Builder
 from opskit.ir.graph import NoKernelError, code_of
 from opskit.random.deferred import Draw, defer
@@ -75,13 +75,7 @@ def fill(trace: Trace, function: Callable[..., Any], args: Args, keywords: Keywo
         value, *rest = rest or [keywords.pop("fill_value")]
     like, first = None, args[0] if args else None
     if function.__name__.endswith("_like"):
-        if type(first) not in (np.ndarray, Tracer) and not trace.is_device_array(first):
-            return None
-        if (
-            type(first) is Tracer
-            and first.position is None
-            and type(first.value) not in (np.ndarray, DeviceArray)
-        ):
+        if not is_array(trace, first) or type(first) is np.memmap:
             return None
         like, model = first, form_of_operand(first)
         shape = _shape(model.shape if keywords.get("shape") is None else keywords["shape"])
@@ -133,7 +127,7 @@ def arange(trace: Trace, args: Args, keywords: Keywords) -> Any:
     are_numbers = all(type(x) in (int, float, np.int64, np.float64) for x in args)
     if not (are_numbers and 1 <= len(args) <= 3 and keywords.keys() <= {"dtype", "like"}):
         return None
-    if like is not None and type(like) not in (*ARRAYS, Tracer) and not trace.is_device_array(like):
+    if like is not None and not is_array(trace, like):
         return None
     on_device, call = (
         like is not None and form_of_operand(like).on_device,

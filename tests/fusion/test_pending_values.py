@@ -3,6 +3,7 @@
 import weakref
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import opskit
@@ -18,7 +19,7 @@ def arguments():
 
 
 def function_of(lines):
-    namespace = {"np": np}
+    namespace = {"np": np, "pd": pd}
     exec("def f(x, table, i):\n    " + lines.replace("\n", "\n    "), namespace)
     return namespace["f"]
 
@@ -36,7 +37,15 @@ PROGRAMS = [
     "return list({x.max(): 1, (i.max(), 2): x + 1})",
     "return {i[i > 9]: 1}",
     "k = np.array(1); y, z = (x + 1)[k:], table[i % 4, k:]; k += 1; return y, z",
+    "return table[((i % 4).min(), 1), 1]",
+    # Lists that gain a pending array while others refer to them.
+    "items = []; outer = [items]; items.append(i + 0); return x[outer]",
+    "items = []; outer = (items,); items.append(x + 1); return outer + x",
+    "items = [x]\nfor pair in zip(items, range(3)): items.append(pair[0] + 1)\nreturn pair",
+    # Views.
+    "y = np.broadcast_to(x + 1, (2, 12)); y[:] = y",
     # Constants and ranges.
+    "return np.arange(3, like=pd.Series(x) * 2)",
     "return np.zeros_like(x, shape=()), np.ones_like(x + 1, shape=0)",
     "return np.ones_like(x, shape=np.array([2, 3]))",
     "return np.zeros(5, (float, 3))",
