@@ -37,7 +37,7 @@ from opskit.fusion.trace import running
 from opskit.fusion.tracer import ARRAYS, real
 from opskit.runtime.options import current
 
-SEARCHED = 4096  # elements in a block
+SEARCHED = 2**14  # elements in a block
 
 
 def _extreme(name: str, ufunc: Operator) -> Any:

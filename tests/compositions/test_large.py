@@ -82,7 +82,7 @@ def test_no_copy_of_the_input(name):
 @pytest.mark.parametrize("name", ["argmax", "nanargmax"])
 def test_the_search_of_a_long_array(name):
     size = 2**18 + 77
-    for places in ([0], [4095, 4096], [size - 78, size - 1], [size - 1], [size - 77]):
+    for places in ([0], [2**14 - 1, 2**14], [size - 78, size - 1], [size - 1], [size - 77]):
         for rest, value in ((0, 1), (0, nan), (nan, -inf), (nan, nan), (nan, 1)):
             a = np.full(size, float(rest))
             a[places] = value
@@ -92,6 +92,7 @@ def test_the_search_of_a_long_array(name):
 
 def test_terms_that_are_not_staged_have_the_same_order(monkeypatch):
     monkeypatch.setattr(reduction, "FEWEST_UNSTAGED", 0)
+    monkeypatch.setattr(reduction, "PREFETCH_ABOVE", 0)  # which cuts rows into turns
     fused = opskit.fuse(lambda a, mean, axis: np.square(a - mean).sum(axis))
     draw, rng = random.Random(0), np.random.default_rng(0)
     for _ in range(150):

@@ -1,5 +1,8 @@
 """The CPU's source for a reduction: the gufunc that all share, and the functions that it calls."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 from opskit.backends import memory
 from opskit.backends.cpu import machine, scheduler, simd, tiles
 from opskit.backends.cpu import reduction_tree as tree
@@ -9,6 +12,8 @@ from opskit.ir.loops import Nest
 from opskit.ir.reduction import Merge, Reduction
 from opskit.ir.source import HEADER, Element, Writer, name_of, typed
 from opskit.runtime.descriptor_fields import SHARE, SIZE, SLOTS
+
+TURN = 32  # the fewest elements of a row between one round of prefetches and the next
 
 
 def scratch_sizes(reduction: Reduction) -> tuple[int, int, int]:
@@ -73,6 +78,23 @@ class TermsSource(TiledSource):
         return out.text()
 
 
+@contextmanager
+def loop_over_width(out: Writer, prefetch: Callable[[], None]) -> Iterator[None]:
+    """In up to eight turns. Before each, `prefetch` asks for whole rows `k` of a later merge.
+
+    Memory is fastest if it is asked for a row at a time, and never waits long for the next request.
+    """
+    out.line(f"turns = max(1, min({tree.FAN}, width // {TURN})) if ahead else 1")
+    out.line(f"share = {TURN} * (width // ({TURN} * turns))")
+    with out.block("for turn in range(turns):"):
+        due = f"range(turn * {tree.FAN} // turns, (turn + 1) * {tree.FAN} // turns)"
+        with out.block("if ahead:"), out.block(f"for k in {due}:"):
+            prefetch()
+        out.line("end = (turn + 1) * share if turn + 1 < turns else width")
+        with out.block("for i in range(turn * share, end):"):
+            yield
+
+
 def merge_source(reduction: Reduction, merge: Merge, step: int | None) -> str:
     """Merges eight blocks, and returns its error flags. A known `step` counts elements."""
     out, blocks, dense = Writer(), range(tree.FAN), step is not None
@@ -95,12 +117,16 @@ def merge_source(reduction: Reduction, merge: Merge, step: int | None) -> str:
         if is_scalar:
             out.line(out.call(simd.keep_scalar))
 
+    def prefetch() -> None:
+        size = f"{merge.itemsize * (step or 0)} * width"
+        out.line(out.call(tree.prefetch_row, "table", "k", "offset + ahead", size))
+
     def fast_path() -> None:
         ((_, result), *_) = merge.graph.stores
         # Without vectors, adding the sums up is the cheapest way to see that all are finite.
         if probes := is_scalar and element.checked and result.dtype.kind in "fc":
             out.line(f"probe = {typed(result.dtype, 0)}")
-        with out.block("for i in range(width):"):
+        with loop_over_width(out, prefetch) if dense else out.block("for i in range(width):"):
             element.compute(read, "", slow_path=False, speculative=True)
             if probes:
                 out.line(f"probe += {name_of(result)}")
@@ -118,11 +144,8 @@ def merge_source(reduction: Reduction, merge: Merge, step: int | None) -> str:
             for k in blocks:
                 out.line(f"moving{k} = {out.call(memory.field, 'table', tree.MOVING + k)}")
                 out.line(f"row{k} = {out.call(memory.field, 'table', k)} + (offset & moving{k})")
-            with out.block("if ahead:"):
-                if step:
-                    size = f"{merge.itemsize * abs(step)} * width"
-                    out.line(out.call(tree.prefetch_rows, "table", "y", "down", size, "ahead"))
-                else:
+            if not dense:
+                with out.block("if ahead:"):
                     out.line(out.call(tree.prefetch_column, "row0 + ahead", "width", "across"))
             fast_path()
             if element.checked or element.has_slow_path:

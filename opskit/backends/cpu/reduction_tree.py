@@ -24,7 +24,6 @@ LONGEST_RUN = FAN**LEVELS
 HALVING = (0, 4, 2, 6, 1, 5, 3, 7)  # eighths in this order pair up as three halvings pair them
 NARROW = 8  # a block with fewer columns is merged column by column
 RESTED = 15  # merges that are staged after one whose terms were not all finite
-PREFETCHED = 1024  # bytes of a row; the processor's own prefetcher takes over from there
 
 # The stack has eight buffers for each level but the root's, and four more to fold lanes into.
 BUFFERS = FAN * (LEVELS - 1) + 1 + 4
@@ -69,13 +68,10 @@ def _prefetch_bytes(start: int, size: int) -> None:
 
 
 @inlined
-def prefetch_rows(table: int, y: int, down: int, size: int, ahead: int) -> None:
-    """As much as is merged in turn `y`. Memory is fastest if it is asked for a row at a time."""
-    if down == size:  # the turns are the eighths of long rows
-        _prefetch_bytes(field(table, y & FAN - 1) + ahead + (y & -FAN) * size, FAN * size)
-    else:
-        for k in range(FAN):
-            _prefetch_bytes(field(table, k) + y * down + ahead, min(size, PREFETCHED))
+def prefetch_row(table: int, k: int, offset: int, size: int) -> None:
+    """A negative `size` is that of a reversed row."""
+    if field(table, MOVING + k):
+        _prefetch_bytes(field(table, k) + offset + min(size, 0), max(size, -size))
 
 
 @inlined
@@ -141,9 +137,6 @@ def _merge_terms(
             block = trees, field(shape, OUTER_STEP), count * columns, across, lanes * columns
         else:  # a gap follows each lane; the unit is then of one tree
             block = count, step, columns, across, columns
-        if ahead and block[0] == 1 and block[2] % (FAN * NARROW) == 0:
-            eighth = block[2] // FAN  # so that prefetches take turns with loads
-            block = FAN, eighth * across, eighth, across, eighth
         _merge(shape, merge, table, to + low * columns * size, block, ahead)
 
 

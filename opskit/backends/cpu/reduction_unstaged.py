@@ -9,6 +9,7 @@ from opskit.backends import memory
 from opskit.backends.cpu import reduction_tree as tree
 from opskit.backends.cpu import tiles
 from opskit.backends.cpu.finiteness import write_finiteness_check
+from opskit.backends.cpu.reduction_codegen import loop_over_width
 from opskit.ir.graph import Apply, Constant, Index, Load, Scalar
 from opskit.ir.reduction import Reduction
 from opskit.ir.source import Element, Writer, name_of, typed
@@ -17,7 +18,6 @@ from opskit.runtime.descriptor_fields import ORIGIN, SLOTS
 
 MOST_KERNELS, MOST_STREAMS = 16, 3  # each is there eight times, and a stream takes a register
 MOST_COST = 4  # of NumPy's ns for a term
-TURN = 64  # elements of a row at least, between one round of prefetches and the next
 ROWS = range(tree.FAN)
 
 
@@ -71,6 +71,12 @@ def unstaged_source(reduction: Reduction, steady: frozenset[int]) -> str:
         write_finiteness_check(element)
         out.line(f"term{k} = {out.call(select, f'is_there{k}', name_of(term), typed(*part))}")
 
+    def prefetch() -> None:
+        out.line("later = element_of(table, k, y * down + ahead)")
+        for stream in sorted(graph.loads.keys() - steady):
+            where = "plan", stream, graph.loads[stream].itemsize, "later", "width"
+            out.line(out.call(tree.prefetch_tile, *where))
+
     _define_merge(out, reduction)
     with out.block("def work(plan, table, to, to_down, height, down, width, ahead):"):
         element.invariants(scalar)
@@ -79,24 +85,14 @@ def unstaged_source(reduction: Reduction, steady: frozenset[int]) -> str:
         )
         for k in ROWS:
             out.line(f"is_there{k} = field(table, {tree.MOVING + k}) != 0")
-        out.line(f"turns = max(1, min({tree.FAN}, width // {TURN}))")
-        out.line(f"share = {TURN} * (width // ({TURN} * turns))")
         with out.block("for y in range(height):"):
             _fetch_rows(out, reduction, steady)
-            with out.block("for turn in range(turns):"):
-                due = f"range(turn * {tree.FAN} // turns, (turn + 1) * {tree.FAN} // turns)"
-                with out.block("if ahead:"), out.block(f"for k in {due}:"):
-                    out.line("later = element_of(table, k, y * down + ahead)")
-                    for stream in sorted(graph.loads.keys() - steady):
-                        where = "plan", stream, graph.loads[stream].itemsize, "later", "width"
-                        out.line(out.call(tree.prefetch_tile, *where))
-                end = "select(turn + 1 < turns, (turn + 1) * share, width)"
-                with out.block(f"for i in range(turn * share, {end}):"):
-                    for k in ROWS:
-                        compute(k)
-                    out.line(f"merged, was_finite = merge({', '.join(f'term{k}' for k in ROWS)})")
-                    out.line("clean &= was_finite")
-                    out.line(out.call(memory.store_output, "to", "i", "merged", slot))
+            with loop_over_width(out, prefetch):
+                for k in ROWS:
+                    compute(k)
+                out.line(f"merged, was_finite = merge({', '.join(f'term{k}' for k in ROWS)})")
+                out.line("clean &= was_finite")
+                out.line(out.call(memory.store_output, "to", "i", "merged", slot))
             out.line("to += to_down")
         out.line("return clean & precondition")
     return out.text()
