@@ -38,16 +38,18 @@ def _loop(signature: Any) -> str:
 
 def _operator(function: Function, loops: tuple[str, ...], identity: Any, token: str) -> Operator:
     op = _by_token[token] = Reference(Definition(function, loops, identity)).operator
+    vars(op)["_by_value"] = copy = by_value(function)
 
     def pickled() -> Any:
         """By name if the decorator took the function's name, as the function then cannot be."""
         if named(op.__module__, op.__qualname__) is not op:
             return restore, (function, loops, identity, token)
-        if op.__module__ != "__main__":
-            return op.__qualname__
-        if "_by_value" not in vars(op):  # a worker may have another `__main__`
-            vars(op)["_by_value"] = by_value(function)
-        return restore, (vars(op)["_by_value"], loops, identity, token)
+        # A worker may have another `__main__`.
+        return (
+            (restore, (copy, loops, identity, token))
+            if op.__module__ == "__main__"
+            else op.__qualname__
+        )
 
     op._pickled = pickled
     return op

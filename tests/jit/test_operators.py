@@ -220,7 +220,7 @@ def test_pickles():
 
 
 SCRIPT = """
-import math, pickle, sys
+import os, pickle, sys
 import cloudpickle, numba, numpy as np, opskit
 K, TABLE = {}, np.array([0.0, {}])
 
@@ -232,8 +232,10 @@ def helper(x):
 def op(x):
     return helper(x) + K + TABLE[int(x)]
 
-assert pickle.loads(pickle.dumps(op)) is op
-open(sys.argv[1], "wb").write(cloudpickle.dumps(op))
+if os.path.exists(by_name := sys.argv[1] + ".plain"):  # from an earlier process
+    assert pickle.load(open(by_name, "rb")) is op
+pickle.dump(op, open(by_name, "wb"))
+cloudpickle.dump(op, open(sys.argv[1], "wb"))
 print(op(1.0))
 """
 
