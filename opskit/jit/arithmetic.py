@@ -117,12 +117,10 @@ class Arithmetic:
                     return function(*operands)
         if function in _ARITHMETIC and common(operands)[0] == BOOL:  # NumPy's True + True is True
             operands = tuple(self.cast(x, INT64, is_weak=True) for x in operands)
-        if self.widens and function in _GROWING and common(operands)[0].kind in "iu":
-            is_unsigned = all(dtype_of(x).kind == "u" for x in operands)
-            is_unsigned &= function not in (operator.sub, operator.neg)
-            if common(operands)[0].itemsize < 8:
-                wide = UINT64 if is_unsigned else INT64
-                operands = self.cast(operands[0], wide), *operands[1:]
+        if self.widens and function in _GROWING and common(operands)[0].char in "bBhHiI":
+            # Only a product of two uint32 needs the sign's bit.
+            is_full = function is operator.mul and all(dtype_of(x) == np.uint32 for x in operands)
+            operands = self.cast(operands[0], UINT64 if is_full else INT64), *operands[1:]
         if function is operator.pow:
             return self._power(*operands)
         return self.apply(operator_of(UFUNCS[function]), *operands)

@@ -34,9 +34,7 @@ _KINDS = {bool: "b", int: "biu", float: "f", complex: "c", np.integer: "iu", np.
 # What has attributes that are constants too. Numba has no other objects.
 _NAMESPACES = ModuleType | np.ndarray | np.dtype | np.finfo | np.iinfo | enum.EnumType | enum.Enum
 _SUMMARIES = ("sum", "prod", "mean", "min", "max")
-_OF_CONSTANTS = [getattr(np, x) for x in (*_SUMMARIES, "finfo", "iinfo", "dtype", "array")] + [
-    slice
-]
+_FOLDED = [slice, np.finfo, np.iinfo, np.dtype, np.array, *(getattr(np, x) for x in _SUMMARIES)]
 
 
 class Bound(NamedTuple):
@@ -58,10 +56,12 @@ def _takes_constants(function: Any) -> bool:
     if isinstance(getattr(function, "__self__", None), np.ndarray):
         return function.__name__ in _SUMMARIES
     is_exception = isinstance(function, type) and issubclass(function, BaseException)
-    return is_exception or function in _OF_CONSTANTS
+    return is_exception or function in _FOLDED
 
 
 class Calls(Sequences):
+    """The interpreter supplies the first three methods."""
+
     def inline(self, function: Function, args: Args, keywords: dict[str, Any], widens: bool) -> Any:
         raise NotImplementedError
 
@@ -202,11 +202,8 @@ class Calls(Sequences):
         return reduce(partial(self.extreme, is_beyond), args if args[1:] else self.items(*args))
 
     def _range(self, *bounds: Any) -> Range:
-        start, stop, step = (
-            *[0] * (len(bounds) == 1),
-            *(self.index(self._int(x)) for x in bounds),
-            1,
-        )[:3]
+        given = [self.index(self._int(x)) for x in bounds]  # Numba takes floats too
+        start, stop, step, *_ = (*given, 1) if given[1:] else (0, *given, 1)
         return self.call(library.stepped_range, (start, stop, step), {})
 
     def attribute(self, x: Any, name: str) -> Any:
@@ -235,9 +232,8 @@ class Calls(Sequences):
         if length == 0:
             raise Unsupported("an empty sequence is indexed")
         at = self.cast(self.index(index), INT64)
-        wrapped = self.select(
-            self.operate(operator.lt, at, 0), self.operate(operator.add, at, length), at
-        )
+        from_end = self.operate(operator.add, at, length)
+        wrapped = self.select(self.operate(operator.lt, at, 0), from_end, at)
         is_bad = self.kernel("greater_equal", (wrapped, length), (UINT64, UINT64, BOOL))
         self.block.raise_if(is_bad, self.flag_of(IndexError, "index is out of bounds"))
         return self.index(self.select(is_bad, 0, wrapped))

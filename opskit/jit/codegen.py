@@ -7,12 +7,13 @@ from typing import Any, Literal
 import numpy as np
 
 from opskit.backends.cpu.finiteness import write_finiteness_check
+from opskit.internals.numba_internals import processor
 from opskit.ir.graph import Apply, Node
 from opskit.ir.source import Element, Writer, name_of, typed
 from opskit.jit.program import Block, Region, Scalar, blocks_of
 from opskit.kernels.errors import REFUSED, UNDERFLOW, error_flag
 from opskit.kernels.primitives import Function, inlined, make_complex, primitive
-from opskit.kernels.record import Kernel, Record, private_records
+from opskit.kernels.record import INTEGERS, Kernel, Record, private_records
 
 # An attempt only says whether it is `clean`. The two paths compute the error flags.
 Form = Literal["attempt", "fast_path", "slow_path"]
@@ -28,13 +29,19 @@ def primitive_operator(name: str, loop: str, emit: Function, signature: Any, **f
     return name
 
 
+def divides_in_simd() -> bool:
+    """Without conversions between int64 and floats, the scalar instruction is faster."""
+    return "+avx512dq" in processor().features
+
+
 def _division_for(form: Form, node: Node) -> Node:
-    """Integers divide by one instruction outside SIMD code, and need no slow path."""
+    """Of the integer kernels with the same results, one that suits and that has no slow path."""
     if type(node) is not Apply or node.name not in ("floor_divide", "remainder", "divmod", "fmod"):
         return node
-    if form == "slow_path" and node.operands[0].dtype.kind in "iu":
+    is_wide = node.loop[0] in "qQ"
+    if node.loop[0] in INTEGERS and (form == "slow_path" or (is_wide and not divides_in_simd())):
         return replace(node, name=f"plain_{node.name}")
-    return replace(node, name=f"{node.name}_by_scalar") if node.loop[0] in "qQ" else node
+    return replace(node, name=f"{node.name}_by_scalar") if is_wide else node
 
 
 class BodyWriter:

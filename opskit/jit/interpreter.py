@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+from opskit.frontend.arguments import Args
 from opskit.internals.numba_frontend import numba_ir, read_code
 from opskit.jit import foreign, library
-from opskit.jit.calls import Args, Calls
+from opskit.jit.calls import Calls
 from opskit.jit.program import Block, List, Scalar, Unsupported, meeting
 from opskit.jit.promotion import is_same, join, scalars_in
 from opskit.jit.sequences import Iterator, is_tuple
@@ -156,11 +157,9 @@ class Frame:
     def _loop(self, header: int, variables: Variables, edges: Edges) -> None:
         machine, spent = self._machine, 0
         while (turns := self._turns_left(header, variables)) is not None:
-            before = machine.operations
-            is_uniform = turns > LONGEST_TUPLE or not is_tuple(
-                variables[self._code.iterators[header]].sequence
-            )
-            if is_uniform and max(spent, 1) * turns > MOST_UNROLLED:
+            before, sequence = machine.operations, variables[self._code.iterators[header]].sequence
+            must_unroll = is_tuple(sequence) and turns <= LONGEST_TUPLE
+            if not must_unroll and max(spent, 1) * turns > MOST_UNROLLED:
                 break
             found = self._turn(header, variables)
             back, spent = found.pop(header, None), machine.operations - before

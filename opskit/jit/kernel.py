@@ -12,7 +12,7 @@ from types import ModuleType
 from opskit.internals.numba_internals import GENERATED
 from opskit.ir.builder import find_kernel
 from opskit.ir.graph import Apply
-from opskit.jit.codegen import BodyWriter, Form
+from opskit.jit.codegen import BodyWriter, Form, divides_in_simd
 from opskit.jit.lockstep import LockstepWriter
 from opskit.jit.program import Scalar, blocks_of
 from opskit.jit.translation import Body
@@ -36,8 +36,8 @@ def _load(source: str) -> ModuleType:
 def _lockstep_pays(calls: Sequence[tuple[Kernel, int]]) -> bool:
     """Integer steps are too short to gain, unless they divide in a single loop."""
     checked = [kernel.loops[0][0] for kernel, depth in calls if depth and kernel.errors]
-    is_nested = any(depth > 1 for _, depth in calls)
-    return any(code not in INTEGERS or not is_nested for code in checked)
+    division_gains = divides_in_simd() and all(depth <= 1 for _, depth in calls)
+    return any(code not in INTEGERS or division_gains for code in checked)
 
 
 def kernel_of(name: str, loop: str, body: Body, operands: Sequence[Scalar]) -> Kernel:

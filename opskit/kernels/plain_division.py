@@ -1,6 +1,6 @@
 """Integer division by the processor's instruction, for the bodies that `vectorize` translates.
 
-It beats a division through floats where no SIMD loop runs it, and where the divisor is a constant.
+It beats a division through floats where no SIMD loop runs it.
 """
 
 from opskit.kernels.integer_division import (

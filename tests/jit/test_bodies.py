@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 
 import numba
 import numpy as np
@@ -82,7 +83,7 @@ def test_typing_rules(function, given, expected):
 
 def test_integers_widen_under_a_signature_as_in_numba():
     def mean(a, b):
-        return (a + b) // 2 + (a - b < 0)
+        return (a + b) // 2 + (a * b - 600 < 0) + (a - b < 0)
 
     a = np.array([200, 3], np.uint8)
     assert opskit.vectorize(["uint8(uint8, uint8)"])(mean)(a, a[::-1] + 50).tolist() == [126, 127]
@@ -200,6 +201,46 @@ def test_elements_in_lockstep_have_their_own_results():
     with np.errstate(all="ignore", under="call", call=lambda *_: None):
         assert "lockstep(count, lanes" not in opskit.explain(op, c, most)
         assert_array_equal(results, op(c * 1.5, most))
+
+
+def statements(rng, depth, in_loop):
+    """Random control flow, in which every loop ends."""
+    for _ in range(rng.randint(1, 3)):
+        x, y, z = (rng.choice("abc") for _ in range(3))
+        test = rng.choice([f"{x} < {y}", f"{x} > 1 or n % 3 == 0", f"0 < {x} < 2 and n", "n & 1"])
+        i, kind = f"i{depth}", rng.randrange(9) if depth else rng.randrange(4)
+        if kind < 3:
+            yield rng.choice(
+                [f"{x}, {y} = {y}, {z} / 2 - 1", f"{x} = {y} - {z} * 0.75", f"{x} = 1", "n += 1"]
+            )
+        elif kind == 3:
+            yield f"if {test}: " + rng.choice([f"return {x} + n", *["break", "continue"] * in_loop])
+        else:
+            headers = [f"if {test}:", f"for {i} in range(n % 5):", f"for {i} in (1, 2.5):"]
+            headers += [f"for {i} in range(4, n % 3, -1):", f"while n < 30 and ({test}):"]
+            yield headers[kind - 4]
+            yield "    n += 1" if kind in (4, 8) else f"    {x} += {i}"
+            yield from ("    " + line for line in statements(rng, depth - 1, in_loop or kind > 4))
+            if rng.random() < 0.3:
+                yield "else:"
+                yield from ("    " + line for line in statements(rng, depth - 1, in_loop))
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(x, marks=pytest.mark.exhaustive) for x in range(4, 80))]
+)
+def test_random_control_flow(seed):
+    rng, scope = random.Random(seed), {}
+    lines = [
+        "c = 0",
+        *statements(rng, 3, False),
+        *statements(rng, 2, False),
+        "return a - b + c * n",
+    ]
+    exec("def f(a, b, n):\n    " + "\n    ".join(lines), scope)
+    op, arrays = opskit.vectorize(scope["f"]), operands("xxn")
+    assert_array_equal(op(*arrays), interpreted(scope["f"], *arrays))
+    assert "left to Numba" not in opskit.explain(op, *arrays)
 
 
 def plain_helper(x):
