@@ -8,7 +8,7 @@ import numpy as np
 
 from opskit.backends.cpu.finiteness import write_finiteness_check
 from opskit.internals.numba_internals import processor
-from opskit.ir.graph import Apply, Node
+from opskit.ir.graph import Apply, Constant, Graph, Node
 from opskit.ir.source import Element, Writer, name_of, typed
 from opskit.jit.program import Block, Region, Scalar, blocks_of
 from opskit.kernels.errors import REFUSED, UNDERFLOW, error_flag
@@ -30,18 +30,23 @@ def primitive_operator(name: str, loop: str, emit: Function, signature: Any, **f
 
 
 def divides_in_simd() -> bool:
-    """Without conversions between int64 and floats, the scalar instruction is faster."""
+    """Whether any int64 is divided quickly, which takes vector conversions to and from floats."""
     return "+avx512dq" in processor().features
 
 
-def _division_for(form: Form, node: Node) -> Node:
-    """Of the integer kernels with the same results, one that suits and that has no slow path."""
+def _division_for(form: Form, graph: Graph, node: Node) -> Node:
+    """Of the integer kernels with the same results, the one that suits."""
     if type(node) is not Apply or node.name not in ("floor_divide", "remainder", "divmod", "fmod"):
         return node
-    is_wide = node.loop[0] in "qQ"
-    if node.loop[0] in INTEGERS and (form == "slow_path" or (is_wide and not divides_in_simd())):
+    is_wide, by_constant = (
+        node.loop[0] in "qQ",
+        type(graph.nodes[node.operands[1].node]) is Constant,
+    )
+    if form != "slow_path" and is_wide and divides_in_simd():
+        return replace(node, name=f"{node.name}_by_scalar")  # which has no slow path
+    if node.loop[0] in INTEGERS and (form == "slow_path" or (is_wide and by_constant)):
         return replace(node, name=f"plain_{node.name}")
-    return replace(node, name=f"{node.name}_by_scalar") if is_wide else node
+    return node
 
 
 class BodyWriter:
@@ -115,7 +120,7 @@ class BodyWriter:
         out, reads, is_attempt = self.out, list(map(self.read, block.reads)), form == "attempt"
         graph = block.builder.finish(underflow=not is_attempt)
         element = Element(
-            replace(graph, nodes=tuple(_division_for(form, x) for x in graph.nodes)), out
+            replace(graph, nodes=tuple(_division_for(form, graph, x) for x in graph.nodes)), out
         )
         element.invariants(lambda slot, kind: "")  # constants alone
         element.compute(

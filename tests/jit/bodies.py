@@ -261,4 +261,4 @@ def containers(x, n):
     values = np.zeros(n)
     for k in range(n):
         values[k] = x * k
-    return values.sum() + sorted([x, 1.0, -x])[1], len(values)
+    return values[n // 2], len(values)

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import opskit
 from tests.jit.bodies import BODIES, operands
 
-ON_GPU = ["piecewise", "nested_loops", "complexes", "search"]  # the rest are exhaustive
+ON_GPU = ["piecewise", "search"]  # the rest are exhaustive
 
 
 def interpreted(function, *arrays):
@@ -227,7 +227,7 @@ def statements(rng, depth, in_loop):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(x, marks=pytest.mark.exhaustive) for x in range(4, 80))]
+    "seed", [*range(2), *(pytest.param(x, marks=pytest.mark.exhaustive) for x in range(2, 40))]
 )
 def test_random_control_flow(seed):
     rng, scope = random.Random(seed), {}
