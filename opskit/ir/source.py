@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
-from opskit.backends.nonzero import nth_true
 from opskit.ir.builder import find_kernel
 from opskit.ir.graph import (
     UNWATCHED,
@@ -110,6 +109,7 @@ class Element:
         }
         self.ready: dict[int, str] = {}  # expressions for nodes that the schedule computes ahead
         self.ready_flags: dict[int, str] = {}
+        self.nth_true: Function | None = None  # for a `Nonzero` node that is not ready
         self.has_slow_path = any(kernel.slow_path for kernel in self.kernels.values())
         self.checked: dict[int, Apply] = {
             number: node
@@ -160,7 +160,8 @@ class Element:
                 kind = type_name(self.graph.dtypes[number][0])
                 self.out.line(f"v{number} = {read(node.slot, kind)}")
             elif isinstance(node, Nonzero):
-                self.out.line(f"v{number} = {self.out.call(nth_true, f'table{node.slot}', index)}")
+                found = self.out.call(self.nth_true, f"table{node.slot}", index)
+                self.out.line(f"v{number} = {found}")
             elif isinstance(node, Index):
                 self.out.line(f"v{number} = {index}")
             elif isinstance(node, Apply) and speculative and self.kernels[number].attempt:

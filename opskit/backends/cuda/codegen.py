@@ -11,6 +11,7 @@ from typing import NamedTuple
 from opskit.backends import memory
 from opskit.backends.cuda import device_memory
 from opskit.backends.cuda.producers import NotOnGpuError
+from opskit.backends.nonzero import nth_true
 from opskit.ir.graph import Graph, Value
 from opskit.ir.loops import Nest
 from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
@@ -96,6 +97,7 @@ class GridSource:
         if not self.form.masked:
             out.line(f"turns = size // ({THREADS * self.lanes} * blocks)")
         self.element.invariants(self._scalar)
+        self.element.nth_true = nth_true
         self.element.gathers(self._load_at, lambda slot: self._field(SLOTS + 2 * slot))
         for slot in self.arrays if self.form.dense else ():
             out.line(f"base{slot} = {self._field(SLOTS + 2 * slot)}")
