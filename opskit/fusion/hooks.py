@@ -25,7 +25,7 @@ from opskit.fusion.tracer import Tracer, is_inert, real
 _BASIC = {int, slice, str, type(None), type(...), int64}
 _TRUTH = "bool() needs the values"
 _SEQUENCES = {tuple, list, dict}
-_OVER_LISTS = {type(iter([])), type(reversed([]))}
+_OVER_LISTS: set[type] = {type(iter([])), type(reversed([]))}
 _ITERATORS = {type(iter(x)) for x in list[Any](((), {}, {}.values(), {}.items(), range(0)))}
 _ITERATORS |= _OVER_LISTS
 _SPECIAL_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__")

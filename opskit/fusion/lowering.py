@@ -137,6 +137,25 @@ class Lowered(NamedTuple):
     buffers: dict[int, Buffer]
     twins: dict[int, int]
 
+    def lifetimes(self) -> dict[int, range]:
+        """For each buffer that exists whole, the groups that run while it is in use."""
+        found: dict[int, range] = {}
+        for turn, group in enumerate(self.groups):
+            for x in set().union(*(stage.touches for stage in group.stages)) - group.windows:
+                found[x] = range(found[x].start if x in found else turn, turn + 1)
+        return found
+
+    def temporaries(self) -> list[tuple[int, int, range]]:
+        """Of those, each temporary with its size and its lifetime."""
+        lives = (x for x in self.lifetimes().items() if self.buffers[x[0]].role is Role.TEMPORARY)
+        return [(x, math.prod(self.buffers[x].shape), life) for x, life in lives]
+
+    def peak(self) -> int:
+        """The most elements that temporaries have at once."""
+        found = self.temporaries()
+        starts = {life.start for *_, life in found}
+        return max((sum(n for _, n, life in found if turn in life) for turn in starts), default=0)
+
 
 def _overtakes(stage: Stage) -> bool:
     """Whether it reads other elements of an array than the one that it is storing."""
@@ -144,36 +163,17 @@ def _overtakes(stage: Stage) -> bool:
     return any(x.buffer in stage.writes and x not in outputs for x in stage.accesses)
 
 
-def _lifetimes(lowered: Lowered) -> dict[int, range]:
-    """For each temporary that exists whole, the groups that run meanwhile."""
-    found: dict[int, range] = {}
-    for turn, group in enumerate(lowered.groups):
-        for x in set().union(*(stage.touches for stage in group.stages)) - group.windows:
-            if lowered.buffers[x].role is Role.TEMPORARY:
-                found[x] = range(found[x].start if x in found else turn, turn + 1)
-    return found
-
-
-def _peak(lowered: Lowered) -> int:
-    """The most elements that temporaries have at once."""
-    sizes = [0] * (len(lowered.groups) + 1)
-    for x, life in _lifetimes(lowered).items():
-        for turn in life:
-            sizes[turn] += math.prod(lowered.buffers[x].shape)
-    return max(sizes)
-
-
 def lower(structure: Structure, goal: Goal, threads: int) -> Lowered:
     """If many temporaries would exist at once, the steps keep their order at each of them."""
     free = _lower(structure, goal, threads, False)
     largest = max((group.size for group in free.groups), default=0)
-    if _peak(free) <= MOST_TEMPORARIES * largest:
+    if free.peak() <= MOST_TEMPORARIES * largest:
         return free
-    sizes = {x: math.prod(free.buffers[x].shape) for x in _lifetimes(free)}
-    large = (step_of(structure, x) for x in sizes if sizes[x] * WORTH_SHARING > largest)
-    cuts = {*goal.cuts, *(x + len(structure[x][0].results) for x in large if x < len(structure))}
+    large = (x for x, size, _ in free.temporaries() if size * WORTH_SHARING > largest)
+    steps = (step_of(structure, x) for x in large if x < len(structure))
+    cuts = {*goal.cuts, *(x + len(structure[x][0].results) for x in steps)}
     ordered = _lower(structure, goal._replace(cuts=tuple(sorted(cuts))), threads, True)
-    return ordered if _peak(ordered) + largest < _peak(free) else free
+    return ordered if ordered.peak() + largest < free.peak() else free
 
 
 def _lower(structure: Structure, goal: Goal, threads: int, keeps_order: bool) -> Lowered:

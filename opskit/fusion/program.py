@@ -108,20 +108,18 @@ class Program:
     def __init__(self, structure: Structure, goal: Goal, options: Options, on_gpu: bool) -> None:
         self.on_gpu = on_gpu
         threads = 0 if on_gpu else min(options.thread_limit, os.cpu_count() or 1)
-        groups, assemblies, self._buffers, self._twins = lower(structure, goal, threads)
+        lowered = lower(structure, goal, threads)
+        groups, assemblies, self._buffers, self._twins = lowered
         self.kernels = [Kernel(x, [assemblies[s] for s in x.stages[::-1]], options) for x in groups]
         self.computed = {at for assembly in assemblies.values() for at in assembly.names}
         self.computed |= {twin for twin, first in self._twins.items() if first in self.computed}
-        users: dict[int, list[Kernel]] = {}
-        for group, kernel in zip(groups, self.kernels, strict=True):
-            for x in set().union(*(stage.touches for stage in group.stages)) - group.windows:
-                users.setdefault(x, []).append(kernel)
-        self._untouched = [x for x in goal.kept if x not in users]
-        for x, kernels in users.items():
+        lives = lowered.lifetimes()
+        self._untouched = [x for x in goal.kept if x not in lives]
+        for x, life in lives.items():
             if self._buffers[x].role is not Role.GIVEN:
-                kernels[0].allocates.append(x)
+                self.kernels[life[0]].allocates.append(x)
             if self._buffers[x].role is Role.TEMPORARY:
-                kernels[-1].frees.append(x)
+                self.kernels[life[-1]].frees.append(x)
         self._has_run = False
 
     def run(self, arrays: list[Any], beside: DeviceArray | None) -> tuple[list[Any], ErrorFlags]:

@@ -24,6 +24,8 @@ def record(trace: Trace, function: Callable[..., Any], args: Args, keywords: Key
     given = [None if at in waiting else real(x) if is_scalar(x) else x for at, x in enumerate(args)]
     if not waiting or not is_inert((*given, *keywords.values())) or trace.is_crowded():
         return None
+    if len(args) > 2 or keywords.keys() - {"dtype", "copy"}:  # `casting` may depend on the value
+        return None
     may_raise = trace.errors_raise(setting)
     dtypes = [x.form.dtype for x in waiting.values()]
     if (may_raise and trace.has_handlers) or any(dtype.kind not in "biuf" for dtype in dtypes):

@@ -1,13 +1,15 @@
 """Pending scalars, selections, views and gathers, in the places where Python lets a value stand."""
 
 import weakref
+from itertools import cycle
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import opskit
-from opskit.fusion import program, tape
+from opskit.fusion import lowering, program, tape
+from tests.support.array_programs import array_program
 from tests.support.fused import assert_fuses
 
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -62,6 +64,7 @@ PROGRAMS = [
     # The order of reports, and what has been written by then.
     "y = np.sqrt(x)\nif 1 / (x * 0).sum() > 0: return y",
     "y = x[i + 5]\nif 1 / (x * 0).sum() > 0: return 1",
+    "(x + 0.5).min().astype('i4', casting='same_value'); table += 1",
     f"v = x[x > 0]\n{attempt('v /= 0')}return v",
     f"y = x + 1; view = y[1:]\n{attempt('view /= 0')}return y, view",
     "with np.errstate(all='raise'): m = x > 0; i[m] = x[m] * np.inf",
@@ -90,6 +93,14 @@ def test_an_error_state_ends_although_a_pending_step_raises():
     with pytest.raises(FloatingPointError):
         fails_twice(arguments()[0])
     assert np.geterr() == before
+
+
+def test_steps_that_keep_their_order_give_the_same_results(monkeypatch):
+    peaks = cycle([2**41, 0, 2**41])  # so that it is tried, and preferred
+    monkeypatch.setattr(lowering.Lowered, "peak", lambda _: next(peaks))
+    for seed in range(60):
+        example = array_program(seed, 10, 1)
+        assert_fuses(example.function(), example.arguments)
 
 
 ROUNDS = "total, y = 0, x\nfor k in range(12): {}\nreturn total"
