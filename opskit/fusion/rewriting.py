@@ -101,6 +101,7 @@ class _Rewriter:
     def __init__(self, code: CodeType) -> None:
         self.code, self.constants = code, list(code.co_consts)
         self.original = disassemble(code)
+        self._targets = {each.target for each in self.original}
         for each in self.original:  # a tracer's references are counted, and so must be owned
             each.name = each.name.replace("_BORROW", "")
 
@@ -185,6 +186,16 @@ class _Rewriter:
             return arg, hooks.OTHER
         raise _UnknownInstructionError(name)
 
+    def _slice(self, at: int, count: int) -> list[Instruction]:
+        """Constant bounds, which a stencil is full of, need no hook."""
+        bounds = self.original[at - count : at]
+        are_constant = all(each.name in ("LOAD_CONST", "LOAD_SMALL_INT") for each in bounds)
+        is_plain = are_constant and self._targets.isdisjoint([*bounds[1:], self.original[at]])
+        return [
+            Instruction("BUILD_SLICE", count),
+            *([] if is_plain else self.hook(1, hooks.Slice())),
+        ]
+
     def replacement(self, at: int) -> list[Instruction]:
         instruction = replace(self.original[at])
         name, arg = instruction.name, instruction.arg
@@ -214,10 +225,9 @@ class _Rewriter:
         if name in ("BINARY_SLICE", "STORE_SLICE"):
             count, hook = _HOOKS[name.replace("SLICE", "SUBSCR")]
             subscript = replace(_SUBSCRIPT) if count == 2 else Instruction("STORE_SUBSCR")
-            bounds = Instruction("BUILD_SLICE", 2), *self.hook(1, hooks.Slice())
-            return [*bounds, *self.hook(count, hook), subscript]
+            return [*self._slice(at, 2), *self.hook(count, hook), subscript]
         if name == "BUILD_SLICE":
-            return [instruction, *self.hook(1, hooks.Slice())]
+            return self._slice(at, arg)
         if name in _DISPLAYS:  # a subscript's hook looks into its key by itself
             is_key = name == "BUILD_TUPLE" and _is_subscript(following)
             keys = self.hook(2 * arg, hooks.Keys()) if arg and name == "BUILD_MAP" else []
