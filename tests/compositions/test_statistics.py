@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import opskit
 from opskit.compositions import STATISTICS
+from opskit.kernels.installed_numpy import RELEASE
 from tests.support.oracle import assert_same_bits
 
 ROUNDED = {"sum", "prod", "mean", "average", "var", "std"}
@@ -124,6 +125,8 @@ def test_it_looks_like_numpys(name):
 
 @pytest.mark.parametrize("name", OF_ONE_ARRAY)
 def test_it_is_no_graph_break(interpreted, name):
+    if name == "count_nonzero" and RELEASE < (2, 3):
+        pytest.skip("this NumPy counts a whole array itself, as a Python int")
     function, a = getattr(np, name), np.arange(1.0, 61).reshape(6, 10)
     fused = opskit.fuse(lambda x, **keywords: x.sum() * function(x * 2, **keywords))
     for axis, keepdims in itertools.product((None, 0, 1), (False, True)):
