@@ -180,7 +180,7 @@ class Tape:
     def deserves_kernel(self, subject: object, observer: "Observer | None", goal: Goal) -> bool:
         if observer or self.device_array or self.options.engine != "auto":
             return True
-        if self._gain() < 0:
+        if any(self.sites) and self._gain() < 0:  # they are learning not to record it again
             return False
         outline = [(x[0].outline, *x[1:]) if type(x) is tuple else None for x in self.structure]
         kernels = 1

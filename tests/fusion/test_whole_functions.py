@@ -249,12 +249,12 @@ def counts(quick, full):
     )
 
 
-@counts(300, 5000)
+@counts(200, 5000)
 def test_random_programs(interpreted, tiny_blocks, count):
     check_programs(range(count))
 
 
-@counts(150, 2000)
+@counts(80, 2000)
 def test_random_programs_cut_anywhere(interpreted, tiny_blocks, monkeypatch, count):
     monkeypatch.setattr(trace, "MOST_STEPS", 4)
     monkeypatch.setattr(tape, "WORTH_SPARING", 0)

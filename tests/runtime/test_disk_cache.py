@@ -29,7 +29,7 @@ def test_racing_processes_leave_good_entries_and_damage_is_mended(folder):
     for process in [start("-c", CALL) for _ in range(3)]:
         finish(process)
     entry, *others = folder.iterdir()
-    assert len(others) == 2  # a kernel, and the two functions that launch it
+    assert len(others) == 3  # a kernel, and the three functions that launch it
     assert run(CALL) == "0"
     entry.write_bytes(entry.read_bytes()[:-100])
     assert run(CALL) == "1"
@@ -38,7 +38,7 @@ def test_racing_processes_leave_good_entries_and_damage_is_mended(folder):
 
 def test_an_unwritable_cache_is_done_without(folder):
     folder.write_text("a file where the folder should be")
-    assert run(CALL) == "3"
+    assert run(CALL) == "4"
 
 
 @pytest.mark.parametrize(
