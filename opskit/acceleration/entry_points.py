@@ -6,11 +6,13 @@ part. If it cannot, as within a compilation, NumPy's own loop runs.
 """
 
 import ctypes
+import weakref
 from collections.abc import Callable, Sequence
 
 from opskit.acceleration.ufunc_loop import LEAST, ORIGINAL, RUN_LOOP
 from opskit.backends.cpu.compilation import link
 from opskit.backends.cpu.launcher import address_of, c_function
+from opskit.internals.cpython_objects import immortal
 
 _ARGUMENTS = "ptr %args, ptr %extents, ptr %steps, ptr %data"
 _ENTRY = """
@@ -83,10 +85,10 @@ _PYTHON_API = """
 
 
 def entry_points(records: Sequence[int], fill: Callable[[int, int], None]) -> list[int]:
-    """One for the address of each record. `fill(record, field)` must never be freed."""
+    """One for the address of each record. They call `fill(record, field)` while that exists."""
     addresses = {name: address_of(ctypes.pythonapi[name]) for name in _PYTHON_API.split()}
     addresses |= {name: c_function(name) for name in ("fegetenv", "fesetenv")}
-    addresses |= {"fill": id(fill), "interrupt": id(KeyboardInterrupt)}
+    addresses |= {"fill": id(immortal(weakref.proxy(fill))), "interrupt": id(KeyboardInterrupt)}
     pointers = {name: f"inttoptr (i64 {address} to ptr)" for name, address in addresses.items()}
     fields = {"least": LEAST, "run_loop": RUN_LOOP, "original": ORIGINAL}
     assembly = _SHARED.format(arguments=_ARGUMENTS, **fields, **pointers) + "".join(

@@ -17,6 +17,7 @@ from opskit.backends.cpu import compilation, strided_copy
 from opskit.backends.cpu.codegen import tile_size
 from opskit.backends.cpu.launcher import Gufunc, address_of, record
 from opskit.backends.cpu.threads import MOST_THREADS, pool
+from opskit.internals.cpython_objects import immortal
 from opskit.internals.numba_internals import is_busy_on_this_thread
 from opskit.internals.numpy_internals import ufunc_api, ufunc_named
 from opskit.kernels.record import catalogue
@@ -45,7 +46,7 @@ def _gufunc(source: str, grain: int) -> int:
     made = Gufunc(source, fields.PLAN_FIELDS, 1, MOST_THREADS, grain)
     gufunc = _gufuncs.setdefault(source, made)
     gufunc.set_limit(_thread_limit)
-    return gufunc.address
+    return address_of(immortal(gufunc.record))
 
 
 def _quotients() -> list[int]:
@@ -56,7 +57,7 @@ def _quotients() -> list[int]:
 
 
 class Replacement:
-    """One loop of one ufunc. Neither it nor its code is ever freed: a thread may be inside."""
+    """One loop of one ufunc. Its record and its code are never freed: a thread may be inside."""
 
     def __init__(self, ufunc: np.ufunc, signature: tuple[int, ...], loop: Candidate) -> None:
         self._ufunc, self._signature = ufunc, (ctypes.c_int * len(signature))(*signature)
@@ -75,7 +76,7 @@ class Replacement:
             **dict(enumerate((dtype.itemsize for dtype in loop.dtypes), fields.ITEMSIZES)),
             **dict(enumerate(_QUOTIENTS, fields.QUOTIENTS)),
         }
-        self.record = record(values, fields.SHORTCUTS, shortcuts)
+        self.record = immortal(record(values, fields.SHORTCUTS, shortcuts))
         _by_record[address_of(self.record)] = self
 
     def compile(self, field: int) -> None:

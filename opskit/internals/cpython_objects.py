@@ -1,18 +1,28 @@
-"""The few things that `fuse` does to CPython's objects which the language has no words for."""
+"""The few things that opskit does to CPython's objects which the language has no words for."""
 
 import ctypes
 import sys
 import warnings
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from opskit.internals import unsupported
 
+T = TypeVar("T")
 _TUPLE_ITEMS = tuple.__basicsize__
 _filters_of_context = getattr(warnings, "_get_filters", None)
 _Call = ctypes.PYFUNCTYPE(None, ctypes.py_object)
 _incref, _decref = (_Call((name, ctypes.pythonapi)) for name in ("Py_IncRef", "Py_DecRef"))
+
+
+def immortal(x: T) -> T:
+    """For what C knows by its address. At exit, Python frees a module's globals in any order.
+
+    Only for plain data. A function would keep the user's globals, whose files would never close.
+    """
+    _incref(x)
+    return x
 
 
 def replace_in_tuple(items: tuple[object, ...], index: int, new: object) -> None:

@@ -15,15 +15,16 @@ import numpy as np
 
 from opskit.backends.cpu import binding, compilation, scheduler
 from opskit.backends.cpu.threads import MOST_THREADS, pool
+from opskit.internals.cpython_objects import immortal
 from opskit.internals.numba_internals import numba, tbb_pool
 from opskit.runtime.descriptor import Descriptor, Fields
 
-_ITEM_NUMBERS = array("q", range(MOST_THREADS))
-_METH_FASTCALL, _NAME = 0x80, array("b", b"compiled\0")
+_ITEM_NUMBERS = immortal(array("q", range(MOST_THREADS)))
+_METH_FASTCALL, _NAME = 0x80, immortal(array("b", b"compiled\0"))
 _new_builtin = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_size_t, ctypes.py_object, ctypes.c_size_t
 )(("PyCFunction_NewEx", ctypes.pythonapi))
-_pool_record = array("q", bytes(8 * scheduler.POOL_FIELDS))  # all launches read this one
+_pool_record = immortal(array("q", bytes(8 * scheduler.POOL_FIELDS)))  # all launches read this one
 
 
 def record(values: Mapping[int, int], length: int, rest: Iterable[int] = ()) -> Fields:
@@ -52,7 +53,7 @@ def python_function(name: str) -> int:
 @cache
 def _method_definition(function: Callable[..., int]) -> Fields:
     entry = compilation.function(compilation.source_for(function))
-    return array("q", [address_of(_NAME), entry, _METH_FASTCALL, 0])
+    return immortal(array("q", [address_of(_NAME), entry, _METH_FASTCALL, 0]))
 
 
 def builtin(function: Callable[..., int], fields: Fields) -> Callable[..., int]:
@@ -118,13 +119,13 @@ class Gufunc:
             scheduler.STEPS: steps,
             scheduler.POOL: _pool_address(),
         }
-        self._record = record(values, scheduler.GUFUNC_FIELDS)
-        self.address = address_of(self._record)
+        self.record = record(values, scheduler.GUFUNC_FIELDS)
+        self.address = address_of(self.record)
         self.length, self.steps = length, steps
 
     def set_limit(self, limit: int) -> None:
         """For one that was made with a limit above 1."""
-        self._record[scheduler.LIMIT] = limit
+        self.record[scheduler.LIMIT] = limit
 
 
 class Launcher:

@@ -49,6 +49,27 @@ with multiprocessing.Pool(2) as pool:
     assert run(PRELUDE + code, NUMBA_THREADING_LAYER=layer) == f"{[True] * 4} True"
 
 
+@pytest.mark.parametrize("owner", ["sys.modules[__name__]", "sys"])
+def test_nothing_reads_freed_memory_at_exit(owner):
+    code = f"""
+class Last:
+    def __del__(self, x=x, add=np.add, fmod=np.fmod, write=os.write):
+        write(1, b"%d %d" % (add(x, x)[-1], fmod(x, 10)[-1]))
+def for_ever(x=x, fmod=np.fmod):
+    while True:
+        fmod(x, 10)
+assert right() and opskit.vectorize(lambda a, b: a - b).accumulate(x[:3])[-1] == -3
+opskit.accelerate()
+x + x, np.fmod(x, 10)
+{owner}.last = Last()
+if {owner} is sys:
+    threading.Thread(target=for_ever, daemon=True).start()
+"""
+    # glibc then overwrites whatever is freed.
+    tunables = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
+    assert run(PRELUDE + code, PYTHONMALLOC="malloc", GLIBC_TUNABLES=tunables) == "524286 3"
+
+
 def test_threads_follow_numba_and_the_options():
     code = """
 import numba
