@@ -15,15 +15,16 @@ from opskit.kernels.primitives import inlined, out_of_line, select
 from opskit.runtime.descriptor_fields import (
     AXES,
     BUFFERED,
+    COPIED,
     DIRECT,
     ITEMSIZE,
+    PITCH,
     RANK,
     SHARE,
     SIZE,
     SLOTS,
     SPAN,
     STRIDED_COPY,
-    SWAP,
 )
 
 MOST_OPERANDS, LAYOUT_FIELDS = 4, AXES + 2
@@ -95,7 +96,7 @@ def _describe(plan: int, record: int, args: int, steps: int) -> bool:
         if step != size:
             is_strided, mode = True, SLOTS + 2 * MOST_OPERANDS + LAYOUT_FIELDS * slot
             put(plan, mode + ITEMSIZE, size)
-            put(plan, mode + SWAP, 0)
+            put(plan, mode + PITCH, COPIED)
             put(plan, mode + RANK, 1)
             put(plan, mode + AXES, field(plan, SIZE))
             put(plan, mode + AXES + 1, step)
@@ -141,6 +142,8 @@ def _choose(args: int, count: int, steps: int, record: int, plan: int) -> int:
     by_kernel = count >= field(record, LEAST_FOR_KERNEL) and not _has_shortcut(record, args, steps)
     if _depends_on_order(record, args, steps, count):
         return SCALAR_LOOP if by_kernel and field(record, INEXACT) else ORIGINAL
+    for at in range(PLAN_FIELDS + 1):  # it lies on the stack, and a field that is not used is 0
+        put(plan, at, 0)
     put(plan, SIZE, count)
     if by_kernel:
         put(plan, STRIDED_COPY, field(record, COPY_TILE))
@@ -169,7 +172,6 @@ def run_loop(args: int, extents: int, steps: int, data: int, record: int) -> int
         if way == SPLIT:
             for at, value in enumerate((args, steps, data, record)):
                 put(plan, ARGS + at, value)
-        put(plan, PLAN_FIELDS, 0)
         flags = run_on_threads(plan, field(record, way), False)
     restore_fp_state(state)  # a fast path raises flags of no meaning
     if flags:

@@ -44,6 +44,23 @@ def test_it_nests_and_restores_numpy_exactly():
     assert state() == before
 
 
+def test_a_loop_reads_nothing_that_was_left_on_the_stack():
+    code = """
+    import ctypes, numpy as np, opskit
+    class Litter(ctypes.Structure):  # which a call copies to the stack
+        _fields_ = [("words", ctypes.c_int64 * 4096)]
+    leave = ctypes.PYFUNCTYPE(ctypes.c_int, Litter)(("Py_IsInitialized", ctypes.pythonapi))
+    x = np.arange(2.0**17)[::2]
+    expected = np.fmod(x, 10)
+    opskit.accelerate()
+    for word in 0, 3, 100, -1:
+        leave(Litter((word,) * 4096))
+        assert np.array_equal(np.fmod(x, 10), expected), word
+    print("right")
+    """
+    assert run(code) == "right"
+
+
 def special_and_ordinary(loop, count):
     dtypes = loop.codes.partition("->")[0]
     pairs = zip(combinations(*dtypes), dtypes, strict=True)
