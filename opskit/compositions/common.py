@@ -9,9 +9,10 @@ import numpy as np
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.producers import is_on_device
 from opskit.compositions.parameters import described
+from opskit.frontend.arguments import NoGain
 from opskit.frontend.operators import operator_of
 from opskit.fusion.call_sites import CallSite, warnings_raise
-from opskit.fusion.composition import NoGain, untraced
+from opskit.fusion.composition import untraced
 from opskit.fusion.replay import Rehearsal
 from opskit.fusion.trace import running
 from opskit.fusion.tracer import ARRAYS, form_of_operand, real

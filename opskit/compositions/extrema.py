@@ -1,5 +1,7 @@
 """The least and the greatest elements, and where they stand."""
 
+import builtins
+import os
 from typing import Any
 
 import numpy as np
@@ -30,7 +32,7 @@ from opskit.compositions.parameters import (
     Out,
     described,
 )
-from opskit.frontend.arguments import Fallback
+from opskit.frontend.arguments import Fallback, NoGain
 from opskit.frontend.operators import Operator
 from opskit.fusion.composition import composition, untraced
 from opskit.fusion.trace import running
@@ -38,6 +40,10 @@ from opskit.fusion.tracer import ARRAYS, real
 from opskit.runtime.options import current
 
 SEARCHED = 2**14  # elements in a block
+# NumPy searches a dense row in one pass, with SIMD from this length. The kernels take two passes,
+# and need so many threads to draw level, unless both wait for memory: for long rows past the cache.
+NUMPYS_SIMD_ROW, THREADS_TO_DRAW_LEVEL = 64, 8
+LONG_ROW, CACHE_BYTES = 2048, 2**26
 
 
 def _extreme(name: str, ufunc: Operator) -> Any:
@@ -79,6 +85,18 @@ def _numbering(a: Any, axis: int | None, out: Any) -> tuple[Shape, Shape]:
 
 
 @untraced
+def _leave_dense_rows_to_numpy(a: Any, row: int) -> None:
+    """It would copy an array that is strided, unaligned or read-only."""
+    options = current.get()
+    if type(a) in ARRAYS and a.flags.carray and options.engine == "auto" and row >= NUMPYS_SIMD_ROW:
+        has_simd = a.dtype.isnative and (a.dtype.kind in "iu" or a.dtype.char in "fd")
+        waits_for_memory = row >= LONG_ROW and a.nbytes > CACHE_BYTES
+        threads = builtins.min(options.thread_limit, os.cpu_count() or 1)
+        if has_simd and not waits_for_memory and threads < THREADS_TO_DRAW_LEVEL:
+            raise NoGain("NumPy searches dense rows faster than so few threads")
+
+
+@untraced
 def _can_be_searched(a: Any) -> bool:
     """Whether it is long, lies in C order on the host, and no pending step would have to run."""
     is_long = type(a) in ARRAYS and a.size >= 16 * SEARCHED and a.flags.c_contiguous
@@ -113,6 +131,8 @@ def _position(name: str, ufunc: Operator, worst: Any = None) -> Any:
         extreme = skipping if skips_nans else ufunc
         if axes[-1] == a.ndim - 1:
             leave_bools_to_numpy(a)
+            if not skips_nans:
+                _leave_dense_rows_to_numpy(a, length)
         if len(axes) == a.ndim and out is None and _can_be_searched(a):
             first = _search(a.reshape(-1), extreme, name, worst if skips_nans else None)
             return np.full((1,) * a.ndim, first) if keepdims else first

@@ -20,6 +20,10 @@ class Fallback(Exception):
     """NumPy runs this call, or refuses it in its own words. The message says why."""
 
 
+class NoGain(Fallback):
+    """NumPy is faster for this call. That is no graph break."""
+
+
 def overrides(operand: object) -> bool:
     """Whether `operand` takes ufunc calls over through `__array_ufunc__`."""
     kind, default = type(operand), np.ndarray.__array_ufunc__

@@ -17,7 +17,7 @@ import numpy as np
 
 from opskit.backends.cuda.arrays import has_device_array
 from opskit.backends.cuda.producers import is_on_device
-from opskit.frontend.arguments import REFUSALS, Args, Fallback, Keywords
+from opskit.frontend.arguments import REFUSALS, Args, Fallback, Keywords, NoGain
 from opskit.frontend.fallback import call_numpy, fall_back
 from opskit.fusion.breaks import Observer
 from opskit.fusion.evaluation import Access
@@ -32,10 +32,6 @@ callees = LazyModule("opskit.fusion.callees")  # which calls back here
 F = TypeVar("F", bound=Callable[..., Any])
 BY_NAME: dict[str, "Composition"] = {}
 UNTRACED: set[Callable[..., Any]] = set()
-
-
-class NoGain(Fallback):
-    """NumPy is faster for this call. That is no graph break."""
 
 
 def untraced(function: F) -> F:

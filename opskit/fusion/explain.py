@@ -101,7 +101,9 @@ def explain_fused(fused: Fused[Any, Any], /, *args: Any, **keywords: Any) -> Exp
         )
     copies, observer = dict[int, Any](), Observer()
     keywords = {name: _copied(x, copies) for name, x in keywords.items()}
-    fused.run(_copied(args, copies), keywords, observer)
+    # A statistic only reads its array, whose strides may decide who runs it.
+    read = int(isinstance(fused, Composition) and any(type(x) in ARRAYS for x in args[:1]))
+    fused.run(args[:read] + _copied(args[read:], copies), keywords, observer)
     explained: dict[Any, Any] = {
         x: x if isinstance(x, Break) else x.explain() for x in set(observer.events)
     }

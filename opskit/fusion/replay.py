@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opskit.frontend.arguments import Keywords
+from opskit.frontend.arguments import Keywords, NoGain
 from opskit.fusion.breaks import Observer
 from opskit.fusion.call_sites import SMALLEST_TRACED
 from opskit.fusion.program import program_for
@@ -105,4 +105,8 @@ def replayed(body: Body, arguments: Keywords) -> Any:
             found = remember(key, found if found < SMALLEST_ALONE else Replay(body, arguments))
         except NeedsValuesError:
             found = remember(key, None)
+        except NoGain as why:
+            found = remember(key, str(why))
+    if type(found) is str:
+        raise NoGain(found)
     return found.run(array) if type(found) is Replay else None

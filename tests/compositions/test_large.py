@@ -86,8 +86,22 @@ def test_the_search_of_a_long_array(name):
         for rest, value in ((0, 1), (0, nan), (nan, -inf), (nan, nan), (nan, 1)):
             a = np.full(size, float(rest))
             a[places] = value
-            assert_matches_numpy(name, a)
-    assert_matches_numpy(name, table(), keepdims=True)
+            with opskit.options(engine="parallel"):
+                assert_matches_numpy(name, a)
+    with opskit.options(engine="parallel"):
+        assert_matches_numpy(name, table(), keepdims=True)
+
+
+def test_numpy_searches_dense_rows_unless_there_are_many_threads():
+    a = np.random.default_rng(0).normal(size=(3000, 200))
+    with opskit.options(engine="auto", threads=2):
+        assert "dense rows" in opskit.explain(opskit.argmax, a, 1).reason
+        for others in (a, 0), (a.reshape(-1, 20), 1), (a[:, ::2], 1):
+            assert opskit.explain(opskit.argmax, *others).kernels
+        fused = opskit.fuse(lambda x: x.argmin(1) + (x * x).argmax(1), strict=True)
+        for _ in range(2):  # the second is remembered
+            assert_array_equal(opskit.argmax(a, 1), a.argmax(1), strict=True)
+            assert_array_equal(fused(a), fused.__wrapped__(a), strict=True)
 
 
 def test_terms_that_are_not_staged_have_the_same_order(monkeypatch):
