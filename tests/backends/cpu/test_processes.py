@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+import sysconfig
 from importlib import metadata
 
 import pytest
@@ -67,7 +68,8 @@ if {owner} is sys:
 """
     # glibc then overwrites whatever is freed.
     tunables = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
-    assert run(PRELUDE + code, PYTHONMALLOC="malloc", GLIBC_TUNABLES=tunables) == "524286 3"
+    allocator = "default" if sysconfig.get_config_var("Py_GIL_DISABLED") else "malloc"
+    assert run(PRELUDE + code, PYTHONMALLOC=allocator, GLIBC_TUNABLES=tunables) == "524286 3"
 
 
 def test_threads_follow_numba_and_the_options():
