@@ -9,14 +9,12 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from opskit.internals import LazyModule, deferring_interrupts, private, unsupported
-from opskit.internals.cpython_objects import immortal
 
 numba, types, cgutils = map(LazyModule, ("numba", "numba.types", "numba.core.cgutils"))
 events = LazyModule("numba.core.event")
 ir, llvm = map(LazyModule, ("llvmlite.ir", "llvmlite.binding"))
 
 GENERATED = "opskit.generated"  # the module of generated functions
-_TBB_POOL = "numba.np.ufunc.tbbpool"
 _declarations: list[Callable[[], object]] = []  # made before the next compilation that needs them
 
 
@@ -143,9 +141,7 @@ def pool_function(name: str) -> int:
 
 def tbb_pool(name: str) -> int:
     """The address of a C function of the TBB layer."""
-    address = int(private(_TBB_POOL, name))
-    immortal(sys.modules[_TBB_POOL])  # or its task group would be deleted at exit, while in use
-    return address
+    return int(private("numba.np.ufunc.tbbpool", name))
 
 
 def openmp_pool(name: str) -> Any:

@@ -3,6 +3,7 @@
 NumPy's way into a gufunc costs 3 µs, and reports the stray flags that a fast path raises.
 """
 
+import atexit
 import ctypes
 import os
 from array import array
@@ -94,6 +95,13 @@ def _after_fork() -> None:
     if _pool_record[scheduler.POOL_LIMIT]:
         _pool_record[scheduler.USERS] = 0
         _connect_pool()
+
+
+@atexit.register
+def _leave_pool() -> None:
+    """Numba is about to take it down, while finalisers and daemon threads may still call us."""
+    if _pool_record[scheduler.POOL_LIMIT]:
+        pool().limit = _pool_record[scheduler.POOL_LIMIT] = 1
 
 
 if os.name == "posix":
