@@ -1,7 +1,5 @@
 """The least and the greatest elements, and where they stand."""
 
-import builtins
-import os
 from typing import Any
 
 import numpy as np
@@ -91,8 +89,7 @@ def _leave_dense_rows_to_numpy(a: Any, row: int) -> None:
     if type(a) in ARRAYS and a.flags.carray and options.engine == "auto" and row >= NUMPYS_SIMD_ROW:
         has_simd = a.dtype.isnative and (a.dtype.kind in "iu" or a.dtype.char in "fd")
         waits_for_memory = row >= LONG_ROW and a.nbytes > CACHE_BYTES
-        threads = builtins.min(options.thread_limit, os.cpu_count() or 1)
-        if has_simd and not waits_for_memory and threads < THREADS_TO_DRAW_LEVEL:
+        if has_simd and not waits_for_memory and options.likely_threads < THREADS_TO_DRAW_LEVEL:
             raise NoGain("NumPy searches dense rows faster than so few threads")
 
 

@@ -1,7 +1,6 @@
 """Runs a lowered tape: allocates each buffer when it is first needed, and launches each group."""
 
 import gc
-import os
 import time
 from collections.abc import Mapping
 from functools import lru_cache
@@ -107,7 +106,7 @@ class Program:
 
     def __init__(self, structure: Structure, goal: Goal, options: Options, on_gpu: bool) -> None:
         self.on_gpu = on_gpu
-        threads = 0 if on_gpu else min(options.thread_limit, os.cpu_count() or 1)
+        threads = 0 if on_gpu else options.likely_threads
         lowered = lower(structure, goal, threads)
         groups, assemblies, self._buffers, self._twins = lowered
         self.kernels = [Kernel(x, [assemblies[s] for s in x.stages[::-1]], options) for x in groups]

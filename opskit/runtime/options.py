@@ -21,6 +21,11 @@ class Options(NamedTuple):
         """The most threads that these options allow. The pool's size applies as well."""
         return 1 if self.engine == "serial" else self.threads or 2**12
 
+    @property
+    def likely_threads(self) -> int:
+        """`thread_limit` on this machine's cores, for decisions that must not start the pool."""
+        return min(self.thread_limit, os.cpu_count() or 1)
+
 
 def _one_of(name: str, value: str, choices: object) -> str:
     if value not in get_args(choices):

@@ -92,7 +92,7 @@ def test_the_search_of_a_long_array(name):
         assert_matches_numpy(name, table(), keepdims=True)
 
 
-def test_numpy_searches_dense_rows_unless_there_are_many_threads():
+def test_numpy_searches_dense_rows_on_few_threads():
     a = np.random.default_rng(0).normal(size=(3000, 200))
     with opskit.options(engine="auto", threads=2):
         assert "dense rows" in opskit.explain(opskit.argmax, a, 1).reason
