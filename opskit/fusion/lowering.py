@@ -15,7 +15,7 @@ from opskit.ir.builder import Builder
 from opskit.ir.graph import UNWATCHED, Value
 from opskit.ir.reduction import unrolled
 from opskit.ir.views import IndexMap
-from opskit.runtime.blocking import WORTH_SHARING, Group, group_stages
+from opskit.runtime.blocking import WORTH_SHARING, Group, group_stages, whole_lifetimes
 from opskit.runtime.stages import Access, Buffer, Fold, Role, Stage
 
 MOST_ATTEMPTS = 3
@@ -136,18 +136,12 @@ class Lowered(NamedTuple):
     assemblies: dict[Stage, Assembly]
     buffers: dict[int, Buffer]
     twins: dict[int, int]
-
-    def lifetimes(self) -> dict[int, range]:
-        """For each buffer that exists whole, the groups that run while it is in use."""
-        found: dict[int, range] = {}
-        for turn, group in enumerate(self.groups):
-            for x in set().union(*(stage.touches for stage in group.stages)) - group.windows:
-                found[x] = range(found[x].start if x in found else turn, turn + 1)
-        return found
+    parts: dict[Stage, int]
 
     def temporaries(self) -> list[tuple[int, int, range]]:
         """Of those, each temporary with its size and its lifetime."""
-        lives = (x for x in self.lifetimes().items() if self.buffers[x[0]].role is Role.TEMPORARY)
+        whole = whole_lifetimes(self.groups)
+        lives = (x for x in whole.items() if self.buffers[x[0]].role is Role.TEMPORARY)
         return [(x, math.prod(self.buffers[x].shape), life) for x, life in lives]
 
     def peak(self) -> int:
@@ -188,7 +182,8 @@ def _lower(structure: Structure, goal: Goal, threads: int, keeps_order: bool) ->
             continue
         buffers = placement.buffers
         parts = {x: nest.segment for x, nest in zip(assemblies, placement.nests, strict=True)}
-        groups = group_stages(list(assemblies), buffers, threads, parts if keeps_order else {})
+        parts = parts if keeps_order else {}
+        groups = group_stages(list(assemblies), buffers, threads, parts)
         largest = max((stage.size for stage in assemblies), default=0)
         large = {
             x
@@ -207,4 +202,4 @@ def _lower(structure: Structure, goal: Goal, threads: int, keeps_order: bool) ->
         if easy <= repeated or attempt >= MOST_ATTEMPTS:
             break
         repeated |= easy
-    return Lowered(groups, assemblies, buffers, placement.twins)
+    return Lowered(groups, assemblies, buffers, placement.twins, parts)

@@ -263,3 +263,12 @@ def group_stages(
             group.windows = group.written - whole - earlier
         whole = whole.union(*(stage.touches for stage in group.stages))
     return groups[::-1]
+
+
+def whole_lifetimes(groups: Sequence[Group]) -> dict[int, range]:
+    """For each buffer that exists whole, the groups that run while it is in use."""
+    found: dict[int, range] = {}
+    for turn, group in enumerate(groups):
+        for x in set().union(*(stage.touches for stage in group.stages)) - group.windows:
+            found[x] = range(found[x].start if x in found else turn, turn + 1)
+    return found

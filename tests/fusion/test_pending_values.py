@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 
 import opskit
-from opskit.fusion import lowering, program, tape
+from opskit.backends import execution
+from opskit.fusion import lowering, tape
 from tests.support.array_programs import array_program
 from tests.support.fused import assert_fuses
 
@@ -121,14 +122,14 @@ ROUNDS = "total, y = 0, x\nfor k in range(12): {}\nreturn total"
 )
 @pytest.mark.filterwarnings("default::RuntimeWarning")
 def test_few_whole_arrays_exist_at_once(lines, monkeypatch):
-    allocate, alive, peaks = program.allocate, weakref.WeakValueDictionary(), []
+    allocate, alive, peaks = execution.allocate, weakref.WeakValueDictionary(), []
 
     def counted(*args):
         alive[len(peaks)] = array = allocate(*args)
         peaks.append(sum(x.nbytes for x in alive.values()))
         return array
 
-    monkeypatch.setattr(program, "allocate", counted)
+    monkeypatch.setattr(execution, "allocate", counted)
     x = np.arange(1.0, 2**17 + 1)
     assert_fuses(function_of(lines), lambda: (x, x.reshape(64, -1), np.arange(x.size)[::-1]))
     assert max(peaks) <= 6 * x.nbytes

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from opskit.backends import execution
 from opskit.backends.cpu.elementwise import CpuPlan
 from opskit.backends.cpu.pipeline import Pipeline
 from opskit.backends.cpu.reduction import CpuReductionPlan
@@ -136,7 +137,7 @@ class InterpretedPipeline(Pipeline):
     def run(self, memory):
         group, self._found = self.group, {stage: [b""] for stage in self.stages}
         if not group.members:
-            passes = (program.Pass(stage, group.buffers, self.options) for stage in self.stages)
+            passes = (execution.Pass(stage, group.buffers, self.options) for stage in self.stages)
             return [each.run(memory)[0] for each in passes]
         (origin, step, blocks), members = group.blocks(), group.members[::-1]
         seam = -(-group.seam // group.quantum) * group.quantum
@@ -190,9 +191,8 @@ def interpreting():
     """Also runs the reductions of real arrays, whose plans are kept apart meanwhile."""
     plans = {"plan_for": InterpretedPlan, "reduction_plan_for": InterpretedReductionPlan}
     with (
-        patch.multiple(
-            program, **plans, Pipeline=InterpretedPipeline, program_for=cache(program.Program)
-        ),
+        patch.multiple(execution, **plans, Pipeline=InterpretedPipeline),
+        patch.object(program, "program_for", cache(program.Program)),
         patch.object(reduce, "reduction_plan_for", InterpretedReductionPlan),
         patch.dict(plan_cache.plans, clear=True),
     ):
