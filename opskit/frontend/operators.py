@@ -61,6 +61,14 @@ class Operator:
         return int(self._reference.nout)  # type: ignore[attr-defined]
 
     @property
+    def is_pure(self) -> bool:
+        """Whether equal calls surely give equal results and do nothing else.
+
+        A user's operator may answer otherwise once `resolve_dtypes` has met new dtypes.
+        """
+        return getattr(self._reference, "is_pure", True)
+
+    @property
     def nargs(self) -> int:
         return self.nin + self.nout
 

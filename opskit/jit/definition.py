@@ -17,7 +17,7 @@ from opskit.jit.calls import Calls
 from opskit.jit.kernel import kernel_of
 from opskit.jit.program import Scalar
 from opskit.jit.promotion import dtype_of, is_weak
-from opskit.jit.translation import count_results, translate
+from opskit.jit.translation import Body, probe, translate
 from opskit.kernels.primitives import Function
 from opskit.kernels.record import Record, private_records
 
@@ -55,6 +55,7 @@ class Definition:
         self.nin = signatures[0].index("->") if signatures else function.__code__.co_argcount
         self._nout = len(signatures[0].partition("->")[2]) if signatures else 0
         self._loops: dict[tuple[object, ...], Dtypes] = {}
+        self._bodies: list[Body] = []
         self.record = Record(
             f"{self.name}#{next(_serials)}",
             neutral=None if identity is None else lambda dtype: 0,
@@ -65,8 +66,15 @@ class Definition:
 
     @property
     def nout(self) -> int:
-        self._nout = self._nout or count_results(self.function, self.nin)
+        if not self._nout:
+            self._nout = len(body.results) if (body := probe(self.function, self.nin)) else 1
         return self._nout
+
+    @property
+    def is_pure(self) -> bool:
+        """Numba's code may draw a random number, or print."""
+        bodies: Sequence[Body | None] = self._bodies or [probe(self.function, self.nin)]
+        return all(body and body.is_pure for body in bodies)
 
     def ufunc(self, loops: tuple[Dtypes, ...], function: int = 0, data: bytes = b"") -> np.ufunc:
         """One of NumPy's. Without a `function` it is only for choosing a loop, or for refusing."""
@@ -106,6 +114,7 @@ class Definition:
                 )
                 results = _dtypes(loop)[self.nin :]
                 kernel = kernel_of(name, loop, body, operands)
+                self._bodies.append(body)
                 variant = replace(self.record, name=name, kernels={})
                 private_records.setdefault(name, variant).kernels.setdefault(loop, kernel)
                 self._loops[name, inputs, outputs] = self._loops[name, inputs, results] = results

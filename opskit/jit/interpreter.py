@@ -47,7 +47,7 @@ class Interpreter(Calls):
     def __init__(self, exceptions: list[Any], foreign: dict[Function, Any], place: Any) -> None:
         super().__init__(widens=False)
         self.exceptions, self._foreign, self.place = exceptions, foreign, place
-        self.last_return = place
+        self.last_return, self.is_pure = place, True
         self._stack: list[Function] = []
         self.read_code = cache(read_code)
 
@@ -89,6 +89,7 @@ class Interpreter(Calls):
         cause = f"{name} is left to Numba" + f" because {why}" * bool(why)
         cause += f" (file {foreign.where(why.place if why else self.place)})"
         result, failed = foreign.call(self, function, args, keywords, cause)
+        self.is_pure = False
         raising, self.block = self.block.fork(failed)
         raising.raise_if(True, self.flag_of(foreign.last_exception))
         return result

@@ -70,6 +70,10 @@ class Reference:
     def nout(self) -> int:
         return self.definition.nout
 
+    @property
+    def is_pure(self) -> bool:
+        return self.definition.is_pure
+
     def _run(self, method: str, /, *args: Any, **keywords: Any) -> Any:
         definition, nin, names = self.definition, self.definition.nin, _PARAMETERS.get(method)
         if names:

@@ -19,6 +19,7 @@ class Body(NamedTuple):
     region: Region
     results: tuple[Scalar, ...]
     exceptions: list[Any]  # the operator's earlier ones, and then its own
+    is_pure: bool  # none of it is left to Numba
 
 
 def translate(
@@ -48,15 +49,15 @@ def translate(
             raise _refusal(function, operands, why, why.place or machine.last_return) from None
         variables = tuple(Scalar(x.dtype) for x in results)
         machine.block.assign(variables, results)
-        return Body(machine.region, variables, machine.exceptions)
+        return Body(machine.region, variables, machine.exceptions, machine.is_pure)
 
 
-def count_results(function: Function, nin: int) -> int:
+def probe(function: Function, nin: int) -> Body | None:
     """Before any call has given the operands' dtypes. Nearly every body takes integers."""
     for dtype in (INT64, DOUBLE):
         with suppress(TypeError):
-            return len(translate(function, [Scalar(dtype) for _ in range(nin)]).results)
-    return 1
+            return translate(function, [Scalar(dtype) for _ in range(nin)])
+    return None
 
 
 def _refusal(function: Function, operands: Sequence[Scalar], why: object, place: Any) -> TypeError:

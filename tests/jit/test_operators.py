@@ -187,6 +187,14 @@ def test_it_is_one_node_of_a_fused_function(target):
     assert opskit.fuse(lambda a: log_sum.reduce(a * 2, None))(A) == log_sum.reduce(A * 2, None)
 
 
+def test_only_translated_bodies_are_pure():
+    noisy = opskit.vectorize(lambda x: x + np.random.normal())
+    assert (opskit.add.is_pure, add.is_pure, declared.is_pure) == (True, True, True)
+    assert not noisy.is_pure
+    assert noisy(np.zeros(99)).std() > 0.5
+    assert not noisy.is_pure
+
+
 def test_numbas_code_calls_operators_on_scalars():
     @numba.njit(fastmath=True)
     def compiled(a):
