@@ -73,8 +73,9 @@ class Definition:
     @property
     def is_pure(self) -> bool:
         """Numba's code may draw a random number, or print."""
-        bodies: Sequence[Body | None] = self._bodies or [probe(self.function, self.nin)]
-        return all(body and body.is_pure for body in bodies)
+        if self._bodies:
+            return all(body.is_pure for body in self._bodies)
+        return bool((body := probe(self.function, self.nin)) and body.is_pure)
 
     def ufunc(self, loops: tuple[Dtypes, ...], function: int = 0, data: bytes = b"") -> np.ufunc:
         """One of NumPy's. Without a `function` it is only for choosing a loop, or for refusing."""
