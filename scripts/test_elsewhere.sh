@@ -14,7 +14,7 @@ need() {
 
 # numba, numpy and the test extra. pip would judge setup.cfg's platform markers by the host.
 mapfile -t PACKAGES < <(sed -nE '/^test =/,/^bench =/s/^ +//p' setup.cfg)
-PACKAGES+=(numba numpy)
+PACKAGES+=(numba numpy threadpoolctl)
 
 # Takes a folder, a version of Python, and more arguments for pip.
 install_wheels() {

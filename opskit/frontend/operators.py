@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from opskit.backends.cpu import dense_keys
 from opskit.containers import adapter_for
 from opskit.frontend import accumulate, methods, reduce
 from opskit.frontend.arguments import REFUSALS, Args, Dtypes, Fallback, Keywords, unwrap
@@ -16,9 +15,8 @@ from opskit.frontend.policy import is_small, size_limits
 from opskit.frontend.reports import with_warnings_redirected
 from opskit.internals.numpy_internals import error_state
 from opskit.kernels.record import record_of
-from opskit.runtime.error_state import watches_underflow
 from opskit.runtime.options import Options, current
-from opskit.runtime.plan_cache import Key, key_of, plans, remember
+from opskit.runtime.plan_cache import Key, key_of, plans
 
 
 class Operator:
@@ -74,36 +72,18 @@ class Operator:
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         options = current.get()
-        number = dense_keys.number(args, keywords)
-        alias = (self, options, watches_underflow(), number) if number else None
-        if (call := plans.get(alias)) is None:
-            call = self._find_call(args, keywords, options, alias)
-        if type(call) is UfuncCall:
-            return call.run(args, keywords)
-        if call is None:
-            return self._call_on_objects(args, keywords, options)
+        if not is_small(args, keywords, options, self._limits, self._own_bits):
+            if (key := self._key(args, keywords, options)) is None:
+                return self._call_on_objects(args, keywords, options)
+            call = plans.get(key) or plan_once(key, plan_call, self, args, keywords, options)
+            if type(call) is UfuncCall:
+                return call.run(args, keywords)
         # `call_numpy`, whose frame would be a fifth of a tiny call.
         token = error_state.set(with_warnings_redirected(error_state.get()))
         try:
             return self._reference(*args, **keywords) if keywords else self._reference(*args)
         finally:
             error_state.reset(token)
-
-    def _find_call(
-        self, args: Args, keywords: Keywords, options: Options, alias: Key | None
-    ) -> UfuncCall | str | None:
-        """Or why NumPy runs it, or None for arguments that are not plain. `alias` finds it too."""
-        if is_small(args, keywords, options, self._limits, self._own_bits):
-            return remember(alias, "too small")
-        if (key := self._key(args, keywords, options)) is None:
-            return None
-        call = plans.get(key) or plan_once(key, plan_call, self, args, keywords, options)
-        has_value = self._has_shortcuts and any(type(x) is not np.ndarray for x in args[1:2])
-        if key[-1] and key in plans and not has_value:
-            remember(alias, call)
-            if type(call) is UfuncCall and call.plan.size < dense_keys.LARGEST_GAIN:
-                dense_keys.start()
-        return call
 
     def _key(self, args: Args, keywords: Keywords, options: Options) -> Key | None:
         subject = (self, *map(scalar_value, args[1:2])) if self._has_shortcuts else self

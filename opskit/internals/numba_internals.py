@@ -139,11 +139,6 @@ def pool_function(name: str) -> int:
     return int(address)
 
 
-def tbb_pool(name: str) -> int:
-    """The address of a C function of the TBB layer."""
-    return int(private("numba.np.ufunc.tbbpool", name))
-
-
 def openmp_pool(name: str) -> Any:
     """An attribute of the OpenMP layer's extension module."""
     return private("numba.np.ufunc.omppool", name)

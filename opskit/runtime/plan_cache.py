@@ -15,8 +15,7 @@ _CODES = "?bBhHiIlLqQefdFD"
 SCALARS: set[type] = {bool, int, float, complex, *(np.dtype(code).type for code in _CODES)}
 SETTINGS: set[type] = {str, type, type(None), type(...)}
 # NumPy has one object for each of these. Its identity tells long from long long, which are equal.
-PLAIN_DTYPES = tuple(map(np.dtype, _CODES))
-_CODE_BY_ID = dict(zip(map(id, PLAIN_DTYPES), _CODES, strict=True))
+_CODE_BY_ID = {id(np.dtype(code)): code for code in _CODES}
 
 # A key ends with whether it stands for dense arrays of any shape within a class of sizes.
 Key = tuple[object, ...]

@@ -1,17 +1,20 @@
-"""Looks at how `accelerate` shares one of NumPy's own loops among threads."""
+"""Looks at how launches are shared among threads."""
 
 import ctypes
 import threading
 import time
 from contextlib import contextmanager
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 
 from opskit.acceleration.replacements import replacements
 from opskit.acceleration.ufunc_loop import ORIGINAL
 from opskit.backends.cpu import launcher, scheduler
-from opskit.backends.cpu.threads import pool
+from opskit.backends.cpu.threads import pool, pool_record
+from opskit.internals.numba_internals import numba
+from opskit.runtime.plan_cache import plans
 
 Loop = ctypes.CFUNCTYPE(None, *[ctypes.POINTER(ctypes.c_int64)] * 4)
 
@@ -23,7 +26,7 @@ class Part(NamedTuple):
 
 
 def forget_losses():
-    launcher._pool_record[scheduler.RESUME_AT] = launcher._pool_record[scheduler.CREDIT] = 0
+    pool_record[scheduler.CEILING] = pool_record[scheduler.CREDIT] = 0
 
 
 @contextmanager
@@ -55,3 +58,46 @@ def spying_on(ufunc, delay=lambda part: 0):
         for record, original in zip(records, originals, strict=True):
             record[ORIGINAL] = original
         forget_losses()
+
+
+class Machine:
+    """Its clock stands still, but for `work` ns a launch. It notes the last launch's shape."""
+
+    now, work, threads, tiles = 10**9, 0, 0, 0
+
+    def wait_out_the_pause(self):
+        self.now = pool_record[scheduler.RESUME_AT]
+
+
+@contextmanager
+def simulating(cores):
+    """The real scheduler on a `Machine` of so many cores, whose items run in turn."""
+    real, machine, word = pool(), Machine(), ctypes.c_int64
+    launcher._pool_address(), launcher._connect_pool()
+    Function = ctypes.CFUNCTYPE(word, word, word)
+    real_claim, mask, before = Function(pool_record[scheduler.CLAIM]), real.size(), pool_record[:]
+
+    def clock(stamp, _):
+        (word * 2).from_address(stamp)[:] = divmod(round(machine.now), 10**9)
+        return 1
+
+    def claim(team, item):
+        fields, run = (word * 8).from_address(team), real_claim(team, item)
+        machine.threads, machine.tiles = fields[scheduler.THREADS], fields[scheduler.TILES]
+        machine.now += machine.work if run == 0 else 0
+        return run
+
+    fakes = {scheduler.CLOCK: Function(clock), scheduler.CLAIM: Function(claim)}
+    fakes[scheduler.GET_THREADS] = fakes[scheduler.SET_THREADS] = Function(lambda *_: cores)
+    numba.set_num_threads(1)
+    try:
+        with patch.object(real, "size", lambda: cores), patch.dict(plans, clear=True):
+            for at, fake in fakes.items():
+                pool_record[at] = launcher.address_of(fake)
+            pool_record[scheduler.POOL_LIMIT], pool_record[scheduler.RUN_ITEM] = cores, 0
+            forget_losses()
+            yield machine
+    finally:
+        for at, value in enumerate(before):
+            pool_record[at] = value
+        numba.set_num_threads(mask)

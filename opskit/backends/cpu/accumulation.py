@@ -134,7 +134,7 @@ class CpuAccumulationPlan(OnCpu, AccumulationPlan):
         self.descriptor.fields[SPAN] = 1
         source = source_of(self.accumulation, self._together)
         shape = len(self.descriptor.fields) + fields.FIELDS, 1, self.options.thread_limit
-        gufunc = Gufunc(source, *shape, self.grain * units // self.size)
+        gufunc = Gufunc(source, *shape, self.grain * units // self.size, self.is_paced)
         return Launcher(gufunc, self.descriptor, self.fields(strip)), units
 
     def run(self, operands: Operands) -> bytes:

@@ -60,10 +60,14 @@ class OnCpu:
     options: Options
 
     @property
+    def is_paced(self) -> bool:
+        """Whether a thread must have enough work to pay for waking it. Only "auto" minds."""
+        return self.options.engine == "auto" and self.options.thread_limit > 1
+
+    @property
     def grain(self) -> int:
-        """The fewest elements that pay for a thread. Only "auto" minds."""
-        is_weighed = self.options.engine == "auto" and self.options.thread_limit > 1 and self.cost
-        return max(1, int(pool().grain / self.cost)) if is_weighed else 1
+        """The fewest elements that pay for a thread, until a launch has timed the kernel."""
+        return max(1, int(pool().grain / self.cost)) if self.is_paced and self.cost else 1
 
     @property
     def threads(self) -> int:
@@ -97,7 +101,7 @@ class CpuPlan(OnCpu, Plan):
         if any(kernel.ulp for kernel in kernels) and not compilation.has_fma():
             _warn_of_missing_fma()
         shape = len(descriptor.fields), graph.steps, self.options.thread_limit, self.grain
-        return Launcher(Gufunc(source_of(graph), *shape), descriptor)
+        return Launcher(Gufunc(source_of(graph), *shape, self.is_paced), descriptor)
 
     def _launch(self, operands: Operands, size: int | None) -> bytes:
         return self.launcher.run(operands, {SIZE: size} if size else None)

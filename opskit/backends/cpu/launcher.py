@@ -3,11 +3,10 @@
 NumPy's way into a gufunc costs 3 µs, and reports the stray flags that a fast path raises.
 """
 
-import atexit
 import ctypes
 import os
 from array import array
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -15,9 +14,8 @@ from typing import Any
 import numpy as np
 
 from opskit.backends.cpu import binding, compilation, scheduler
-from opskit.backends.cpu.threads import MOST_THREADS, pool
+from opskit.backends.cpu.threads import MOST_THREADS, pool, pool_record
 from opskit.internals.cpython_objects import immortal
-from opskit.internals.numba_internals import numba, tbb_pool
 from opskit.runtime.descriptor import Descriptor, Fields
 
 _ITEM_NUMBERS = immortal(array("q", range(MOST_THREADS)))
@@ -25,7 +23,6 @@ _METH_FASTCALL, _NAME = 0x80, immortal(array("b", b"compiled\0"))
 _new_builtin = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_size_t, ctypes.py_object, ctypes.c_size_t
 )(("PyCFunction_NewEx", ctypes.pythonapi))
-_pool_record = immortal(array("q", bytes(8 * scheduler.POOL_FIELDS)))  # all launches read this one
 
 
 def record(values: Mapping[int, int], length: int, rest: Iterable[int] = ()) -> Fields:
@@ -52,18 +49,10 @@ def python_function(name: str) -> int:
 
 
 @cache
-def _method_definition(function: Callable[..., int]) -> Fields:
-    entry = compilation.function(compilation.source_for(function))
+def _method_definition() -> Fields:
+    """Python calls a builtin in a fifth of the time that ctypes takes."""
+    entry = compilation.function(compilation.source_for(binding.bind_and_launch))
     return immortal(array("q", [address_of(_NAME), entry, _METH_FASTCALL, 0]))
-
-
-def builtin(function: Callable[..., int], fields: Fields) -> Callable[..., int]:
-    """`function(bound, arguments, count)`, compiled, with an ndarray of `fields` bound to it.
-
-    Python calls it in a fifth of the time that ctypes takes.
-    """
-    bound = np.frombuffer(fields, np.int64)
-    return _new_builtin(address_of(_method_definition(function)), bound, 0)
 
 
 @cache
@@ -75,46 +64,29 @@ def _pool_address() -> int:
         scheduler.TAKE_GIL: python_function("PyEval_RestoreThread"),
         scheduler.ITEM_NUMBERS: address_of(_ITEM_NUMBERS),
     }.items():
-        _pool_record[at] = address
-    return address_of(_pool_record)
+        pool_record[at] = address
+    return address_of(pool_record)
 
 
+@cache
 def _connect_pool() -> None:
-    threads = pool()
-    _pool_record[scheduler.GET_THREADS] = threads.get_threads
-    _pool_record[scheduler.SET_THREADS] = threads.set_threads
-    if threads.layer == "tbb":
-        _pool_record[scheduler.ADD_TASK] = tbb_pool("add_task")
-        _pool_record[scheduler.AWAIT_TASKS] = tbb_pool("synchronize")
-        _pool_record[scheduler.TASK_THREADS] = numba.config.NUMBA_DEFAULT_NUM_THREADS
-    _pool_record[scheduler.EXCLUSIVE] = threads.is_exclusive
-    _pool_record[scheduler.POOL_LIMIT] = threads.limit
-
-
-def _after_fork() -> None:
-    if _pool_record[scheduler.POOL_LIMIT]:
-        _pool_record[scheduler.USERS] = 0
-        _connect_pool()
-
-
-@atexit.register
-def _leave_pool() -> None:
-    """Numba is about to take it down, while finalisers and daemon threads may still call us."""
-    if _pool_record[scheduler.POOL_LIMIT]:
-        pool().limit = _pool_record[scheduler.POOL_LIMIT] = 1
-
-
-if os.name == "posix":
-    os.register_at_fork(after_in_child=_after_fork)
+    if pool().starts_threads:
+        run_item = compilation.function(compilation.source_for(scheduler.run_item))
+        pool_record[scheduler.START_THREAD] = c_function("pthread_create")
+        pool_record[scheduler.JOIN_THREAD] = c_function("pthread_join")
+        pool_record[scheduler.RUN_ITEM] = run_item
 
 
 class Gufunc:
     """A compiled `work(item, descriptor, errors)`, for descriptors of `length` fields.
 
-    It runs on at most `limit` threads, and gives each at least `grain` elements.
+    It runs on at most `limit` threads, and gives each at least `grain` elements. If it `is_paced`,
+    that is only the first guess: each launch measures how many elements pay for a thread.
     """
 
-    def __init__(self, source: str, length: int, steps: int, limit: int, grain: int) -> None:
+    def __init__(
+        self, source: str, length: int, steps: int, limit: int, grain: int, is_paced: bool = False
+    ) -> None:
         if limit > 1:
             _connect_pool()  # whose symbols must exist before the code is loaded
         loops = compilation.entries(source, "parallel" if limit > 1 else "cpu")
@@ -122,6 +94,7 @@ class Gufunc:
             scheduler.SERIAL: loops["serial"],
             scheduler.PARALLEL: loops.get("parallel", 0),
             scheduler.GRAIN: max(1, grain),
+            scheduler.MIN_WORK: pool().grain if is_paced and limit > 1 else 0,
             scheduler.LIMIT: limit,
             scheduler.LENGTH: length,
             scheduler.STEPS: steps,
@@ -156,7 +129,8 @@ class Launcher:
             binding.PAIRS: len(descriptor.pairs),
         }
         rest = chain(descriptor.outputs, *descriptor.pairs)
-        self._run = builtin(binding.bind_and_launch, record(values, binding.BINDING_FIELDS, rest))
+        bound = np.frombuffer(record(values, binding.BINDING_FIELDS, rest), np.int64)
+        self._run = _new_builtin(address_of(_method_definition()), bound, 0)
 
     def run(self, operands: list[np.ndarray], changes: Mapping[int, int] | None = None) -> bytes:
         """Each step's error flags, or no bytes if all are zero. `changes` are made to fields."""

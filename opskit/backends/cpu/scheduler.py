@@ -4,8 +4,9 @@ The work is cut into runs of tiles. Each thread claims the runs of its own range
 repeated call finds them in its core's cache, and then helps with the others' ranges. So a thread
 that starts late, or never, delays nobody.
 
-A thread that loses its core in the middle of a run does. Each launch is therefore timed against
-what one thread would have taken, and when launches stop paying, calls stay on one thread a while.
+Each launch is timed, for two reasons. The kernel's own pace says how many threads its next launch
+can keep busy. And a thread that loses its core in the middle of a run delays all the others, so
+when half as many threads would have been faster, calls use half as many for a while.
 """
 
 import numpy as np
@@ -15,23 +16,25 @@ from opskit.backends.memory import call_address, field, load, scratch, store
 from opskit.kernels.primitives import div, inlined, out_of_line
 from opskit.runtime.descriptor_fields import SHARE, SIZE, SPAN, TEAM
 
-# A gufunc's record. GRAIN is the fewest elements for a thread, and LENGTH counts the descriptor's
-# fields. A byte of error flags for each of STEPS follows them.
-SERIAL, PARALLEL, GRAIN, LIMIT, LENGTH, STEPS, POOL, GUFUNC_FIELDS = range(8)
+# A gufunc's record. GRAIN is the fewest elements for a thread. If MIN_WORK is not 0, each launch
+# sets GRAIN to the elements that took so many ns. LENGTH counts the descriptor's fields. A byte of
+# error flags for each of STEPS follows them.
+SERIAL, PARALLEL, GRAIN, MIN_WORK, LIMIT, LENGTH, STEPS, POOL, GUFUNC_FIELDS = range(9)
 # The pool's record: C functions, and then its state.
 CLAIM, CLOCK, RELEASE_GIL, TAKE_GIL, GET_THREADS, SET_THREADS, ITEM_NUMBERS = range(7)
-ADD_TASK, AWAIT_TASKS, TASK_THREADS = range(7, 10)  # all 0, if the layer has no tasks
-POOL_LIMIT, EXCLUSIVE, USERS, CREDIT, RESUME_AT, POOL_FIELDS = range(10, 16)
+RUN_ITEM, START_THREAD, JOIN_THREAD = range(7, 10)  # all 0, unless launches start their threads
+POOL_LIMIT, CREDIT, CEILING, PAUSE, RESUME_AT, POOL_FIELDS = range(10, 16)
 # A launch's team is a block for what all share, which starts with CLAIM, and one for each thread.
 TEAM_POOL, THREADS, TILES, RUN_LENGTH = range(1, 5)
-NEXT_RUN, END_RUN, VICTIM, TILES_DONE, TIME, TASK_OPERANDS = range(6)
+NEXT_RUN, END_RUN, VICTIM, TILES_DONE, TIME, HANDLE, ITEM, FRAME = range(8)
 BLOCK_BYTES, FP_STATE_OFFSET = 128, 64  # no two threads' counters share a pair of cache lines
+# A frame has what a gufunc's loop takes: three operands, two extents and four strides.
+EXTENTS, STRIDES, SERIAL_LOOP, FRAME_BYTES = 3, 5, 9, 80
 
 RUNS_PER_THREAD = 8
-SHORT_LAUNCH = 256  # grains
 # In nanoseconds. What launches have saved may be spent on stalls, up to a few time slices.
-MOST_CREDIT, TRIAL_CREDIT = 8_000_000, 200_000
-PAUSE_PER_LOSS, LONGEST_PAUSE = 16, 250_000_000
+MAX_CREDIT, TRIAL_CREDIT = 8_000_000, 200_000
+PAUSE_PER_LOSS, MAX_PAUSE = 16, 250_000_000
 
 
 @inlined
@@ -96,81 +99,118 @@ def _form_team(team: int, plan: int, pool: int, threads: int, tiles: int) -> Non
 
 
 @inlined
-def _settle_account(pool: int, team: int, start: int) -> None:
+def _time_alone(team: int) -> int:
     """The thread that did the most tiles shows how long one thread would have taken for all."""
     best = _block(team, 0)
     for thread in range(1, field(team, THREADS)):
         if field(_block(team, thread), TILES_DONE) > field(best, TILES_DONE):
             best = _block(team, thread)
-    alone = div(field(best, TIME) * field(team, TILES), field(best, TILES_DONE))
-    end = _now(pool)
-    credit = min(MOST_CREDIT, field(pool, CREDIT) + alone - (end - start))
+    return div(field(best, TIME) * field(team, TILES), field(best, TILES_DONE))
+
+
+@inlined
+def _set_ceiling(pool: int, threads: int, pause: int, now: int) -> None:
+    put(pool, CEILING, threads)
+    put(pool, PAUSE, pause)
+    put(pool, RESUME_AT, now + pause)
+
+
+@inlined
+def _ceiling(pool: int, now: int) -> int:
+    """The most threads that pay at present. It doubles after each pause, and is 0 if lifted."""
+    ceiling = field(pool, CEILING)
+    if ceiling and not 0 < field(pool, RESUME_AT) - now <= MAX_PAUSE:  # the clock may be set back
+        is_stale = abs(now - field(pool, RESUME_AT)) > field(pool, PAUSE)
+        ceiling = 0 if is_stale or 2 * ceiling >= field(pool, POOL_LIMIT) else 2 * ceiling
+        _set_ceiling(pool, ceiling, field(pool, PAUSE) >> 1, now)
+    return ceiling
+
+
+@inlined
+def _settle_account(pool: int, threads: int, alone: int, start: int, end: int) -> None:
+    credit = min(MAX_CREDIT, field(pool, CREDIT) + div(alone, threads >> 1) - (end - start))
     if credit < -TRIAL_CREDIT:
-        put(pool, RESUME_AT, end + min(LONGEST_PAUSE, -credit * PAUSE_PER_LOSS))
+        _set_ceiling(pool, threads >> 1, min(MAX_PAUSE, -credit * PAUSE_PER_LOSS), end)
         credit = 0
     put(pool, CREDIT, credit)  # a race only loses one launch's entry
 
 
 @inlined
-def _run_as_tasks(pool: int, team: int, loop: int, frame: int) -> None:
-    """Each item but the caller's is a task for TBB, whose threads are still where they last ran.
+def _call(loop: int, operands: int, extents: int, frame: int) -> None:
+    call_address(loop, (operands, extents, frame + 8 * STRIDES, 0))
 
-    Numba's parallel loop sets up a new arena and moves them there, which takes some microseconds.
-    """
-    put(frame, 3, 1)
-    for item in range(1, field(team, THREADS)):
-        operands = _block(team, item) + 8 * TASK_OPERANDS
-        for at, value in enumerate((field(frame, 0) + 8 * item, field(frame, 1), field(frame, 2))):
-            put(operands, at, value)
-        call_address(field(pool, ADD_TASK), (loop, operands, frame + 24, frame + 40, 0))
-    call_address(loop, (frame, frame + 24, frame + 40, 0))
-    call_address(field(pool, AWAIT_TASKS), (0,))
+
+def run_item(block: int) -> int:
+    """What a thread does that a launch has started."""
+    frame, own = field(block, FRAME), scratch(FRAME_BYTES)
+    operands = block + 8 * ITEM, field(frame, 1), field(frame, 2)
+    for at, value in enumerate(operands):
+        put(own, at, value)
+    for at, value in enumerate((1, field(frame, EXTENTS + 1))):
+        put(own, EXTENTS + at, value)
+    _call(field(frame, SERIAL_LOOP), own, own + 8 * EXTENTS, frame)
+    return 0
+
+
+@inlined
+def _run_on_new_threads(pool: int, team: int, frame: int) -> None:
+    """If the system refuses a thread, the others take its runs."""
+    threads, started = field(team, THREADS), 1
+    for item in range(threads):
+        put(_block(team, item), ITEM, item)
+        put(_block(team, item), FRAME, frame)
+    while started < threads:
+        block = _block(team, started)
+        request = block + 8 * HANDLE, 0, field(pool, RUN_ITEM), block
+        if np.int32(call_address(field(pool, START_THREAD), request)):
+            break
+        started += 1
+    call_address(field(pool, RUN_ITEM), (_block(team, 0),))
+    for item in range(1, started):
+        call_address(field(pool, JOIN_THREAD), (field(_block(team, item), HANDLE), 0))
 
 
 @out_of_line
 def run_on_threads(plan: int, gufunc: int, holds_gil: bool) -> int:
     """Run a gufunc on the descriptor at `plan`. Returns the error flags of all its steps."""
     pool, size, span = field(gufunc, POOL), field(plan, SIZE), field(plan, SPAN)
-    tiles, available, start = div(size + span - 1, span), 1, 0
-    threads = min(div(size, field(gufunc, GRAIN)), tiles, field(gufunc, LIMIT))
-    threads = max(1, min(threads, field(pool, POOL_LIMIT)))
+    tiles, available = div(size + span - 1, span), np.int64(1)
+    limit = min(tiles, field(gufunc, LIMIT), field(pool, POOL_LIMIT))
+    start = _now(pool) if limit > 1 else 0
+    threads = max(1, min(limit, div(size, field(gufunc, GRAIN))))
     if threads > 1:
-        start = _now(pool)
-        if not 0 < field(pool, RESUME_AT) - start <= LONGEST_PAUSE:  # the clock may be set back
-            available = int(np.int32(call_address(field(pool, GET_THREADS), (0,))))
-        threads = min(threads, available)
-    # A task wakes all of TBB's threads, so only a launch that wants them all may add one.
-    as_tasks = threads == field(pool, TASK_THREADS) and size < SHORT_LAUNCH * field(gufunc, GRAIN)
-    is_user = threads > 1 and (as_tasks or field(pool, EXCLUSIVE) != 0)
-    if is_user and fetch_add(pool, USERS, 1):  # one caller at a time
-        threads, as_tasks = threads if as_tasks else 1, False
-    team, frame = stack_bytes(BLOCK_BYTES * (threads + 1)), scratch(72)
+        available = np.int64(np.int32(call_address(field(pool, GET_THREADS), (0,))))
+        ceiling = _ceiling(pool, start)
+        threads = min(threads, available, ceiling if ceiling else threads)
+    team, frame = stack_bytes(BLOCK_BYTES * (threads + 1)), scratch(FRAME_BYTES)
     _form_team(team, plan, pool, threads, tiles)
 
-    # A gufunc's loop takes its operands, extents and strides. Items share the last two operands.
-    length = field(gufunc, LENGTH)
+    # Items share the last two operands.
+    length, serial = field(gufunc, LENGTH), field(gufunc, SERIAL)
     errors, numbers = plan + 8 * length, field(pool, ITEM_NUMBERS)
-    for at, value in enumerate((numbers, plan, errors, threads, length, 8, 0, 0, 8)):
+    for at, value in enumerate((numbers, plan, errors, threads, length, 8, 0, 0, 8, serial)):
         put(frame, at, value)
-    arguments = frame, frame + 24, frame + 40, 0
     if threads > 1:
         save_fp_state(team + FP_STATE_OFFSET)
-    if threads > 1 and not as_tasks:
+    if threads > 1 and not field(pool, RUN_ITEM):
         call_address(field(pool, SET_THREADS), (threads,))
-        call_address(field(gufunc, PARALLEL), arguments)  # which releases the GIL by itself
+        _call(field(gufunc, PARALLEL), frame, frame + 8 * EXTENTS, frame)  # it releases the GIL
         call_address(field(pool, SET_THREADS), (available,))
+        end = _now(pool)
     else:
         state = call_address(field(pool, RELEASE_GIL), (0,)) if tiles > 1 and holds_gil else 0
         if threads > 1:
-            _run_as_tasks(pool, team, field(gufunc, SERIAL), frame)
+            _run_on_new_threads(pool, team, frame)
         else:
-            call_address(field(gufunc, SERIAL), arguments)
+            _call(serial, frame, frame + 8 * EXTENTS, frame)
+        end = _now(pool) if limit > 1 else 0
         if state:
             call_address(field(pool, TAKE_GIL), (state,))
+    alone = _time_alone(team) if threads > 1 else end - start
     if threads > 1:
-        _settle_account(pool, team, start)
-    if is_user:
-        fetch_add(pool, USERS, -1)
+        _settle_account(pool, threads, alone, start, end)
+    if alone > 0 and field(gufunc, MIN_WORK):
+        put(gufunc, GRAIN, 1 + div(size * field(gufunc, MIN_WORK), alone))
     flags = 0
     for step in range(field(gufunc, STEPS)):
         flags |= load(errors, step, np.uint8)

@@ -8,6 +8,7 @@ from importlib import metadata
 
 import pytest
 
+from opskit.backends.cpu import threads
 from tests.support.processes import run, start
 
 HAS_TBB = any(metadata.distributions(name="tbb"))
@@ -17,8 +18,7 @@ import multiprocessing, os, sys, threading
 import numpy as np, opskit
 x, sevens = np.arange(2.0**18), np.full(2**18, 7.0)
 def right(_=None):
-    sizes = x.size, 2**15  # a short launch takes another way to TBB's threads
-    return all(np.array_equal(opskit.fmod(x[:n], sevens[:n]), np.arange(n) % 7) for n in sizes)
+    return np.array_equal(opskit.fmod(x, sevens), np.arange(x.size) % 7)
 """
 
 
@@ -97,6 +97,70 @@ print(right(), opskit.explain(opskit.fmod, x, 7.0).engine)
     assert run(PRELUDE + code) == "True serial"
 
 
+@pytest.mark.parametrize(
+    ("groups", "files", "cpus"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
+        ("0::/outside", {"cpu.max": "50000 100000"}, 1),
+        ("2:cpu,cpuacct:/a\n0::/", {"cpu,cpuacct/a/cpu.cfs_quota_us": "200000"}, 2),
+        ("2:cpu,cpuacct:/a", {"cpu,cpuacct/a/cpu.cfs_quota_us": "-1"}, 64),
+    ],
+)
+def test_threads_follow_the_cpu_quota(groups, files, cpus, tmp_path, monkeypatch):
+    for name, text in (files | {"own": groups, "cpu,cpuacct/a/cpu.cfs_period_us": 100000}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(threads, "CGROUPS", tmp_path)
+    monkeypatch.setattr(threads, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    for name in ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    cause = "the CPU quota" if cpus < 64 else "the cores available"
+    assert threads.limit_from_environment() == (cpus, cause)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_a_call_returns_although_the_layer_has_no_workers():
+    code = """
+import numba, time
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+opskit.fmod(np.tile(x, 16), 7.0)
+time.sleep(0.3)
+calls = lambda: [opskit.fmod(x[:30_000], 7.0) for _ in range(50)]
+other = threading.Thread(target=calls, daemon=True)
+other.start()
+other.join(120)
+os._exit(other.is_alive())
+"""
+    run(PRELUDE + code, NUMBA_NUM_THREADS=len(os.sched_getaffinity(0)))
+
+
+def test_the_workqueue_is_left_to_other_numba_code():
+    code = """
+import numba
+theirs = numba.njit(parallel=True)(lambda x: np.sqrt(x).sum())
+opskit.accelerate()
+theirs(x), x % sevens
+calls = lambda: print(all(right() and (x % sevens)[9] == 2 for _ in range(200)))
+other = threading.Thread(target=calls)
+other.start()
+while other.is_alive():
+    theirs(x)
+"""
+    assert run(PRELUDE + code, NUMBA_THREADING_LAYER="workqueue", NUMBA_NUM_THREADS=2) == "True"
+
+
+def test_threadpoolctl_limits_a_pool_that_starts_later():
+    code = """
+from threadpoolctl import threadpool_limits
+plan = lambda: opskit.explain(opskit.fmod, x, 7.0).reason.split(" on ")[1].split()[0]
+with threadpool_limits(2):
+    print("numba" in sys.modules, plan())
+print(plan())
+"""
+    assert run(PRELUDE + code, NUMBA_NUM_THREADS=5).split() == ["False", "2", "5"]
+
+
 def test_the_environment_sets_the_default_engine():
     code = PRELUDE + "print(opskit.explain(opskit.fmod, 1.0, 2.0).engine)"
     assert run(code, OPSKIT_ENGINE="serial") == "serial"
@@ -173,6 +237,12 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 """
     printed = run(PRELUDE + OPENMP + code, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=2)
     assert printed == "1\n(2, 9.0, True) True"
+
+
+@on_linux
+def test_omp_num_threads_holds_for_a_library_that_loads_later():
+    code = PRELUDE + "assert right()" + OPENMP + "print(gomp.omp_get_max_threads())"
+    assert run(code, NUMBA_THREADING_LAYER="omp", OMP_NUM_THREADS=3, NUMBA_NUM_THREADS=2) == "3"
 
 
 @on_linux
