@@ -52,12 +52,7 @@ def call_graph(
     else:
         results = builder.apply(name, operands, loop[count:])
     for slot, (result, dtype) in enumerate(zip(results, outputs, strict=True), count):
-        value = builder.cast(result, dtype)
-        if builder.mask:
-            value = builder.call(
-                "where", value.dtype, builder.mask, value, builder.load(slot, dtype)
-            )
-        builder.store(slot, value)
+        builder.store(slot, builder.cast(result, dtype), mask)
     return builder.finish(underflow)
 
 

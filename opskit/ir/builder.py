@@ -53,6 +53,7 @@ class Builder:
         self.mask: Value | None = None
         self._nodes: dict[tuple[Node, tuple[np.dtype, ...]], int] = {}
         self._stores: list[tuple[int, Value]] = []
+        self._store_masks: list[tuple[int, Value]] = []
 
     @classmethod
     def resume(cls, graph: Graph) -> "Builder":
@@ -81,12 +82,15 @@ class Builder:
     def gather(self, slot: int, offset: Value, dtype: np.dtype) -> Value:
         return self._add(Gather(slot, offset), dtype)[0]
 
-    def store(self, slot: int, value: Value) -> None:
+    def store(self, slot: int, value: Value, mask: Value | None = None) -> None:
+        """Where `mask` is false, the element is not written: another thread may be writing it."""
         self._stores.append((slot, value))
+        if mask:
+            self._store_masks.append((slot, mask))
 
     def finish(self, underflow: bool = False) -> Graph:
         nodes, dtypes = zip(*self._nodes, strict=True) if self._nodes else ((), ())
-        return Graph(nodes, dtypes, tuple(self._stores), underflow)
+        return Graph(nodes, dtypes, tuple(self._stores), underflow, tuple(self._store_masks))
 
     def apply(
         self, name: str, operands: Sequence[Value], results: Sequence[np.dtype]

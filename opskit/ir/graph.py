@@ -118,6 +118,15 @@ class Graph:
     dtypes: tuple[tuple[np.dtype, ...], ...]  # of each node's results
     stores: tuple[tuple[int, Value], ...]
     underflow: bool = False  # whether to detect underflow, which is slow
+    # A slot that is listed here is written only where its bool value is true.
+    store_masks: tuple[tuple[int, Value], ...] = ()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.nodes, self.dtypes, self.stores, self.underflow, self.store_masks))
 
     @cached_property
     def steps(self) -> int:

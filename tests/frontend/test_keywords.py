@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 import pydoc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import opskit
 from opskit.kernels.installed_numpy import RELEASE
 from tests.support.oracle import assert_matches_numpy, assert_same_outcome, outcome, since_numpy
+from tests.support.values import LAYOUTS
 
 A = np.arange(1.0, 13.0).reshape(3, 4)
 B = np.array([2.0, -3.0, 0.5, 7.0])
@@ -182,3 +184,27 @@ def test_an_operator_looks_like_its_ufunc(name):
 
 def test_an_ellipsis_stands_only_for_all_outputs(engine):
     assert_same_outcome(*(outcome(m.add.reduce, A, out=(...,)) for m in (opskit, np)))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_where_in_any_layout(layout, every_target):
+    a = np.arange(9000.0).reshape(90, 100)
+    ours, theirs = (
+        m.negative(a, out=LAYOUTS[layout](a + 0.5), where=a % 3 > 0) for m in (opskit, np)
+    )
+    assert np.array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_threads_with_disjoint_masks_lose_no_write(step):
+    labels = np.random.default_rng(0).integers(8, size=2**20).astype("d")
+    masks = [labels == k for k in range(8)]
+
+    def paint(out, mask):
+        with opskit.options(engine="serial"):
+            opskit.negative(labels, out=out, where=mask)
+
+    with ThreadPoolExecutor(4) as threads:
+        for out in np.ones((10, step * labels.size))[:, ::step]:
+            list(threads.map(paint, [out] * 8, masks))
+            assert np.array_equal(out, -labels)

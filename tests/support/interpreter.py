@@ -101,8 +101,9 @@ class InterpretedPlan(CpuPlan):
             else:
                 result = operands[node.slot].astype(dtypes[0])
             results.append(result if type(result) is tuple else (result,))
+        masks = {slot: value_of(mask) for slot, mask in graph.store_masks}
         for slot, value in graph.stores:
-            operands[slot][...] = value_of(value)
+            np.copyto(operands[slot], value_of(value), "unsafe", where=masks.get(slot, True))
         return bytes(errors)
 
 

@@ -71,7 +71,7 @@ class TiledSource:
         with out.block(HEADER):
             self._prologue()
             out.line(f"span = {self._word(SPAN)}")
-            self._buffers("out", self.graph.outputs)
+            self._output_buffers()
             with out.loops(Nest(tuple(outer))):
                 out.line(f"start, count = span * tile, {nest.loop('i').extent}")
                 self._tile()
@@ -103,16 +103,28 @@ class TiledSource:
             buffer = self.out.call(memory.scratch, self.tile * dtype.itemsize)
             self.out.line(f"{side}{slot}_buffer = {buffer}")
 
+    def _output_buffers(self) -> None:
+        self._buffers("out", self.graph.outputs)
+        self._buffers("mask", {slot: mask.dtype for slot, mask in self.graph.store_masks})
+
     def _tile(self) -> None:
-        out, outputs = self.out, self.graph.outputs.items()
+        out, outputs, masks = self.out, self.graph.outputs.items(), dict(self.graph.store_masks)
         out.line("first_index, length = start, count")
         for slot, dtype in outputs:
-            place = ("plan", slot, dtype.itemsize, "start", f"out{slot}_buffer")
-            out.line(f"out{slot} = out{slot}_tile = {out.call(tiles.reserve, *place)}")
+            place = buffer = f"out{slot}_buffer"
+            if slot in masks:
+                out.line(f"mask{slot} = mask{slot}_buffer")
+            else:
+                place = out.call(tiles.reserve, "plan", slot, dtype.itemsize, "start", buffer)
+            out.line(f"out{slot} = out{slot}_tile = {place}")
         self._rows()
         for slot, dtype in outputs:
-            where = ("plan", slot, dtype.itemsize, "first_index", "length", f"out{slot}_tile")
-            out.line(out.call(tiles.flush, *where))
+            tile = "first_index", "length", f"out{slot}_tile"
+            if slot in masks:
+                kind, mask = type_name(dtype), f"mask{slot}_buffer"
+                out.line(out.call(tiles.flush_masked, "plan", slot, kind, *tile, mask))
+            else:
+                out.line(out.call(tiles.flush, "plan", slot, dtype.itemsize, *tile))
 
     def _rows(self) -> None:
         """Compute the `count` elements from `start`, a row at a time if the inputs have gaps."""
@@ -130,6 +142,8 @@ class TiledSource:
                     out.line(f"in{slot} += pitch{slot}")
                 for slot, dtype in self.graph.outputs.items():
                     out.line(f"out{slot} += {dtype.itemsize} * count")
+                for slot, _ in self.graph.store_masks:
+                    out.line(f"mask{slot} += count")
 
     def _compute(self) -> None:
         """The `count` elements from `start`, stored at `out` followed by each slot's number."""
@@ -204,6 +218,8 @@ class TiledSource:
             yield
             for slot, value in self.graph.stores:
                 out.line(out.call(memory.store_output, f"out{slot}", "i", name_of(value), slot))
+            for slot, mask in self.graph.store_masks:
+                out.line(out.call(memory.store_output, f"mask{slot}", "i", name_of(mask), slot))
             if interleaving_pays(self.element.kernels.values(), slow_path):
                 out.line(out.call(interleave))
 

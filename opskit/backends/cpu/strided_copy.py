@@ -72,8 +72,20 @@ def _swap(unit: int, buffer: int, size: int) -> None:
             store(buffer, i, swap_bytes(load(buffer, i, np.uint16)))
 
 
-def copy_tile(layout: int, base: int, start: int, count: int, buffer: int, inward: int) -> int:
-    """Copy `count` elements between an operand and `buffer`; return where they lie densely."""
+@inlined
+def _scatter_masked(size: int, to: int, step: int, source: int, count: int, mask: int) -> None:
+    for i in range(count):
+        if load(mask, i, np.bool_):
+            _copy_runs(size, (to + i * step, 0, 0), (source + i * size, 0, 0), 1, 1)
+
+
+def copy_tile(
+    layout: int, base: int, start: int, count: int, buffer: int, inward: int, mask: int
+) -> int:
+    """Copy `count` elements between an operand and `buffer`; return where they lie densely.
+
+    If `mask` is not 0, it is the address of a bool for each, which says whether to store it.
+    """
     size, unit = field(layout, ITEMSIZE), field(layout, SWAP)
     columns, column_step = field(layout, AXES), field(layout, AXES + 1)
     rows, row_step = columns, 0
@@ -89,6 +101,10 @@ def copy_tile(layout: int, base: int, start: int, count: int, buffer: int, inwar
         wide = min(columns * (row + 1) - (start + done), count - done)
         if inward and wide == count and column_step == size and not unit:
             return there
+        if mask:
+            _scatter_masked(size, there, column_step, here, wide, mask + done)
+            done += wide
+            continue
         tall = 1
         if wide == columns:
             tall = min(div(count - done, columns), rows * (div(row, rows) + 1) - row)

@@ -1,7 +1,17 @@
 """How a CPU kernel gets a tile of each operand as dense memory, and puts results back."""
 
-from opskit.backends.memory import CACHE_LINE, call_address, copy_bytes, field, stream_bytes
-from opskit.kernels.primitives import div, inlined, select
+import numpy as np
+
+from opskit.backends.memory import (
+    CACHE_LINE,
+    call_address,
+    copy_bytes,
+    field,
+    load_input,
+    store_output,
+    stream_bytes,
+)
+from opskit.kernels.primitives import Number, div, inlined, select
 from opskit.runtime.descriptor_fields import (
     COLUMNS,
     COPIED,
@@ -15,12 +25,17 @@ from opskit.runtime.descriptor_fields import (
 
 
 @inlined
+def _copy_tile(plan: int, arguments: tuple[int, ...]) -> int:
+    return call_address(field(plan, STRIDED_COPY), arguments)
+
+
+@inlined
 def fetch(plan: int, slot: int, itemsize: int, start: int, count: int, buffer: int) -> int:
     """The address of an input's tile: in the array if it is dense there, else in `buffer`."""
     base, mode = field(plan, SLOTS + 2 * slot), field(plan, SLOTS + 2 * slot + 1)
     if mode < SLOTS:
         return base + start * itemsize
-    return call_address(field(plan, STRIDED_COPY), (plan + 8 * mode, base, start, count, buffer, 1))
+    return _copy_tile(plan, (plan + 8 * mode, base, start, count, buffer, 1, 0))
 
 
 @inlined
@@ -61,6 +76,21 @@ def flush(plan: int, slot: int, itemsize: int, start: int, count: int, buffer: i
     if mode == STREAMED and (to | size) & 15 == 0 and size >= CACHE_LINE:
         stream_bytes(to, buffer, size)
     elif mode >= SLOTS:
-        call_address(field(plan, STRIDED_COPY), (plan + 8 * mode, base, start, count, buffer, 0))
+        _copy_tile(plan, (plan + 8 * mode, base, start, count, buffer, 0, 0))
     elif mode != DIRECT:
         copy_bytes(to, buffer, size)
+
+
+@inlined
+def flush_masked(
+    plan: int, slot: int, dtype: Number, start: int, count: int, buffer: int, mask: int
+) -> None:
+    """`flush` for the elements whose byte in `mask` is set."""
+    base, mode = field(plan, SLOTS + 2 * slot), field(plan, SLOTS + 2 * slot + 1)
+    if mode >= SLOTS:
+        _copy_tile(plan, (plan + 8 * mode, base, start, count, buffer, 0, mask))
+    else:
+        for i in range(count):
+            value = load_input(buffer, i, dtype)
+            if load_input(mask, i, np.bool_):
+                store_output(base, start + i, value, 0)

@@ -5,6 +5,7 @@ lanes in a tile, and loads them all before it computes the first: memory is slow
 only many loads in flight keep it busy.
 """
 
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -122,8 +123,10 @@ class GridSource:
             slow_path=True,
         )
         self.element.note_errors("errors")
+        masks = dict(self.graph.store_masks)
         for slot, value in self.graph.stores:
-            self._store(slot, value)
+            with out.block(f"if {name_of(masks[slot])}:") if slot in masks else nullcontext():
+                self._store(slot, value)
 
     def _store(self, slot: int, value: Value) -> None:
         out, address = self.out, self._address(slot, "index")

@@ -160,6 +160,8 @@ class StagedPlan(Plan):
 
     def _launch(self, operands: Operands, size: int | None) -> bytes:
         self.descriptor.bind(operands)  # which objects to read-only and overlapping outputs
+        if self.graph.store_masks:
+            return self._run_masked(operands)
         stream = cuda.stream()
         length, buffers = self._allocate(stream)
         try:
@@ -167,6 +169,19 @@ class StagedPlan(Plan):
         finally:
             stream.synchronize()  # after an error, a copy into a buffer may still be queued
             buffers.clear()  # a compilation leaves cycles that would keep this frame alive
+
+    def _run_masked(self, operands: Operands) -> bytes:
+        """Pieces come back whole, so they go into temporaries, with their masks beside them."""
+        graph, apart, masks = self.graph, list(operands), []
+        for slot, mask in graph.store_masks:
+            apart[slot] = operands[slot].copy("K")
+            masks.append((len(apart), mask))
+            apart.append(np.empty_like(apart[slot], bool))
+        whole = replace(graph, stores=(*graph.stores, *masks), store_masks=())
+        errors = StagedPlan(whole, apart, self.options, self.cost, self._order).run(apart)
+        for (slot, _), mask in zip(graph.store_masks, apart[len(operands) :], strict=True):
+            np.copyto(operands[slot], apart[slot], where=mask)
+        return errors
 
     def _allocate(self, stream: "Stream") -> tuple[int, Buffers]:
         """The longest piece that the device has room for, and a buffer for each array."""
