@@ -45,7 +45,9 @@ def _does_not_fit(x: Number, result: Number) -> Number:
 
 @kernel("cast", _between("fd", INTEGERS), takes_model=True, errors=_does_not_fit)
 def truncate(x: Number, model: Number) -> Number:
-    return to_integer(model, x)
+    # x86 reaches uint32 through int64, and uint64 too if x is negative. Both then wrap.
+    wraps = (lowest(model) == 0) & ((width(model) == 32) | ((width(model) == 64) & (x < 0)))
+    return select(wraps, like(model, to_integer(0, x)), to_integer(model, x))
 
 
 @kernel("cast", loops("x->?", INTEGERS + "fd" + COMPLEXES))

@@ -31,7 +31,7 @@ class AccumulationPlan:
         cost: float,
     ) -> None:
         self.accumulation, self.options, self.cost = accumulation, options, cost
-        self.views, self.axis, shape = views, axis, views[ARRAY].shape
+        self.axis, shape = axis, views[ARRAY].shape
         self.size, self.length, self.inner = (
             math.prod(shape),
             shape[axis],

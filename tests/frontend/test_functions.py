@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -132,6 +133,18 @@ def fitting(x, dtype):
 @pytest.mark.parametrize("dtypes", sampled([(a, b) for a in DTYPES for b in DTYPES], 16))
 def test_astype_between_all_dtypes(dtypes, target):
     check("astype", fitting(draw(dtypes[0]), dtypes[1]), dtypes[1])
+
+
+@pytest.mark.parametrize("source", "efdD")
+def test_a_cast_of_which_numpy_does_not_warn_has_its_value(source, target):
+    sizes = [size * 2.0**power for power in (0, 7, 15, 24, 31, 32, 40, 63) for size in (1, 1.57)]
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        values = np.array([*sizes, *np.negative(sizes)], source)
+    for code in "bBhHiIqQ":
+        quiet = values[[not outcome(np.astype, x[None].real, code).warnings for x in values]]
+        x = np.tile(quiet, 9)
+        with warnings.catch_warnings(action="ignore", category=np.exceptions.ComplexWarning):
+            assert opskit.astype(x, code).tolist() == [each.real.astype(code) for each in x]
 
 
 def test_astype_warns_and_copies_as_numpy_does(target):
