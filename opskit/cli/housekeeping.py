@@ -62,7 +62,7 @@ def warm(names: list[str]) -> None:
     helpers: list[Function] = [binding.bind_and_launch, scheduler.claim, strided_copy.copy_tile]
     helpers += [scheduler.run_item] if pool().starts_threads else []
     functions, gufuncs = list(map(compilation.source_for, helpers)), []
-    compilation.function(functions[0])
+    compilation.machine_code(functions[0], "function")
     if not compilation.is_cached(functions[0], "function"):
         folder = disk_cache.directory()
         sys.exit(f"python -m opskit warm: cannot write {folder}; set OPSKIT_CACHE_DIR")

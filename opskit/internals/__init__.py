@@ -58,9 +58,13 @@ class LazyModule:
         return getattr(_import(self._name), attribute)
 
 
-def unsupported(package: str, change: str) -> RuntimeError:
+class UnsupportedError(RuntimeError):
+    """A private API has failed its check."""
+
+
+def unsupported(package: str, change: str) -> UnsupportedError:
     version = getattr(sys.modules.get(package), "__version__", "")
-    return RuntimeError(
+    return UnsupportedError(
         f"opskit does not support {package} {version} on Python {platform.python_version()}, "
         f"because {change}: upgrade opskit, or install an earlier {package}"
     )

@@ -20,7 +20,7 @@ _signatures: dict[tuple[object, ...], tuple[Any, Any]] = {}
 def _checked(what: str) -> Iterator[None]:
     try:
         yield
-    except AttributeError as error:
+    except (AttributeError, TypeError) as error:
         raise unsupported("numba", f"{what} in another way") from error
 
 

@@ -77,6 +77,14 @@ def new_ufunc(
     return call(*tables, codes, len(loops), *arity, kind, label, None, 0, None, identity)
 
 
+def first_loop(ufunc: np.ufunc) -> int:
+    """Its address. PyUFuncObject starts with four ints, and then points to its loops."""
+    fields = id(ufunc) + object.__basicsize__
+    if (ctypes.c_int * 3).from_address(fields)[:] != [ufunc.nin, ufunc.nout, ufunc.nargs]:
+        raise unsupported("numpy", "its ufuncs have another layout in memory")
+    return int(ctypes.POINTER(ctypes.c_size_t).from_address(fields + 16)[0])
+
+
 def ufunc_named(name: str) -> Any:
     """NumPy's elementwise ufunc, or None. That of `clip` has no public name."""
     found = getattr(private("numpy._core", "umath"), name, None)

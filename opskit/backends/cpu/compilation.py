@@ -2,6 +2,7 @@
 
 Numba's own cache would optimise a parallel gufunc again in every process, and is not safe
 against races. So a kernel becomes an object file, which is loaded the same way either way.
+If a release of Numba fails a check of that short way, its stock compiler takes over.
 """
 
 import json
@@ -13,6 +14,7 @@ from typing import Any, Literal
 
 from opskit.backends.cpu.lowering.flow import Value
 from opskit.backends.cpu.lowering.functions import Functions
+from opskit.internals import UnsupportedError
 from opskit.internals.numba_internals import (
     GENERATED,
     cgutils,
@@ -21,11 +23,13 @@ from opskit.internals.numba_internals import (
     compiling,
     define_runtime_symbols,
     llvm,
+    make_declarations,
     numba,
     processor,
     types,
 )
 from opskit.internals.numba_pipeline import ObjectCode, SingleModule
+from opskit.internals.numpy_internals import first_loop
 from opskit.ir.source import LAYOUT, SIGNATURE
 from opskit.kernels.primitives import Function
 from opskit.runtime import disk_cache
@@ -33,7 +37,11 @@ from opskit.runtime.progress import announcing
 
 # A gufunc's two targets, or a C function that takes and returns int64.
 Target = Literal["cpu", "parallel", "function"]
-_ENTRIES = {"cpu": ["serial"], "parallel": ["serial", "parallel"], "function": ["function"]}
+_ENTRIES: dict[Target, dict[str, Target]] = {
+    "cpu": {"serial": "cpu"},
+    "parallel": {"serial": "cpu", "parallel": "parallel"},
+    "function": {"function": "function"},
+}
 _FMA_PROBE = """
 define double @probe(double %x, double %y, double %z) {
   %sum = call double @llvm.fma.f64(double %x, double %y, double %z)
@@ -71,17 +79,27 @@ def _as_intrinsic(work: Function, source: str, result: Any, module: SingleModule
     return eval(f"lambda {names}: body(({names},))", {"__name__": GENERATED, "body": body})
 
 
+def _build(function: Function, target: Target) -> Any:
+    if target == "function":
+        signature = types.int64(*[types.int64] * function.__code__.co_argcount)
+        return numba.cfunc(signature, error_model="numpy")(function)
+    return numba.guvectorize([SIGNATURE], LAYOUT, target=target, nopython=True)(function)
+
+
 def compile_source(source: str, target: Target) -> ObjectCode:
     """Compile the function `work` in `source`."""
     with compiling(source) as work, announcing(work), closing(SingleModule()) as module:
-        if target == "function":
-            signature = types.int64(*[types.int64] * work.__code__.co_argcount)
-            function = _as_intrinsic(work, source, types.int64, module)
-            numba.cfunc(signature, error_model="numpy")(function)
-        else:
-            function = _as_intrinsic(work, source, types.void, module)
-            numba.guvectorize([SIGNATURE], LAYOUT, target=target, nopython=True)(function)
+        result = types.int64 if target == "function" else types.void
+        _build(_as_intrinsic(work, source, result, module), target)
         return module.compile(_ENTRIES[target])
+
+
+def stock_entry(source: str, target: Target) -> int:
+    """The address of `work` as Numba's own passes compile it. They take several times as long."""
+    with compiling(source) as work, announcing(work):
+        make_declarations()
+        _engines.append(built := _build(work, target))
+    return built.address if target == "function" else first_loop(getattr(built, "ufunc", built))
 
 
 def _key(source: str, target: Target) -> str:
@@ -120,8 +138,11 @@ def link(assembly: str = "", code: bytes = b"") -> Any:
 def entries(source: str, target: Target) -> dict[str, int]:
     """Addresses of the compiled `work`. A gufunc has a "serial" loop, and may have a "parallel"."""
     with compiler_lock():
-        names, _, code = machine_code(source, target).partition(b"\n")
-        define_runtime_symbols()
+        try:
+            names, _, code = machine_code(source, target).partition(b"\n")
+            define_runtime_symbols()
+        except UnsupportedError:
+            return {at: stock_entry(source, each) for at, each in _ENTRIES[target].items()}
         engine = link(code=code)
         return {at: engine.get_function_address(name) for at, name in json.loads(names).items()}
 

@@ -10,6 +10,7 @@ import pytest
 
 import opskit
 from opskit.backends.cpu import compilation
+from opskit.internals import numpy_internals
 from opskit.runtime import progress
 from tests.support.processes import run
 
@@ -120,25 +121,19 @@ def test_without_fma_exact_work_is_numpys_and_an_inexact_call_warns_once():
     assert caught == "[(True, '<string>')]"
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ("del numba.core.runtime.rtsys", "it has no numba.core.runtime.rtsys.initialize"),
-        ("internals.ENTRY_PREFIXES['parallel'] = '?'", "no parallel entry point"),
-        ("del numba.core.codegen.JITCPUCodegen.set_env", "hands code to LLVM in another way"),
-        ("arrays.FLAGS_OFFSET += 8; arrays.check_array_layout()", "another layout in memory"),
-    ],
-)
-def test_a_changed_private_api_gives_a_clear_error(change, cause, tmp_path):
-    code = f"""
-    import numba.core.runtime, numpy as np, opskit
-    from opskit.internals import numba_pipeline as internals, numpy_internals as arrays
-    try:
-        {change}
-        opskit.fmod(np.arange(50_000, dtype="i2"), 7)
-    except RuntimeError as error:
-        print(error)
+def test_a_failed_check_of_the_short_way_leads_to_stock_numba(tmp_path):
+    code = """
+    import numpy as np, opskit
+    from opskit.internals import numba_pipeline as internals
+    internals.ENTRY_PREFIXES |= dict.fromkeys(internals.ENTRY_PREFIXES, '?')
+    x = np.arange(500_000, dtype="i4")
+    print(np.array_equal(opskit.fmod(x, 7), x % 7))
     """
-    printed = run(code, OPSKIT_CACHE_DIR=tmp_path)
-    assert printed.startswith("opskit does not support")
-    assert cause in printed
+    assert run(code, OPSKIT_CACHE_DIR=tmp_path) == "True"
+    assert not [x for x in tmp_path.rglob("*") if x.is_file()]  # only the short way caches
+
+
+def test_another_layout_of_arrays_gives_a_clear_error(monkeypatch):
+    monkeypatch.setattr(numpy_internals, "FLAGS_OFFSET", numpy_internals.FLAGS_OFFSET + 8)
+    with pytest.raises(RuntimeError, match=r"does not support numpy .* another layout in memory"):
+        numpy_internals.check_array_layout()
