@@ -47,6 +47,12 @@ def phasor(x, t):
     return abs(cmath.exp(1j * x - t) + 0.5)
 
 
+def rare_branch(x):
+    if x > 0.999:
+        return math.sin(x) ** 1.7 + math.exp(math.tan(x)) + math.log(x) * math.atan(x) + math.erf(x)
+    return x + 1
+
+
 def kepler(mean, e):
     anomaly = mean
     for _ in range(50):
@@ -126,6 +132,7 @@ TRANSCENDENTAL = [
     (call_option, "dd->d", (3, 9), (0.5, 3)),
     (srgb, "d->d", (0, 1)),
     (phasor, "dd->d", (-9, 9), (0, 3)),
+    (rare_branch, "d->d", (0, 1)),
     (kepler, "dd->d", (0, 6), (0, 0.7)),
     (lambert_w, "d->d", (0.1, 50)),
 ]

@@ -21,7 +21,7 @@ from opskit.runtime.descriptor import address
 from opskit.runtime.error_state import watches_underflow
 from opskit.runtime.layouts import axis_order, dense_strides, layout_of, layout_view
 from opskit.runtime.options import Options, current
-from opskit.runtime.plan_cache import key_of, plans
+from opskit.runtime.plan_cache import key_of
 
 if TYPE_CHECKING:
     from opskit.frontend.operators import Operator
@@ -142,7 +142,7 @@ def prepare(
     subject = operator, "accumulate", for_nan, out is None or layout_of(out).flags.writeable
     key = key_of(subject, options, (array, out), settings)
     request = operator, (array,), settings | {"out": out}, options, for_nan
-    call = plans.get(key) or plan_once(key, plan_accumulate, *request)
+    call = operator._plans.get(key) or plan_once(key, plan_accumulate, *request)
     if type(call) is not AccumulateCall:
         return None
     return call, lambda: wrap_reduction(given, target, call.run(array, out))

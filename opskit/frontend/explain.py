@@ -81,6 +81,7 @@ def _explain_planned(
 
 @explain_call.register(Operator)
 def _explain_operator(operator: Operator, /, *args: Any, **keywords: Any) -> Explanation:
+    operator, args, keywords = operator._with_defaults(args, keywords)
     adapter = adapter_for(args)
     if adapter and any(map(adapter.is_plain, args)):
         # How the library aligns them does not bear on the kernel.

@@ -37,14 +37,14 @@ def call_on_host(function: Callable[..., Any], args: Args, keywords: Keywords) -
     return call_numpy(function, args, keywords)
 
 
-def plan_once(key: Key | None, plan: Callable[..., Call], *request: Any) -> Call | str:
+def plan_once(key: Key | None, plan: Callable[..., Call], op: Any, *request: Any) -> Call | str:
     """The kernel's call that `plan` makes, or the reason why NumPy runs it, kept under `key`."""
     try:
-        call = plan(*request)
+        call = plan(op, *request)
     except Fallback as why:
         # A refusal may rest on more than a key holds, such as a read-only output.
-        return remember(None if why.__cause__ else key, str(why))
-    return remember(key if key and (not key[-1] or call.plan.is_elastic) else None, call)
+        return remember(None if why.__cause__ else key, str(why), op._plans)
+    return remember(key if key and (not key[-1] or call.plan.is_elastic) else None, call, op._plans)
 
 
 @contextmanager

@@ -45,6 +45,9 @@ class Operator:
         self._pickled: Callable[[], Any] = lambda: name
         # What other libraries are handed. They take an operator for NumPy's by its name alone.
         self._unmistakable = self
+        # The shared cache would keep a user's operator alive, and with it the function's closure.
+        self._plans = {} if record.variant else plans
+        self._has_defaults = False
         self.types: list[str] = getattr(reference, "types", None) or list(record.kernels)
         self.ntypes, self.signature = len(self.types), None
         self.identity = getattr(reference, "identity", None)
@@ -71,11 +74,13 @@ class Operator:
         return self.nin + self.nout
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        if self._has_defaults and (form := self._with_defaults(args, keywords))[0] is not self:
+            return form[0](*form[1], **form[2])
         options = current.get()
         if not is_small(args, keywords, options, self._limits, self._own_bits):
             if (key := self._key(args, keywords, options)) is None:
                 return self._call_on_objects(args, keywords, options)
-            call = plans.get(key) or plan_once(key, plan_call, self, args, keywords, options)
+            call = self._plans.get(key) or plan_once(key, plan_call, self, args, keywords, options)
             if type(call) is UfuncCall:
                 return call.run(args, keywords)
         # `call_numpy`, whose frame would be a fifth of a tiny call.
@@ -84,6 +89,12 @@ class Operator:
             return self._reference(*args, **keywords) if keywords else self._reference(*args)
         finally:
             error_state.reset(token)
+
+    def _with_defaults(self, args: Args, keywords: Keywords) -> tuple["Operator", Args, Keywords]:
+        """The same call, of an operator that has an operand for each argument and no others."""
+        if not self._has_defaults:
+            return self, args, keywords
+        return self._reference.with_defaults(args, keywords)  # type: ignore[attr-defined]
 
     def _key(self, args: Args, keywords: Keywords, options: Options) -> Key | None:
         subject = (self, *map(scalar_value, args[1:2])) if self._has_shortcuts else self
@@ -103,7 +114,7 @@ class Operator:
             call: Any = error
         else:
             key = self._key(*plain, options)
-            call = plans.get(key) or plan_once(key, plan_call, self, *plain, options)
+            call = self._plans.get(key) or plan_once(key, plan_call, self, *plain, options)
             if type(call) is UfuncCall:
                 return call.run(*plain, (args, keywords))
             # A list is not converted a second time.

@@ -25,7 +25,7 @@ from opskit.ir.builder import Builder
 from opskit.runtime.error_state import watches_underflow
 from opskit.runtime.layouts import layout_of
 from opskit.runtime.options import Options, current
-from opskit.runtime.plan_cache import SETTINGS, key_of, plans, remember
+from opskit.runtime.plan_cache import SETTINGS, key_of, remember
 from opskit.runtime.reduction import neutral_value
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ def _quick_key(operator: "Operator", args: Args, keywords: Keywords, options: Op
 
 
 def reduce(operator: "Operator", args: Args, keywords: Keywords) -> Any:
-    options = current.get()
+    options, plans = current.get(), operator._plans
     if function := plans.get(quick := _quick_key(operator, args, keywords, options)):
         return call_numpy(function, args, keywords)
     try:
@@ -133,7 +133,7 @@ def reduce(operator: "Operator", args: Args, keywords: Keywords) -> Any:
             plain = {"out": out, "initial": initial, "where": True if mask is None else mask}
             call = plan_once(key, plan_reduce, operator, (array,), settings | plain, options)
         if quick and isinstance(plans.get(key), str):
-            remember(quick, methods.method_of(operator, "reduce"))
+            remember(quick, methods.method_of(operator, "reduce"), plans)
     if isinstance(call, str):
         return methods.in_order(operator, "reduce", args, keywords)
     return wrap_reduction(given, target, call.run(array, out, mask, initial))

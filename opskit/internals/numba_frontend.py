@@ -1,8 +1,8 @@
 """The private parts of Numba by which `vectorize` reads users' functions, and calls them."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from graphlib import TopologicalSorter
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from opskit.internals import LazyModule, private
@@ -45,13 +45,21 @@ def typing_context() -> Any:
 
 
 def is_jitable(function: Callable[..., Any]) -> bool:
-    """Whether it has `register_jitable`, or would have `njit` but for NUMBA_DISABLE_JIT."""
+    """Whether it has `register_jitable`."""
     known = private("numba.core.typing.templates", "builtin_registry.globals")
     templates = (
         x for key, kind in known if key is function for x in getattr(kind, "templates", ())
     )
     makers = (getattr(getattr(x, "_overload_func", None), "__qualname__", "") for x in templates)
-    return numba.config.DISABLE_JIT or any(x.startswith("register_jitable") for x in makers)
+    return any(x.startswith("register_jitable") for x in makers)
+
+
+def is_helper(function: Any) -> bool:
+    """Whether it is a Python function that means its own code. An `overload` means other code."""
+    if type(function) is not FunctionType:
+        return False
+    typing_context().refresh()
+    return is_jitable(function) or typing_context()._get_global_type(function) is None
 
 
 def declared_signatures(dispatcher: Any) -> Sequence[Any]:
@@ -64,9 +72,8 @@ def jitted_source(function: Any) -> Any:
     return function.py_func if numba.extending.is_jitted(function) and not function.locals else None
 
 
-@cache  # which keeps the machine code alive
 def compile_function(dispatcher: Any, kinds: tuple[Any, ...]) -> tuple[Any, int]:
-    """Its signature, and its address."""
+    """Its signature, and its address, which is valid while the dispatcher lives."""
     dispatcher.compile(kinds)
     compiled = dispatcher.overloads[kinds]
     name = compiled.fndesc.llvm_func_name

@@ -2,6 +2,7 @@
 
 import cmath
 import enum
+import math
 import operator
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opskit.frontend.arguments import Args, Dtypes
+from opskit.frontend.arguments import Args, Dtypes, Keywords
 from opskit.frontend.operators import Operator, operator_of
 from opskit.internals.numba_frontend import (
     declared_signatures,
+    is_helper,
     is_jitable,
     jitted_source,
     typing_context,
@@ -25,9 +27,18 @@ from opskit.ir.builder import DOUBLE, INT64, native
 from opskit.ir.graph import NoKernelError
 from opskit.jit import library
 from opskit.jit.arithmetic import BOOL, UFUNCS
-from opskit.jit.program import Scalar, Unsupported
-from opskit.jit.promotion import UINT64, common, dtype_of, is_number, is_weak, scalars_in
-from opskit.jit.sequences import Range, Reversed, Row, Sequences, Zip, is_tuple
+from opskit.jit.program import WEAK, Scalar, Unsupported
+from opskit.jit.promotion import UINT64, common, dtype_of, is_number, is_weak, scalars_in, type_of
+from opskit.jit.sequences import (
+    Range,
+    Reversed,
+    Row,
+    Sequences,
+    Zip,
+    as_value,
+    is_tuple,
+    refuse_stand_ins,
+)
 from opskit.kernels.primitives import Function
 
 _KINDS = {bool: "b", int: "biu", float: "f", complex: "c", np.integer: "iu", np.floating: "f"}
@@ -35,6 +46,7 @@ _KINDS = {bool: "b", int: "biu", float: "f", complex: "c", np.integer: "iu", np.
 _NAMESPACES = ModuleType | np.ndarray | np.dtype | np.finfo | np.iinfo | enum.EnumType | enum.Enum
 _SUMMARIES = ("sum", "prod", "mean", "min", "max")
 _FOLDED = [slice, np.finfo, np.iinfo, np.dtype, np.array, *(getattr(np, x) for x in _SUMMARIES)]
+_FOLDED += [math.factorial, math.comb, math.perm, math.isqrt]
 
 
 class Bound(NamedTuple):
@@ -59,37 +71,45 @@ def _takes_constants(function: Any) -> bool:
     return is_exception or function in _FOLDED
 
 
+def _is_integer_power(x: Any, n: Any) -> bool:
+    is_counter = type(n) is Scalar and is_weak(n) and n.dtype.kind == "i"
+    return is_counter and dtype_of(x).kind in "fc"
+
+
 class Calls(Sequences):
-    """The interpreter supplies the first three methods."""
+    """The interpreter supplies the first two methods."""
 
-    def inline(self, function: Function, args: Args, keywords: dict[str, Any], widens: bool) -> Any:
+    def inline(self, function: Function, args: Args, keywords: Keywords, as_numba: bool) -> Any:
         raise NotImplementedError
 
-    def call_numba(self, function: Any, args: Args, keywords: dict[str, Any]) -> Any:
+    def call_numba(self, function: Any, args: Args, keywords: Keywords) -> Any:
         raise NotImplementedError
 
-    def flag_of(self, make: Function, *arguments: Any) -> int:
-        raise NotImplementedError
-
-    def call(self, function: Any, args: Args, keywords: dict[str, Any]) -> Any:
+    def call(self, function: Any, args: Args, keywords: Keywords) -> Any:
         if type(function) is Bound:
             function, args = function.function, (function.operand, *args)
         if type(function) is Scalar or not isinstance(function, Hashable):
             raise Unsupported("what is called is no function")
-        if _takes_constants(function):
+        if _takes_constants(function) or (function is float and str in map(type, args)):
             with suppress(Unsupported):
-                return self._of_constants(function, *args, **keywords)
+                return self.of_constants(function, *args, **keywords)
         if isinstance(function, type) and hasattr(function, "_fields"):
             return function(*args, **keywords)
-        own = library.EQUIVALENTS.get(function, function)
+        if function is operator.contains and type(args[0]) is Range:
+            function, args = library.in_range, (*args[0], args[1])
+        if function in (pow, operator.pow) and len(args) == 2 and _is_integer_power(*args):
+            function = library.integer_power
+        own = library.EQUIVALENTS.get(function := library.from_scipy(function), function)
         if type(own) is FunctionType and own.__module__ == library.__name__:
-            return self.inline(own, args, keywords, self.widens)
-        if type(function) is Operator and function._record.variant and not keywords:
-            return function._reference.definition.inline(self, args)  # type: ignore[attr-defined]
+            return self.inline(own, args, keywords, self.as_numba)
+        if type(function) is Operator and function._record.variant:
+            function, args, keywords = function._with_defaults(args, keywords)
+            if not keywords:
+                return function._reference.definition.inline(self, args)
         if jitted_source(function):
             return self._call_jitted(function, args, keywords)
-        if type(function) is FunctionType and is_jitable(function):
-            return self.inline(function, args, keywords, widens=True)
+        if is_helper(function):
+            return self.inline(function, args, keywords, self.as_numba or is_jitable(function))
         try:
             if not keywords and (builtin := self._builtin(function, len(args))):
                 return builtin(*args)
@@ -97,10 +117,10 @@ class Calls(Sequences):
             pass
         return self.call_numba(function, args, keywords)
 
-    def _call_jitted(self, helper: Any, args: Args, keywords: dict[str, Any]) -> Any:
+    def _call_jitted(self, helper: Any, args: Args, keywords: Keywords) -> Any:
         """One that was given signatures converts its arguments and its result."""
         if not (declared := declared_signatures(helper)):
-            return self.inline(helper.py_func, args, keywords, widens=True)
+            return self.inline(helper.py_func, args, keywords, as_numba=True)
         given = tuple(numba.from_dtype(dtype_of(x)) for x in args)
         signature = typing_context().resolve_overload(helper, declared, given, {})
         if keywords or not signature:
@@ -125,11 +145,11 @@ class Calls(Sequences):
             return partial(self._operator, function)
         if (dtype := dtype_named(function)) is not None and count == 1:
             return partial(self._convert, dtype)
-        builtins: dict[Any, Callable[..., Any]] = {
-            pow: lambda x, y: self.operate(operator.pow, x, y),
+        builtins: dict[Any, Callable[..., Any] | None] = {
+            pow: partial(self.operate, operator.pow) if count == 2 else None,
             bool: self.truth,
             int: self._int,
-            float: lambda x: self.cast(x, DOUBLE, is_weak(x)),
+            float: lambda x: self.cast(x, DOUBLE, WEAK if is_weak(x) else ""),
             complex: self._complex,
             operator.not_: lambda x: self.operate(operator.eq, self.truth(x), False),
             operator.is_: self._is,
@@ -141,12 +161,13 @@ class Calls(Sequences):
             len: self.length,
             tuple: self.items,
             range: self._range,
-            zip: lambda *sequences: Zip(sequences),
-            reversed: Reversed,
+            zip: partial(self.iterator, Zip),
+            reversed: partial(self.iterator, Reversed),
         }
         return builtins.get(function)
 
-    def _of_constants(self, function: Any, *args: Any, **keywords: Any) -> Any:
+    def of_constants(self, function: Any, *args: Any, **keywords: Any) -> Any:
+        refuse_stand_ins(*args, *keywords.values())
         if scalars_in((*args, *keywords.values())):
             raise Unsupported(f"the arguments of {function.__name__} must be constants")
         return function(*args, **keywords)
@@ -156,7 +177,7 @@ class Calls(Sequences):
         if are_alike and function is operator.add:
             return function(*operands)
         if are_alike and function in (operator.eq, operator.ne):
-            return self._of_constants(function, *operands)
+            return self.of_constants(function, *operands)
         return self.operate(function, *operands)
 
     def truth(self, x: Any) -> Any:
@@ -182,15 +203,15 @@ class Calls(Sequences):
         return x if dtype_of(x) == np.uint64 else self.index(self._convert(INT64, x))
 
     def _complex(self, real: Any, imag: Any = 0) -> Any:
-        dtype, is_weak = common((real, imag, 0j))
+        dtype, meets_as = common((real, imag, 0j), as_numba=False)
         if "c" in (dtype_of(real).kind, dtype_of(imag).kind):
             turned = self.operate(operator.mul, imag, 1j)
             return real if imag == 0 else self.operate(operator.add, real, turned)
         part = np.finfo(dtype).dtype
-        return self.kernel("from_parts", (real, imag), (part, part, dtype), is_weak)
+        return self.kernel("from_parts", (real, imag), (part, part, dtype), meets_as)
 
     def _is(self, x: Any, y: Any) -> bool:
-        return x is y if x is None or y is None else self._of_constants(operator.is_, x, y)
+        return x is y if x is None or y is None else self.of_constants(operator.is_, x, y)
 
     def _isinstance(self, x: Any, kinds: Any) -> bool:
         if is_tuple(kinds):
@@ -209,14 +230,16 @@ class Calls(Sequences):
     def attribute(self, x: Any, name: str) -> Any:
         if is_number(x) and name in ("real", "imag"):
             real, imag = self.parts(x)
-            return real if name == "real" else imag or self.cast(0, real.dtype, real.is_weak)
+            return real if name == "real" else imag or self.cast(0, *type_of(real))
         if is_number(x) and name in ("conjugate", "dtype"):
             return dtype_of(x) if name == "dtype" else Bound(np.conjugate, x)
         if isinstance(x, _NAMESPACES) or (is_tuple(x) and name in getattr(x, "_fields", ())):
-            return getattr(x, name)
+            return as_value(getattr(x, name))
         raise Unsupported(f"the attribute {name} is not known")
 
     def subscript(self, sequence: Any, index: Any) -> Any:
+        if type(sequence) is dict and not scalars_in(index):
+            return as_value(sequence[index])
         is_array = isinstance(sequence, np.ndarray | Row)
         if (is_tuple(sequence) or isinstance(sequence, np.ndarray)) and not scalars_in(index):
             try:
@@ -235,5 +258,5 @@ class Calls(Sequences):
         from_end = self.operate(operator.add, at, length)
         wrapped = self.select(self.operate(operator.lt, at, 0), from_end, at)
         is_bad = self.kernel("greater_equal", (wrapped, length), (UINT64, UINT64, BOOL))
-        self.block.raise_if(is_bad, self.flag_of(IndexError, "index is out of bounds"))
+        self.raise_if(is_bad, IndexError, "index is out of bounds")
         return self.index(self.select(is_bad, 0, wrapped))

@@ -1,6 +1,6 @@
 """Writes a typed body as source, in the subset of Python that both targets compile."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -20,13 +20,13 @@ Form = Literal["attempt", "fast_path", "slow_path"]
 END = -1  # what a jump names once the body has ended
 
 
-def primitive_operator(name: str, loop: str, emit: Function, signature: Any, **facts: Any) -> str:
+def primitive_operator(name: str, loop: str, emit: Function, signature: Any, **facts: Any) -> None:
     """Make `emit` the one kernel of an operator. Its name must tell what its code depends on."""
     if name not in private_records:
         emit.__name__ = name
         emit.__globals__[name] = primitive(lambda *operands: signature)(emit)
-        private_records[name] = Record(name, {loop: Kernel(name, (loop,), emit, **facts)})
-    return name
+        record = Record(name, {loop: Kernel(name, (loop,), emit, **facts)})
+        private_records[name] = vars(emit)["record"] = record
 
 
 def divides_in_simd() -> bool:
@@ -56,6 +56,7 @@ class BodyWriter:
         self, region: Region, operands: Sequence[Scalar], results: Sequence[Scalar]
     ) -> None:
         self.region, self.operands, self.results, self.out = region, operands, results, Writer()
+        self._skipped: Collection[Block] = ()
         self.numbers = {block: number for number, (block, _) in enumerate(blocks_of(region))}
         used = (*operands, *(x for block in self.numbers for x in block.reads), *results)
         self.names = {x: f"t{k}" for k, x in enumerate(dict.fromkeys(used))}
@@ -78,12 +79,12 @@ class BodyWriter:
         for name, dtype in self.parts(x).items():
             self.out.line(f"{name} = {typed(dtype, 0)}")
 
-    def function(self, form: Form) -> None:
-        """As `Kernel.attempt`, or as `Kernel.returns_flags` says."""
-        out, is_attempt = self.out, form == "attempt"
+    def function(self, form: Form, skipped: Collection[Block] = ()) -> None:
+        """As `Kernel.attempt`, or as `Kernel.returns_flags` says. It fails in a `skipped` block."""
+        out, is_attempt, self._skipped = self.out, form == "attempt", skipped
         given = {x: f"x{k}" for k, x in enumerate(self.operands)}
         parameters = ", ".join(given.values()) + ", is_needed, underflow" * (not is_attempt)
-        with out.function(inlined, f"{form}({parameters})"):
+        with out.function(inlined, f"{'cheap_' if skipped else ''}{form}({parameters})"):
             out.line("errors0, clean, precondition = np.uint8(0), True, True")
             out.line("at = 0" if is_attempt else f"at = 0 if is_needed else {END}")
             for x in self.names:
@@ -118,6 +119,8 @@ class BodyWriter:
 
     def _block(self, block: Block, form: Form) -> None:
         out, reads, is_attempt = self.out, list(map(self.read, block.reads)), form == "attempt"
+        if block in self._skipped:
+            return out.line(f"clean, at = False, {END}")
         graph = block.builder.finish(underflow=not is_attempt)
         element = Element(
             replace(graph, nodes=tuple(_division_for(form, graph, x) for x in graph.nodes)), out

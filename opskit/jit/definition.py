@@ -12,12 +12,13 @@ import numpy as np
 from opskit.frontend.arguments import Args, Dtypes
 from opskit.internals.numba_internals import compiler_lock
 from opskit.internals.numpy_internals import new_ufunc
-from opskit.ir.builder import DOUBLE, INT64, loop_of, native
+from opskit.ir.builder import INT64, loop_of, native
+from opskit.jit import foreign
 from opskit.jit.calls import Calls
 from opskit.jit.kernel import kernel_of
-from opskit.jit.program import Scalar
-from opskit.jit.promotion import dtype_of, is_weak
-from opskit.jit.translation import Body, probe, translate
+from opskit.jit.program import WEAK, Scalar
+from opskit.jit.promotion import UINT64, dtype_of, is_weak
+from opskit.jit.translation import Body, by_name, probe, translate
 from opskit.kernels.primitives import Function
 from opskit.kernels.record import Record, private_records
 
@@ -30,12 +31,10 @@ def _dtypes(loop: str) -> Dtypes:
 
 
 def _operands(given: Sequence[Any]) -> Dtypes:
-    """A Python number takes the precision of the arrays, but keeps its own kind."""
-    among = np.result_type(bool, *(x for x in given if not isinstance(x, type)))
-    real = np.finfo(among).dtype if among.kind in "fc" else DOUBLE
-    weak = {int: among if among.kind in "iu" else INT64, float: real}
-    weak[complex] = np.result_type(real, 0j)
-    return tuple(weak[x] if isinstance(x, type) else native(x) for x in given)
+    """A Python number keeps its 64 bits. Beside a uint64, an int may need them all."""
+    dtypes = [native(np.dtype(x)) for x in given]
+    whole = UINT64 if UINT64 in dtypes else INT64
+    return tuple(whole if x is int else dtype for x, dtype in zip(given, dtypes, strict=True))
 
 
 def _asked(signature: Any, count: int) -> list[np.dtype | None]:
@@ -48,47 +47,65 @@ def _unless_asked(dtypes: Dtypes, asked: Sequence[np.dtype | None]) -> Dtypes:
 
 
 class Definition:
-    """`signatures` are loops such as "dd->d". With none, each call's dtypes make a loop."""
+    """`signatures` are loops such as "dd->d". With none, each call's dtypes make a loop.
 
-    def __init__(self, function: Function, signatures: tuple[str, ...], identity: Any) -> None:
+    Of the `nin` operands, the last go to the parameters with these `names`.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        signatures: tuple[str, ...],
+        identity: complex | None,
+        is_reorderable: bool,
+        nin: int,
+        names: tuple[str, ...] = (),
+    ) -> None:
         self.function, self.name, self.signatures = function, function.__name__, signatures
-        self.nin = signatures[0].index("->") if signatures else function.__code__.co_argcount
-        self._nout = len(signatures[0].partition("->")[2]) if signatures else 0
+        self.nin, self._names = nin, names
         self._loops: dict[tuple[object, ...], Dtypes] = {}
+        self._probe: tuple[int, bool] | None = None
         self._bodies: list[Body] = []
+        self._failures: list[foreign.Failure] = []
         self.record = Record(
             f"{self.name}#{next(_serials)}",
-            neutral=None if identity is None else lambda dtype: 0,
-            identity=None if isinstance(identity, str) else identity,
+            neutral=(lambda dtype: 0) if is_reorderable else None,
+            identity=identity,
             variant=self.variant,
         )
         private_records[self.record.name] = self.record
+        self._variants = {self.record.name: self.record}
+
+    def _probed(self) -> tuple[int, bool]:
+        """Python 3.11's `cached_property` has a lock, which would deadlock with the compiler's."""
+        if self._probe is None:
+            body = probe(self.function, self.nin, self._names)
+            self._probe = (len(body.results), body.is_pure) if body else (1, False)
+        return self._probe
 
     @property
     def nout(self) -> int:
-        if not self._nout:
-            self._nout = len(body.results) if (body := probe(self.function, self.nin)) else 1
-        return self._nout
+        return len(self.signatures[0].partition("->")[2]) if self.signatures else self._probed()[0]
 
     @property
     def is_pure(self) -> bool:
         """Numba's code may draw a random number, or print."""
-        if self._bodies:
-            return all(body.is_pure for body in self._bodies)
-        return bool((body := probe(self.function, self.nin)) and body.is_pure)
+        return all(body.is_pure for body in self._bodies) if self._bodies else self._probed()[1]
 
     def ufunc(self, loops: tuple[Dtypes, ...], function: int = 0, data: bytes = b"") -> np.ufunc:
         """One of NumPy's. Without a `function` it is only for choosing a loop, or for refusing."""
         make = partial(new_ufunc, self.name, (self.nin, self.nout), loops, function, data)
+        identity = self.record.identity
+        # With either, NumPy takes several axes. It still goes through them in order.
+        takes_axes = identity is not None or bool(self.record.neutral)
         with suppress(OverflowError, TypeError, ValueError):  # an infinity is no integer's identity
-            return make(self.record.identity, bool(self.record.neutral))
+            return make(identity, takes_axes)
         return make(None, True)
 
     def _weak_positions(self, dtypes: Sequence[Any]) -> list[int]:
-        """Of Python ints among floats. They stay integers in the body, and widen no float32."""
+        """Of Python's numbers. A signature gives them its dtypes."""
         given = () if self.signatures else dtypes[: self.nin]
-        has_floats = any(np.dtype(x).kind in "fc" for x in given)
-        return [at for at, x in enumerate(given) if x is int and has_floats]
+        return [at for at, x in enumerate(given) if isinstance(x, type)]
 
     def variant(self, dtypes: Sequence[Any]) -> str:
         return "#".join([self.record.name, *map(str, self._weak_positions(dtypes))])
@@ -101,25 +118,31 @@ class Definition:
         """The results' dtypes. `given` are the call's, for which the loop now has a kernel."""
         name, weak = self.variant(given), self._weak_positions(given)
         if (name, inputs, outputs) not in self._loops:
+            operands = [
+                Scalar(dtype, WEAK if at in weak and dtype.char in "lqLQdD" else "")
+                for at, dtype in enumerate(inputs)
+            ]
             with compiler_lock():
-                operands = [Scalar(dtype, at in weak) for at, dtype in enumerate(inputs)]
-                exceptions, widens = self.record.exceptions, bool(self.signatures)
-                body = translate(self.function, operands, outputs, widens, exceptions)
-                if len(body.results) != self.nout:
-                    raise TypeError(
-                        f"give {self.name} signatures, which tell how many results it has"
-                    )
-                exceptions[:], loop = (
-                    body.exceptions,
-                    loop_of(inputs, [x.dtype for x in body.results]),
-                )
-                results = _dtypes(loop)[self.nin :]
-                kernel = kernel_of(name, loop, body, operands)
-                self._bodies.append(body)
-                variant = replace(self.record, name=name, kernels={})
-                private_records.setdefault(name, variant).kernels.setdefault(loop, kernel)
-                self._loops[name, inputs, outputs] = self._loops[name, inputs, results] = results
+                self._add_kernel(name, operands, outputs)
         return self._loops[name, inputs, outputs]
+
+    def _add_kernel(self, name: str, operands: list[Scalar], outputs: Dtypes | None) -> None:
+        earlier = self._bodies[-1].exceptions if self._bodies else []
+        as_numba, inputs = bool(self.signatures), tuple(x.dtype for x in operands)
+        body = translate(self.function, operands, outputs, earlier, self._names, as_numba)
+        if len(body.results) != self.nout:
+            raise TypeError(f"give {self.name} signatures, which tell how many results it has")
+        loop = loop_of(inputs, [x.dtype for x in body.results])
+        kernel, results = kernel_of(name, loop, body, operands), _dtypes(loop)[self.nin :]
+        self._bodies.append(body)
+        self._failures += body.failures
+        self.record.exceptions[:] = [
+            (foreign.exception, (self._failures, make, *rest)) for make, rest in body.exceptions
+        ]
+        variant = self._variants.setdefault(name, replace(self.record, name=name, kernels={}))
+        variant.kernels.setdefault(loop, kernel)
+        private_records[name] = variant
+        self._loops[name, inputs, outputs] = self._loops[name, inputs, results] = results
 
     def resolve(
         self,
@@ -156,7 +179,10 @@ class Definition:
             inputs = tuple(outputs[0] if x == own[0] else x for x in inputs)
             inputs = _unless_asked(inputs, asked[: self.nin])
             for result, to in zip(self._compile(inputs, None, dtypes), outputs, strict=True):
-                if casting != "unsafe" and not np.can_cast(result, to, "same_kind"):
+                are_integers = result.kind in "iu" and to.kind in "iu"
+                if not (
+                    casting == "unsafe" or are_integers or np.can_cast(result, to, "same_kind")
+                ):
                     raise TypeError(f"cannot cast the result of {self.name} from {result} to {to}")
         return _dtypes(loop_of(inputs, outputs))
 
@@ -177,9 +203,10 @@ class Definition:
     def inline(self, machine: Calls, args: Args) -> Any:
         """The operator's call in another body."""
         if not self.signatures:
-            return machine.inline(self.function, args, {}, widens=False)
+            return machine.inline(self.function, *by_name(args, self._names), as_numba=False)
         dtypes = [type(dtype_of(x).type().item()) if is_weak(x) else dtype_of(x) for x in args]
         loop = self._choose((*dtypes, *[None] * self.nout), [], "same_kind")
-        result = machine.inline(self.function, tuple(map(machine.cast, args, loop)), {}, True)
+        args = tuple(map(machine.cast, args, loop))
+        result = machine.inline(self.function, *by_name(args, self._names), as_numba=True)
         results = machine.as_results(result, loop[self.nin :])
         return results if self.nout > 1 else results[0]

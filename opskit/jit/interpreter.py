@@ -6,24 +6,26 @@ and short loops are unrolled, which leaves most bodies with no loop to keep them
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from opskit.frontend.arguments import Args
+from opskit.frontend.arguments import Args, Keywords
 from opskit.internals.numba_frontend import numba_ir, read_code
 from opskit.jit import foreign, library
 from opskit.jit.calls import Calls
 from opskit.jit.program import Block, List, Scalar, Unsupported, meeting
-from opskit.jit.promotion import is_same, join, scalars_in
-from opskit.jit.sequences import Iterator, is_tuple
+from opskit.jit.promotion import either, is_number, is_same, scalars_in, type_of
+from opskit.jit.sequences import Iterator, as_value, holds_tuple
 from opskit.kernels.errors import RAISED
 from opskit.kernels.primitives import Function
 
-MOST_UNROLLED = 160  # operations in all the turns of a loop
-LONGEST_TUPLE = 32  # that is unrolled whatever it costs, since its items may differ in type
-DEEPEST_RECURSION = 4
+MAX_UNROLLED = 256  # operations in all the turns of a loop
+MAX_LITERAL_TURNS = 32  # of a loop whose turns may differ in type, as over a tuple
+MAX_RECURSION = 4
+FOREIGN_ERROR = "a function that Numba compiled for opskit.vectorize raised an exception"
 RETURN = -1  # a label, and the variable that holds the result there
+_PYTHONS_ERRORS = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 Variables = dict[Any, Any]
 
 
@@ -42,36 +44,45 @@ class DeadEnd(Exception):
 
 
 class Interpreter(Calls):
-    """Numba compiles the `foreign` functions whole. `place` is where it is in the user's code."""
+    """Numba compiles the functions in `whole`. `place` is where it is in the user's code."""
 
-    def __init__(self, exceptions: list[Any], foreign: dict[Function, Any], place: Any) -> None:
-        super().__init__(widens=False)
-        self.exceptions, self._foreign, self.place = exceptions, foreign, place
+    def __init__(self, exceptions: list[Any], whole: dict[Function, Any], place: Any) -> None:
+        super().__init__()
+        self.exceptions, self._whole, self.place = exceptions, whole, place
         self.last_return, self.is_pure = place, True
+        self.failures: list[foreign.Failure] = []
         self._stack: list[Function] = []
+        self._copies: dict[Any, Any] = {}
         self.read_code = cache(read_code)
 
-    def flag_of(self, make: Function, *arguments: Any) -> int:
-        """The error flag that stands for the exception `make(*arguments)`."""
-        if (make, arguments) not in self.exceptions:
+    def raise_if(self, condition: Any, make: Function, *arguments: Any) -> None:
+        """Each of the first exceptions has an error flag. Any other is noted in host memory."""
+        if (listed := (make, arguments)) not in self.exceptions:
             if len(self.exceptions) == len(RAISED):
-                raise Unsupported(f"it raises more than {len(RAISED)} different exceptions")
-            self.exceptions.append((make, arguments))
-        return RAISED[self.exceptions.index((make, arguments))]
+                cause = f"it raises more than {len(RAISED)} different exceptions"
+                cause += f" (file {foreign.where(self.place)})"
+                return self._fail(*foreign.note(self, condition, cause, make, *arguments))
+            self.exceptions.append(listed)
+        self.block.raise_if(condition, RAISED[self.exceptions.index(listed)])
 
-    def inline(self, function: Function, args: Args, keywords: dict[str, Any], widens: bool) -> Any:
-        if function in self._foreign:
-            why = self._foreign[function]
-            return self.call_numba(foreign.jitted(function), args, keywords, why)
+    def _fail(self, failed: Scalar, failure: foreign.Failure) -> None:
+        """Any flag will do, since a noted failure goes before the flag's own exception."""
+        self.failures.append(failure)
+        self.exceptions[:] = self.exceptions or [(RuntimeError, (FOREIGN_ERROR,))]
+        self.block.raise_if(failed, RAISED[0])
+
+    def inline(self, function: Function, args: Args, keywords: Keywords, as_numba: bool) -> Any:
+        if function in self._whole:
+            return self.call_numba(function, args, keywords, self._whole[function])
         try:
             bound = inspect.signature(function, follow_wrapped=False).bind(*args, **keywords)
         except TypeError as error:
             raise Unsupported(f"{function.__name__} is called wrongly: {error}") from None
         bound.apply_defaults()
-        outer, self.widens = (self.widens, self.place), widens
+        outer, self.as_numba = (self.as_numba, self.place), as_numba
         self._stack.append(function)
         try:
-            if self._stack.count(function) > DEEPEST_RECURSION:
+            if self._stack.count(function) > MAX_RECURSION:
                 raise Unsupported("it is recursive")
             return Frame(self, function, list(bound.arguments.values())).run()
         except Unsupported as error:
@@ -80,40 +91,71 @@ class Interpreter(Calls):
             raise
         finally:
             self._stack.pop()
-            self.widens, self.place = outer
+            self.as_numba, self.place = outer
 
     def call_numba(
-        self, function: Any, args: Args, keywords: dict[str, Any], why: Unsupported | None = None
+        self, function: Any, args: Args, keywords: Keywords, why: Unsupported | None = None
     ) -> Any:
         name = getattr(function, "__name__", "a function")
-        cause = f"{name} is left to Numba" + f" because {why}" * bool(why)
+        cause = f"{name} is left to Numba" + (f" because {why}" if why else "")
         cause += f" (file {foreign.where(why.place if why else self.place)})"
-        result, failed = foreign.call(self, function, args, keywords, cause)
+        result, failed, failure = foreign.call(self, function, args, keywords, cause, self._copies)
         self.is_pure = False
-        raising, self.block = self.block.fork(failed)
-        raising.raise_if(True, self.flag_of(foreign.last_exception))
+        self.operations += MAX_UNROLLED  # each turn would be compiled again
+        self.block, rest = self.block.fork(failed)
+        self._fail(failed, failure)
+        self.block = rest
         return result
+
+    def join(self, values: Sequence[Any], reused: Collection[Scalar], is_total: bool) -> Any:
+        """What stands for any of `values`: with a variable wherever they differ.
+
+        One of `reused` is taken if its type will do. Unless it `is_total`, there is also a path
+        that brings no value.
+        """
+        first = values[0]
+        if isinstance(first, tuple):
+            if all(isinstance(x, tuple) and len(x) == len(first) for x in values):
+                items = [self.join(parts, reused, is_total) for parts in zip(*values, strict=True)]
+                return tuple.__new__(type(first), items)
+        elif all(is_same(first, x) for x in values) and (is_total or not is_number(first)):
+            return first
+        elif all(map(is_number, values)):
+            kind = either(values, self.as_numba)
+            is_kept = type(first) is Scalar and first in reused and type_of(first) == kind
+            return first if is_kept else Scalar(*kind)
+        raise Unsupported("a variable holds things of different kinds")
+
+    def joined(self, edges: Sequence[Edge], reused: Collection[Scalar] = ()) -> Variables:
+        columns = defaultdict(list)
+        for edge in edges:
+            for name, value in edge.variables.items():
+                columns[name].append(value)
+        return {name: self.join(xs, reused, len(xs) == len(edges)) for name, xs in columns.items()}
+
+    def convert(self, value: Any, joined: Any, assigns: bool = False) -> Any:
+        """`value` in the types of what stands for it after a join, and also in its variables."""
+        if isinstance(joined, tuple):
+            items = map(partial(self.convert, assigns=assigns), value, joined)
+            return tuple.__new__(type(joined), items)
+        if type(joined) is Scalar and joined is not value:
+            value = self.cast(self.checked(value, joined.dtype), *type_of(joined))
+            if assigns:
+                self.block.assign([joined], [value])
+        return value
+
+    def leave(self, edge: Edge, variables: Variables) -> None:
+        self.block = edge.block
+        for name, value in edge.variables.items():
+            self.convert(value, variables[name], assigns=True)
 
     def merge(self, edges: Sequence[Edge]) -> Variables:
         """Go on where the edges meet."""
-        variables = _joined(edges)
+        variables = self.joined(edges)
         for edge in edges:
-            _assign(edge, variables)
+            self.leave(edge, variables)
         self.block = meeting([edge.block for edge in edges], self.region)
         return variables
-
-
-def _joined(edges: Sequence[Edge], reused: Sequence[Scalar] = ()) -> Variables:
-    columns = defaultdict(list)
-    for edge in edges:
-        for name, value in edge.variables.items():
-            columns[name].append(value)
-    return {name: join(xs, reused, len(xs) == len(edges)) for name, xs in columns.items()}
-
-
-def _assign(edge: Edge, variables: Variables) -> None:
-    for name, value in edge.variables.items():
-        edge.block.assign(variables[name], value)
 
 
 class Frame:
@@ -136,7 +178,8 @@ class Frame:
         returns = [edge for edge in edges[RETURN] if edge.variables[RETURN] is not None]
         for edge in edges[RETURN] if returns else ():
             if edge.variables[RETURN] is None:
-                edge.block.raise_if(True, machine.flag_of(TypeError, "the function returned None"))
+                machine.block = edge.block
+                machine.raise_if(True, TypeError, "the function returned None")
         if not edges[RETURN]:
             raise DeadEnd
         return machine.merge(returns or edges[RETURN])[RETURN]
@@ -151,49 +194,68 @@ class Frame:
     def _turn(self, header: int, variables: Variables) -> Edges:
         """One turn of a loop: the edges that leave it, and those that go back to its header."""
         edges: Edges = defaultdict(list)
+        outer, self._machine.unread = self._machine.unread, set()
         self._block(header, variables, edges)
         self._region(self._code.loops[header], edges)
+        self._machine.unread = outer
         return edges
 
     def _loop(self, header: int, variables: Variables, edges: Edges) -> None:
-        machine, spent = self._machine, 0
-        while (turns := self._turns_left(header, variables)) is not None:
-            before, sequence = machine.operations, variables[self._code.iterators[header]].sequence
-            must_unroll = is_tuple(sequence) and turns <= LONGEST_TUPLE
-            if not must_unroll and max(spent, 1) * turns > MOST_UNROLLED:
-                break
-            found = self._turn(header, variables)
-            back, spent = found.pop(header, None), machine.operations - before
-            _extend(edges, found)
-            if not back:
-                return
-            variables = machine.merge(back)
-        # Until a turn changes no type, and no constant into a variable.
-        entry, own, region = Edge(machine.block, variables), list[Scalar](), machine.region
-        while True:
-            machine.region = []
-            machine.block = loop = meeting([], machine.region)
-            found = self._turn(header, variables)
-            back = found.pop(header, [])
-            wider = _joined([Edge(loop, variables), *back], own)
-            if is_same(tuple(wider.values()), tuple(variables.values())):
-                break
-            outer = scalars_in(tuple(entry.variables.values()))
-            variables, own = wider, [x for x in scalars_in(tuple(wider.values())) if x not in outer]
-        entry.block.assign(tuple(own), (0,) * len(own))  # for any that only the loop sets
-        for edge in (entry, *back):
-            _assign(edge, variables)
+        """A loop is typed as a whole, so that unrolling it changes no result."""
+        machine, name = self._machine, self._code.iterators.get(header)
+        entry, region, unread = Edge(machine.block, variables), machine.region, machine.unread
+        turns = variables[name].length if name and type(variables[name].length) is int else None
+        is_short = turns is not None and turns <= MAX_LITERAL_TURNS
+        if is_short and holds_tuple(variables[name].sequence):
+            return self._unroll(header, variables, edges, {})
+        try:
+            loop, typed, found, cost = self._typed_turn(header, entry)
+        except Unsupported:
+            if not is_short:
+                raise
+            # It may need its counter as a constant, as `FUNCTIONS[k](x)` does.
+            machine.block, machine.region, machine.unread = entry.block, region, unread
+            return self._unroll(header, variables, edges, {})
+        if turns is not None and max(cost, 1) * turns <= MAX_UNROLLED:
+            machine.block, machine.region = entry.block, region
+            variables = variables | {name: variables[name]._replace(is_literal=False)}
+            return self._unroll(header, variables, edges, typed | {name: None})
+        own = scalars_in(tuple(x for name, x in typed.items() if name not in variables))
+        entry.block.assign(own, [0] * len(own))  # which only the loop sets
+        for edge in (entry, *found.pop(header, [])):
+            machine.leave(edge, typed)
             edge.block.target = loop
         region.append(machine.region)
         machine.region = region
         _extend(edges, found)
 
-    def _turns_left(self, header: int, variables: Variables) -> int | None:
-        """Of a `for` loop, if that is a constant."""
-        match variables.get(self._code.iterators.get(header)):
-            case Iterator(_, int(length), int(position)):
-                return length - position
-        return None
+    def _typed_turn(self, header: int, entry: Edge) -> tuple[Block, Variables, Edges, float]:
+        """A turn that changes no type, and no constant into a variable, in a region of its own.
+
+        Returns its first block, the variables there, its edges and its number of operations.
+        """
+        machine, variables, own = self._machine, entry.variables, list[Scalar]()
+        outer, start = scalars_in(tuple(variables.values())), machine.operations
+        while True:
+            machine.region, machine.operations = [], start
+            machine.block = loop = meeting([], machine.region)
+            found = self._turn(header, variables)
+            wider = machine.joined([Edge(loop, variables), *found[header]], own)
+            if is_same(tuple(wider.values()), tuple(variables.values())):
+                return loop, variables, found, machine.operations - start
+            variables, own = wider, [x for x in scalars_in(tuple(wider.values())) if x not in outer]
+
+    def _unroll(self, header: int, variables: Variables, edges: Edges, typed: Variables) -> None:
+        """Each turn starts with its variables in the types that `typed` has for them."""
+        machine = self._machine
+        while True:
+            variables = {name: machine.convert(x, typed.get(name)) for name, x in variables.items()}
+            found = self._turn(header, variables)
+            back = found.pop(header, None)
+            _extend(edges, found)
+            if not back:
+                return
+            variables = machine.merge(back)
 
     def _block(self, label: int, variables: Variables, edges: Edges) -> None:
         machine, variables = self._machine, dict(variables)
@@ -216,7 +278,7 @@ class Frame:
                         value = self._evaluate(statement.value, read, variables)
                     except DeadEnd:
                         return
-                    except (AttributeError, LookupError, TypeError, ValueError) as error:
+                    except _PYTHONS_ERRORS as error:
                         raise Unsupported(str(error)) from error
                     variables[statement.target.name] = value
                 case "Jump":
@@ -234,7 +296,7 @@ class Frame:
                 case "Raise" if statement.exception:
                     raised = read(statement.exception)
                     parts = (raised,) if isinstance(raised, type) else (type(raised), *raised.args)
-                    machine.block.raise_if(True, machine.flag_of(*parts))
+                    machine.raise_if(True, *parts)
                 case _:
                     raise Unsupported("it changes a container")
 
@@ -242,11 +304,11 @@ class Frame:
         machine = self._machine
         match node.op if isinstance(node, numba_ir.Expr) else type(node).__name__:
             case "Arg":
-                return self._arguments[node.index]
+                return as_value(self._arguments[node.index])
             case "Global" if node.value is numba_ir.UNDEFINED:
                 raise Unsupported(f"name {node.name!r} is not defined")
             case "Const" | "Global" | "FreeVar":
-                return node.value
+                return as_value(node.value)
             case "Var":
                 return read(node)
             case "cast":
@@ -272,12 +334,15 @@ class Frame:
                 return tuple(map(read, node.items))
             case "build_list":
                 return List(map(read, node.items))
+            case "build_set":
+                return List(machine.of_constants(set, tuple(map(read, node.items))))
             case "exhaust_iter":
                 if len(items := machine.items(read(node.value))) != node.count:
                     raise Unsupported(f"{len(items)} values are unpacked into {node.count}")
                 return items
             case "getiter":
-                return Iterator(sequence := read(node.value), machine.length(sequence), 0)
+                sequence = machine.consume(read(node.value))
+                return Iterator(sequence, machine.length(sequence), 0)
             case "iternext":
                 variables[node.value.name], item, is_valid = machine.advance(read(node.value))
                 return item, is_valid

@@ -6,6 +6,7 @@ Those with no operator of their own are written here as a user might, and transl
 import cmath
 import math
 import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from opskit import special
 from opskit.frontend import functions
 from opskit.frontend.operators import Operator, operator_of
-from opskit.jit.sequences import Range, Zip
+from opskit.jit.sequences import Range
 from opskit.kernels.primitives import Function, Number
 
 _SAME_NAMES = "cbrt copysign cos cosh degrees exp exp2 expm1 fabs fmod frexp gcd isfinite isinf "
@@ -29,6 +30,36 @@ OPERATORS: dict[Any, Operator] = {
 OPERATORS |= {getattr(math, x): getattr(special, x) for x in special.__all__ if hasattr(math, x)}
 
 
+def from_scipy(function: Any) -> Any:
+    """opskit's operator for a ufunc of `scipy.special`. Any other object is returned as it is."""
+    name = function.__name__ if type(function) is np.ufunc else ""
+    is_scipys = name and function is getattr(sys.modules.get("scipy.special"), name, None)
+    return getattr(special, name, function) if is_scipys else function
+
+
+def integer_power(x: Number, n: Number) -> Number:
+    """For a Python int that is no constant. LLVM folds it for the counter of an unrolled loop."""
+    power = x**0
+    if isinstance(x, complex):  # which has no kernel for a power
+        rest = abs(n)
+        while rest:
+            power, rest = power * x if rest & 1 else power, rest >> 1
+            x = x * x if rest else x
+        return power if n >= 0 else x**0 / power
+    if not 0 <= n < 16:
+        return np.power(x, n)
+    for bit in (8, 4, 2, 1):
+        power = power * power * (x if n & bit else x**0)
+    return power
+
+
+def in_range(start: Number, step: Number, length: Number, x: Number) -> Number:
+    last = start + (length - 1) * step
+    if not (length and min(start, last) <= x <= max(start, last)):
+        return False
+    return np.int64(x) == x and (np.int64(x) - start) % step == 0
+
+
 def stepped_range(start: Number, stop: Number, step: Number) -> Range:
     if step == 0:
         raise ValueError("range() arg 3 must not be zero")
@@ -37,8 +68,8 @@ def stepped_range(start: Number, stop: Number, step: Number) -> Range:
     return Range(start, step, max(-((start - stop) // step), 0))
 
 
-def _enumerate(iterable: Any, start: Number = 0) -> Zip:
-    return Zip((range(start, start + len(iterable)), iterable))
+def _enumerate(iterable: Any, start: Number = 0) -> Any:
+    return zip(range(start, start + len(iterable)), iterable)  # noqa: B905
 
 
 def _sum(iterable: Any, start: Number = 0) -> Number:
@@ -56,7 +87,11 @@ def _contains(sequence: Any, x: Number) -> Number:
 
 def _round_to_places(a: Number, decimals: Number = 0) -> Number:
     if isinstance(a, int):
-        return a if decimals >= 0 else type(a)(_round_to_places(float(a), decimals))
+        if not -19 < decimals < 0:
+            return a if decimals >= 0 else a * 0
+        unit = 10**-decimals
+        units, rest = divmod(a, unit)
+        return (units + (rest + (units & 1) > unit // 2)) * unit  # a tie goes to the even one
     scale = 10.0 ** abs(decimals)
     return np.rint(a * scale) / scale if decimals >= 0 else np.rint(a / scale) * scale
 

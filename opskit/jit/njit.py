@@ -14,10 +14,11 @@ from opskit.internals.numba_internals import cgutils, numba, types
 from opskit.jit.calls import dtype_named
 from opskit.jit.kernel import kernel_of
 from opskit.jit.program import Scalar
-from opskit.jit.translation import translate
+from opskit.jit.translation import Body, translate
 from opskit.kernels.errors import NEGATIVE_POWER, RAISED
 
 _typing: set[Operator] = set()  # under Numba's lock
+_bodies: list[Body] = []  # Numba never frees the code that reads their tables
 
 
 def _intrinsic(op: Operator, dtypes: list[np.dtype]) -> Any:
@@ -30,11 +31,14 @@ def _intrinsic(op: Operator, dtypes: list[np.dtype]) -> Any:
         body = translate(lambda *args: op(*args), operands)
     finally:
         _typing.remove(op)
+    _bodies.append(body)
     kernel = kernel_of(op.__name__, "", body, operands)
     kinds = [numba.from_dtype(x.dtype) for x in body.results]
     result = types.BaseTuple.from_types(kinds) if kinds[1:] else kinds[0]
 
     def emit(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+        if body.kept:  # so Numba keeps the caller off the disk: another process lacks the tables
+            context.add_dynamic_addr(builder, id(body), "opskit")
         given = list(map(Value, signature.args[0], cgutils.unpack_tuple(builder, packed[0])))
         given += [Value(types.boolean, bit) for bit in (cgutils.true_bit, cgutils.false_bit)]
         value = Functions(context, "").call(builder, kernel.slow_path or kernel.function, given)

@@ -5,7 +5,7 @@ A value is a `Scalar`, a tuple of values, or any other object, which is then a c
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from opskit.ir.graph import Value
 # for as long as jumps name its first block.
 Region: TypeAlias = "list[Block | Region]"
 DEEPEST = 40  # Python's parser takes a hundred levels of indentation
+WEAK = "weak"
 
 
 class Unsupported(Exception):
@@ -29,12 +30,23 @@ class List(tuple[Any, ...]):
     """A list that is only ever read. Any change to it is `Unsupported`."""
 
 
-@dataclass(eq=False)
-class Scalar:
-    """A number that is known only when the kernel runs. A weak one is a Python number."""
+class Type(NamedTuple):
+    """How a number is held, and what it counts as beside a float, if not as its dtype.
+
+    That is WEAK for a Python number. A sum of uint8 is held as an int64 and counts as a uint8, so
+    that it widens no float32.
+    """
 
     dtype: np.dtype
-    is_weak: bool = False
+    meets_as: str = ""
+
+
+@dataclass(eq=False)
+class Scalar:
+    """A number that is known only when the kernel runs. It starts with the fields of a `Type`."""
+
+    dtype: np.dtype
+    meets_as: str = ""
     origin: "tuple[Block, Value] | None" = None  # None for a variable that several blocks assign
 
 
@@ -65,8 +77,9 @@ class Block:
             value = self.builder.load(self.reads.setdefault(x, len(self.reads)), x.dtype)
         return self.builder.cast(value, dtype)
 
-    def scalar(self, value: Value, is_weak: bool = False) -> Scalar:
-        return Scalar(value.dtype, is_weak and value.dtype.char in "lqdD", (self, value))
+    def scalar(self, value: Value, meets_as: str = "") -> Scalar:
+        keeps = value.dtype.char in ("lqLQdD" if meets_as == WEAK else "lq")
+        return Scalar(value.dtype, meets_as if keeps else "", (self, value))
 
     def raise_if(self, condition: Any, flag: int) -> None:
         """A block goes on to its end even so, but no loop takes another turn."""
@@ -77,13 +90,9 @@ class Block:
         self.branch = self.value(test, np.dtype(bool)), Block(*below), Block(*below)
         return self.branch[1:]
 
-    def assign(self, variables: Any, values: Any) -> None:
-        """Give each variable its value. What else `variables` holds, `values` holds too."""
-        if isinstance(variables, tuple):
-            for pair in zip(variables, values, strict=True):
-                self.assign(*pair)
-        elif type(variables) is Scalar and variables is not values:
-            self.writes[variables] = self.value(values, variables.dtype)
+    def assign(self, variables: Sequence[Scalar], values: Sequence[Any]) -> None:
+        for variable, x in zip(variables, values, strict=True):
+            self.writes[variable] = self.value(x, variable.dtype)
 
     def walk(self) -> "Iterator[Block]":
         yield self

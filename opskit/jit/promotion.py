@@ -1,31 +1,41 @@
-"""The dtypes in a body: NumPy's promotion, in which Python's numbers are weak."""
+"""The types in a body. Integers meet in 64 bits, and floats as in NumPy or as in Numba."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from opskit.ir.builder import INT64
-from opskit.jit.program import Scalar, Unsupported
+from opskit.jit.program import WEAK, Scalar, Type, Unsupported
 
 UINT64 = np.dtype("Q")
-_WEAK = {"i": 0, "f": 0.0, "c": 0j}
+# What a uint64 makes with a negative constant: `return -1` beside one must not be 2**64 - 1.
+SIGNED = Type(INT64, "q")
+_PYTHON_ZEROS = {"i": 0, "u": 0, "f": 0.0, "c": 0j}
 
 
 def is_number(x: object) -> bool:
     return isinstance(x, Scalar | int | float | complex | np.bool | np.number)
 
 
-def is_weak(x: Any) -> bool:
-    return x.is_weak if type(x) is Scalar else not isinstance(x, np.generic | bool)
+def type_of(x: Any) -> Type:
+    if not is_number(x):
+        raise Unsupported(f"a number is needed, not {type(x).__name__}")
+    if type(x) is Scalar:
+        return Type(x.dtype, x.meets_as)
+    if isinstance(x, np.generic | bool):
+        return Type(np.asarray(x).dtype)
+    if isinstance(x, int):
+        return Type(INT64 if x < 2**63 else UINT64, WEAK)
+    return Type(np.asarray(x).dtype, WEAK)
 
 
 def dtype_of(x: Any) -> np.dtype:
-    if not is_number(x):
-        raise Unsupported(f"a number is needed, not {type(x).__name__}")
-    if isinstance(x, int) and is_weak(x):
-        return INT64
-    return x.dtype if type(x) is Scalar else np.asarray(x).dtype
+    return type_of(x).dtype
+
+
+def is_weak(x: Any) -> bool:
+    return type_of(x).meets_as == WEAK
 
 
 def fits(x: Any, dtype: np.dtype) -> bool:
@@ -35,20 +45,27 @@ def fits(x: Any, dtype: np.dtype) -> bool:
     return np.iinfo(dtype).min <= int(x) <= np.iinfo(dtype).max
 
 
-def common(values: Sequence[Any]) -> tuple[np.dtype, bool]:
-    """The dtype in which numbers meet, and whether it is weak.
+def common(values: Sequence[Any], as_numba: bool) -> Type:
+    """The type in which numbers are computed together. In Numba no number is weak."""
+    types = [Type(x.dtype) if as_numba and x != SIGNED else x for x in map(type_of, values)]
+    weak = [_PYTHON_ZEROS[x.dtype.kind] for x in types if x.meets_as == WEAK]
+    strong = [np.dtype(x.meets_as or x.dtype) for x in types if x.meets_as != WEAK]
+    dtype = np.result_type(*strong, *weak)
+    stays_weak = weak and all(x.kind == "b" for x in strong)
+    if dtype.kind == "b" or any(x.dtype.kind in "fc" for x in types):
+        return Type(dtype, WEAK if stays_weak else "")
+    if UINT64 not in (x.dtype for x in types):
+        nominal = dtype.char if dtype.itemsize < 8 else ""
+        return SIGNED if SIGNED in types else Type(INT64, WEAK if stays_weak else nominal)
+    if SIGNED in types or any(type(x) is not Scalar and x < 0 for x in values):
+        return SIGNED
+    return Type(UINT64, WEAK if stays_weak else "")
 
-    A Python int that may not fit makes it 64 bits wide, where NumPy would raise OverflowError.
-    """
-    weak = [x for x in values if is_weak(x)]
-    strong = [dtype_of(x) for x in values if not is_weak(x)]
-    dtype = np.result_type(*strong, *(_WEAK[dtype_of(x).kind] for x in weak))
-    if dtype.kind in "iu" and not all(fits(x, dtype) for x in weak):
-        if not all(fits(x, INT64) or fits(x, UINT64) for x in weak):
-            raise Unsupported("an integer does not fit in 64 bits")
-        is_signed = dtype != UINT64 and all(fits(x, INT64) for x in weak)
-        dtype = INT64 if is_signed else UINT64
-    return dtype, bool(weak) and dtype != UINT64 and all(x.kind == "b" for x in strong)
+
+def either(values: Sequence[Any], as_numba: bool) -> Type:
+    """The type of a variable that holds any of these numbers."""
+    first, *others = map(type_of, values)
+    return first if all(x == first for x in others) else common(values, as_numba)
 
 
 def is_same(x: Any, y: Any) -> bool:
@@ -57,26 +74,6 @@ def is_same(x: Any, y: Any) -> bool:
     if isinstance(x, tuple):
         return len(x) == len(y) and all(map(is_same, x, y))
     return (is_number(x) or type(x) is str) and repr(x) == repr(y)
-
-
-def join(values: Sequence[Any], variables: Collection[Scalar] = (), is_total: bool = True) -> Any:
-    """What stands for any of `values`: with a variable wherever they differ.
-
-    One of `variables` is used again if its type will do. Unless it `is_total`, there is also a path
-    that brings no value.
-    """
-    first = values[0]
-    if isinstance(first, tuple):
-        if all(isinstance(x, tuple) and len(x) == len(first) for x in values):
-            items = [join(parts, variables, is_total) for parts in zip(*values, strict=True)]
-            return tuple.__new__(type(first), items)
-    elif all(is_same(first, x) for x in values) and (is_total or not is_number(first)):
-        return first
-    elif all(map(is_number, values)):
-        kind = common(values)
-        is_kept = type(first) is Scalar and first in variables
-        return first if is_kept and (first.dtype, first.is_weak) == kind else Scalar(*kind)
-    raise Unsupported("a variable holds things of different kinds")
 
 
 def scalars_in(value: Any) -> list[Scalar]:

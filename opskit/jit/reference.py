@@ -9,7 +9,7 @@ import operator
 import threading
 from array import array
 from collections.abc import Sequence
-from functools import cache, partialmethod, update_wrapper
+from functools import cache, partial, update_wrapper
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from opskit.frontend.operators import Operator
 from opskit.frontend.reports import report
 from opskit.jit import ufunc_loop
 from opskit.jit.definition import Definition
+from opskit.kernels.primitives import Function
 from opskit.runtime.error_state import watches_underflow
 from opskit.runtime.options import current
 
@@ -40,7 +41,6 @@ def _note(flags: int) -> int:
     return 0
 
 
-@cache
 def _running(definition: Definition, name: str, loop: Dtypes, underflow: bool) -> np.ufunc:
     inputs = tuple(Input(dtype, False) for dtype in loop[: definition.nin])
     graph = call_graph(name, loop, inputs, loop[definition.nin :], False, underflow)
@@ -54,17 +54,59 @@ def _flat(operands: Sequence[Any]) -> list[Any]:
     return [y for x in operands for y in (x if type(x) is tuple else (x,))]
 
 
+def _method(name: str) -> Function:
+    def run(self: "Reference", /, *args: Any, **keywords: Any) -> Any:
+        return self._run(name, *args, **keywords)
+
+    run.__name__ = name  # for the message of a refusal on the GPU
+    return run
+
+
+def form(op: Any, count: int, names: tuple[str, ...]) -> Operator:
+    """The operator of `count` first parameters, and those named. The other defaults are constants.
+
+    Pickles name this function.
+    """
+    forms, whole = op._reference._forms, op._reference.definition
+    if (count, names) not in forms:
+        places = [*range(count), *map(op._reference._parameters.index, names)]
+        if whole.signatures and max(places) >= whole.nin:
+            raise TypeError(f"the signatures of {whole.name} have no dtype for {names[-1]}")
+        loops = tuple("".join(x[at] for at in places) + x[whole.nin :] for x in whole.signatures)
+        made = Reference(
+            Definition(whole.function, loops, None, False, len(places), names)
+        ).operator
+        made._has_defaults, made._pickled = False, lambda: (form, (op, count, names))
+        forms[count, names] = made
+    return forms[count, names]
+
+
 class Reference:
     def __init__(self, definition: Definition) -> None:
         self.definition, self.identity = definition, definition.record.identity
         self.__name__, self.types = definition.name, list(definition.signatures)
         made = definition.record.name, (definition.nin, None), definition.resolve, self
         self.operator, function = Operator(*made), definition.function
+        self._running = cache(partial(_running, definition))
         update_wrapper(self.operator, function, updated=())
         del self.operator.__signature__  # which is then the function's
         self.operator.__qualname__ = function.__qualname__.removesuffix("._by_value")
         if hasattr(np, self.__name__) or hasattr(operator, self.__name__):
             self.operator._unmistakable = Operator(*made)
+        self.operator._has_defaults = bool(function.__defaults__ or function.__kwdefaults__)
+        self._forms: dict[tuple[int, tuple[str, ...]], Operator] = {}
+        code = function.__code__
+        self._parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+    def with_defaults(self, args: Args, keywords: Keywords) -> tuple[Operator, Args, Keywords]:
+        """A call that leaves parameters out, or names them, is one of another operator."""
+        count = min(len(args), self.definition.nin)
+        names = tuple(x for x in self._parameters[count:] if x in keywords)
+        if not names and count in (0, self.definition.nin):
+            return self.operator, args, keywords
+        operands = *args[:count], *(keywords[x] for x in names), *args[count:]
+        rest = {name: x for name, x in keywords.items() if name not in names}
+        return form(self.operator, count, names), operands, rest
 
     @property
     def nout(self) -> int:
@@ -97,18 +139,18 @@ class Reference:
             name, loop, args = self._call(method, args, keywords)
             keywords.pop("dtype", None)
             keywords |= {} if method == "at" else {"signature": loop}
-        ufunc, _thread.flags = _running(definition, name, loop, watches_underflow()), 0
+        ufunc, _thread.flags = self._running(name, loop, watches_underflow()), 0
         result = getattr(ufunc, method)(*args, **keywords)
         if _thread.flags:
             report(name, _thread.flags, current.get().zero_division)
         return result
 
-    __call__ = partialmethod(_run, "__call__")
-    outer = partialmethod(_run, "outer")
-    at = partialmethod(_run, "at")
-    reduce = partialmethod(_run, "reduce")
-    accumulate = partialmethod(_run, "accumulate")
-    reduceat = partialmethod(_run, "reduceat")
+    __call__ = _method("__call__")
+    outer = _method("outer")
+    at = _method("at")
+    reduce = _method("reduce")
+    accumulate = _method("accumulate")
+    reduceat = _method("reduceat")
 
     def _reduction(self, terms: Any, keywords: Keywords) -> Dtypes:
         out, signature = _flat([keywords.get("out")])[0], (keywords.get("dtype"), None, None)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -80,6 +81,8 @@ class Kernel:
     # Computes a tile on the CPU, in SIMD code after all, and detects no underflow. It takes
     # a count, and the addresses of whether each is needed, the operands, the results and the flags.
     lockstep: Function | None = None
+    # An `attempt` that leaves out the costly branches, and fails for an element that takes one.
+    cheap_attempt: Function | None = None
     # Why it cannot run on the GPU.
     host_only: str = ""
 
@@ -137,8 +140,9 @@ class Record:
 
 
 _records: dict[str, Record] = {}
-# Those that `vectorize` makes. A user's operator is "name#1", since any two may share a name.
-private_records: dict[str, Record] = {}
+# Those that `vectorize` makes, while their operators live. A user's operator is "name#1", since any
+# two may share a name.
+private_records: WeakValueDictionary[str, Record] = WeakValueDictionary()
 
 
 def loops(pattern: str, codes: str) -> tuple[str, ...]:

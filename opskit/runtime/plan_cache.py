@@ -85,7 +85,7 @@ def _part(x: Any, by_value: bool) -> object:
     return kind, dtype.num, dtype, is_array and (x.shape, x.strides)
 
 
-def remember(key: Key | None, plan: T) -> T:
+def remember(key: Key | None, plan: T, plans: dict[Key | None, Any] = plans) -> T:
     if key is not None:
         if len(plans) >= MOST_PLANS:
             plans.clear()

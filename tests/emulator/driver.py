@@ -47,9 +47,9 @@ def host_kernel(ptx):
             command = ["cc", *FLAGS, "-x", "c", "-", "-o", library, "-lm"]
             subprocess.run(command, input=source.encode(), check=True)
             disk.write(key, library.read_bytes())
-        launch = ctypes.PyDLL(str(library)).launch
-    launch.argtypes, launch.restype = [ctypes.c_uint64] * 5, ctypes.c_uint64
-    return launch
+        loaded = ctypes.PyDLL(str(library))
+    loaded.launch.argtypes, loaded.launch.restype = [ctypes.c_uint64] * 5, ctypes.c_uint64
+    return loaded
 
 
 class EmulatedDriver:
@@ -355,18 +355,25 @@ class EmulatedDriver:
         alike = (code for code in list(self.assembled) if code.startswith(header))
         (code,) = (code for code in alike if code == ctypes.string_at(image, len(code)))
         module[0] = next(self._handles)
-        self._loaded[module[0]] = self._context_ids[self._device], self.assembled[code]
+        self._loaded[module[0]] = self._context_ids[self._device], self.assembled[code], {}
+
+    def cuModuleGetGlobal(self, address, size, module, name):
+        """Of a variable of eight bytes. A launch copies it into the kernel's own."""
+        (_, ptx, variables), name = self._loaded[module], ctypes.string_at(name).decode()
+        assert re.search(rf"\.weak \.global .*\.u64 {name}\b", ptx)
+        variables[name] = np.zeros(1, np.int64)
+        address[0], size[0] = self.adopt(variables[name], self._device), 8
 
     def cuModuleGetFunction(self, function, module, name):
-        context_id, ptx = self._loaded[module]
+        context_id, ptx, variables = self._loaded[module]
         entry = re.search(rf"\.entry {ctypes.string_at(name).decode()}\((.*?)\)", ptx, re.DOTALL)
         widths = re.findall(r"\.param (\S+)", entry[1])
         assert set(widths) == {".u64"}
         function[0] = next(self._handles)
-        self._loaded[function[0]] = context_id, ptx, len(widths), host_kernel(ptx)
+        self._loaded[function[0]] = context_id, ptx, len(widths), host_kernel(ptx), variables
 
     def cuLaunchKernel(self, function, *arguments):
-        (context_id, ptx, count, kernel), device = self._loaded[function], self._device
+        (context_id, ptx, count, kernel, variables), device = self._loaded[function], self._device
         blocks, y, z, threads, *rest, stream, pointers, extra = arguments
         queue = self._stream(stream)
         if context_id != self._context_ids[device]:
@@ -382,7 +389,9 @@ class EmulatedDriver:
             own = [(at, x) for at, (owner, x) in list(self._blocks.items()) if owner == device]
             spans = np.array(sorted((at, at + memory.nbytes) for at, memory in own))
             frame = values.ctypes.data + 8 * np.arange(count)
-            stray = kernel(blocks, threads, frame.ctypes.data, spans.ctypes.data, len(spans))
+            for name, value in variables.items():
+                ctypes.c_int64.in_dll(kernel, name).value = value[0]
+            stray = kernel.launch(blocks, threads, frame.ctypes.data, spans.ctypes.data, len(spans))
             assert not stray, f"a misaligned or stray access at {stray - 1:#x}"
 
         queue.append(run)

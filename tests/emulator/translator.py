@@ -66,7 +66,7 @@ class Translation:
 
     def _variable(self, text, alignment, kind, name, length, values):
         self.variables.add(name)
-        storage = "static " * bool(re.search(r"\.(global|const)", text))
+        storage = "static " * bool(re.search(r"\.(global|const)", text) and ".weak" not in text)
         contents = f" = {{{', '.join(map(self._value, _split(values)))}}}" if values else ""
         layout = f"u{width(kind)} {name}[{length or 1}] __attribute__((aligned({alignment or 8})))"
         return f"{storage}{layout}{contents};"

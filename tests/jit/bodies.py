@@ -7,6 +7,7 @@ import math
 
 import numba
 import numpy as np
+import scipy.special
 
 import opskit
 
@@ -241,6 +242,47 @@ def functions(x, n):
     return total + np.where(math.isclose(x, 1, rel_tol=0.2), np.finfo(np.float32).eps, x**n)
 
 
+WEIGHTS, SETTINGS, ODD = [1.0, -2, 0.25], {"gain": 3.5}, range(1, 9, 2)
+
+
+def scaled(x, by=2):
+    return x * by
+
+
+@body("pn")
+def plain_python(x, n):
+    total = scaled(x) + scaled(x, by=SETTINGS["gain"]) + WEIGHTS[n % 3] + min(x, float("inf"))
+    total += scipy.special.erf(x) + scipy.special.xlogy(n, x) + (n in ODD) + (n in {2, 4})
+    for k in range(3):
+        total += (math.sin, math.cos, scaled)[k](x) / math.factorial(k)
+    return total
+
+
+@body("pz")
+def powers(x, z):
+    total = 0
+    for k in range(-1, 4):
+        total += x**k + x ** (9 * k) + z**k
+    return total
+
+
+@body("n", foreign=True)
+def iterator_goes_on(n):
+    pairs = zip((1, 2, 3, 4), (4, 5, 6, 7))  # noqa: B905
+    for _ in range(2):
+        for a, _ in pairs:
+            n += a
+            break
+    for a, b in pairs:
+        n += a * b
+    return n
+
+
+@body("n", foreign=True)
+def array_of_a_range(n):
+    return np.sum(np.array(list(range(5)))) * n + scaled(n) + scipy.special.erf(n)
+
+
 @body("p", foreign=True)
 def gamma(x):
     return math.gamma(x) + math.lgamma(x) + cmath.sin(x).real
@@ -262,3 +304,13 @@ def containers(x, n):
     for k in range(n):
         values[k] = x * k
     return values[n // 2], len(values)
+
+
+SINGLES = np.arange(4, dtype="f4")
+
+
+def asserts_twice(i, w):
+    """It stands here because pytest rewrites the assertions of a test's module."""
+    assert w >= 0, "negative"
+    assert w < 9, "large"
+    return SINGLES[i] * w

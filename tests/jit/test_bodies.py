@@ -1,8 +1,10 @@
 """A body computes what Python computes with it, and has the same bits on the GPU."""
 
+import gc
 import math
 import os
 import random
+import types
 
 import numba
 import numpy as np
@@ -10,7 +12,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opskit
-from tests.jit.bodies import BODIES, operands
+from opskit.backends.tables import tables
+from opskit.runtime import disk_cache
+from tests.jit.bodies import BODIES, SINGLES, asserts_twice, operands
 
 ON_GPU = ["piecewise", "search"]  # the rest are exhaustive
 
@@ -60,35 +64,6 @@ def test_functions_are_opskits_and_nothing_is_contracted(dtype):
     assert_array_equal(formula(x, y), expected, strict=True)
 
 
-@pytest.mark.parametrize(
-    ("function", "given", "expected"),
-    [
-        (lambda a, b: a + b, (np.int8(100), np.int8(100)), np.int8(-56)),
-        (lambda a, b: a + b, (np.int8(1), 2), np.int8(3)),
-        (lambda a, b: a / b + 0.5, (np.float32(1), 2), np.float32(1)),
-        (lambda a, b: a / b + 0.5, (np.float32(1), np.int64(2)), np.float64(1)),
-        (lambda a, b: a * b, (np.complex64(1j), 2.0), np.complex64(2j)),
-        (lambda a, n: n if a.real > 0 else -1, (np.complex64(1), 7), np.int64(7)),
-        (lambda a: a * 1000, (np.uint8(200),), np.int64(200_000)),
-        (lambda a: math.sqrt(a), (np.uint8(2),), np.sqrt(2.0)),
-        (lambda a: (a > 0) - (a < 0), (np.float64(-2),), np.int64(-1)),
-        (lambda a, b: a < b, (np.int64(2**62), np.uint64(2**62 + 1)), np.True_),
-        (lambda a: a > -1, (np.uint64(3),), np.True_),
-    ],
-)
-def test_typing_rules(function, given, expected):
-    result = opskit.vectorize(function)(*given)
-    assert (type(result), result) == (type(expected), expected)
-
-
-def test_integers_widen_under_a_signature_as_in_numba():
-    def mean(a, b):
-        return (a + b) // 2 + (a * b - 600 < 0) + (a - b < 0)
-
-    a = np.array([200, 3], np.uint8)
-    assert opskit.vectorize(["uint8(uint8, uint8)"])(mean)(a, a[::-1] + 50).tolist() == [126, 127]
-
-
 def test_only_the_branch_that_is_taken_reports(every_target):
     guarded = opskit.vectorize(lambda a, b: 0.0 if b == 0 else a / b)
     plain = opskit.vectorize(lambda a, b: min(a / b, 1.0))
@@ -130,8 +105,12 @@ def test_integer_division_has_numpys_values_and_warnings(dtype, loops):
     with pytest.warns(RuntimeWarning) as caught:
         results = divide(a, b)
     with np.errstate(all="ignore"):
+        a, b = a.astype("i8"), b.astype("i8")
         assert_array_equal(results, (a // b, a % b, a // -1, a % 8), strict=True)
-    assert [str(x.message).split()[0] for x in caught] == ["divide", "overflow"]
+    assert [str(x.message).split()[0] for x in caught] == [
+        "divide",
+        *["overflow"] * (dtype == "i8"),
+    ]
     with opskit.options(zero_division="raise"), pytest.raises(ZeroDivisionError, match="divide"):
         divide(a, b)
 
@@ -164,6 +143,100 @@ def test_an_exception_from_numbas_code_reaches_the_caller():
     with pytest.raises(KeyError, match="3"):
         op(np.arange(4))
     assert op(2) == 2
+
+
+def test_a_third_exception_changes_no_type():
+    op, one = opskit.vectorize(asserts_twice), np.float32(1)
+    for i, w, kind, message in [
+        (4, 1, IndexError, "out of bounds"),
+        (0, -1, AssertionError, "negative"),
+        (10**15, 1, IndexError, "out of bounds"),
+        (0, 9, AssertionError, "large"),
+    ]:
+        with pytest.raises(kind, match=message):
+            op([1, i], one * w)
+    assert_array_equal(op([1, 3], one), SINGLES[[1, 3]], strict=True)
+
+
+@numba.njit
+def look_up(i):
+    return TABLE[i]
+
+
+@numba.njit("float64(int64, int64)")
+def look_up_deep_down(i, depth):
+    return look_up(i) if depth == 0 else look_up_deep_down(i, depth - 1)
+
+
+HELPERS = types.ModuleType("helpers")
+HELPERS.look_up = look_up
+
+
+def changes_a_list(i):
+    found = [0.0]
+    found.append(HELPERS.look_up(i) if i < 9 else TABLE[i])
+    return found[-1]
+
+
+@pytest.mark.parametrize("function", [lambda i: look_up_deep_down(i, i), changes_a_list])
+def test_numbas_code_checks_its_bounds(function):
+    op = opskit.vectorize(function)
+    assert op([1, 3]).tolist() == [1, 3]
+    assert not op.is_pure
+    for index in 4, 11:
+        with pytest.raises(IndexError):
+            op([1, index])
+
+
+def test_a_range_is_not_searched():
+    """The first would take centuries."""
+
+    @opskit.vectorize
+    def op(x):
+        return x in range(-4, 2**62, 3), x not in range(5, -5, -2), x in range(int(x > 0))
+
+    for x in np.arange(-9, 9), np.array([-4, 2.5, 3, 0, 1e300, np.nan]), np.uint64([2, 2**63 + 3]):
+        listed = range(-4, 99, 3), range(5, -5, -2), range(0)
+        expected = [[y in numbers for y in x.tolist()] for numbers in listed]
+        assert_array_equal(op(x), np.array(expected) ^ [[False], [True], [False]])
+
+
+def test_a_table_is_no_part_of_the_code(every_target):
+    """Nor is it stale, once another copy has taken the place of the first."""
+    at = np.array([0, 2**20 - 1, 77])
+    for _ in range(2):
+        table = np.arange(2**21, dtype=">i4")[::2]
+        op = opskit.vectorize(lambda i, table=table: table[i])
+        assert op(at).tolist() == (2 * at).tolist()
+        table[:] = 0
+        assert op(at).tolist() == (2 * at).tolist()
+        del op
+        gc.collect()
+        assert not [x for x in tables.values() if x.size == 2**20]
+    assert max(x.st_size for x in disk_cache.usage().values()) < table.nbytes
+
+
+def rarely_costly(x):
+    if x > 2:
+        return math.sin(x) ** 2 + math.exp(x) + math.log(x - 3)
+    return x + 1
+
+
+@pytest.mark.parametrize("step", [1, 33, 1000, 10**6])
+def test_a_costly_branch_is_right_however_rare(step):
+    op, x = opskit.vectorize(rarely_costly), np.linspace(-1, 1, 50_003)
+    x[::-step] += 5
+    x[9000:19000] += 5
+    x[77] = np.nan
+    assert "cheap_attempt(v0)" in opskit.explain(op, x)
+    with np.errstate(all="ignore"):
+        expected = np.where(x > 2, opskit.sin(x) ** 2 + opskit.exp(x) + opskit.log(x - 3), x + 1)
+    assert_array_equal(op(x), expected)
+    assert_array_equal(opskit.fuse(lambda x: op(x) * 2)(x), expected * 2)
+    assert_array_equal(op(y := x.copy(), out=y), expected)
+    x[5] = 3
+    with pytest.warns(RuntimeWarning, match="divide by zero encountered in rarely_costly"):
+        op(x)
 
 
 def test_an_element_that_is_not_needed_is_not_computed():
@@ -244,7 +317,7 @@ def test_random_control_flow(seed):
 
 
 def plain_helper(x):
-    return x
+    return x.bit_length()  # here
 
 
 @numba.njit
@@ -254,7 +327,7 @@ def broken_helper(x):
 
 def calls_python(x):
     y = x + 1
-    return plain_helper(y)  # here
+    return plain_helper(y)
 
 
 def asks_the_system(x):

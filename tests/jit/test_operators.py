@@ -1,8 +1,10 @@
 """A user's operator is one of opskit's, with its calling convention and its methods."""
 
 import functools
+import gc
 import math
 import pickle
+import weakref
 
 import cloudpickle
 import dask.array as da
@@ -28,7 +30,7 @@ def declared(a, b):
     return a - 2 * b
 
 
-@opskit.vectorize(identity=-np.inf)
+@opskit.vectorize(identity=-np.inf, reorderable=True)
 def log_sum(a, b):
     return max(a, b) + math.log1p(math.exp(-abs(a - b)))
 
@@ -53,9 +55,9 @@ def test_it_looks_like_an_operator():
 
 @pytest.mark.parametrize("op", [add, declared])
 def test_calling_convention(op):
-    single = A.astype("f4")
+    single, whole = A.astype("f4"), "i4" if op is declared else "i8"
     assert_array_equal(op(single, 2.0), single - 4, strict=True)
-    assert_array_equal(op(np.arange(3, dtype="i4"), 1), np.arange(-2, 1, dtype="i4"), strict=True)
+    assert_array_equal(op(np.arange(3, dtype="i4"), 1), np.arange(-2, 1, dtype=whole), strict=True)
     assert_array_equal(op(single, single, dtype="f8"), -single.astype("f8"), strict=True)
     assert_array_equal(op(A.T[::-1].astype(">f8"), B[:, 0].tolist()), A.T[::-1] - 2 * B[:, 0])
     assert_array_equal(op(A, B, out=A.copy(), where=B > 0), np.where(B > 0, A - 2 * B, A))
@@ -70,7 +72,7 @@ def test_calling_convention(op):
     with pytest.raises(ValueError, match="could not be broadcast"):
         op(A, B.T)
     with pytest.raises(OverflowError):
-        op(np.ones(2, "i4"), 2**40)
+        op(np.ones(2, "i4"), 2**40 if op is declared else 2**63)
     for args, keywords in [
         ((A,), {}),
         ((A, "a"), {}),
@@ -100,6 +102,7 @@ def test_the_forms_of_a_signature():
         ([["float64(float64[:])"]], {}, "must take and return numbers"),
         ([["f8(f8)", "f8(f8, f8)"]], {}, "differ"),
         ([], {"identity": "zero"}, "identity must be"),
+        ([], {"reorderable": "no"}, "reorderable must be"),
     ],
 )
 def test_bad_arguments(arguments, keywords, message):
@@ -114,7 +117,11 @@ def test_methods_go_in_order(op):
     assert_array_equal(op.reduce(A, 1, initial=3), model.reduce(A, 1, initial=3))
     assert_array_equal(op.accumulate(A), model.accumulate(A.astype(object)))
     assert_array_equal(op.reduceat(A[0], [0, 7]), model.reduceat(A[0].astype(object), [0, 7]))
-    assert_array_equal(op.reduce(np.arange(4, dtype="i4")), np.int32(-12), strict=True)
+    assert_array_equal(
+        op.reduce(np.arange(4, dtype="i4")),
+        (np.int32 if op is declared else np.int64)(-12),
+        strict=True,
+    )
     counts = np.zeros(3, "i4")
     op.at(counts, [0, 0, 2], 1)
     assert counts.tolist() == [-4, 0, -2]
@@ -124,7 +131,23 @@ def test_methods_go_in_order(op):
         op.reduce([1e308, 1e308])
 
 
-def test_an_identity_lets_reduce_reorder():
+def test_an_identity_alone_leaves_reduce_in_order():
+    x = np.arange(1.0, 100_001)
+    last = opskit.vectorize(identity=0)(lambda a, b: a if b == 0 else b)
+    assert (last.reduce(x), last.reduce(x[:0]), last.reduce(x.reshape(10, -1), None)) == (
+        10**5,
+        0,
+        10**5,
+    )
+    assert opskit.vectorize(identity=0)(lambda s, x: s + x * x).reduce(x) == (x * x).sum()
+
+
+def test_the_gpu_refuses_to_reduce_in_order(gpu):
+    with pytest.raises(TypeError, match=r"reduce cannot run on the GPU.*order"):
+        add.reduce(gpu.to_device(A))
+
+
+def test_reorderable_lets_reduce_reorder():
     assert opskit.explain(log_sum.reduce, A).engine != "numpy"
     with np.errstate(all="raise", under="ignore"):
         for axis in (0, 1, None):
@@ -158,8 +181,52 @@ def test_reorderable_needs_no_identity():
 
 
 def test_an_infinite_identity_does_not_stop_integers():
-    larger = opskit.vectorize(identity=-np.inf)(lambda a, b: max(a, b))
+    larger = opskit.vectorize(identity=-np.inf, reorderable=True)(lambda a, b: max(a, b))
     assert (larger(3, 4), larger.reduce([-5, -2, -9])) == (4, -2)
+
+
+def affine(x, scale=2, shift=0.5, clip=None, *, order=1):
+    y = (x * scale + shift) ** order
+    return y if clip is None else min(y, clip)
+
+
+def test_default_arguments():
+    op, x = opskit.vectorize(affine), A.astype("f4")
+    assert_array_equal(op(x), x * 2 + 0.5, strict=True)
+    assert_array_equal(op(x, 3), x * 3 + 0.5, strict=True)
+    assert_array_equal(op(x, 3, 1, 0.0), np.minimum(x * 3 + 1, 0), strict=True)
+    assert_array_equal(op(x, clip=B, out=B.copy()), np.minimum(x * 2 + 0.5, B))
+    assert_array_equal(op(x, order=2), (x * 2 + 0.5) ** 2)
+    assert_array_equal(opskit.vectorize(lambda x: op(x, shift=1))(x), x * 2 + 1)
+    assert_array_equal(opskit.fuse(lambda x: op(x + 1) * 2)(x), op(x + 1) * 2)
+    assert opskit.explain(op, x).loop == "affine f->f"
+    pd.testing.assert_series_equal(op(pd.Series(A[0])), pd.Series(A[0] * 2 + 0.5))
+    lazy = cloudpickle.loads(cloudpickle.dumps(op(da.from_array(A, 25))))
+    assert_array_equal(lazy.compute(), A * 2 + 0.5)
+    typed = opskit.vectorize("f8(f8, i8, f8)")(affine)
+    assert (typed(1), typed(1, shift=1)) == (2.5, 3)
+    with pytest.raises(TypeError, match="no dtype for clip"):
+        typed(1, clip=1)
+    with pytest.raises(TypeError, match="missing a required argument: 'x'"):
+        op(scale=x)
+
+
+@pytest.mark.parametrize("is_foreign", [False, True])
+def test_a_dropped_operator_frees_its_closure(is_foreign):
+    def use():
+        table = np.arange(9.0)
+
+        @opskit.vectorize(identity=0, reorderable=not is_foreign)
+        def op(a, i, unused=None):
+            return a + (table[: int(i)].sum() if is_foreign else table[int(i)])
+
+        binary = opskit.vectorize(identity=0)(lambda a, i: op(a, i))
+        op(B, 1), binary.reduce([1.0, 2]), binary.accumulate([1.0, 2])
+        return weakref.ref(table)
+
+    alive = use()
+    gc.collect(), gc.collect()  # the first frees a compiled function, whose finalizer holds more
+    assert alive() is None
 
 
 def test_containers():
@@ -221,10 +288,31 @@ def test_pickles():
     assert pickle.loads(pickle.dumps(add)) is add
     made = opskit.vectorize(lambda a: a + 1)
     assert cloudpickle.loads(cloudpickle.dumps(made)) is made
-    stored = b"copskit.jit.decorator\nrestore\n(ctests.jit.test_operators\ndifference\n"
-    stored += b"(Vff->f\ntI0\nVtoken\ntR."
-    old = pickle.loads(stored)
-    assert (old(3.0, np.float32(1)), old.types, old.identity) == (2, ["ff->f"], 0)
+    stored = pickle.dumps(opskit.vectorize(identity=0, reorderable=True)(difference))
+    gc.collect()  # or its token would find it
+    assert opskit.explain(pickle.loads(stored).reduce, A).engine != "numpy"
+
+
+HERE = b"\x8c\x18tests.jit.test_operators\x94"
+RESTORE = b"\x8c\x14opskit.jit.decorator\x94\x8c\x07restore\x94\x93\x94(" + HERE
+RESTORE += b"\x8c\ndifference\x94\x93\x94"
+# As version 0.2.0 wrote them.
+STORED = [
+    b"\x80\x04\x95$\x00\x00\x00\x00\x00\x00\x00" + HERE + b"\x8c\x03add\x94\x93\x94.",
+    b"\x80\x04\x95x\x00\x00\x00\x00\x00\x00\x00" + RESTORE + b")N"
+    b"\x8c 9886dc55335241a48fa8610bc52f0b02\x94t\x94R\x94.",
+    b"\x80\x04\x95\x82\x00\x00\x00\x00\x00\x00\x00" + RESTORE + b"\x8c\x05ff->f\x94\x85\x94K\x00"
+    b"\x8c 60659c7e9710418c9cd23d379fc93c9e\x94t\x94R\x94.",
+    b"\x80\x04\x95\x85\x00\x00\x00\x00\x00\x00\x00" + RESTORE + b")\x8c\x0breorderable\x94"
+    b"\x8c ca74fedb793849aa93346b29923114e1\x94t\x94R\x94.",
+]
+
+
+def test_stored_pickles_load():
+    named, plain, typed, reorderable = map(pickle.loads, STORED)
+    assert (named, plain(3, 1)) == (add, 2)
+    assert (typed(3.0, np.float32(1)), typed.types, typed.identity) == (2, ["ff->f"], 0)
+    assert opskit.explain(reorderable.reduce, A).engine != "numpy"
 
 
 SCRIPT = """

@@ -9,6 +9,7 @@ from opskit.backends import memory
 from opskit.backends.cpu import machine, scheduler, tiles
 from opskit.backends.cpu.finiteness import finiteness_check_pays, write_finiteness_check
 from opskit.backends.cpu.lockstep import write_locksteps
+from opskit.backends.cpu.rare_branches import has_rare_branches, sparing_rare_branches
 from opskit.backends.cpu.rejection import write_rejections
 from opskit.backends.cpu.simd import (
     interleave,
@@ -87,6 +88,8 @@ class TiledSource:
         self._clear("errors")
         if self.checks_finiteness:
             out.line("clean = True")
+        if has_rare_branches(self.element):
+            out.line("is_rare = True")
 
     def _invariants(self) -> None:
         self.element.invariants(self._scalar)
@@ -157,10 +160,11 @@ class TiledSource:
                 self._list_true(number, listed)
         write_rejections(self.element, self.tile, self._read, INDEX)
         write_locksteps(self.element, self.tile, self._read, INDEX)
-        if self.checks_finiteness:
-            self._speculative_passes()
-        else:
-            self._passes()
+        with sparing_rare_branches(self.element, self.tile, self._read, INDEX):
+            if self.checks_finiteness:
+                self._speculative_passes()
+            else:
+                self._passes()
 
     def _blocks(self, number: int, node: Lane) -> None:
         """Compute the blocks that cover the tile, for its elements to read their lanes from."""

@@ -1,6 +1,7 @@
 """The GPU's driver: devices, their memory, and the streams that copy and launch."""
 
 import math
+import re
 import threading
 import weakref
 from array import array
@@ -26,6 +27,7 @@ from opskit.backends.cuda.internals import (
     parameters,
 )
 from opskit.backends.cuda.producers import DEFAULT_STREAM
+from opskit.backends.tables import tables
 from opskit.ir.loops import divide_up
 from opskit.runtime.descriptor import address
 from opskit.runtime.layouts import Shape
@@ -108,6 +110,7 @@ class Device:
         self._context = driver.cuDevicePrimaryCtxRetain(handle)
         self._context_id = driver.cuCtxGetId(self._context)
         self._functions: dict[str, object] = {}
+        self._tables: dict[str, Memory] = {}
         self._held, self._held_bytes, self._lock = deque[HeldCall](), 0, threading.RLock()
 
     @property
@@ -189,18 +192,43 @@ class Device:
             ptx = ptx_of(source)
             code = assemble(ptx, self.capability)
             module = self.allocating(len(code), driver.cuModuleLoadData, code)
+            for symbol in re.findall(r"\.global .* (table_\w+)", ptx):
+                self._link(source, module, symbol)
             with self.current():
                 self._functions[source] = driver.cuModuleGetFunction(module, entry_of(ptx))
         return self._functions[source]
 
+    def _link(self, source: str, module: object, symbol: str) -> None:
+        """Point a module's variable to a table. Once that is dropped, the module is stale."""
+        values = tables[symbol]
+        if symbol not in self._tables:
+            self._tables[symbol] = self._uploaded(values)
+            weakref.finalize(values, self._drop_table, symbol).atexit = False
+        weakref.finalize(values, self._functions.pop, source, None).atexit = False
+        with self.current():
+            cell, _ = driver.cuModuleGetGlobal(module, symbol.encode())
+        self._upload(int(cell), np.array(self._tables[symbol].address))
+
+    def _drop_table(self, symbol: str) -> None:
+        if self.is_alive:
+            with suppress(CudaDriverError):
+                self.synchronize()  # a queued kernel may still read it
+        del self._tables[symbol]
+
+    def _upload(self, to: int, values: np.ndarray) -> None:
+        queue = stream(self.ordinal)
+        queue.upload(to, values)
+        queue.synchronize()  # other streams read them too
+
+    def _uploaded(self, values: np.ndarray) -> "Memory":
+        memory = Memory(self, values.nbytes)
+        self._upload(memory.address, values)
+        return memory
+
     @cached_property
     def item_numbers(self) -> "Memory":
         """The gufunc's loop operand: 0, 1, 2 and so on, for the largest grid."""
-        numbers = np.arange(MOST_BLOCKS * THREADS, dtype=np.int64)
-        memory, queue = Memory(self, numbers.nbytes), stream(self.ordinal)
-        queue.upload(memory.address, numbers)
-        queue.synchronize()  # other streams read them too
-        return memory
+        return self._uploaded(np.arange(MOST_BLOCKS * THREADS, dtype=np.int64))
 
 
 class Memory:

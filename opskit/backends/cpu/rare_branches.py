@@ -1,0 +1,66 @@
+"""Spares a tile the costly branches of users' operators, where few of its elements take them.
+
+SIMD code computes both sides of a branch. So a first pass leaves such branches out, and marks the
+elements that needed them. A few are then computed one by one. If there are many, the tile is
+computed as usual, and so are those that follow it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from opskit.backends import memory
+from opskit.backends.cpu.finiteness import write_finiteness_check
+from opskit.ir.source import Element, name_of
+
+MAX_SHARE = 32  # one element in so many: alone, each takes about as long as a dozen in SIMD code
+
+
+def has_rare_branches(element: Element) -> bool:
+    kernels = element.kernels.values()
+    can_retry = not (element.graph.underflow or any(x.is_scalar for x in kernels))
+    return can_retry and any(x.cheap_attempt for x in kernels)
+
+
+@contextmanager
+def sparing_rare_branches(
+    element: Element, tile: int, read: Callable[[int, str], str], index: str
+) -> Iterator[None]:
+    """The block writes the usual passes. `is_rare` must be true before the first tile."""
+    if not has_rare_branches(element):
+        yield
+        return
+    graph, out = element.graph, element.out
+    cheap = Element(graph, out)
+    cheap.ready = element.ready
+    cheap.kernels = {
+        number: replace(kernel, attempt=kernel.cheap_attempt or kernel.attempt)
+        for number, kernel in element.kernels.items()
+    }
+
+    def store() -> None:
+        for slot, value in graph.stores:
+            out.line(out.call(memory.store_output, f"out{slot}", "i", name_of(value), slot))
+
+    out.line(f"marks, marked = {out.call(memory.scratch, tile + 8)}, np.int32(0)")
+    with out.block("if is_rare or tile & 15 == 0:"):
+        with out.block("for i in range(count):"):
+            out.line("clean = precondition = True")
+            cheap.compute(read, index, slow_path=False, speculative=True)
+            write_finiteness_check(cheap)
+            store()
+            out.line("mark = np.uint8(not clean & precondition)")
+            out.line(out.call(memory.store_output, "marks", "i", "mark", max(graph.outputs) + 1))
+            out.line("marked = np.int32(marked + mark)")
+        out.line(f"is_rare, clean = {MAX_SHARE} * marked <= count, True")
+    with out.block("if is_rare:"), out.block("for word in range(0, count if marked else 0, 8):"):
+        out.line(
+            f"last = min(word + 8, count) if {out.call(memory.field, 'marks + word', 0)} else 0"
+        )
+        is_marked = out.call(memory.load, "marks", "i", "np.bool_")
+        with out.block("for i in range(word, last):"), out.block(f"if {is_marked}:"):
+            element.compute(read, index, slow_path=True)
+            element.note_errors("errors")
+            store()
+    with out.block("else:"):
+        yield
