@@ -99,6 +99,8 @@ class Arithmetic:
 
     def apply(self, op: Operator, *operands: Any) -> Any:
         """One of opskit's own operators."""
+        if op.__name__ in _COMPARED and all(dtype_of(x).kind in "biu" for x in operands):
+            operands = tuple(map(_infinite_if_huge, operands))
         name, given = op.__name__, list(map(dtype_of, operands))
         if name == "negative" and given == [UINT64]:  # which wraps, so that `x & -x` is right
             operands, given = (self.cast(operands[0], *SIGNED),), [INT64]
@@ -158,6 +160,12 @@ class Arithmetic:
             power = self.operate(operator.mul, power, power)
             power = self.operate(operator.mul, power, x) if digit == "1" else power
         return power if y >= 0 else self.operate(operator.truediv, one, power)
+
+
+def _infinite_if_huge(x: Any) -> Any:
+    if type(x) is not int or -(2**63) <= x < 2**64:
+        return x
+    return np.inf if x > 0 else -np.inf
 
 
 def _is_power_of_two(x: Any) -> bool:

@@ -98,7 +98,7 @@ class Calls(Sequences):
         if function is operator.contains and type(args[0]) is Range:
             function, args = library.in_range, (*args[0], args[1])
         if function in (pow, operator.pow) and len(args) == 2 and _is_integer_power(*args):
-            function = library.integer_power
+            return self.cast(self.call(library.integer_power, args, keywords), *type_of(args[0]))
         own = library.EQUIVALENTS.get(function := library.from_scipy(function), function)
         if type(own) is FunctionType and own.__module__ == library.__name__:
             return self.inline(own, args, keywords, self.as_numba)

@@ -26,6 +26,13 @@ class Unsupported(Exception):
     function: Any = None
 
 
+class TooLarge(Unsupported):
+    """An integer that Numba would silently wrap, so it is not asked."""
+
+    def __str__(self) -> str:
+        return "an integer does not fit in 64 bits"
+
+
 class List(tuple[Any, ...]):
     """A list that is only ever read. Any change to it is `Unsupported`."""
 
@@ -66,6 +73,8 @@ class Block:
     def value(self, x: Any, dtype: np.dtype) -> Value:
         """A scalar or a constant number as a node of this block."""
         if type(x) is not Scalar:
+            if type(x) is int and dtype.kind in "iu" and not -(2**63) <= x < 2**64:
+                raise TooLarge
             with np.errstate(all="ignore"):
                 number = np.asarray(x).astype(dtype)
             constant = self.builder.constant(number.item(), DOUBLE if dtype == HALF else dtype)

@@ -47,12 +47,15 @@ def fits(x: Any, dtype: np.dtype) -> bool:
 
 def common(values: Sequence[Any], as_numba: bool) -> Type:
     """The type in which numbers are computed together. In Numba no number is weak."""
-    types = [Type(x.dtype) if as_numba and x != SIGNED else x for x in map(type_of, values)]
+    types = list(map(type_of, values))
+    has_floats = any(x.dtype.kind in "fc" for x in types)
+    if as_numba and has_floats:
+        types = [Type(x.dtype) for x in types]
     weak = [_PYTHON_ZEROS[x.dtype.kind] for x in types if x.meets_as == WEAK]
     strong = [np.dtype(x.meets_as or x.dtype) for x in types if x.meets_as != WEAK]
     dtype = np.result_type(*strong, *weak)
     stays_weak = weak and all(x.kind == "b" for x in strong)
-    if dtype.kind == "b" or any(x.dtype.kind in "fc" for x in types):
+    if dtype.kind == "b" or has_floats:
         return Type(dtype, WEAK if stays_weak else "")
     if UINT64 not in (x.dtype for x in types):
         nominal = dtype.char if dtype.itemsize < 8 else ""

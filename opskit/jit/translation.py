@@ -48,7 +48,7 @@ def translate(
         except DeadEnd:
             raise _refusal(function, operands, "it never returns", start) from None
         except Unsupported as error:
-            if error.function and error.function not in whole:
+            if type(error) is Unsupported and error.function and error.function not in whole:
                 whole[error.function] = error
                 continue
             # Numba knows best why it refuses, provided that it names a line.

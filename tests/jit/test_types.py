@@ -59,6 +59,7 @@ def last_even(x):
         (lambda a, b: (a + b, b / -a), (np.int64(1), u64(2**62)), (u64(2**62 + 1), -np.exp2(62.0))),
         (lambda a, b: a ^ b, (u64(1), 2**63), u64(2**63 + 1)),
         (lambda a: -1 if a == 0 else a & 3, (u64(0),), np.int64(-1)),
+        (lambda a: (a < 2**64, a > -(2**70)), (u64(2**64 - 1),), (np.True_, np.True_)),
         (last_even, (u64(0),), np.int64(-1)),
         (lambda i: KEYS[i], (0,), u64(KEYS[0])),
         (lambda i: i * KEYS[1] % 2**64, (3,), u64(3 * KEYS[1] % 2**64)),
@@ -81,6 +82,11 @@ def test_the_rules(function, given, expected):
 def test_a_uint64_never_changes_a_sign(function):
     with pytest.raises(OverflowError, match="a uint64 meets a signed integer"):
         opskit.vectorize(function)(u64(1), np.int64(-1))
+
+
+def test_a_huge_integer_is_refused():
+    with pytest.raises(TypeError, match="an integer does not fit in 64 bits"):
+        opskit.vectorize(lambda a: a * 2**70)(1)
 
 
 def test_an_integer_is_rounded_exactly():
