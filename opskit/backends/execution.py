@@ -1,17 +1,22 @@
 """Runs stages: allocates each buffer when it is first needed, and launches each group."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opskit.backends.cpu.pipeline import Pipeline
 from opskit.backends.cuda.arrays import DeviceArray
-from opskit.backends.planning import plan_for, reduction_plan_for
-from opskit.runtime.blocking import Group, group_stages, whole_lifetimes
+from opskit.backends.cuda.reduction import DeviceReduction, StagedReduction
+from opskit.backends.planning import plan_for
+from opskit.runtime.blocking import group_stages, whole_lifetimes
+from opskit.runtime.elementwise import Description, Operands, Plan
 from opskit.runtime.layouts import Shape, allocate, strided_view
 from opskit.runtime.options import Options
+from opskit.runtime.reduction import without_terms
 from opskit.runtime.stages import Buffer, Role, Stage
+
+_RESULTS = Role.RESULT, Role.ZEROS
 
 
 def _steps(shape: Shape, strides: Shape, ndim: int) -> Shape:
@@ -21,43 +26,38 @@ def _steps(shape: Shape, strides: Shape, ndim: int) -> Shape:
 
 
 class Pass:
-    """One stage over whole arrays, on any back end."""
+    """An elementwise stage on the GPU."""
 
     def __init__(self, stage: Stage, buffers: Mapping[int, Buffer], options: Options) -> None:
         self._stage, self._buffers, self._options = stage, buffers, options
         self._numbers = [access.buffer for access in stage.accesses]
         self._views = [slot for slot in range(len(stage.accesses)) if self._needs_view(slot)]
-        self.plan: Any = None
+        self._plan: Plan | None = None
 
     def _needs_view(self, slot: int) -> bool:
         """A plan takes an array as it is, if broadcasting gives the same elements."""
         stage, (number, offset, strides) = self._stage, self._stage.accesses[slot]
-        if strides is None or (stage.fold and slot in stage.graph.outputs):
+        if strides is None:
             return False
         shape, own, ndim = self._buffers[number].shape, self._buffers[number].strides, len(strides)
         if offset or len(shape) > ndim or _steps(shape, own, ndim) != strides:
             return True
-        if stage.fold or slot in stage.graph.outputs or not stage.writes:
+        if slot in stage.graph.outputs or not stage.writes:
             return shape != stage.shape
         return any(n not in (1, m) for n, m in zip(shape[::-1], stage.shape[::-1], strict=False))
 
-    def run(self, memory: list[Any]) -> list[bytes]:
+    def describe(self) -> Description:
+        return self._plan.describe() if self._plan else ("cuda", "it has not run", "", "")
+
+    def run(self, memory: Operands) -> bytes:
         stage, operands = self._stage, [memory[x] for x in self._numbers]
         for slot in self._views:
             _, offset, strides = stage.accesses[slot]
             operands[slot] = _view(operands[slot], offset, stage.shape, strides)
-        if stage.fold:
-            initial = operands.pop()
-            if self.plan is None:
-                (name, axes, *_), keepdims = stage.fold, operands[-1].ndim == len(stage.shape)
-                arguments = stage.graph, name, operands, axes, self._options, stage.cost
-                self.plan = reduction_plan_for(*arguments, **stage.manner(keepdims))
-            return [self.plan.run(operands, initial)]
-        if self.plan is None:
+        if self._plan is None:
             order = "C" if stage.graph.has_index else "K"
-            self.plan = plan_for(stage.graph, operands, self._options, stage.cost, order)
-            self.plan.may_stream = all(self._buffers[x].role is Role.GIVEN for x in stage.writes)
-        return [self.plan.run(operands)]
+            self._plan = plan_for(stage.graph, operands, self._options, stage.cost, order)
+        return self._plan.run(operands)
 
 
 def _view(array: Any, *layout: Any) -> Any:
@@ -66,22 +66,25 @@ def _view(array: Any, *layout: Any) -> Any:
     return strided_view(array, *layout).view(np.ndarray)
 
 
-class Launch:
+Runner = Pipeline | Pass | DeviceReduction | StagedReduction
+
+
+def _gpu_runner(stage: Stage, buffers: Mapping[int, Buffer], options: Options) -> Runner:
+    if not stage.fold:
+        return Pass(stage, buffers, options)
+    own = {x: buffers[x] for x in stage.touches}
+    kind = DeviceReduction if any(x.on_device for x in own.values()) else StagedReduction
+    return kind(stage, own, options)
+
+
+class Launch(NamedTuple):
     """One pass over memory. `stages` are indices, and `size` is the largest stage's."""
 
-    def __init__(self, group: Group, stages: list[int], options: Options) -> None:
-        self.stages, self.size = stages, group.size
-        self.allocates, self.frees = list[int](), list[int]()
-        self.runner = (
-            Pipeline(group, options)
-            if len(stages) > 1
-            else Pass(group.stages[0], group.buffers, options)
-        )
-
-    @property
-    def plan(self) -> Any:
-        """For `explain`, once it has run."""
-        return getattr(self.runner, "plan", self.runner)
+    stages: list[int]
+    plan: Runner
+    size: int
+    allocates: list[int]
+    frees: list[int]
 
 
 class Execution:
@@ -98,17 +101,44 @@ class Execution:
         on_gpu: bool,
         parts: Mapping[Stage, int],
     ) -> None:
-        groups = group_stages(stages, buffers, 0 if on_gpu else options.likely_threads, parts)
-        index = {stage: at for at, stage in enumerate(stages)}
-        self.kernels = [Launch(x, [index[s] for s in x.stages[::-1]], options) for x in groups]
-        self._buffers, lives = buffers, whole_lifetimes(groups)
-        results = (x for x in buffers if buffers[x].role in (Role.RESULT, Role.ZEROS))
-        self._untouched = [x for x in results if x not in lives]
+        self._stages, self._buffers = stages, buffers
+        index = {
+            without_terms(stage, buffers) if stage.fold and not stage.size else stage: at
+            for at, stage in enumerate(stages)
+        }
+        if parts:
+            parts = {stage: parts[stages[at]] for stage, at in index.items()}
+        groups = group_stages(list(index), buffers, 0 if on_gpu else options.likely_threads, parts)
+        self.kernels, lives = list[Launch](), whole_lifetimes(groups)
+        self._untouched = [
+            x for x, buffer in buffers.items() if x not in lives and buffer.role in _RESULTS
+        ]
+        allocated: list[list[int]] = [[] for _ in groups]
+        freed: list[list[int]] = [[] for _ in groups]
         for x, life in lives.items():
-            if buffers[x].role is not Role.GIVEN:
-                self.kernels[life[0]].allocates.append(x)
-            if buffers[x].role is Role.TEMPORARY:
-                self.kernels[life[-1]].frees.append(x)
+            if (role := buffers[x].role) is not Role.GIVEN:
+                allocated[life[0]].append(x)
+            if role is Role.TEMPORARY:
+                freed[life[-1]].append(x)
+        for group, allocates, frees in zip(groups, allocated, freed, strict=True):
+            first, plan = group.stages[0], None
+            if on_gpu and (
+                options.engine == "cuda" or any(buffers[x].on_device for x in first.touches)
+            ):
+                plan = _gpu_runner(first, buffers, options)
+            fresh = [x for x in allocates if buffers[x].role is not Role.ZEROS]
+            own = [index[stage] for stage in reversed(group.stages)]
+            plan = plan or Pipeline(group, options, fresh)
+            self.kernels.append(Launch(own, plan, group.size, allocates, frees))
+
+    def compile(self, memory: Operands, beside: DeviceArray | None) -> None:
+        """Compile or load the CPU's kernels, and write nothing.
+
+        A kernel that is compiled only once an attempt fails holds Ctrl-C back until it has run.
+        """
+        for launch in self.kernels:
+            if launch.size and isinstance(launch.plan, Pipeline):
+                launch.plan.compile()
 
     def run(self, memory: list[Any], beside: DeviceArray | None) -> dict[int, bytes]:
         """Put the results into `memory`, which has a place for every buffer.
@@ -116,15 +146,19 @@ class Execution:
         Returns the error flags of each stage that has any. Device buffers go on `beside`'s GPU.
         """
         errors: dict[int, bytes] = {}
+        buffers = self._buffers
         for x in self._untouched:
-            memory[x] = _allocate(self._buffers[x], beside)
-        for launch in self.kernels:
-            for x in launch.allocates:
-                memory[x] = _allocate(self._buffers[x], beside)
-            for at, flags in zip(launch.stages, launch.runner.run(memory), strict=False):
-                if any(flags):
-                    errors[at] = flags
-            for x in launch.frees:
+            memory[x] = _allocate(buffers[x], beside)
+        for stages, plan, size, allocates, frees in self.kernels:
+            for x in allocates:
+                memory[x] = _allocate(buffers[x], beside)
+            if size and (flags := plan.run(memory)):
+                for at in stages:
+                    steps = self._stages[at].steps
+                    if any(flags[:steps]):
+                        errors[at] = flags[:steps]
+                    flags = flags[steps:]
+            for x in frees:
                 memory[x] = None
         return errors
 

@@ -4,18 +4,14 @@ from typing import Any
 
 from opskit.backends.cpu.accumulation import CpuAccumulationPlan
 from opskit.backends.cpu.elementwise import CpuPlan
-from opskit.backends.cpu.reduction import CpuReductionPlan
 from opskit.backends.cuda.accumulation import GpuAccumulationPlan
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.elementwise import DevicePlan, StagedPlan
-from opskit.backends.cuda.reduction import DeviceReductionPlan, StagedReductionPlan
 from opskit.ir.accumulation import Accumulation
 from opskit.ir.graph import Graph
 from opskit.runtime.accumulation import AccumulationPlan
 from opskit.runtime.elementwise import Operands, Plan
-from opskit.runtime.layouts import Shape
 from opskit.runtime.options import Options
-from opskit.runtime.reduction import ReductionPlan
 
 
 def plan_for(
@@ -24,20 +20,6 @@ def plan_for(
     on_host = StagedPlan if options.engine == "cuda" else CpuPlan
     kind = DevicePlan if DeviceArray in map(type, operands) else on_host
     return kind(graph, operands, options, cost, order)
-
-
-def reduction_plan_for(
-    graph: Graph,
-    name: str,
-    operands: Operands,
-    axes: Shape,
-    options: Options,
-    cost: float,
-    **manner: Any,
-) -> ReductionPlan:
-    on_host = StagedReductionPlan if options.engine == "cuda" else CpuReductionPlan
-    kind = DeviceReductionPlan if DeviceArray in map(type, operands) else on_host
-    return kind(graph, name, operands, axes, options, cost, **manner)
 
 
 def accumulation_plan_for(

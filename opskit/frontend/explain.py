@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from opskit.backends.execution import Runner
 from opskit.containers import adapter_for
 from opskit.frontend.accumulate import plan_accumulate
 from opskit.frontend.arguments import Args, Fallback, Keywords
@@ -23,7 +24,6 @@ from opskit.ir.graph import Apply
 from opskit.runtime.disk_cache import SOURCES
 from opskit.runtime.elementwise import Plan
 from opskit.runtime.options import current
-from opskit.runtime.reduction import ReductionPlan
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,7 +46,7 @@ class Explanation:
         return text in repr(self)
 
 
-def explain_plan(plan: Plan | ReductionPlan, loop: str) -> Explanation:
+def explain_plan(plan: Plan | Runner, loop: str) -> Explanation:
     engine, reason, nest, source = plan.describe()
     for module in re.findall(rf"^from ({GENERATED}\S+)", source, re.MULTILINE):  # users' bodies
         source += f"\n\n# {module}\n{SOURCES[module]}"

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opskit.backends.cuda.arrays import DeviceArray, device_arrays
+from opskit.backends.cuda.elementwise import copy_on_device, placed_graph
 from opskit.backends.cuda.producers import NotOnGpuError
-from opskit.backends.planning import reduction_plan_for
+from opskit.backends.execution import Execution
 from opskit.frontend import methods, policy
 from opskit.frontend.arguments import REFUSALS, Args, Fallback, Keywords
 from opskit.frontend.fallback import call_numpy, plan_once, planning
@@ -22,17 +24,21 @@ from opskit.frontend.reports import report, warn_of_imaginary_part
 from opskit.frontend.wrapping import wrap_reduction
 from opskit.internals.numpy_internals import NO_VALUE
 from opskit.ir.builder import Builder
+from opskit.ir.graph import Graph, Value
+from opskit.ir.reduction import walk_of
+from opskit.runtime.descriptor import may_overlap_itself
 from opskit.runtime.error_state import watches_underflow
-from opskit.runtime.layouts import layout_of
+from opskit.runtime.layouts import axis_order, dense_strides, layout_of
 from opskit.runtime.options import Options, current
 from opskit.runtime.plan_cache import SETTINGS, key_of, remember
-from opskit.runtime.reduction import neutral_value
+from opskit.runtime.reduction import identity_of, neutral_value
+from opskit.runtime.stages import Access, Buffer, Fold, Role, Stage
 
 if TYPE_CHECKING:
     from opskit.frontend.operators import Operator
 
 ARRAY, OUT, WHERE = range(3)
-LEAST_WORK = 20_000  # nanoseconds of NumPy's that repay a reduction, which may take two launches
+LEAST_WORK = 20_000  # nanoseconds of NumPy's that repay a reduction
 SETTING_TYPES = {int, bool, *SETTINGS}
 LONG_ROW = 256  # elements, beside which the start of NumPy's loop counts for little
 
@@ -48,32 +54,91 @@ def _row_length(array: Any, reduced: tuple[int, ...]) -> int:
     return length
 
 
+@functools.lru_cache(1024)
+def _graph(
+    given: np.dtype, dtype: np.dtype, is_masked: bool, underflow: bool
+) -> tuple[Graph, Value | None]:
+    """With its mask."""
+    builder = Builder()
+    term = builder.cast(builder.load(ARRAY, given), dtype)._replace(dtype=dtype)
+    mask = builder.load(WHERE, np.dtype(bool)) if is_masked else None
+    builder.store(OUT, term)
+    return builder.finish(underflow), mask
+
+
+def _given(x: np.ndarray | DeviceArray) -> Buffer:
+    return Buffer(x.dtype, x.shape, x.strides, type(x) is DeviceArray, Role.GIVEN)
+
+
+def _execution(
+    name: str, arguments: ReductionArguments, options: Options, cost: float, into_out: bool
+) -> Execution:
+    """Its buffers are the array, the result, any mask, and the initial value."""
+    array, out, where, axes, dtype, keepdims = arguments
+    shape, inputs = array.shape, [array] if where is None else [array, where]
+    order = axis_order(list(map(layout_of, inputs))) if array.ndim > 1 else list(range(array.ndim))
+    kept = [axis for axis in range(array.ndim) if keepdims or axis not in axes]
+    extents = tuple([1 if axis in axes else shape[axis] for axis in kept])
+    if out is not None and out.shape != extents:
+        raise ValueError(f"the output must have the shape {extents}")
+    on_device = DeviceArray in map(type, (*inputs, out))
+    if into_out:
+        result = _given(out)
+    else:
+        own = dtype if out is None else out.dtype
+        inward = [kept.index(axis) for axis in order if axis in kept]
+        result = Buffer(
+            own, extents, dense_strides(extents, inward, own.itemsize), on_device, Role.RESULT
+        )
+    steps = [0 if axis in axes else result.strides[kept.index(axis)] for axis in range(array.ndim)]
+    buffers = [_given(array), result]
+    accesses = [Access(ARRAY, 0, array.strides), Access(OUT, 0, tuple(steps))]
+    if where is not None:
+        buffers.append(_given(where))
+        accesses.append(Access(WHERE, 0, np.broadcast_to(layout_of(where), shape).strides))
+    accesses.append(Access(len(buffers)))
+    buffers.append(Buffer(dtype, (), (), False, Role.GIVEN))
+    graph, mask = _graph(array.dtype, dtype, where is not None, watches_underflow())
+    if on_device:
+        placed_graph(graph, [array, out, where])  # which refuses host arrays, even if none is read
+    fold = Fold(name, axes, mask, tuple(order))
+    stage = Stage(graph, shape, walk_of(shape, order, axes), tuple(accesses), cost, fold)
+    on_gpu = on_device or options.engine == "cuda"
+    return Execution([stage], dict(enumerate(buffers)), options, on_gpu, {})
+
+
 class ReduceCall:
-    """A reduction's graph and plan. It runs any call with the same key."""
+    """A reduction's stage and plan. It runs any call with the same key."""
 
     def __init__(self, name: str, arguments: ReductionArguments, options: Options) -> None:
-        array, out, where, axes, dtype, keepdims = arguments
-        self._name, self._dtype, self.label = name, dtype, f"{name}.reduce {dtype}"
-        builder, row = Builder(), _row_length(array, axes)
-        value = builder.load(ARRAY, array.dtype)
-        mask = None if where is None else builder.load(WHERE, np.dtype(bool))
-        builder.store(OUT, builder.cast(value, dtype)._replace(dtype=dtype))
-        graph, operands = builder.finish(watches_underflow()), [array, out, where][: 2 + bool(mask)]
-        cost = policy.reduction_cost(name, array.dtype, dtype, bool(mask), row)
-        self.plan = reduction_plan_for(
-            graph, name, operands, axes, options, cost, keepdims=keepdims, mask=mask
-        )
+        array, out, where, axes, dtype, _ = arguments
+        self._name, self._dtype, self._options = name, dtype, options
+        self._manner, mask = (axes, dtype, arguments.keepdims), where is not None
+        row = _row_length(array, axes)
+        self._cost = policy.reduction_cost(name, array.dtype, dtype, mask, row)
+        self._is_tangled = out is not None and may_overlap_itself(layout_of(out))
+        self._execution = _execution(name, arguments, options, self._cost, out is not None)
+        self.plan = self._execution.kernels[0].plan
+        self._identity = identity_of(name, dtype)
         casts = (array.dtype, dtype), (dtype, getattr(out, "dtype", dtype))
         self._discards_imaginary = any(old.kind == "c" and new.kind in "iuf" for old, new in casts)
         self.fewest_threads: float = 1
-        if not mask and policy.reduces_in_simd(name, array.dtype, dtype):
+        if (
+            options.engine == "auto"
+            and not mask
+            and policy.reduces_in_simd(name, array.dtype, dtype)
+        ):
             if dtype.kind == "b":
                 self.fewest_threads = math.inf
             elif row >= LONG_ROW:
                 self.fewest_threads = 2 + policy.fits_the_cache(self.plan)
 
+    @property
+    def label(self) -> str:
+        return f"{self._name}.reduce {self._dtype}"
+
     def run(self, array: Any, out: Any, where: Any, initial: Any) -> Any:
-        operands, start = [array, out] if where is None else [array, out, where], None
+        start, execution = self._identity, self._execution
         if initial is None:
             start = neutral_value(self._name, self._dtype)
         elif initial is not NO_VALUE:
@@ -81,9 +146,29 @@ class ReduceCall:
             start[()] = initial
         if self._discards_imaginary:
             warn_of_imaginary_part()
-        if errors := self.plan.run(operands, start):
-            report("reduce", functools.reduce(or_, errors), "numpy")
-        return operands[OUT]
+        memory = [array, out, start] if where is None else [array, out, where, start]
+        if out is not None and (self._is_tangled or _overlaps(out, array, where)):
+            arguments = ReductionArguments(array, out, where, *self._manner)
+            execution = _execution(self._name, arguments, self._options, self._cost, False)
+        on_device = device_arrays(memory) if self._options.engine == "cuda" else None
+        errors = execution.run(memory, on_device[0] if on_device else None)
+        if out is not None and memory[OUT] is not out:
+            _copy(memory[OUT], out, self._options)
+        if errors:
+            report("reduce", functools.reduce(or_, errors[0]), "numpy")
+        return memory[OUT] if out is None else out
+
+
+def _overlaps(out: np.ndarray | DeviceArray, *inputs: np.ndarray | DeviceArray | None) -> bool:
+    views = (layout_of(x) for x in inputs if x is not None)
+    return any(np.may_share_memory(layout_of(out), view) for view in views)
+
+
+def _copy(result: Any, out: np.ndarray | DeviceArray, options: Options) -> None:
+    if isinstance(out, DeviceArray):
+        copy_on_device(result, out, options)
+    else:
+        out[...] = result
 
 
 def plan_reduce(

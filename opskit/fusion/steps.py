@@ -72,7 +72,7 @@ class Fragment:
     def __init__(self, name: str, graph: Graph, names: tuple[str, ...], cost: float) -> None:
         self.name, self.names, self.cost = name, names, cost
         self.graph = replace(graph, nodes=tuple(_specialised(node, graph) for node in graph.nodes))
-        self.reads = sorted(graph.loads | graph.scalars)
+        self.reads = sorted(graph.loads | graph.scalars | dict(graph.store_masks))
         self.only_copies = not any(isinstance(node, Apply) for node in graph.nodes)
         self.tables, self.has_index = list(graph.tables), graph.has_index
         nodes = [x for x in graph.nodes if isinstance(x, Apply) and x.step != UNWATCHED and names]
@@ -115,7 +115,11 @@ class Step(structure.Node):
 @lru_cache(REMEMBERED)
 def _under_mask(fragment: Fragment, slot: int) -> Fragment:
     builder, graph = Builder(), fragment.graph
-    inputs = {at: builder.load(at, dtype) for at, dtype in graph.loads.items()}
+    inputs = {
+        at: builder.load(at, dtype)
+        for at, dtype in (graph.loads | graph.outputs).items()
+        if at in fragment.reads
+    }
     inputs |= {at: builder.scalar(at, dtype) for at, dtype in graph.scalars.items()}
     builder.mask = builder.load(slot, np.dtype(bool))
     builder.store(slot + 1, *builder.splice(graph, inputs))

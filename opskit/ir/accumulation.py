@@ -5,9 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from opskit.ir.accumulators import Part, neutral
 from opskit.ir.builder import Builder
 from opskit.ir.graph import Graph, Value
-from opskit.ir.reduction import Part, neutral
 
 ARRAY, OUT, RUNNING = range(3)  # slots; the last is no operand, but a variable of the kernel
 

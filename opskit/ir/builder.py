@@ -126,6 +126,7 @@ class Builder:
         """Inline `graph`, with `inputs` in its slots, and return the values that it stores.
 
         Its steps are numbered on from the builder's `step`. `tables` renumbers gathers' slots.
+        A masked store gives its slot's input where the mask is false.
         """
         copies: list[tuple[Value, ...]] = []
 
@@ -148,7 +149,12 @@ class Builder:
             if isinstance(node, Lane):
                 node = replace(node, first=copy_of(node.first))
             copies.append(self._add(node, *dtypes))
-        return [copy_of(value) for _, value in graph.stores]
+        stored = {slot: copy_of(value) for slot, value in graph.stores}
+        for slot, mask in graph.store_masks:
+            stored[slot] = self.call(
+                "where", stored[slot].dtype, copy_of(mask), stored[slot], inputs[slot]
+            )
+        return list(stored.values())
 
     def cast(self, value: Value, dtype: np.dtype) -> Value:
         """`astype`, as a chain of the conversions that have kernels."""

@@ -19,35 +19,59 @@ from opskit.kernels.primitives import (
     make_complex,
     mul,
     select,
+    smallest_normal,
 )
 from opskit.kernels.record import kernel
 
-MODERATE = 2.0**240  # a product of four factors between this and its inverse is a normal number
+MODERATE = 2.0**200  # parts between this and its inverse multiply alike, however they are scaled
 
 
 @inlined
-def _unscale(x: Number) -> tuple[Number, Number]:
+def _try_real(x: Number, y: Number) -> tuple[Number, bool]:
+    result = mul(x, y)
+    return result, fabs(result) > smallest_normal(x)
+
+
+@inlined
+def _is_moderate(x: Number) -> bool:
+    return (fabs(x) < MODERATE) & ((fabs(x) > 1 / MODERATE) | (x == 0))
+
+
+@inlined
+def _try_complex(x: Number, y: Number) -> tuple[Number, bool]:
+    """`y` is an earlier result, which has been checked."""
+    z = product(x, y)
+    holds = _is_moderate(x.real) & _is_moderate(x.imag)
+    return z, holds & _is_moderate(z.real) & _is_moderate(z.imag)
+
+
+kernel("plain_product", ("DD->D",), attempt=_try_complex)(product)
+
+
+@kernel("plain_product", ("dd->d",), attempt=_try_real)
+def plain_product(x: Number, y: Number) -> Number:
+    """A product is first tried with no scaling. Only the attempts run."""
+    return mul(x, y)
+
+
+@inlined
+def is_nonzero_number(z: Number) -> bool:
+    """In both parts. Multiplying by the 1 of a missing factor can change the sign of a zero."""
+    return (fabs(z.real) > 0) & (fabs(z.imag) > 0)
+
+
+@kernel("unscale", ("d->dq",))
+def unscale(x: Number) -> tuple[Number, Number]:
     fraction, exponent = frexp(x)
     return fraction, np.int64(exponent)
 
 
-@kernel("unscale", ("d->dq",))
+@kernel("unscale_normal", ("d->dq",))
 def unscale_normal(x: Number) -> tuple[Number, Number]:
     """`frexp` in half the instructions, for an `x` that is not subnormal."""
     field = (bits(x) >> 52) & 2047
     exponent = select((field > 0) & (field < 2047), field - 1022, 0)
     return from_bits(x, bits(x) - (exponent << 52)), exponent
-
-
-@inlined
-def _is_moderate(x: Number) -> bool:
-    return ~(fabs(x) > MODERATE) & ~((fabs(x) < 1 / MODERATE) & (x != 0))
-
-
-@kernel("moderate", ("d->dq",), precondition=_is_moderate, slow_path=_unscale)
-def moderate(x: Number) -> tuple[Number, Number]:
-    """Most factors need no scaling, and skipping it changes no bit of a normal product."""
-    return x, np.int64(0)
 
 
 @inlined
@@ -57,7 +81,7 @@ def _power_of_two(k: Number) -> Number:
 
 @kernel("unscale", ("D->Dq",))
 def unscale_complex(z: Number) -> tuple[Number, Number]:
-    exponent = _unscale(larger(fabs(z.real), fabs(z.imag)))[1]
+    exponent = unscale(larger(fabs(z.real), fabs(z.imag)))[1]
     # Scaling up may take two factors, and is exact. Scaling down takes one, and so rounds once.
     lift = select(exponent < -1000, 100, 0)
     first, second = _power_of_two(-exponent - lift), _power_of_two(lift)

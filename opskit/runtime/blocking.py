@@ -10,11 +10,13 @@ Groups are formed from the last stage backwards, because a reader decides what m
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
+from itertools import takewhile
 from typing import NamedTuple
 
 from opskit.ir.loops import divide_up
 from opskit.ir.views import reach
-from opskit.runtime.stages import Buffer, Role, Stage
+from opskit.runtime.reduction import can_share_a_loop
+from opskit.runtime.stages import Buffer, Role, Stage, owner_of
 
 BLOCK_BYTES = 2**18  # that pass between a block's stages: half of a small second-level cache
 # In elements. A block may always have the first size, and never needs to exceed the second.
@@ -36,13 +38,15 @@ class Rows(NamedTuple):
 
 def rows_of(stage: Stage, buffers: Mapping[int, Buffer]) -> Rows | None:
     """None if a reduction crosses the rows."""
-    shape, lead = stage.shape, list[int]()
+    if not stage.size or (stage.fold and not stage.fold.axes):
+        return None
+    shape, lead, reduced = stage.shape, list[int](), stage.fold.axes if stage.fold else ()
     arrays = {slot: x.strides for slot, x in enumerate(stage.accesses) if x.strides is not None}
-    for axis in (axis for axis in stage.walk if shape[axis] > 1):
-        merges = not lead or all(s[lead[-1]] == s[axis] * shape[axis] for s in arrays.values())
-        if not merges or (stage.fold and axis in stage.fold.axes):
-            break
-        lead.append(axis)
+    for axis in takewhile(lambda axis: axis not in reduced, stage.walk):
+        if shape[axis] > 1:
+            if lead and any(s[lead[-1]] != s[axis] * shape[axis] for s in arrays.values()):
+                break
+            lead.append(axis)
     total = math.prod(shape[axis] for axis in lead)
     if stage.fold and (not lead or stage.size > total * LONGEST_REDUCED_ROW):
         return None
@@ -100,7 +104,7 @@ def _union(one: Span | None, other: Span | None) -> Span | None:
 
 
 class Group:
-    """Stages that run in one launch. Without `members`, they are reductions of one array."""
+    """Stages that run in one launch. Without `members`, they are reductions that share a loop."""
 
     def __init__(
         self, seed: Stage, buffers: Mapping[int, Buffer], whole: set[int], threads: int
@@ -114,7 +118,7 @@ class Group:
         self.quantum = 1  # rows; a block must not split any member's row
         self.seam = 0  # rows at the end of each block, which other blocks read
         self.deferred = seed.writes if seed.copies_back else set()  # their seams are stored last
-        self.is_open = bool(threads)
+        self.is_open = bool(threads and seed.size)
         if threads and (rows := rows_of(seed, buffers)):
             self.stages = []
             self.is_open = self._admit(Member(seed, rows, Fraction(1), 0, 0))
@@ -133,8 +137,9 @@ class Group:
             member = rows and self._place(stage, rows)
             return bool(member and self._admit(member))
         shared = stage.touches & set().union(*(other.touches for other in self.stages))
-        is_free = not rows and stage.size == self.size and not stage.writes & shared
-        if is_free and any(math.prod(self.buffers[x].shape) == stage.size for x in shared):
+        is_free = stage.fold and not rows and not stage.writes & shared
+        has_terms = any(math.prod(self.buffers[x].shape) >= stage.size > 0 for x in shared)
+        if is_free and has_terms and can_share_a_loop([stage, *self.stages]):
             self.stages.append(stage)
         return stage in self.stages
 
@@ -218,7 +223,7 @@ def _predecessors(
     readers: dict[int, list[Stage]] = {}
     writers: dict[int, Stage] = {}
     for stage in stages:
-        owners = {(buffers[x].alias or (x,))[0] for x in stage.touches}
+        owners = {owner_of(x, buffers) for x in stage.touches}
         found[stage] = {writers[x] for x in owners if x in writers}
         for x in stage.writes:
             found[stage].update(readers.pop(x, ()))
@@ -235,6 +240,8 @@ def group_stages(
 
     Stages of different `parts` keep their order, and share no group.
     """
+    if len(stages) == 1:
+        return [Group(stages[0], buffers, set(), 0)]
     before = _predecessors(stages, buffers)
     always_whole = {x for x, buffer in buffers.items() if buffer.role is not Role.TEMPORARY}
     left, groups, whole = list(stages), list[Group](), set(always_whole)

@@ -2,7 +2,8 @@
 
 import math
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,7 +24,8 @@ from opskit.runtime.descriptor_fields import (
 )
 
 Fields: TypeAlias = "array[int]"
-SHORTEST_ROW = 256  # bytes; a shorter row spends more on its start and end than a copy takes
+MAX_EXTENT = 2**63
+MIN_ROW_BYTES = 256  # a shorter row spends more on its start and end than a copy takes
 OVERLAP_EFFORT: Any = 1000  # steps that NumPy may spend on proving interleaved arrays apart
 
 
@@ -38,24 +40,72 @@ class OverlapError(Exception):
         self.slot = slot
 
 
-def _axes(view: np.ndarray) -> list[list[int]]:
-    """Extent and stride of each axis, innermost first, merged wherever they can be."""
-    axes: list[list[int]] = []
-    for extent, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
-        if axes and stride == axes[-1][0] * axes[-1][1]:
-            axes[-1][0] *= extent
-        elif extent != 1:
-            axes.append([extent, stride])
-    return axes or [[1, view.itemsize]]
+Axes: TypeAlias = list[list[int]]  # the extent and stride of each, innermost first
 
 
-def _layout(view: np.ndarray) -> list[int]:
+def merged_axes(shape: Sequence[int], strides: Sequence[int], walk: Sequence[int]) -> Axes:
+    """Merged wherever they can be. There are none for one element."""
+    axes: Axes = []
+    for axis in reversed(walk):
+        if axes and strides[axis] == axes[-1][0] * axes[-1][1]:
+            axes[-1][0] *= shape[axis]
+        elif shape[axis] != 1:
+            axes.append([shape[axis], strides[axis]])
+    return axes
+
+
+def _axes(view: np.ndarray) -> Axes:
+    return merged_axes(view.shape, view.strides, range(view.ndim))
+
+
+def _layout(dtype: np.dtype, axes: Axes) -> list[int]:
     """The fields of a layout, or none for a dense operand."""
-    axes, dtype = _axes(view), view.dtype
-    if dtype.isnative and axes == [[view.size, dtype.itemsize]]:
+    size = dtype.itemsize
+    if dtype.isnative and (not axes or (len(axes) == 1 and axes[0][1] == size)):
         return []
-    swap = 0 if dtype.isnative else dtype.itemsize // (2 if dtype.kind == "c" else 1)
-    return [dtype.itemsize, swap, COPIED, len(axes), *(field for axis in axes for field in axis)]
+    swap = 0 if dtype.isnative else size // (2 if dtype.kind == "c" else 1)
+    return [size, swap, COPIED, len(axes) or 1, *chain(*axes or [[1, size]])]
+
+
+def add_layouts(
+    fields: list[int],
+    arrays: Mapping[int, tuple[np.dtype, Axes]],
+    inputs: Container[int],
+    min_steady: float = math.inf,
+) -> tuple[int, ...]:
+    """Describe the slots that are not dense. Returns the inputs that are steady.
+
+    A steady input has one value along a row of at least `min_steady` elements, as a row's mean has.
+    It is read where it lies, and so are dense rows, such as a stencil's slices.
+    """
+    steady, by_rows = [], []
+    for slot, (dtype, axes) in arrays.items():
+        if not (layout := _layout(dtype, axes)):
+            continue
+        fields[SLOTS + 2 * slot + 1] = at = len(fields)
+        fields += layout
+        if slot not in inputs or not dtype.isnative:
+            continue
+        extent, stride = axes[0]
+        if not stride and min_steady <= (extent if len(axes) > 1 else MAX_EXTENT):
+            steady.append(slot)
+            fields[at + PITCH] = 0
+        elif stride != dtype.itemsize or extent * stride < MIN_ROW_BYTES:
+            continue
+        if len(axes) > 1:
+            by_rows.append((at, axes))
+    if by_rows:
+        fields[COLUMNS] = columns = math.gcd(*(axes[0][0] for _, axes in by_rows))
+        for at, ((extent, stride), following, *_) in by_rows:
+            rows, pitch = following if extent == columns else (extent // columns, columns * stride)
+            fields[at + PITCH], fields[ROWS] = pitch, math.gcd(fields[ROWS], rows)
+    return tuple(steady)
+
+
+def is_copied(fields: Sequence[int], slots: int) -> bool:
+    """Whether any operand goes through the routine that gathers and scatters."""
+    modes = fields[SLOTS + 1 : SLOTS + 2 * slots : 2]
+    return any(mode >= SLOTS and fields[mode + PITCH] == COPIED for mode in modes)
 
 
 def may_overlap_itself(view: np.ndarray) -> bool:
@@ -97,20 +147,17 @@ class Descriptor:
         self.outputs, self.slots = list(graph.outputs), len(operands)
         fields = [0] * (SLOTS + 2 * len(operands))
         fields[SIZE] = self.size
-        forms, reach = {}, {}
+        reach = {}
         for slot, operand in enumerate(operands):
             view = views.get(slot, operand)
             # Until `bind` adds the operand's address, this is the first element's offset from it.
             fields[SLOTS + 2 * slot] = address(view) - address(operand)
             reach[slot] = [edge - address(view) for edge in byte_bounds(view)]
-            if slot in views:
-                forms[slot] = view.itemsize, _layout(view)
-                if forms[slot][1]:
-                    fields[SLOTS + 2 * slot + 1] = len(fields)
-                    fields += forms[slot][1]
+        arrays = {slot: (view.dtype, _axes(view)) for slot, view in sorted(views.items())}
+        forms = {slot: (x.itemsize, _layout(x, axes)) for slot, (x, axes) in arrays.items()}
+        add_layouts(fields, arrays, loads)
         self.fields = array("q", fields)
         self.scattered = [slot for slot, (_, layout) in forms.items() if layout]
-        self._read_rows_in_place({x: views[x] for x in self.scattered if x in loads})
         self.is_dense = not self.scattered
         for slot in self.outputs:
             if slot in graph.loads:
@@ -128,20 +175,6 @@ class Descriptor:
             for slot, (low, high) in reach.items()
             if slot != out
         ]
-
-    def _read_rows_in_place(self, views: Mapping[int, np.ndarray]) -> None:
-        """Such as a stencil's slices, and a row that is broadcast."""
-        found = {slot: _axes(view) for slot, view in views.items() if view.dtype.isnative}
-        found = {
-            slot: axes
-            for slot, axes in found.items()
-            if axes[0][1] == views[slot].itemsize and axes[0][0] * axes[0][1] >= SHORTEST_ROW
-        }
-        self.fields[COLUMNS] = columns = math.gcd(*(axes[0][0] for axes in found.values()))
-        for slot, ((extent, stride), following, *_) in found.items():
-            rows, pitch = following if extent == columns else (extent // columns, columns * stride)
-            self.fields[self.fields[SLOTS + 2 * slot + 1] + PITCH] = pitch
-            self.fields[ROWS] = math.gcd(self.fields[ROWS], rows)
 
     def bind(self, operands: Sequence[np.ndarray], unbound: "Fields | None" = None) -> Fields:
         """The fields for these operands, which the caller keeps alive while a kernel runs.

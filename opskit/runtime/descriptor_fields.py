@@ -1,6 +1,6 @@
 """The fields of a descriptor, the int64 array that tells a kernel about its operands.
 
-    header     SIZE, SHARE, STRIDED_COPY, SPAN, TEAM, ORIGIN, COLUMNS, ROWS
+    header     SIZE, SHARE, STRIDED_COPY, SPAN, TEAM, SKIPS, COLUMNS, ROWS
     each slot  its address, then its mode
     layouts    ITEMSIZE, SWAP, PITCH, RANK, then the extent and stride of each axis, inner first
 
@@ -13,7 +13,7 @@ SHARE = 1  # tiles in the run that a thread claims at a time
 STRIDED_COPY = 2  # address of the routine that gathers and scatters
 SPAN = 3  # elements in a tile, at most what the kernel was compiled for
 TEAM = 4  # address of the counters by which threads claim runs
-ORIGIN = 5  # the index of the first element, which is not 0 for a block of a larger array
+SKIPS = 5  # pieces for which a thread leaves out the attempt, kept from block to block
 COLUMNS, ROWS = 6, 7  # if not 0, the extents of a block within which each PITCH holds
 SLOTS = 8
 

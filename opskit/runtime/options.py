@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, get_args
 
 Engine = Literal["auto", "serial", "parallel", "cuda"]
 ZeroDivision = Literal["numpy", "raise"]
+_CORES = os.cpu_count() or 1
 
 
 class Options(NamedTuple):
@@ -24,7 +25,7 @@ class Options(NamedTuple):
     @property
     def likely_threads(self) -> int:
         """`thread_limit` on this machine's cores, for decisions that must not start the pool."""
-        return min(self.thread_limit, os.cpu_count() or 1)
+        return min(self.thread_limit, _CORES)
 
 
 def _one_of(name: str, value: str, choices: object) -> str:

@@ -1,27 +1,21 @@
-"""Lays the reduction of a graph over arrays, with no array of the terms in between."""
+"""Joins the stages of reductions that share a loop, and finds that loop's extents."""
 
-import math
-from functools import reduce
-from operator import or_
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
+from opskit.ir.accumulators import Part, neutral
 from opskit.ir.builder import Builder
 from opskit.ir.graph import Graph, Value
-from opskit.ir.reduction import Extents, Part, arrange, neutral, reduction_of
+from opskit.ir.reduction import Folded, Reduction, extents_of, fixed_lanes, reduction_of, walk_of
 from opskit.kernels.record import record_of
-from opskit.runtime.descriptor import Descriptor, may_overlap_itself
-from opskit.runtime.elementwise import Description, Operands, Plan
-from opskit.runtime.layouts import (
-    Shape,
-    axis_order,
-    broadcast_shape,
-    dense_strides,
-    layout_of,
-    layout_view,
-)
-from opskit.runtime.options import Options
+from opskit.runtime.layouts import Shape
+from opskit.runtime.stages import Access, Buffer, Stage
+
+MAX_JOINED = 4  # reductions in one loop, whose accumulators should all stay in registers
 
 
 def neutral_value(name: str, dtype: np.dtype) -> np.ndarray:
@@ -37,130 +31,77 @@ def identity_of(name: str, dtype: np.dtype, has_terms: bool = True) -> np.ndarra
     return np.array(identity).astype(dtype)
 
 
-def _among(kept: list[int], axes: list[int]) -> list[int]:
-    """Those of `axes` that the result has, as it numbers them."""
-    return [kept.index(axis) for axis in axes if axis in kept]
+def without_terms(stage: Stage, buffers: Mapping[int, Buffer]) -> Stage:
+    """The stage that fills the result of an empty reduction with the initial value."""
+    ((out, term),), builder = stage.graph.stores, Builder()
+    builder.step, result = stage.graph.steps, stage.accesses[out]
+    builder.store(1, builder.cast(builder.scalar(0, term.dtype), buffers[result.buffer].dtype))
+    return Stage(builder.finish(), stage.shape_of(out), stage.walk, (stage.accesses[-1], result), 0)
 
 
-def _strides(terms: np.ndarray, extents: Extents) -> Shape | None:
-    """One for each extent, if that is all it takes to read the terms."""
-    try:
-        return terms.reshape(extents[:3], copy=False).strides if terms.dtype.isnative else None
-    except ValueError:
-        return None
+def can_share_a_loop(stages: Sequence[Stage]) -> bool:
+    """Whether these reductions take their terms in one order."""
+    orders, lanes = set(), set()
+    for stage in stages:
+        assert stage.fold
+        name, axes, _, order = stage.fold
+        orders.add((stage.shape, frozenset(axes), walk_of(stage.shape, order, axes, name)))
+        lanes.add(_fixed_lanes(name, stage.graph.stores[0][1].dtype))
+    return len(stages) <= MAX_JOINED and len(orders) == 1 and len(lanes - {None}) <= 1
 
 
-class ReductionPlan:
-    """How `name`.reduce runs over what a graph computes, for any operands laid out like these.
+_fixed_lanes = lru_cache(256)(fixed_lanes)
 
-    `graph` is any elementwise graph with one store. The value that it stores is a term, already
-    cast to the reduction's dtype, and the slot is the result's: None in `operands` to have it
-    allocated, or else an array of the result's shape, of any dtype. The other operands are as for a
-    `Plan`, on the host or the device, and `axes`, which are distinct and not negative, refer to
-    their broadcast shape. Where `mask`, a bool value of the graph, is false, a term is left out.
-    `order` lists the axes from the outermost in memory, if the terms are not to lie as a ufunc
-    would lay them out.
 
-    So `(a * b).sum(axis=1)` is the graph that would store `a * b`, with "add" and `(1,)`; `any` is
-    "logical_or" after a cast to bool; and a mean divides the result afterwards.
+class _Source(NamedTuple):
+    """What a stage gives to the joined graph."""
 
-    `run` returns error flags for each of the graph's steps and then for the reduction, which
-    NumPy reports under the name "reduce". Making a plan writes nothing and compiles nothing.
-    """
+    graph: Graph
+    name: str
+    mask: Value | None
+    result: np.dtype
+    slots: tuple[int, ...]  # what each of its own becomes
 
-    _copying: type[Plan]
 
-    def __init__(
-        self,
-        graph: Graph,
-        name: str,
-        operands: Operands,
-        axes: Shape,
-        options: Options,
-        cost: float,
-        *,
-        keepdims: bool = False,
-        mask: Value | None = None,
-        order: list[int] | None = None,
-    ) -> None:
-        ((self._slot, term),), self.options, self.cost = graph.stores, options, cost
-        self._arguments: dict[str, Any] = {"graph": graph, "name": name, "axes": axes}
-        self._arguments |= {"options": options, "cost": cost, "keepdims": keepdims, "mask": mask}
-        out, loads = operands[self._slot], {slot: operands[slot] for slot in graph.loads}
-        shape = broadcast_shape(*(view.shape for view in loads.values()))
-        self._order = order = order or (axis_order(list(loads.values())) if shape else [])
-        kept = [axis for axis in range(len(shape)) if keepdims or axis not in axes]
-        result = tuple(1 if axis in axes else shape[axis] for axis in kept)
-        if out is None:
-            strides = dense_strides(result, _among(kept, order), term.dtype.itemsize)
-            out = layout_view(term.dtype.itemsize, result, term.dtype.str, strides, False)
-            out = out.view(term.dtype)  # its string would not tell long long from long
-        elif out.shape != result or not out.flags.writeable:
-            raise ValueError(f"the output must be writable and have the shape {result}")
-        self._layout, self._tangled = (result, out.dtype, out.strides), may_overlap_itself(out)
-        self._identity = identity_of(name, term.dtype, all(shape[axis] for axis in axes))
-        self.name, self.size = name, math.prod(shape)
-        self.reduction = reduction_of(graph, name, mask, out.dtype, len(operands))
-        if self.size:
-            walk, self.extents = arrange(shape, order, axes, self.reduction.row)
-            views = {slot: np.broadcast_to(x, shape).transpose(walk) for slot, x in loads.items()}
-            along = [at for at, axis in enumerate(walk) if axis in axes and shape[axis] > 1]
-            # The slots that have one value for all the terms of a result, as a mean has.
-            self.steady = frozenset(
-                s for s, x in views.items() if not any(x.strides[at] for at in along)
-            )
-            terms = next(iter(views.values()))
-            self._strides = _strides(terms, self.extents) if self.reduction.merge_elements else None
-            views[self._slot] = out.transpose(_among(kept, walk))
-            complete = [out if x is None else x for x in operands] + [np.empty((), term.dtype)]
-            self.descriptor = Descriptor(self.reduction.finish, complete, views)
+@lru_cache(1024)
+def _joined(*sources: _Source) -> tuple[Reduction, Reduction]:
+    """The exact reduction and the speculative one. Steps are numbered on from stage to stage."""
+    builder, folds = Builder(), []
+    for graph, name, mask, result, slots in sources:
+        ((out, term),) = graph.stores
+        inputs = {x: builder.load(slots[x], dtype) for x, dtype in graph.loads.items()}
+        inputs |= {x: builder.scalar(slots[x], dtype) for x, dtype in graph.scalars.items()}
+        both = replace(graph, stores=((out, term), (-1, mask or term)))
+        term, own_mask = builder.splice(both, inputs, dict(enumerate(slots)))
+        builder.store(slots[out], term)
+        builder.step += graph.steps
+        folds.append(Folded(name, own_mask if mask else None, slots[-1], result, builder.step))
+        builder.step += 1
+    graph = builder.finish(any(source.graph.underflow for source in sources))
+    return reduction_of(graph, folds, False), reduction_of(graph, folds, True)
 
-    def describe(self) -> Description:
-        raise NotImplementedError
 
-    def run(self, operands: Operands, initial: np.ndarray | None = None) -> bytes:
-        """Put the result into `operands`; return each step's error flags, if there are any.
+class Folding:
+    """The loop of some reductions that `can_share_a_loop`. `accesses` are by its own slots."""
 
-        `initial` is a 0-d array of the terms' dtype. By default it is the operator's identity.
-        """
-        initial, out = self._identity if initial is None else initial, operands[self._slot]
-        if initial is None:
-            raise ValueError(
-                f"zero-size array to reduction operation {self.name} which has no identity"
-            )
-        if out is None:
-            operands[self._slot] = self._allocate(operands, *self._layout)
-        elif self.size and (self._tangled or self._overlaps(operands)):
-            apart = list(operands)
-            apart[self._slot] = self._allocate(operands, out.shape, out.dtype)
-            errors = self._remade(type(self), apart).run(apart, initial)
-            self._copy(apart[self._slot], out)
-            return errors
-        if not self.size:
-            return self._copy(initial, operands[self._slot])
-        found = [errors for errors in self._reduce([*operands, initial]) if errors]
-        return bytes(reduce(or_, bits) for bits in zip(*found, strict=True)) if found else b""
+    def __init__(self, stages: Sequence[Stage], buffers: Mapping[int, Buffer]) -> None:
+        slots, sources = dict[Access, int](), []
+        for stage in stages:
+            assert stage.fold
+            name, self.axes, mask, order = stage.fold
+            own = tuple([slots.setdefault(access, len(slots)) for access in stage.accesses])
+            result = buffers[stage.accesses[stage.graph.stores[0][0]].buffer].dtype
+            sources.append(_Source(stage.graph, name, mask, result, own))
+        self.exact, self.speculative = _joined(*sources)
+        self.accesses, self.shape = tuple(slots), stage.shape
+        self.walk = walk_of(self.shape, order, self.axes, name)
+        self.steps = sum([stage.steps for stage in stages])
+        self.kept = [axis for axis in self.walk if axis not in self.axes]
+        self.extents = extents_of(self.shape, self.walk, self.axes, self.exact.lanes)
 
-    def _remade(self, kind: "type[ReductionPlan]", operands: Operands) -> "ReductionPlan":
-        """The same reduction, in the same order, for operands that lie elsewhere."""
-        return kind(operands=operands, order=self._order, **self._arguments)
-
-    def _allocate(
-        self, operands: Operands, shape: Shape, dtype: np.dtype, strides: Any = None
-    ) -> Any:
-        return np.ndarray(shape, dtype, None, 0, strides)
-
-    def _reduce(self, operands: Operands) -> list[bytes]:
-        """The error flags of each pass. The last operand is the initial value."""
-        raise NotImplementedError
-
-    def _overlaps(self, operands: Operands) -> bool:
-        views = list(map(layout_of, operands))
-        out = views.pop(self._slot)
-        return any(np.may_share_memory(out, view) for view in views)
-
-    def _copy(self, source: Any, out: Any) -> bytes:
-        builder, pair = Builder(), [source, out]
-        builder.step = self.reduction.steps - 1
-        builder.store(1, builder.cast(builder.load(0, source.dtype), out.dtype))
-        return self._copying(builder.finish(), pair, self.options, 0).run(pair)
+    @property
+    def sides(self) -> tuple[Shape, Shape, Shape]:
+        """The axes of each of the three extents."""
+        first = next((at for at, axis in enumerate(self.walk) if axis in self.axes), 0)
+        last = first + len(self.axes)
+        return self.walk[:first], self.walk[first:last], self.walk[last:]

@@ -1,10 +1,10 @@
 """A stage is one graph over strided views of numbered buffers: a pass that any back end can run."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Access(NamedTuple):
 class Fold(NamedTuple):
     """The reduction that ends a stage. Its initial value is the stage's last operand."""
 
-    name: str
+    name: str  # of an operator, or "argmin" or "argmax"
     axes: Shape
     mask: Value | None
     order: tuple[int, ...]  # the axes as the terms would lie in memory, which orders a float sum
@@ -56,25 +56,32 @@ class Stage:
     cost: float  # NumPy's ns for an element
     fold: Fold | None = None
     copies_back: bool = False  # it only stores temporaries into arrays that earlier stages read
+    size: int = field(init=False)
+    touches: set[int] = field(init=False)
+    writes: set[int] = field(init=False)
 
-    @cached_property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def __post_init__(self) -> None:
+        accesses, facts = self.accesses, vars(self)
+        facts["size"], facts["touches"] = math.prod(self.shape), {x.buffer for x in accesses}
+        facts["writes"] = {accesses[slot].buffer for slot in self.graph.outputs}
 
-    @cached_property
-    def touches(self) -> set[int]:
-        return {access.buffer for access in self.accesses}
+    @property
+    def steps(self) -> int:
+        """That have error flags. A reduction's own come last."""
+        return self.graph.steps + bool(self.fold)
 
-    @cached_property
-    def writes(self) -> set[int]:
-        return {self.accesses[slot].buffer for slot in self.graph.outputs}
+    @property
+    def inputs(self) -> Iterable[int]:
+        """The slots that it reads."""
+        return self.graph.loads | self.graph.scalars | self.graph.tables
 
     def shape_of(self, slot: int) -> Shape:
         """Of an operand's view. A reduction's result keeps its axes."""
         reduced = self.fold.axes if self.fold and slot in self.graph.outputs else ()
         return tuple(1 if axis in reduced else n for axis, n in enumerate(self.shape))
 
-    def manner(self, keepdims: bool) -> dict[str, Any]:
-        """The keywords of its `ReductionPlan`."""
-        assert self.fold
-        return {"keepdims": keepdims, "mask": self.fold.mask, "order": list(self.fold.order)}
+
+def owner_of(buffer: int, buffers: Mapping[int, Buffer]) -> int:
+    """The buffer whose memory it lies in."""
+    alias = buffers[buffer].alias
+    return alias[0] if alias else buffer

@@ -10,7 +10,6 @@ import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opskit
-from opskit.backends.cpu import reduction
 from tests.compositions.test_statistics import assert_agree, outcome
 from tests.support.oracle import assert_matches_numpy, assert_same_bits
 
@@ -104,9 +103,7 @@ def test_numpy_searches_dense_rows_on_few_threads():
             assert_array_equal(fused(a), fused.__wrapped__(a), strict=True)
 
 
-def test_terms_that_are_not_staged_have_the_same_order(monkeypatch):
-    monkeypatch.setattr(reduction, "FEWEST_UNSTAGED", 0)
-    monkeypatch.setattr(reduction, "PREFETCH_ABOVE", 0)  # which cuts rows into turns
+def test_computed_terms_have_the_same_order():
     fused = opskit.fuse(lambda a, mean, axis: np.square(a - mean).sum(axis))
     draw, rng = random.Random(0), np.random.default_rng(0)
     for _ in range(150):

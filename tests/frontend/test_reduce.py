@@ -18,7 +18,16 @@ from tests.support.values import LAYOUTS, ordinary, specials
 NAMES = sorted(name for name, record in catalogue().items() if record.neutral)
 DTYPES = [*"?bBhHiIqQefdFD", "m8[s]", "M8[s]"]
 SHAPES = [(), (1,), (127,), (129,), (5000,), (2, 0), (700, 3), (9, 600), (3, 1100), (40, 1, 50)]
-SHAPES += [(5, 7, 130), (4, 3, 5, 6), (0, 2, 3), (70, 9, 2)]
+SHAPES += [
+    (5, 7, 130),
+    (4, 3, 5, 6),
+    (0, 2, 3),
+    (70, 9, 2),
+    (900, 1),
+    (1, 300),
+    (1, 1, 1),
+    (3, 0, 1),
+]
 
 
 def check(name, *args, **keywords):

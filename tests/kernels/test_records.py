@@ -5,8 +5,8 @@ import ast
 import numpy as np
 import pytest
 
+from opskit.ir.accumulators import neutral
 from opskit.ir.graph import NoKernelError
-from opskit.ir.reduction import neutral
 from opskit.kernels.record import catalogue, describe
 from tests.support.processes import run
 

@@ -1,23 +1,20 @@
 """Runs a fused kernel's graph node by node in NumPy, so that many programs need no compiler."""
 
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache, partial
 from unittest.mock import patch
 
 import numpy as np
 
 from opskit.backends import execution
-from opskit.backends.cpu.elementwise import CpuPlan
 from opskit.backends.cpu.pipeline import Pipeline
-from opskit.backends.cpu.reduction import CpuReductionPlan
-from opskit.frontend import reduce
 from opskit.fusion import program
 from opskit.ir.graph import UNWATCHED, Apply, Constant, Gather, Index, Nonzero
 from opskit.ir.reduction import walk_of
 from opskit.kernels.errors import NEGATIVE_POWER, OUT_OF_BOUNDS
 from opskit.runtime import plan_cache
 from opskit.runtime.layouts import strided_view
+from opskit.runtime.stages import Access, Stage
 
 _CONVERSIONS = {"cast", "widen", "narrow"}
 _OTHERS = {
@@ -62,84 +59,86 @@ def _gathered(table, offsets):
     )
 
 
-class InterpretedPlan(CpuPlan):
+def _evaluate(graph, operands, shape, walk, origin, errors):
+    """What gives each value, over the whole shape. It adds to `errors`."""
+    results = []
+
+    def value_of(value):
+        return np.broadcast_to(results[value.node][value.part], shape).view(value.dtype)
+
+    for node, dtypes in zip(graph.nodes, graph.dtypes, strict=True):
+        if isinstance(node, Apply):
+            inputs = list(map(value_of, node.operands))
+            if node.step != UNWATCHED:
+                watched = [x[value_of(node.mask)] for x in inputs] if node.mask else inputs
+                errors[node.step] |= _errors_of(partial(_call, node.name, watched, dtypes[0]))
+            with np.errstate(all="ignore"):
+                result = _call(node.name, inputs, dtypes[0])
+        elif isinstance(node, Constant):
+            number = np.array(eval(node.text))
+            is_raw = dtypes[0].char in "emM"
+            result = number.astype(f"i{dtypes[0].itemsize}" if is_raw else dtypes[0])
+        elif isinstance(node, Index | Nonzero):
+            result = np.arange(np.prod(shape, dtype=int)).reshape([shape[k] for k in walk])
+            result = origin + result.transpose(np.argsort(walk))
+            if isinstance(node, Nonzero):
+                words = operands[node.slot][2::2].astype("<i8").view("u1")
+                result = np.flatnonzero(np.unpackbits(words, bitorder="little"))[result]
+        elif isinstance(node, Gather):
+            result = _gathered(operands[node.slot], value_of(node.offset))
+        else:
+            result = operands[node.slot].astype(dtypes[0])
+        results.append(result if type(result) is tuple else (result,))
+    return value_of
+
+
+def _fold(fold, terms, mask, initial, out, errors):
+    if fold.name in ("argmin", "argmax"):
+        last = np.moveaxis(terms, sorted(fold.axes), range(-len(fold.axes), 0))
+        out[...] = getattr(last.reshape(out.size, -1), fold.name)(1).reshape(out.shape)
+        return
+    manner = {"dtype": terms.dtype.type, "keepdims": True, "initial": initial, "where": mask}
+    reduce = partial(getattr(np, fold.name).reduce, terms, fold.axes, **manner)
+    errors[-1] |= _errors_of(reduce)
+    with np.errstate(all="ignore"):
+        reduce(out=out)
+
+
+def _run(stage, memory, origin, errors):
     """Like a kernel, it reads no operand after it has stored into one."""
-
-    origin, walk = 0, None
-
-    def run(self, operands):
-        graph = self.graph
-        for slot, shape, dtype, strides in self._layouts:
-            operands[slot] = np.ndarray(shape, dtype, None, 0, strides)
-        shape = np.broadcast_shapes(*(operands[x].shape for x in graph.loads | graph.outputs))
-        results, errors = [], bytearray(graph.steps)
-
-        def value_of(value):
-            return np.broadcast_to(results[value.node][value.part], shape).view(value.dtype)
-
-        for node, dtypes in zip(graph.nodes, graph.dtypes, strict=True):
-            if isinstance(node, Apply):
-                inputs = list(map(value_of, node.operands))
-                if node.step != UNWATCHED:
-                    watched = [x[value_of(node.mask)] for x in inputs] if node.mask else inputs
-                    errors[node.step] |= _errors_of(partial(_call, node.name, watched, dtypes[0]))
-                with np.errstate(all="ignore"):
-                    result = _call(node.name, inputs, dtypes[0])
-            elif isinstance(node, Constant):
-                number = np.array(eval(node.text))
-                is_raw = dtypes[0].char in "emM"
-                result = number.astype(f"i{dtypes[0].itemsize}" if is_raw else dtypes[0])
-            elif isinstance(node, Index | Nonzero):
-                walk = self.walk or range(len(shape))
-                result = np.arange(np.prod(shape, dtype=int)).reshape([shape[k] for k in walk])
-                result = self.origin + result.transpose(np.argsort(walk))
-                if isinstance(node, Nonzero):
-                    words = operands[node.slot][2::2].astype("<i8").view("u1")
-                    result = np.flatnonzero(np.unpackbits(words, bitorder="little"))[result]
-            elif isinstance(node, Gather):
-                result = _gathered(operands[node.slot], value_of(node.offset))
-            else:
-                result = operands[node.slot].astype(dtypes[0])
-            results.append(result if type(result) is tuple else (result,))
-        masks = {slot: value_of(mask) for slot, mask in graph.store_masks}
-        for slot, value in graph.stores:
+    graph, fold, operands = stage.graph, stage.fold, []
+    for slot, (number, offset, strides) in enumerate(stage.accesses):
+        operands.append(memory[number])
+        if strides is not None:
+            view = strided_view(memory[number], offset, stage.shape_of(slot), strides)
+            operands[slot] = view.view(np.ndarray)
+    value_of = _evaluate(graph, operands, stage.shape, stage.walk, origin, errors)
+    masks = {slot: value_of(mask) for slot, mask in graph.store_masks}
+    for slot, value in graph.stores:
+        if fold:
+            mask = value_of(fold.mask) if fold.mask else True
+            _fold(fold, value_of(value), mask, operands[-1], operands[slot], errors)
+        else:
             np.copyto(operands[slot], value_of(value), "unsafe", where=masks.get(slot, True))
-        return bytes(errors)
-
-
-class InterpretedReductionPlan(CpuReductionPlan):
-    def __init__(self, graph, name, operands, axes, options, cost, **manner):
-        super().__init__(graph, name, operands, axes, options, cost, **manner)
-        if mask := manner.get("mask"):  # which is stored beside the terms
-            graph = replace(graph, stores=(*graph.stores, (len(operands), mask)))
-        self._masks = [None] * bool(mask)
-        operands = [None if at == self._slot else x for at, x in enumerate(operands)]
-        self._terms = InterpretedPlan(graph, operands + self._masks, options, cost)
-        shape = np.broadcast_shapes(*(operands[x].shape for x in graph.loads))
-        self._terms.walk = walk_of(shape, self._order, axes)
-        self._manner = {"axis": axes, "keepdims": manner.get("keepdims", False)}
-
-    def run(self, operands, initial=None):
-        slot, apart = self._slot, operands + self._masks
-        out, apart[slot] = apart[slot], None
-        errors = self._terms.run(apart)
-        manner = self._manner | {"where": apart[-1] if self._masks else True}
-        manner |= {} if initial is None else {"initial": initial}
-        fold = partial(getattr(np, self.name).reduce, apart[slot], dtype=apart[slot].dtype.type)
-        own = _errors_of(partial(fold, **manner))
-        with np.errstate(all="ignore"):
-            operands[slot] = np.asarray(fold(**manner, out=out))
-        return errors + bytes([own])
 
 
 class InterpretedPipeline(Pipeline):
     """Runs the blocks from the last to the first. Each has windows of its own, full of garbage."""
 
+    def compile(self):
+        pass
+
     def run(self, memory):
-        group, self._found = self.group, {stage: [b""] for stage in self.stages}
-        if not group.members:
-            passes = (execution.Pass(stage, group.buffers, self.options) for stage in self.stages)
-            return [each.run(memory)[0] for each in passes]
+        self._errors = {stage: bytearray(stage.steps) for stage in self.stages}
+        if len(self.group.members) > 1:
+            self._run_blocks(memory)
+        else:
+            for stage in self.stages:
+                _run(stage, memory, 0, self._errors[stage])
+        return b"".join(self._errors.values())
+
+    def _run_blocks(self, memory):
+        group = self.group
         (origin, step, blocks), members = group.blocks(), group.members[::-1]
         seam = -(-group.seam // group.quantum) * group.quantum
         ends = [origin + step * block for block in range(blocks, 0, -1)]
@@ -148,8 +147,6 @@ class InterpretedPipeline(Pipeline):
             self._block(members, memory, end - step, end - seam)
         for end, own in zip(ends, seams, strict=False):
             self._take(members[-1], own, end - seam, end)
-        lists = ([x.ljust(64 * 4, b"\0") for x in found] for found in self._found.values())
-        return [bytes(np.bitwise_or.reduce([list(x) for x in each]).tolist()) for each in lists]
 
     def _block(self, members, memory, start, end):
         memory = list(memory)
@@ -165,36 +162,28 @@ class InterpretedPipeline(Pipeline):
         first, last = max(0, int(scale * start) + first), min(rows.total, int(scale * end) + last)
         if first >= last:
             return
-        rest = list(stage.walk)
+        fold = stage.fold
+        rest = list(walk_of(stage.shape, fold.order, fold.axes, fold.name) if fold else stage.walk)
         while np.prod([stage.shape[axis] for axis in rest]) * rows.total > stage.size:
             del rest[0]
-        operands = [memory[access.buffer] for access in stage.accesses]
+        accesses = list(stage.accesses)
         for slot, stride in rows.strides.items():
-            _, offset, strides = stage.accesses[slot]
-            shape = last - first, *(stage.shape_of(slot)[axis] for axis in rest)
+            number, offset, strides = accesses[slot]
             strides = stride, *(strides[axis] for axis in rest)
-            view = strided_view(operands[slot], offset + first * stride, shape, strides)
-            operands[slot] = view.view(np.ndarray)
-        if stage.fold:
-            axes = tuple(1 + rest.index(axis) for axis in stage.fold.axes if axis in rest)
-            manner = stage.manner(True) | {"order": list(range(1 + len(rest)))}
-            initial, arguments = operands.pop(), (stage.graph, stage.fold.name, operands, axes)
-            plan = InterpretedReductionPlan(*arguments, self.options, 0, **manner)
-            plan._terms.origin = first * stage.size // rows.total
-            return self._found[stage].append(plan.run(operands, initial))
-        plan = InterpretedPlan(stage.graph, operands, self.options, 0)
-        plan.origin = first * stage.size // rows.total
-        self._found[stage].append(plan.run(operands))
+            accesses[slot] = Access(number, offset + first * stride, strides)
+        shape = last - first, *(stage.shape[axis] for axis in rest)
+        if fold:
+            fold = fold._replace(axes=tuple(1 + rest.index(x) for x in fold.axes if x in rest))
+        part = Stage(stage.graph, shape, tuple(range(len(shape))), tuple(accesses), 0, fold)
+        _run(part, memory, first * stage.size // rows.total, self._errors[stage])
 
 
 @contextmanager
 def interpreting():
     """Also runs the reductions of real arrays, whose plans are kept apart meanwhile."""
-    plans = {"plan_for": InterpretedPlan, "reduction_plan_for": InterpretedReductionPlan}
     with (
-        patch.multiple(execution, **plans, Pipeline=InterpretedPipeline),
+        patch.object(execution, "Pipeline", InterpretedPipeline),
         patch.object(program, "program_for", cache(program.Program)),
-        patch.object(reduce, "reduction_plan_for", InterpretedReductionPlan),
         patch.dict(plan_cache.plans, clear=True),
     ):
         yield

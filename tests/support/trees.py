@@ -1,20 +1,28 @@
 """The order of a float sum, as docs/methods.md states it."""
 
+from functools import reduce
+
 import numpy as np
 
 
-def in_pairs(terms, lanes, combine=np.add):
+def lanes_of(length, inner, dtype):
+    if inner == 1:
+        return max(16, 128 // np.dtype(dtype).itemsize)
+    return 2 ** int(np.log2(max(1, min(512 // inner, length // 16))))
+
+
+def in_order(terms, lanes, combine=np.add):
     """Reduce the first axis. What is missing is left out."""
-    rows = [terms[at : at + lanes] for at in range(0, len(terms), lanes)]
 
     def merged(left, right):
         return np.concatenate([combine(left[: len(right)], right), left[len(right) :]])
 
-    while len(rows) > 1:
-        pairs = zip(rows[::2], rows[1::2], strict=False)
-        rows = [merged(*pair) for pair in pairs] + rows[len(rows) // 2 * 2 :]
-    (row,) = rows
-    while lanes > 1:
-        lanes //= 2
-        row = merged(row[:lanes], row[lanes:])
-    return row[0]
+    def in_pairs(level):
+        while len(level) > 1:
+            pairs = zip(level[::2], level[1::2], strict=False)
+            level = [merged(*pair) for pair in pairs] + level[len(level) // 2 * 2 :]
+        return level[0]
+
+    rows = [terms[at : at + lanes] for at in range(0, len(terms), lanes)]
+    row = in_pairs([reduce(merged, rows[at : at + 16]) for at in range(0, len(rows), 16)])
+    return in_pairs([row[at : at + 1] for at in range(len(row))])[0]

@@ -1,67 +1,129 @@
-"""Compiled code that runs several kernels in turn on one block, each on the calling thread.
+"""The gufunc of a group of stages: each thread takes a block through their loops in turn.
 
-It knows nothing of them. For each block it copies a kernel's descriptor, adds linear terms to the
-fields that its patches name, and launches the kernel on that.
+The launch's descriptor has a slot for each buffer, and then the address of a table. That has a turn
+for each loop: its rows in a block, where its operands lie, and its own descriptor. Each thread
+copies the table, and puts the operands' addresses into that copy for each block.
 """
 
-import numpy as np
+from functools import lru_cache
+from typing import NamedTuple
 
-from opskit.backends.cpu.machine import merge_errors, stack_bytes
-from opskit.backends.cpu.scheduler import LENGTH, STEPS, next_run, put, run_on_threads
-from opskit.backends.memory import address_of, copy_bytes, field, load
-from opskit.kernels.primitives import Number, div, inlined
-from opskit.runtime.descriptor_fields import SHARE, SIZE, SLOTS
+from opskit.backends import memory
+from opskit.backends.cpu import machine, scheduler
+from opskit.backends.cpu.codegen import Path, StageSource, in_runs
+from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns
+from opskit.backends.cpu.scheduler import put
+from opskit.backends.memory import CACHE_LINE, field
+from opskit.ir.graph import Graph
+from opskit.ir.loops import Nest
+from opskit.ir.reduction import Reduction
+from opskit.ir.source import HEADER, Element, Writer
+from opskit.kernels.primitives import out_of_line
+from opskit.runtime.descriptor_fields import SHARE, SLOTS, STRIDED_COPY
 
-# The descriptor ends with the address of the kernels' records, their number, and the most bytes
-# that one of their descriptors takes.
-KERNELS, KERNEL_COUNT, MOST_BYTES, FIELDS = range(4)
-# A kernel's record. In block b it runs the rows from `b * STEP // DIVISOR + FIRST` to
-# `(b + 1) * STEP // DIVISOR + LAST`, as far as it has ROWS. Its error flags go to ERRORS_AT.
-GUFUNC, TEMPLATE, BYTES, PATCHES, PATCH_COUNT, ERRORS_AT = range(6)
-STEP, DIVISOR, FIRST, LAST, ROWS, KERNEL_FIELDS = range(6, 12)
-# A patch adds to field AT the address in SLOT, if there is one, and multiples of the thread's
-# number, the block's number, its first row, and `ceil(rows * TIMES / OVER)`.
-AT, SLOT, PER_THREAD, PER_BLOCK, PER_ROW, PER_COUNT, TIMES, OVER, PATCH_FIELDS = range(9)
-
-
-@inlined
-def _addend(plan: int, patch: int, thread: int, block: int, first: int, rows: int) -> int:
-    total = thread * field(patch, PER_THREAD) + block * field(patch, PER_BLOCK)
-    total += first * field(patch, PER_ROW)
-    if field(patch, SLOT) >= 0:
-        total += field(plan, SLOTS + 2 * field(patch, SLOT))
-    if field(patch, PER_COUNT):
-        over = field(patch, OVER)
-        total += div(rows * field(patch, TIMES) + over - 1, over) * field(patch, PER_COUNT)
-    return total
+SCRATCH = 0  # the slot of the windows, seams and partial results
+TABLE, TABLE_BYTES, BLOCKS, FIELDS = range(4)  # which follow the slots
+# A turn. In block b it runs the rows from `b * STEP + FIRST` to `(b + 1) * STEP + LAST`, as far as
+# it has ROWS, and each row is ROW_SIZE of its elements or units. LENGTH counts its fields.
+STEP, FIRST, LAST, ROWS, ROW_SIZE, OPERANDS, LENGTH, PLACES = range(8)
+# An operand's place: a SLOT of the launch, and the bytes from there.
+SLOT, OFFSET, PER_THREAD, PER_BLOCK, PLACE_FIELDS = range(5)
 
 
-@inlined
-def _run_kernel(plan: int, kernel: int, own: int, errors: int, thread: int, block: int) -> None:
-    step, divisor = field(kernel, STEP), field(kernel, DIVISOR)
-    first = max(0, div(block * step, divisor) + field(kernel, FIRST))
-    last = min(field(kernel, ROWS), div((block + 1) * step, divisor) + field(kernel, LAST))
-    if first < last:
-        gufunc = field(kernel, GUFUNC)
-        copy_bytes(own, field(kernel, TEMPLATE), field(kernel, BYTES))
-        for number in range(field(kernel, PATCH_COUNT)):
-            patch = field(kernel, PATCHES) + 8 * PATCH_FIELDS * number
-            addend = _addend(plan, patch, thread, block, first, last - first)
-            put(own, field(patch, AT), field(own, field(patch, AT)) + addend)
-        if run_on_threads(own, gufunc, False):
-            for at in range(field(gufunc, STEPS)):
-                flags = load(own + 8 * field(gufunc, LENGTH), at, np.uint8)
-                merge_errors(errors, field(kernel, ERRORS_AT) + at, flags)
+class MapCode(NamedTuple):
+    """All that shapes the source of an elementwise loop."""
+
+    graph: Graph
+    steady: tuple[int, ...]
 
 
-def run_blocks(item: int, descriptor: Number, errors: Number) -> None:
-    plan = address_of(descriptor)
-    size, share = field(plan, SIZE), field(plan, SHARE)
-    table = plan + 8 * (len(descriptor) - FIELDS)
-    own, run = stack_bytes(field(table, MOST_BYTES)), next_run(plan, item)
-    while run >= 0:
-        for block in range(run * share, min(size, (run + 1) * share)):
-            for number in range(field(table, KERNEL_COUNT)):
-                kernel = field(table, KERNELS) + 8 * KERNEL_FIELDS * number
-                _run_kernel(plan, kernel, own, address_of(errors), item, block)
-        run = next_run(plan, item)
+class FoldCode(NamedTuple):
+    """The same for a loop of reductions."""
+
+    exact: Reduction
+    speculative: Reduction
+    steady: tuple[int, ...]
+    slots: int
+    along_rows: bool
+
+    @property
+    def graph(self) -> Graph:
+        return self.exact.step
+
+
+Code = MapCode | FoldCode
+
+
+@out_of_line
+def enter(plan: int, turn: int, thread: int, block: int) -> tuple[int, int, int, int]:
+    """A loop's descriptor for a block, the range that it has there, and the next turn."""
+    own = turn + 8 * (PLACES + PLACE_FIELDS * field(turn, OPERANDS))
+    put(own, STRIDED_COPY, field(plan, STRIDED_COPY))
+    for slot in range(field(turn, OPERANDS)):
+        place = turn + 8 * (PLACES + PLACE_FIELDS * slot)
+        base = field(plan, SLOTS + 2 * field(place, SLOT))
+        if field(place, SLOT) == SCRATCH:
+            base = (base + CACHE_LINE - 1) & -CACHE_LINE
+            base += thread * field(place, PER_THREAD) + block * field(place, PER_BLOCK)
+        put(own, SLOTS + 2 * slot, base + field(place, OFFSET))
+    first = max(0, block * field(turn, STEP) + field(turn, FIRST))
+    last = min(field(turn, ROWS), (block + 1) * field(turn, STEP) + field(turn, LAST))
+    size = field(turn, ROW_SIZE)
+    return own, first * size, last * size, turn + 8 * field(turn, LENGTH)
+
+
+def block_nest() -> Nest:
+    return in_runs(Nest.over("block", "blocks"), "block")
+
+
+def _define(out: Writer, name: str, code: Code, only_attempts: bool) -> list[str]:
+    """The names of a loop's functions. Each takes over where the one before does not hold."""
+    if isinstance(code, MapCode):
+        StageSource(out, name, *code, only_attempts).define()
+        return [name]
+    element, paths = Element(code.graph, out), {name: Path.ATTEMPT}
+    if any(kernel.host_only for kernel in element.kernels.values()):  # it must not run twice
+        paths = {name: Path.SLOW}
+    elif not only_attempts:
+        paths = {name: Path.FAST} | ({f"{name}_slow": Path.SLOW} if element.has_slow_path else {})
+    for each, path in paths.items():
+        reduction = code.speculative if path is Path.ATTEMPT else code.exact
+        kind = AlongRows if code.along_rows else DownColumns
+        kind(out, each, reduction, code.steady, code.slots, path).define()
+    return list(paths)
+
+
+@lru_cache(1024)
+def source_of(loops: tuple[tuple[Code, int], ...], only_attempts: bool) -> str:
+    """Each loop comes with its number of steps. A flag after those says that an attempt failed."""
+    out, failed = Writer(), sum(steps for _, steps in loops)
+    out.name(scheduler.next_run)
+    names = {
+        code: _define(out, f"loop{number}", code, only_attempts)
+        for number, code in enumerate(dict.fromkeys(code for code, _ in loops))
+    }
+
+    def word(at: int) -> str:
+        return out.call(field, "tail", at)
+
+    with out.block(HEADER):
+        addresses = (out.call(memory.address_of, x) for x in ("descriptor", "errors"))
+        out.line(f"plan, report = {', '.join(addresses)}")
+        out.line(f"tail = plan + 8 * (len(descriptor) - {FIELDS})")
+        out.line(f"blocks, share = {word(BLOCKS)}, field(plan, {SHARE})")
+        out.line(f"table = {out.call(machine.stack_bytes, word(TABLE_BYTES))}")
+        out.line(out.call(memory.copy_bytes, "table", word(TABLE), word(TABLE_BYTES)))
+        with out.loops(block_nest().without("item")):
+            has_failed = out.call(memory.load, "report", failed, "np.bool_")
+            out.line(f"following, holds = table, not {has_failed}")
+            at = 0
+            for code, steps in loops:
+                entered = out.call(enter, "plan", "following", "item", "block")
+                out.line(f"own, first, last, following = {entered}")
+                with out.block("if holds and first < last:"):
+                    calls = (f"{name}(own, first, last, report + {at})" for name in names[code])
+                    out.line(f"holds = {' or '.join(calls)}")
+                at += steps
+            out.line(out.call(machine.merge_errors, "report", failed, "np.uint8(not holds)"))
+        out.line(out.call(memory.fence))
+    return out.text()

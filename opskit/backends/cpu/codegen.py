@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum
+from functools import lru_cache
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from opskit.backends import memory
 from opskit.backends.cpu import machine, scheduler, tiles
 from opskit.backends.cpu.finiteness import finiteness_check_pays, write_finiteness_check
 from opskit.backends.cpu.lockstep import write_locksteps
-from opskit.backends.cpu.rare_branches import has_rare_branches, sparing_rare_branches
+from opskit.backends.cpu.rare_branches import sparing_rare_branches
 from opskit.backends.cpu.rejection import write_rejections
 from opskit.backends.cpu.simd import (
     interleave,
@@ -22,19 +24,22 @@ from opskit.backends.cpu.tallies import tallying_loop
 from opskit.backends.nonzero import list_true
 from opskit.ir.builder import find_kernel
 from opskit.ir.graph import BLOCK, Apply, Graph, Lane, Nonzero
-from opskit.ir.loops import Extent, Loop, Nest
+from opskit.ir.loops import Extent, Loop, Nest, divide_up
 from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
-from opskit.runtime.descriptor_fields import ORIGIN, SHARE, SIZE, SLOTS, SPAN
+from opskit.kernels.primitives import out_of_line
+from opskit.runtime.descriptor_fields import SHARE, SIZE, SKIPS, SLOTS, SPAN
 
 FIRST_LEVEL_CACHE = 32 * 1024
 SMALLEST_TILE, LARGEST_TILE = 256, 4096
-INDEX = "origin + start + i"
+SKIPPED_ATTEMPTS = 16  # after one that fails, since such data tends to go on failing
+INDEX = "start + i"
 
 
 def _lanes(graph: Graph) -> dict[int, Lane]:
     return {number: node for number, node in enumerate(graph.nodes) if isinstance(node, Lane)}
 
 
+@lru_cache(4096)
 def tile_size(graph: Graph) -> int:
     """The most elements of which all operands fit the cache together."""
     if any(find_kernel(x.name, x.loop).is_scalar for x in graph.nodes if isinstance(x, Apply)):
@@ -44,6 +49,13 @@ def tile_size(graph: Graph) -> int:
     width = sum(dtype.itemsize for dtype in dtypes) or 1
     fitting = 1 << (FIRST_LEVEL_CACHE // width).bit_length() - 1
     return max(SMALLEST_TILE, min(LARGEST_TILE, fitting))
+
+
+def whole_rows(columns: int, tile: int) -> int:
+    """The span of as many rows as fit in a tile, or of an even part of one."""
+    if columns > tile:
+        return divide_up(columns, divide_up(columns, tile)) if columns < 8 * tile else tile
+    return tile - tile % columns if columns else tile
 
 
 def in_runs(nest: Nest, name: str) -> Nest:
@@ -56,11 +68,22 @@ def tiled_nest() -> Nest:
     return in_runs(Nest.over("index", "size").split("index", "span", ("tile", "i"), "tail"), "tile")
 
 
-class TiledSource:
-    """The gufunc of an elementwise graph."""
+class Path(Enum):
+    """How a loop computes. Where one does not hold, the next takes over."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.out, self.tile = graph, Writer(), tile_size(graph)
+    ATTEMPT = "only tests that no error can have happened"
+    FAST = "has the rules for errors, and tests the kernels' preconditions"
+    SLOW = "has the rules, and takes the kernels' slow paths"
+
+
+class TiledSource:
+    """The gufunc of an elementwise graph. A `steady` input is read once for a row."""
+
+    def __init__(
+        self, graph: Graph, out: Writer | None = None, steady: tuple[int, ...] = ()
+    ) -> None:
+        self.graph, self.out, self.tile = graph, out or Writer(), tile_size(graph)
+        self.steady = steady
         self.element = Element(graph, self.out)
         self.steps = self.element.checked_steps
         self.checks_finiteness = finiteness_check_pays(self.element)
@@ -77,29 +100,24 @@ class TiledSource:
                 out.line(f"start, count = span * tile, {nest.loop('i').extent}")
                 self._tile()
             out.line(out.call(memory.fence))
-            self._epilogue()
+            self._report(out.call(memory.address_of, "errors"))
         return out.text()
 
     def _prologue(self) -> None:
         out = self.out
         out.line(f"plan = {out.call(memory.address_of, 'descriptor')}")
         out.line(f"size, share = {self._word(SIZE)}, {self._word(SHARE)}")
-        self._invariants()
+        self._invariants(self.element)
         self._clear("errors")
-        if self.checks_finiteness:
-            out.line("clean = True")
-        if has_rare_branches(self.element):
-            out.line("is_rare = True")
+        out.line("skips, is_rare = 0, True")
 
-    def _invariants(self) -> None:
-        self.element.invariants(self._scalar)
-        self.element.gathers(
+    def _invariants(self, element: Element) -> None:
+        element.invariants(self._scalar)
+        element.gathers(
             lambda address, kind: self.out.call(memory.load_input, address, 0, kind),
             lambda slot: self._word(SLOTS + 2 * slot),
         )
-        if self.graph.has_index:
-            self.out.line(f"origin = {self._word(ORIGIN)}")
-        self._buffers("in", self.graph.loads)
+        self._buffers("in", {x: t for x, t in self.graph.loads.items() if x not in self.steady})
 
     def _buffers(self, side: str, slots: dict[int, np.dtype]) -> None:
         for slot, dtype in slots.items():
@@ -130,26 +148,37 @@ class TiledSource:
                 out.line(out.call(tiles.flush, "plan", slot, dtype.itemsize, *tile))
 
     def _rows(self) -> None:
-        """Compute the `count` elements from `start`, a row at a time if the inputs have gaps."""
         out = self.out
         out.line("end = start + count")
+        with self._pieces("end"):
+            self._compute_ahead()
+            self._compute()
+            for slot, dtype in self.graph.outputs.items():
+                out.line(f"out{slot} += {dtype.itemsize} * count")
+            for slot, _ in self.graph.store_masks:
+                out.line(f"mask{slot} += count")
+
+    @contextmanager
+    def _pieces(self, tile_end: str) -> Iterator[None]:
+        """Go from `start` to `end`, in pieces of `count` elements in which no input has a gap."""
+        out = self.out
         with out.block("while start < end:"):
-            out.line(f"count, height = {out.call(tiles.next_rows, 'plan', 'start', 'end')}")
+            out.line(f"count, height = {out.call(tiles.next_rows, 'plan', 'start', tile_end)}")
             for slot, dtype in self.graph.loads.items():
-                where = "plan", slot, dtype.itemsize, "start", "count", "height", f"in{slot}_buffer"
+                buffer = 0 if slot in self.steady else f"in{slot}_buffer"
+                where = "plan", slot, dtype.itemsize, "start", "count", "height", buffer
                 out.line(f"in{slot}, pitch{slot} = {out.call(tiles.fetch_rows, *where)}")
             with out.block("for row in range(height):"):
-                self._compute()
+                for slot in self.steady:
+                    kind = type_name(self.graph.loads[slot])
+                    out.line(f"steady{slot} = {out.call(memory.load, f'in{slot}', 0, kind)}")
+                yield
                 out.line("start += count")
                 for slot in self.graph.loads:
                     out.line(f"in{slot} += pitch{slot}")
-                for slot, dtype in self.graph.outputs.items():
-                    out.line(f"out{slot} += {dtype.itemsize} * count")
-                for slot, _ in self.graph.store_masks:
-                    out.line(f"mask{slot} += count")
 
-    def _compute(self) -> None:
-        """The `count` elements from `start`, stored at `out` followed by each slot's number."""
+    def _compute_ahead(self) -> None:
+        """The nodes that take a loop of their own over the piece."""
         lanes = _lanes(self.graph)
         if lanes or widening_pays(self.element.kernels.values()):  # random words are compute-bound
             self.out.line(self.out.call(widen))
@@ -160,18 +189,30 @@ class TiledSource:
                 self._list_true(number, listed)
         write_rejections(self.element, self.tile, self._read, INDEX)
         write_locksteps(self.element, self.tile, self._read, INDEX)
-        with sparing_rare_branches(self.element, self.tile, self._read, INDEX):
+
+    def _compute(self) -> None:
+        """The piece, stored at `out` followed by each slot's number."""
+        with sparing_rare_branches(self.element, self.tile, self._read, INDEX, self._store):
             if self.checks_finiteness:
                 self._speculative_passes()
             else:
                 self._passes()
+
+    def _speculative_passes(self) -> None:
+        out = self.out
+        with out.block("if skips == 0:"):
+            self._attempt()
+            out.line(f"skips = 0 if clean else {SKIPPED_ATTEMPTS}")
+        with out.block("if skips:"):
+            out.line("skips -= 1")
+            self._passes()
 
     def _blocks(self, number: int, node: Lane) -> None:
         """Compute the blocks that cover the tile, for its elements to read their lanes from."""
         out, dtype, buffer = self.out, self.graph.dtypes[number][0], f"blocks{number}"
         lanes, kernel = BLOCK // dtype.itemsize, find_kernel(node.block, node.block_loop)
         out.line(f"{buffer} = {out.call(memory.scratch, self.tile * dtype.itemsize + BLOCK)}")
-        element = f"np.int64({name_of(node.first)}) + origin + start"
+        element = f"np.int64({name_of(node.first)}) + start"
         out.line(f"first, skip{number} = divmod({element}, {lanes})")
         with out.block(f"for i in range((skip{number} + count + {lanes - 1}) // {lanes}):"):
             operands = ["np.uint64(first + i)", *map(name_of, node.operands[1:])]
@@ -185,18 +226,14 @@ class TiledSource:
         """One search finds the tile's first element, and the others follow it."""
         out, buffer = self.out, f"found_at{number}"
         out.line(f"{buffer} = {out.call(memory.scratch, 8 * self.tile)}")
-        out.line(out.call(list_true, f"table{node.slot}", "origin + start", "count", buffer))
+        out.line(out.call(list_true, f"table{node.slot}", "start", "count", buffer))
         self.element.ready[number] = out.call(memory.load_input, buffer, "i", "np.int64")
 
-    def _speculative_passes(self) -> None:
-        out = self.out
-        # Data that fails the check tends to go on failing. It is tried again on every 16th tile.
-        with out.block("if clean or tile & 15 == 0:"), self._pass(False, speculative=True):
+    def _attempt(self) -> None:
+        with self._pass(False, speculative=True):
             write_finiteness_check(self.element)
             if self.element.has_slow_path:
-                out.line("clean &= precondition")
-        with out.block("if not clean:"):
-            self._passes()
+                self.out.line("clean &= precondition")
 
     def _passes(self) -> None:
         out = self.out
@@ -220,24 +257,28 @@ class TiledSource:
         with tallying_loop(out, self.graph, conditions + ["clean"] * speculative, flags):
             self.element.compute(self._read, INDEX, slow_path=slow_path, speculative=speculative)
             yield
-            for slot, value in self.graph.stores:
-                out.line(out.call(memory.store_output, f"out{slot}", "i", name_of(value), slot))
-            for slot, mask in self.graph.store_masks:
-                out.line(out.call(memory.store_output, f"mask{slot}", "i", name_of(mask), slot))
+            self._store()
             if interleaving_pays(self.element.kernels.values(), slow_path):
                 out.line(out.call(interleave))
 
-    def _epilogue(self) -> None:
+    def _store(self) -> None:
         out = self.out
+        for slot, value in self.graph.stores:
+            out.line(out.call(memory.store_output, f"out{slot}", "i", name_of(value), slot))
+        for slot, mask in self.graph.store_masks:
+            out.line(out.call(memory.store_output, f"mask{slot}", "i", name_of(mask), slot))
+
+    def _report(self, errors: str) -> None:
         for step in self.steps:
-            report = out.call(memory.address_of, "errors")
-            out.line(out.call(machine.merge_errors, report, step, f"errors{step}"))
+            self.out.line(self.out.call(machine.merge_errors, errors, step, f"errors{step}"))
 
     def _clear(self, variable: str) -> None:
         for step in self.steps:
             self.out.line(f"{variable}{step} = np.uint8(0)")
 
     def _read(self, slot: int, kind: str) -> str:
+        if slot in self.steady:
+            return f"steady{slot}"
         return self.out.call(memory.load_input, f"in{slot}", "i", kind)
 
     def _scalar(self, slot: int, kind: str) -> str:
@@ -245,6 +286,43 @@ class TiledSource:
 
     def _word(self, position: int) -> str:
         return self.out.call(memory.field, "plan", position)
+
+
+class StageSource(TiledSource):
+    """A function `name(plan, first, last, errors)` over a range of elements.
+
+    If it `only_attempts`, it returns false where that fails. `plan` is the thread's own.
+    """
+
+    def __init__(
+        self, out: Writer, name: str, graph: Graph, steady: tuple[int, ...], only_attempts: bool
+    ) -> None:
+        super().__init__(graph, out, steady)
+        self.name, self.only_attempts = name, only_attempts
+        self.steps = [] if only_attempts else self.steps
+
+    def define(self) -> None:
+        out = self.out
+        with out.function(out_of_line, f"{self.name}(plan, first, last, errors)"):
+            self._invariants(self.element)
+            self._clear("errors")
+            out.line(f"span, skips = {self._word(SPAN)}, {self._word(SKIPS)}")
+            self._output_buffers()
+            out.line("is_rare = True")
+            with out.block("for tile in range((last - first + span - 1) // span):"):
+                out.line("start = first + span * tile")
+                out.line("count = min(span, last - start)")
+                self._tile()
+            out.line(out.call(scheduler.put, "plan", SKIPS, "skips"))
+            self._report("errors")
+            out.line("return True")
+
+    def _compute(self) -> None:
+        if not self.only_attempts:
+            return super()._compute()
+        self._attempt()
+        with self.out.block("if not clean:"):
+            self.out.line("return False")
 
 
 def scalar_source(graph: Graph) -> str:

@@ -3,14 +3,20 @@
 from functools import cache, cached_property, lru_cache
 
 from opskit.backends.cpu import compilation, strided_copy
-from opskit.backends.cpu.codegen import SMALLEST_TILE, TiledSource, tile_size, tiled_nest
+from opskit.backends.cpu.codegen import (
+    SMALLEST_TILE,
+    TiledSource,
+    tile_size,
+    tiled_nest,
+    whole_rows,
+)
 from opskit.backends.cpu.launcher import Gufunc, Launcher
 from opskit.backends.cpu.threads import pool
 from opskit.internals.numba_internals import processor
 from opskit.ir.builder import find_kernel
 from opskit.ir.graph import Apply, Graph
-from opskit.ir.loops import Nest, divide_up
-from opskit.runtime.descriptor import Descriptor
+from opskit.ir.loops import Nest
+from opskit.runtime.descriptor import Descriptor, is_copied
 from opskit.runtime.descriptor_fields import COLUMNS, SIZE, SPAN, STRIDED_COPY
 from opskit.runtime.elementwise import Description, Operands, Plan
 from opskit.runtime.error_state import warn
@@ -31,7 +37,7 @@ def streaming_pays() -> bool:
 
 
 @cache
-def _warn_of_missing_fma() -> None:
+def _warn_once_of_missing_fma() -> None:
     warn(
         "this processor has no FMA instruction, so opskit's inexact functions emulate it and take "
         "up to some hundred times NumPy's time: use NumPy's, or enable FMA in the virtual machine",
@@ -39,17 +45,20 @@ def _warn_of_missing_fma() -> None:
     )
 
 
+def warn_of_missing_fma(graph: Graph) -> None:
+    kernels = (find_kernel(x.name, x.loop) for x in graph.nodes if isinstance(x, Apply))
+    if any(kernel.ulp for kernel in kernels) and not compilation.has_fma():
+        _warn_once_of_missing_fma()
+
+
+@cache
+def strided_copy_address() -> int:
+    return compilation.function(compilation.source_for(strided_copy.copy_tile))
+
+
 def link_strided_copy(descriptor: Descriptor) -> None:
-    if not descriptor.is_dense:
-        source = compilation.source_for(strided_copy.copy_tile)
-        descriptor.fields[STRIDED_COPY] = compilation.function(source)
-
-
-def _whole_rows(columns: int, tile: int) -> int:
-    """The span of as many rows as fit in a tile, or of an even part of one."""
-    if columns > tile:
-        return divide_up(columns, divide_up(columns, tile)) if columns < 8 * tile else tile
-    return tile - tile % columns if columns else tile
+    if is_copied(descriptor.fields, descriptor.slots):
+        descriptor.fields[STRIDED_COPY] = strided_copy_address()
 
 
 class OnCpu:
@@ -95,11 +104,9 @@ class CpuPlan(OnCpu, Plan):
         if descriptor.dense_bytes >= BEYOND_THE_CACHE and self.may_stream and streaming_pays():
             descriptor.stream_outputs()
             tile = max(SMALLEST_TILE, tile // 4)  # so that stores overlap with the next one's loads
-        descriptor.fields[SPAN] = _whole_rows(descriptor.fields[COLUMNS], tile)
+        descriptor.fields[SPAN] = whole_rows(descriptor.fields[COLUMNS], tile)
         link_strided_copy(descriptor)
-        kernels = (find_kernel(x.name, x.loop) for x in graph.nodes if isinstance(x, Apply))
-        if any(kernel.ulp for kernel in kernels) and not compilation.has_fma():
-            _warn_of_missing_fma()
+        warn_of_missing_fma(graph)
         shape = len(descriptor.fields), graph.steps, self.options.thread_limit, self.grain
         return Launcher(Gufunc(source_of(graph), *shape, self.is_paced), descriptor)
 

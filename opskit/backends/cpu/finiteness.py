@@ -4,8 +4,10 @@ The rules of a division cost five times the division itself. But a float operato
 where a result is not finite, and most sums and products pass such an operand on.
 """
 
-from opskit.ir.graph import Apply, Value
-from opskit.ir.source import Element, name_of
+from collections.abc import Iterable
+
+from opskit.ir.graph import Apply, Graph, Value
+from opskit.ir.source import Element, Writer, name_of
 from opskit.kernels.errors import fresh_nan
 from opskit.kernels.float16 import is_finite_half
 from opskit.kernels.primitives import Number, fabs, inlined, isfinite, isnan, smallest_normal
@@ -31,6 +33,13 @@ def _lone_real_step(element: Element) -> int | None:
     ((number, node),) = element.checked.items()
     is_real = set(node.loop) <= set("fd->") and _shows_its_errors(element, number)
     return number if is_real else None
+
+
+def can_be_attempted(graph: Graph) -> bool:
+    """Whether a kernel can do with this test alone, and be run again if that fails."""
+    element = Element(graph, Writer())
+    needs_more = any(x.host_only or x.cheap_attempt for x in element.kernels.values())
+    return not (needs_more or _watches_underflow(element))
 
 
 def finiteness_check_pays(element: Element) -> bool:
@@ -64,19 +73,17 @@ def _check_lone_step(element: Element, number: int) -> None:
         out.line(f"clean &= {' | '.join(tests)}")
 
 
-def write_finiteness_check(element: Element) -> None:
+def write_finiteness_check(element: Element, tested_later: Iterable[Value] = ()) -> None:
     """Turn `clean` false if the element may flag an error."""
-    if (number := _lone_real_step(element)) is not None:
-        if not element.kernels[number].attempt:
-            _check_lone_step(element, number)
-        return
-    graph, out = element.graph, element.out
-    covered: set[Value] = set()  # values whose not being finite shows in a later test
+    graph, out, lone = element.graph, element.out, _lone_real_step(element)
+    covered = set(tested_later)  # values whose not being finite shows in a later test
     for number, node in reversed(list(enumerate(graph.nodes))):
         if not isinstance(node, Apply) or element.kernels[number].attempt:  # it checks itself
             continue
         results = [Value(number, part, dtype) for part, dtype in enumerate(graph.dtypes[number])]
-        if number in element.checked and _shows_its_errors(element, number):
+        if number == lone and results[0] not in covered:
+            _check_lone_step(element, number)
+        elif number in element.checked and _shows_its_errors(element, number):
             for value in (value for value in results if value not in covered):
                 for part in (".real", ".imag") if value.dtype.kind == "c" else ("",):
                     out.line(f"clean &= {out.call(isfinite, name_of(value) + part)}")

@@ -1,54 +1,60 @@
-"""Runs a group of stages in one launch: each thread takes a block through all of them."""
+"""Runs a group of stages on the CPU, in one launch of one kernel."""
 
-import math
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
-from itertools import accumulate, chain
-from typing import Any, NamedTuple
+from array import array
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from opskit.backends.cpu import block_driver as driver
-from opskit.backends.cpu import compilation
-from opskit.backends.cpu import reduction_tree as tree
-from opskit.backends.cpu.elementwise import CpuPlan, OnCpu
-from opskit.backends.cpu.launcher import Gufunc, Launcher, address_of, record
-from opskit.backends.cpu.reduction import CpuReductionPlan
-from opskit.backends.cpu.reduction_codegen import unit_nest
+from opskit.backends.cpu.block_driver import SCRATCH, Code
+from opskit.backends.cpu.codegen import SMALLEST_TILE
+from opskit.backends.cpu.elementwise import (
+    BEYOND_THE_CACHE,
+    OnCpu,
+    streaming_pays,
+    strided_copy_address,
+    warn_of_missing_fma,
+)
+from opskit.backends.cpu.finiteness import can_be_attempted
+from opskit.backends.cpu.launcher import Gufunc, Launcher
+from opskit.backends.cpu.stage_loops import FoldLoop, Loop, MapLoop
 from opskit.backends.cpu.threads import pool
 from opskit.backends.memory import CACHE_LINE
+from opskit.internals import deferring_interrupts
 from opskit.ir.graph import Graph
 from opskit.ir.loops import divide_up
-from opskit.runtime.blocking import BLOCK_BYTES, Group, Member
-from opskit.runtime.descriptor import Descriptor, Fields, address
-from opskit.runtime.descriptor_fields import BUFFERED, ORIGIN, SIZE, SLOTS, SPAN
+from opskit.runtime.blocking import Group, Member
+from opskit.runtime.descriptor import Descriptor, Fields, is_copied
+from opskit.runtime.descriptor_fields import DIRECT, SIZE, SLOTS, SPAN, STREAMED, STRIDED_COPY
 from opskit.runtime.elementwise import Description
-from opskit.runtime.layouts import unreadable
 from opskit.runtime.options import Options
-from opskit.runtime.stages import Stage
+from opskit.runtime.plan_cache import plans, remember
+from opskit.runtime.stages import Role, owner_of
 
-SCRATCH = 0  # the slot of the windows, seams and partial results
+MAX_BLOCK, BLOCKS_PER_THREAD = 2**15, 8  # elements in a block of a lone loop, and such blocks
+MIN_SHARE = 4_000  # of NumPy's ns for a thread. A reduction is cut no finer than that needs.
+SKIPPED_ATTEMPTS = 15  # launches after a failed one, since such data tends to go on failing
+_NO_SCRATCH = np.empty(1, np.uint8)
 
-
-class Patch(NamedTuple):
-    at: int
-    slot: int = -1
-    per_thread: int = 0
-    per_block: int = 0
-    per_row: int = 0
-    per_count: int = 0
-    times: int = 1
-    over: int = 1
+Place = tuple[int, int, int]  # an offset in the scratch memory, and what a thread and a block add
 
 
-class Turn(NamedTuple):
-    """A stage's part in each block, as the driver reads it."""
+class Kernel(NamedTuple):
+    """All that a launcher is made from. No extent is among it."""
 
-    stage: Stage
-    fields: Fields
-    patches: list[Patch]
-    rows: tuple[int, int, int, int, int]  # from STEP to ROWS
+    loops: tuple[tuple[Code, int], ...]
+    slots: int
+    outputs: tuple[int, ...]  # that may be read-only
+    limit: int
+    is_paced: bool
+
+
+class Pass(NamedTuple):
+    """One launch: the fields that it sets, and the table that one of those points to."""
+
+    changes: dict[int, int]
+    table: Fields
 
 
 def _lines(size: int) -> int:
@@ -70,163 +76,221 @@ def _first_fit(sizes: Mapping[int, int], lives: Mapping[int, range]) -> dict[int
     return offsets
 
 
-class Pipeline(OnCpu):
-    """Making one compiles nothing. `run` takes the memory of each buffer but the windows."""
+class _Launchers:
+    """A kernel that only attempts, and a complete one. Each is compiled when first needed."""
 
-    def __init__(self, group: Group, options: Options) -> None:
-        self.group, self.options, self.stages = group, options, group.stages[::-1]
-        self.size = group.size
-        self.cost = sum(stage.cost * stage.size for stage in self.stages) / self.size
-        self._buffers = sorted(set().union(*(x.touches for x in self.stages)) - group.windows)
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel, self._made = kernel, dict[bool, Launcher]()
+        self.can_attempt = all(can_be_attempted(code.graph) for code, _ in kernel.loops)
+        self.skips = 0
+
+    def get(self, only_attempts: bool, grain: int) -> Launcher:
+        if only_attempts not in self._made:
+            loops, slots, outputs, limit, is_paced = self._kernel
+            for code, _ in loops:
+                warn_of_missing_fma(code.graph)
+            models = [_NO_SCRATCH] * slots
+            descriptor = Descriptor(Graph((), (), ()), models, {SCRATCH: _NO_SCRATCH})
+            descriptor.outputs = list(outputs)
+            length, steps = len(descriptor.fields) + driver.FIELDS, sum(x for _, x in loops) + 1
+            source = driver.source_of(loops, only_attempts)
+            gufunc = Gufunc(source, length, steps, limit, grain, is_paced)
+            self._made[only_attempts] = Launcher(gufunc, descriptor, [0] * driver.FIELDS)
+        return self._made[only_attempts]
+
+
+class Pipeline(OnCpu):
+    """Making one compiles nothing. The `fresh` buffers hold nothing of value before it runs."""
+
+    def __init__(self, group: Group, options: Options, fresh: Container[int]) -> None:
+        self.group, self.options, self.size = group, options, group.size
+        self.stages, buffers = group.stages[::-1], group.buffers
+        work = sum([stage.cost * stage.size for stage in self.stages])
+        self.cost = work / (self.size or 1)
+        self._threads = options.likely_threads
+        if self.is_paced:
+            self._threads = min(self._threads, 1 + int(work / MIN_SHARE))
+        self.loops: list[Loop]
+        if len(group.members) > 1:
+            self.loops = [
+                FoldLoop([x], buffers, 0) if x.fold else MapLoop(x, buffers) for x in self.stages
+            ]
+        elif self.stages[0].fold:
+            self.loops = [FoldLoop(self.stages, buffers, self._threads)]
+        else:
+            self.loops = [MapLoop(self.stages[0], buffers)]
+        touched = (access.buffer for loop in self.loops for access in loop.accesses)
+        self._buffers = [x for x in dict.fromkeys(touched) if x not in group.windows]
         self._slots = {x: slot for slot, x in enumerate(self._buffers, SCRATCH + 1)}
-        self._plans = {stage: self._plan(stage) for stage in self.stages}
-        self._steps = [stage.graph.steps + bool(stage.fold) for stage in self.stages]
-        self._errors_at = dict(zip(self.stages, accumulate(self._steps, initial=0), strict=False))
-        self._scratch_bytes, self._records = 0, list[Fields]()
-        self._partials: dict[Stage, int] = {}  # where a reduction's first pass leaves them
-        self._lock = threading.Lock()  # two threads must not both lay the scratch memory out
+        kept = [x for stage in self.stages for x in stage.writes if x not in fresh]
+        outputs = tuple([self._slots[x] for x in kept if x in self._slots])
+        codes = tuple([(loop.code, loop.steps) for loop in self.loops])
+        self._kernel = Kernel(
+            codes, 1 + len(self._slots), outputs, options.thread_limit, self.is_paced
+        )
+        self._launchers: _Launchers = plans.get(self._kernel) or remember(
+            self._kernel, _Launchers(self._kernel)
+        )
+        self._attempts = self._launchers.can_attempt and (not outputs or self._can_run_twice(kept))
+        self._launcher: Launcher | None = None
+        self._passes, self._scratch_bytes = list[Pass](), 0
+        self._new_scratch = np.zeros if self.loops[0].scratch_bytes else np.empty
+
+    def _can_run_twice(self, kept: Sequence[int]) -> bool:
+        """Whether what a failed attempt has stored does no harm."""
+        buffers = self.group.buffers
+        written = {owner_of(x, buffers) for x in kept if x not in self.group.windows}
+        return not any(
+            stage.graph.store_masks
+            or any(owner_of(stage.accesses[x].buffer, buffers) in written for x in stage.inputs)
+            for stage in self.stages
+        )
 
     def describe(self) -> Description:
-        sources = dict.fromkeys(plan.describe()[-1] for plan in self._plans.values())
-        return self._describe(unit_nest(), "\n".join(sources))
+        source = driver.source_of(self._kernel.loops, self._attempts)
+        return self._describe(driver.block_nest(), source)
 
-    def run(self, memory: Sequence[Any]) -> list[bytes]:
-        """The error flags of each stage."""
-        with self._lock:
-            launchers = self._launchers
-        scratch = np.empty(self._scratch_bytes + CACHE_LINE, np.uint8)
-        scratch = scratch[-address(scratch) % CACHE_LINE :]
-        operands = [scratch, *(memory[x] for x in self._buffers)]
-        found = [flags for launcher in launchers if (flags := launcher.run(operands))]
-        for stage, offset in self._partials.items():
-            own = [memory[access.buffer] for access in stage.accesses]
-            later = self._plans[stage].later_passes(own, scratch[offset:])
-            found += [bytes(self._errors_at[stage]) + flags for flags in later if flags]
-        if not found:
-            return []
-        flags = np.bitwise_or.reduce([list(x.ljust(sum(self._steps), b"\0")) for x in found])
-        return [bytes(x.tolist()) for x in np.split(flags, list(self._errors_at.values())[1:])]
+    def compile(self) -> Launcher:
+        """What the first run needs."""
+        self._scratch_bytes, self._passes = _Layout(self).finish()
+        self._launcher = self._launchers.get(self._attempts, self.grain)
+        return self._launcher
 
-    def _plan(self, stage: Stage) -> Any:
-        """Over whole arrays without memory, on one thread."""
-        models, options = [], self.options._replace(engine="serial")
-        for slot, (number, _, strides) in enumerate(stage.accesses):
-            dtype = self.group.buffers[number].dtype
-            if strides is None:
-                models.append(np.empty((), dtype))
-            else:
-                model = unreadable(dtype, stage.shape_of(slot), strides)
-                models.append(model if stage.fold else model.transpose(stage.walk))
-        if stage.fold:
-            name, axes, *_ = stage.fold
-            manner = stage.manner(keepdims=True)
-            return CpuReductionPlan(stage.graph, name, models[:-1], axes, options, 0, **manner)
-        plan = CpuPlan(stage.graph, models, options, 0, "C")
-        plan.may_stream = False
-        return plan
+    def run(self, memory: Sequence[np.ndarray]) -> bytes:
+        """The error flags of all its stages' steps in turn, or no bytes."""
+        launcher, launchers = self._launcher or self.compile(), self._launchers
+        if launchers.skips > 0 and self._attempts:
+            launchers.skips -= 1
+            launcher = launchers.get(False, self.grain)
+        flags = self._launch(launcher, memory)
+        if flags and flags[-1]:
+            with deferring_interrupts():  # the attempt may have left an output half written
+                flags = self._launch(launchers.get(False, self.grain), memory)
+            launchers.skips = SKIPPED_ATTEMPTS
+        return flags
+
+    def _launch(self, launcher: Launcher, memory: Sequence[np.ndarray]) -> bytes:
+        size, flags = self._scratch_bytes, b""
+        operands = [self._new_scratch(size, np.uint8) if size else _NO_SCRATCH]
+        operands += map(memory.__getitem__, self._buffers)
+        for changes, _table in self._passes:
+            if found := launcher.run(operands, changes):
+                flags = bytes(map(int.__or__, flags, found)) if flags else found
+        return flags
+
+
+class _Layout:
+    """Cuts a pipeline into blocks, and places its windows."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._group, self._loops = pipeline, pipeline.group, pipeline.loops
+        self._scratch_bytes = pipeline.loops[0].scratch_bytes
+        self._places: dict[int, Place] = {}
+
+    def finish(self) -> tuple[int, list[Pass]]:
+        passes = self._in_turns() if len(self._loops) > 1 else [self._alone()]
+        return self._scratch_bytes and self._scratch_bytes + CACHE_LINE, passes
+
+    def _alone(self) -> Pass:
+        (loop,), size, step = self._loops, self._pipeline.size, 1
+        if isinstance(loop, MapLoop):
+            self._stream(loop)
+        if not loop.scratch_bytes:  # or a run might be counted twice, if its block is done again
+            wanted = min(MAX_BLOCK, size // (BLOCKS_PER_THREAD * self._pipeline._threads))
+            step = loop.span * max(1, wanted * loop.units // (size * loop.span))
+        turn = self._turn(loop, (step, 0, 0, loop.units, 1))
+        return self._pass(divide_up(loop.units, step), turn)
+
+    def _stream(self, loop: MapLoop) -> None:
+        """Not into a fresh output, whose pages the system has just cleared through the cache."""
+        graph, fields, buffers = loop.code.graph, loop.fields, self._group.buffers
+        if loop.units * 16 * len(loop.accesses) < BEYOND_THE_CACHE:
+            return
+        arrays = (graph.loads | graph.outputs).items()
+        width = sum(
+            dtype.itemsize for slot, dtype in arrays if fields[SLOTS + 2 * slot + 1] < SLOTS
+        )
+        exist = all(buffers[loop.accesses[x].buffer].role is Role.GIVEN for x in graph.outputs)
+        if loop.units * width >= BEYOND_THE_CACHE and exist and streaming_pays():
+            fields[SPAN] = max(SMALLEST_TILE, loop.span // 4)
+            for at in (SLOTS + 2 * slot + 1 for slot in graph.outputs):
+                fields[at] = STREAMED if fields[at] == DIRECT else fields[at]
+
+    def _in_turns(self) -> list[Pass]:
+        group, (origin, step, blocks) = self._group, self._group.blocks()
+        seam, last = group.quantum * divide_up(group.seam, group.quantum), len(self._loops) - 1
+        members = list(zip(self._loops, group.members[::-1], strict=True))
+
+        def one_pass(start: int, length: int, turns: range) -> Pass:
+            table = []
+            for number, (loop, member) in enumerate(members):
+                table += self._member(loop, member, start, step, length * (number in turns))
+            return self._pass(blocks, table)
+
+        self._place_windows(step, blocks)
+        inside = one_pass(origin, step - seam, range(last + 1))
+        if not seam:
+            return [inside]
+        # The rows that other blocks read are computed first, and stored last.
+        for x in group.windows & group.stages[0].touches:
+            size = self._window_bytes(x, seam)
+            self._places[x] = self._reserve(blocks * size), 0, size
+        start = origin + step - seam
+        return [
+            one_pass(start, seam, range(last)),
+            inside,
+            one_pass(start, seam, range(last, last + 1)),
+        ]
 
     def _reserve(self, size: int) -> int:
         self._scratch_bytes += _lines(size)
         return self._scratch_bytes - _lines(size)
 
-    def _launcher_of(self, stage: Stage) -> Launcher:
-        plan = self._plans[stage]
-        return plan.passes[0][1] if stage.fold else plan.launcher
-
-    @cached_property
-    def _launchers(self) -> list[Launcher]:
-        if not self.group.members:
-            blocks = divide_up(self.size * 8, BLOCK_BYTES)
-            return [self._launcher(blocks, [self._share(x, blocks) for x in self.stages])]
-        group, (origin, step, blocks) = self.group, self.group.blocks()
-        members, seam = group.members[::-1], group.quantum * divide_up(group.seam, group.quantum)
-        places = dict(self._windows(step, blocks))
-        inside = [self._turn(x, places, origin, step, step - seam) for x in members]
-        if not seam:
-            return [self._launcher(blocks, inside)]
-        # The rows that other blocks read are computed first, and stored last.
-        for x in group.windows & self.stages[-1].touches:
-            size = self._window_bytes(x, seam)
-            places[x] = self._reserve(blocks * size), 0, size
-        *before, after = (self._turn(x, places, origin + step - seam, step, seam) for x in members)
-        return [self._launcher(blocks, turns) for turns in (before, inside, [after])]
-
     def _window_bytes(self, buffer: int, rows: int) -> int:
-        span = self.group.spans[buffer]
+        span = self._group.spans[buffer]
         assert span
         return _lines(int(span.scale * rows) + max(0, span.last - span.first))
 
-    def _windows(self, step: int, blocks: int) -> Iterator[tuple[int, tuple[int, int, int]]]:
-        """Each one's offset in the scratch memory, and what a thread and a block add to that."""
-        sizes = {x: self._window_bytes(x, step) for x in self.group.windows}
-        offsets = _first_fit(sizes, self.group.lifetimes())
-        each = max((offsets[x] + sizes[x] for x in sizes), default=0)
-        limit = self.options.thread_limit
-        start = self._reserve(each * (min(limit, pool().limit, blocks) if limit > 1 else 1))
-        return ((x, (start + offset, each, 0)) for x, offset in offsets.items())
+    def _place_windows(self, step: int, blocks: int) -> None:
+        if sizes := {x: self._window_bytes(x, step) for x in self._group.windows}:
+            offsets = _first_fit(sizes, self._group.lifetimes())
+            each, limit = (
+                max(offsets[x] + sizes[x] for x in sizes),
+                self._pipeline.options.thread_limit,
+            )
+            start = self._reserve(each * (min(limit, pool().limit, blocks) if limit > 1 else 1))
+            self._places = {x: (start + offset, each, 0) for x, offset in offsets.items()}
 
-    def _turn(
-        self, member: Member, places: Mapping[int, Any], start: int, step: int, length: int
-    ) -> Turn:
+    def _member(self, loop: Loop, member: Member, start: int, step: int, length: int) -> list[int]:
         """In block b it takes `length` of the group's rows, from `start + b * step`."""
-        stage, rows, scale, first, last = member
-        fields, patches = self._launcher_of(stage).fields[:], []
-        for slot, (number, offset, _) in enumerate(stage.accesses):
-            at, stride = SLOTS + 2 * slot, rows.strides.get(slot, 0)
-            if number in places and (span := self.group.spans[number]):
-                window, per_thread, per_block = places[number]
-                offset += window - int(span.scale * start) - span.first
-                per_block -= int(span.scale * step)
-                patches.append(Patch(at, SCRATCH, per_thread, per_block, stride))
-            else:
-                patches.append(Patch(at, self._slots[number], per_row=stride))
-            fields[at] = offset
-            is_read = any(stage.accesses[x].buffer == number for x in stage.graph.loads)
-            if slot in stage.graph.outputs and is_read and fields[at + 1] < SLOTS:
-                fields[at + 1] = BUFFERED
-        fields[SIZE], row_size = 0, stage.size // rows.total
-        patches.append(Patch(ORIGIN, per_row=row_size))
-        if stage.fold:
-            shape = len(self._plans[stage].descriptor.fields)
-            trees, fields[shape + tree.OUTER] = fields[shape + tree.OUTER] // rows.total, 0
-            per_unit, strips = fields[shape + tree.TREES], fields[shape + tree.STRIPS]
-            patches.append(Patch(shape + tree.OUTER, per_count=trees))
-            patches.append(Patch(SIZE, per_count=strips, times=trees, over=per_unit))
-            fields[shape + tree.AHEAD] *= stage.touches.isdisjoint(places.keys() - stage.writes)
-        else:
-            patches.append(Patch(SIZE, per_count=row_size))
+        _, rows, scale, first, last = member
         edges = int(scale * start) + first, int(scale * (start + length - step)) + last
-        return Turn(stage, fields, patches, (int(scale * step), 1, *edges, rows.total))
+        total = rows.total if length else 0
+        return self._turn(
+            loop, (int(scale * step), *edges, total, loop.units // rows.total), start, step
+        )
 
-    def _share(self, stage: Stage, blocks: int) -> Turn:
-        """Each block takes its share of a reduction's units, which go through memory in order."""
-        plan = self._plans[stage]
-        plan.shares = divide_up(blocks, 8)
-        (first, launcher), shape = plan.passes[0], len(plan.descriptor.fields)
-        fields = launcher.fields[:]
-        fields[SIZE] = 0
-        patches = [Patch(SIZE, per_count=1), Patch(shape + tree.FIRST_UNIT, per_row=1)]
-        for slot, (number, offset, _) in enumerate(stage.accesses):
-            fields[SLOTS + 2 * slot] = offset
-            patches.append(Patch(SLOTS + 2 * slot, self._slots[number]))
-        if first.bytes_left:
-            fields[shape + tree.TARGET] = self._partials[stage] = self._reserve(first.bytes_left)
-            patches.append(Patch(shape + tree.TARGET, SCRATCH))
-        return Turn(stage, fields, patches, (first.units, blocks, 0, 0, first.units))
+    def _turn(self, loop: Loop, rows: tuple[int, ...], start: int = 0, step: int = 0) -> list[int]:
+        places, slots = list[int](), self._pipeline._slots
+        for number, offset, _ in loop.accesses:
+            if number in slots:
+                places += slots[number], offset, 0, 0
+                continue
+            (window, per_thread, per_block), span = self._places[number], self._group.spans[number]
+            assert span
+            offset += window - int(span.scale * start) - span.first
+            places += SCRATCH, offset, per_thread, per_block - int(span.scale * step)
+        if loop.scratch_bytes:
+            places += SCRATCH, 0, 0, 0
+        length = driver.PLACES + len(places) + len(loop.fields)
+        return [*rows, len(places) // driver.PLACE_FIELDS, length, *places, *loop.fields]
 
-    def _launcher(self, blocks: int, turns: Sequence[Turn]) -> Launcher:
-        kernels: list[int] = []
-        for stage, fields, patches, rows in turns:
-            self._records += fields, (listed := record({}, 0, chain(*patches)))
-            kernels += self._launcher_of(stage).gufunc.address, address_of(fields), 8 * len(fields)
-            kernels += address_of(listed), len(patches), self._errors_at[stage], *rows
-        self._records.append(table := record({}, 0, kernels))
-        slots = [np.empty(blocks, np.uint8)] * (1 + len(self._buffers))
-        descriptor = Descriptor(Graph((), (), ()), slots, {SCRATCH: slots[0]})
-        descriptor.fields[SPAN] = 1
-        source, length = compilation.source_for(driver.run_blocks), len(descriptor.fields)
-        grain = math.ceil(self.grain * blocks / self.size)
-        limit = self.options.thread_limit
-        gufunc = Gufunc(source, length + driver.FIELDS, sum(self._steps), limit, grain)
-        most = 8 * max(len(turn.fields) for turn in turns)
-        return Launcher(gufunc, descriptor, (address_of(table), len(turns), most))
+    def _pass(self, blocks: int, turns: list[int]) -> Pass:
+        table, span = array("q", turns), divide_up(self._pipeline.size, blocks)
+        tail = SLOTS + 2 * self._pipeline._kernel.slots
+        changes = {SIZE: span * blocks, SPAN: span, tail + driver.BLOCKS: blocks}
+        changes[tail + driver.TABLE] = table.buffer_info()[0]
+        changes[tail + driver.TABLE_BYTES] = 8 * len(table)
+        if any(is_copied(loop.fields, len(loop.accesses)) for loop in self._loops):
+            changes[STRIDED_COPY] = strided_copy_address()
+        return Pass(changes, table)

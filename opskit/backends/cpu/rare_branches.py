@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from opskit.backends import memory
 from opskit.backends.cpu.finiteness import write_finiteness_check
-from opskit.ir.source import Element, name_of
+from opskit.ir.source import Element
 
 MAX_SHARE = 32  # one element in so many: alone, each takes about as long as a dozen in SIMD code
 
@@ -24,7 +24,11 @@ def has_rare_branches(element: Element) -> bool:
 
 @contextmanager
 def sparing_rare_branches(
-    element: Element, tile: int, read: Callable[[int, str], str], index: str
+    element: Element,
+    tile: int,
+    read: Callable[[int, str], str],
+    index: str,
+    store: Callable[[], None],
 ) -> Iterator[None]:
     """The block writes the usual passes. `is_rare` must be true before the first tile."""
     if not has_rare_branches(element):
@@ -37,10 +41,6 @@ def sparing_rare_branches(
         number: replace(kernel, attempt=kernel.cheap_attempt or kernel.attempt)
         for number, kernel in element.kernels.items()
     }
-
-    def store() -> None:
-        for slot, value in graph.stores:
-            out.line(out.call(memory.store_output, f"out{slot}", "i", name_of(value), slot))
 
     out.line(f"marks, marked = {out.call(memory.scratch, tile + 8)}, np.int32(0)")
     with out.block("if is_rare or tile & 15 == 0:"):

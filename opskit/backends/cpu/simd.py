@@ -39,11 +39,31 @@ def interleaving_pays(kernels: Collection[Kernel], slow_path: bool) -> bool:
 
 @primitive(lambda: types.void())
 def interleave(e: Emitter) -> None:
-    """No branch may follow it in its loop: the hint is put on the next jump, the one back."""
+    _hint(e, ["llvm.loop.interleave.count", e.i32(VECTORS)])
+
+
+@primitive(lambda: types.void())
+def in_registers(e: Emitter) -> None:
+    """For a loop over a constant number of lanes: vectorise it first, and unroll it then.
+
+    What it keeps in `scratch` memory is then held in vector registers.
+    """
+    node = e.builder.module.add_metadata
+    later = node(["llvm.loop.isvectorized", e.i32(1)]), node(["llvm.loop.unroll.count", e.i32(64)])
+    _hint(
+        e,
+        ["llvm.loop.unroll.disable"],
+        ["llvm.loop.interleave.count", e.i32(1)],
+        ["llvm.loop.vectorize.followup_all", *later],
+    )
+
+
+def _hint(e: Emitter, *hints: list[object]) -> None:
+    """No branch may follow it in its loop: the hints are put on the next jump, the one back."""
     builder, module = e.builder, e.builder.module
-    hint = module.add_metadata(["llvm.loop.interleave.count", e.i32(VECTORS)])
+    nodes = list(map(module.add_metadata, hints))
     loop = ir.MDValue(module, [], str(len(module.metadata)))
-    loop.operands = loop, hint
+    loop.operands = loop, *nodes
 
     def jump_back(header: IrValue) -> IrValue:
         del builder.branch

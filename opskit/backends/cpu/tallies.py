@@ -18,7 +18,7 @@ def opaque(e: Emitter, x: Number) -> Number:
     return e.builder.asm(ir.FunctionType(x.type, [x.type]), "", "=r,0", [x], side_effect=False)
 
 
-def _lane_type(graph: Graph) -> str:
+def lane_type(graph: Graph) -> str:
     """At least 16 bits, which can count a tile's elements."""
     dtypes = (*graph.loads.values(), *graph.outputs.values())
     return f"np.int{8 * max(2, *(x.itemsize // (1 + (x.kind == 'c')) for x in dtypes))}"
@@ -26,16 +26,20 @@ def _lane_type(graph: Graph) -> str:
 
 @contextmanager
 def tallying_loop(
-    out: Writer, graph: Graph, conditions: Sequence[str], flags: Sequence[str]
+    out: Writer,
+    graph: Graph,
+    conditions: Sequence[str],
+    flags: Sequence[str],
+    bounds: str = "count",
 ) -> Iterator[None]:
     """A loop over a tile, whose body may clear the `conditions` and add to the `flags`.
 
     After it, a condition is true if it was so for every element.
     """
-    lane = _lane_type(graph)
+    lane = lane_type(graph)
     for name in (*conditions, *flags):
         out.line(f"{name}_tally = {out.call(opaque, f'{lane}(0)')}")
-    with out.block("for i in range(count):"):
+    with out.block(f"for i in range({bounds}):"):
         for name in (*conditions, *flags):
             out.line(f"{name} = {'True' if name in conditions else 'np.uint8(0)'}")
         yield

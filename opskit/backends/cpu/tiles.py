@@ -8,14 +8,16 @@ from opskit.backends.memory import (
     copy_bytes,
     field,
     load_input,
+    offset_of,
     store_output,
     stream_bytes,
 )
-from opskit.kernels.primitives import Number, div, inlined, select
+from opskit.kernels.primitives import Number, div, inlined, out_of_line, select
 from opskit.runtime.descriptor_fields import (
     COLUMNS,
     COPIED,
     DIRECT,
+    ITEMSIZE,
     PITCH,
     ROWS,
     SLOTS,
@@ -27,15 +29,6 @@ from opskit.runtime.descriptor_fields import (
 @inlined
 def _copy_tile(plan: int, arguments: tuple[int, ...]) -> int:
     return call_address(field(plan, STRIDED_COPY), arguments)
-
-
-@inlined
-def fetch(plan: int, slot: int, itemsize: int, start: int, count: int, buffer: int) -> int:
-    """The address of an input's tile: in the array if it is dense there, else in `buffer`."""
-    base, mode = field(plan, SLOTS + 2 * slot), field(plan, SLOTS + 2 * slot + 1)
-    if mode < SLOTS:
-        return base + start * itemsize
-    return _copy_tile(plan, (plan + 8 * mode, base, start, count, buffer, 1, 0))
 
 
 @inlined
@@ -51,15 +44,25 @@ def next_rows(plan: int, start: int, end: int) -> tuple[int, int]:
     return width, min(div(end - start, columns), rows * (div(row, rows) + 1) - row)
 
 
+@out_of_line
+def _fetch_strided(
+    plan: int, layout: int, base: int, start: int, width: int, height: int, buffer: int
+) -> tuple[int, int]:
+    if field(layout, PITCH) != COPIED:
+        return base + offset_of(layout, start), field(layout, PITCH)
+    tile = _copy_tile(plan, (layout, base, start, width * height, buffer, 1, 0))
+    return tile, width * field(layout, ITEMSIZE)
+
+
 @inlined
 def fetch_rows(
     plan: int, slot: int, itemsize: int, start: int, width: int, height: int, buffer: int
 ) -> tuple[int, int]:
     """The address of an input's block, and the bytes from one of its rows to the next."""
-    mode, pitch = field(plan, SLOTS + 2 * slot + 1), width * itemsize
-    if mode >= SLOTS and field(plan, mode + PITCH) != COPIED:
-        height, pitch = 1, field(plan, mode + PITCH)
-    return fetch(plan, slot, itemsize, start, width * height, buffer), pitch
+    base, mode = field(plan, SLOTS + 2 * slot), field(plan, SLOTS + 2 * slot + 1)
+    if mode < SLOTS:
+        return base + start * itemsize, width * itemsize
+    return _fetch_strided(plan, plan + 8 * mode, base, start, width, height, buffer)
 
 
 @inlined

@@ -97,11 +97,14 @@ class GridSource:
         out.line(f"block, thread = item >> {THREADS.bit_length() - 1}, item & {THREADS - 1}")
         if not self.form.masked:
             out.line(f"turns = size // ({THREADS * self.lanes} * blocks)")
-        self.element.invariants(self._scalar)
-        self.element.nth_true = nth_true
-        self.element.gathers(self._load_at, lambda slot: self._field(SLOTS + 2 * slot))
+        self._invariants(self.element)
         for slot in self.arrays if self.form.dense else ():
             out.line(f"base{slot} = {self._field(SLOTS + 2 * slot)}")
+
+    def _invariants(self, element: Element) -> None:
+        element.invariants(self._scalar)
+        element.nth_true = nth_true
+        element.gathers(self._load_at, lambda slot: self._field(SLOTS + 2 * slot))
 
     def _load_lanes(self) -> None:
         out, lanes = self.out, range(self.lanes if self.graph.loads else 0)

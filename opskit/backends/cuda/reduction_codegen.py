@@ -1,7 +1,8 @@
 """The GPU's schedule for a reduction: in each pass, a thread merges one small subtree.
 
-A pass leaves its partial results in memory, laid out as its terms were but with fewer rows or
-lanes, and the next pass takes them for its terms. Neighbouring threads take neighbouring lanes.
+In the first pass a leaf of that tree is a block of one lane's terms. A pass leaves its partial
+results in memory, laid out as its terms were but with fewer rows or lanes, and in the next a leaf
+is eight of those. Neighbouring threads take neighbouring lanes, so that their loads merge.
 """
 
 from collections.abc import Iterable
@@ -10,25 +11,30 @@ from functools import lru_cache
 from opskit.backends import memory
 from opskit.backends.cuda import device_memory
 from opskit.backends.cuda.codegen import Form, GridSource, grid_nest
+from opskit.ir.graph import Graph
 from opskit.ir.loops import Nest
-from opskit.ir.reduction import Reduction
+from opskit.ir.reduction import BLOCK_ROWS, POSITION, Reduction
 from opskit.ir.source import HEADER, Element, name_of, type_name, typed
 from opskit.kernels.primitives import div, inlined
+from opskit.runtime.descriptor_fields import SLOTS
 
-LEVELS = 5
-MOST_LEAVES = 2**LEVELS
+LEVELS = 4
+MAX_LEAVES = 2**LEVELS
+IN_FLIGHT = 8  # loads of each array, which a thread starts before it waits for the first
 
-# The fields that end the descriptor. The first three count terms along the reduced axis.
+# The fields that end the descriptor. The first four count along the reduced axis.
 LENGTH = 0
 ADVANCE = 1  # from a subtree to the one below it
-LANES = 2  # that the pass leaves
-KEPT = 3  # rows times lanes that it leaves
-INNER = 4
-LEAVES = 5
-SOURCE = 6  # if not 0, the address of the last pass's results
-TARGET = 7  # if not 0, where to leave the results unfinished
-OFFSETS = 8  # of each leaf from the first, in the order in which they pair up
-FIELDS = OFFSETS + MOST_LEAVES
+GROUP = 2  # from a subtree to the one beside it
+PITCH = 3  # from term to term of a block
+LANES = 4  # that the pass leaves
+KEPT = 5  # rows times lanes that it leaves
+INNER = 6
+LEAVES = 7
+SOURCE = 8  # if not 0, the address of the last pass's results
+TARGET = 9  # if not 0, where to leave the results unfinished
+OFFSETS = 10  # of each block or partial result from the first, in the order in which they pair up
+STRIDES = OFFSETS + IN_FLIGHT * MAX_LEAVES  # each input's, along the three extents
 
 
 @inlined
@@ -38,13 +44,15 @@ def subtree(shape: int, index: int) -> tuple[int, int, int]:
     outer = div(rest, memory.field(shape, KEPT))
     kept = rest - outer * memory.field(shape, KEPT)
     row = div(kept, memory.field(shape, LANES))
-    first = row * memory.field(shape, ADVANCE) + kept - row * memory.field(shape, LANES)
+    lane = kept - row * memory.field(shape, LANES)
+    first = row * memory.field(shape, ADVANCE) + lane * memory.field(shape, GROUP)
     return outer, index - rest * memory.field(shape, INNER), first
 
 
 def record_size(reduction: Reduction) -> int:
     """The bytes of a partial result. Its parts lie side by side, the widest first."""
-    return sum(part.dtype.itemsize for part in reduction.parts)
+    widest = max(part.dtype.itemsize for part in reduction.parts)
+    return reduction.record_size + -reduction.record_size % widest
 
 
 def subtree_nest() -> Nest:
@@ -52,53 +60,111 @@ def subtree_nest() -> Nest:
 
 
 class GridReductionSource(GridSource):
-    """The gufunc of a reduction, after the two functions that it calls."""
+    """The gufunc of a reduction, after the functions that it calls.
 
-    def __init__(self, reduction: Reduction, aligned: bool) -> None:
-        super().__init__(reduction.terms, Form(masked=True, dense=False, aligned=aligned))
-        self.reduction, self.own_step = reduction, reduction.steps - 1
-        self.arrays = reduction.terms.loads | reduction.finish.outputs
+    If its inputs are `affine`, each has one stride along each extent, and needs no division.
+    """
+
+    def __init__(
+        self, exact: Reduction, speculative: Reduction, affine: bool, aligned: bool
+    ) -> None:
+        super().__init__(exact.terms, Form(masked=True, dense=False, aligned=aligned))
+        self.reduction, self.affine, self.parts = exact, affine, range(len(exact.parts))
+        # A product must be scaled here, since one thread cannot have all the others start again.
+        self.speculative = speculative if len(speculative.parts) == len(exact.parts) else exact
+        self.arrays = exact.terms.loads | exact.finish.outputs
+        graphs = exact.step, exact.merge, exact.finish
+        self.steps = sorted({x for graph in graphs for x in Element(graph, self.out).checked_steps})
+        self.flags = [f"errors{step}" for step in self.steps]
 
     def text(self) -> str:
-        out, steps = self.out, sorted({*self.element.checked_steps, self.own_step})
+        out, loads = self.out, self.graph.loads
         *results, leaves = subtree_nest().without("block").without("thread").statements
+        self._define_step("step", self.reduction.step)
+        self._define_step("attempt", self.speculative.step)
         self._define_merge()
         self._define_finish()
         with out.block(HEADER):
             self._prologue()
-            out.line(f"shape = prefix + 8 * (len(descriptor) - {FIELDS})")
-            fields = {"length": LENGTH, "inner": INNER, "leaves": LEAVES}
+            out.line(f"shape = prefix + 8 * (len(descriptor) - {STRIDES + 3 * len(loads)})")
+            fields = {"length": LENGTH, "pitch": PITCH, "inner": INNER, "leaves": LEAVES}
             for name, at in (fields | {"source": SOURCE, "target": TARGET}).items():
                 out.line(f"{name} = {out.call(memory.field, 'shape', at)}")
-            for step in steps:
-                out.line(f"errors{step} = np.uint8(0)")
-            waiting = " = ".join(f"left{level}" for level in range(LEVELS))
-            out.line(f"neutral = {_tuple(typed(*part) for part in self.reduction.parts)}")
+            out.line(f"flags = {_tuple('np.uint8(0)' for _ in self.flags)}")
+            neutral = _tuple(typed(x.dtype, x.neutral) for x in self.reduction.parts)
+            out.line(f"neutral = {neutral}")
             with out.loops(Nest(tuple(results))):
                 out.line(f"outer, column, first = {out.call(subtree, 'shape', 'index')}")
-                out.line(f"partial = {waiting} = neutral")
+                out.line(f"partial = {' = '.join(f'left{k}' for k in range(LEVELS))} = neutral")
                 with out.loops(Nest((leaves,))):
-                    self._leaf()
+                    with out.block("if source:"):
+                        self._merge_partials()
+                    with out.block("else:"):
+                        self._add_block()
                     self._climb()
                 self._conclude()
-            self._report(steps)
+            self._unpack_flags()
+            self._report(self.steps)
         return out.text()
 
-    def _leaf(self) -> None:
+    def _merge_partials(self) -> None:
+        out, level = self.out, [f"partial{k}" for k in range(IN_FLIGHT)]
+        for k, name in enumerate(level):
+            out.line(f"along = first + field(shape, {OFFSETS + k} + {IN_FLIGHT} * leaf)")
+            out.line(f"{name} = neutral")
+            with out.block("if along < length:"):
+                places = self._record("source", "((outer * length + along) * inner + column)")
+                loads = (out.call(device_memory.load_aligned, *place) for place in places)
+                out.line(f"{name} = {_tuple(loads)}")
+        while len(level) > 1:
+            for left, right in zip(level[::2], level[1::2], strict=True):
+                out.line(f"{left}, flags = merge({left}, {right}, flags)")
+            level = level[::2]
+        out.line("partial = partial0")
+
+    def _add_block(self) -> None:
+        """A whole block is attempted with its loads in flight. Any other goes term by term."""
         out = self.out
-        out.line(f"along = first + {out.call(memory.field, 'shape', f'{OFFSETS} + leaf')}")
-        out.line("at = (outer * length + along) * inner + column")
-        with out.block("if along >= length:"):
-            out.line("partial = neutral")
-        with out.block("elif source:"):
-            places = self._record("source", "at")
-            out.line(
-                f"partial = {_tuple(out.call(device_memory.load_aligned, *p) for p in places)}"
-            )
-        with out.block("else:"):
-            self.element.compute(lambda slot, _: self._load(slot, "at"), "at", slow_path=True)
-            self.element.note_errors("errors")
-            out.line(f"partial = {_tuple(name_of(value) for _, value in self.graph.stores)}")
+        out.line(f"start = first + field(shape, {OFFSETS} + leaf)")
+        for k, slot in enumerate(self.graph.loads if self.affine else ()):
+            apart, down, across = (f"field(shape, {STRIDES + 3 * k + n})" for n in range(3))
+            out.line(f"down{slot} = {down}")
+            out.line(f"base{slot} = {self._field_of(slot)} + outer * {apart} + column * {across}")
+        out.line(f"partial, clean = neutral, start + {BLOCK_ROWS - 1} * pitch < length")
+        with out.block("if clean:"):
+            with out.block(f"for half in range({BLOCK_ROWS // IN_FLIGHT}):"):
+                out.line(f"along = start + {IN_FLIGHT} * half * pitch")
+                for slot in self.graph.loads:
+                    with out.block(f"in{slot} = ("):
+                        for k in range(IN_FLIGHT):
+                            out.line(f"{self._term(slot, f'{k} * pitch')},")
+                    out.line(")")
+                with out.block(f"for k in range({IN_FLIGHT}):"):
+                    picks = (out.call(device_memory.pick, f"in{x}", "k") for x in self.graph.loads)
+                    self._call_step("attempt", "along + k * pitch", picks)
+            for k, part in enumerate(self.speculative.parts):
+                if part.proof:
+                    out.line(f"clean &= {out.call(part.proof, f'partial[{k}]')}")
+        with out.block("if not clean:"):
+            out.line("partial, along = neutral, start")
+            with out.block(f"while along < min(length, start + {BLOCK_ROWS} * pitch):"):
+                self._call_step("step", "along", (self._term(x, "0") for x in self.graph.loads))
+                out.line("along += pitch")
+
+    def _field_of(self, slot: int) -> str:
+        return self._field(SLOTS + 2 * slot)
+
+    def _term(self, slot: int, beyond: str) -> str:
+        """An input's element that lies `beyond` the index `along`."""
+        if not self.affine:
+            return self._load(slot, f"(outer * length + along + {beyond}) * inner + column")
+        address = f"base{slot} + along * down{slot} + {beyond} * down{slot}"
+        return self._load_at(address, type_name(self.arrays[slot]))
+
+    def _call_step(self, name: str, position: str, inputs: Iterable[str]) -> None:
+        index = f"(outer * length + {position}) * inner + column"
+        operands = ", ".join(["plan", "partial", "flags", position, index, *inputs])
+        self.out.line(f"partial, flags = {name}({operands})")
 
     def _climb(self) -> None:
         """Count in binary, with a variable for each digit so that all stay in registers."""
@@ -106,8 +172,7 @@ class GridReductionSource(GridSource):
         for level in range(LEVELS):
             digits = 2 ** (level + 1) - 1
             with out.block(f"if leaf & {digits} == {digits}:"):
-                out.line(f"partial, met = merge(left{level}, partial)")
-                self._note("met")
+                out.line(f"partial, flags = merge(left{level}, partial, flags)")
             with out.block(f"elif leaf & {digits} == {digits >> 1}:"):
                 out.line(f"left{level} = partial")
 
@@ -117,48 +182,58 @@ class GridReductionSource(GridSource):
             for k, (address, _) in enumerate(self._record("target", "index")):
                 out.line(out.call(device_memory.store_aligned, address, f"partial[{k}]"))
         with out.block("else:"):
-            self._note("finish(plan, index, partial)")
+            out.line("flags = finish(plan, index, partial, flags)")
 
     def _record(self, base: str, index: str) -> list[tuple[str, str]]:
         """The address and the type of each part."""
-        places, address = [], f"{base} + {record_size(self.reduction)} * {index}"
-        for part in self.reduction.parts:
-            places.append((address, type_name(part.dtype)))
-            address += f" + {part.dtype.itemsize}"
+        sizes = [part.dtype.itemsize for part in self.reduction.parts]
+        start, places = f"{base} + {record_size(self.reduction)} * {index}", []
+        for k, part in enumerate(self.reduction.parts):
+            before = sum(size for at, size in enumerate(sizes) if (-size, at) < (-sizes[k], k))
+            places.append((f"{start} + {before}", type_name(part.dtype)))
         return places
 
-    def _note(self, bits: str) -> None:
-        self.out.line(f"errors{self.own_step} = np.uint8(errors{self.own_step} | {bits})")
+    def _unpack_flags(self) -> None:
+        if self.flags:
+            self.out.line(f"{_tuple(self.flags)} = flags")
 
-    def _compute(self, element: Element, inputs: list[str]) -> str:
-        """Write a helper's statements, and name its error flags."""
-        names = dict(zip(element.graph.loads, inputs, strict=True))
-        self.out.line(f"found{self.own_step} = np.uint8(0)")
-        element.compute(lambda slot, _: names[slot], "", slow_path=True)
-        element.note_errors("found")
-        return f"found{self.own_step}"
+    def _compute(self, graph: Graph, names: dict[int, str]) -> str:
+        """Write a helper's statements, and name the values that it stores."""
+        element = Element(graph, self.out)
+        self._unpack_flags()
+        self._invariants(element)
+        element.compute(lambda slot, _: names[slot], "index", slow_path=True)
+        element.note_errors("errors")
+        return _tuple(name_of(value) for _, value in graph.stores)
+
+    def _left(self) -> dict[int, str]:
+        return {self.reduction.left(k): f"left[{k}]" for k in self.parts}
+
+    def _define_step(self, name: str, graph: Graph) -> None:
+        inputs = {slot: f"in{slot}" for slot in self.graph.loads}
+        operands = ", ".join(["plan", "left", "flags", "position", "index", *inputs.values()])
+        with self.out.function(inlined, f"{name}({operands})"):
+            partial = self._compute(graph, inputs | self._left() | {POSITION: "position"})
+            self.out.line(f"return {partial}, {_tuple(self.flags)}")
 
     def _define_merge(self) -> None:
-        graph, parts = self.reduction.merge_two, range(len(self.reduction.parts))
-        with self.out.function(inlined, "merge(left, right)"):
-            inputs = [f"{side}[{k}]" for side in ("left", "right") for k in parts]
-            found = self._compute(Element(graph, self.out), inputs)
-            self.out.line(f"return {_tuple(name_of(value) for _, value in graph.stores)}, {found}")
+        right = {self.reduction.right(k): f"right[{k}]" for k in self.parts}
+        with self.out.function(inlined, "merge(left, right, flags)"):
+            partial = self._compute(self.reduction.merge, self._left() | right)
+            self.out.line(f"return {partial}, {_tuple(self.flags)}")
 
     def _define_finish(self) -> None:
-        graph, parts = self.reduction.finish, range(len(self.reduction.parts))
-        with self.out.function(inlined, "finish(plan, index, partial)"):
-            element = Element(graph, self.out)
-            element.invariants(self._scalar)
-            found = self._compute(element, [f"partial[{k}]" for k in parts])
-            self._store(*graph.stores[0])
-            self.out.line(f"return {found}")
+        with self.out.function(inlined, "finish(plan, index, left, flags)"):
+            self._compute(self.reduction.finish, self._left())
+            for slot, value in self.reduction.finish.stores:
+                self._store(slot, value)
+            self.out.line(f"return {_tuple(self.flags)}")
 
 
 def _tuple(items: Iterable[str]) -> str:
-    return f"({', '.join(items)},)"
+    return f"({''.join(f'{item}, ' for item in items).rstrip()})"
 
 
 @lru_cache(1024)
-def source_of(reduction: Reduction, aligned: bool) -> str:
-    return GridReductionSource(reduction, aligned).text()
+def source_of(exact: Reduction, speculative: Reduction, affine: bool, aligned: bool) -> str:
+    return GridReductionSource(exact, speculative, affine, aligned).text()

@@ -1,27 +1,22 @@
 """Float sums and products: accurate, in one order on every engine, and over any graph."""
 
 import math
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import opskit
-from opskit.backends.cpu.reduction import PREFETCH_ABOVE
-from opskit.backends.cuda.arrays import NotOnGpuError, as_operand, as_result
-from opskit.backends.planning import reduction_plan_for
-from opskit.frontend.operators import operator_of
-from opskit.frontend.reduce import plan_reduce
-from opskit.ir.builder import Builder
-from opskit.kernels import errors
-from opskit.runtime.options import current
+from opskit.backends.cuda.arrays import NotOnGpuError, as_operand
+from opskit.runtime.plan_cache import plans
 from tests.support.oracle import assert_same_bits, assert_same_outcome, outcome
-from tests.support.trees import in_pairs
+from tests.support.trees import in_order, lanes_of
 from tests.support.values import LAYOUTS, ordinary
 
-# Reduced along the middle axis: short and ragged rows, strips, and more than one pass.
+# Reduced along the middle axis: short and ragged rows, strips, and several runs.
 SHAPES = [(1, n, 1) for n in (1, 3, 127, 128, 200, 513, 4097, 70_001, 300_000)]
 SHAPES += [(50, 7, 3), (3, 70, 2), (2, 1500, 3), (3, 70, 200), (1, 600, 513), (2, 3, 1100)]
-# Small trees, which the CPU takes side by side.
+# Small trees, of which the CPU finishes many at a time.
 SMALL = [
     (700, 3, 1),
     (70, 100, 1),
@@ -38,9 +33,7 @@ def terms(shape, dtype="d"):
 
 
 def expected(a, combine=np.add):
-    with opskit.options(engine="serial"):
-        lanes = plan_reduce(operator_of(combine), (a, 1), {}, current.get()).plan.extents.lanes
-    return in_pairs(a.swapaxes(0, 1), lanes, combine)
+    return in_order(a.swapaxes(0, 1), lanes_of(*a.shape[1:], a.dtype), combine)
 
 
 @pytest.mark.parametrize("shape", SHAPES + SMALL, ids=str)
@@ -93,10 +86,9 @@ def test_gaps_along_any_axis_change_no_bit(shape, target):
             assert_same_bits(opskit.add.reduce(same, 1), expected(a))
 
 
-@pytest.mark.parametrize("shape", [(1, 2**21 + 64, 1), (21_000, 100, 1), (1, 1100, 2000)], ids=str)
-def test_an_array_that_is_prefetched(shape, target):
+@pytest.mark.parametrize("shape", [(1, 2**21 + 64, 1), (21_000, 100, 1), (1, 2100, 1100)], ids=str)
+def test_more_runs_than_threads_need(shape, engine):
     a = terms(shape)
-    assert a.nbytes >= PREFETCH_ABOVE
     assert_same_bits(opskit.add.reduce(a, 1), expected(a))
 
 
@@ -107,7 +99,8 @@ def test_a_product_has_the_same_bits_however_its_factors_are_scaled(shape, dtype
     a, shifts = rng.uniform(1, 1.0001, shape).astype(dtype), np.zeros(shape, "i")
     shifts[:, :16], shifts[:, -16:] = info.maxexp - 2, 2 - info.maxexp
     shifts[:, 20], shifts[:, 30:32], a[:, 20] = info.minexp - 10, (10 - info.minexp) // 2, 1
-    assert_same_bits(*(opskit.multiply.reduce(x, 1) for x in (np.ldexp(a, shifts), a)))
+    with patch.dict(plans, clear=True):  # or an earlier failure would skip the plain attempt
+        assert_same_bits(*(opskit.multiply.reduce(x, 1) for x in (a, np.ldexp(a, shifts))))
 
 
 def test_complex_products_agree_with_the_gpu(gpu):
@@ -131,29 +124,21 @@ def test_float16_is_summed_in_float32(target):
     assert opskit.add.reduce(np.ones((5000, 2), "e")).tolist() == [5000, 5000]
 
 
-def _masked_sum_of_quotients(operands):
-    """`np.sum(x // y * scale, 1, where=x > 0)`, in two steps and then the reduction."""
-    builder, dtype = Builder(), np.dtype("d")
-    x, y, scale = builder.load(0, dtype), builder.load(1, dtype), builder.scalar(2, dtype)
-    quotient = builder.call("floor_divide", dtype, x, y)
-    builder.step = 1
-    builder.store(3, builder.call("multiply", dtype, quotient, scale))
-    mask = builder.call("greater", np.dtype(bool), x, builder.constant(0, dtype))
-    plan = reduction_plan_for(builder.finish(), "add", operands, (1,), current.get(), 1, mask=mask)
-    return list(plan.run(operands)), as_result(operands[3])
+@pytest.mark.parametrize("shape", [(70, 5, 1), (3, 700, 1), (2, 90, 600)], ids=str)
+def test_a_complex_product_has_the_same_bits_however_its_factors_are_scaled(shape, target):
+    a = np.exp(1j * terms(shape))
+    scaled = a.copy()
+    scaled[:, :2] *= 2.0**900
+    scaled[:, -2:] *= 2.0**-900
+    with patch.dict(plans, clear=True):  # or an earlier failure would skip the plain attempt
+        assert_same_bits(*(opskit.multiply.reduce(x, 1) for x in (a, scaled)))
 
 
-def test_a_graph_is_reduced_as_its_values_would_be(every_target):
-    x, y = terms((90, 1)), np.linspace(0.01, 3, 1500)
-    x[4] = 1e30  # beyond the quick form of the division
-    found, total = _masked_sum_of_quotients([x, y, np.array(0.1), None])
-    assert not found
-    assert_same_bits(total, opskit.add.reduce(np.where(x > 0, x // y * 0.1, 0), 1))
-
-    x[4], y[:2] = 1e308, 1
-    x[5], y[2] = -1, 0
-    found, _ = _masked_sum_of_quotients([x, y[:3], np.array(1.0), None])
-    assert found == [errors.DIVIDE, 0, errors.OVERFLOW]
+def test_a_product_that_is_subnormal_on_its_way_loses_no_bit(target):
+    a = np.ones(64)
+    a[::16] = 1e-160 / 3, 1e-160, 1e160, 1e160
+    with patch.dict(plans, clear=True):
+        assert opskit.multiply.reduce(a) == pytest.approx(1 / 3, rel=1e-15)
 
 
 def test_keywords_on_the_device(gpu):

@@ -1,0 +1,83 @@
+"""Cuts a reduction into units of work for the CPU's threads. No cut changes a bit of the result.
+
+A unit is a run of blocks, in a strip of the columns, for one index of the outer axis. Where results
+take several runs, each leaves a row of partial results, and the last to end merges them all. So
+there is one launch, and different results are merged by different threads.
+"""
+
+from typing import NamedTuple
+
+from opskit.backends.memory import field
+from opskit.ir.loops import divide_up
+from opskit.ir.reduction import BLOCK_ROWS, MAX_NARROW_ROW, Extents, Reduction
+from opskit.kernels.primitives import div, inlined
+
+ROW_BYTES = 8192  # of accumulators down the columns, which stay in the first-level cache
+MIN_STRIP = 64  # columns, and a strip is a multiple of it
+LEVELS = 8  # rows that may wait for their partners
+# Blocks in a run. The least leaves a 64th of the work to the thread that merges the runs.
+MIN_RUN, MAX_RUN = 4, 2 ** (LEVELS - 1)
+UNITS_PER_THREAD = 4  # which evens the threads' shares out
+
+# The fields that follow a reduction's slots. RUN counts indices of the reduced axis.
+LENGTH, INNER, LANES, STRIP, STRIPS, RUN, RUNS, PARTIALS, FIELDS = range(9)
+
+
+def max_width(reduction: Reduction) -> int:
+    """The most elements in a row of accumulators."""
+    return max(MAX_NARROW_ROW, ROW_BYTES // reduction.record_size // MIN_STRIP * MIN_STRIP)
+
+
+class Cut(NamedTuple):
+    """In the order of the fields."""
+
+    length: int
+    inner: int
+    lanes: int
+    strip: int
+    strips: int
+    run: int
+    runs: int
+    partials: int  # in all the rows that runs leave
+
+
+def cut_for(extents: Extents, width: int, threads: int) -> Cut:
+    """With no `threads`, a result is one run."""
+    (outer, length, inner, lanes), blocks = extents, extents.blocks
+    strips, run = divide_up(inner, width), MAX_RUN if threads else blocks
+    if threads > 1:
+        wanted = divide_up(UNITS_PER_THREAD * threads, outer)
+        while run > MIN_RUN and strips * (blocks // run) < wanted > strips:
+            run //= 2
+        if lanes == 1:
+            strips = max(strips, divide_up(wanted, divide_up(blocks, run)))
+    strip = min(inner, MIN_STRIP * divide_up(inner, MIN_STRIP * strips))
+    strips, runs = divide_up(inner, strip), divide_up(blocks, run)
+    partials = outer * strips * runs * lanes * strip if runs > 1 else 0
+    return Cut(length, inner, lanes, strip, strips, run * lanes * BLOCK_ROWS, runs, partials)
+
+
+@inlined
+def place_of(cut: int, unit: int) -> tuple[int, int, int]:
+    """Its outer index, its run and its strip."""
+    rest = div(unit, field(cut, STRIPS))
+    outer = div(rest, field(cut, RUNS))
+    return outer, rest - outer * field(cut, RUNS), unit - rest * field(cut, STRIPS)
+
+
+@inlined
+def terms_of(cut: int, unit: int, last: int) -> tuple[int, int, int, int, int, int]:
+    """The terms of as many units, from this one to `last`, as follow each other without a gap.
+
+    Returns the width of their rows, and the terms of each. Then come indices: each from
+    `begin` to `stop`, in steps of `pitch`, starts a segment of `extent` terms.
+    """
+    outer, run, strip = place_of(cut, unit)
+    length, inner, first = field(cut, LENGTH), field(cut, INNER), run * field(cut, RUN)
+    column, height = strip * field(cut, STRIP), min(field(cut, RUN), length - first)
+    begin, width = (outer * length + first) * inner + column, min(field(cut, STRIP), inner - column)
+    if width < inner:
+        return width, height * width, begin, begin + (height - 1) * inner + width, inner, width
+    units = last - unit if field(cut, RUNS) == 1 else 1
+    extent = units * height * inner
+    return field(cut, LANES) * inner, height * inner, begin, begin + extent, extent, extent
