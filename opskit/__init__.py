@@ -7,7 +7,16 @@ from opskit.acceleration.switch import accelerate
 from opskit.compositions import STATISTICS as _STATISTICS
 from opskit.frontend.explain import explain
 from opskit.frontend.functions import astype, clip, round, where
+from opskit.frontend.histograms import bincount, histogram
 from opskit.frontend.operators import operator_of as _operator_of
+from opskit.frontend.quantiles import (
+    median,
+    nanmedian,
+    nanpercentile,
+    nanquantile,
+    percentile,
+    quantile,
+)
 from opskit.fusion import explain as _explain_fused  # noqa: F401  which registers itself
 from opskit.fusion.breaks import FusionError
 from opskit.fusion.function import fuse
@@ -26,5 +35,7 @@ globals().update(_operators | _STATISTICS)
 
 __all__ = ["astype", "clip", "explain", "options", "random", "round", "special", "where"]
 __all__ += ["FusionError", "accelerate", "fuse", "vectorize", *sorted(_operators)]
+__all__ += ["bincount", "histogram", "median", "percentile", "quantile"]
+__all__ += ["nanmedian", "nanpercentile", "nanquantile"]
 # `from opskit import *` leaves Python's own functions of these names alone.
 __all__ += sorted(_STATISTICS.keys() - {"all", "any", "max", "min", "sum"})

@@ -13,7 +13,9 @@ from opskit.backends.execution import Runner
 from opskit.containers import adapter_for
 from opskit.frontend.accumulate import plan_accumulate
 from opskit.frontend.arguments import Args, Fallback, Keywords
+from opskit.frontend.at import plan_at
 from opskit.frontend.calls import plan_call
+from opskit.frontend.jobs import Job
 from opskit.frontend.methods import METHODS, outer_operands
 from opskit.frontend.operators import Operator
 from opskit.frontend.policy import is_small
@@ -96,6 +98,12 @@ def _explain_operator(operator: Operator, /, *args: Any, **keywords: Any) -> Exp
     return _explain_planned(plan_call, operator, args, keywords)
 
 
+@explain_call.register(Job)
+def _explain_job(job: Job, /) -> Explanation:
+    engine, reason, nest, source = job.plan.describe()
+    return Explanation(engine, reason, job.label, nest, source)
+
+
 @explain_call.register(MethodType)
 def _explain_method(method: MethodType, /, *args: Any, **keywords: Any) -> Explanation:
     operator, name = method.__self__, method.__name__
@@ -105,6 +113,8 @@ def _explain_method(method: MethodType, /, *args: Any, **keywords: Any) -> Expla
         return _explain_planned(plan_reduce, operator, args, keywords)
     if name == "accumulate":
         return _explain_planned(plan_accumulate, operator, args, keywords)
+    if name == "at":
+        return _explain_planned(plan_at, operator, args, keywords)
     if name != "outer":
         return Explanation("numpy", f"{name} goes in order")
     try:

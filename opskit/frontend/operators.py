@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opskit.containers import adapter_for
-from opskit.frontend import accumulate, methods, reduce
+from opskit.frontend import accumulate, at, methods, reduce
 from opskit.frontend.arguments import REFUSALS, Args, Dtypes, Fallback, Keywords, unwrap
 from opskit.frontend.calls import UfuncCall, plan_call, scalar_value
 from opskit.frontend.fallback import fall_back, plan_once
@@ -145,7 +145,7 @@ class Operator:
 
     def at(self, /, *args: Any, **keywords: Any) -> Any:
         """As `numpy.ufunc.at`."""
-        return methods.in_order(self, "at", args, keywords)
+        return at.at(self, args, keywords)
 
     def resolve_dtypes(self, /, *args: Any, **keywords: Any) -> Dtypes:
         """As `numpy.ufunc.resolve_dtypes`."""

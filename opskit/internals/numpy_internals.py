@@ -24,6 +24,7 @@ DATA_POINTERS = (ctypes.c_int64 * 2**59).from_address(DATA_OFFSET)
 # Slots in the ufunc C API. Within one major version, NumPy only appends to the table.
 _UFUNC_API = {"getfperr": 28, "ReplaceLoopBySignature": 30, "GiveFloatingpointErrors": 46}
 _UFUNC_API["FromFuncAndDataAndSignatureAndIdentity"] = 42
+_GET_ARR_FUNCS, _QUICKSORT = 365, 33  # a slot in the array C API, and one in PyArray_ArrFuncs
 _MAJOR_VERSION = "2"
 
 
@@ -39,14 +40,28 @@ def check_array_layout() -> None:
             raise unsupported("numpy", "its arrays have another layout in memory")
 
 
-@cache
-def ufunc_api(name: str) -> int:
-    """The address of the C function `PyUFunc_<name>`."""
+def _c_function(table: str, slot: int) -> int:
     if np.__version__.partition(".")[0] != _MAJOR_VERSION:
         raise unsupported("numpy", "its C API may have other slots")
     unwrap = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
-    table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(private(_CORE, "_UFUNC_API"), None)
-    return int(table[_UFUNC_API[name]])
+    return int(
+        unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(private(_CORE, table), None)[slot]
+    )
+
+
+@cache
+def ufunc_api(name: str) -> int:
+    """The address of the C function `PyUFunc_<name>`."""
+    return _c_function("_UFUNC_API", _UFUNC_API[name])
+
+
+@cache
+def sort_function(dtype: np.dtype) -> int:
+    """The address of `sort(start, length, NULL)`, which needs no GIL for numbers."""
+    functions_of = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object)
+    if not (sort := functions_of(_c_function("_ARRAY_API", _GET_ARR_FUNCS))(dtype)[_QUICKSORT]):
+        raise unsupported("numpy", "its dtypes have no sort function")
+    return int(sort)
 
 
 _ufunc_memory: list[object] = []  # a ufunc does not own the tables that it is made from

@@ -7,17 +7,17 @@ in registers, since each step must wait for the one before.
 from functools import cached_property, lru_cache
 
 from opskit.backends import memory
-from opskit.backends.cpu import machine, scheduler, simd
-from opskit.backends.cpu.codegen import in_runs
+from opskit.backends.cpu import machine, simd
 from opskit.backends.cpu.elementwise import OnCpu
 from opskit.backends.cpu.launcher import Gufunc, Launcher
+from opskit.backends.cpu.routine import for_each_unit, unit_nest
 from opskit.ir.accumulation import ARRAY, OUT, RUNNING, Accumulation
-from opskit.ir.loops import Nest, divide_up
-from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
+from opskit.ir.loops import divide_up
+from opskit.ir.source import Element, Writer, name_of, type_name
 from opskit.kernels.primitives import isfinite
 from opskit.runtime import accumulation as fields
 from opskit.runtime.accumulation import AccumulationPlan
-from opskit.runtime.descriptor_fields import SHARE, SIZE, SLOTS, SPAN
+from opskit.runtime.descriptor_fields import SIZE, SLOTS, SPAN
 from opskit.runtime.elementwise import Description, Operands
 
 TOGETHER = 4  # chains in registers
@@ -25,8 +25,15 @@ STRIP_BYTES = 16 * 1024  # of running values, which stay in the first-level cach
 STRIP_MULTIPLE = 64  # elements, so that two threads seldom share a cache line
 
 
-def _unit_nest() -> Nest:
-    return in_runs(Nest.over("unit", "size"), "unit")
+def note_errors_in_order(element: Element, result: str) -> None:
+    """But for underflow, a sum or product of floats flags nothing while it is finite."""
+    graph, out = element.graph, element.out
+    if element.checked and graph.stores[0][1].dtype.char in "fd" and not graph.underflow:
+        with out.block(f"if not {out.call(isfinite, result)}:"):
+            element.note_errors("found")
+            out.line(out.call(simd.keep_scalar))  # which keeps this a branch
+    else:
+        element.note_errors("found")
 
 
 class AccumulationSource:
@@ -39,20 +46,15 @@ class AccumulationSource:
 
     def text(self) -> str:
         out, kind = self.out, type_name(self.dtype)
-        out.name(scheduler.next_run)
-        with out.block(HEADER):
-            out.line(f"plan = {out.call(memory.address_of, 'descriptor')}")
+        with for_each_unit(out):
             out.line(f"shape = plan + 8 * (len(descriptor) - {fields.FIELDS})")
-            places = {"size": SIZE, "share": SHARE, "source": SLOTS, "target": SLOTS + 2 * OUT}
-            for name, at in places.items():
-                out.line(f"{name} = {out.call(memory.field, 'plan', at)}")
+            out.line(f"source, target = field(plan, {SLOTS}), field(plan, {SLOTS + 2 * OUT})")
             for name in ("chains", "length", "inner", "strip"):
                 out.line(f"{name} = field(shape, {getattr(fields, name.upper())})")
             out.line(f"start = {out.call(memory.load, f'shape + {8 * fields.START}', 0, kind)}")
             out.line("found0 = np.uint8(0)")
             self.element.invariants(lambda slot, kind: "")  # constants alone
-            with out.loops(_unit_nest().without("item")):
-                self._chains() if self.together else self._strip()
+            self._chains() if self.together else self._strip()
             report = out.call(memory.address_of, "errors")
             out.line(out.call(machine.merge_errors, report, 0, "found0"))
         return out.text()
@@ -92,19 +94,10 @@ class AccumulationSource:
                 out.line(f"element{k} = {self._element(f'at{k} + row * inner')}")
             for k in chains:
                 self._step(f"running{k}", f"element{k}")
-                self._note_errors()
+                note_errors_in_order(self.element, self.result)
                 out.line(f"running{k} = {self.result}")
             for k in chains:
                 out.line(out.call(memory.store, "target", f"at{k} + row * inner", f"running{k}"))
-
-    def _note_errors(self) -> None:
-        """But for underflow, a sum or product of floats flags nothing while it is finite."""
-        if self.element.checked and self.dtype.char in "fd" and not self.graph.underflow:
-            with self.out.block(f"if not {self.out.call(isfinite, self.result)}:"):
-                self.element.note_errors("found")
-                self.out.line(self.out.call(simd.keep_scalar))  # which keeps this a branch
-        else:
-            self.element.note_errors("found")
 
 
 @lru_cache(1024)
@@ -118,7 +111,7 @@ class CpuAccumulationPlan(OnCpu, AccumulationPlan):
         return 0 if self.inner > TOGETHER else 1 if self.chains == 1 else TOGETHER
 
     def describe(self) -> Description:
-        return self._describe(_unit_nest(), source_of(self.accumulation, self._together))
+        return self._describe(unit_nest(), source_of(self.accumulation, self._together))
 
     @cached_property
     def _launch(self) -> tuple[Launcher, int]:

@@ -6,7 +6,7 @@ NumPy's way into a gufunc costs 3 µs, and reports the stray flags that a fast p
 import ctypes
 import os
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -105,8 +105,25 @@ class Gufunc:
         self.length, self.steps = length, steps
 
     def set_limit(self, limit: int) -> None:
-        """For one that was made with a limit above 1."""
+        """To 1, or to any if it was made with a limit above 1."""
         self.record[scheduler.LIMIT] = limit
+
+
+def bound(gufunc: Gufunc, descriptor: Descriptor | None = None) -> Callable[..., int]:
+    """`binding.bind_and_launch` for them. Without a descriptor, it takes no operands."""
+    values = {
+        binding.GUFUNC: gufunc.address,
+        binding.GET_ITEM: python_function("PyList_GetItem"),
+        binding.READ_INT: python_function("PyLong_AsVoidPtr"),
+        binding.NEW_INT: python_function("PyLong_FromLongLong"),
+    }
+    rest: Iterable[int] = ()
+    if descriptor:
+        values |= {binding.OPERANDS: descriptor.slots, binding.OWN_SIZE: descriptor.size}
+        values |= {binding.OUTPUTS: len(descriptor.outputs), binding.PAIRS: len(descriptor.pairs)}
+        rest = chain(descriptor.outputs, *descriptor.pairs)
+    fields = np.frombuffer(record(values, binding.BINDING_FIELDS, rest), np.int64)
+    return _new_builtin(address_of(_method_definition()), fields, 0)
 
 
 class Launcher:
@@ -118,19 +135,7 @@ class Launcher:
     def __init__(self, gufunc: Gufunc, descriptor: Descriptor, extra: Iterable[int] = ()) -> None:
         self.gufunc, self._descriptor = gufunc, descriptor
         self.fields = descriptor.fields + record({}, 0, extra) + record({}, -(-gufunc.steps // 8))
-        values = {
-            binding.GUFUNC: gufunc.address,
-            binding.GET_ITEM: python_function("PyList_GetItem"),
-            binding.READ_INT: python_function("PyLong_AsVoidPtr"),
-            binding.NEW_INT: python_function("PyLong_FromLongLong"),
-            binding.OPERANDS: descriptor.slots,
-            binding.OWN_SIZE: descriptor.size,
-            binding.OUTPUTS: len(descriptor.outputs),
-            binding.PAIRS: len(descriptor.pairs),
-        }
-        rest = chain(descriptor.outputs, *descriptor.pairs)
-        bound = np.frombuffer(record(values, binding.BINDING_FIELDS, rest), np.int64)
-        self._run = _new_builtin(address_of(_method_definition()), bound, 0)
+        self._run = bound(gufunc, descriptor)
 
     def run(self, operands: list[np.ndarray], changes: Mapping[int, int] | None = None) -> bytes:
         """Each step's error flags, or no bytes if all are zero. `changes` are made to fields."""

@@ -1,0 +1,60 @@
+"""Gufuncs that share whole units of work among threads, such as blocks of rows."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from opskit.backends import memory
+from opskit.backends.cpu import scheduler
+from opskit.backends.cpu.codegen import in_runs
+from opskit.backends.cpu.elementwise import OnCpu
+from opskit.backends.cpu.launcher import Gufunc, address_of, bound, record
+from opskit.ir.loops import Nest
+from opskit.ir.source import HEADER, Writer
+from opskit.runtime.descriptor import address
+from opskit.runtime.descriptor_fields import SHARE, SIZE, SLOTS, SPAN
+from opskit.runtime.elementwise import Description
+from opskit.runtime.options import Options
+
+
+def unit_nest() -> Nest:
+    return in_runs(Nest.over("unit", "size"), "unit")
+
+
+@contextmanager
+def for_each_unit(out: Writer) -> Iterator[None]:
+    """Starts a gufunc. What the block writes is the work of one `unit`."""
+    out.name(scheduler.next_run)
+    with out.block(HEADER):
+        out.line(f"plan = {out.call(memory.address_of, 'descriptor')}")
+        out.line(f"size, share = {out.call(memory.field, 'plan', SIZE)}, field(plan, {SHARE})")
+        with out.loops(unit_nest().without("item")):
+            yield
+
+
+@dataclass
+class Routine(OnCpu):
+    """Such a gufunc for `size` elements, each of which takes it about `cost` ns."""
+
+    source: str
+    size: int
+    cost: float
+    options: Options
+    max_threads: int = 2**12
+
+    @property
+    def threads(self) -> int:
+        return min(super().threads, self.max_threads)
+
+    def describe(self) -> Description:
+        return self._describe(unit_nest(), self.source)
+
+    def run(self, units: int, threads: int, *arguments: int | np.ndarray) -> int:
+        """Returns the error flags. `arguments` follow the header, an array by its address."""
+        numbers = [address(x) if isinstance(x, np.ndarray) else x for x in arguments]
+        fields = record({SIZE: units, SPAN: 1}, SLOTS, [*numbers, 0])
+        gufunc = Gufunc(self.source, len(fields) - 1, 1, self.options.thread_limit, 1)
+        gufunc.set_limit(threads)
+        return bound(gufunc)(address_of(fields))

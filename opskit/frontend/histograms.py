@@ -1,0 +1,133 @@
+"""`bincount` and `histogram`. Threads share the counting, but weights meet in NumPy's order."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from opskit.backends.cpu import scatter
+from opskit.backends.cpu.routine import Routine
+from opskit.frontend.arguments import Fallback
+from opskit.frontend.at import COST, step_of
+from opskit.frontend.functions import Call, Function
+from opskit.frontend.jobs import Job, host_array, require_size
+from opskit.frontend.operators import operator_of
+from opskit.ir.loops import divide_up
+from opskit.kernels.primitives import Function as Finder
+from opskit.runtime.options import current
+
+NUMPY_BLOCK = 65536  # NumPy's histogram sums the weights of so many numbers, and then those sums
+MAX_TABLES = 2**17  # elements that the blocks' sums take at a time
+ELEMENTS_PER_BIN = 8  # that a thread must count, to repay clearing and merging its table
+MIN_BIN = 16  # ULP; in a narrower bin, NumPy's rounding errors decide where a number goes
+PAD = 16  # elements, so that no two threads' tables share a pair of cache lines
+THREADS_FOR_A_SEARCH = 4
+MIN_BINCOUNT, MIN_HISTOGRAM = 2**18, 2**15  # elements
+_COUNT, _SUM = np.dtype(np.intp), np.dtype(float)
+_minimum, _maximum = (operator_of(ufunc).reduce for ufunc in (np.minimum, np.maximum))
+
+
+def _routine(finder: Finder, x: np.ndarray, weights: np.ndarray | None, cost: float) -> Routine:
+    if weights is not None and weights.shape != x.shape:
+        raise ValueError("the weights have another shape")
+    dtypes = (_COUNT, _COUNT) if weights is None else (_SUM, weights.dtype)
+    source = scatter.source_of(step_of(np.add, *dtypes), finder, x.dtype, 1, 1, False)
+    return Routine(source, x.size, cost, current.get())
+
+
+def _counts(routine: Routine, length: int, finder: scatter.Arguments) -> np.ndarray:
+    units = max(1, min(routine.threads, routine.size // (ELEMENTS_PER_BIN * length)))
+    ones = np.broadcast_to(np.intp(1), (routine.size, 1))
+    if units == 1:
+        scatter.scatter(
+            routine, (counts := np.zeros(length, _COUNT))[None], ones, len(ones), finder
+        )
+        return counts
+    tables = np.zeros((units, length + PAD), _COUNT)
+    scatter.scatter(routine, tables, ones, divide_up(len(ones), units), finder)
+    return tables[:, :length].sum(axis=0)
+
+
+@Function
+def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Call:
+    x, weights = host_array(x, "iu"), None if weights is None else host_array(weights, "biuf")
+    require_size(x.size, MIN_BINCOUNT)
+    if x.ndim != 1 or not np.can_cast(x.dtype, _COUNT) or operator.index(minlength) < 0:
+        raise ValueError("x is no vector of indices, or minlength is negative")
+    routine = _routine(scatter.offset_of_index, x, weights, COST)
+    routine.max_threads = routine.max_threads if weights is None else 1
+
+    def run() -> Any:
+        top = int(_maximum(x.view(f"u{x.itemsize}")))  # a negative index is then huge
+        if top > np.iinfo(x.dtype).max or top >= 2**59:
+            return NotImplemented
+        length = max(top + 1, operator.index(minlength))
+        finder = scatter.index_arguments([x], np.empty(1, _COUNT))
+        if weights is None:
+            return _counts(routine, length, finder)
+        scatter.scatter(routine, (sums := np.zeros(length))[None], weights[:, None], x.size, finder)
+        return sums
+
+    return Call(Job(routine, f"bincount {x.dtype}", run))
+
+
+def _weights_in_bins(
+    routine: Routine, numbers: np.ndarray, weights: np.ndarray, edges: np.ndarray
+) -> np.ndarray:
+    bins = scatter.Bins(edges)
+    blocks = max(routine.threads, MAX_TABLES // bins.length)
+    total, tables = np.zeros(len(edges) - 1, weights.dtype), np.empty((blocks, bins.length + PAD))
+    for start in range(0, len(numbers), blocks * NUMPY_BLOCK):
+        part = weights[start : start + blocks * NUMPY_BLOCK, None]
+        tables = tables[: divide_up(len(part), NUMPY_BLOCK)]
+        tables.fill(0)
+        scatter.scatter(routine, tables, part, NUMPY_BLOCK, bins.arguments(numbers[start:]))
+        for sums in tables[:, bins.inner]:
+            total += sums.astype(total.dtype, copy=False)
+    return total
+
+
+def _rounding_decides(dtype: np.dtype, edges: np.ndarray, are_given: bool) -> bool:
+    """Whether NumPy may put a number elsewhere than comparisons in float64 do."""
+    largest = np.abs(edges.astype(float)).max()
+    if np.isnan(largest) or edges.dtype.char == "g":
+        return True
+    if 2**53 <= largest < np.inf and not dtype.kind == edges.dtype.kind == "f":
+        return True
+    return not are_given and np.diff(edges).min() < MIN_BIN * np.finfo(edges.dtype).eps * largest
+
+
+@Function
+def histogram(
+    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> Call:
+    a, weights = host_array(a, "iuf"), None if weights is None else host_array(weights, "biuf")
+    require_size(a.size, MIN_HISTOGRAM)
+    has_edges = not isinstance(bins, str) and np.ndim(bins) > 0
+    if has_edges and (weights is not None or host_array(bins, "iuf").size < 2):
+        raise Fallback("between given edges, NumPy sums weights in the order of its own sort")
+    precisions = {np.result_type(a.dtype, x, 1.0) for x in (() if range is None else range)}
+    if a.dtype.char == "e" or len(precisions) > 1:
+        raise Fallback("there is no kernel for float16, or for a range of mixed precisions")
+    routine = _routine(scatter.offset_of_bin, a, weights, 2 * COST)
+    is_few = routine.options.engine == "auto" and routine.threads < THREADS_FOR_A_SEARCH
+    if has_edges and is_few and scatter.Bins(np.asarray(bins)).steps > 1:
+        raise Fallback("on so few threads, NumPy's sort beats a search among uneven edges")
+
+    def run() -> Any:
+        is_ordered = weights is not None or isinstance(bins, str)
+        numbers = model = a.reshape(-1) if is_ordered or a.ndim == 1 else a.ravel("K")
+        if not isinstance(bins, str):  # then only the extremes count
+            is_open = range is None and not has_edges
+            model = np.array([_minimum(numbers), _maximum(numbers)]) if is_open else numbers[:1]
+        edges = np.histogram_bin_edges(model, bins, range, None if weights is None else model)
+        if _rounding_decides(a.dtype, edges, has_edges):
+            return NotImplemented
+        if weights is None:
+            search = scatter.Bins(edges)
+            counts = _counts(routine, search.length, search.arguments(numbers))[search.inner].copy()
+        else:
+            counts = _weights_in_bins(routine, numbers, weights.reshape(-1), edges)
+        return counts / np.diff(edges).astype(float) / counts.sum() if density else counts, edges
+
+    return Call(Job(routine, f"histogram {a.dtype}", run))
