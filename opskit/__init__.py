@@ -39,3 +39,14 @@ __all__ += ["bincount", "histogram", "median", "percentile", "quantile"]
 __all__ += ["nanmedian", "nanpercentile", "nanquantile"]
 # `from opskit import *` leaves Python's own functions of these names alone.
 __all__ += sorted(_STATISTICS.keys() - {"all", "any", "max", "min", "sum"})
+
+# Any other name is NumPy's, so that `import opskit as np` works, even if a subpackage has it too.
+_theirs = (vars(_np).keys() & _np.__all__) - {*__all__, *_STATISTICS}
+globals().update({name: getattr(_np, name) for name in _theirs if not name.startswith("_")})
+
+
+def __getattr__(name: str) -> object:
+    """NumPy imports some modules on first use, and has advice on the names that it dropped."""
+    if name.startswith("_"):
+        raise AttributeError(f"module 'opskit' has no attribute {name!r}")
+    return getattr(_np, name)

@@ -1,48 +1,3 @@
-# These have NumPy's signatures, and so its hints.
-from numpy import all as all
-from numpy import allclose as allclose
-from numpy import amax as amax
-from numpy import amin as amin
-from numpy import any as any
-from numpy import argmax as argmax
-from numpy import argmin as argmin
-from numpy import array_equal as array_equal
-from numpy import astype as astype
-from numpy import average as average
-from numpy import bincount as bincount
-from numpy import clip as clip
-from numpy import count_nonzero as count_nonzero
-from numpy import cumprod as cumprod
-from numpy import cumsum as cumsum
-from numpy import histogram as histogram
-from numpy import max as max
-from numpy import mean as mean
-from numpy import median as median
-from numpy import min as min
-from numpy import nanargmax as nanargmax
-from numpy import nanargmin as nanargmin
-from numpy import nancumprod as nancumprod
-from numpy import nancumsum as nancumsum
-from numpy import nanmax as nanmax
-from numpy import nanmean as nanmean
-from numpy import nanmedian as nanmedian
-from numpy import nanmin as nanmin
-from numpy import nanpercentile as nanpercentile
-from numpy import nanprod as nanprod
-from numpy import nanquantile as nanquantile
-from numpy import nanstd as nanstd
-from numpy import nansum as nansum
-from numpy import nanvar as nanvar
-from numpy import percentile as percentile
-from numpy import prod as prod
-from numpy import ptp as ptp
-from numpy import quantile as quantile
-from numpy import round as round
-from numpy import std as std
-from numpy import sum as sum
-from numpy import var as var
-from numpy import where as where
-
 from opskit import random as random
 from opskit import special as special
 from opskit.acceleration.switch import accelerate as accelerate
@@ -245,3 +200,9 @@ div = divide
 mod = remainder
 pow = power
 true_divide = divide
+
+# The functions have NumPy's signatures, and a name that opskit lacks is NumPy's.
+# mypy keeps a name's first meaning, and Pyright its last.
+from numpy import *  # type: ignore[assignment, no-redef]  # noqa: E402, F403
+
+from opskit import random as random  # noqa: E402, F811

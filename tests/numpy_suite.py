@@ -2,7 +2,8 @@
 
 The test modules get a copy of `numpy` in which the named ufuncs (all, by default) are
 opskit's. Only tests that call one of them are counted. `--statistics` does the same for the
-statistics, and for the helpers that a fused function composes.
+statistics, and for the helpers that a fused function composes, and `--quantiles` for the quantiles,
+`bincount` and `histogram`.
 """
 
 import argparse
@@ -15,7 +16,6 @@ import numpy as np
 import pytest
 
 import opskit
-from opskit.compositions import STATISTICS
 from opskit.fusion.composition import BY_NAME
 
 FOLDER = Path(np.__file__).parent / "_core" / "tests"
@@ -37,6 +37,13 @@ CLASSES_OF_STATISTICS = {
     FOLDER / "test_shape_base.py": "TestConcatenate",
     FOLDER / "test_function_base.py": "TestLinspace",
 }
+CLASSES_OF_QUANTILES = {
+    LIB / "test_function_base.py": "TestMedian TestPercentile TestQuantile TestBincount",
+    LIB / "test_nanfunctions.py": """
+        TestNanFunctions_Median TestNanFunctions_Percentile TestNanFunctions_Quantile""",
+    LIB / "test_histograms.py": "TestHistogram TestHistogramOptimBinNums",
+}
+QUANTILES = "median quantile percentile nanmedian nanquantile nanpercentile bincount histogram"
 METHODS = ("reduce", "accumulate", "reduceat", "outer", "at")
 # These ask whether an object is NumPy's very own ufunc, which no replacement can be.
 ABOUT_IDENTITY = {"test_wrap", "test_pickle", "test_pickle_withstring", "test_doc"}
@@ -74,7 +81,8 @@ class CountedFunction(Counted):
 
     def __call__(self, /, *args, **kwargs):
         self._tally.called = True
-        return (STATISTICS.get(self.__name__) or opskit.fuse(self._ufunc))(*args, **kwargs)
+        ours = getattr(opskit, self.__name__, self._ufunc)
+        return (opskit.fuse(ours) if ours is self._ufunc else ours)(*args, **kwargs)
 
     def __getattr__(self, name):
         return getattr(self._ufunc, name)
@@ -137,18 +145,20 @@ def main():
     parser.add_argument("--min", type=float, default=100, help="the pass rate needed, in percent")
     parser.add_argument("--accelerate", action="store_true", help="run them under accelerate()")
     parser.add_argument("--statistics", action="store_true", help="run those of the statistics")
+    parser.add_argument(
+        "--quantiles", action="store_true", help="those of quantiles and histograms"
+    )
     args = parser.parse_args()
     if args.accelerate:
         with opskit.accelerate():
             return run_numpys_tests()
     ufuncs = {getattr(np, name, None) for name in args.names or opskit.__all__}
     tally, files = Tally([ufunc for ufunc in ufuncs if isinstance(ufunc, np.ufunc)]), FILES
-    if args.statistics:
-        names = [name for name in args.names or BY_NAME if hasattr(np, name)]
-        tally = Tally([getattr(np, name) for name in names], CountedFunction)
-        files = [
-            f"{x}::{name}" for x, each in CLASSES_OF_STATISTICS.items() for name in each.split()
-        ]
+    if args.statistics or args.quantiles:
+        names = args.names or (QUANTILES.split() if args.quantiles else BY_NAME)
+        classes = CLASSES_OF_QUANTILES if args.quantiles else CLASSES_OF_STATISTICS
+        tally = Tally([getattr(np, name) for name in names if hasattr(np, name)], CountedFunction)
+        files = [f"{x}::{name}" for x, each in classes.items() for name in each.split()]
     with opskit.options(engine="parallel"):
         run_numpys_tests(plugins=[tally], files=files)
     counted = tally.passed + len(tally.failed)

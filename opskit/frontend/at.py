@@ -37,7 +37,20 @@ def _is_within(index: np.ndarray, extent: int) -> bool:
     return is_usual or -extent <= int(index.min()) <= int(index.max()) < extent
 
 
+def _is_simple(table: np.ndarray, values: np.ndarray) -> bool:
+    """NumPy has a quick loop for this case, whose warnings have the ufunc's own name."""
+    return table.ndim == 1 and values.ndim <= 1 and table.dtype == values.dtype
+
+
+def _require_gain(ufunc: np.ufunc, options: Options, size: int, is_simple: bool) -> None:
+    if is_simple and ufunc in (np.add, np.subtract) and options.engine == "auto":
+        raise Fallback("the sums must go in order, and NumPy's loop for a vector is as fast")
+    require_size(size, MIN_SIMPLE_SIZE if is_simple else MIN_SIZE)
+
+
 def _planned(ufunc: Any, options: Options, a: Any, key: Any, b: Any, /) -> Job:
+    if type(a) is type(key) is type(b) is np.ndarray:  # the quickest way out for a small call
+        _require_gain(ufunc, options, key.size * math.prod(a.shape[1:]), _is_simple(a, b))
     refuse_overrides(a, key, b)
     if not (isinstance(a, np.ndarray) and a.dtype.isnative and a.flags.writeable):
         raise Fallback("the first argument is no writeable array in native byte order")
@@ -47,11 +60,8 @@ def _planned(ufunc: Any, options: Options, a: Any, key: Any, b: Any, /) -> Job:
     if not 0 < len(indices) <= table.ndim:
         raise IndexError("there are too many indices, or none")
     outer, row = np.broadcast(*indices).shape, table.shape[len(indices) :]
-    # NumPy has a quick loop for this case, which goes by the ufunc's own name.
-    is_simple = table.ndim == 1 and given.ndim <= 1 and table.dtype == given.dtype
-    if is_simple and ufunc in (np.add, np.subtract) and options.engine == "auto":
-        raise Fallback("the sums must go in order, and NumPy's loop for a vector is as fast")
-    require_size(size := math.prod(outer + row), MIN_SIMPLE_SIZE if is_simple else MIN_SIZE)
+    size, is_simple = math.prod(outer + row), _is_simple(table, given)
+    _require_gain(ufunc, options, size, is_simple)
     rows = np.reshape(table, (1, *table.shape[: len(indices)], -1), copy=False)
     kind, columns = indices[0].dtype, rows.shape[-1]
     kind = kind if all(x.dtype == kind for x in indices) else np.dtype(np.intp)

@@ -30,6 +30,8 @@ CALLS = {
     "fuse": lambda: opskit.fuse(lambda x: (x[1:] - x[:-1]) * 2)(np.tile(X, (9, 9))),
     "vectorize": lambda: opskit.vectorize(steps_to_one)(np.arange(5000)),
     "exp": lambda: opskit.exp(X.clip(-99, 99).astype("f")),
+    "median": lambda: opskit.nanmedian(X.astype("e"), axis=0),
+    "histogram": lambda: opskit.histogram(X, [-9, 0, 1, 2, 50]),
     "sin": lambda: opskit.sin(X),
     "power": lambda: opskit.power(X, X[0]),
     "floor_divide": lambda: opskit.floor_divide(np.arange(5000), np.arange(-9, 4991)),
@@ -41,7 +43,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", [*CALLS][:7] + sampled([*CALLS][7:], 0))
+@pytest.mark.parametrize("name", [*CALLS][:9] + sampled([*CALLS][9:], 0))
 def test_stock_guvectorize_gives_the_same_bits(name, target):
     short_way, compiled = compilation.entries, []
 
