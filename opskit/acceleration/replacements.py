@@ -42,8 +42,8 @@ def allow_threads(limit: int) -> None:
             gufunc.set_limit(limit)
 
 
-def _gufunc(source: str, grain: int) -> int:
-    made = Gufunc(source, fields.PLAN_FIELDS, 1, MOST_THREADS, grain)
+def _gufunc(source: str, grain: int, is_paced: bool = False) -> int:
+    made = Gufunc(source, fields.PLAN_FIELDS, 1, MOST_THREADS, grain, is_paced)
     gufunc = _gufuncs.setdefault(source, made)
     gufunc.set_limit(_thread_limit)
     return address_of(immortal(gufunc.record))
@@ -93,7 +93,7 @@ class Replacement:
         elif field == fields.KERNEL:
             own[fields.TILE] = tile_size(loop.graph)
             grain = max(own[fields.TILE], int(pool().grain / loop.cost))
-            own[field] = _gufunc(loop.gufunc_source(), grain)
+            own[field] = _gufunc(loop.gufunc_source(), grain, is_paced=True)
         else:
             own[fields.TAKE_FLAGS] = ufunc_api("getfperr")
             grain = max(LEAST_PART, int(pool().grain / PART_COST))

@@ -48,7 +48,13 @@ def test_threadpoolctl_limits_each_launch():
             assert len(parts) > 2
 
 
+def accelerated(x):
+    with opskit.accelerate(exact=True):
+        return x % x
+
+
 CALLS = {
+    "accelerated": accelerated,
     "elementwise": lambda x: opskit.remainder(x, x),
     "draw": lambda x: opskit.random.default_rng(0).random(x.size),
     "along rows": lambda x: opskit.add.accumulate(x, axis=1),
