@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opskit.backends.cpu.pipeline import Pipeline
-from opskit.backends.cuda.arrays import DeviceArray
+from opskit.backends.cuda.arrays import DeviceArray, device_arrays
+from opskit.backends.cuda.launcher import as_one_call, forget
 from opskit.backends.cuda.reduction import DeviceReduction, StagedReduction
 from opskit.backends.planning import plan_for
 from opskit.runtime.blocking import group_stages, whole_lifetimes
@@ -145,21 +146,34 @@ class Execution:
 
         Returns the error flags of each stage that has any. Device buffers go on `beside`'s GPU.
         """
-        errors: dict[int, bytes] = {}
-        buffers = self._buffers
+        if beside:
+            arrays = [beside, *device_arrays(memory)]
+            return self.errors(as_one_call(arrays, lambda _: self.launch(memory, beside)))
+        return self.errors(self.launch(memory, None))
+
+    def launch(self, memory: list[Any], beside: DeviceArray | None) -> list[bytes]:
+        """`run`, but for reading each launch's flags, which a GPU has once its call has ended."""
+        buffers, found = self._buffers, []
         for x in self._untouched:
             memory[x] = _allocate(buffers[x], beside)
-        for stages, plan, size, allocates, frees in self.kernels:
+        for _, plan, size, allocates, frees in self.kernels:
             for x in allocates:
                 memory[x] = _allocate(buffers[x], beside)
-            if size and (flags := plan.run(memory)):
-                for at in stages:
-                    steps = self._stages[at].steps
-                    if any(flags[:steps]):
-                        errors[at] = flags[:steps]
-                    flags = flags[steps:]
+            found.append(plan.run(memory) if size else b"")
             for x in frees:
+                if type(memory[x]) is DeviceArray:
+                    forget(memory[x])
                 memory[x] = None
+        return found
+
+    def errors(self, found: list[bytes]) -> dict[int, bytes]:
+        errors: dict[int, bytes] = {}
+        for launch, flags in zip(self.kernels, found, strict=True) if any(found) else ():
+            for at in launch.stages:
+                steps = self._stages[at].steps
+                if any(flags[:steps]):
+                    errors[at] = bytes(flags[:steps])
+                flags = flags[steps:]
         return errors
 
 

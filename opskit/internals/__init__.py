@@ -51,11 +51,13 @@ class LazyModule:
 
     def __init__(self, name: str) -> None:
         self._name = name
+        self._module: ModuleType | None = None
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("_") and attribute != "__version__":  # a debugger's questions
             raise AttributeError(attribute)
-        return getattr(_import(self._name), attribute)
+        self._module = self._module or _import(self._name)
+        return getattr(self._module, attribute)
 
 
 class UnsupportedError(RuntimeError):

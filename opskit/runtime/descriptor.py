@@ -189,12 +189,9 @@ class Descriptor:
                 raise ValueError("output array is read-only")
         growth = max(fields[SIZE] / (self.size or 1), 1)  # a scalar's interval does not shrink
         for out, other, low, high, are_alike in self.pairs:
-            distance, slots = (
-                fields[out] - fields[other],
-                [(at - SLOTS) // 2 for at in (out, other)],
-            )
-            if not low * growth < distance < high * growth:
+            if not low * growth < (distance := fields[out] - fields[other]) < high * growth:
                 continue
+            slots = [(at - SLOTS) // 2 for at in (out, other)]
             if are_alike and not distance:  # in place
                 _buffer(fields, slots[0])
             elif slots[1] not in self.outputs and np.may_share_memory(

@@ -66,6 +66,7 @@ class Plan:
             dict(zip(slots, each, strict=True)) for each in _iterate(arrays, access, dtypes, order)
         )
         self.size, self.shape = views[slots[0]].size, views[slots[0]].shape
+        self.strides = {slot: view.strides for slot, view in views.items()}
         fresh = {slot: placed[slot] for slot in self._fresh}
         self._layouts = [(slot, x.shape, x.dtype, x.strides) for slot, x in fresh.items()]
         self.may_stream = not fresh  # whether stores may bypass the cache

@@ -63,6 +63,7 @@ class EmulatedDriver:
         self.launches = []  # the stream, the number of threads and the PTX of each
         self.counts = defaultdict(int)  # "uploaded" and "downloaded" bytes, "waits", "allocations"
         self._blocks = {}  # by address: the device and the memory
+        self._pinned = []
         self._queues = defaultdict(deque)  # by device and stream
         self._events, self._loaded, self._handles = {}, {}, itertools.count(100)
         self._threads, self._lock = threading.local(), threading.RLock()
@@ -204,7 +205,7 @@ class EmulatedDriver:
         flags[0], is_active[0] = 0, device in self._context_ids
 
     def cuCtxGetId(self, context, number):
-        number[0] = self._context_ids[context - 1]
+        number[0] = self._context_ids[context - 1 if context else self._device]
 
     def cuCtxPushCurrent(self, context):
         if context - 1 not in self._context_ids:
@@ -242,6 +243,13 @@ class EmulatedDriver:
         memory = np.full(size + 255, 0xA5, np.uint8)
         address[0] = self.adopt(memory[-memory.ctypes.data % 256 :][:size], self._device)
 
+    def cuMemHostAlloc(self, address, size, flags):
+        assert self.contexts
+        self._check_capture(unsafe=True)
+        self.counts["allocations"] += 1
+        self._pinned.append(memory := np.full(size, 0xA5, np.uint8))
+        ctypes.c_uint64.from_address(address).value = memory.ctypes.data
+
     def cuMemFree(self, address):
         """It needs no current context: Numba's own `close` pops them all, and then frees."""
         self._check_capture(unsafe=True)
@@ -267,8 +275,12 @@ class EmulatedDriver:
         self._stream(stream).append(copy)
 
     def cuMemcpyHtoDAsync(self, to, source, size, stream):
+        """Pinned memory is read when the stream gets there. The driver stages any other at once."""
         self.counts["uploaded"] += size
-        self._copy(to, to - DEVICE, ctypes.string_at(source, size), size, stream)
+        if not any(0 <= source - x.ctypes.data <= x.nbytes - size for x in self._pinned):
+            self.counts["staged"] += size
+            source = ctypes.string_at(source, size)
+        self._copy(to, to - DEVICE, source, size, stream)
 
     def cuMemcpyDtoHAsync(self, to, source, size, stream):
         self.counts["downloaded"] += size

@@ -7,7 +7,7 @@ from opskit.backends import memory
 from opskit.backends.cuda import device_memory
 from opskit.backends.cuda.arrays import DeviceArray, cuda
 from opskit.backends.cuda.codegen import Form, GridSource, grid_nest, grid_size
-from opskit.backends.cuda.launcher import Listener, launch, on_one_stream
+from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, as_one_call
 from opskit.ir.accumulation import OUT, RUNNING, Accumulation
 from opskit.ir.loops import Nest
 from opskit.ir.source import HEADER, name_of, type_name
@@ -70,22 +70,21 @@ class GpuAccumulationPlan(AccumulationPlan):
 
     def run(self, operands: Operands) -> bytes:
         if type(operands[OUT]) is DeviceArray:
-            return self._run_on_device(operands)
+            flags = Listener(self.options, self.accumulation.step).flags()
+            return as_one_call(operands, self._queue, operands, flags)
         stream = cuda.stream()
         source, target = (
             DeviceArray(stream.numba_array(x.shape, x.dtype, x.strides)) for x in operands
         )
         stream.upload(address(source.layout), operands[0])
-        errors = self._run_on_device([source, target], always_waits=True)
+        errors = as_one_call([], self._queue, [source, target], bytearray())
         stream.download(operands[OUT], address(target.layout))
         return errors
 
-    def _run_on_device(self, operands: list[Any], always_waits: bool = False) -> bytes:
+    def _queue(self, call: Call, operands: list[Any], flags: PendingFlags | None) -> PendingFlags:
         views = list(map(layout_of, operands))
         source = source_of(self.accumulation, all(view.flags.aligned for view in views))
         fields, blocks = self.descriptor.bind(views) + self.fields(), grid_size(self.chains, 1)[0]
-        wait = always_waits or Listener(self.options, self.accumulation.step).must_wait()
-        with on_one_stream(operands, [operands[OUT]], wait) as stream:
-            return launch(
-                stream, source, fields, size=self.chains, blocks=blocks, steps=1, wait=wait
-            )
+        call.launch(source, fields, self.chains, blocks, 1, flags)
+        call.used(operands, [operands[OUT]])
+        return b"" if flags is None else flags

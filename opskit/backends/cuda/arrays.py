@@ -4,7 +4,7 @@ A `Plan` takes either. Importing this does not load Numba.
 """
 
 from collections.abc import Callable, Iterable
-from functools import cached_property, reduce
+from functools import lru_cache, reduce
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -27,10 +27,15 @@ else:
     cuda = LazyModule("opskit.backends.cuda.driver")  # which needs the cuda extra
 
 
+# A pool hands out the same addresses again and again. A layout owns no memory.
+_layout_view = lru_cache(256)(layout_view)
+
+
 class DeviceArray(OffHostArray):
     """An array in a GPU's memory. It has a layout like an ndarray, but no values on the host."""
 
     __array_ufunc__ = None
+    _place: tuple[int, int] | None = None
     makers: tuple[Callable[[Any], Any], ...] = ()  # of the views that lead here from `original`
 
     def __init__(self, original: LibraryArray) -> None:
@@ -44,7 +49,7 @@ class DeviceArray(OffHostArray):
         self.may_be_busy = not self.names_stream and said.get("version", 0) < 3
         shape, strides = tuple(said["shape"]), said.get("strides")
         strides = tuple(strides) if strides else None
-        self._lay_out(layout_view(self._address, shape, said["typestr"], strides, read_only))
+        self._lay_out(_layout_view(self._address, shape, said["typestr"], strides, read_only))
         if not self.dtype.isnative:
             raise NotOnGpuError(f"there is no GPU kernel for dtype {self.dtype}: swap its bytes")
 
@@ -59,13 +64,15 @@ class DeviceArray(OffHostArray):
     def __repr__(self) -> str:
         return repr(self.layout)
 
-    @cached_property
+    @property
     def place(self) -> tuple[int, int]:
         """The device's ordinal, and the handle of the stream on which its producer queues work."""
-        ordinal = self._interface.get("device")
-        if ordinal is None:  # an empty array may have no address
-            ordinal = cuda.device_holding(self._address) if self._address else cuda.current_device()
-        return ordinal, self._interface.get("stream") or DEFAULT_STREAM
+        if self._place is None:
+            ordinal, at = self._interface.get("device"), self._address
+            if ordinal is None:  # an empty array may have no address
+                ordinal = cuda.device_holding(at) if at else cuda.current_device()
+            self._place = ordinal, self._interface.get("stream") or DEFAULT_STREAM
+        return self._place
 
     @property
     def stream(self) -> "cuda.Stream":
@@ -89,7 +96,7 @@ class DeviceArray(OffHostArray):
         if strides is None:
             strides = layout_view(1, shape, dtype.str, None, False).strides
         fresh = DeviceArray(self.producer.empty(self.original, self.stream, shape, dtype, strides))
-        fresh.place = self.place
+        fresh._place = self.place
         return fresh
 
     def uploaded(self, values: np.ndarray) -> "DeviceArray":

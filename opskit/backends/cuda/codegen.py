@@ -6,25 +6,29 @@ only many loads in flight keep it busy.
 """
 
 from contextlib import nullcontext
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial, reduce
 from typing import NamedTuple
 
 from opskit.backends import memory
+from opskit.backends.cpu.finiteness import finiteness_check_pays, write_finiteness_check
 from opskit.backends.cuda import device_memory
 from opskit.backends.cuda.producers import NotOnGpuError
+from opskit.backends.cuda.strides import Axes, quotient
 from opskit.backends.nonzero import nth_true
 from opskit.ir.graph import Graph, Value
-from opskit.ir.loops import Nest
+from opskit.ir.loops import Extent, Mask, Nest
 from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
+from opskit.kernels.primitives import add, mul
 from opskit.runtime.descriptor_fields import SIZE, SLOTS
 
 THREADS = 256  # in a block
 MOST_BLOCKS = 4096  # several times what a GPU holds at once, so that the last to finish are few
 BYTES_IN_FLIGHT, MOST_LANES = 32, 8  # for each thread
 
-# Two fields stand before the descriptor that all back ends share: the number of blocks, and the
-# index of the first element, which is not 0 where an array goes in pieces.
-PREFIX = 2
+# These fields stand before the descriptor that all back ends share: the number of blocks, the most
+# elements that a thread takes, and the index of the first, which is not 0 for a piece of an array.
+PREFIX = "blocks", "share", "origin"
 
 
 class Form(NamedTuple):
@@ -33,6 +37,7 @@ class Form(NamedTuple):
     masked: bool  # the grid overshoots the last element
     dense: bool  # every array is contiguous in the order of iteration
     aligned: bool
+    axes: Axes | None = None  # that the arrays share, if they are not dense
 
 
 def lane_count(graph: Graph) -> int:
@@ -42,10 +47,10 @@ def lane_count(graph: Graph) -> int:
 
 def grid_nest(lanes: int, masked: bool) -> Nest:
     tile = THREADS * lanes
-    nest = Nest.over("index", "size") if masked else Nest.over("index", tile, "blocks", "turns")
-    nest = nest.split("index", tile, ("tile", "i"), "mask")
+    nest = Nest.over("index", tile, "blocks", "turns").split("index", tile, ("tile", "i"), "mask")
     nest = nest.split("tile", "blocks", ("turn", "block"), "mask")
-    return nest.split("i", THREADS, ("lane", "thread"), "mask")
+    nest = nest.split("i", THREADS, ("lane", "thread"), "mask")
+    return Nest((*nest.statements, Mask("index", Extent.of("size")))) if masked else nest
 
 
 def grid_size(size: int, lanes: int) -> tuple[int, bool]:
@@ -72,13 +77,14 @@ class GridSource:
         nest = grid_nest(self.lanes, self.form.masked).without("block").without("thread")
         lanes_at = nest.statements.index(nest.loop("lane"))
         with out.block(HEADER):
-            self._prologue()
+            self._prologue(self.lanes)
+            if self.form.axes:
+                self._read_strides(self.form.axes)
             for step in steps:
                 out.line(f"errors{step} = np.uint8(0)")
             with out.loops(Nest(nest.statements[:lanes_at])):
                 self._load_lanes()
-                with out.loops(Nest(nest.statements[lanes_at:])):
-                    self._lane()
+                self._compute_lanes(Nest(nest.statements[lanes_at:]))
             self._report(steps)
         return out.text()
 
@@ -87,18 +93,20 @@ class GridSource:
             report = self.out.call(memory.address_of, "errors")
             self.out.line(self.out.call(device_memory.merge_errors, report, step, f"errors{step}"))
 
-    def _prologue(self) -> None:
+    def _prologue(self, lanes: int = 1) -> None:
         out = self.out
         out.line(f"prefix = {out.call(memory.address_of, 'descriptor')}")
-        out.line(f"blocks = {out.call(memory.field, 'prefix', 0)}")
-        out.line(f"origin = {out.call(memory.field, 'prefix', 1)}")
-        out.line(f"plan = prefix + {8 * PREFIX}")
+        for at, name in enumerate(PREFIX):
+            out.line(f"{name} = {out.call(memory.field, 'prefix', at)}")
+        out.line(f"plan = prefix + {8 * len(PREFIX)}")
         out.line(f"size = {self._field(SIZE)}")
-        out.line(f"block, thread = item >> {THREADS.bit_length() - 1}, item & {THREADS - 1}")
-        if not self.form.masked:
-            out.line(f"turns = size // ({THREADS * self.lanes} * blocks)")
+        out.line(f"turns = np.int32((share + {lanes - 1}) >> {lanes.bit_length() - 1})")
+        # Both are small, and the GPU takes several instructions to multiply in 64 bits.
+        out.line("blocks, number = np.int64(np.uint16(blocks)), np.int64(np.uint32(item))")
+        out.line(f"block = number >> {THREADS.bit_length() - 1}")
+        out.line(f"thread = number & {THREADS - 1}")
         self._invariants(self.element)
-        for slot in self.arrays if self.form.dense else ():
+        for slot in self.arrays if self.form.dense or self.form.axes else ():
             out.line(f"base{slot} = {self._field(SLOTS + 2 * slot)}")
 
     def _invariants(self, element: Element) -> None:
@@ -106,30 +114,76 @@ class GridSource:
         element.nth_true = nth_true
         element.gathers(self._load_at, lambda slot: self._field(SLOTS + 2 * slot))
 
+    def _read_strides(self, axes: Axes) -> None:
+        names = ("back", "reciprocal", "shift")
+        shifts = {f"{name}{axis}": 0 for axis in range(axes.rank - 1) for name in names}
+        for slot in axes.slots:
+            unit = self._unit(slot).bit_length() - 1
+            shifts |= {f"stride{slot}_{axis}": unit for axis in range(axes.rank)}
+        for at, (name, shift) in enumerate(shifts.items(), axes.start):
+            value = f"np.int{axes.bits}({self._field(at)})"
+            self.out.line(
+                f"{name} = np.int{axes.bits}({value} >> {shift})" if shift else f"{name} = {value}"
+            )
+
+    def _unit(self, slot: int) -> int:
+        """Of a stride, in bytes. One instruction scales an offset, widens it and adds it."""
+        return self.arrays[slot].alignment if self.form.aligned else 1
+
     def _load_lanes(self) -> None:
-        out, lanes = self.out, range(self.lanes if self.graph.loads else 0)
+        out, axes, lanes = self.out, self.form.axes, range(self.lanes)
+        kind = f"np.uint{axes.bits}" if axes and self.form.masked else "np.int64"
         for lane in lanes:
-            index = f"{THREADS * self.lanes} * tile + {THREADS * lane} + thread"
+            index = f"{kind}({THREADS * self.lanes} * tile + {THREADS * lane} + thread)"
             # A masked lane reads the last element, which spares it a branch.
-            out.line(f"at{lane} = " + (f"min({index}, size - 1)" if self.form.masked else index))
+            index = f"min({index}, {kind}(size - 1))" if self.form.masked else index
+            out.line(f"at{lane} = {index}")
+            if axes:
+                self._split(f"at{lane}", axes)
         for slot in self.graph.loads:
             with out.block(f"in{slot} = ("):
                 for lane in lanes:
                     out.line(f"{self._load(slot, f'at{lane}')},")
             out.line(")")
 
-    def _lane(self) -> None:
+    def _split(self, index: str, axes: Axes) -> None:
+        """Name the coordinates of an index after it."""
         out = self.out
+        out.line(f"{index}_0 = np.int{axes.bits}({index})")
+        for k in range(axes.rank - 1):
+            inner, outer = f"{index}_{k}", f"{index}_{k + 1}"
+            out.line(f"{outer} = {out.call(quotient, inner, f'reciprocal{k}', f'shift{k}')}")
+            out.line(f"{inner} = {out.call(add, inner, out.call(mul, outer, f'back{k}'))}")
+
+    def _compute_lanes(self, lanes: Nest) -> None:
+        """Lanes whose results are all finite skip the rules for errors, as a CPU's tile does."""
+        out, plain, masks = self.out, Element(self.graph, self.out), dict(self.graph.store_masks)
+        plain.kernels = {number: replace(x, attempt=None) for number, x in plain.kernels.items()}
+        if checks := finiteness_check_pays(plain):
+            out.line("clean = True")
+        with out.loops(lanes):
+            self._compute_lane()
+            if checks:
+                write_finiteness_check(plain)
+            else:
+                self.element.note_errors("errors")
+            for k in range(self.form.axes.rank if self.form.axes else 0):
+                each = "".join(f"at{lane}_{k}, " for lane in range(self.lanes))
+                out.line(f"index_{k} = {out.call(device_memory.pick, f'({each})', 'lane')}")
+            for slot, value in self.graph.stores:
+                with out.block(f"if {name_of(masks[slot])}:") if slot in masks else nullcontext():
+                    self._store(slot, value)
+        if checks:
+            with out.block("if not clean:"), out.loops(lanes):
+                self._compute_lane()
+                self.element.note_errors("errors")
+
+    def _compute_lane(self) -> None:
         self.element.compute(
-            lambda slot, _: out.call(device_memory.pick, f"in{slot}", "lane"),
+            lambda slot, _: self.out.call(device_memory.pick, f"in{slot}", "lane"),
             "origin + index",
             slow_path=True,
         )
-        self.element.note_errors("errors")
-        masks = dict(self.graph.store_masks)
-        for slot, value in self.graph.stores:
-            with out.block(f"if {name_of(masks[slot])}:") if slot in masks else nullcontext():
-                self._store(slot, value)
 
     def _store(self, slot: int, value: Value) -> None:
         out, address = self.out, self._address(slot, "index")
@@ -151,8 +205,14 @@ class GridSource:
 
     def _address(self, slot: int, index: str) -> str:
         itemsize = self.arrays[slot].itemsize
-        if self.form.dense:
-            return f"base{slot} + {itemsize} * {index}"
+        if (axes := self.form.axes) and slot in axes.slots:
+            steps = (
+                self.out.call(mul, f"{index}_{k}", f"stride{slot}_{k}") for k in range(axes.rank)
+            )
+            offset = reduce(partial(self.out.call, add), steps)
+            return f"base{slot} + {self._unit(slot)} * np.int64({offset})"
+        if self.form.dense or axes:
+            return f"base{slot} + {itemsize} * np.int64({index})"
         return self.out.call(device_memory.locate, "plan", SLOTS + 2 * slot, itemsize, index)
 
     def _field(self, position: int) -> str:
@@ -167,11 +227,13 @@ def source_of(graph: Graph, form: Form) -> str:
 class Grid:
     """The threads that compute `size` elements of a graph, and the source that each runs."""
 
-    def __init__(self, graph: Graph, size: int, dense: bool = True, aligned: bool = True) -> None:
+    def __init__(
+        self, graph: Graph, size: int, axes: Axes | None = None, aligned: bool = True
+    ) -> None:
         self.graph, self.size = graph, size
         self.blocks, self._masked = grid_size(size, lane_count(graph))
         self.items = THREADS * self.blocks
-        self.source = source_of(graph, Form(self._masked, dense, aligned))
+        self.source = source_of(graph, Form(self._masked, not axes, aligned, axes))
 
     @property
     def nest(self) -> str:

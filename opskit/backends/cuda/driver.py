@@ -1,15 +1,17 @@
 """The GPU's driver: devices, their memory, and the streams that copy and launch."""
 
+import ctypes
 import math
 import re
 import threading
 import weakref
 from array import array
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, lru_cache
-from typing import NamedTuple, TypeVar
+from operator import or_
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from opskit.backends.cuda.internals import (
     CudaSupportError,
     DeviceNDArray,
     binding,
+    current_context,
     driver,
     is_reached,
     numba_stream,
@@ -36,6 +39,8 @@ ON_THE_HOST = "NumPy arrays and another engine than 'cuda'"
 CAPTURED = "opskit's calls cannot be captured in a CUDA graph: make this one outside it"
 # Beyond either limit a call waits for the oldest. Two may always be queued, to keep the GPU busy.
 MOST_HELD_CALLS, MOST_HELD_BYTES = 64, 2**30
+PAGE_BYTES = 2**16  # for the descriptors of some 250 launches
+MAX_KEPT_SCRATCH = 2**23  # bytes, for each stream
 
 _RELAXED = binding.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _UNTIMED = int(binding.CUevent_flags.CU_EVENT_DISABLE_TIMING)
@@ -44,7 +49,17 @@ _CAPTURE_ERRORS = (
     binding.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
 )
 
+_ORDINAL = binding.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+_UNCHANGED = nullcontext()
+
 T = TypeVar("T")
+
+
+class _Active(threading.local):
+    stream: "Stream | None" = None  # while `on_stream` runs, and so its device is current
+
+
+active = _Active()
 
 
 def require_gpu() -> None:
@@ -73,9 +88,16 @@ def current_device() -> int:
 
 
 def device_holding(pointer: int) -> int:
-    require_gpu()
-    ordinal = binding.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    return int(driver.cuPointerGetAttribute(ordinal, pointer))
+    try:
+        return int(driver.cuPointerGetAttribute(_ORDINAL, pointer))
+    except (CudaDriverError, CudaSupportError):
+        require_gpu()
+        raise
+
+
+def _refuse_capture(error: Any) -> None:
+    if error.code in _CAPTURE_ERRORS:
+        raise RuntimeError(CAPTURED) from error
 
 
 class HeldCall(NamedTuple):
@@ -108,8 +130,10 @@ class Device:
             )
         self._handle = handle
         self._context = driver.cuDevicePrimaryCtxRetain(handle)
-        self._context_id = driver.cuCtxGetId(self._context)
+        self.context_id = int(driver.cuCtxGetId(self._context))
         self._functions: dict[str, object] = {}
+        self.spare_events: list[object] = []
+        self.spare_pages = defaultdict[int, list[tuple[int, Memory]]](list)  # by size
         self._tables: dict[str, Memory] = {}
         self._held, self._held_bytes, self._lock = deque[HeldCall](), 0, threading.RLock()
 
@@ -118,21 +142,23 @@ class Device:
         """False after a fork or a reset. A reopened context keeps its handle, not its id."""
         try:
             _, is_active = driver.cuDevicePrimaryCtxGetState(self._handle)
-            return bool(is_active) and driver.cuCtxGetId(self._context) == self._context_id
+            return bool(is_active) and driver.cuCtxGetId(self._context) == self.context_id
         except CudaDriverError:
             return False
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> AbstractContextManager[None]:
         """Direct the block's calls on the driver to this device."""
+        return _UNCHANGED if active.stream and active.stream.device is self else self._pushed()
+
+    @contextmanager
+    def _pushed(self) -> Iterator[None]:
         driver.cuCtxPushCurrent(self._context)
         # In any other mode, allocating or waiting ruins a graph capture on an unrelated stream.
         mode = driver.cuThreadExchangeStreamCaptureMode(_RELAXED)
         try:
             yield
         except CudaAPIError as error:
-            if error.code in _CAPTURE_ERRORS:
-                raise RuntimeError(CAPTURED) from error
+            _refuse_capture(error)
             raise
         finally:
             driver.cuThreadExchangeStreamCaptureMode(mode)
@@ -153,7 +179,9 @@ class Device:
                 raise
         except MemoryError:
             pass
-        if not self._held:
+        if active.stream and active.stream.owners:  # among which are the call's dead temporaries
+            active.stream.synchronize()
+        elif not self._held:
             raise MemoryError(
                 f"GPU {self.ordinal} has no room for {size:,} bytes: free device memory, pass "
                 "out=, or pass NumPy arrays under options(engine='cuda'), which go through the GPU "
@@ -185,7 +213,7 @@ class Device:
                 elif not is_reached(held[0].event):
                     break
                 self._held_bytes -= held[0].size
-                driver.cuEventDestroy(held.popleft().event)
+                self.spare_events.append(held.popleft().event)
 
     def function(self, source: str) -> object:
         if source not in self._functions:
@@ -216,7 +244,7 @@ class Device:
         del self._tables[symbol]
 
     def _upload(self, to: int, values: np.ndarray) -> None:
-        queue = stream(self.ordinal)
+        queue = active.stream or stream(self.ordinal)
         queue.upload(to, values)
         queue.synchronize()  # other streams read them too
 
@@ -239,12 +267,50 @@ class Memory:
         weakref.finalize(self, owner.free, self.address).atexit = False
 
 
+class Page:
+    """Pinned host memory that descriptors are copied from, and as much on the device.
+
+    A copy reads the host's bytes when the stream gets to it, so whatever is queued holds its page.
+    """
+
+    def __init__(self, owner: Device, size: int) -> None:
+        try:
+            self.host, memory = owner.spare_pages[size].pop()
+        except IndexError:
+            memory = Memory(owner, size)
+            self.host = int(owner.allocating(size, driver.cuMemHostAlloc, size, 0))
+        weakref.finalize(self, owner.spare_pages[size].append, (self.host, memory)).atexit = False
+        self.address, self.size, self.used = memory.address, size, 0
+        self.bytes = memoryview((ctypes.c_char * size).from_address(self.host)).cast("B")
+
+
 class Stream:
     """A queue of work on a device, as one thread sees it. Get it from `stream` for each call."""
 
     def __init__(self, owner: Device, handle: int) -> None:
-        self.device, self.handle = owner, handle
-        self._workspace: Memory | None = None
+        self.device, self.handle, self.place = owner, handle, (owner.ordinal, handle)
+        self.call: Any = None  # the launcher's, while there is one
+        # By id, what the work since the last wait or `hold` uses, with its size in bytes.
+        self.owners: dict[int, tuple[object, int]] = {}
+        # The error flags that the next wait reads: where they lie, how many, and where they go.
+        self.unread: list[tuple[Page, int, int, bytearray]] = []
+        self._own, self._frame = binding.CUstream(handle), parameters(0, 0, 0, 0, 0)
+        first = self._frame.buffer_info()[0]
+        self._pointers = array("q", range(first, first + 8 * len(self._frame), 8))
+        self._page: Page | None = None
+        self._scratch: Memory | None = None
+
+    def refuse_capture(self) -> None:
+        if driver.cuStreamIsCapturing(self._own):  # a replay would read a dead descriptor
+            raise RuntimeError(CAPTURED)
+
+    def scratch(self, size: int) -> Memory:
+        """For partial results, until the next call of this. A stream does one thing at a time."""
+        if size > MAX_KEPT_SCRATCH:
+            return self.allocate(size)
+        if not self._scratch or self._scratch.size < size:
+            self._scratch = self.allocate(size)
+        return self._scratch
 
     def allocate(self, size: int) -> Memory:
         return Memory(self.device, size)
@@ -271,48 +337,69 @@ class Stream:
         self.synchronize()
 
     def synchronize(self) -> None:
+        """Wait for the work queued so far, and read its error flags."""
+        unread, self.unread = self.unread, []
+        spans: dict[Page, tuple[int, int]] = {}
+        for page, start, count, _ in unread:
+            spans[page] = spans.get(page, (start,))[0], start + count
         with self.device.current():
-            driver.cuStreamSynchronize(self.handle)
+            for page, (start, end) in spans.items():
+                there = page.address + start
+                driver.cuMemcpyDtoHAsync(page.host + start, there, end - start, self._own)
+            driver.cuStreamSynchronize(self._own)
+        for page, start, count, flags in unread:
+            if any(found := page.bytes[start : start + count]):
+                flags[:] = map(or_, found, flags or bytes(count))
+        self.owners = {}
+        if self._page:
+            self._page.used = 0
         self.device.release()
 
     def _event(self) -> object:
         """An event that follows the work queued so far."""
-        event = driver.cuEventCreate(_UNTIMED)
-        driver.cuEventRecord(event, self.handle)
+        try:
+            event = self.device.spare_events.pop()
+        except IndexError:
+            event = driver.cuEventCreate(_UNTIMED)
+        driver.cuEventRecord(event, self._own)
         return event
 
     def follow(self, other: "Stream") -> None:
         """Have the work that this stream is given from now on wait for what `other` has now."""
-        with self.device.current():
-            event = other._event()
-            driver.cuStreamWaitEvent(self.handle, event, 0)
-            driver.cuEventDestroy(event)
+        driver.cuStreamWaitEvent(self._own, event := other._event(), 0)
+        self.device.spare_events.append(event)
 
-    def hold(self, size: int, *owners: object) -> None:
-        """Keep the owners of `size` bytes alive until the work queued so far is done."""
-        with self.device.current():
-            self.device.hold(HeldCall(self._event(), size, (self._workspace, *owners)))
+    def hold(self) -> None:
+        """Keep the owners alive until the work queued so far is done."""
+        owners, sizes = zip(*self.owners.values(), strict=True)
+        self.device.hold(HeldCall(self._event(), sum(sizes), owners))
+        self.owners = {}
 
-    def queue_gufunc(self, source: str, items: int, fields: "array[int]", steps: int) -> int:
+    def queue_gufunc(
+        self, source: str, items: int, fields: "array[int]", steps: int, flags: Any = None
+    ) -> None:
         """Queue the gufunc in `source` with a thread for each item, compiling it if need be.
 
-        Returns the address of its error flags: a byte for each of the `steps`, at first zero.
+        Its threads share a byte of error flags for each of the `steps`. If any is set, the next
+        wait merges them into the bytearray `flags`.
         """
         function, numbers = self.device.function(source), self.device.item_numbers
-        message = fields.tobytes() + bytes(steps + -steps % 8)
-        # A stream does one thing at a time, so all its launches share one workspace.
-        if not self._workspace or len(message) > self._workspace.size:
-            self._workspace = self.allocate(max(4096, 2 * len(message)))
-        descriptor, length = self._workspace.address, len(fields)
+        message, page = fields.tobytes() + bytes(steps + -steps % 8), self._page
+        if not page or page.used + len(message) > page.size:
+            size = max(PAGE_BYTES, 1 << len(message).bit_length())
+            page = self._page = Page(self.device, size)
+        start, length = page.used, len(fields)
+        page.used += len(message)
+        page.bytes[start : page.used] = message
+        self.owners[id(page)] = page, 0
+        descriptor, grid = page.address + start, (divide_up(items, THREADS), 1, 1, THREADS, 1, 1)
         errors = descriptor + 8 * length
-        frame = parameters(items, numbers.address, descriptor, length, errors)
-        first = frame.buffer_info()[0]
-        pointers = array("q", range(first, first + 8 * len(frame), 8))
-        grid = divide_up(items, THREADS), 1, 1, THREADS, 1, 1
+        self._frame[:] = parameters(items, numbers.address, descriptor, length, errors)
         with self.device.current():
-            driver.cuMemcpyHtoDAsync(descriptor, message, len(message), self.handle)
-            driver.cuLaunchKernel(function, *grid, 0, self.handle, pointers.buffer_info()[0], 0)
-        return errors
+            driver.cuMemcpyHtoDAsync(descriptor, page.host + start, len(message), self._own)
+            driver.cuLaunchKernel(function, *grid, 0, self._own, self._pointers.buffer_info()[0], 0)
+        if flags is not None:
+            self.unread.append((page, start + 8 * length, steps, flags))
 
 
 _devices: dict[int, Device] = {}
@@ -330,14 +417,42 @@ def _stream(owner: Device, handle: int, _thread: threading.Thread) -> Stream:
     return Stream(owner, handle)
 
 
-def stream(ordinal: int | None = None, handle: int = DEFAULT_STREAM) -> Stream:
-    """The stream with that handle, by default on the current device, ready to be given work.
+def on_stream(place: tuple[int, int] | None, work: Callable[..., T], *args: Any) -> T:
+    """`work(stream, *args)`, with the device current, by default on this thread's device.
 
     All work on the device starts here, so a graph capture is refused before anything is done.
     """
-    owner = device(current_device() if ordinal is None else ordinal)
-    with owner.current():
-        if int(driver.cuStreamIsCapturing(handle)):  # a replay would read a dead descriptor
-            raise RuntimeError(CAPTURED)
-    owner.release()
-    return _stream(owner, handle, threading.current_thread())
+    ordinal, handle = place or (current_device(), DEFAULT_STREAM)
+    owner, outer = _devices.get(ordinal), active.stream
+    if not owner or current_context() != owner.context_id:
+        with (owner := device(ordinal))._pushed():
+            return _activated(owner, handle, outer, work, args)
+    mode = driver.cuThreadExchangeStreamCaptureMode(_RELAXED)  # as in `Device._pushed`
+    try:
+        return _activated(owner, handle, outer, work, args)
+    except CudaAPIError as error:
+        _refuse_capture(error)
+        raise
+    finally:
+        driver.cuThreadExchangeStreamCaptureMode(mode)
+
+
+def _activated(
+    owner: Device, handle: int, outer: Stream | None, work: Callable[..., T], args: Any
+) -> T:
+    own = _stream(owner, handle, threading.current_thread())
+    own.refuse_capture()
+    try:
+        active.stream = own
+        if not outer:  # a call waits for no earlier one once it has begun
+            owner.release()
+        return work(own, *args)
+    finally:
+        active.stream = outer
+
+
+def stream(ordinal: int | None = None, handle: int = DEFAULT_STREAM) -> Stream:
+    """The stream with that handle, ready to be given work. Within a call, by default its own."""
+    if (own := active.stream) and (ordinal is None or own.place == (ordinal, handle)):
+        return own
+    return on_stream(None if ordinal is None else (ordinal, handle), lambda found: found)

@@ -8,19 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays
+from opskit.backends.cuda.arrays import DeviceArray, device_arrays
 from opskit.backends.cuda.codegen import Grid
-from opskit.backends.cuda.launcher import (
-    Listener,
-    allocate_beside,
-    launch,
-    on_one_stream,
-    place_scalars,
-)
+from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, as_one_call, place_scalars
 from opskit.backends.cuda.producers import NotOnGpuError
+from opskit.backends.cuda.strides import Axes, describe_strides
 from opskit.ir.builder import Builder
 from opskit.ir.graph import Graph, Load, Scalar
-from opskit.runtime.descriptor import Fields, OverlapError, address
+from opskit.runtime.descriptor import OverlapError, address
 from opskit.runtime.descriptor_fields import SLOTS
 from opskit.runtime.elementwise import Description, Operands, Plan
 from opskit.runtime.layouts import fresh_layout, layout_of, layout_view
@@ -34,19 +29,6 @@ Buffers = dict[int, "Memory"]  # by slot
 LARGEST_PIECE = 2**24  # elements; more would gain nothing, and NumPy's buffers are as long
 SMALLEST_PIECE = 2**10
 _ACCESS = {(True, False): "readonly", (False, True): "writeonly", (True, True): "readwrite"}
-
-
-def _run_grid(grid: Grid, stream: "Stream", fields: Fields, wait: bool, origin: int = 0) -> bytes:
-    return launch(
-        stream,
-        grid.source,
-        fields,
-        size=grid.size,
-        blocks=grid.blocks,
-        steps=grid.graph.steps,
-        wait=wait,
-        origin=origin,
-    )
 
 
 def _describe(grid: Grid, elements: str) -> Description:
@@ -93,28 +75,40 @@ class DevicePlan(Plan):
                 "elements of the output share memory, and the GPU writes them in no fixed order: "
                 "pass an output that is not broadcast"
             )
-        self.grid = Grid(graph, max(1, self.size), self.descriptor.is_dense)
+        self._axes: Axes | None = None
+        self._fields = self.descriptor.fields[: SLOTS + 2 * len(operands)]
+        if self.size > 1 and not self.descriptor.is_dense:
+            scattered = {slot: self.strides[slot] for slot in self.descriptor.scattered}
+            self._axes, fields = describe_strides(self.shape, scattered, len(self._fields))
+            self._fields += fields
+        self.grid = Grid(graph, max(1, self.size), self._axes)
         self._listener = Listener(options, graph)
 
     def describe(self) -> Description:
         return _describe(self.grid, f"{self.size} elements that lie on")
 
     def run(self, operands: Operands) -> bytes:
+        arrays = device_arrays(operands)
+        return as_one_call(arrays, self._queue, operands, arrays)
+
+    def _queue(self, call: Call, operands: Operands, arrays: list[DeviceArray]) -> PendingFlags:
         for slot, shape, dtype, strides in self._layouts:
-            operands[slot] = allocate_beside(operands, shape, dtype, strides)
+            operands[slot] = arrays[0].empty(shape, dtype, strides)
+            arrays.append(operands[slot])
         if not self.size:
             return b""
-        grid, views = self.grid, list(map(layout_of, operands))
+        graph, grid, views = self.graph, self.grid, list(map(layout_of, operands))
         try:
-            fields = self.descriptor.bind(views)
+            fields = self.descriptor.bind(views, self._fields)
         except OverlapError as overlap:
             return self._run_on_copies(operands, [overlap.slot])
-        place_scalars(fields, self.graph.scalars, views)
-        if not all(view.flags.aligned for view in views):
-            grid = Grid(self.graph, self.size, self.descriptor.is_dense, aligned=False)
-        outputs, wait = [operands[slot] for slot in self.graph.outputs], self._listener.must_wait()
-        with on_one_stream(device_arrays(operands), outputs, wait) as stream:
-            return _run_grid(grid, stream, fields, wait)
+        place_scalars(fields, graph.scalars, views)
+        if not all(x.layout.flags.aligned for x in arrays):
+            grid = Grid(graph, self.size, self._axes, aligned=False)
+        flags = self._listener.flags()
+        call.launch(grid.source, fields, grid.size, grid.blocks, graph.steps, flags)
+        call.used(arrays, [operands[slot] for slot in graph.outputs])
+        return b"" if flags is None else flags
 
     def _run_on_copies(self, operands: Operands, slots: Sequence[int]) -> bytes:
         apart = list(operands)
@@ -162,10 +156,13 @@ class StagedPlan(Plan):
         self.descriptor.bind(operands)  # which objects to read-only and overlapping outputs
         if self.graph.store_masks:
             return self._run_masked(operands)
-        stream = cuda.stream()
+        return as_one_call([], self._queue, operands)
+
+    def _queue(self, call: Call, operands: Operands) -> PendingFlags:
+        stream = call.stream
         length, buffers = self._allocate(stream)
         try:
-            return self._run_pieces(stream, operands, length, buffers)
+            return self._run_pieces(call, operands, length, buffers)
         finally:
             stream.synchronize()  # after an error, a copy into a buffer may still be queued
             buffers.clear()  # a compilation leaves cycles that would keep this frame alive
@@ -196,9 +193,9 @@ class StagedPlan(Plan):
                 length = 1 << (length - 1).bit_length() - 1
 
     def _run_pieces(
-        self, stream: "Stream", operands: Operands, length: int, buffers: Buffers
-    ) -> bytes:
-        graph = self.graph
+        self, call: Call, operands: Operands, length: int, buffers: Buffers
+    ) -> PendingFlags:
+        graph, stream = self.graph, call.stream
         fields = array("q", bytes(8 * (SLOTS + 2 * len(operands))))
         place_scalars(fields, graph.scalars, operands)
         for slot in buffers:
@@ -207,19 +204,18 @@ class StagedPlan(Plan):
         for slot, table in tables.items():  # each is dense, and goes whole
             stream.upload(table.address, operands[slot])
             fields[SLOTS + 2 * slot] = table.address
-        errors, origin = np.zeros(graph.steps, np.uint8), 0
+        flags, origin = bytearray(), 0
         with self._pieces(operands, length) as walk:
             for parts in walk:
                 piece = dict(zip(buffers, parts if len(buffers) > 1 else [parts], strict=True))
                 for slot in graph.loads:
                     stream.upload(buffers[slot].address, piece[slot])
                 grid = Grid(graph, next(iter(piece.values())).size)
-                found = _run_grid(grid, stream, fields, True, origin)
-                errors[: len(found)] |= np.frombuffer(found, np.uint8)
+                call.launch(grid.source, fields, grid.size, grid.blocks, graph.steps, flags, origin)
                 for slot in graph.outputs:
                     stream.download(piece[slot], buffers[slot].address)
                 origin += grid.size
-        return errors.tobytes() if errors.any() else b""
+        return flags
 
     def _pieces(self, operands: Operands, length: int) -> Any:
         loads, outputs = self.graph.loads, self.graph.outputs

@@ -42,8 +42,9 @@ def _private(module: str, path: str) -> Any:
         raise _changed(f"it has no numba.cuda.{module}.{path}") from error
 
 
-# The driver's functions, which raise these errors. The public API has no raw launch or module.
-driver = _private("cudadrv.driver", "driver")
+# The driver's functions raise these errors. The public API has no raw launch or module.
+_driver = _private("cudadrv.driver", "driver")
+_raise_status = _private("cudadrv.driver", "driver._check_cuda_python_error")
 CudaAPIError = _private("cudadrv.driver", "CudaAPIError")
 CudaDriverError = _private("cudadrv.error", "CudaDriverError")
 CudaSupportError = _private("cudadrv.error", "CudaSupportError")
@@ -67,6 +68,32 @@ class _DefaultStream(_Stream):  # type: ignore[misc, valid-type]
 
     def __bool__(self) -> bool:
         return False
+
+
+class _Driver:
+    """numba-cuda's functions of the driver, without the logging that doubles their time."""
+
+    def __getattr__(self, name: str) -> Any:
+        getattr(_driver, name)  # which starts the driver, or says why it cannot
+        function = getattr(binding, name)
+
+        def call(*args: Any) -> Any:
+            returned = function(*args)
+            if returned[0]:
+                _raise_status(name, returned)
+            return returned[1] if len(returned) == 2 else returned[1:]
+
+        setattr(self, name, call)
+        return call
+
+
+driver = _Driver()
+
+
+def current_context() -> int | None:
+    """The id of this thread's context. `driver` would log the lack of one as an error."""
+    status, number = binding.cuCtxGetId(None)
+    return None if status else int(number)
 
 
 def numba_stream(handle: int) -> object:
@@ -154,10 +181,8 @@ def parameters(items: int, numbers: int, descriptor: int, length: int, errors: i
     Calling the gufunc itself would choose the grid, and copy the operands to the device.
     """
     # Numba passes an array as two owners, its size, item size, address, shape and strides.
-    frame = array("q", (0, 0, items, 8, numbers, items, 8))
-    frame.extend((0, 0, items * length, 8, descriptor, items, length, 0, 8))
-    frame.extend((0, 0, items, 1, errors, items, 0))
-    return frame
+    first, last = (0, 0, items, 8, numbers, items, 8), (0, 0, items, 1, errors, items, 0)
+    return array("q", (*first, 0, 0, items * length, 8, descriptor, items, length, 0, 8, *last))
 
 
 def link(ptx: str, capability: tuple[int, int]) -> bytes:

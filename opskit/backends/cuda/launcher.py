@@ -1,24 +1,28 @@
 """Launches kernels on the GPU: on which stream, with which descriptor, and whether to wait."""
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays
+from opskit.backends.cuda.arrays import DeviceArray, cuda
 from opskit.backends.cuda.codegen import THREADS
 from opskit.ir.graph import Graph
+from opskit.ir.loops import divide_up
 from opskit.ir.source import Element, Writer
 from opskit.kernels.errors import ZERO_DIVISOR
 from opskit.runtime.descriptor_fields import SIZE, SLOTS
 from opskit.runtime.error_state import error_modes
-from opskit.runtime.layouts import Shape
 from opskit.runtime.options import Options
 
 if TYPE_CHECKING:
     from opskit.backends.cuda.driver import Stream
+
+T = TypeVar("T")
+# A bytearray that stands for bytes. It stays empty unless an error flag is set, and that is known
+# only once the outermost call has ended.
+PendingFlags: TypeAlias = Any
 
 
 class Listener:
@@ -31,9 +35,10 @@ class Listener:
         self._may_flag = bool(kernels)
         self._may_raise = any(kernel.raises & ~only_warns for kernel in kernels)
 
-    def must_wait(self) -> bool:
-        heard = self._may_raise or any(mode != "ignore" for mode in error_modes().values())
-        return self._may_flag and heard
+    def flags(self) -> PendingFlags | None:
+        """A place for the error flags, if they must be read."""
+        heard = self._may_raise or set(error_modes().values()) != {"ignore"}
+        return bytearray() if self._may_flag and heard else None
 
 
 def place_scalars(
@@ -45,76 +50,92 @@ def place_scalars(
         fields[SLOTS + 2 * slot : SLOTS + 2 * slot + 2] = array("q", value.ljust(16, b"\0"))
 
 
-def launch(
-    stream: "Stream",
-    source: str,
-    fields: "array[int]",
-    *,
-    size: int,
-    blocks: int,
-    steps: int,
-    wait: bool,
-    origin: int = 0,
-) -> bytes:
-    """Queue the gufunc in `source` for `size` elements, of which the first has index `origin`.
+class Call:
+    """The launches of one call. They share a stream, and it waits at most once, at its end.
 
-    All threads share a byte of error flags for each of the `steps`. With `wait`, these are
-    returned once the kernel is done, unless they are all zero.
+    Its work keeps its place in the work of each library whose arrays it uses.
     """
-    fields[SIZE] = size
-    descriptor = array("q", (blocks, origin)) + fields  # see PREFIX in codegen.py
-    errors = stream.queue_gufunc(source, THREADS * blocks, descriptor, steps)
-    if not wait:
-        return b""
-    found = np.empty(steps, np.uint8)
-    stream.download(found, errors)
-    return found.tobytes() if any(found.tobytes()) else b""
+
+    def __init__(self, stream: "Stream") -> None:
+        self.stream, self._must_wait = stream, False
+        self._others: dict[tuple[int, int], Stream] = {}
+        self._waited_for: set[int] = set()
+
+    def admit(self, arrays: Sequence[DeviceArray]) -> None:
+        """Have the next launch come after whatever fills these arrays."""
+        stream, others = self.stream, self._others
+        places = [x.place for x in arrays if x.size and x.place != stream.place]
+        for ordinal, _ in places:
+            if ordinal != stream.place[0]:
+                raise ValueError(
+                    f"the operands are on GPUs {stream.place[0]} and {ordinal}: move them to one "
+                    "device"
+                )
+        new = {place: cuda.stream(*place) for place in places if place not in others}
+        for x in arrays:
+            if x.may_be_busy and id(x.original) not in self._waited_for:
+                x.producer.wait_for(x.original, stream)
+                self._waited_for.add(id(x.original))
+                self._must_wait = True  # there is no stream to tell of this work
+        for place, other in new.items():
+            stream.follow(others.setdefault(place, other))
+
+    def launch(
+        self,
+        source: str,
+        fields: "array[int]",
+        size: int,
+        blocks: int,
+        steps: int,
+        flags: PendingFlags | None,
+        origin: int = 0,
+    ) -> None:
+        """Queue the gufunc in `source` for `size` elements. The first has index `origin`."""
+        fields[SIZE] = size
+        prefix = array("q", (blocks, divide_up(size, THREADS * blocks), origin))  # `codegen.PREFIX`
+        self.stream.queue_gufunc(source, THREADS * blocks, prefix + fields, steps, flags)
+
+    def used(self, arrays: Sequence[DeviceArray], outputs: Sequence[DeviceArray]) -> None:
+        """After a launch. A memory pool would reuse an array as soon as it is dropped."""
+        owners = self.stream.owners
+        for x in arrays:
+            owners[id(x.original)] = x.original, x.size * x.itemsize
+        for x in outputs:
+            x.producer.written(x.original)
+            self._must_wait |= not x.names_stream
+
+    def end(self) -> None:
+        stream = self.stream
+        if stream.owners and (self._must_wait or stream.unread):
+            stream.synchronize()
+        elif stream.owners:
+            for other in self._others.values():
+                other.follow(stream)
+            stream.hold()
 
 
-def _other_streams(arrays: Sequence[DeviceArray]) -> list["Stream"]:
-    """Those that the arrays name, but for the first array's."""
-    own = arrays[0].place
-    places = {x.place for x in arrays if x.size} - {own}
-    for ordinal, _ in places:
-        if ordinal != own[0]:
-            raise ValueError(
-                f"the operands are on GPUs {own[0]} and {ordinal}: move them to one device"
-            )
-    return [cuda.stream(*place) for place in places]
+def as_one_call(arrays: Sequence[DeviceArray], work: Callable[..., T], *args: Any) -> T:
+    """`work(call, *args)`, as part of the call under way, or else on the first array's stream."""
+    if (stream := cuda.active.stream) and (call := stream.call):
+        call.admit(arrays)
+        return work(call, *args)
+    return cuda.on_stream(arrays[0].place if arrays else None, _new_call, arrays, work, args)
 
 
-def allocate_beside(
-    operands: Sequence[object], shape: Shape, dtype: np.dtype, strides: Shape | None = None
-) -> DeviceArray:
-    """An array from the first device array's library, unless the launch would be refused."""
-    arrays = device_arrays(operands)
-    _other_streams(arrays)
-    return arrays[0].empty(shape, dtype, strides)
+def forget(temporary: DeviceArray) -> None:
+    """Let a pool reuse a temporary of the call under way, if only later work would get it."""
+    stream = cuda.active.stream
+    if stream and temporary.producer.has_ordered_pool and temporary.place == stream.place:
+        stream.owners.pop(id(temporary.original), None)
 
 
-@contextmanager
-def on_one_stream(
-    arrays: Sequence[DeviceArray], outputs: Sequence[DeviceArray], waits: bool
-) -> Iterator["Stream"]:
-    """The first array's stream. The block's work on it keeps its place in each producer's work.
-
-    `waits` tells whether the block itself waits for its work.
-    """
-    stream, others = arrays[0].stream, _other_streams(arrays)
-    owners = {id(x.original): x for x in arrays}.values()
-    for x in owners:
-        if x.may_be_busy:
-            x.producer.wait_for(x.original, stream)
-    for other in others:
-        stream.follow(other)
-    yield stream
-    for x in outputs:
-        x.producer.written(x.original)
-    if waits:
-        return
-    if any(x.may_be_busy for x in arrays) or not all(x.names_stream for x in outputs):
-        stream.synchronize()  # there is no stream to tell of this work
-    else:
-        for other in others:
-            other.follow(stream)
-        stream.hold(sum(x.layout.nbytes for x in owners), *(x.original for x in owners))
+def _new_call(
+    stream: "Stream", arrays: Sequence[DeviceArray], work: Callable[..., T], args: Any
+) -> T:
+    (call := Call(stream)).admit(arrays)
+    try:
+        stream.call = call
+        return work(call, *args)
+    finally:
+        stream.call = None
+        call.end()

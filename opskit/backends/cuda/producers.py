@@ -39,6 +39,8 @@ def _interface(array: LibraryArray) -> Interface:
 class Producer:
     """Any library. Results are Numba's device arrays, which all the others accept."""
 
+    has_ordered_pool = False  # memory that is freed goes only to later work on the same stream
+
     def is_on_device(self, array: LibraryArray) -> bool:
         """Some libraries have one class for every device, whose interface raises on the host.
 
@@ -77,6 +79,9 @@ class Producer:
 
 
 class Numba(Producer):
+    def is_on_device(self, array: LibraryArray) -> bool:
+        return True
+
     def describe(self, array: LibraryArray) -> Interface:
         return _interface(array) | {"strides": array.strides}  # None for a broadcast array
 
@@ -87,6 +92,8 @@ class Numba(Producer):
 
 
 class CuPy(Producer):
+    has_ordered_pool = True
+
     def is_on_device(self, array: LibraryArray) -> bool:
         return True
 
@@ -104,6 +111,8 @@ class CuPy(Producer):
 
 
 class PyTorch(Producer):
+    has_ordered_pool = True
+
     def is_on_device(self, array: LibraryArray) -> bool:
         return bool(array.is_cuda)
 

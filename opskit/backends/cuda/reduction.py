@@ -11,13 +11,7 @@ from opskit.backends.cuda import reduction_codegen as codegen
 from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays
 from opskit.backends.cuda.codegen import grid_size
 from opskit.backends.cuda.elementwise import placed_graph
-from opskit.backends.cuda.launcher import (
-    Listener,
-    allocate_beside,
-    launch,
-    on_one_stream,
-    place_scalars,
-)
+from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, as_one_call, place_scalars
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import BLOCK_ROWS, Extents, power_of_two_above
 from opskit.runtime.descriptor import Fields, add_layouts, address, merged_axes
@@ -97,43 +91,45 @@ class DeviceReduction:
                 self._is_affine &= len(axes) <= 1
         add_layouts(fields, arrays, ())
         self._fields = array("q", fields)
+        # Passes write to two buffers in turn, since each leaves less than the one before.
+        record = codegen.record_size(folding.exact)
+        self._sizes = [16 * divide_up(one.results * record, 16) for one in self.passes[:-1][:2]]
+        self._sources: dict[bool, str] = {}
 
     def _source(self, aligned: bool) -> str:
         folding = self._folding
-        return codegen.source_of(folding.exact, folding.speculative, self._is_affine, aligned)
+        if aligned not in self._sources:  # a reduction is slow to hash
+            forms = folding.exact, folding.speculative, self._is_affine, aligned
+            self._sources[aligned] = codegen.source_of(*forms)
+        return self._sources[aligned]
 
     def describe(self) -> Description:
         reason = f"{self.size} elements in {len(self.passes)} passes on the GPU"
         return "cuda", reason, "\n".join(codegen.subtree_nest().lines()[0]), self._source(True)
 
     def run(self, memory: Operands) -> bytes:
-        reduction, operands = (
-            self._folding.exact,
-            [memory[x.buffer] for x in self._folding.accesses],
-        )
+        operands = [memory[x.buffer] for x in self._folding.accesses]
+        arrays = device_arrays(operands)
+        return as_one_call(arrays, self._queue, operands, arrays)
+
+    def _queue(self, call: Call, operands: Operands, arrays: list[DeviceArray]) -> PendingFlags:
+        reduction, flags = self._folding.exact, self._listener.flags()
         views, placed = list(map(layout_of, operands)), self._fields[:]
         for slot, view in enumerate(views):
             placed[SLOTS + 2 * slot] += address(view)
         place_scalars(placed, reduction.terms.scalars | reduction.finish.scalars, views)
-        source = self._source(self._is_regular and all(view.flags.aligned for view in views))
-        # Passes write to two buffers in turn, since each leaves less than the one before.
-        sizes = [one.results * codegen.record_size(reduction) for one in self.passes[:-1][:2]]
-        buffers = [allocate_beside(operands, (size,), np.dtype(np.uint8)) for size in sizes]
-        arrays, wait = device_arrays(operands) + buffers, self._listener.must_wait()
-        errors, filled, steps = np.zeros(self._folding.steps, np.uint8), 0, self._folding.steps
-        outputs = [operands[slot] for slot in reduction.terms.outputs]
-        with on_one_stream(arrays, outputs, wait) as stream:
-            for number, (size, blocks, own_fields) in enumerate(self.passes):
-                fields = placed + own_fields + self._strides
-                fields[len(placed) + codegen.SOURCE] = filled
-                if number < len(self.passes) - 1:
-                    filled = address(buffers[number % 2].layout)
-                    fields[len(placed) + codegen.TARGET] = filled
-                found = launch(
-                    stream, source, fields, size=size, blocks=blocks, steps=steps, wait=wait
-                )
-                errors[: len(found)] |= np.frombuffer(found, np.uint8)
-        return errors.tobytes() if errors.any() else b""
+        source = self._source(self._is_regular and all(x.layout.flags.aligned for x in arrays))
+        scratch, filled = call.stream.scratch(sum(self._sizes)), 0
+        for number, (size, blocks, own_fields) in enumerate(self.passes):
+            fields = placed + own_fields + self._strides
+            fields[len(placed) + codegen.SOURCE] = filled
+            if number < len(self.passes) - 1:
+                filled = scratch.address + number % 2 * self._sizes[0]
+                fields[len(placed) + codegen.TARGET] = filled
+            call.launch(source, fields, size, blocks, self._folding.steps, flags)
+        call.stream.owners[id(scratch)] = scratch, scratch.size
+        call.used(arrays, [operands[slot] for slot in reduction.terms.outputs])
+        return b"" if flags is None else flags
 
 
 class StagedReduction:

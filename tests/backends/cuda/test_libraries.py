@@ -3,6 +3,7 @@
 import doctest
 import re
 import sys
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import opskit
+from opskit.backends.cuda.arrays import DeviceArray
 from tests.frontend.test_layouts import filled
 from tests.support.oracle import assert_same_bits, assert_same_outcome, outcome
 from tests.support.processes import ROOT
@@ -131,6 +133,27 @@ def test_a_cupy_array_runs_on_its_own_device_and_its_stream_there(cupy, gpu):
         assert_same_bits(result.get(), np.full(1024, 2.0 * steps))
     with pytest.raises(ValueError, match="GPUs 0 and 1: move them to one device"):
         opskit.add(here, there)
+
+
+def test_a_call_lets_the_pool_have_its_dead_temporaries(library, gpu, monkeypatch):
+    made, empty = [], DeviceArray.empty
+
+    def noting(*args):
+        made.append(weakref.ref((array := empty(*args)).original))
+        return array
+
+    a = filled((30, 50), "d", 0)
+    x, centred = (
+        library.to_device(a),
+        opskit.fuse(lambda x: np.subtract(x, np.add.reduce(x, 0) * 1)),
+    )
+    with np.errstate(all="ignore"):
+        centred(x)
+        monkeypatch.setattr(DeviceArray, "empty", noting)
+        result = centred(x)
+    assert len(made) > 1
+    assert [one() is result for one in made if one() is not None] == [True]
+    np.testing.assert_allclose(library.to_host(result), a - a.sum(0))
 
 
 def test_a_result_that_does_not_fit(library, gpu, monkeypatch):

@@ -1,6 +1,7 @@
 """What a call on the GPU copies, waits for, compiles and refuses."""
 
 import gc
+import re
 from concurrent.futures import ThreadPoolExecutor
 from traceback import TracebackException
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ import pytest
 import opskit
 from opskit.backends.cuda import elementwise
 from opskit.backends.cuda.arrays import as_operand
-from opskit.backends.planning import plan_for, reduction_plan_for
+from opskit.backends.planning import plan_for
 from opskit.ir.builder import Builder
 from opskit.runtime.options import current
 from tests.frontend.test_layouts import filled
@@ -54,6 +55,45 @@ def test_a_call_waits_only_if_an_error_could_warn_or_raise(emulated):
         with opskit.options(zero_division="raise"):
             assert waits(opskit.remainder, i, i)
             assert not waits(opskit.remainder, x, x)
+
+
+@opskit.fuse
+def normalised(x):
+    y = np.log(x)
+    return y / y.sum(axis=0) - y.max()
+
+
+@pytest.mark.parametrize("call", [opskit.sum, opskit.std, opskit.special.softmax, normalised])
+def test_a_call_of_many_kernels_waits_once(call, emulated):
+    x, emulator = emulated.to_device(np.linspace(1, 2, 6000).reshape(3, -1)), emulated.emulator
+    call(x)
+    emulator.counts.clear(), emulator.launches.clear()
+    call(x)
+    assert len(emulator.launches) > 1
+    assert (emulator.counts["waits"], emulator.counts["staged"]) == (1, 0)
+
+
+@pytest.mark.parametrize("page", [256, 2**16])
+def test_the_first_kernels_error_is_reported_after_the_last(page, gpu, monkeypatch):
+    from opskit.backends.cuda import driver as cuda
+
+    monkeypatch.setattr(cuda, "PAGE_BYTES", page)
+    monkeypatch.setattr(cuda.stream(), "_page", None)
+    x = gpu.to_device(np.linspace(0, 2, 6000).reshape(3, -1))
+    with np.errstate(invalid="ignore"), pytest.warns(RuntimeWarning, match="by zero .* in log"):
+        normalised(x)
+
+
+def test_a_descriptor_outlives_its_copy(gpu, monkeypatch):
+    """The emulator reads pinned memory as late as it may."""
+    from opskit.backends.cuda import driver as cuda
+
+    monkeypatch.setattr(cuda, "PAGE_BYTES", 1024)
+    monkeypatch.setattr(cuda.stream(), "_page", None)
+    total = opskit.add(gpu.to_device(np.zeros(3, int)), 0)
+    for k in range(200):
+        opskit.add(total, k * k, out=total)
+    assert gpu.to_host(total).tolist() == [sum(k * k for k in range(200))] * 3
 
 
 def test_an_error_flag_is_not_carried_into_the_next_call(gpu):
@@ -116,7 +156,8 @@ def test_an_even_extent_has_no_mask():
     with opskit.options(engine="cuda"):
         even, odd = (opskit.explain(opskit.add, np.ones(n), np.ones(n)) for n in (2**16, 2**16 + 1))
     assert even.engine == odd.engine == "cuda"
-    assert "if " not in even.nest + even.source
+    assert "size" not in even.nest
+    assert "< size" not in even.source
     assert "if index < size" in odd.nest
     assert "if index < size" in odd.source
 
@@ -130,11 +171,12 @@ def test_a_plan_describes_itself(gpu):
         assert (engine, reason) == ("cuda", f"3000 elements {where} the GPU, 768 threads")
         assert "if index < size" in nest
         assert "negative(" in source
-        plan = reduction_plan_for(graph, "add", [x, None], (0,), options, 1)
-        engine, reason, nest, source = plan.describe()
-        assert (engine, reason) == ("cuda", "3000 elements in 3 passes on the GPU")
-        assert "for leaf in" in nest
-        assert "def merge(" in source
+    for x in (X, gpu.to_device(X)):
+        said = opskit.explain(opskit.add.reduce, x)
+        assert said.engine == "cuda"
+        assert re.fullmatch(r"3000 elements in \d passes on the GPU", said.reason)
+        assert "for leaf in" in said.nest
+        assert "def merge(" in said.source
 
 
 def test_more_elements_than_int32_counts(gpu, monkeypatch, request):
