@@ -10,14 +10,12 @@ from opskit.backends.cuda.arrays import DeviceArray, device_arrays
 from opskit.backends.cuda.launcher import as_one_call, forget
 from opskit.backends.cuda.reduction import DeviceReduction, StagedReduction
 from opskit.backends.planning import plan_for
-from opskit.runtime.blocking import group_stages, whole_lifetimes
+from opskit.runtime.blocking import group_stages
 from opskit.runtime.elementwise import Description, Operands, Plan
 from opskit.runtime.layouts import Shape, allocate, strided_view
 from opskit.runtime.options import Options
 from opskit.runtime.reduction import without_terms
 from opskit.runtime.stages import Buffer, Role, Stage
-
-_RESULTS = Role.RESULT, Role.ZEROS
 
 
 def _steps(shape: Shape, strides: Shape, ndim: int) -> Shape:
@@ -70,12 +68,14 @@ def _view(array: Any, *layout: Any) -> Any:
 Runner = Pipeline | Pass | DeviceReduction | StagedReduction
 
 
-def _gpu_runner(stage: Stage, buffers: Mapping[int, Buffer], options: Options) -> Runner:
-    if not stage.fold:
-        return Pass(stage, buffers, options)
+def _gpu_runner(stage: Stage, buffers: Mapping[int, Buffer], options: Options) -> Runner | None:
+    """None for a stage on the host among others that are on the device."""
     own = {x: buffers[x] for x in stage.touches}
-    kind = DeviceReduction if any(x.on_device for x in own.values()) else StagedReduction
-    return kind(stage, own, options)
+    if any(x.on_device for x in own.values()):
+        return (DeviceReduction if stage.fold else Pass)(stage, own, options)
+    if options.engine == "cuda":
+        return (StagedReduction if stage.fold else Pass)(stage, own, options)
+    return None
 
 
 class Launch(NamedTuple):
@@ -102,35 +102,35 @@ class Execution:
         on_gpu: bool,
         parts: Mapping[Stage, int],
     ) -> None:
-        self._stages, self._buffers = stages, buffers
-        index = {
-            without_terms(stage, buffers) if stage.fold and not stage.size else stage: at
-            for at, stage in enumerate(stages)
-        }
+        self._stages, self._buffers, index = stages, buffers, {}
+        for at, stage in enumerate(stages):
+            index[without_terms(stage, buffers) if stage.fold and not stage.size else stage] = at
         if parts:
             parts = {stage: parts[stages[at]] for stage, at in index.items()}
-        groups = group_stages(list(index), buffers, 0 if on_gpu else options.likely_threads, parts)
-        self.kernels, lives = list[Launch](), whole_lifetimes(groups)
-        self._untouched = [
-            x for x, buffer in buffers.items() if x not in lives and buffer.role in _RESULTS
-        ]
-        allocated: list[list[int]] = [[] for _ in groups]
-        freed: list[list[int]] = [[] for _ in groups]
-        for x, life in lives.items():
-            if (role := buffers[x].role) is not Role.GIVEN:
-                allocated[life[0]].append(x)
-            if role is Role.TEMPORARY:
-                freed[life[-1]].append(x)
-        for group, allocates, frees in zip(groups, allocated, freed, strict=True):
-            first, plan = group.stages[0], None
-            if on_gpu and (
-                options.engine == "cuda" or any(buffers[x].on_device for x in first.touches)
-            ):
-                plan = _gpu_runner(first, buffers, options)
-            fresh = [x for x in allocates if buffers[x].role is not Role.ZEROS]
-            own = [index[stage] for stage in reversed(group.stages)]
+        self.kernels: list[Launch] = []
+        last_use: dict[int, list[int]] = {}  # the `frees` of the latest launch to touch a buffer
+        for group in group_stages(
+            [*index], buffers, 0 if on_gpu else options.likely_threads, parts
+        ):
+            frees: list[int] = []
+            own, allocates, fresh = [], [], []
+            for stage in reversed(group.stages):
+                own.append(index[stage])
+                for x in stage.touches - group.windows:
+                    if x not in last_use and (role := buffers[x].role) is not Role.GIVEN:
+                        allocates.append(x)
+                        if role is not Role.ZEROS:
+                            fresh.append(x)
+                    last_use[x] = frees
+            plan = _gpu_runner(stage, buffers, options) if on_gpu else None
             plan = plan or Pipeline(group, options, fresh)
             self.kernels.append(Launch(own, plan, group.size, allocates, frees))
+        self._untouched = []
+        for x, buffer in buffers.items():
+            if buffer.role is Role.TEMPORARY:
+                last_use.get(x, []).append(x)
+            elif x not in last_use and buffer.role is not Role.GIVEN:
+                self._untouched.append(x)
 
     def compile(self, memory: Operands, beside: DeviceArray | None) -> None:
         """Compile or load the CPU's kernels, and write nothing.

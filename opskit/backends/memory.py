@@ -30,10 +30,13 @@ def _set_region(e: Emitter, access: IrValue, region: str | None) -> None:
         access.set_metadata("tbaa", node([kind, kind, e.i64(0)]))
 
 
-def _read(e: Emitter, address: IrValue, index: IrValue, region: str | None = None) -> IrValue:
+def _read(
+    e: Emitter, address: IrValue, index: IrValue, region: str | None = None, is_frozen: bool = False
+) -> IrValue:
     parts = [e.builder.load(cell, align=1) for cell in _cells(e, address, index, e.result)]
     for part in parts:
         _set_region(e, part, region)
+    parts = [freeze(e.builder, part) for part in parts] if is_frozen else parts
     if e.result == types.boolean:
         return e.builder.icmp_unsigned("!=", parts[0], e.i8(0))
     return parts[0] if len(parts) == 1 else cgutils.make_anonymous_struct(e.builder, parts)
@@ -94,7 +97,7 @@ def load_output(e: Emitter, address: Number, index: Number, dtype: Number, slot:
 
     Unless it is frozen, storing it back on some paths becomes a masked store, which stalls loads.
     """
-    return freeze(e.builder, _read(e, address, index, f"output {e.types[3].literal_value}"))
+    return _read(e, address, index, f"output {e.types[3].literal_value}", is_frozen=True)
 
 
 @primitive(lambda address, index: types.int64(types.int64, types.int64))

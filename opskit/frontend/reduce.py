@@ -30,7 +30,7 @@ from opskit.runtime.descriptor import may_overlap_itself
 from opskit.runtime.error_state import watches_underflow
 from opskit.runtime.layouts import axis_order, dense_strides, layout_of
 from opskit.runtime.options import Options, current
-from opskit.runtime.plan_cache import SETTINGS, key_of, remember
+from opskit.runtime.plan_cache import SETTINGS, key_of, remember, size_class
 from opskit.runtime.reduction import identity_of, neutral_value
 from opskit.runtime.stages import Access, Buffer, Fold, Role, Stage
 
@@ -40,7 +40,10 @@ if TYPE_CHECKING:
 ARRAY, OUT, WHERE = range(3)
 LEAST_WORK = 20_000  # nanoseconds of NumPy's that repay a reduction
 SETTING_TYPES = {int, bool, *SETTINGS}
+MAX_LENGTHS = 16  # for which one call keeps its plans
 LONG_ROW = 256  # elements, beside which the start of NumPy's loop counts for little
+
+Operand = np.ndarray | DeviceArray
 
 
 def _row_length(array: Any, reduced: tuple[int, ...]) -> int:
@@ -66,60 +69,35 @@ def _graph(
     return builder.finish(underflow), mask
 
 
-def _given(x: np.ndarray | DeviceArray) -> Buffer:
+def _given(x: Operand) -> Buffer:
     return Buffer(x.dtype, x.shape, x.strides, type(x) is DeviceArray, Role.GIVEN)
 
 
-def _execution(
-    name: str, arguments: ReductionArguments, options: Options, cost: float, into_out: bool
-) -> Execution:
-    """Its buffers are the array, the result, any mask, and the initial value."""
-    array, out, where, axes, dtype, keepdims = arguments
-    shape, inputs = array.shape, [array] if where is None else [array, where]
-    order = axis_order(list(map(layout_of, inputs))) if array.ndim > 1 else list(range(array.ndim))
-    kept = [axis for axis in range(array.ndim) if keepdims or axis not in axes]
-    extents = tuple([1 if axis in axes else shape[axis] for axis in kept])
-    if out is not None and out.shape != extents:
-        raise ValueError(f"the output must have the shape {extents}")
-    on_device = DeviceArray in map(type, (*inputs, out))
-    if into_out:
-        result = _given(out)
-    else:
-        own = dtype if out is None else out.dtype
-        inward = [kept.index(axis) for axis in order if axis in kept]
-        result = Buffer(
-            own, extents, dense_strides(extents, inward, own.itemsize), on_device, Role.RESULT
-        )
-    steps = [0 if axis in axes else result.strides[kept.index(axis)] for axis in range(array.ndim)]
-    buffers = [_given(array), result]
-    accesses = [Access(ARRAY, 0, array.strides), Access(OUT, 0, tuple(steps))]
-    if where is not None:
-        buffers.append(_given(where))
-        accesses.append(Access(WHERE, 0, np.broadcast_to(layout_of(where), shape).strides))
-    accesses.append(Access(len(buffers)))
-    buffers.append(Buffer(dtype, (), (), False, Role.GIVEN))
-    graph, mask = _graph(array.dtype, dtype, where is not None, watches_underflow())
-    if on_device:
-        placed_graph(graph, [array, out, where])  # which refuses host arrays, even if none is read
-    fold = Fold(name, axes, mask, tuple(order))
-    stage = Stage(graph, shape, walk_of(shape, order, axes), tuple(accesses), cost, fold)
-    on_gpu = on_device or options.engine == "cuda"
-    return Execution([stage], dict(enumerate(buffers)), options, on_gpu, {})
-
-
 class ReduceCall:
-    """A reduction's stage and plan. It runs any call with the same key."""
+    """A reduction's stage and plan. It runs any call with the same key, or with another length."""
 
     def __init__(self, name: str, arguments: ReductionArguments, options: Options) -> None:
-        array, out, where, axes, dtype, _ = arguments
-        self._name, self._dtype, self._options = name, dtype, options
-        self._manner, mask = (axes, dtype, arguments.keepdims), where is not None
-        row = _row_length(array, axes)
+        array, out, where, axes, dtype, keepdims = arguments
+        self._name, self._dtype, self._options, self._axes = name, dtype, options, axes
+        mask, row = where is not None, _row_length(array, axes)
         self._cost = policy.reduction_cost(name, array.dtype, dtype, mask, row)
+        self._graph, is_term = _graph(array.dtype, dtype, mask, watches_underflow())
+        inputs = [layout_of(x) for x in (array, where) if x is not None]
+        order = axis_order(inputs) if array.ndim else []
+        self._fold, self._walk = (
+            Fold(name, axes, is_term, tuple(order)),
+            walk_of(array.shape, order, axes),
+        )
+        self._kept = kept = [axis for axis in range(array.ndim) if keepdims or axis not in axes]
+        self._inward = [kept.index(axis) for axis in order if axis in kept]
+        self._on_device = DeviceArray in map(type, (array, out, where))
+        if self._on_device:  # this refuses host arrays, even if none is read
+            placed_graph(self._graph, [array, out, where])
         self._is_tangled = out is not None and may_overlap_itself(layout_of(out))
-        self._execution = _execution(name, arguments, options, self._cost, out is not None)
-        self.plan = self._execution.kernels[0].plan
-        self._identity = identity_of(name, dtype)
+        self._executions = {
+            array.shape: (first := self._execution(array, out, where, out is not None))
+        }
+        self.plan, self._identity = first.kernels[0].plan, identity_of(name, dtype)
         casts = (array.dtype, dtype), (dtype, getattr(out, "dtype", dtype))
         self._discards_imaginary = any(old.kind == "c" and new.kind in "iuf" for old, new in casts)
         self.fewest_threads: float = 1
@@ -137,8 +115,37 @@ class ReduceCall:
     def label(self) -> str:
         return f"{self._name}.reduce {self._dtype}"
 
+    def _execution(self, array: Operand, out: Any, where: Any, into_out: bool) -> Execution:
+        """Its buffers are the array, the result, any mask, and the initial value."""
+        shape, axes, kept, options = array.shape, self._axes, self._kept, self._options
+        extents = tuple([1 if axis in axes else shape[axis] for axis in kept])
+        if out is not None and out.shape != extents:
+            raise ValueError(f"the output must have the shape {extents}")
+        if into_out:
+            result = _given(out)
+        else:
+            dtype = self._dtype if out is None else out.dtype
+            strides = dense_strides(extents, self._inward, dtype.itemsize)
+            result = Buffer(dtype, extents, strides, self._on_device, Role.RESULT)
+        steps = [0] * len(shape)
+        for axis, stride in zip(kept, result.strides, strict=True):
+            steps[axis] = 0 if axis in axes else stride
+        buffers = {ARRAY: _given(array), OUT: result}
+        accesses = [Access(ARRAY, 0, array.strides), Access(OUT, 0, tuple(steps))]
+        if where is not None:
+            buffers[WHERE] = _given(where)
+            accesses.append(Access(WHERE, 0, np.broadcast_to(layout_of(where), shape).strides))
+        accesses.append(Access(len(buffers)))
+        buffers[len(buffers)] = Buffer(self._dtype, (), (), False, Role.GIVEN)
+        stage = Stage(self._graph, shape, self._walk, tuple(accesses), self._cost, self._fold)
+        return Execution([stage], buffers, options, options.engine == "cuda", {})
+
     def run(self, array: Any, out: Any, where: Any, initial: Any) -> Any:
-        start, execution = self._identity, self._execution
+        start, execution = self._identity, self._executions.get(array.shape)
+        if execution is None:
+            if len(self._executions) >= MAX_LENGTHS:
+                self._executions.clear()
+            execution = self._executions[array.shape] = self._execution(array, None, None, False)
         if initial is None:
             start = neutral_value(self._name, self._dtype)
         elif initial is not NO_VALUE:
@@ -148,10 +155,8 @@ class ReduceCall:
             warn_of_imaginary_part()
         memory = [array, out, start] if where is None else [array, out, where, start]
         if out is not None and (self._is_tangled or _overlaps(out, array, where)):
-            arguments = ReductionArguments(array, out, where, *self._manner)
-            execution = _execution(self._name, arguments, self._options, self._cost, False)
-        on_device = device_arrays(memory) if self._options.engine == "cuda" else None
-        errors = execution.run(memory, on_device[0] if on_device else None)
+            execution = self._execution(array, out, where, False)
+        errors = execution.run(memory, device_arrays(memory)[0] if self._on_device else None)
         if out is not None and memory[OUT] is not out:
             _copy(memory[OUT], out, self._options)
         if errors:
@@ -159,12 +164,12 @@ class ReduceCall:
         return memory[OUT] if out is None else out
 
 
-def _overlaps(out: np.ndarray | DeviceArray, *inputs: np.ndarray | DeviceArray | None) -> bool:
+def _overlaps(out: Operand, *inputs: Operand | None) -> bool:
     views = (layout_of(x) for x in inputs if x is not None)
     return any(np.may_share_memory(layout_of(out), view) for view in views)
 
 
-def _copy(result: Any, out: np.ndarray | DeviceArray, options: Options) -> None:
+def _copy(result: Any, out: Operand, options: Options) -> None:
     if isinstance(out, DeviceArray):
         copy_on_device(result, out, options)
     else:
@@ -191,19 +196,24 @@ def plan_reduce(
 
 
 def _quick_key(operator: "Operator", args: Args, keywords: Keywords, options: Options) -> Any:
-    """For a call that may fall back to NumPy, of which the whole key would take a tenth."""
-    if not (args and type(a := args[0]) is np.ndarray and options.zero_division == "numpy"):
+    """For a plain array and plain settings. Many programs never meet the same length twice."""
+    if not (args and type(a := args[0]) is np.ndarray and a.ndim and a.dtype.metadata is None):
         return None
     settings = *args[1:], *keywords.values()
     if not SETTING_TYPES.issuperset(kinds := (*map(type, settings),)):
         return None
-    return operator, options, a.dtype, a.shape, a.strides, settings, kinds, *keywords
+    form = a.dtype, a.dtype.num, size_class(len(a)), a.shape[1:], a.strides
+    return operator, options, watches_underflow(), form, settings, kinds, *keywords
 
 
 def reduce(operator: "Operator", args: Args, keywords: Keywords) -> Any:
     options, plans = current.get(), operator._plans
-    if function := plans.get(quick := _quick_key(operator, args, keywords, options)):
-        return call_numpy(function, args, keywords)
+    known = plans.get(quick := _quick_key(operator, args, keywords, options))
+    if type(known) is ReduceCall:
+        result = known.run(args[0], None, None, NO_VALUE)
+        return result if result.ndim else result[()]
+    if known:
+        return call_numpy(known, args, keywords)
     try:
         given, target, where, initial, settings = bind(args, keywords)
         array, out, mask = operands = unwrap_reduction(given, target, where)
@@ -217,7 +227,10 @@ def reduce(operator: "Operator", args: Args, keywords: Keywords) -> Any:
         if not (call := plans.get(key, "")):
             plain = {"out": out, "initial": initial, "where": True if mask is None else mask}
             call = plan_once(key, plan_reduce, operator, (array,), settings | plain, options)
-        if quick and isinstance(plans.get(key), str):
+        is_plain = target is None and mask is None and initial is NO_VALUE
+        if quick and isinstance(call, ReduceCall) and is_plain:
+            remember(quick, call, plans)
+        elif quick and isinstance(plans.get(key), str) and options.zero_division == "numpy":
             remember(quick, methods.method_of(operator, "reduce"), plans)
     if isinstance(call, str):
         return methods.in_order(operator, "reduce", args, keywords)

@@ -154,3 +154,12 @@ def freeze(builder: Any, value: Any) -> Any:
 def set_function_attribute(builder: Any, name: str, value: str) -> None:
     """llvmlite's own `add` refuses any attribute that has a value."""
     set.add(builder.function.attributes, f'"{name}"="{value}"')
+
+
+def set_loop_hints(jump: Any, *hints: list[object]) -> None:
+    """On a loop's jump back. Unrolling a loop of unknown length would only slow the compiler."""
+    module = jump.module
+    nodes = [module.add_metadata(x) for x in (*hints, ["llvm.loop.unroll.runtime.disable"])]
+    loop = ir.MDValue(module, [], str(len(module.metadata)))
+    loop.operands = loop, *nodes
+    jump.set_metadata("llvm.loop", loop)

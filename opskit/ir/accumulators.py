@@ -130,37 +130,47 @@ class _PlainProduct(Accumulator):
         self.name, self.wide, self._scaled = "plain_product", scaled.wide, scaled
         self.parts = (Part(self.wide, 1, is_nonzero_number if self.wide == COMPLEX else isfinite),)
 
+    @property
+    def depends_on_order(self) -> bool:
+        return True
+
     def finish(self, builder: Builder, initial: Value, total: Partial) -> Value:
-        return self._scaled.finish(builder, initial, self._scaled.enter(builder, *total))
+        if self.wide == COMPLEX:
+            return self._scaled.finish(builder, initial, self._scaled.enter(builder, *total))
+        first = builder.cast(initial, DOUBLE)
+        builder.call("plain_product", DOUBLE, first, *total)  # for its test alone
+        return builder.cast(builder.call("multiply", DOUBLE, first, *total), initial.dtype)
 
 
 class _Position(Accumulator):
     """An extreme and where it first stands. NaN and NaT beat every number."""
 
-    def __init__(self, name: str, dtype: np.dtype) -> None:
+    def __init__(self, name: str, dtype: np.dtype, is_long: bool) -> None:
         extreme, self._loses = POSITIONS[name]
         super().__init__(extreme, dtype)
         # If no term beats the neutral element, all equal it, and the first is the answer.
-        self.parts += (Part(INT64, 0, is_position=True),)
+        self._counter = INT64 if is_long or self.wide.itemsize > 4 else np.dtype("i")
+        self.parts += (Part(self._counter, 0, is_position=True),)
 
     def _beats(self, builder: Builder, x: Value, y: Value) -> Value:
         builder.step = UNWATCHED
         wins = builder.call("logical_not", BOOL, builder.call(self._loses, BOOL, x, y))
         return builder.call("logical_and", BOOL, wins, builder.call("equal", BOOL, y, y))
 
-    def _choose(self, builder: Builder, test: Value, one: Partial, other: Partial) -> Partial:
-        pairs = zip(one, other, strict=True)
-        return tuple(builder.call("where", x.dtype, test, x, y) for x, y in pairs)
-
     def step(self, builder: Builder, so_far: Partial, term: Partial) -> Partial:
-        return self._choose(builder, self._beats(builder, term[0], so_far[0]), term, so_far)
+        """The extreme does not wait for the comparison, which takes several times as long."""
+        wins = self._beats(builder, term[0], so_far[0])
+        extreme = builder.call(self.name, self.wide, term[0], so_far[0])
+        return extreme, builder.call("where", self._counter, wins, term[1], so_far[1])
 
     def pair(self, builder: Builder, left: Partial, right: Partial) -> Partial:
         (x, m), (y, n) = left, right
         holds = builder.call("logical_not", BOOL, self._beats(builder, y, x))
         is_earlier = builder.call("logical_and", BOOL, holds, builder.call("less", BOOL, m, n))
         wins = builder.call("logical_or", BOOL, self._beats(builder, x, y), is_earlier)
-        return self._choose(builder, wins, left, right)
+        return builder.call("where", self.wide, wins, x, y), builder.call(
+            "where", m.dtype, wins, m, n
+        )
 
     def finish(self, builder: Builder, initial: Value, total: Partial) -> Value:
         return total[1]
@@ -200,9 +210,12 @@ class _Optional(Accumulator):
         return self.pair(builder, (initial, is_given), total)[0]
 
 
-def accumulator_for(name: str, dtype: np.dtype, speculative: bool = False) -> Accumulator:
+def accumulator_for(
+    name: str, dtype: np.dtype, speculative: bool = False, is_long: bool = True
+) -> Accumulator:
+    """Unless it `is_long`, an int32 can count the terms."""
     if name in POSITIONS:
-        return _Position(name, dtype)
+        return _Position(name, dtype, is_long)
     if record_of(name).variant:
         return _Optional(name, dtype)
     if name == "multiply" and dtype.kind in "fc":

@@ -7,20 +7,21 @@ of 2**k blocks can be summed apart from the others. A missing term counts as the
 which changes no bit.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
 from opskit.ir.accumulators import POSITIONS, Accumulator, Part, Partial, accumulator_for
-from opskit.ir.builder import Builder
+from opskit.ir.builder import INT64, Builder
 from opskit.ir.graph import Graph, Value
 from opskit.ir.loops import divide_up
 
 Shape = tuple[int, ...]
+Sides = tuple[list[int], list[int], list[int]]  # the outer, the reduced and the inner axes
 
 BLOCK_ROWS = 16  # as in NumPy's pairwise sum, whose accuracy this matches
 LANE_BYTES, MIN_LANES, MAX_LANES = 128, 16, 64  # where the reduced axis is the innermost
@@ -45,6 +46,7 @@ class Reduction:
 
     terms: Graph
     parts: tuple[Part, ...]
+    depends_on_order: bool
     lanes: int
     step: Graph  # extends `terms`. It loads the `left` partial result, and stores that and a term.
     merge: Graph  # loads `left` and `right`, and stores their combination
@@ -56,7 +58,7 @@ class Reduction:
     def right(self, part: int) -> int:
         return self.left(len(self.parts) + part)
 
-    @property
+    @cached_property
     def record_size(self) -> int:
         """The bytes of a partial result."""
         return sum(part.dtype.itemsize for part in self.parts)
@@ -84,11 +86,13 @@ def _masked(builder: Builder, mask: Value, partial: Partial, parts: Sequence[Par
     )
 
 
-def reduction_of(graph: Graph, folds: Sequence[Folded], speculative: bool) -> Reduction:
+def reduction_of(
+    graph: Graph, folds: Sequence[Folded], speculative: bool, is_long: bool
+) -> Reduction:
     """If `speculative`, sums flag no errors and products are not scaled: see `Part.proof`."""
     terms = [term for _, term in graph.stores]
     accumulators = [
-        accumulator_for(fold.name, term.dtype, speculative)
+        accumulator_for(fold.name, term.dtype, speculative, is_long)
         for fold, term in zip(folds, terms, strict=True)
     ]
     parts = tuple(part for accumulator in accumulators for part in accumulator.parts)
@@ -104,7 +108,7 @@ def reduction_of(graph: Graph, folds: Sequence[Folded], speculative: bool) -> Re
         right = tuple(merge.load(next(rights), part.dtype) for part in accumulator.parts)
         entered = accumulator.enter(step, term)
         if fold.name in POSITIONS:
-            entered += (step.load(POSITION, accumulator.parts[1].dtype),)
+            entered += (step.cast(step.load(POSITION, INT64), accumulator.parts[1].dtype),)
         if fold.mask:
             entered = _masked(step, fold.mask, entered, accumulator.parts)
         stepped = accumulator.step(step, so_far, entered)
@@ -115,7 +119,8 @@ def reduction_of(graph: Graph, folds: Sequence[Folded], speculative: bool) -> Re
         finish.store(out, finish.cast(result, fold.result))
     # No merge underflows: a sum that small is exact, and a product is scaled.
     graphs = step.finish(graph.underflow), merge.finish(), finish.finish(graph.underflow)
-    return Reduction(graph, parts, _lanes(graph, folds, parts), *graphs)
+    depends_on_order = any(accumulator.depends_on_order for accumulator in accumulators)
+    return Reduction(graph, parts, depends_on_order, _lanes(graph, folds, parts), *graphs)
 
 
 class Extents(NamedTuple):
@@ -136,9 +141,10 @@ def power_of_two_above(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _sides(shape: Shape, order: Sequence[int], axes: Shape) -> tuple[list[int], ...]:
-    """The outer, the reduced and the inner axes. `order` is by stride, largest first."""
-    outer, reduced, inner = list[int](), list[int](), list[int]()
+def sides_of(shape: Shape, order: Sequence[int], axes: Shape, name: str = "") -> Sides:
+    """`order` is by stride, largest first. A position counts the reduced axes in C order."""
+    sides: Sides = [], [], []
+    outer, reduced, inner = sides
     for axis in order:
         if axis not in axes:
             inner.append(axis)
@@ -146,23 +152,25 @@ def _sides(shape: Shape, order: Sequence[int], axes: Shape) -> tuple[list[int], 
         reduced.append(axis)
         if shape[axis] > 1:
             outer += inner
-            inner = []
-    return outer, reduced, inner
+            inner.clear()
+    if name in POSITIONS:
+        reduced.sort()
+    return sides
 
 
 def walk_of(shape: Shape, order: Sequence[int], axes: Shape, name: str = "") -> Shape:
-    """The axes in order of iteration. A position counts the reduced ones in C order."""
-    outer, reduced, inner = _sides(shape, order, axes)
-    return (*outer, *(sorted(reduced) if name in POSITIONS else reduced), *inner)
+    """The axes in order of iteration."""
+    outer, reduced, inner = sides_of(shape, order, axes, name)
+    return *outer, *reduced, *inner
 
 
-def extents_of(shape: Shape, walk: Shape, axes: Shape, lanes: int) -> Extents:
+def extents_of(shape: Shape, sides: Sides, lanes: int) -> Extents:
     """`lanes` are the reduction's own, for where its axis is the innermost."""
-    sizes, side = [1, 1, 1], 0
-    for axis in walk:
-        side = 1 if axis in axes else side and 2
-        sizes[side] *= shape[axis]
-    outer, length, inner = sizes if side else (1, 1, math.prod(shape))
+    sizes = [1, 1, 1]
+    for at, side in enumerate(sides):
+        for axis in side:
+            sizes[at] *= shape[axis]
+    outer, length, inner = sizes
     if inner == 1:
         return Extents(outer, length, inner, min(lanes, power_of_two_above(length)))
     most = max(1, min(MAX_NARROW_ROW // inner, length // BLOCK_ROWS))
@@ -186,8 +194,7 @@ def unrolled(
     level = [accumulator.enter(builder, builder.cast(term, initial.dtype)) for term in terms]
     for at, mask in enumerate(masks):
         level[at] = _masked(builder, mask, level[at], accumulator.parts)
-    shape, _, axes = layout
-    if extents_of(shape, walk_of(*layout), axes, MIN_LANES).lanes == 1:
+    if extents_of(layout[0], sides_of(*layout), MIN_LANES).lanes == 1:
         while len(level) > 1:
             level[:2] = [accumulator.step(builder, *level[:2])]
     while len(level) > 1:

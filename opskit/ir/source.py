@@ -207,9 +207,9 @@ class Element:
         is_needed = " & ".join(tests) if tests and kernel.is_scalar else True
         path = kernel.slow_path if slow_path and kernel.slow_path else kernel.function
         value = self.out.call(path, *map(name_of, node.operands), is_needed, self.graph.underflow)
-        self.out.line(f"{', '.join(self.results(number))}, flags{number}, holds = {value}")
+        self.out.line(f"{', '.join(self.results(number))}, flags{number}, met = {value}")
         if is_fast:
-            self.out.line("precondition &= holds")
+            self.out.line("precondition &= met")
 
     def _apply(self, number: int, node: Apply, slow_path: bool) -> None:
         kernel, out = self.kernels[number], self.out

@@ -6,7 +6,7 @@ import numpy as np
 
 from opskit.kernels.casts import choose_complex
 from opskit.kernels.classification import has_nan, isnat
-from opskit.kernels.primitives import Number, inlined, isnan, select
+from opskit.kernels.primitives import Number, as_is, inlined, isnan, select
 from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, TIMES, describe, kernel, loops
 
 INTEGER, REAL, COMPLEX, TIME = (
@@ -49,13 +49,13 @@ def integer_clip(x: Number, low: Number, high: Number) -> Number:
 @describe("maximum", neutral=partial(_extreme, -1))
 @kernel("maximum", REAL)
 def maximum(x: Number, y: Number) -> Number:
-    return select(isnan(x), x, larger(x, y))
+    return select(isnan(x), x, as_is(larger(x, y)))
 
 
 @describe("minimum", neutral=partial(_extreme, 1))
 @kernel("minimum", REAL)
 def minimum(x: Number, y: Number) -> Number:
-    return select(isnan(x), x, smaller(x, y))
+    return select(isnan(x), x, as_is(smaller(x, y)))
 
 
 @describe("fmax", neutral=partial(_missing_or_extreme, -1))

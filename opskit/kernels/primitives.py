@@ -122,6 +122,12 @@ def select(e: Emitter, condition: Number, a: Number, b: Number) -> Number:
     return e.builder.select(condition, a, b)
 
 
+@primitive(_as_first)
+def as_is(e: Emitter, x: Number) -> Number:
+    """Keeps LLVM from merging two selects, of which one would have been a quick `max` or `min`."""
+    return x if e.on_gpu else freeze(e.builder, x)
+
+
 @primitive(lambda x: _integer(x, True)(x))
 def bits(e: Emitter, x: Number) -> Number:
     """The bits of `x` as a signed integer of its width."""

@@ -27,6 +27,13 @@ BLOCKS_PER_THREAD = 4
 LEAST_ROWS_PER_HALO, ROWS_PER_HALO = 4, 16
 WORTH_SHARING = 8  # a stage that is so many times smaller than another gains it nothing
 
+Ratio = int | Fraction
+
+
+def _ratio(top: Ratio, bottom: int) -> Ratio:
+    """Most are whole, and a Fraction takes twenty times as long."""
+    return Fraction(top, bottom) if top % bottom else top // bottom
+
 
 class Rows(NamedTuple):
     """A stage's outermost loop: as many of its leading axes as merge into one."""
@@ -67,7 +74,7 @@ class Member(NamedTuple):
 
     stage: Stage
     rows: Rows
-    scale: Fraction
+    scale: Ratio
     first: int
     last: int
 
@@ -92,7 +99,7 @@ class Member(NamedTuple):
 class Span(NamedTuple):
     """The bytes of a buffer that a block touches, in the same terms."""
 
-    scale: Fraction
+    scale: Ratio
     first: int
     last: int
 
@@ -107,11 +114,17 @@ class Group:
     """Stages that run in one launch. Without `members`, they are reductions that share a loop."""
 
     def __init__(
-        self, seed: Stage, buffers: Mapping[int, Buffer], whole: set[int], threads: int
+        self,
+        seed: Stage,
+        buffers: Mapping[int, Buffer],
+        whole: set[int],
+        threads: int,
+        rows: Mapping[Stage, Rows | None],
     ) -> None:
         """No block may write where another reads or writes a buffer that is `whole`."""
-        self.buffers, self.threads, self._whole = buffers, threads, whole
-        self.stages, self.members = [seed], list[Member]()  # from the last to the first
+        self.buffers, self.threads, self._whole, self._rows = buffers, threads, whole, rows
+        self.stages, self.size = [seed], seed.size  # from the last to the first, and the largest
+        self.members: list[Member] = []
         self.spans: dict[int, Span | None] = {}
         self.written: set[int] = set()
         self.windows: set[int] = set()
@@ -119,20 +132,16 @@ class Group:
         self.seam = 0  # rows at the end of each block, which other blocks read
         self.deferred = seed.writes if seed.copies_back else set()  # their seams are stored last
         self.is_open = bool(threads and seed.size)
-        if threads and (rows := rows_of(seed, buffers)):
+        if threads and (own := rows[seed]):
             self.stages = []
-            self.is_open = self._admit(Member(seed, rows, Fraction(1), 0, 0))
+            self.is_open = self._admit(Member(seed, own, 1, 0, 0))
             self.stages = [seed]
-
-    @property
-    def size(self) -> int:
-        return max(stage.size for stage in self.stages)
 
     def add(self, stage: Stage) -> bool:
         """Put a stage before the others, if it gains from that."""
         if not self.is_open:
             return False
-        rows = rows_of(stage, self.buffers)
+        rows = self._rows[stage]
         if self.members:
             member = rows and self._place(stage, rows)
             return bool(member and self._admit(member))
@@ -156,7 +165,7 @@ class Group:
         for slot, owner, shift in outputs or links:
             span, stride = self.spans[owner], rows.strides.get(slot, 0)
             if span and stride > 0 and (outputs or is_large or owner in self.written):
-                scale, (low, high) = scale or span.scale / stride, rows.reaches[slot]
+                scale, (low, high) = scale or _ratio(span.scale, stride), rows.reaches[slot]
                 first = (span.first - shift - high) // stride + 1
                 ranges.append((first, divide_up(span.last - shift - low, stride)))
         if not scale:
@@ -176,7 +185,7 @@ class Group:
             if span and owner in written and owner in self._whole and span.last > span.first:
                 if owner not in self.deferred:
                     return False
-                seam = max(seam, math.ceil((span.last - span.first) / span.scale))
+                seam = max(seam, -((span.first - span.last) // span.scale))
         quantum = math.lcm(self.quantum, member.scale.denominator)
         members, halo = [member, *self.members], max(seam, member.halo)
         size = max(x.stage.size for x in members)
@@ -187,6 +196,7 @@ class Group:
         self.spans, self.written, self.quantum, self.seam = spans, written, quantum, seam
         self.stages.append(stage)
         self.members.append(member)
+        self.size = size
         return True
 
     def lifetimes(self) -> dict[int, range]:
@@ -200,8 +210,8 @@ class Group:
     def blocks(self) -> tuple[int, int, int]:
         """The first block's first row, the rows in a block, and the number of blocks."""
         quantum, lives = self.quantum, self.lifetimes()
-        origin = quantum * min(-x.first / x.scale // quantum for x in self.members)
-        rows = math.ceil(max((x.rows.total - x.last) / x.scale for x in self.members)) - origin
+        origin = quantum * min(-x.first // (x.scale * quantum) for x in self.members)
+        rows = max(-((x.last - x.rows.total) // x.scale) for x in self.members) - origin
         scales = {x: float(span.scale) for x, span in self.spans.items() if span}
         turns = range(len(self.stages))
         width = max(sum(scales[x] for x, life in lives.items() if turn in life) for turn in turns)
@@ -241,8 +251,8 @@ def group_stages(
     Stages of different `parts` keep their order, and share no group.
     """
     if len(stages) == 1:
-        return [Group(stages[0], buffers, set(), 0)]
-    before = _predecessors(stages, buffers)
+        return [Group(stages[0], buffers, set(), 0, {})]
+    before, rows = _predecessors(stages, buffers), {x: rows_of(x, buffers) for x in stages}
     always_whole = {x for x, buffer in buffers.items() if buffer.role is not Role.TEMPORARY}
     left, groups, whole = list(stages), list[Group](), set(always_whole)
 
@@ -253,8 +263,8 @@ def group_stages(
     while left:
         part = parts.get(left[-1])
         # Reductions across the rows wait, so that as many as can share their pass.
-        seed = max(ready(), key=lambda stage: not stage.fold or bool(rows_of(stage, buffers)))
-        group = Group(seed, buffers, whole, threads)
+        seed = max(ready(), key=lambda stage: not stage.fold or bool(rows[stage]))
+        group = Group(seed, buffers, whole, threads, rows)
         left.remove(seed)
         while joined := next(filter(group.add, ready()), None):
             left.remove(joined)

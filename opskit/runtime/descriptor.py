@@ -43,9 +43,10 @@ class OverlapError(Exception):
 Axes: TypeAlias = list[list[int]]  # the extent and stride of each, innermost first
 
 
-def merged_axes(shape: Sequence[int], strides: Sequence[int], walk: Sequence[int]) -> Axes:
+def merged_axes(shape: Sequence[int], strides: Sequence[int] | None, walk: Sequence[int]) -> Axes:
     """Merged wherever they can be. There are none for one element."""
     axes: Axes = []
+    strides = strides or [0] * len(shape)
     for axis in reversed(walk):
         if axes and strides[axis] == axes[-1][0] * axes[-1][1]:
             axes[-1][0] *= shape[axis]
@@ -105,7 +106,7 @@ def add_layouts(
 def is_copied(fields: Sequence[int], slots: int) -> bool:
     """Whether any operand goes through the routine that gathers and scatters."""
     modes = fields[SLOTS + 1 : SLOTS + 2 * slots : 2]
-    return any(mode >= SLOTS and fields[mode + PITCH] == COPIED for mode in modes)
+    return any(modes) and any(at >= SLOTS and fields[at + PITCH] == COPIED for at in modes)
 
 
 def may_overlap_itself(view: np.ndarray) -> bool:

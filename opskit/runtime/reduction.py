@@ -3,16 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
 from opskit.ir.accumulators import Part, neutral
 from opskit.ir.builder import Builder
 from opskit.ir.graph import Graph, Value
-from opskit.ir.reduction import Folded, Reduction, extents_of, fixed_lanes, reduction_of, walk_of
+from opskit.ir.reduction import (
+    Folded,
+    Reduction,
+    extents_of,
+    fixed_lanes,
+    reduction_of,
+    sides_of,
+    walk_of,
+)
 from opskit.kernels.record import record_of
-from opskit.runtime.layouts import Shape
 from opskit.runtime.stages import Access, Buffer, Stage
 
 MAX_JOINED = 4  # reductions in one loop, whose accumulators should all stay in registers
@@ -53,18 +59,13 @@ def can_share_a_loop(stages: Sequence[Stage]) -> bool:
 _fixed_lanes = lru_cache(256)(fixed_lanes)
 
 
-class _Source(NamedTuple):
-    """What a stage gives to the joined graph."""
-
-    graph: Graph
-    name: str
-    mask: Value | None
-    result: np.dtype
-    slots: tuple[int, ...]  # what each of its own becomes
+# What a stage gives to the joined graph: its own, its fold's name and mask, its result's dtype, and
+# the slot that each of its own becomes.
+_Source = tuple[Graph, str, Value | None, np.dtype, tuple[int, ...]]
 
 
 @lru_cache(1024)
-def _joined(*sources: _Source) -> tuple[Reduction, Reduction]:
+def _joined(is_long: bool, *sources: _Source) -> tuple[Reduction, Reduction]:
     """The exact reduction and the speculative one. Steps are numbered on from stage to stage."""
     builder, folds = Builder(), []
     for graph, name, mask, result, slots in sources:
@@ -77,31 +78,26 @@ def _joined(*sources: _Source) -> tuple[Reduction, Reduction]:
         builder.step += graph.steps
         folds.append(Folded(name, own_mask if mask else None, slots[-1], result, builder.step))
         builder.step += 1
-    graph = builder.finish(any(source.graph.underflow for source in sources))
-    return reduction_of(graph, folds, False), reduction_of(graph, folds, True)
+    graph = builder.finish(any(graph.underflow for graph, *_ in sources))
+    return reduction_of(graph, folds, False, is_long), reduction_of(graph, folds, True, is_long)
 
 
 class Folding:
     """The loop of some reductions that `can_share_a_loop`. `accesses` are by its own slots."""
 
     def __init__(self, stages: Sequence[Stage], buffers: Mapping[int, Buffer]) -> None:
-        slots, sources = dict[Access, int](), []
+        slots: dict[Access, int] = {}
+        sources, self.steps = [], 0
         for stage in stages:
             assert stage.fold
-            name, self.axes, mask, order = stage.fold
-            own = tuple([slots.setdefault(access, len(slots)) for access in stage.accesses])
-            result = buffers[stage.accesses[stage.graph.stores[0][0]].buffer].dtype
-            sources.append(_Source(stage.graph, name, mask, result, own))
-        self.exact, self.speculative = _joined(*sources)
+            graph, (name, axes, mask, order), own = stage.graph, stage.fold, []
+            for access in stage.accesses:
+                own.append(slots.setdefault(access, len(slots)))
+            result = buffers[stage.accesses[graph.stores[0][0]].buffer].dtype
+            sources.append((graph, name, mask, result, tuple(own)))
+            self.steps += graph.steps + 1
+        self.exact, self.speculative = _joined(stage.size >= 2**31, *sources)
         self.accesses, self.shape = tuple(slots), stage.shape
-        self.walk = walk_of(self.shape, order, self.axes, name)
-        self.steps = sum([stage.steps for stage in stages])
-        self.kept = [axis for axis in self.walk if axis not in self.axes]
-        self.extents = extents_of(self.shape, self.walk, self.axes, self.exact.lanes)
-
-    @property
-    def sides(self) -> tuple[Shape, Shape, Shape]:
-        """The axes of each of the three extents."""
-        first = next((at for at, axis in enumerate(self.walk) if axis in self.axes), 0)
-        last = first + len(self.axes)
-        return self.walk[:first], self.walk[first:last], self.walk[last:]
+        outer, reduced, inner = self.sides = sides_of(self.shape, order, axes, name)
+        self.walk, self.kept = outer + reduced + inner, outer + inner
+        self.extents = extents_of(self.shape, self.sides, self.exact.lanes)

@@ -14,7 +14,7 @@ from opskit.backends.cpu.reduction_units import cut_for
 from opskit.backends.cuda.reduction import plan_passes
 from opskit.backends.execution import Execution
 from opskit.ir.builder import Builder
-from opskit.ir.reduction import extents_of, walk_of
+from opskit.ir.reduction import extents_of, sides_of, walk_of
 from opskit.kernels import errors
 from opskit.runtime.layouts import axis_order
 from opskit.runtime.options import current
@@ -105,12 +105,13 @@ def test_the_first_extreme_on_the_gpu(gpu, case):
 
 
 @pytest.mark.parametrize("dtype", ["?", "b", "Q", "e", "f", "D", "M8[s]"])
-def test_positions_in_other_dtypes(dtype, target):
+def test_positions_in_other_dtypes(dtype, target, capfd):
     rng = np.random.default_rng(0)
     a = ordinary(dtype, 60 * 170, rng).reshape(60, 170)
     a[rng.integers(60, size=90), rng.integers(170, size=90)] = rng.choice(specials(dtype), 90)
     name = "argmin" if dtype in "bfD" else "argmax"
     assert np.array_equal(Reductions([a], (1,), (name, first)).run()[0], positions(name, a, (1,)))
+    assert not capfd.readouterr().err  # where LLVM would complain of a hint that it cannot follow
 
 
 def quotient(builder, x, y):
@@ -158,7 +159,7 @@ def test_a_new_length_writes_no_source_and_errors_compile_only_when_met(target):
         patch.dict(plans, clear=True),
         patch.object(block_driver, "source_of", wraps=block_driver.source_of) as written,
     ):
-        for size in (90_000, 5, 300, 70_001):
+        for size in (90_000, 555, 300, 70_001):
             assert Reductions([a[:size]], (0,), ("add", square)).run()[0] == size
         assert written.call_count == 1
         a[77] = np.nan
@@ -180,7 +181,7 @@ def test_compiling_ahead_leaves_nothing_to_compile(target):
 @pytest.mark.parametrize("axes", [(0,), (1,), (0, 1)], ids=str)
 def test_many_threads_all_have_work_and_none_has_a_fiftieth_of_it(threads, columns, axes):
     shape = 2**25 // columns, columns
-    extents = extents_of(shape, walk_of(shape, (0, 1), axes), axes, 16)
+    extents = extents_of(shape, sides_of(shape, (0, 1), axes), 16)
     cut = cut_for(extents, 1024, threads)
     assert extents.outer * cut.strips * cut.runs >= 2 * threads
     merged_by_one = cut.runs * cut.lanes * cut.strip
@@ -190,4 +191,4 @@ def test_many_threads_all_have_work_and_none_has_a_fiftieth_of_it(threads, colum
 
 @pytest.mark.parametrize("size", [2**20, 2**24, 2**28])
 def test_a_long_sum_takes_at_most_four_launches_on_the_gpu(size):
-    assert len(plan_passes(extents_of((size,), (0,), (0,), 32))) <= 4
+    assert len(plan_passes(extents_of((size,), ([], [0], []), 32))) <= 4

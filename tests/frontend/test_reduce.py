@@ -98,8 +98,9 @@ LOOPS = [f"{name}-{dtype}" for name in NAMES for dtype in DTYPES]
 
 
 @pytest.mark.parametrize("loop", sampled(LOOPS, 12))
-def test_every_loop(loop, target):
+def test_every_loop(loop, target, capfd):
     check_loop(*loop.split("-"))
+    assert not capfd.readouterr().err  # where LLVM would complain of a hint that it cannot follow
 
 
 @pytest.mark.parametrize("loop", sampled(LOOPS, 2, seed=1))
@@ -259,7 +260,7 @@ def test_who_runs_it_under_auto():
         assert engine(opskit.remainder.outer, np.ones(300), np.ones(300)) == "serial"
         assert "order" in opskit.explain(opskit.subtract.reduce, A)
         assert "order" in opskit.explain(opskit.add.reduceat, A, [0])
-        assert "arithmetic_errors" in opskit.explain(opskit.add.reduce, A)
+        assert "def work" in opskit.explain(opskit.add.reduce, A)
     with pytest.raises(TypeError, match="explain takes"):
         opskit.explain(opskit.add.resolve_dtypes)
 

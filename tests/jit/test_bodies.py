@@ -232,7 +232,8 @@ def test_a_costly_branch_is_right_however_rare(step):
     with np.errstate(all="ignore"):
         expected = np.where(x > 2, opskit.sin(x) ** 2 + opskit.exp(x) + opskit.log(x - 3), x + 1)
     assert_array_equal(op(x), expected)
-    assert_array_equal(opskit.fuse(lambda x: op(x) * 2)(x), expected * 2)
+    many = np.tile(x, 20)  # so that a thread's block has several tiles
+    assert_array_equal(opskit.fuse(lambda x: op(x) * 2)(many), np.tile(expected, 20) * 2)
     assert_array_equal(op(y := x.copy(), out=y), expected)
     x[5] = 3
     with pytest.warns(RuntimeWarning, match="divide by zero encountered in rarely_costly"):

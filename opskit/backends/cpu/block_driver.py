@@ -5,14 +5,16 @@ for each loop: its rows in a block, where its operands lie, and its own descript
 copies the table, and puts the operands' addresses into that copy for each block.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
 from opskit.backends import memory
 from opskit.backends.cpu import machine, scheduler
 from opskit.backends.cpu.codegen import Path, StageSource, in_runs
-from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns
+from opskit.backends.cpu.reduction_codegen import ReductionSource
 from opskit.backends.cpu.scheduler import put
+from opskit.backends.cpu.simd import keep_apart
 from opskit.backends.memory import CACHE_LINE, field
 from opskit.ir.graph import Graph
 from opskit.ir.loops import Nest
@@ -36,6 +38,10 @@ class MapCode(NamedTuple):
     graph: Graph
     steady: tuple[int, ...]
 
+    @property
+    def steps(self) -> int:
+        return self.graph.steps
+
 
 class FoldCode(NamedTuple):
     """The same for a loop of reductions."""
@@ -44,7 +50,9 @@ class FoldCode(NamedTuple):
     speculative: Reduction
     steady: tuple[int, ...]
     slots: int
-    along_rows: bool
+    nest: Callable[..., ReductionSource]
+    lanes: int
+    steps: int
 
     @property
     def graph(self) -> Graph:
@@ -57,6 +65,7 @@ Code = MapCode | FoldCode
 @out_of_line
 def enter(plan: int, turn: int, thread: int, block: int) -> tuple[int, int, int, int]:
     """A loop's descriptor for a block, the range that it has there, and the next turn."""
+    keep_apart()
     own = turn + 8 * (PLACES + PLACE_FIELDS * field(turn, OPERANDS))
     put(own, STRIDED_COPY, field(plan, STRIDED_COPY))
     for slot in range(field(turn, OPERANDS)):
@@ -88,19 +97,18 @@ def _define(out: Writer, name: str, code: Code, only_attempts: bool) -> list[str
         paths = {name: Path.FAST} | ({f"{name}_slow": Path.SLOW} if element.has_slow_path else {})
     for each, path in paths.items():
         reduction = code.speculative if path is Path.ATTEMPT else code.exact
-        kind = AlongRows if code.along_rows else DownColumns
-        kind(out, each, reduction, code.steady, code.slots, path).define()
+        code.nest(out, each, reduction, code.steady, code.slots, code.lanes, path).define()
     return list(paths)
 
 
 @lru_cache(1024)
-def source_of(loops: tuple[tuple[Code, int], ...], only_attempts: bool) -> str:
-    """Each loop comes with its number of steps. A flag after those says that an attempt failed."""
-    out, failed = Writer(), sum(steps for _, steps in loops)
+def source_of(codes: tuple[Code, ...], only_attempts: bool) -> str:
+    """A flag after those of all the loops' steps says that an attempt has failed."""
+    out, failed = Writer(), sum(code.steps for code in codes)
     out.name(scheduler.next_run)
     names = {
         code: _define(out, f"loop{number}", code, only_attempts)
-        for number, code in enumerate(dict.fromkeys(code for code, _ in loops))
+        for number, code in enumerate(dict.fromkeys(codes))
     }
 
     def word(at: int) -> str:
@@ -117,13 +125,13 @@ def source_of(loops: tuple[tuple[Code, int], ...], only_attempts: bool) -> str:
             has_failed = out.call(memory.load, "report", failed, "np.bool_")
             out.line(f"following, holds = table, not {has_failed}")
             at = 0
-            for code, steps in loops:
+            for code in codes:
                 entered = out.call(enter, "plan", "following", "item", "block")
                 out.line(f"own, first, last, following = {entered}")
                 with out.block("if holds and first < last:"):
                     calls = (f"{name}(own, first, last, report + {at})" for name in names[code])
                     out.line(f"holds = {' or '.join(calls)}")
-                at += steps
+                at += code.steps
             out.line(out.call(machine.merge_errors, "report", failed, "np.uint8(not holds)"))
         out.line(out.call(memory.fence))
     return out.text()

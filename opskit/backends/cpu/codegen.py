@@ -1,9 +1,9 @@
 """The CPU's schedule: threads claim runs of tiles, and a tile is one SIMD loop."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from opskit.backends.cpu.rejection import write_rejections
 from opskit.backends.cpu.simd import (
     interleave,
     interleaving_pays,
+    keep_apart,
     keep_scalar,
     widen,
     widening_pays,
@@ -23,7 +24,7 @@ from opskit.backends.cpu.simd import (
 from opskit.backends.cpu.tallies import tallying_loop
 from opskit.backends.nonzero import list_true
 from opskit.ir.builder import find_kernel
-from opskit.ir.graph import BLOCK, Apply, Graph, Lane, Nonzero
+from opskit.ir.graph import BLOCK, Apply, Graph, Lane, Nonzero, Value
 from opskit.ir.loops import Extent, Loop, Nest, divide_up
 from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
 from opskit.kernels.primitives import out_of_line
@@ -76,6 +77,37 @@ class Path(Enum):
     SLOW = "has the rules, and takes the kernels' slow paths"
 
 
+def evaluate(
+    element: Element,
+    read: Callable[[int, str], str],
+    path: Path,
+    tested_later: Sequence[Value] = (),
+) -> None:
+    """`clean` turns false where the path does not hold, and errors go to the `found` flags."""
+    has_precondition = element.has_slow_path and path is not Path.SLOW
+    if has_precondition:
+        element.out.line("precondition = True")
+    element.compute(read, INDEX, slow_path=path is Path.SLOW, speculative=path is Path.ATTEMPT)
+    if path is Path.ATTEMPT:
+        write_finiteness_check(element, tested_later)
+    else:
+        element.note_errors("found")
+    if has_precondition:
+        element.out.line("clean &= precondition")
+
+
+def read_scalar(out: Writer, slot: int, kind: str) -> str:
+    return out.call(memory.load, out.call(memory.field, "plan", SLOTS + 2 * slot), 0, kind)
+
+
+@lru_cache(4096)
+def computes_ahead(graph: Graph) -> bool:
+    """Whether some node takes a loop of its own, over at most a tile."""
+    kernels = Element(graph, Writer()).kernels.values()
+    has_lists = any(isinstance(node, Lane | Nonzero) for node in graph.nodes)
+    return has_lists or any(kernel.tries or kernel.lockstep for kernel in kernels)
+
+
 class TiledSource:
     """The gufunc of an elementwise graph. A `steady` input is read once for a row."""
 
@@ -112,7 +144,7 @@ class TiledSource:
         out.line("skips, is_rare = 0, True")
 
     def _invariants(self, element: Element) -> None:
-        element.invariants(self._scalar)
+        element.invariants(partial(read_scalar, self.out))
         element.gathers(
             lambda address, kind: self.out.call(memory.load_input, address, 0, kind),
             lambda slot: self._word(SLOTS + 2 * slot),
@@ -165,17 +197,30 @@ class TiledSource:
         with out.block("while start < end:"):
             out.line(f"count, height = {out.call(tiles.next_rows, 'plan', 'start', tile_end)}")
             for slot, dtype in self.graph.loads.items():
-                buffer = 0 if slot in self.steady else f"in{slot}_buffer"
-                where = "plan", slot, dtype.itemsize, "start", "count", "height", buffer
-                out.line(f"in{slot}, pitch{slot} = {out.call(tiles.fetch_rows, *where)}")
+                where = (
+                    slot,
+                    dtype.itemsize,
+                    "start",
+                    "count",
+                    "height",
+                    "count",
+                    self._buffer(slot),
+                )
+                out.line(f"in{slot}, pitch{slot} = {out.call(tiles.fetch_rows, 'plan', *where)}")
             with out.block("for row in range(height):"):
-                for slot in self.steady:
-                    kind = type_name(self.graph.loads[slot])
-                    out.line(f"steady{slot} = {out.call(memory.load, f'in{slot}', 0, kind)}")
+                self._read_steady()
                 yield
                 out.line("start += count")
                 for slot in self.graph.loads:
                     out.line(f"in{slot} += pitch{slot}")
+
+    def _buffer(self, slot: int) -> str:
+        return "0" if slot in self.steady else f"in{slot}_buffer"
+
+    def _read_steady(self) -> None:
+        for slot in self.steady:
+            kind = type_name(self.graph.loads[slot])
+            self.out.line(f"steady{slot} = {self.out.call(memory.load, f'in{slot}', 0, kind)}")
 
     def _compute_ahead(self) -> None:
         """The nodes that take a loop of their own over the piece."""
@@ -201,7 +246,7 @@ class TiledSource:
     def _speculative_passes(self) -> None:
         out = self.out
         with out.block("if skips == 0:"):
-            self._attempt()
+            self._pass(Path.ATTEMPT)
             out.line(f"skips = 0 if clean else {SKIPPED_ATTEMPTS}")
         with out.block("if skips:"):
             out.line("skips -= 1")
@@ -213,9 +258,9 @@ class TiledSource:
         lanes, kernel = BLOCK // dtype.itemsize, find_kernel(node.block, node.block_loop)
         out.line(f"{buffer} = {out.call(memory.scratch, self.tile * dtype.itemsize + BLOCK)}")
         element = f"np.int64({name_of(node.first)}) + start"
-        out.line(f"first, skip{number} = divmod({element}, {lanes})")
+        out.line(f"first_block, skip{number} = divmod({element}, {lanes})")
         with out.block(f"for i in range((skip{number} + count + {lanes - 1}) // {lanes}):"):
-            operands = ["np.uint64(first + i)", *map(name_of, node.operands[1:])]
+            operands = ["np.uint64(first_block + i)", *map(name_of, node.operands[1:])]
             out.line(f"block = {out.call(kernel.function, *operands)}")
             for k in range(BLOCK // 8):
                 out.line(out.call(memory.store, buffer, f"{BLOCK // 8} * i + {k}", f"block[{k}]"))
@@ -229,36 +274,24 @@ class TiledSource:
         out.line(out.call(list_true, f"table{node.slot}", "start", "count", buffer))
         self.element.ready[number] = out.call(memory.load_input, buffer, "i", "np.int64")
 
-    def _attempt(self) -> None:
-        with self._pass(False, speculative=True):
-            write_finiteness_check(self.element)
-            if self.element.has_slow_path:
-                self.out.line("clean &= precondition")
-
     def _passes(self) -> None:
         out = self.out
-        self._checking_pass(slow_path=False)
+        self._pass(Path.FAST)
         if self.element.has_slow_path:
-            with out.block("if not precondition:"):
-                self._checking_pass(slow_path=True)
+            with out.block("if not clean:"):
+                self._pass(Path.SLOW)
         for step in self.steps:
             out.line(f"errors{step} = np.uint8(errors{step} | found{step})")
 
-    def _checking_pass(self, slow_path: bool) -> None:
-        with self._pass(slow_path):
-            self.element.note_errors("found")
-
-    @contextmanager
-    def _pass(self, slow_path: bool, speculative: bool = False) -> Iterator[None]:
-        """A loop over the tile. The caller adds its checks between the values and their stores."""
-        out = self.out
-        conditions = ["precondition"] * (self.element.has_slow_path and not slow_path)
-        flags = [] if speculative else [f"found{step}" for step in self.steps]
-        with tallying_loop(out, self.graph, conditions + ["clean"] * speculative, flags):
-            self.element.compute(self._read, INDEX, slow_path=slow_path, speculative=speculative)
-            yield
+    def _pass(self, path: Path) -> None:
+        """A loop over the piece. After it, `clean` says whether its path held."""
+        out, element = self.out, self.element
+        may_fail = path is Path.ATTEMPT or (path is Path.FAST and element.has_slow_path)
+        flags = [] if path is Path.ATTEMPT else [f"found{step}" for step in self.steps]
+        with tallying_loop(out, self.graph, ["clean"] * may_fail, flags):
+            evaluate(element, self._read, path)
             self._store()
-            if interleaving_pays(self.element.kernels.values(), slow_path):
+            if interleaving_pays(element.kernels.values(), path is Path.SLOW):
                 out.line(out.call(interleave))
 
     def _store(self) -> None:
@@ -281,9 +314,6 @@ class TiledSource:
             return f"steady{slot}"
         return self.out.call(memory.load_input, f"in{slot}", "i", kind)
 
-    def _scalar(self, slot: int, kind: str) -> str:
-        return self.out.call(memory.load, self._word(SLOTS + 2 * slot), 0, kind)
-
     def _word(self, position: int) -> str:
         return self.out.call(memory.field, "plan", position)
 
@@ -304,6 +334,7 @@ class StageSource(TiledSource):
     def define(self) -> None:
         out = self.out
         with out.function(out_of_line, f"{self.name}(plan, first, last, errors)"):
+            out.line(out.call(keep_apart))
             self._invariants(self.element)
             self._clear("errors")
             out.line(f"span, skips = {self._word(SPAN)}, {self._word(SKIPS)}")
@@ -320,7 +351,7 @@ class StageSource(TiledSource):
     def _compute(self) -> None:
         if not self.only_attempts:
             return super()._compute()
-        self._attempt()
+        self._pass(Path.ATTEMPT)
         with self.out.block("if not clean:"):
             self.out.line("return False")
 

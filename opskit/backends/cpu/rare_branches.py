@@ -54,11 +54,10 @@ def sparing_rare_branches(
             out.line("marked = np.int32(marked + mark)")
         out.line(f"is_rare, clean = {MAX_SHARE} * marked <= count, True")
     with out.block("if is_rare:"), out.block("for word in range(0, count if marked else 0, 8):"):
-        out.line(
-            f"last = min(word + 8, count) if {out.call(memory.field, 'marks + word', 0)} else 0"
-        )
+        has_marks = out.call(memory.field, "marks + word", 0)
+        out.line(f"word_end = min(word + 8, count) if {has_marks} else 0")
         is_marked = out.call(memory.load, "marks", "i", "np.bool_")
-        with out.block("for i in range(word, last):"), out.block(f"if {is_marked}:"):
+        with out.block("for i in range(word, word_end):"), out.block(f"if {is_marked}:"):
             element.compute(read, index, slow_path=True)
             element.note_errors("errors")
             store()

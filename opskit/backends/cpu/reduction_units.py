@@ -7,10 +7,12 @@ there is one launch, and different results are merged by different threads.
 
 from typing import NamedTuple
 
+from opskit.backends.cpu.simd import keep_apart
 from opskit.backends.memory import field
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import BLOCK_ROWS, MAX_NARROW_ROW, Extents, Reduction
-from opskit.kernels.primitives import div, inlined
+from opskit.kernels.primitives import div, inlined, out_of_line
+from opskit.runtime.descriptor_fields import COLUMNS, ROWS, SPAN
 
 ROW_BYTES = 8192  # of accumulators down the columns, which stay in the first-level cache
 MIN_STRIP = 64  # columns, and a strip is a multiple of it
@@ -69,15 +71,31 @@ def place_of(cut: int, unit: int) -> tuple[int, int, int]:
 def terms_of(cut: int, unit: int, last: int) -> tuple[int, int, int, int, int, int]:
     """The terms of as many units, from this one to `last`, as follow each other without a gap.
 
-    Returns the width of their rows, and the terms of each. Then come indices: each from
-    `begin` to `stop`, in steps of `pitch`, starts a segment of `extent` terms.
+    Returns the unit after those, the width of their rows and the terms of each. Then come the
+    indices at which the terms start and end, and the step from row to row.
     """
     outer, run, strip = place_of(cut, unit)
     length, inner, first = field(cut, LENGTH), field(cut, INNER), run * field(cut, RUN)
     column, height = strip * field(cut, STRIP), min(field(cut, RUN), length - first)
-    begin, width = (outer * length + first) * inner + column, min(field(cut, STRIP), inner - column)
+    start, width = (outer * length + first) * inner + column, min(field(cut, STRIP), inner - column)
     if width < inner:
-        return width, height * width, begin, begin + (height - 1) * inner + width, inner, width
-    units = last - unit if field(cut, RUNS) == 1 else 1
-    extent = units * height * inner
-    return field(cut, LANES) * inner, height * inner, begin, begin + extent, extent, extent
+        return unit + 1, width, height * width, start, start + height * inner, inner
+    final, width = last if field(cut, RUNS) == 1 else unit + 1, field(cut, LANES) * inner
+    return final, width, height * inner, start, start + (final - unit) * height * inner, width
+
+
+@out_of_line
+def next_piece(
+    plan: int, corner: int, column: int, width: int, pitch: int, left: int, most: int
+) -> tuple[int, int]:
+    """The columns and rows to take at once from index `corner`, of `left` terms and `most` rows."""
+    keep_apart()
+    span, columns, rows = field(plan, SPAN), field(plan, COLUMNS), field(plan, ROWS)
+    count = min(width - column, left, span)
+    if columns:
+        row = div(corner, columns)
+        count = min(count, columns * (row + 1) - corner)
+        most = min(most, rows * (div(row, rows) + 1) - row) if columns == pitch else 1
+    if count < width:
+        return count, 1
+    return count, most if most * width <= min(left, span) else div(min(left, span), width)

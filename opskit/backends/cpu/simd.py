@@ -2,7 +2,13 @@
 
 from collections.abc import Collection
 
-from opskit.internals.numba_internals import ir, set_function_attribute, types
+from opskit.internals.numba_internals import (
+    ir,
+    processor,
+    set_function_attribute,
+    set_loop_hints,
+    types,
+)
 from opskit.kernels.primitives import Emitter, IrValue, primitive
 from opskit.kernels.record import FLOATS, INTEGERS, Kernel
 
@@ -42,12 +48,20 @@ def interleave(e: Emitter) -> None:
     _hint(e, ["llvm.loop.interleave.count", e.i32(VECTORS)])
 
 
-@primitive(lambda: types.void())
-def in_registers(e: Emitter) -> None:
+def _literals(size: object, lanes: object) -> object:
+    return types.void(size, lanes) if isinstance(size, types.IntegerLiteral) else None
+
+
+@primitive(_literals)
+def in_registers(e: Emitter, size: int, lanes: int) -> None:
     """For a loop over a constant number of lanes: vectorise it first, and unroll it then.
 
-    What it keeps in `scratch` memory is then held in vector registers.
+    What it keeps in `scratch` memory is then held in vector registers. Unless `size` is 0, a vector
+    has as many lanes as for elements of so many bytes. LLVM complains aloud if that cannot be.
     """
+    register = 64 if "+avx512f" in processor().features else 32
+    size, lanes = (kind.literal_value for kind in e.types)
+    width = [["llvm.loop.vectorize.width", e.i32(min(lanes, register // size))]] if size else []
     node = e.builder.module.add_metadata
     later = node(["llvm.loop.isvectorized", e.i32(1)]), node(["llvm.loop.unroll.count", e.i32(64)])
     _hint(
@@ -55,23 +69,33 @@ def in_registers(e: Emitter) -> None:
         ["llvm.loop.unroll.disable"],
         ["llvm.loop.interleave.count", e.i32(1)],
         ["llvm.loop.vectorize.followup_all", *later],
+        *width,
     )
+
+
+@primitive(lambda: types.void())
+def keep_short(e: Emitter) -> None:
+    """For a loop that is not worth compiling several copies of."""
+    _hint(e, ["llvm.loop.interleave.count", e.i32(1)])
 
 
 def _hint(e: Emitter, *hints: list[object]) -> None:
     """No branch may follow it in its loop: the hints are put on the next jump, the one back."""
-    builder, module = e.builder, e.builder.module
-    nodes = list(map(module.add_metadata, hints))
-    loop = ir.MDValue(module, [], str(len(module.metadata)))
-    loop.operands = loop, *nodes
+    builder = e.builder
 
     def jump_back(header: IrValue) -> IrValue:
         del builder.branch
-        jump = builder.branch(header)
-        jump.set_metadata("llvm.loop", loop)
+        set_loop_hints(jump := builder.branch(header), *hints)
         return jump
 
     builder.branch = jump_back
+
+
+@primitive(lambda: types.void())
+def keep_apart(e: Emitter) -> None:
+    """Stops the function from being inlined, which would compile it again for each call."""
+    e.builder.function.attributes.discard("alwaysinline")  # which stock Numba takes from a caller
+    e.builder.function.attributes.add("noinline")
 
 
 @primitive(lambda: types.void())

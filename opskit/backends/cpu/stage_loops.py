@@ -3,16 +3,20 @@
 from collections.abc import Mapping, Sequence
 
 from opskit.backends.cpu.block_driver import FoldCode, MapCode
-from opskit.backends.cpu.codegen import tile_size, whole_rows
+from opskit.backends.cpu.codegen import SMALLEST_TILE, computes_ahead, tile_size, whole_rows
+from opskit.backends.cpu.elementwise import BEYOND_THE_CACHE, streaming_pays
+from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, ReductionSource, ShortRows
 from opskit.backends.cpu.reduction_units import cut_for, max_width
-from opskit.runtime.descriptor import add_layouts, merged_axes
-from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, SLOTS, SPAN
+from opskit.runtime.descriptor import add_layouts, is_copied, merged_axes
+from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, DIRECT, SLOTS, SPAN, STREAMED
 from opskit.runtime.reduction import Folding
-from opskit.runtime.stages import Buffer, Stage, owner_of
+from opskit.runtime.stages import Buffer, Role, Stage, owner_of
 
 # Elements in a row along which an input has one value. For a shorter row it is repeated in a
 # buffer, so that an elementwise loop can run on across the rows.
 MIN_STEADY, MIN_STEADY_IN_FOLD = 128, 4
+MIN_SHORT_LANES = 8  # each number of lanes is another kernel
+MAX_SPAN = 2**62
 
 
 class MapLoop:
@@ -22,23 +26,34 @@ class MapLoop:
 
     def __init__(self, stage: Stage, buffers: Mapping[int, Buffer]) -> None:
         graph, shape, walk, accesses = stage.graph, stage.shape, stage.walk, stage.accesses
-        self.accesses, self.units, self.steps = accesses, stage.size, stage.steps
+        self.accesses, self.units = accesses, stage.size
         self.fields = fields = [0] * (SLOTS + 2 * len(accesses))
-        arrays = {
-            slot: (buffers[number].dtype, merged_axes(shape, strides or (0,) * len(shape), walk))
-            for slot, (number, _, strides) in enumerate(accesses)
-            if slot in graph.loads or slot in graph.outputs
-        }
-        inputs = graph.loads.keys() - graph.outputs.keys()
-        self.code = MapCode(graph, add_layouts(fields, arrays, inputs, MIN_STEADY))
+        arrays, read = {}, set()
+        for slot in graph.loads | graph.outputs:
+            number, _, strides = accesses[slot]
+            arrays[slot] = buffers[number].dtype, merged_axes(shape, strides, walk)
+            if slot in graph.loads:
+                read.add(owner_of(number, buffers))
+        steady = add_layouts(fields, arrays, graph.loads.keys() - graph.outputs.keys(), MIN_STEADY)
+        self.code, self.copies = MapCode(graph, steady), is_copied(fields, len(accesses))
         fields[SPAN] = self.span = whole_rows(fields[COLUMNS], tile_size(graph))
-        read = {owner_of(accesses[slot].buffer, buffers) for slot in graph.loads}
         for slot in graph.outputs:
-            if (
-                owner_of(accesses[slot].buffer, buffers) in read
-                and not fields[SLOTS + 2 * slot + 1]
-            ):
-                fields[SLOTS + 2 * slot + 1] = BUFFERED
+            at = SLOTS + 2 * slot + 1
+            if fields[at] == DIRECT and owner_of(accesses[slot].buffer, buffers) in read:
+                fields[at] = BUFFERED
+
+    def stream_if_large(self, buffers: Mapping[int, Buffer]) -> None:
+        """Not into a fresh output, whose pages the system has just cleared through the cache."""
+        graph, fields = self.code.graph, self.fields
+        if self.units * 16 * len(self.accesses) < BEYOND_THE_CACHE:
+            return
+        arrays = (graph.loads | graph.outputs).items()
+        width = sum(x.itemsize for slot, x in arrays if fields[SLOTS + 2 * slot + 1] < SLOTS)
+        exist = all(buffers[self.accesses[x].buffer].role is Role.GIVEN for x in graph.outputs)
+        if self.units * width >= BEYOND_THE_CACHE and exist and streaming_pays():
+            fields[SPAN] = max(SMALLEST_TILE, self.span // 4)
+            for at in (SLOTS + 2 * slot + 1 for slot in graph.outputs):
+                fields[at] = STREAMED if fields[at] == DIRECT else fields[at]
 
 
 class FoldLoop:
@@ -51,22 +66,32 @@ class FoldLoop:
     ) -> None:
         folding = Folding(stages, buffers)
         reduction, extents, shape = folding.exact, folding.extents, folding.shape
-        self.accesses, self.steps = folding.accesses, folding.steps
-        self.cut = cut = cut_for(extents, max_width(reduction), threads)
-        trees, slots = extents.outer * cut.strips, len(self.accesses) + 1
-        self.units, self.fields = trees * cut.runs, [0] * (SLOTS + 2 * slots) + list(cut)
+        self.accesses = accesses = folding.accesses
+        graph, cut = reduction.terms, cut_for(extents, max_width(reduction), threads)
+        trees, slots, along_rows = extents.outer * cut.strips, len(accesses) + 1, extents.inner == 1
+        self.units = trees * cut.runs
+        self.fields = fields = [0] * (SLOTS + 2 * slots) + [*cut]
         # Partial results, and then for each tree the number of its runs that have ended.
         self.scratch_bytes = cut.partials and cut.partials * reduction.record_size + 8 * (trees + 1)
-        graph, arrays = reduction.terms, {}
-        for slot, (number, _, strides) in enumerate(self.accesses):
-            if slot in graph.loads or slot in graph.outputs:
-                walk = folding.kept if slot in graph.outputs else folding.walk
-                axes = merged_axes(shape, strides or (0,) * len(shape), walk)
-                arrays[slot] = buffers[number].dtype, axes
-        min_steady = MIN_STEADY_IN_FOLD if extents.inner == 1 else MIN_STEADY
-        steady = add_layouts(self.fields, arrays, graph.loads, min_steady)
-        self.code = FoldCode(reduction, folding.speculative, steady, slots, extents.inner == 1)
-        self.fields[SPAN] = whole_rows(self.fields[COLUMNS], tile_size(graph))
+        arrays = {}
+        for slot in graph.loads | graph.outputs:
+            number, _, strides = accesses[slot]
+            walk = folding.walk if slot in graph.loads else folding.kept
+            arrays[slot] = buffers[number].dtype, merged_axes(shape, strides, walk)
+        # Several narrow rows make one of accumulators, so an input with gaps there is copied.
+        in_place = graph.loads if along_rows or extents.lanes == 1 else ()
+        steady = add_layouts(
+            fields, arrays, in_place, MIN_STEADY_IN_FOLD if along_rows else MIN_STEADY
+        )
+        self.copies, span = is_copied(fields, slots), MAX_SPAN
+        nest: type[ReductionSource] = AlongRows if along_rows else DownColumns
+        lanes, columns = reduction.lanes, fields[COLUMNS]
+        if along_rows and extents.length <= SMALLEST_TILE and columns % extents.length == 0:
+            nest, lanes, columns = ShortRows, max(MIN_SHORT_LANES, extents.lanes), extents.length
+        if self.copies or computes_ahead(graph):
+            span = whole_rows(columns, tile_size(graph))
+        fields[SPAN], speculative = span, folding.speculative
+        self.code = FoldCode(reduction, speculative, steady, slots, nest, lanes, folding.steps)
 
 
 Loop = MapLoop | FoldLoop

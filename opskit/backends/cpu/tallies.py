@@ -18,19 +18,19 @@ def opaque(e: Emitter, x: Number) -> Number:
     return e.builder.asm(ir.FunctionType(x.type, [x.type]), "", "=r,0", [x], side_effect=False)
 
 
-def lane_type(graph: Graph) -> str:
-    """At least 16 bits, which can count a tile's elements."""
+def lane_bytes(graph: Graph) -> int:
+    """At least two, which can count a tile's elements."""
     dtypes = (*graph.loads.values(), *graph.outputs.values())
-    return f"np.int{8 * max(2, *(x.itemsize // (1 + (x.kind == 'c')) for x in dtypes))}"
+    return max([2, *(x.itemsize // (1 + (x.kind == "c")) for x in dtypes)])
+
+
+def lane_type(graph: Graph) -> str:
+    return f"np.int{8 * lane_bytes(graph)}"
 
 
 @contextmanager
 def tallying_loop(
-    out: Writer,
-    graph: Graph,
-    conditions: Sequence[str],
-    flags: Sequence[str],
-    bounds: str = "count",
+    out: Writer, graph: Graph, conditions: Sequence[str], flags: Sequence[str]
 ) -> Iterator[None]:
     """A loop over a tile, whose body may clear the `conditions` and add to the `flags`.
 
@@ -39,7 +39,7 @@ def tallying_loop(
     lane = lane_type(graph)
     for name in (*conditions, *flags):
         out.line(f"{name}_tally = {out.call(opaque, f'{lane}(0)')}")
-    with out.block(f"for i in range({bounds}):"):
+    with out.block("for i in range(count):"):
         for name in (*conditions, *flags):
             out.line(f"{name} = {'True' if name in conditions else 'np.uint8(0)'}")
         yield

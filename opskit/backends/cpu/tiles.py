@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from opskit.backends.cpu.simd import keep_apart
 from opskit.backends.memory import (
     CACHE_LINE,
     call_address,
@@ -46,23 +47,31 @@ def next_rows(plan: int, start: int, end: int) -> tuple[int, int]:
 
 @out_of_line
 def _fetch_strided(
-    plan: int, layout: int, base: int, start: int, width: int, height: int, buffer: int
+    plan: int, slot: int, start: int, width: int, height: int, step: int, buffer: int
 ) -> tuple[int, int]:
+    keep_apart()
+    base, layout = field(plan, SLOTS + 2 * slot), plan + 8 * field(plan, SLOTS + 2 * slot + 1)
     if field(layout, PITCH) != COPIED:
         return base + offset_of(layout, start), field(layout, PITCH)
-    tile = _copy_tile(plan, (layout, base, start, width * height, buffer, 1, 0))
-    return tile, width * field(layout, ITEMSIZE)
+    size = width * field(layout, ITEMSIZE)
+    if step == width:
+        return _copy_tile(plan, (layout, base, start, width * height, buffer, 1, 0)), size
+    for row in range(height):
+        own = buffer + row * size
+        found = _copy_tile(plan, (layout, base, start + row * step, width, own, 1, 0))
+        if found != own:
+            copy_bytes(own, found, size)
+    return buffer, size
 
 
 @inlined
 def fetch_rows(
-    plan: int, slot: int, itemsize: int, start: int, width: int, height: int, buffer: int
+    plan: int, slot: int, itemsize: int, start: int, width: int, height: int, step: int, buffer: int
 ) -> tuple[int, int]:
-    """The address of an input's block, and the bytes from one of its rows to the next."""
-    base, mode = field(plan, SLOTS + 2 * slot), field(plan, SLOTS + 2 * slot + 1)
-    if mode < SLOTS:
-        return base + start * itemsize, width * itemsize
-    return _fetch_strided(plan, plan + 8 * mode, base, start, width, height, buffer)
+    """The address of an input's block, and the bytes from row to row. Those are `step` indices."""
+    if field(plan, SLOTS + 2 * slot + 1) < SLOTS:
+        return field(plan, SLOTS + 2 * slot) + start * itemsize, step * itemsize
+    return _fetch_strided(plan, slot, start, width, height, step, buffer)
 
 
 @inlined
@@ -74,13 +83,20 @@ def reserve(plan: int, slot: int, itemsize: int, start: int, buffer: int) -> int
 
 @inlined
 def flush(plan: int, slot: int, itemsize: int, start: int, count: int, buffer: int) -> None:
+    if field(plan, SLOTS + 2 * slot + 1) != DIRECT:
+        _flush_buffer(plan, slot, itemsize, start, count, buffer)
+
+
+@out_of_line
+def _flush_buffer(plan: int, slot: int, itemsize: int, start: int, count: int, buffer: int) -> None:
+    keep_apart()
     base, mode = field(plan, SLOTS + 2 * slot), field(plan, SLOTS + 2 * slot + 1)
     to, size = base + start * itemsize, count * itemsize
     if mode == STREAMED and (to | size) & 15 == 0 and size >= CACHE_LINE:
         stream_bytes(to, buffer, size)
     elif mode >= SLOTS:
         _copy_tile(plan, (plan + 8 * mode, base, start, count, buffer, 0, 0))
-    elif mode != DIRECT:
+    else:
         copy_bytes(to, buffer, size)
 
 

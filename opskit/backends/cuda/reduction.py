@@ -86,7 +86,7 @@ class DeviceReduction:
                 arrays[slot] = dtype, merged_axes(shape, strides, walk)
         for slot in graph.loads:
             for side in folding.sides:
-                axes = merged_axes(shape, folding.accesses[slot].strides or (0,) * len(shape), side)
+                axes = merged_axes(shape, folding.accesses[slot].strides, side)
                 self._strides.append(axes[0][1] if axes else 0)
                 self._is_affine &= len(axes) <= 1
         add_layouts(fields, arrays, ())

@@ -55,8 +55,7 @@ class Functions:
         definitions = self._generated if module == GENERATED else _definitions(module)
         definition = definitions[function.__code__.co_firstlineno]
         callee, operands = new_function(caller, definition.name, map(context.get_value_type, kinds))
-        # The attributes of `work`, and of a loop that it calls, would be lost in their callers.
-        if function not in IS_INLINED or (module == GENERATED and not IS_INLINED[function]):
+        if function not in IS_INLINED:  # `work`, whose attributes would be lost in a wrapper
             callee.attributes.add("noinline")
         elif IS_INLINED[function]:
             callee.attributes.add("alwaysinline")

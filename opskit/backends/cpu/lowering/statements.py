@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opskit.backends.cpu.lowering.expressions import Expressions
 from opskit.backends.cpu.lowering.flow import RESULT, Path, Value
-from opskit.internals.numba_internals import types
+from opskit.internals.numba_internals import set_loop_hints, types
 
 
 class _Jumps(NamedTuple):
@@ -150,4 +150,6 @@ class Body:
             del blocks[marks[0] :], self._returns[marks[1] :]
         for path in (*continues, entry):  # the jump back comes first, for `simd.interleave`
             code.jump(path, header, kinds)
+            if path is not entry and not path.block.terminator.metadata:
+                set_loop_hints(path.block.terminator)
         return code.join([*exits, *breaks])
