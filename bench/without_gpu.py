@@ -52,13 +52,12 @@ class InstantDriver:
 
     def first_kernel(self, call: Call) -> tuple[str, int]:
         """Its source, and its number of threads."""
-        from opskit.backends.cuda.driver import Stream
+        from opskit.backends.cuda.driver import THREADS, Stream
 
-        with patch.object(
-            Stream, "queue_gufunc", autospec=True, side_effect=Stream.queue_gufunc
-        ) as queue:
+        with patch.object(Stream, "launch", autospec=True, side_effect=Stream.launch) as launch:
             call()
-        return queue.call_args_list[0].args[1:3]
+        _, source, prefixes, *_ = launch.call_args_list[0].args
+        return source, THREADS * prefixes[0][0]
 
 
 def empty(*shape: int) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from opskit.backends import memory
 from opskit.backends.cuda import device_memory
 from opskit.backends.cuda.arrays import DeviceArray, cuda
-from opskit.backends.cuda.codegen import Form, GridSource, grid_nest, grid_size
+from opskit.backends.cuda.codegen import Form, GridSource, grid_nest, grid_prefix
 from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, as_one_call
 from opskit.ir.accumulation import OUT, RUNNING, Accumulation
 from opskit.ir.loops import Nest
@@ -84,7 +84,7 @@ class GpuAccumulationPlan(AccumulationPlan):
     def _queue(self, call: Call, operands: list[Any], flags: PendingFlags | None) -> PendingFlags:
         views = list(map(layout_of, operands))
         source = source_of(self.accumulation, all(view.flags.aligned for view in views))
-        fields, blocks = self.descriptor.bind(views) + self.fields(), grid_size(self.chains, 1)[0]
-        call.launch(source, fields, self.chains, blocks, 1, flags)
+        fields = self.descriptor.bind(views) + self.fields()
+        call.stream.launch(source, [grid_prefix(self.chains)], fields, 1, flags)
         call.used(operands, [operands[OUT]])
         return b"" if flags is None else flags

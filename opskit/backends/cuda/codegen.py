@@ -5,6 +5,7 @@ lanes in a tile, and loads them all before it computes the first: memory is slow
 only many loads in flight keep it busy.
 """
 
+from array import array
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
@@ -17,18 +18,19 @@ from opskit.backends.cuda.producers import NotOnGpuError
 from opskit.backends.cuda.strides import Axes, quotient
 from opskit.backends.nonzero import nth_true
 from opskit.ir.graph import Graph, Value
-from opskit.ir.loops import Extent, Mask, Nest
+from opskit.ir.loops import Extent, Mask, Nest, divide_up
 from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
 from opskit.kernels.primitives import add, mul
-from opskit.runtime.descriptor_fields import SIZE, SLOTS
+from opskit.runtime.descriptor import Fields
+from opskit.runtime.descriptor_fields import SLOTS
 
 THREADS = 256  # in a block
-MOST_BLOCKS = 4096  # several times what a GPU holds at once, so that the last to finish are few
-BYTES_IN_FLIGHT, MOST_LANES = 32, 8  # for each thread
+MAX_BLOCKS = 4096  # several times what a GPU holds at once, so that the last to finish are few
+BYTES_IN_FLIGHT, MAX_LANES = 32, 8  # for each thread
 
-# These fields stand before the descriptor that all back ends share: the number of blocks, the most
-# elements that a thread takes, and the index of the first, which is not 0 for a piece of an array.
-PREFIX = "blocks", "share", "origin"
+# These fields stand before the descriptor that all back ends share. A block takes a tile in each of
+# its turns. The origin is the first element's index, which is not 0 for a piece of an array.
+PREFIX = "blocks", "turns", "size", "origin"
 
 
 class Form(NamedTuple):
@@ -42,7 +44,7 @@ class Form(NamedTuple):
 
 def lane_count(graph: Graph) -> int:
     width = sum(dtype.itemsize for dtype in graph.loads.values()) or BYTES_IN_FLIGHT
-    return min(MOST_LANES, 1 << ((BYTES_IN_FLIGHT - 1) // width).bit_length())
+    return min(MAX_LANES, 1 << ((BYTES_IN_FLIGHT - 1) // width).bit_length())
 
 
 def grid_nest(lanes: int, masked: bool) -> Nest:
@@ -53,16 +55,17 @@ def grid_nest(lanes: int, masked: bool) -> Nest:
     return Nest((*nest.statements, Mask("index", Extent.of("size")))) if masked else nest
 
 
-def grid_size(size: int, lanes: int) -> tuple[int, bool]:
-    """How many blocks share `size` elements equally, and whether they need the masked form."""
-    tiles = Nest.over("index", size).split("index", THREADS * lanes, ("tile", "i"), "mask")
-    turns = tiles.split("tile", MOST_BLOCKS, ("turn", "block"), "mask").loop("turn").extent
-    nest = tiles.split("tile", turns, ("block", "turn"), "mask")
-    return nest.loop("block").extent.number, nest.masked
+def grid_prefix(size: int, lanes: int = 1, origin: int = 0) -> Fields:
+    """The `PREFIX` of a grid whose blocks share `size` elements equally."""
+    tiles = divide_up(size, THREADS * lanes)
+    turns = divide_up(tiles, MAX_BLOCKS)
+    return array("q", (divide_up(tiles, turns), turns, size, origin))
 
 
 class GridSource:
     """The gufunc of an elementwise graph."""
+
+    prefix_length = len(PREFIX)
 
     def __init__(self, graph: Graph, form: Form) -> None:
         self.graph, self.form, self.out = graph, form, Writer()
@@ -77,7 +80,7 @@ class GridSource:
         nest = grid_nest(self.lanes, self.form.masked).without("block").without("thread")
         lanes_at = nest.statements.index(nest.loop("lane"))
         with out.block(HEADER):
-            self._prologue(self.lanes)
+            self._prologue()
             if self.form.axes:
                 self._read_strides(self.form.axes)
             for step in steps:
@@ -93,16 +96,15 @@ class GridSource:
             report = self.out.call(memory.address_of, "errors")
             self.out.line(self.out.call(device_memory.merge_errors, report, step, f"errors{step}"))
 
-    def _prologue(self, lanes: int = 1) -> None:
+    def _prologue(self) -> None:
         out = self.out
         out.line(f"prefix = {out.call(memory.address_of, 'descriptor')}")
         for at, name in enumerate(PREFIX):
             out.line(f"{name} = {out.call(memory.field, 'prefix', at)}")
-        out.line(f"plan = prefix + {8 * len(PREFIX)}")
-        out.line(f"size = {self._field(SIZE)}")
-        out.line(f"turns = np.int32((share + {lanes - 1}) >> {lanes.bit_length() - 1})")
-        # Both are small, and the GPU takes several instructions to multiply in 64 bits.
-        out.line("blocks, number = np.int64(np.uint16(blocks)), np.int64(np.uint32(item))")
+        out.line(f"plan = prefix + {8 * self.prefix_length}")
+        # All are small, and the GPU takes several instructions to multiply in 64 bits.
+        out.line("blocks, turns = np.int64(np.uint16(blocks)), np.int32(turns)")
+        out.line("number = np.int64(np.uint32(item))")
         out.line(f"block = number >> {THREADS.bit_length() - 1}")
         out.line(f"thread = number & {THREADS - 1}")
         self._invariants(self.element)
@@ -230,9 +232,10 @@ class Grid:
     def __init__(
         self, graph: Graph, size: int, axes: Axes | None = None, aligned: bool = True
     ) -> None:
-        self.graph, self.size = graph, size
-        self.blocks, self._masked = grid_size(size, lane_count(graph))
-        self.items = THREADS * self.blocks
+        self.graph, self.size, lanes = graph, size, lane_count(graph)
+        self.prefix = blocks, turns, *_ = grid_prefix(size, lanes)
+        self.items = THREADS * blocks
+        self._masked = size != self.items * turns * lanes
         self.source = source_of(graph, Form(self._masked, not axes, aligned, axes))
 
     @property

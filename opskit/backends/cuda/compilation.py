@@ -9,6 +9,9 @@ from opskit.runtime import disk_cache as disk
 OLDEST_GPU = (7, 5)  # every GPU is given the same PTX, which is the one that the tests run
 # No multiply may be contracted, whether or not a kernel's author thought of it.
 NVVM_OPTIONS: dict[str, object] = {"opt": 3, "fma": False}
+# For each thread, unless it would spill. Left to itself, the assembler saves registers by having
+# fewer loads in flight: 4 in place of 16 for a maximum.
+REGISTERS = 64
 
 
 def _cached(text: str, setting: object, make: Callable[[], bytes]) -> bytes:
@@ -23,7 +26,8 @@ def ptx_of(source: str) -> str:
 
 def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
     """Machine code for a GPU of that compute capability."""
-    return _cached(ptx, capability, lambda: link(ptx, capability))
+    make = lambda: link(ptx, capability, REGISTERS) or link(ptx, capability, None)  # noqa: E731
+    return _cached(ptx, (capability, REGISTERS), make)
 
 
 def entry_of(ptx: str) -> bytes:

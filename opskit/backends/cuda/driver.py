@@ -7,7 +7,7 @@ import threading
 import weakref
 from array import array
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, lru_cache
 from operator import or_
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from opskit.backends.cuda.codegen import MOST_BLOCKS, THREADS
+from opskit.backends.cuda.codegen import MAX_BLOCKS, THREADS
 from opskit.backends.cuda.compilation import OLDEST_GPU, assemble, entry_of, ptx_of
 from opskit.backends.cuda.internals import (
     CudaAPIError,
@@ -31,14 +31,13 @@ from opskit.backends.cuda.internals import (
 )
 from opskit.backends.cuda.producers import DEFAULT_STREAM
 from opskit.backends.tables import tables
-from opskit.ir.loops import divide_up
-from opskit.runtime.descriptor import address
+from opskit.runtime.descriptor import Fields, address
 from opskit.runtime.layouts import Shape
 
 ON_THE_HOST = "NumPy arrays and another engine than 'cuda'"
 CAPTURED = "opskit's calls cannot be captured in a CUDA graph: make this one outside it"
 # Beyond either limit a call waits for the oldest. Two may always be queued, to keep the GPU busy.
-MOST_HELD_CALLS, MOST_HELD_BYTES = 64, 2**30
+MAX_HELD_CALLS, MAX_HELD_BYTES = 64, 2**30
 PAGE_BYTES = 2**16  # for the descriptors of some 250 launches
 MAX_KEPT_SCRATCH = 2**23  # bytes, for each stream
 
@@ -207,7 +206,7 @@ class Device:
             return
         with self._lock, self.current():
             while held:
-                too_many = len(held) >= MOST_HELD_CALLS or self._held_bytes >= MOST_HELD_BYTES
+                too_many = len(held) >= MAX_HELD_CALLS or self._held_bytes >= MAX_HELD_BYTES
                 if wait or (too_many and len(held) > 1):
                     driver.cuEventSynchronize(held[0].event)
                 elif not is_reached(held[0].event):
@@ -256,7 +255,7 @@ class Device:
     @cached_property
     def item_numbers(self) -> "Memory":
         """The gufunc's loop operand: 0, 1, 2 and so on, for the largest grid."""
-        return self._uploaded(np.arange(MOST_BLOCKS * THREADS, dtype=np.int64))
+        return self._uploaded(np.arange(MAX_BLOCKS * THREADS, dtype=np.int64))
 
 
 class Memory:
@@ -304,13 +303,14 @@ class Stream:
         if driver.cuStreamIsCapturing(self._own):  # a replay would read a dead descriptor
             raise RuntimeError(CAPTURED)
 
-    def scratch(self, size: int) -> Memory:
-        """For partial results, until the next call of this. A stream does one thing at a time."""
-        if size > MAX_KEPT_SCRATCH:
-            return self.allocate(size)
-        if not self._scratch or self._scratch.size < size:
-            self._scratch = self.allocate(size)
-        return self._scratch
+    def scratch(self, size: int) -> int:
+        """An address for the next launches' partial results. A stream does one thing at a time."""
+        memory = self._scratch
+        if not memory or memory.size < size:
+            memory = self.allocate(size)
+            self._scratch = memory if size <= MAX_KEPT_SCRATCH else self._scratch
+        self.owners[id(memory)] = memory, memory.size
+        return memory.address
 
     def allocate(self, size: int) -> Memory:
         return Memory(self.device, size)
@@ -375,31 +375,34 @@ class Stream:
         self.device.hold(HeldCall(self._event(), sum(sizes), owners))
         self.owners = {}
 
-    def queue_gufunc(
-        self, source: str, items: int, fields: "array[int]", steps: int, flags: Any = None
+    def launch(
+        self, source: str, prefixes: Sequence[Fields], fields: Fields, steps: int, flags: Any
     ) -> None:
-        """Queue the gufunc in `source` with a thread for each item, compiling it if need be.
+        """Queue the gufunc in `source` once for each of the `prefixes` of its descriptor.
 
-        Its threads share a byte of error flags for each of the `steps`. If any is set, the next
+        All threads share a byte of error flags for each of the `steps`. If any is set, the next
         wait merges them into the bytearray `flags`.
         """
-        function, numbers = self.device.function(source), self.device.item_numbers
-        message, page = fields.tobytes() + bytes(steps + -steps % 8), self._page
+        function, numbers = self.device.function(source), self.device.item_numbers.address
+        message, page = bytes(steps + -steps % 8), self._page
+        at, length = len(message), len(prefixes[0]) + len(fields)
+        for prefix in prefixes:
+            message = b"".join((message, prefix, fields))
         if not page or page.used + len(message) > page.size:
             size = max(PAGE_BYTES, 1 << len(message).bit_length())
             page = self._page = Page(self.device, size)
-        start, length = page.used, len(fields)
+        start, errors = page.used, page.address + page.used
         page.used += len(message)
         page.bytes[start : page.used] = message
         self.owners[id(page)] = page, 0
-        descriptor, grid = page.address + start, (divide_up(items, THREADS), 1, 1, THREADS, 1, 1)
-        errors = descriptor + 8 * length
-        self._frame[:] = parameters(items, numbers.address, descriptor, length, errors)
-        with self.device.current():
-            driver.cuMemcpyHtoDAsync(descriptor, page.host + start, len(message), self._own)
-            driver.cuLaunchKernel(function, *grid, 0, self._own, self._pointers.buffer_info()[0], 0)
+        driver.cuMemcpyHtoDAsync(errors, page.host + start, len(message), self._own)
+        for prefix in prefixes:
+            blocks, pointers = prefix[0], self._pointers.buffer_info()[0]
+            self._frame[:] = parameters(THREADS * blocks, numbers, errors + at, length, errors)
+            driver.cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, self._own, pointers, 0)
+            at += 8 * length
         if flags is not None:
-            self.unread.append((page, start + 8 * length, steps, flags))
+            self.unread.append((page, start, steps, flags))
 
 
 _devices: dict[int, Device] = {}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray, device_arrays
-from opskit.backends.cuda.codegen import Grid
+from opskit.backends.cuda.codegen import PREFIX, Grid
 from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, as_one_call, place_scalars
 from opskit.backends.cuda.producers import NotOnGpuError
 from opskit.backends.cuda.strides import Axes, describe_strides
@@ -106,7 +106,7 @@ class DevicePlan(Plan):
         if not all(x.layout.flags.aligned for x in arrays):
             grid = Grid(graph, self.size, self._axes, aligned=False)
         flags = self._listener.flags()
-        call.launch(grid.source, fields, grid.size, grid.blocks, graph.steps, flags)
+        call.stream.launch(grid.source, [grid.prefix], fields, graph.steps, flags)
         call.used(arrays, [operands[slot] for slot in graph.outputs])
         return b"" if flags is None else flags
 
@@ -211,7 +211,8 @@ class StagedPlan(Plan):
                 for slot in graph.loads:
                     stream.upload(buffers[slot].address, piece[slot])
                 grid = Grid(graph, next(iter(piece.values())).size)
-                call.launch(grid.source, fields, grid.size, grid.blocks, graph.steps, flags, origin)
+                grid.prefix[PREFIX.index("origin")] = origin
+                stream.launch(grid.source, [grid.prefix], fields, graph.steps, flags)
                 for slot in graph.outputs:
                     stream.download(piece[slot], buffers[slot].address)
                 origin += grid.size

@@ -20,6 +20,7 @@ from opskit.runtime.progress import announcing
 try:
     import numba_cuda  # without which `numba.cuda` is the old target that Numba itself ships
     from cuda.bindings import driver as binding
+    from cuda.core import Linker, LinkerOptions, ObjectCode
 
     import_module("numba.cuda")
 except ImportError as error:
@@ -56,7 +57,6 @@ _Stream = _private("cudadrv.driver", "Stream")
 # The public `compile_ptx` takes no gufunc, and `guvectorize` no option against contraction.
 _compile_ir = _private("cudadrv.nvvm", "compile_ir")
 _Nvvm = _private("cudadrv.nvvm", "NVVM")
-_Linker = _private("cudadrv.driver", "_Linker")
 _compiler_lock = _private("core.compiler_lock", "global_compiler_lock")
 
 
@@ -185,11 +185,12 @@ def parameters(items: int, numbers: int, descriptor: int, length: int, errors: i
     return array("q", (*first, 0, 0, items * length, 8, descriptor, items, length, 0, 8, *last))
 
 
-def link(ptx: str, capability: tuple[int, int]) -> bytes:
-    """Machine code for a GPU of that compute capability."""
-    try:
-        linker = _Linker(cc=capability)
-        linker.add_ptx(ptx.encode())
-        return bytes(linker.complete().code)
-    except (AttributeError, TypeError) as error:
-        raise _changed("its linker is called in another way") from error
+def link(ptx: str, capability: tuple[int, int], registers: int | None) -> bytes:
+    """Machine code for a GPU of that compute capability. Empty if it needs more `registers`."""
+    arch, warns = "sm_{}{}".format(*capability), "--warn-on-spills"
+    options = LinkerOptions(
+        arch=arch, max_register_count=registers, ptxas_options=warns, no_cache=True
+    )
+    linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
+    code = bytes(linker.link("cubin").code)
+    return b"" if registers and "spilled" in linker.get_info_log() else code

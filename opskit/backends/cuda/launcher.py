@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray, cuda
-from opskit.backends.cuda.codegen import THREADS
 from opskit.ir.graph import Graph
-from opskit.ir.loops import divide_up
 from opskit.ir.source import Element, Writer
 from opskit.kernels.errors import ZERO_DIVISOR
-from opskit.runtime.descriptor_fields import SIZE, SLOTS
+from opskit.runtime.descriptor_fields import SLOTS
 from opskit.runtime.error_state import error_modes
 from opskit.runtime.options import Options
 
@@ -79,21 +77,6 @@ class Call:
                 self._must_wait = True  # there is no stream to tell of this work
         for place, other in new.items():
             stream.follow(others.setdefault(place, other))
-
-    def launch(
-        self,
-        source: str,
-        fields: "array[int]",
-        size: int,
-        blocks: int,
-        steps: int,
-        flags: PendingFlags | None,
-        origin: int = 0,
-    ) -> None:
-        """Queue the gufunc in `source` for `size` elements. The first has index `origin`."""
-        fields[SIZE] = size
-        prefix = array("q", (blocks, divide_up(size, THREADS * blocks), origin))  # `codegen.PREFIX`
-        self.stream.queue_gufunc(source, THREADS * blocks, prefix + fields, steps, flags)
 
     def used(self, arrays: Sequence[DeviceArray], outputs: Sequence[DeviceArray]) -> None:
         """After a launch. A memory pool would reuse an array as soon as it is dropped."""

@@ -3,18 +3,18 @@
 from array import array
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from opskit.backends.cuda import reduction_codegen as codegen
 from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays
-from opskit.backends.cuda.codegen import grid_size
+from opskit.backends.cuda.codegen import grid_prefix
 from opskit.backends.cuda.elementwise import placed_graph
 from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, as_one_call, place_scalars
+from opskit.backends.cuda.strides import reciprocal_of
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import BLOCK_ROWS, Extents, power_of_two_above
-from opskit.runtime.descriptor import Fields, add_layouts, address, merged_axes
+from opskit.runtime.descriptor import add_layouts, address, merged_axes
 from opskit.runtime.descriptor_fields import SLOTS
 from opskit.runtime.elementwise import Description, Operands
 from opskit.runtime.layouts import layout_of, strided_view
@@ -22,41 +22,34 @@ from opskit.runtime.options import Options
 from opskit.runtime.reduction import Folding
 from opskit.runtime.stages import Access, Buffer, Role, Stage
 
-MIN_THREADS = 2**18  # in the first pass, if there are so many blocks: what a large GPU holds
+MIN_THREADS = 2**17  # in the first pass, if there are so many blocks: what a large GPU holds
 MIN_LANES = 8  # that neighbouring threads of the first pass read, if a row has more terms than this
-ABSENT = 2**62  # an offset beyond any length
+MAX_DEPTH = (codegen.MAX_LEAVES * codegen.IN_FLIGHT).bit_length() - 1  # of a later pass's subtree
 
 
-class Pass(NamedTuple):
-    results: int
-    blocks: int
-    fields: Fields  # which end its descriptor, but for the strides
-
-
-def plan_passes(extents: Extents) -> list[Pass]:
+def plan_passes(extents: Extents) -> list[codegen.Pass]:
     """Rows are merged first, and lanes once one row is left."""
-    (outer, length, inner, lanes), passes = extents, list[Pass]()
+    (outer, length, inner, lanes), passes = extents, list[codegen.Pass]()
+    source, filled = -1, 0
     while length > 1 or not passes:
-        pitch = lanes if passes else lanes * BLOCK_ROWS
-        height, most = divide_up(length, pitch), codegen.MAX_LEAVES * codegen.IN_FLIGHT
-        if not passes:
+        gap = lanes if passes else lanes * BLOCK_ROWS
+        height = divide_up(length, gap)
+        if passes:  # which share the levels equally, since each lasts as long as one thread does
+            levels = (height * lanes - 1).bit_length()
+            most = 1 << divide_up(levels, divide_up(levels, MAX_DEPTH))
+        else:
             spare = power_of_two_above(divide_up(outer * height * lanes * inner, MIN_THREADS))
             most = codegen.MAX_LEAVES if length <= BLOCK_ROWS else min(spare, codegen.MAX_LEAVES)
             if inner == 1 and length > BLOCK_ROWS:
                 most = min(most, power_of_two_above(height) * max(1, lanes // MIN_LANES))
         rows = min(power_of_two_above(height), most)
         group = min(lanes, most // rows)
-        offsets = [row * pitch + lane for lane in range(group) for row in range(rows)]
         kept = divide_up(height, rows) * lanes // group
-        fields = array("q", [0] * codegen.OFFSETS + offsets)
-        fields.extend([ABSENT] * (codegen.STRIDES - len(fields)))
-        fields[codegen.LENGTH], fields[codegen.ADVANCE] = length, rows * pitch
-        fields[codegen.GROUP], fields[codegen.PITCH] = group, lanes
-        fields[codegen.LANES], fields[codegen.KEPT] = lanes // group, kept
-        fields[codegen.INNER] = inner
-        fields[codegen.LEAVES] = divide_up(len(offsets), codegen.IN_FLIGHT if passes else 1)
-        passes.append(Pass(outer * kept * inner, grid_size(outer * kept * inner, 1)[0], fields))
-        length, lanes = kept, lanes // group
+        records = source, filled if kept > 1 else -1
+        subtree = rows.bit_length() - 1, rows * group, (lanes // group).bit_length() - 1, kept
+        reciprocals = *reciprocal_of(2 * inner), *reciprocal_of(2 * kept)
+        passes.append(codegen.Pass(length, inner, lanes, gap, *subtree, *records, *reciprocals))
+        length, lanes, source, filled = kept, lanes // group, filled, filled + outer * kept * inner
     return passes
 
 
@@ -72,9 +65,12 @@ class DeviceReduction:
     def __init__(self, stage: Stage, buffers: Mapping[int, Buffer], options: Options) -> None:
         self.size, self._folding = stage.size, Folding([_placed(stage, buffers)], buffers)
         folding, graph, shape = self._folding, self._folding.exact.terms, stage.shape
-        self.passes = plan_passes(folding.extents)
+        passes, outer = plan_passes(folding.extents), folding.extents.outer
+        self._prefixes = [grid_prefix(outer * x.kept * x.inner) + array("q", x) for x in passes]
+        records = outer * sum(x.kept * x.inner for x in passes[:-1])
+        self._scratch = records * codegen.record_size(folding.exact)
         self._listener = Listener(options, folding.exact.step, folding.exact.finish)
-        fields, arrays, self._strides = [0] * SLOTS, {}, array("q")
+        fields, arrays, tail = [0] * SLOTS, {}, []
         # Whether the offset and the strides keep to each element's alignment.
         self._is_affine = self._is_regular = True
         for slot, (number, offset, strides) in enumerate(folding.accesses):
@@ -84,16 +80,13 @@ class DeviceReduction:
             if slot in graph.loads or slot in graph.outputs:
                 walk = folding.kept if slot in graph.outputs else folding.walk
                 arrays[slot] = dtype, merged_axes(shape, strides, walk)
-        for slot in graph.loads:
+        for slot in graph.loads | folding.exact.finish.outputs:
             for side in folding.sides:
                 axes = merged_axes(shape, folding.accesses[slot].strides, side)
-                self._strides.append(axes[0][1] if axes else 0)
+                tail.append(axes[0][1] if axes else 0)
                 self._is_affine &= len(axes) <= 1
         add_layouts(fields, arrays, ())
-        self._fields = array("q", fields)
-        # Passes write to two buffers in turn, since each leaves less than the one before.
-        record = codegen.record_size(folding.exact)
-        self._sizes = [16 * divide_up(one.results * record, 16) for one in self.passes[:-1][:2]]
+        self._fields = array("q", fields + tail)
         self._sources: dict[bool, str] = {}
 
     def _source(self, aligned: bool) -> str:
@@ -104,7 +97,7 @@ class DeviceReduction:
         return self._sources[aligned]
 
     def describe(self) -> Description:
-        reason = f"{self.size} elements in {len(self.passes)} passes on the GPU"
+        reason = f"{self.size} elements in {len(self._prefixes)} passes on the GPU"
         return "cuda", reason, "\n".join(codegen.subtree_nest().lines()[0]), self._source(True)
 
     def run(self, memory: Operands) -> bytes:
@@ -119,15 +112,8 @@ class DeviceReduction:
             placed[SLOTS + 2 * slot] += address(view)
         place_scalars(placed, reduction.terms.scalars | reduction.finish.scalars, views)
         source = self._source(self._is_regular and all(x.layout.flags.aligned for x in arrays))
-        scratch, filled = call.stream.scratch(sum(self._sizes)), 0
-        for number, (size, blocks, own_fields) in enumerate(self.passes):
-            fields = placed + own_fields + self._strides
-            fields[len(placed) + codegen.SOURCE] = filled
-            if number < len(self.passes) - 1:
-                filled = scratch.address + number % 2 * self._sizes[0]
-                fields[len(placed) + codegen.TARGET] = filled
-            call.launch(source, fields, size, blocks, self._folding.steps, flags)
-        call.stream.owners[id(scratch)] = scratch, scratch.size
+        placed.append(call.stream.scratch(self._scratch))
+        call.stream.launch(source, self._prefixes, placed, self._folding.steps, flags)
         call.used(arrays, [operands[slot] for slot in reduction.terms.outputs])
         return b"" if flags is None else flags
 

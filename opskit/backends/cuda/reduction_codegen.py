@@ -7,46 +7,45 @@ is eight of those. Neighbouring threads take neighbouring lanes, so that their l
 
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import NamedTuple
 
 from opskit.backends import memory
 from opskit.backends.cuda import device_memory
-from opskit.backends.cuda.codegen import Form, GridSource, grid_nest
+from opskit.backends.cuda.codegen import PREFIX, Form, GridSource, grid_nest
+from opskit.backends.cuda.strides import quotient
 from opskit.ir.graph import Graph
 from opskit.ir.loops import Nest
 from opskit.ir.reduction import BLOCK_ROWS, POSITION, Reduction
 from opskit.ir.source import HEADER, Element, name_of, type_name, typed
-from opskit.kernels.primitives import div, inlined
+from opskit.kernels.primitives import inlined
 from opskit.runtime.descriptor_fields import SLOTS
 
-LEVELS = 4
-MAX_LEAVES = 2**LEVELS
+STACK = "left0", "left1", "left2", "left3"  # the totals of subtrees that await their neighbours
+MAX_LEAVES = 2 ** len(STACK)
 IN_FLIGHT = 8  # loads of each array, which a thread starts before it waits for the first
 
-# The fields that end the descriptor. The first four count along the reduced axis.
-LENGTH = 0
-ADVANCE = 1  # from a subtree to the one below it
-GROUP = 2  # from a subtree to the one beside it
-PITCH = 3  # from term to term of a block
-LANES = 4  # that the pass leaves
-KEPT = 5  # rows times lanes that it leaves
-INNER = 6
-LEAVES = 7
-SOURCE = 8  # if not 0, the address of the last pass's results
-TARGET = 9  # if not 0, where to leave the results unfinished
-OFFSETS = 10  # of each block or partial result from the first, in the order in which they pair up
-STRIDES = OFFSETS + IN_FLIGHT * MAX_LEAVES  # each input's, along the three extents
 
+class Pass(NamedTuple):
+    """The fields that follow the grid's in a descriptor's prefix.
 
-@inlined
-def subtree(shape: int, index: int) -> tuple[int, int, int]:
-    """A result's indices on the outer and the inner axis, and its first leaf's between them."""
-    rest = div(index, memory.field(shape, INNER))
-    outer = div(rest, memory.field(shape, KEPT))
-    kept = rest - outer * memory.field(shape, KEPT)
-    row = div(kept, memory.field(shape, LANES))
-    lane = kept - row * memory.field(shape, LANES)
-    first = row * memory.field(shape, ADVANCE) + lane * memory.field(shape, GROUP)
-    return outer, index - rest * memory.field(shape, INNER), first
+    Its terms are an array of `length` by `inner` for each outer index, whose first axis is reduced.
+    A subtree takes `members` blocks or partial results: some rows of one lane, then of the next.
+    """
+
+    length: int
+    inner: int
+    pitch: int  # from term to term of a block, which is the number of lanes
+    gap: int  # from row to row of a subtree
+    depth: int  # a subtree has 2**depth rows
+    members: int
+    width: int  # the pass leaves 2**width lanes
+    kept: int  # rows times lanes that it leaves
+    source: int  # the last pass's first record in the scratch memory, or -1
+    target: int  # where to leave the results unfinished, or -1
+    inner_reciprocal: int  # of twice the extent, since 1 has none
+    inner_shift: int
+    kept_reciprocal: int
+    kept_shift: int
 
 
 def record_size(reduction: Reduction) -> int:
@@ -62,8 +61,11 @@ def subtree_nest() -> Nest:
 class GridReductionSource(GridSource):
     """The gufunc of a reduction, after the functions that it calls.
 
-    If its inputs are `affine`, each has one stride along each extent, and needs no division.
+    If its arrays are `affine`, each has one stride along each extent, and needs no division.
+    The descriptor ends with those strides, and then the address of the scratch memory.
     """
+
+    prefix_length = len(PREFIX) + len(Pass._fields)
 
     def __init__(
         self, exact: Reduction, speculative: Reduction, affine: bool, aligned: bool
@@ -72,13 +74,13 @@ class GridReductionSource(GridSource):
         self.reduction, self.affine, self.parts = exact, affine, range(len(exact.parts))
         # A product must be scaled here, since one thread cannot have all the others start again.
         self.speculative = speculative if len(speculative.parts) == len(exact.parts) else exact
-        self.arrays = exact.terms.loads | exact.finish.outputs
+        self.arrays, self.record = exact.terms.loads | exact.finish.outputs, record_size(exact)
         graphs = exact.step, exact.merge, exact.finish
         self.steps = sorted({x for graph in graphs for x in Element(graph, self.out).checked_steps})
         self.flags = [f"errors{step}" for step in self.steps]
 
     def text(self) -> str:
-        out, loads = self.out, self.graph.loads
+        out = self.out
         *results, leaves = subtree_nest().without("block").without("thread").statements
         self._define_step("step", self.reduction.step)
         self._define_step("attempt", self.speculative.step)
@@ -86,34 +88,65 @@ class GridReductionSource(GridSource):
         self._define_finish()
         with out.block(HEADER):
             self._prologue()
-            out.line(f"shape = prefix + 8 * (len(descriptor) - {STRIDES + 3 * len(loads)})")
-            fields = {"length": LENGTH, "pitch": PITCH, "inner": INNER, "leaves": LEAVES}
-            for name, at in (fields | {"source": SOURCE, "target": TARGET}).items():
-                out.line(f"{name} = {out.call(memory.field, 'shape', at)}")
+            out.line(f"tail = prefix + 8 * (len(descriptor) - {3 * len(self.arrays) + 1})")
             out.line(f"flags = {_tuple('np.uint8(0)' for _ in self.flags)}")
             neutral = _tuple(typed(x.dtype, x.neutral) for x in self.reduction.parts)
             out.line(f"neutral = {neutral}")
             with out.loops(Nest(tuple(results))):
-                out.line(f"outer, column, first = {out.call(subtree, 'shape', 'index')}")
-                out.line(f"partial = {' = '.join(f'left{k}' for k in range(LEVELS))} = neutral")
-                with out.loops(Nest((leaves,))):
-                    with out.block("if source:"):
-                        self._merge_partials()
-                    with out.block("else:"):
+                self._find_subtree()
+                out.line(f"partial = {' = '.join(STACK)} = neutral")
+                with out.block(f"if {self._read('source')} < 0:"):
+                    self._find_inputs()
+                    out.line("leaves = np.int32(members)")
+                    with out.loops(Nest((leaves,))):
                         self._add_block()
-                    self._climb()
+                        self._climb()
+                with out.block("else:"):
+                    out.line(f"records = {self._record('source', 'head')}")
+                    out.line(f"leaves = np.int32((members + {IN_FLIGHT - 1}) // {IN_FLIGHT})")
+                    with out.loops(Nest((leaves,))):
+                        self._merge_partials()
+                        self._climb()
                 self._conclude()
             self._unpack_flags()
             self._report(self.steps)
         return out.text()
 
+    def _read(self, name: str) -> str:
+        return self.out.call(memory.field, "prefix", len(PREFIX) + Pass._fields.index(name))
+
+    def _quotient(self, index: str, extent: str) -> str:
+        fields = (self._read(f"{extent}_{part}") for part in ("reciprocal", "shift"))
+        return self.out.call(quotient, f"2 * {index}", *fields)
+
+    def _find_subtree(self) -> None:
+        """Its indices on the outer and the inner axis, and its first term's between them."""
+        out = self.out
+        for name in ("length", "inner", "kept"):
+            out.line(f"{name} = {self._read(name)}")
+        for name in ("pitch", "gap", "depth", "members", "width"):
+            out.line(f"{name} = np.int64(np.uint16({self._read(name)}))")
+        out.line(f"rest = {self._quotient('index', 'inner')}")
+        out.line(f"outer, column = {self._quotient('rest', 'kept')}, index - rest * inner")
+        out.line("own = rest - outer * kept")
+        out.line("row, lane = own >> width, own & ((1 << width) - 1)")
+        out.line("first = (row * gap << depth) + lane * (members >> depth)")
+        out.line("last_row = np.int32((1 << depth) - 1)")
+        # Offsets from the first term are small, and in 32 bits they take half the registers.
+        out.line("reach = np.int32(min(length - first, 1 << 30))")
+        out.line("head = (outer * length + first) * inner + column")
+
+    def _offset(self, number: str) -> str:
+        """Of a subtree's block or partial result, in the order in which they pair up."""
+        return f"np.int32(({number} & last_row) * gap + (np.uint32({number}) >> depth))"
+
     def _merge_partials(self) -> None:
         out, level = self.out, [f"partial{k}" for k in range(IN_FLIGHT)]
         for k, name in enumerate(level):
-            out.line(f"along = first + field(shape, {OFFSETS + k} + {IN_FLIGHT} * leaf)")
-            out.line(f"{name} = neutral")
-            with out.block("if along < length:"):
-                places = self._record("source", "((outer * length + along) * inner + column)")
+            out.line(f"{name}, nth = neutral, np.int32({IN_FLIGHT} * leaf + {k})")
+            out.line(f"along = {self._offset('nth')}")
+            with out.block("if (nth < members) & (along < reach):"):
+                places = self._parts_at(f"records + along * (inner * {self.record})")
                 loads = (out.call(device_memory.load_aligned, *place) for place in places)
                 out.line(f"{name} = {_tuple(loads)}")
         while len(level) > 1:
@@ -122,75 +155,96 @@ class GridReductionSource(GridSource):
             level = level[::2]
         out.line("partial = partial0")
 
+    def _stride(self, slot: int, side: int) -> str:
+        return self.out.call(memory.field, "tail", 3 * list(self.arrays).index(slot) + side)
+
+    def _address(self, slot: int, index: str) -> str:
+        """If the arrays are affine, that of the first element on the reduced axis."""
+        if not self.affine:
+            return super()._address(slot, index)
+        offset = f"outer * {self._stride(slot, 0)} + column * {self._stride(slot, 2)}"
+        return f"{self._field(SLOTS + 2 * slot)} + {offset}"
+
+    def _find_inputs(self) -> None:
+        for slot in self.graph.loads if self.affine else ():
+            self.out.line(f"down{slot} = {self._stride(slot, 1)}")
+            self.out.line(f"base{slot} = {self._address(slot, '')} + first * down{slot}")
+
     def _add_block(self) -> None:
         """A whole block is attempted with its loads in flight. Any other goes term by term."""
-        out = self.out
-        out.line(f"start = first + field(shape, {OFFSETS} + leaf)")
-        for k, slot in enumerate(self.graph.loads if self.affine else ()):
-            apart, down, across = (f"field(shape, {STRIDES + 3 * k + n})" for n in range(3))
-            out.line(f"down{slot} = {down}")
-            out.line(f"base{slot} = {self._field_of(slot)} + outer * {apart} + column * {across}")
-        out.line(f"partial, clean = neutral, start + {BLOCK_ROWS - 1} * pitch < length")
+        out, loads = self.out, self.graph.loads
+        out.line(f"start = {self._offset('leaf')}")
+        out.line(f"partial, clean = neutral, np.int32(start + {BLOCK_ROWS - 1} * pitch) < reach")
         with out.block("if clean:"):
+            self._point_to_block()
             with out.block(f"for half in range({BLOCK_ROWS // IN_FLIGHT}):"):
-                out.line(f"along = start + {IN_FLIGHT} * half * pitch")
-                for slot in self.graph.loads:
-                    with out.block(f"in{slot} = ("):
-                        for k in range(IN_FLIGHT):
-                            out.line(f"{self._term(slot, f'{k} * pitch')},")
-                    out.line(")")
+                for slot in loads:
+                    names = [f"in{slot}_{k}" for k in range(IN_FLIGHT)]
+                    for name in names:
+                        self._load_next(name, slot)
+                    out.line(f"in{slot} = {_tuple(names)}")
                 with out.block(f"for k in range({IN_FLIGHT}):"):
-                    picks = (out.call(device_memory.pick, f"in{x}", "k") for x in self.graph.loads)
-                    self._call_step("attempt", "along + k * pitch", picks)
+                    picks = (out.call(device_memory.pick, f"in{x}", "k") for x in loads)
+                    self._call_step("attempt", f"start + ({IN_FLIGHT} * half + k) * pitch", picks)
             for k, part in enumerate(self.speculative.parts):
                 if part.proof:
                     out.line(f"clean &= {out.call(part.proof, f'partial[{k}]')}")
         with out.block("if not clean:"):
+            self._point_to_block()
             out.line("partial, along = neutral, start")
-            with out.block(f"while along < min(length, start + {BLOCK_ROWS} * pitch):"):
-                self._call_step("step", "along", (self._term(x, "0") for x in self.graph.loads))
-                out.line("along += pitch")
+            with out.block(f"while along < min(reach, np.int32(start + {BLOCK_ROWS} * pitch)):"):
+                for slot in loads:
+                    self._load_next(f"term{slot}", slot)
+                self._call_step("step", "along", (f"term{x}" for x in loads))
+                out.line("along = np.int32(along + pitch)")
 
-    def _field_of(self, slot: int) -> str:
-        return self._field(SLOTS + 2 * slot)
+    def _point_to_block(self) -> None:
+        """By its address if the arrays are affine, and otherwise by its index."""
+        for slot in self.graph.loads:
+            at = f"base{slot} + start * down{slot}" if self.affine else "head + start * inner"
+            self.out.line(f"at{slot} = {at}")
 
-    def _term(self, slot: int, beyond: str) -> str:
-        """An input's element that lies `beyond` the index `along`."""
-        if not self.affine:
-            return self._load(slot, f"(outer * length + along + {beyond}) * inner + column")
-        address = f"base{slot} + along * down{slot} + {beyond} * down{slot}"
-        return self._load_at(address, type_name(self.arrays[slot]))
+    def _load_next(self, name: str, slot: int) -> None:
+        at, kind = f"at{slot}", type_name(self.arrays[slot])
+        self.out.line(
+            f"{name} = {self._load_at(at, kind) if self.affine else self._load(slot, at)}"
+        )
+        self.out.line(f"{at} += pitch * {f'down{slot}' if self.affine else 'inner'}")
 
-    def _call_step(self, name: str, position: str, inputs: Iterable[str]) -> None:
-        index = f"(outer * length + {position}) * inner + column"
-        operands = ", ".join(["plan", "partial", "flags", position, index, *inputs])
-        self.out.line(f"partial, flags = {name}({operands})")
+    def _call_step(self, name: str, offset: str, inputs: Iterable[str]) -> None:
+        place = f"first + {offset}", f"head + ({offset}) * inner"
+        self.out.line(
+            f"partial, flags = {name}({', '.join(['plan, partial, flags', *place, *inputs])})"
+        )
 
     def _climb(self) -> None:
-        """Count in binary, with a variable for each digit so that all stay in registers."""
+        """Count in binary. The stack has a variable for each digit, to stay in registers."""
         out = self.out
-        for level in range(LEVELS):
-            digits = 2 ** (level + 1) - 1
-            with out.block(f"if leaf & {digits} == {digits}:"):
-                out.line(f"partial, flags = merge(left{level}, partial, flags)")
-            with out.block(f"elif leaf & {digits} == {digits >> 1}:"):
-                out.line(f"left{level} = partial")
+        out.line("digits = np.uint32(leaf)")
+        with out.block("while digits & 1:"):
+            out.line(f"partial, flags = merge({STACK[0]}, partial, flags)")
+            out.line(f"{', '.join(STACK[:-1])} = {', '.join(STACK[1:])}")
+            out.line("digits = np.uint32(digits >> 1)")
+        out.line(f"{', '.join(STACK)} = partial, {', '.join(STACK[:-1])}")
 
     def _conclude(self) -> None:
         out = self.out
-        with out.block("if target:"):
-            for k, (address, _) in enumerate(self._record("target", "index")):
+        with out.block(f"if {self._read('target')} >= 0:"):
+            for k, (address, _) in enumerate(self._parts_at(self._record("target", "index"))):
                 out.line(out.call(device_memory.store_aligned, address, f"partial[{k}]"))
         with out.block("else:"):
-            out.line("flags = finish(plan, index, partial, flags)")
+            out.line("flags = finish(plan, tail, index, outer, column, partial, flags)")
 
-    def _record(self, base: str, index: str) -> list[tuple[str, str]]:
-        """The address and the type of each part."""
-        sizes = [part.dtype.itemsize for part in self.reduction.parts]
-        start, places = f"{base} + {record_size(self.reduction)} * {index}", []
+    def _record(self, area: str, index: str) -> str:
+        scratch = f"field(tail, {3 * len(self.arrays)})"
+        return f"{scratch} + {self.record} * ({self._read(area)} + {index})"
+
+    def _parts_at(self, record: str) -> list[tuple[str, str]]:
+        """The address and the type of each."""
+        sizes, places = [part.dtype.itemsize for part in self.reduction.parts], []
         for k, part in enumerate(self.reduction.parts):
             before = sum(size for at, size in enumerate(sizes) if (-size, at) < (-sizes[k], k))
-            places.append((f"{start} + {before}", type_name(part.dtype)))
+            places.append((f"{record} + {before}", type_name(part.dtype)))
         return places
 
     def _unpack_flags(self) -> None:
@@ -223,7 +277,7 @@ class GridReductionSource(GridSource):
             self.out.line(f"return {partial}, {_tuple(self.flags)}")
 
     def _define_finish(self) -> None:
-        with self.out.function(inlined, "finish(plan, index, left, flags)"):
+        with self.out.function(inlined, "finish(plan, tail, index, outer, column, left, flags)"):
             self._compute(self.reduction.finish, self._left())
             for slot, value in self.reduction.finish.stores:
                 self._store(slot, value)

@@ -32,6 +32,12 @@ def quotient(e: Emitter, index: Number, reciprocal: Number, shift: Number) -> Nu
     return e.builder.lshr(e.call(name, index.type, index, reciprocal), shift)
 
 
+def reciprocal_of(extent: int, bits: int = 64) -> tuple[int, int]:
+    """With its shift, for an extent above 1. Its highest bit is always set, so it is negative."""
+    digits = (extent - 1).bit_length()
+    return -(-(1 << bits - 1 + digits) // extent) - 2**bits, digits - 1
+
+
 def describe_strides(shape: Shape, strides: Mapping[int, Shape], start: int) -> tuple[Axes, Fields]:
     """The fields that end a strided kernel's descriptor.
 
@@ -44,7 +50,5 @@ def describe_strides(shape: Shape, strides: Mapping[int, Shape], start: int) -> 
     bits = 32 if max([math.prod(shape), *spans]) <= MAX_NARROW else 64
     fields = array("q")
     for extent in (shape[axis] for axis in kept[:-1]):
-        digits = (extent - 1).bit_length()
-        reciprocal = -(-(1 << bits - 1 + digits) // extent)  # whose highest bit is always set
-        fields.extend((-extent, reciprocal - 2**bits, digits - 1))
+        fields.extend((-extent, *reciprocal_of(extent, bits)))
     return Axes(tuple(strides), len(kept), bits, start), fields + array("q", steps)

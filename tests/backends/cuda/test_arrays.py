@@ -122,7 +122,7 @@ def test_two_outputs_in_place(gpu):
 
 @pytest.mark.parametrize("size", [1, 1023, 1024, 3072, 4096, 6144, 7168, 7169, 12288])
 def test_threads_that_take_several_turns(size, gpu, monkeypatch):
-    monkeypatch.setattr(grid, "MOST_BLOCKS", 3)
+    monkeypatch.setattr(grid, "MAX_BLOCKS", 3)
     x, y = filled(size, "i", 0), filled(size, "i", 1)
     assert_same_bits(OnDevice(gpu).fmod(x, y), np.fmod(x, y))
 

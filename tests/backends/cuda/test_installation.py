@@ -122,10 +122,7 @@ def compile_afresh(emulated, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [
-        ("numba.cuda.dispatcher._Kernel.bind", "has no numba.cuda.dispatcher._Kernel.bind"),
-        ("numba.cuda.cudadrv.driver._Linker.add_ptx", "linker is called in another way"),
-    ],
+    [("numba.cuda.dispatcher._Kernel.bind", "has no numba.cuda.dispatcher._Kernel.bind")],
 )
 def test_a_missing_private_api_is_named(name, message, compile_afresh, monkeypatch):
     monkeypatch.delattr(name)

@@ -146,10 +146,10 @@ def held_after(count, emulated):
 def test_few_calls_are_held(emulated, monkeypatch):
     from opskit.backends.cuda import driver as cuda
 
-    assert held_after(3 * cuda.MOST_HELD_CALLS, emulated) == cuda.MOST_HELD_CALLS
-    monkeypatch.setattr(cuda, "MOST_HELD_BYTES", 5 * 2 * INTEGERS.nbytes)
+    assert held_after(3 * cuda.MAX_HELD_CALLS, emulated) == cuda.MAX_HELD_CALLS
+    monkeypatch.setattr(cuda, "MAX_HELD_BYTES", 5 * 2 * INTEGERS.nbytes)
     assert held_after(20, emulated) == 5
-    monkeypatch.setattr(cuda, "MOST_HELD_BYTES", 0)
+    monkeypatch.setattr(cuda, "MAX_HELD_BYTES", 0)
     assert held_after(20, emulated) == 2
 
 

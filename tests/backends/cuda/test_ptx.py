@@ -18,10 +18,10 @@ from opskit.kernels.primitives import add, mul, out_of_line
 TABLE = np.arange(100.0) ** 2
 
 def work(item, descriptor, errors):
-    x, y = load(descriptor[0], item, np.float64), load(descriptor[1], item, np.float64)
-    store(descriptor[2], item, {})
+    x, y = load(descriptor[1], item, np.float64), load(descriptor[2], item, np.float64)
+    store(descriptor[3], item, {})
 """
-X, Y = np.random.default_rng(0).normal(size=(2, 300)) * [[1e6], [1]]
+X, Y = np.random.default_rng(0).normal(size=(2, 512)) * [[1e6], [1]]
 
 
 def computed(expression, gpu, source=SOURCE):
@@ -29,7 +29,8 @@ def computed(expression, gpu, source=SOURCE):
 
     arrays = [gpu.to_device(x) for x in (X, Y, X)]
     fields = array("q", [x.__cuda_array_interface__["data"][0] for x in arrays])
-    cuda.stream().queue_gufunc(source.format(expression), X.size, fields, steps=1)
+    text, blocks = source.format(expression), array("q", [X.size // cuda.THREADS])
+    cuda.on_stream(None, cuda.Stream.launch, text, [blocks], fields, 1, None)
     return gpu.to_host(arrays[-1])
 
 
@@ -75,7 +76,7 @@ def test_numbas_float_remainder_is_caught(emulated):
 
 def test_a_stray_access_is_caught(emulated):
     with pytest.raises(AssertionError, match="stray access"), emulated.emulator.objecting():
-        computed("load(descriptor[0], item + 2**40, np.float64)", emulated)
+        computed("load(descriptor[1], item + 2**40, np.float64)", emulated)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +90,7 @@ def test_an_unknown_instruction_is_refused(instruction):
 
 
 def test_constant_tables(gpu):
-    assert np.array_equal(computed("TABLE[item % 100]", gpu), (np.arange(300.0) % 100) ** 2)
+    assert np.array_equal(computed("TABLE[item % 100]", gpu), (np.arange(512.0) % 100) ** 2)
 
 
 def test_local_memory_and_calls(gpu):
@@ -108,7 +109,7 @@ def shuffled(x, y, at):
 def shuffled_twice(y, at):
     return y + at
 """
-    items = np.arange(300)
+    items = np.arange(512)
     expected = np.where(items < 200, X + items * 13 % 64, Y + items)
     assert np.array_equal(computed("shuffled(x, y, item)", gpu, SOURCE + helper), expected)
 

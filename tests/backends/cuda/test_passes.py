@@ -1,0 +1,35 @@
+"""However a reduction is cut into passes and threads, it has the CPU's bits."""
+
+import math
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+import opskit
+from opskit.backends.cuda import codegen, reduction
+from opskit.runtime.plan_cache import plans
+from tests.support.oracle import assert_same_bits
+
+SHAPES = [(1, 70_001, 1), (3, 9000, 1), (2, 2100, 3), (5, 333, 600), (700, 19, 1)]
+
+
+@pytest.mark.parametrize(("threads", "depth"), [(1, 7), (300, 2), (2**17, 4)])
+def test_any_subtrees(threads, depth, gpu, monkeypatch):
+    monkeypatch.setattr(reduction, "MIN_THREADS", threads)
+    monkeypatch.setattr(reduction, "MAX_DEPTH", depth)
+    monkeypatch.setattr(codegen, "MAX_BLOCKS", 3)
+    for shape in SHAPES:
+        a = np.random.default_rng(0).normal(size=math.prod(shape)).reshape(shape)[:, ::-1]
+        for function in (opskit.add.reduce, opskit.argmax):
+            with patch.dict(plans, clear=True):
+                ours = gpu.to_host(function(gpu.to_device(a), 1))
+            with opskit.options(engine="serial"):
+                assert_same_bits(ours, function(a, 1))
+
+
+def test_a_result_with_gaps(gpu):
+    a = np.arange(2.0 * 3 * 600 * 4).reshape(2, 3, 600, 4)
+    for out in (np.zeros((2, 3, 8))[..., ::2], np.zeros((2, 5, 4))[:, 1:4]):
+        total = opskit.add.reduce(gpu.to_device(a), 2, out=gpu.to_device(out))
+        assert np.array_equal(gpu.to_host(total), a.sum(2))
