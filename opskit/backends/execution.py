@@ -14,8 +14,9 @@ from opskit.runtime.blocking import group_stages
 from opskit.runtime.elementwise import Description, Operands, Plan
 from opskit.runtime.layouts import Shape, allocate, strided_view
 from opskit.runtime.options import Options
+from opskit.runtime.plan_cache import plans, remember
 from opskit.runtime.reduction import without_terms
-from opskit.runtime.stages import Buffer, Role, Stage
+from opskit.runtime.stages import Buffer, Role, Stage, structure_of
 
 
 def _steps(shape: Shape, strides: Shape, ndim: int) -> Shape:
@@ -88,10 +89,38 @@ class Launch(NamedTuple):
     frees: list[int]
 
 
+def _plan(
+    stages: list[Stage], buffers: Mapping[int, Buffer], options: Options, on_gpu: bool, parts: Shape
+) -> tuple[list[Launch], list[int]]:
+    """The launches, and the results that none of them touches."""
+    launches, index = [], {stage: at for at, stage in enumerate(stages)}
+    last_use: dict[int, list[int]] = {}  # the `frees` of the latest launch to touch a buffer
+    threads = 0 if on_gpu else options.likely_threads
+    for group in group_stages(stages, buffers, threads, dict(zip(stages, parts, strict=False))):
+        frees: list[int] = []
+        allocates = []
+        for stage in reversed(group.stages):
+            for x in stage.touches - group.windows:
+                if x not in last_use and buffers[x].role is not Role.GIVEN:
+                    allocates.append(x)
+                last_use[x] = frees
+        plan = _gpu_runner(stage, buffers, options) if on_gpu else None
+        fresh = [x for x in allocates if buffers[x].role is not Role.ZEROS]
+        plan = plan or Pipeline(group, options, fresh)
+        own = [index[stage] for stage in reversed(group.stages)]
+        launches.append(Launch(own, plan, group.size, allocates, frees))
+    for x, buffer in buffers.items():
+        if buffer.role is Role.TEMPORARY:
+            last_use.get(x, []).append(x)
+    results = (x for x, buffer in buffers.items() if buffer.role in (Role.RESULT, Role.ZEROS))
+    return launches, [x for x in results if x not in last_use]
+
+
 class Execution:
     """How stages run on any arrays that are laid out as `buffers` says.
 
-    Stages of different `parts` keep their order, and share no launch.
+    Stages of different `parts` keep their order, and share no launch. On the CPU, stages that are
+    only longer or shorter than earlier ones share their plan.
     """
 
     def __init__(
@@ -102,35 +131,20 @@ class Execution:
         on_gpu: bool,
         parts: Mapping[Stage, int],
     ) -> None:
-        self._stages, self._buffers, index = stages, buffers, {}
-        for at, stage in enumerate(stages):
-            index[without_terms(stage, buffers) if stage.fold and not stage.size else stage] = at
-        if parts:
-            parts = {stage: parts[stages[at]] for stage, at in index.items()}
-        self.kernels: list[Launch] = []
-        last_use: dict[int, list[int]] = {}  # the `frees` of the latest launch to touch a buffer
-        for group in group_stages(
-            [*index], buffers, 0 if on_gpu else options.likely_threads, parts
-        ):
-            frees: list[int] = []
-            own, allocates, fresh = [], [], []
-            for stage in reversed(group.stages):
-                own.append(index[stage])
-                for x in stage.touches - group.windows:
-                    if x not in last_use and (role := buffers[x].role) is not Role.GIVEN:
-                        allocates.append(x)
-                        if role is not Role.ZEROS:
-                            fresh.append(x)
-                    last_use[x] = frees
-            plan = _gpu_runner(stage, buffers, options) if on_gpu else None
-            plan = plan or Pipeline(group, options, fresh)
-            self.kernels.append(Launch(own, plan, group.size, allocates, frees))
-        self._untouched = []
-        for x, buffer in buffers.items():
-            if buffer.role is Role.TEMPORARY:
-                last_use.get(x, []).append(x)
-            elif x not in last_use and buffer.role is not Role.GIVEN:
-                self._untouched.append(x)
+        self._stages, self._buffers = stages, buffers
+        self.kernels: list[Launch]
+        order = tuple(map(parts.__getitem__, stages)) if parts else ()
+        stages = [without_terms(x, buffers) if x.fold and not x.size else x for x in stages]
+        key = None if on_gpu else (Execution, options, order, *structure_of(stages, buffers))
+        if not (known := plans.get(key)):
+            known = remember(key, _plan(stages, buffers, options, on_gpu, order))
+            self.kernels, self._untouched = known
+            return
+        self.kernels, self._untouched = [], known[1]
+        for own, plan, _, allocates, frees in known[0]:
+            members = [stages[at] for at in own]
+            size = max([x.size for x in members])
+            self.kernels.append(Launch(own, plan.resized(members, size), size, allocates, frees))
 
     def compile(self, memory: Operands, beside: DeviceArray | None) -> None:
         """Compile or load the CPU's kernels, and write nothing.

@@ -207,11 +207,16 @@ class Group:
                 found[x] = range(found[x].start if x in found else turn, turn + 1)
         return found
 
-    def blocks(self) -> tuple[int, int, int]:
-        """The first block's first row, the rows in a block, and the number of blocks."""
+    def end(self, totals: Sequence[int]) -> int:
+        """The row after its last, if its members from the first on have so many rows."""
+        pairs = zip(reversed(self.members), totals, strict=True)
+        return max([-((x.last - total) // x.scale) for x, total in pairs])
+
+    def blocks(self) -> tuple[int, int]:
+        """The first block's first row, and the rows in a block."""
         quantum, lives = self.quantum, self.lifetimes()
         origin = quantum * min(-x.first // (x.scale * quantum) for x in self.members)
-        rows = max(-((x.last - x.rows.total) // x.scale) for x in self.members) - origin
+        rows = self.end([x.rows.total for x in reversed(self.members)]) - origin
         scales = {x: float(span.scale) for x, span in self.spans.items() if span}
         turns = range(len(self.stages))
         width = max(sum(scales[x] for x, life in lives.items() if turn in life) for turn in turns)
@@ -222,8 +227,7 @@ class Group:
         step = max(BLOCK_BYTES / (width or 1), min(ROWS_PER_HALO * halo, LARGEST_BLOCK / row_size))
         step = min(step, rows / (BLOCKS_PER_THREAD * self.threads))
         step = max(step, FEWEST_ELEMENTS / row_size, LEAST_ROWS_PER_HALO * halo, 1)
-        length = quantum * math.ceil(min(step, rows + self.seam + quantum) / quantum)
-        return origin, length, max(1, divide_up(rows, length))
+        return origin, quantum * math.ceil(min(step, rows + self.seam + quantum) / quantum)
 
 
 def _predecessors(

@@ -1,15 +1,18 @@
 """A stage is one graph over strided views of numbered buffers: a pass that any back end can run."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
 
+from opskit.ir.accumulators import POSITIONS
 from opskit.ir.graph import Graph, Value
 from opskit.runtime.layouts import Shape
+
+MAX_SHORT = 256  # an extent up to this may decide a reduction's lanes, or a kernel
 
 
 class Role(Enum):
@@ -17,6 +20,8 @@ class Role(Enum):
     RESULT = "is allocated, and outlives the stages"
     ZEROS = "is a result that starts as zeros"
     TEMPORARY = "need only hold what is still to be read"
+
+    __hash__ = object.__hash__  # an Enum's own is written in Python
 
 
 class Buffer(NamedTuple):
@@ -85,3 +90,22 @@ def owner_of(buffer: int, buffers: Mapping[int, Buffer]) -> int:
     """The buffer whose memory it lies in."""
     alias = buffers[buffer].alias
     return alias[0] if alias else buffer
+
+
+def structure_of(stages: Sequence[Stage], buffers: Mapping[int, Buffer]) -> list[object]:
+    """All that a plan depends on. Of long outermost extents, that is only which are equal."""
+    found: list[object] = [(x, b.dtype, b.role, b.alias) for x, b in buffers.items()]
+    extents: list[int] = []
+    for stage in stages:
+        shape, fold = list(stage.shape), stage.fold
+        for axis in stage.walk:
+            if shape[axis] > 1:
+                # Positions are counted over several axes in C order, whatever the walk.
+                is_sorted = fold and fold.name in POSITIONS and len(fold.axes) > 1
+                if shape[axis] > MAX_SHORT and not is_sorted:
+                    extents.append(shape[axis])
+                    shape[axis] = -1 - extents.index(shape[axis])
+                break
+        found += stage.graph, stage.walk, stage.accesses, stage.cost, fold, stage.copies_back
+        found += tuple(shape), stage.size.bit_length()
+    return found

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opskit
+from opskit.backends import execution
 from opskit.backends.cpu import block_driver, compilation
 from opskit.backends.cpu.reduction_units import cut_for
 from opskit.backends.cuda.reduction import plan_passes
@@ -165,6 +166,37 @@ def test_a_new_length_writes_no_source_and_errors_compile_only_when_met(target):
         a[77] = np.nan
         assert np.isnan(Reductions([a], (0,), ("add", square)).run()[0])
         assert written.call_count == 2
+
+
+def smooth(u):
+    u[1:-1] += 0.1 * (u[2:] + u[:-2] - 2 * u[1:-1])
+    return u
+
+
+def centred(x):
+    return x - x.max(axis=-1, keepdims=True)
+
+
+RESIZED = {
+    "strided": (lambda x: x[::2] * x[::2] + 1, ()),
+    "a sum": (lambda x: (x * x).sum(), ()),
+    "columns": (lambda x: x[:, 1:].sum(axis=0), (40,)),
+    "rows": (centred, (70,)),
+    "in place": (smooth, (40,)),
+}
+
+
+@pytest.mark.parametrize("name", RESIZED)
+def test_other_lengths_share_a_plan(name, target):
+    (function, row), rng = RESIZED[name], np.random.default_rng(0)
+    fused, rows = opskit.fuse(function), 2**17 // math.prod(row)
+    with patch.object(execution, "group_stages", wraps=execution.group_stages) as planned:
+        for turn, share in enumerate((1.1, 1.9, 1.4, 1.05, 1.95)):
+            x = rng.integers(-99, 99, (int(share * rows), *row)).astype("d")  # whose sums are exact
+            assert_same_bits(fused(x.copy()), function(x))
+            if turn == 1:
+                planned.reset_mock()
+    assert not planned.called
 
 
 def test_compiling_ahead_leaves_nothing_to_compile(target):

@@ -129,6 +129,7 @@ class InterpretedPipeline(Pipeline):
         pass
 
     def run(self, memory):
+        self.stages = self.group.stages[::-1]
         self._errors = {stage: bytearray(stage.steps) for stage in self.stages}
         if len(self.group.members) > 1:
             self._run_blocks(memory)
@@ -139,7 +140,8 @@ class InterpretedPipeline(Pipeline):
 
     def _run_blocks(self, memory):
         group = self.group
-        (origin, step, blocks), members = group.blocks(), group.members[::-1]
+        (origin, step), members = group.blocks(), group.members[::-1]
+        blocks = max(1, -((origin - group.end([x.rows.total for x in members])) // step))
         seam = -(-group.seam // group.quantum) * group.quantum
         ends = [origin + step * block for block in range(blocks, 0, -1)]
         seams = [self._block(members[:-1], memory, end - seam, end) for end in ends if seam]
@@ -183,6 +185,7 @@ def interpreting():
     """Also runs the reductions of real arrays, whose plans are kept apart meanwhile."""
     with (
         patch.object(execution, "Pipeline", InterpretedPipeline),
+        patch("opskit.runtime.stages.MAX_SHORT", np.inf),  # so that a group has the very shapes
         patch.object(program, "program_for", cache(program.Program)),
         patch.dict(plan_cache.plans, clear=True),
     ):

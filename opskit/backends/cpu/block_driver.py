@@ -1,6 +1,6 @@
 """The gufunc of a group of stages: each thread takes a block through their loops in turn.
 
-The launch's descriptor has a slot for each buffer, and then the address of a table. That has a turn
+The launch's descriptor has a slot for each buffer. After its error flags comes a table with a turn
 for each loop: its rows in a block, where its operands lie, and its own descriptor. Each thread
 copies the table, and puts the operands' addresses into that copy for each block.
 """
@@ -24,7 +24,7 @@ from opskit.kernels.primitives import out_of_line
 from opskit.runtime.descriptor_fields import SHARE, SLOTS, STRIDED_COPY
 
 SCRATCH = 0  # the slot of the windows, seams and partial results
-TABLE, TABLE_BYTES, BLOCKS, FIELDS = range(4)  # which follow the slots
+TABLE_BYTES, BLOCKS, FIELDS = range(3)  # which follow the slots
 # A turn. In block b it runs the rows from `b * STEP + FIRST` to `(b + 1) * STEP + LAST`, as far as
 # it has ROWS, and each row is ROW_SIZE of its elements or units. LENGTH counts its fields.
 STEP, FIRST, LAST, ROWS, ROW_SIZE, OPERANDS, LENGTH, PLACES = range(8)
@@ -101,6 +101,11 @@ def _define(out: Writer, name: str, code: Code, only_attempts: bool) -> list[str
     return list(paths)
 
 
+def flag_fields(codes: tuple[Code, ...]) -> int:
+    """That the loops' error flags and one more take up."""
+    return sum(code.steps for code in codes) // 8 + 1
+
+
 @lru_cache(1024)
 def source_of(codes: tuple[Code, ...], only_attempts: bool) -> str:
     """A flag after those of all the loops' steps says that an attempt has failed."""
@@ -120,7 +125,8 @@ def source_of(codes: tuple[Code, ...], only_attempts: bool) -> str:
         out.line(f"tail = plan + 8 * (len(descriptor) - {FIELDS})")
         out.line(f"blocks, share = {word(BLOCKS)}, field(plan, {SHARE})")
         out.line(f"table = {out.call(machine.stack_bytes, word(TABLE_BYTES))}")
-        out.line(out.call(memory.copy_bytes, "table", word(TABLE), word(TABLE_BYTES)))
+        table = f"report + {8 * flag_fields(codes)}"
+        out.line(out.call(memory.copy_bytes, "table", table, word(TABLE_BYTES)))
         with out.loops(block_nest().without("item")):
             has_failed = out.call(memory.load, "report", failed, "np.bool_")
             out.line(f"following, holds = table, not {has_failed}")

@@ -1,17 +1,19 @@
 """Cuts a group's loops into blocks, places its windows, and writes the driver's tables."""
 
 from array import array
-from collections.abc import Mapping, Sequence
-
-import numpy as np
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, chain
 
 from opskit.backends.cpu.block_driver import (
     BLOCKS,
+    FIELDS,
     PLACE_FIELDS,
     PLACES,
+    ROWS,
     SCRATCH,
-    TABLE,
+    STEP,
     TABLE_BYTES,
+    flag_fields,
 )
 from opskit.backends.cpu.elementwise import strided_copy_address
 from opskit.backends.cpu.stage_loops import Loop, MapLoop
@@ -21,6 +23,7 @@ from opskit.ir.loops import divide_up
 from opskit.runtime.blocking import Group, Member
 from opskit.runtime.descriptor import Fields
 from opskit.runtime.descriptor_fields import SIZE, SLOTS, SPAN, STRIDED_COPY
+from opskit.runtime.stages import Stage
 
 MAX_BLOCK, BLOCKS_PER_THREAD = 2**15, 8  # elements in a block of a lone loop, and such blocks
 
@@ -45,89 +48,105 @@ def _first_fit(sizes: Mapping[int, int], lives: Mapping[int, range]) -> dict[int
 
 
 class Blocks:
-    """`launches` has the fields that each launch sets. `slots` numbers the buffers that are whole.
+    """The fields of a group's launches, but for what its stages' outermost extents decide.
 
-    The work is cut for `threads`, and up to `limit` may run it.
+    `slots` numbers the buffers that are whole. The work is cut for `threads`.
     """
 
     def __init__(
-        self,
-        group: Group,
-        loops: Sequence[Loop],
-        slots: Mapping[int, int],
-        threads: int,
-        limit: int,
+        self, group: Group, loops: Sequence[Loop], slots: Mapping[int, int], threads: int
     ) -> None:
-        self._group, self._loops, self._slots = group, loops, slots
-        self.launches: list[dict[int, int]] = []
-        self._tables: list[Fields] = []
+        self._group, self._loops, self._slots, self._threads = group, loops, slots, threads
+        self._tail = SLOTS + 2 * (len(slots) + 1)
+        self._table = self._tail + FIELDS + flag_fields(tuple(loop.code for loop in loops))
+        self._copies = any(loop.copies for loop in loops)
+        # Each launch's fields, and for each loop that it runs, the position of its turn.
+        self._launches: list[tuple[Fields, dict[int, int]]] = []
         # Each window's offset in the scratch memory, and what a thread and a block add to that.
         self._places: dict[int, tuple[int, int, int]] = {}
-        self.scratch_bytes = loops[0].scratch_bytes
-        self.allocate = np.zeros if self.scratch_bytes else np.empty  # for the runs' counters
-        if len(loops) == 1:
-            self._alone(loops[0], threads)
+        self._thread_bytes = self._seam_bytes = 0
+        if len(loops) > 1:
+            self._in_turns()
+            return
+        if isinstance(loop := loops[0], MapLoop):
+            loop.stream_if_large(group.buffers)
+        self._add_launch([self._turn(loop, (0, 0, 0, 0, 1))], [0])
+
+    def fill(self, stages: Sequence[Stage], limit: int) -> tuple[list[Fields], int]:
+        """Each launch's fields, and the bytes of scratch memory for up to `limit` threads."""
+        size, launches = max([x.size for x in stages]), [x[:] for x, _ in self._launches]
+        if len(self._loops) > 1:
+            blocks, scratch = self._fill_turns(stages, launches, limit)
         else:
-            self._in_turns(limit)
-        if self.scratch_bytes:
-            self.scratch_bytes += CACHE_LINE  # the driver aligns it
+            blocks, scratch = self._fill_alone(stages[0], launches[0])
+        for fields in launches:
+            fields[SPAN] = span = divide_up(size, blocks)
+            fields[SIZE], fields[self._tail + BLOCKS] = span * blocks, blocks
+            if self._copies:
+                fields[STRIDED_COPY] = strided_copy_address()
+        return launches, scratch and scratch + CACHE_LINE  # the driver aligns it
 
-    def _alone(self, loop: Loop, threads: int) -> None:
-        size, step = self._group.size, 1
-        if isinstance(loop, MapLoop):
-            loop.stream_if_large(self._group.buffers)
-        if not loop.scratch_bytes:  # or a run might be counted twice, if its block is done again
-            wanted = min(MAX_BLOCK, size // (BLOCKS_PER_THREAD * threads))
-            step = loop.span * (wanted * loop.units // (size * loop.span) or 1)
-        self._add_launch(divide_up(loop.units, step), self._turn(loop, (step, 0, 0, loop.units, 1)))
+    def _fill_alone(self, stage: Stage, fields: Fields) -> tuple[int, int]:
+        loop, step = self._loops[0], 1
+        units, scratch, cut = loop.cut(stage)
+        if not scratch:  # or a run might be counted twice, if its block is done again
+            wanted = min(MAX_BLOCK, stage.size // (BLOCKS_PER_THREAD * self._threads))
+            step = loop.span * (wanted * units // (stage.size * loop.span) or 1)
+        fields[self._table + STEP], fields[self._table + ROWS] = step, units
+        if cut:
+            at = len(fields) - len(loop.fields) + SLOTS + 2 * (len(loop.accesses) + 1)
+            fields[at : at + len(cut)] = array("q", cut)
+        return divide_up(units, step), scratch
 
-    def _in_turns(self, limit: int) -> None:
-        group, (origin, step, blocks) = self._group, self._group.blocks()
-        seam, last = group.quantum * divide_up(group.seam, group.quantum), len(self._loops) - 1
-        members = list(zip(self._loops, group.members[::-1], strict=True))
+    def _fill_turns(
+        self, stages: Sequence[Stage], launches: list[Fields], limit: int
+    ) -> tuple[int, int]:
+        """The seams lie before the address of the scratch memory, and the windows after it."""
+        totals = [x.size // size for x, size in zip(stages, self._row_sizes, strict=True)]
+        blocks = max(1, divide_up(self._group.end(totals) - self._origin, self._step))
+        for fields, (_, turns) in zip(launches, self._launches, strict=True):
+            fields[SLOTS + 2 * SCRATCH] = blocks * self._seam_bytes
+            for number, at in turns.items():
+                fields[at + ROWS] = totals[number]
+        threads = min(limit, pool().limit, blocks) if limit > 1 else 1
+        return blocks, blocks * self._seam_bytes + threads * self._thread_bytes
 
-        def table(start: int, length: int, turns: range) -> list[int]:
-            fields = []
-            for number, (loop, member) in enumerate(members):
-                fields += self._member(loop, member, start, step, length if number in turns else 0)
-            return fields
+    def _in_turns(self) -> None:
+        group, members = self._group, self._group.members[::-1]
+        self._origin, self._step = origin, step = group.blocks()
+        self._row_sizes = [x.stage.size // x.rows.total for x in members]
+        seam, last = group.quantum * divide_up(group.seam, group.quantum), len(members) - 1
 
-        self._place_windows(step, min(limit, pool().limit, blocks) if limit > 1 else 1)
-        inside = table(origin, step - seam, range(last + 1))
-        if not seam:
-            return self._add_launch(blocks, inside)
-        # The rows that other blocks read are computed first, and stored last.
-        for x in group.windows & group.stages[0].touches:
-            size = self._window_bytes(x, seam)
-            self._places[x] = self._reserve(blocks * size), 0, size
-        self._add_launch(blocks, table(origin + step - seam, seam, range(last)))
-        self._add_launch(blocks, inside)
-        self._add_launch(blocks, table(origin + step - seam, seam, range(last, last + 1)))
+        def add_launch(start: int, length: int, running: range) -> None:
+            pairs = zip(self._loops, members, strict=True)
+            self._add_launch([self._member(*x, start, length) for x in pairs], running)
 
-    def _reserve(self, size: int) -> int:
-        self.scratch_bytes += _lines(size)
-        return self.scratch_bytes - _lines(size)
+        if sizes := {x: self._window_bytes(x, step) for x in group.windows}:
+            offsets = _first_fit(sizes, group.lifetimes())
+            self._thread_bytes = max(offsets[x] + sizes[x] for x in sizes)
+            self._places = {x: (offset, self._thread_bytes, 0) for x, offset in offsets.items()}
+        add_launch(origin, step - seam, range(last + 1))
+        if seam:  # the rows that other blocks read are computed first, and stored last
+            held = {x: self._window_bytes(x, seam) for x in group.windows & group.stages[0].touches}
+            self._seam_bytes = sum(held.values())
+            for x, end in zip(held, accumulate(held.values()), strict=True):
+                self._places[x] = -end, 0, -self._seam_bytes
+            add_launch(origin + step - seam, seam, range(last))
+            self._launches.reverse()
+            add_launch(origin + step - seam, seam, range(last, last + 1))
 
     def _window_bytes(self, buffer: int, rows: int) -> int:
         span = self._group.spans[buffer]
         assert span
         return _lines(int(span.scale * rows) + max(0, span.last - span.first))
 
-    def _place_windows(self, step: int, threads: int) -> None:
-        if sizes := {x: self._window_bytes(x, step) for x in self._group.windows}:
-            offsets = _first_fit(sizes, self._group.lifetimes())
-            each = max(offsets[x] + sizes[x] for x in sizes)
-            start = self._reserve(each * threads)
-            self._places = {x: (start + offset, each, 0) for x, offset in offsets.items()}
-
-    def _member(self, loop: Loop, member: Member, start: int, step: int, length: int) -> list[int]:
+    def _member(self, loop: Loop, member: Member, start: int, length: int) -> list[int]:
         """In block b it takes `length` of the group's rows, from `start + b * step`."""
-        _, rows, scale, first, last = member
+        (_, rows, scale, first, last), step = member, self._step
         edges = int(scale * start) + first, int(scale * (start + length - step)) + last
-        total, row_size = rows.total if length else 0, loop.units // rows.total
-        return self._turn(loop, (int(scale * step), *edges, total, row_size), start, step)
+        return self._turn(loop, (int(scale * step), *edges, 0, loop.units // rows.total), start)
 
-    def _turn(self, loop: Loop, rows: tuple[int, ...], start: int = 0, step: int = 0) -> list[int]:
+    def _turn(self, loop: Loop, rows: tuple[int, ...], start: int = 0) -> list[int]:
         places: list[int] = []
         for number, offset, _ in loop.accesses:
             if number in self._slots:
@@ -136,18 +155,13 @@ class Blocks:
             (window, per_thread, per_block), span = self._places[number], self._group.spans[number]
             assert span
             offset += window - int(span.scale * start) - span.first
-            places += SCRATCH, offset, per_thread, per_block - int(span.scale * step)
-        if loop.scratch_bytes:
-            places += SCRATCH, 0, 0, 0
+            places += SCRATCH, offset, per_thread, per_block - int(span.scale * self._step)
+        places += (SCRATCH, 0, 0, 0) * loop.extra_slots
         length = PLACES + len(places) + len(loop.fields)
         return [*rows, len(places) // PLACE_FIELDS, length, *places, *loop.fields]
 
-    def _add_launch(self, blocks: int, turns: list[int]) -> None:
-        self._tables.append(table := array("q", turns))
-        span, tail = divide_up(self._group.size, blocks), SLOTS + 2 * (len(self._slots) + 1)
-        changes = {SIZE: span * blocks, SPAN: span, tail + BLOCKS: blocks}
-        changes[tail + TABLE], changes[tail + TABLE_BYTES] = table.buffer_info()[0], 8 * len(table)
-        for loop in self._loops:
-            if loop.copies:
-                changes[STRIDED_COPY] = strided_copy_address()
-        self.launches.append(changes)
+    def _add_launch(self, turns: list[list[int]], running: Iterable[int]) -> None:
+        starts = [*accumulate(map(len, turns), initial=self._table)]
+        fields = array("q", chain([0] * self._table, *turns))
+        fields[self._tail + TABLE_BYTES] = 8 * (len(fields) - self._table)
+        self._launches.append((fields, {number: starts[number] for number in running}))

@@ -144,6 +144,10 @@ class Launcher:
             start = start[:]
             for at, value in changes.items():
                 start[at] = value
+        return self.launch(start, operands)
+
+    def launch(self, start: Fields, operands: list[np.ndarray]) -> bytes:
+        """`run` on a changed copy of `fields`, to which more may have been added."""
         fields = start[:]
         flags = self._run(fields.buffer_info()[0], operands)
         if flags == binding.DECLINED:

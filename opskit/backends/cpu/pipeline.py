@@ -14,11 +14,11 @@ from opskit.backends.cpu.stage_loops import FoldLoop, Loop, MapLoop
 from opskit.internals import deferring_interrupts
 from opskit.ir.graph import Graph
 from opskit.runtime.blocking import Group
-from opskit.runtime.descriptor import Descriptor
+from opskit.runtime.descriptor import Descriptor, Fields
 from opskit.runtime.elementwise import Description
 from opskit.runtime.options import Options
 from opskit.runtime.plan_cache import plans, remember
-from opskit.runtime.stages import owner_of
+from opskit.runtime.stages import Stage, owner_of
 
 MIN_SHARE = 4_000  # of NumPy's ns for a thread. The work is cut no finer than that needs.
 SKIPPED_ATTEMPTS = 15  # launches after a failed one, since such data tends to go on failing
@@ -47,7 +47,7 @@ class Kernel:
         length, steps = len(descriptor.fields) + driver.FIELDS, sum(x.steps for x in self.codes) + 1
         source, limit = driver.source_of(self.codes, only_attempts), self._options.thread_limit
         gufunc = Gufunc(source, length, steps, limit, plan.grain, plan.is_paced)
-        self.launchers[only_attempts] = Launcher(gufunc, descriptor, [0] * driver.FIELDS)
+        self.launchers[only_attempts] = Launcher(gufunc, descriptor)
         return self.launchers[only_attempts]
 
 
@@ -63,16 +63,16 @@ class Pipeline(OnCpu):
             for x in stage.writes:
                 if x not in fresh and x not in windows:
                     kept.append(x)
-        self.cost, self._threads = work / (self.size or 1), options.likely_threads
+        self.cost, threads = work / (self.size or 1), options.likely_threads
         if options.engine == "auto":
-            self._threads = min(self._threads, 1 + int(work / MIN_SHARE))
+            threads = min(threads, 1 + int(work / MIN_SHARE))
         self.loops: list[Loop]
         if len(group.members) > 1:
             self.loops = [
                 FoldLoop([x], buffers, 0) if x.fold else MapLoop(x, buffers) for x in stages
             ]
         elif stage.fold:
-            self.loops = [FoldLoop(stages, buffers, self._threads)]
+            self.loops = [FoldLoop(stages, buffers, threads)]
         else:
             self.loops = [MapLoop(stage, buffers)]
         slots: dict[int, int] = {}
@@ -85,7 +85,15 @@ class Pipeline(OnCpu):
         key = tuple(codes), len(slots) + 1, tuple(map(slots.__getitem__, kept)), options
         self._kernel: Kernel = plans.get(key) or remember(key, Kernel(*key))
         self._attempts = self._kernel.can_attempt and (not kept or self._can_run_twice(kept))
-        self._blocks: Blocks | None = None
+        self._blocks = Blocks(group, self.loops, slots, threads)
+        self._allocate = np.zeros if len(self.loops) == 1 else np.empty  # runs count from zero
+        self._filled: tuple[list[Fields], int] | None = None
+
+    def resized(self, stages: list[Stage], size: int) -> "Pipeline":
+        """For stages that differ from its own only as `stages.structure_of` allows."""
+        twin = object.__new__(type(self))
+        twin.__dict__ = self.__dict__ | {"stages": stages, "size": size, "_filled": None}
+        return twin
 
     def _can_run_twice(self, kept: Sequence[int]) -> bool:
         """Whether what a failed attempt has stored does no harm."""
@@ -101,33 +109,33 @@ class Pipeline(OnCpu):
         source = driver.source_of(self._kernel.codes, self._attempts)
         return self._describe(driver.block_nest(), source)
 
-    def compile(self) -> Blocks:
-        """What the first run needs."""
+    def compile(self) -> tuple[list[Fields], int]:
+        """What the first run needs: each launch's fields, and the bytes of scratch memory."""
         if self._attempts not in self._kernel.launchers:
             self._kernel.compile(self._attempts, self)
-        if self._blocks is None:
-            limit = self.options.thread_limit
-            self._blocks = Blocks(self.group, self.loops, self._slots, self._threads, limit)
-        return self._blocks
+        self._filled = self._filled or self._blocks.fill(self.stages, self.options.thread_limit)
+        return self._filled
 
     def run(self, memory: Sequence[np.ndarray]) -> bytes:
         """The error flags of all its stages' steps in turn, or no bytes."""
-        blocks, kernel, attempts = self._blocks or self.compile(), self._kernel, self._attempts
+        filled, kernel, attempts = self._filled or self.compile(), self._kernel, self._attempts
         if kernel.skips > 0 and attempts:
             kernel.skips, attempts = kernel.skips - 1, False
-        flags = self._launch(kernel.launchers[attempts], blocks, memory)
+        flags = self._launch(kernel.launchers[attempts], filled, memory)
         if flags and flags[-1]:
             with deferring_interrupts():  # the attempt may have left an output half written
                 complete = kernel.launchers.get(False) or kernel.compile(False, self)
-                flags = self._launch(complete, blocks, memory)
+                flags = self._launch(complete, filled, memory)
             kernel.skips = SKIPPED_ATTEMPTS
         return flags
 
-    def _launch(self, launcher: Launcher, blocks: Blocks, memory: Sequence[np.ndarray]) -> bytes:
-        size, flags = blocks.scratch_bytes, b""
-        operands = [blocks.allocate(size, np.uint8) if size else _NO_SCRATCH]
+    def _launch(
+        self, launcher: Launcher, filled: tuple[list[Fields], int], memory: Sequence[np.ndarray]
+    ) -> bytes:
+        (launches, size), flags = filled, b""
+        operands = [self._allocate(size, np.uint8) if size else _NO_SCRATCH]
         operands += map(memory.__getitem__, self._slots)
-        for changes in blocks.launches:
-            if found := launcher.run(operands, changes):
+        for fields in launches:
+            if found := launcher.launch(fields, operands):
                 flags = bytes(map(int.__or__, flags, found)) if flags else found
         return flags

@@ -1,4 +1,4 @@
-"""Describes a stage to its loop on the CPU. For new extents this only does arithmetic."""
+"""Describes a stage to its loop on the CPU. Only `cut` depends on a long outermost extent."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,6 +7,7 @@ from opskit.backends.cpu.codegen import SMALLEST_TILE, computes_ahead, tile_size
 from opskit.backends.cpu.elementwise import BEYOND_THE_CACHE, streaming_pays
 from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, ReductionSource, ShortRows
 from opskit.backends.cpu.reduction_units import cut_for, max_width
+from opskit.ir.reduction import extents_of
 from opskit.runtime.descriptor import add_layouts, is_copied, merged_axes
 from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, DIRECT, SLOTS, SPAN, STREAMED
 from opskit.runtime.reduction import Folding
@@ -22,7 +23,7 @@ MAX_SPAN = 2**62
 class MapLoop:
     """Of an elementwise stage. Its units of work are elements."""
 
-    scratch_bytes = 0
+    extra_slots = 0
 
     def __init__(self, stage: Stage, buffers: Mapping[int, Buffer]) -> None:
         graph, shape, walk, accesses = stage.graph, stage.shape, stage.walk, stage.accesses
@@ -42,6 +43,10 @@ class MapLoop:
             if fields[at] == DIRECT and owner_of(accesses[slot].buffer, buffers) in read:
                 fields[at] = BUFFERED
 
+    def cut(self, stage: Stage) -> tuple[int, int, Sequence[int]]:
+        """The units, the bytes of scratch memory, and the fields that follow the slots."""
+        return stage.size, 0, ()
+
     def stream_if_large(self, buffers: Mapping[int, Buffer]) -> None:
         """Not into a fresh output, whose pages the system has just cleared through the cache."""
         graph, fields = self.code.graph, self.fields
@@ -59,7 +64,7 @@ class MapLoop:
 class FoldLoop:
     """Of reductions that share it. `threads` share their results, or else it is 0."""
 
-    span = 1
+    span = extra_slots = 1
 
     def __init__(
         self, stages: Sequence[Stage], buffers: Mapping[int, Buffer], threads: int
@@ -67,12 +72,10 @@ class FoldLoop:
         folding = Folding(stages, buffers)
         reduction, extents, shape = folding.exact, folding.extents, folding.shape
         self.accesses = accesses = folding.accesses
-        graph, cut = reduction.terms, cut_for(extents, max_width(reduction), threads)
-        trees, slots, along_rows = extents.outer * cut.strips, len(accesses) + 1, extents.inner == 1
-        self.units = trees * cut.runs
+        self._folding, self._width, self._threads = folding, max_width(reduction), threads
+        graph, slots, along_rows = reduction.terms, len(accesses) + 1, extents.inner == 1
+        self.units, _, cut = self.cut(stages[0])
         self.fields = fields = [0] * (SLOTS + 2 * slots) + [*cut]
-        # Partial results, and then for each tree the number of its runs that have ended.
-        self.scratch_bytes = cut.partials and cut.partials * reduction.record_size + 8 * (trees + 1)
         arrays = {}
         for slot in graph.loads | graph.outputs:
             number, _, strides = accesses[slot]
@@ -92,6 +95,15 @@ class FoldLoop:
             span = whole_rows(columns, tile_size(graph))
         fields[SPAN], speculative = span, folding.speculative
         self.code = FoldCode(reduction, speculative, steady, slots, nest, lanes, folding.steps)
+
+    def cut(self, stage: Stage) -> tuple[int, int, Sequence[int]]:
+        """Scratch memory has partial results, and then for each tree how many runs have ended."""
+        reduction = self._folding.exact
+        extents = extents_of(stage.shape, self._folding.sides, reduction.lanes)
+        cut = cut_for(extents, self._width, self._threads)
+        trees = extents.outer * cut.strips
+        scratch = cut.partials and cut.partials * reduction.record_size + 8 * (trees + 1)
+        return trees * cut.runs, scratch, cut
 
 
 Loop = MapLoop | FoldLoop

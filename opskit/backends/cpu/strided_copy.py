@@ -88,7 +88,7 @@ def copy_tile(
     """
     size, unit = field(layout, ITEMSIZE), field(layout, SWAP)
     columns, column_step = field(layout, AXES), field(layout, AXES + 1)
-    rows, row_step = columns, 0
+    rows, row_step = columns, columns * column_step  # a plan may be run on more than it was for
     if field(layout, RANK) > 1:
         rows, row_step = field(layout, AXES + 2), field(layout, AXES + 3)
     if unit and not inward:
