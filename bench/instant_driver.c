@@ -3,7 +3,7 @@
 #include <string.h>
 
 long calls, launches, waits, last_threads;
-static long next_address = 1L << 40;
+static long next_address = 1L << 40, freed[4096], spare; /* blocks of one size, used again */
 static __thread int depth;
 
 #define CALL(name, parameters, body) static int name parameters { calls++; body; return 0; }
@@ -22,7 +22,8 @@ CALL(cuCtxSetCurrent, (long context), depth = !!context)
 CALL(cuCtxGetCurrent, (long *context), *context = depth > 0)
 CALL(cuCtxGetDevice, (int *device), *device = 0)
 CALL(cuMemGetInfo, (long *free, long *total), *free = *total = 80L << 30)
-CALL(cuMemAlloc, (long *address, long size), *address = next_address; next_address += (size | 255) + 1)
+CALL(cuMemAlloc, (long *address, long size), *address = spare ? freed[--spare] : (next_address += 1L << 32))
+CALL(cuMemFree, (long address), if (spare < 4096) freed[spare++] = address)
 CALL(cuMemHostAlloc, (void **address, long size), *address = calloc(size, 1))
 CALL(cuPointerGetAttribute, (int *ordinal), *ordinal = 0)
 CALL(cuStreamIsCapturing, (long stream, int *status), *status = 0)
@@ -38,7 +39,8 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, long fla
         FIND(cuDeviceGetName) FIND(cuDeviceGetAttribute) FIND(cuDevicePrimaryCtxRetain)
         FIND(cuDevicePrimaryCtxGetState) FIND(cuCtxGetId) FIND(cuCtxPushCurrent)
         FIND(cuCtxPopCurrent) FIND(cuCtxSetCurrent) FIND(cuCtxGetCurrent) FIND(cuCtxGetDevice)
-        FIND(cuMemGetInfo) FIND(cuMemAlloc) FIND(cuMemHostAlloc) FIND(cuPointerGetAttribute)
+        FIND(cuMemGetInfo) FIND(cuMemAlloc) FIND(cuMemFree)
+        FIND(cuMemHostAlloc) FIND(cuPointerGetAttribute)
         FIND(cuStreamIsCapturing) FIND(cuMemcpyDtoHAsync) FIND(cuLaunchKernel)
         FIND(cuStreamSynchronize) FIND(cuEventSynchronize) FIND(cuCtxSynchronize) (void *)any_other;
     if (status) *status = 0;

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray
+from opskit.backends.cuda.arrays import DeviceArray, as_result
 from opskit.backends.planning import plan_for
 from opskit.frontend import policy
 from opskit.frontend.arguments import (
@@ -163,6 +163,8 @@ class UfuncCall:
                 report(name, flags, self._zero_division)
         if self._is_one_array and not given:
             return operands[count]
+        if operator.nout == 1 and type(operands[count]) is DeviceArray:
+            return as_result(operands[count])
         results = operands[count : count + operator.nout]
         return wrap_results(operator, *given or (args, keywords), results)
 

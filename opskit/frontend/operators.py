@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opskit.backends.cuda.arrays import DeviceArray, is_on_device
 from opskit.containers import adapter_for
 from opskit.frontend import accumulate, at, methods, reduce
 from opskit.frontend.arguments import REFUSALS, Args, Dtypes, Fallback, Keywords, unwrap
@@ -78,6 +79,8 @@ class Operator:
             return form[0](*form[1], **form[2])
         options = current.get()
         if not is_small(args, keywords, options, self._limits, self._own_bits):
+            if args and type(args[0]) is not np.ndarray and is_on_device(args[0]):
+                return self._call_on_device(args, keywords, options)
             if (key := self._key(args, keywords, options)) is None:
                 return self._call_on_objects(args, keywords, options)
             call = self._plans.get(key) or plan_once(key, plan_call, self, args, keywords, options)
@@ -100,6 +103,15 @@ class Operator:
         subject = (self, *map(scalar_value, args[1:2])) if self._has_shortcuts else self
         is_elastic = "order" not in keywords and options.engine != "cuda"
         return key_of(subject, options, args, keywords, is_elastic)
+
+    def _call_on_device(self, args: Args, keywords: Keywords, options: Options) -> Any:
+        """A repeated call on device arrays and weak scalars has nothing else to look for."""
+        plain = [DeviceArray(x) if is_on_device(x) else x for x in (*args, *keywords.values())]
+        named = dict(zip(keywords, plain[len(args) :], strict=True)) if keywords else keywords
+        given = tuple(plain[: len(args)])
+        if type(call := self._plans.get(self._key(given, named, options))) is UfuncCall:
+            return call.run(given, named, (args, keywords))
+        return self._call_on_objects(args, keywords, options)
 
     def _call_on_objects(self, args: Args, keywords: Keywords, options: Options) -> Any:
         """Containers and overrides take a call over. Other objects are replaced by their arrays."""

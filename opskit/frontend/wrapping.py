@@ -76,6 +76,7 @@ def wrap_results(operator: "Operator", args: Args, keywords: Keywords, results: 
 
 def wrap_reduction(array: Any, out: Any, result: Any) -> Any:
     """`array` and `out` are as the caller passed them."""
-    return (
-        out if isinstance(out, np.ndarray) else _wrap(_wrapper([array]), result, None, out is None)
-    )
+    if isinstance(out, np.ndarray):
+        return out
+    wrap = None if type(result) is DeviceArray else _wrapper([array])
+    return _wrap(wrap, result, None, out is None)

@@ -49,15 +49,16 @@ def _import(name: str) -> ModuleType:
 class LazyModule:
     """A module that is imported when one of its attributes is first read."""
 
+    __slots__ = "__dict__", "_name"
+
     def __init__(self, name: str) -> None:
         self._name = name
-        self._module: ModuleType | None = None
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("_") and attribute != "__version__":  # a debugger's questions
             raise AttributeError(attribute)
-        self._module = self._module or _import(self._name)
-        return getattr(self._module, attribute)
+        self.__dict__ = vars(module := _import(self._name))  # so later reads do not come here
+        return getattr(module, attribute)
 
 
 class UnsupportedError(RuntimeError):

@@ -308,7 +308,10 @@ class EmulatedDriver:
         stream[0] = next(self._handles)
 
     def cuStreamDestroy(self, stream):
-        self.finish(stream, self._device)
+        """It needs no current context, since a stream knows its own."""
+        for device, handle in list(self._queues):
+            if handle == stream:
+                self.finish(stream, device)
 
     def cuStreamSynchronize(self, stream):
         self._check_capture(stream or LEGACY, unsafe=True)

@@ -4,7 +4,7 @@ A `Plan` takes either. Importing this does not load Numba.
 """
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -27,36 +27,50 @@ else:
     cuda = LazyModule("opskit.backends.cuda.driver")  # which needs the cuda extra
 
 
-# A pool hands out the same addresses again and again. A layout owns no memory.
-_layout_view = lru_cache(256)(layout_view)
+def _layout_attributes(view: np.ndarray) -> dict[str, Any]:
+    if not view.dtype.isnative:
+        raise NotOnGpuError(f"there is no GPU kernel for dtype {view.dtype}: swap its bytes")
+    names = "dtype", "itemsize", "shape", "strides", "ndim", "size", "nbytes"
+    own = {"layout": view, "aligned": view.flags.aligned}
+    return own | {name: getattr(view, name) for name in names}
+
+
+@lru_cache(256)  # A pool hands out the same addresses again and again. A layout owns no memory.
+def _attributes_at(*description: Any) -> dict[str, Any]:
+    return _layout_attributes(layout_view(*description))
 
 
 class DeviceArray(OffHostArray):
     """An array in a GPU's memory. It has a layout like an ndarray, but no values on the host."""
 
     __array_ufunc__ = None
-    _place: tuple[int, int] | None = None
+    itemsize: int
+    ndim: int
+    size: int
+    nbytes: int
+    aligned: bool
     makers: tuple[Callable[[Any], Any], ...] = ()  # of the views that lead here from `original`
 
-    def __init__(self, original: LibraryArray) -> None:
-        self.original, self.producer = original, producer_of(original.__class__)
-        self._interface = said = self.producer.describe(original)
+    def __init__(self, original: LibraryArray, ordinal: int | None = None) -> None:
+        producer = producer_of(original.__class__)
+        said = producer.describe(original)
         if said.get("mask") is not None:
             raise NotOnGpuError("a device array with a mask is not supported: pass it as where=")
-        self._address, read_only = said["data"]
-        self.names_stream = bool(said.get("stream"))
+        (address, read_only), strides, stream = (
+            said["data"],
+            said.get("strides"),
+            said.get("stream"),
+        )
+        layout = tuple(said["shape"]), said["typestr"], tuple(strides) if strides else None
+        self.__dict__ = _attributes_at(address, *layout, read_only).copy()
+        self.original, self.producer, self.names_stream = original, producer, bool(stream)
         # From version 3, no stream means that no work is queued. Before, it meant nothing.
-        self.may_be_busy = not self.names_stream and said.get("version", 0) < 3
-        shape, strides = tuple(said["shape"]), said.get("strides")
-        strides = tuple(strides) if strides else None
-        self._lay_out(_layout_view(self._address, shape, said["typestr"], strides, read_only))
-        if not self.dtype.isnative:
-            raise NotOnGpuError(f"there is no GPU kernel for dtype {self.dtype}: swap its bytes")
-
-    def _lay_out(self, view: np.ndarray) -> None:
-        self.layout, self.dtype, self.itemsize = view, view.dtype, view.itemsize
-        self.shape, self.strides = view.shape, view.strides
-        self.ndim, self.size = view.ndim, view.size
+        self.may_be_busy = not stream and said.get("version", 0) < 3
+        if ordinal is None and (ordinal := said.get("device")) is None:
+            # An empty array may have no address.
+            ordinal = cuda.device_holding(address) if address else cuda.current_device()
+        # The device, and the handle of the stream on which the producer queues work.
+        self.place: tuple[int, int] = ordinal, stream or DEFAULT_STREAM
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise NotOnGpuError("this call has no GPU kernel: copy the device array to the host first")
@@ -65,24 +79,13 @@ class DeviceArray(OffHostArray):
         return repr(self.layout)
 
     @property
-    def place(self) -> tuple[int, int]:
-        """The device's ordinal, and the handle of the stream on which its producer queues work."""
-        if self._place is None:
-            ordinal, at = self._interface.get("device"), self._address
-            if ordinal is None:  # an empty array may have no address
-                ordinal = cuda.device_holding(at) if at else cuda.current_device()
-            self._place = ordinal, self._interface.get("stream") or DEFAULT_STREAM
-        return self._place
-
-    @property
     def stream(self) -> "cuda.Stream":
         return cuda.stream(*self.place)
 
     def rearranged(self, view_of: Callable[[np.ndarray], np.ndarray]) -> "DeviceArray":
         """A view, as `view_of` makes it of an ndarray. It must neither copy nor read values."""
         view = object.__new__(DeviceArray)
-        vars(view).update(vars(self))
-        view._lay_out(view_of(self.layout))
+        view.__dict__ = vars(self) | _layout_attributes(view_of(self.layout))
         return view
 
     def viewed(self, make: Callable[[Any], Any], layout: np.ndarray) -> "DeviceArray":
@@ -95,14 +98,15 @@ class DeviceArray(OffHostArray):
         """A dense array from the same library, on the same device. By default in C order."""
         if strides is None:
             strides = layout_view(1, shape, dtype.str, None, False).strides
-        fresh = DeviceArray(self.producer.empty(self.original, self.stream, shape, dtype, strides))
-        fresh._place = self.place
+        made = self.producer.empty(self.original, self.stream, shape, dtype, strides)
+        fresh = DeviceArray(made, self.place[0])
+        fresh.place = self.place
         return fresh
 
     def uploaded(self, values: np.ndarray) -> "DeviceArray":
         """A host array's copy, beside this array."""
         copy = self.empty(values.shape, values.dtype)
-        self.stream.upload(copy._address, np.ascontiguousarray(values))
+        self.stream.upload(copy.layout.ctypes.data, np.ascontiguousarray(values))
         return copy
 
     def item(self) -> Any:
@@ -131,7 +135,9 @@ def device_arrays(operands: Iterable[object]) -> list[DeviceArray]:
 def as_result(operand: Any) -> Any:
     """What the caller gets for an operand that a plan has filled."""
     if type(operand) is DeviceArray:
-        return reduce(lambda array, make: make(array), operand.makers, operand.original)
+        makers, operand = operand.makers, operand.original
+        for make in makers:
+            operand = make(operand)
     return operand
 
 

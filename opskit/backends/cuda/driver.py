@@ -293,15 +293,12 @@ class Stream:
         self.owners: dict[int, tuple[object, int]] = {}
         # The error flags that the next wait reads: where they lie, how many, and where they go.
         self.unread: list[tuple[Page, int, int, bytearray]] = []
-        self._own, self._frame = binding.CUstream(handle), parameters(0, 0, 0, 0, 0)
-        first = self._frame.buffer_info()[0]
-        self._pointers = array("q", range(first, first + 8 * len(self._frame), 8))
+        self.own, frame = binding.CUstream(handle), array("q", parameters(0, 0, 0, 0, 0))
+        first, self._parameters = frame.buffer_info()[0], memoryview(frame).cast("B")
+        self._pointers = array("q", range(first, first + 8 * len(frame), 8))
+        self._numbas = numba_stream(handle)
         self._page: Page | None = None
         self._scratch: Memory | None = None
-
-    def refuse_capture(self) -> None:
-        if driver.cuStreamIsCapturing(self._own):  # a replay would read a dead descriptor
-            raise RuntimeError(CAPTURED)
 
     def scratch(self, size: int) -> int:
         """An address for the next launches' partial results. A stream does one thing at a time."""
@@ -321,7 +318,7 @@ class Stream:
         `own` is Numba's object for the stream, if there is one, which the array then keeps alive.
         """
         if not own or self.handle == DEFAULT_STREAM:
-            own = numba_stream(self.handle)
+            own = self._numbas
         size = math.prod(shape) * dtype.itemsize
         return self.device.allocating(size, DeviceNDArray, shape, strides, dtype, own)
 
@@ -338,15 +335,17 @@ class Stream:
 
     def synchronize(self) -> None:
         """Wait for the work queued so far, and read its error flags."""
-        unread, self.unread = self.unread, []
-        spans: dict[Page, tuple[int, int]] = {}
-        for page, start, count, _ in unread:
-            spans[page] = spans.get(page, (start,))[0], start + count
-        with self.device.current():
-            for page, (start, end) in spans.items():
-                there = page.address + start
-                driver.cuMemcpyDtoHAsync(page.host + start, there, end - start, self._own)
-            driver.cuStreamSynchronize(self._own)
+        if active.stream is not self:
+            return on_stream(self.place, lambda _: self._wait())
+        self._wait()
+
+    def _wait(self) -> None:
+        unread, self.unread, copied = self.unread, [], None
+        for page, start, _, _ in unread:
+            if page is not copied:  # its descriptors come back unchanged
+                there, size, copied = page.address + start, page.used - start, page
+                driver.cuMemcpyDtoHAsync(page.host + start, there, size, self.own)
+        driver.cuStreamSynchronize(self.own)
         for page, start, count, flags in unread:
             if any(found := page.bytes[start : start + count]):
                 flags[:] = map(or_, found, flags or bytes(count))
@@ -361,12 +360,12 @@ class Stream:
             event = self.device.spare_events.pop()
         except IndexError:
             event = driver.cuEventCreate(_UNTIMED)
-        driver.cuEventRecord(event, self._own)
+        driver.cuEventRecord(event, self.own)
         return event
 
     def follow(self, other: "Stream") -> None:
         """Have the work that this stream is given from now on wait for what `other` has now."""
-        driver.cuStreamWaitEvent(self._own, event := other._event(), 0)
+        driver.cuStreamWaitEvent(self.own, event := other._event(), 0)
         self.device.spare_events.append(event)
 
     def hold(self) -> None:
@@ -395,11 +394,11 @@ class Stream:
         page.used += len(message)
         page.bytes[start : page.used] = message
         self.owners[id(page)] = page, 0
-        driver.cuMemcpyHtoDAsync(errors, page.host + start, len(message), self._own)
+        driver.cuMemcpyHtoDAsync(errors, page.host + start, len(message), self.own)
         for prefix in prefixes:
             blocks, pointers = prefix[0], self._pointers.buffer_info()[0]
-            self._frame[:] = parameters(THREADS * blocks, numbers, errors + at, length, errors)
-            driver.cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, self._own, pointers, 0)
+            self._parameters[:] = parameters(THREADS * blocks, numbers, errors + at, length, errors)
+            driver.cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, self.own, pointers, 0)
             at += 8 * length
         if flags is not None:
             self.unread.append((page, start, steps, flags))
@@ -428,30 +427,23 @@ def on_stream(place: tuple[int, int] | None, work: Callable[..., T], *args: Any)
     ordinal, handle = place or (current_device(), DEFAULT_STREAM)
     owner, outer = _devices.get(ordinal), active.stream
     if not owner or current_context() != owner.context_id:
-        with (owner := device(ordinal))._pushed():
-            return _activated(owner, handle, outer, work, args)
+        with device(ordinal)._pushed():
+            return on_stream((ordinal, handle), work, *args)
+    own = _stream(owner, handle, threading.current_thread())
     mode = driver.cuThreadExchangeStreamCaptureMode(_RELAXED)  # as in `Device._pushed`
     try:
-        return _activated(owner, handle, outer, work, args)
-    except CudaAPIError as error:
-        _refuse_capture(error)
-        raise
-    finally:
-        driver.cuThreadExchangeStreamCaptureMode(mode)
-
-
-def _activated(
-    owner: Device, handle: int, outer: Stream | None, work: Callable[..., T], args: Any
-) -> T:
-    own = _stream(owner, handle, threading.current_thread())
-    own.refuse_capture()
-    try:
+        if driver.cuStreamIsCapturing(own.own):  # a replay would read a dead descriptor
+            raise RuntimeError(CAPTURED)
         active.stream = own
         if not outer:  # a call waits for no earlier one once it has begun
             owner.release()
         return work(own, *args)
+    except CudaAPIError as error:
+        _refuse_capture(error)
+        raise
     finally:
         active.stream = outer
+        driver.cuThreadExchangeStreamCaptureMode(mode)
 
 
 def stream(ordinal: int | None = None, handle: int = DEFAULT_STREAM) -> Stream:

@@ -103,7 +103,7 @@ class DevicePlan(Plan):
         except OverlapError as overlap:
             return self._run_on_copies(operands, [overlap.slot])
         place_scalars(fields, graph.scalars, views)
-        if not all(x.layout.flags.aligned for x in arrays):
+        if not all(x.aligned for x in arrays):
             grid = Grid(graph, self.size, self._axes, aligned=False)
         flags = self._listener.flags()
         call.stream.launch(grid.source, [grid.prefix], fields, graph.steps, flags)

@@ -1,7 +1,7 @@
 """numba-cuda's private APIs, each with its reason. Importing this checks that they are there."""
 
 import re
-from array import array
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -58,6 +58,10 @@ _Stream = _private("cudadrv.driver", "Stream")
 _compile_ir = _private("cudadrv.nvvm", "compile_ir")
 _Nvvm = _private("cudadrv.nvvm", "NVVM")
 _compiler_lock = _private("core.compiler_lock", "global_compiler_lock")
+
+# Numba passes an array as two owners, its size, item size, address, shape and strides. Here the
+# owners, and the strides by which items share an operand, are the padding of zeros.
+_FRAME = struct.Struct("16x5q 16x5q8xq 16x4q8x")
 
 
 class _DefaultStream(_Stream):  # type: ignore[misc, valid-type]
@@ -170,19 +174,20 @@ def compile_gufunc(source: str, capability: tuple[int, int], options: dict[str, 
         code = _compile_ir(modules, arch="compute_{}{}".format(*capability), **options)
     ptx = code.decode().rstrip("\0")
     declared = re.findall(r"\.param (\S+)", ptx.partition(".entry")[2].partition(")")[0])
-    if declared != [".u64"] * len(parameters(0, 0, 0, 0, 0)):
+    if declared != [".u64"] * (_FRAME.size // 8):
         raise _changed("its kernels take arrays in another way")
     return ptx
 
 
-def parameters(items: int, numbers: int, descriptor: int, length: int, errors: int) -> "array[int]":
+def parameters(items: int, numbers: int, descriptor: int, length: int, errors: int) -> bytes:
     """A gufunc's launch parameters. All items share a descriptor and the error flags.
 
     Calling the gufunc itself would choose the grid, and copy the operands to the device.
     """
-    # Numba passes an array as two owners, its size, item size, address, shape and strides.
-    first, last = (0, 0, items, 8, numbers, items, 8), (0, 0, items, 1, errors, items, 0)
-    return array("q", (*first, 0, 0, items * length, 8, descriptor, items, length, 0, 8, *last))
+    size = items * length
+    return _FRAME.pack(
+        items, 8, numbers, items, 8, size, 8, descriptor, items, length, 8, items, 1, errors, items
+    )
 
 
 def link(ptx: str, capability: tuple[int, int], registers: int | None) -> bytes:

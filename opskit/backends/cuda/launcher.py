@@ -35,8 +35,9 @@ class Listener:
 
     def flags(self) -> PendingFlags | None:
         """A place for the error flags, if they must be read."""
-        heard = self._may_raise or set(error_modes().values()) != {"ignore"}
-        return bytearray() if self._may_flag and heard else None
+        if self._may_raise or (self._may_flag and {*error_modes().values()} != {"ignore"}):
+            return bytearray()
+        return None
 
 
 def place_scalars(
@@ -62,27 +63,24 @@ class Call:
     def admit(self, arrays: Sequence[DeviceArray]) -> None:
         """Have the next launch come after whatever fills these arrays."""
         stream, others = self.stream, self._others
-        places = [x.place for x in arrays if x.size and x.place != stream.place]
-        for ordinal, _ in places:
-            if ordinal != stream.place[0]:
-                raise ValueError(
-                    f"the operands are on GPUs {stream.place[0]} and {ordinal}: move them to one "
-                    "device"
-                )
-        new = {place: cuda.stream(*place) for place in places if place not in others}
         for x in arrays:
+            if x.place != stream.place and x.size and x.place not in others:
+                if x.place[0] != stream.place[0]:
+                    raise ValueError(
+                        f"the operands are on GPUs {stream.place[0]} and {x.place[0]}: move them "
+                        "to one device"
+                    )
+                stream.follow(others.setdefault(x.place, cuda.stream(*x.place)))
             if x.may_be_busy and id(x.original) not in self._waited_for:
                 x.producer.wait_for(x.original, stream)
                 self._waited_for.add(id(x.original))
                 self._must_wait = True  # there is no stream to tell of this work
-        for place, other in new.items():
-            stream.follow(others.setdefault(place, other))
 
     def used(self, arrays: Sequence[DeviceArray], outputs: Sequence[DeviceArray]) -> None:
         """After a launch. A memory pool would reuse an array as soon as it is dropped."""
         owners = self.stream.owners
         for x in arrays:
-            owners[id(x.original)] = x.original, x.size * x.itemsize
+            owners[id(x.original)] = x.original, x.nbytes
         for x in outputs:
             x.producer.written(x.original)
             self._must_wait |= not x.names_stream

@@ -83,7 +83,8 @@ class Numba(Producer):
         return True
 
     def describe(self, array: LibraryArray) -> Interface:
-        return _interface(array) | {"strides": array.strides}  # None for a broadcast array
+        (said := _interface(array))["strides"] = array.strides  # None for a broadcast array
+        return said
 
     def empty(
         self, model: LibraryArray, stream: "Stream", shape: Shape, dtype: np.dtype, strides: Shape

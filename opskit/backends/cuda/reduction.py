@@ -111,7 +111,7 @@ class DeviceReduction:
         for slot, view in enumerate(views):
             placed[SLOTS + 2 * slot] += address(view)
         place_scalars(placed, reduction.terms.scalars | reduction.finish.scalars, views)
-        source = self._source(self._is_regular and all(x.layout.flags.aligned for x in arrays))
+        source = self._source(self._is_regular and all(x.aligned for x in arrays))
         placed.append(call.stream.scratch(self._scratch))
         call.stream.launch(source, self._prefixes, placed, self._folding.steps, flags)
         call.used(arrays, [operands[slot] for slot in reduction.terms.outputs])

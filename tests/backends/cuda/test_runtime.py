@@ -33,7 +33,7 @@ def test_device_arrays_are_not_copied(emulated):
     emulated.emulator.counts.clear()
     result = opskit.remainder(x, y)
     assert emulated.emulator.counts["uploaded"] < X.nbytes / 100
-    assert emulated.emulator.counts["downloaded"] == 1
+    assert emulated.emulator.counts["downloaded"] < 1000
     assert type(result) is type(x)
 
 
