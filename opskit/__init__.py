@@ -4,6 +4,10 @@ import numpy as _np
 
 from opskit import random, special
 from opskit.acceleration.switch import accelerate
+from opskit.capture import explain as _explain_fused  # noqa: F401  which registers itself
+from opskit.capture.function import fuse
+from opskit.capture.function import unpickle_fused as _unpickle_fused  # noqa: F401  for pickles
+from opskit.capture.observer import FusionError
 from opskit.compositions import STATISTICS as _STATISTICS
 from opskit.frontend.explain import explain
 from opskit.frontend.functions import astype, clip, round, where
@@ -17,9 +21,6 @@ from opskit.frontend.quantiles import (
     percentile,
     quantile,
 )
-from opskit.fusion import explain as _explain_fused  # noqa: F401  which registers itself
-from opskit.fusion.breaks import FusionError
-from opskit.fusion.function import fuse
 from opskit.jit import njit as _njit  # noqa: F401  which registers itself
 from opskit.jit.decorator import vectorize
 from opskit.runtime.options import options

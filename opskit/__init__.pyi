@@ -1,10 +1,10 @@
 from opskit import random as random
 from opskit import special as special
 from opskit.acceleration.switch import accelerate as accelerate
+from opskit.capture.function import fuse as fuse
+from opskit.capture.observer import FusionError as FusionError
 from opskit.frontend.explain import explain as explain
 from opskit.frontend.signatures import Binary, BinaryPair, Unary, UnaryPair
-from opskit.fusion.breaks import FusionError as FusionError
-from opskit.fusion.function import fuse as fuse
 from opskit.jit.decorator import vectorize as vectorize
 from opskit.runtime.options import options as options
 

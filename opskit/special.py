@@ -16,5 +16,5 @@ if TYPE_CHECKING:
 
 
 __all__ = sorted(name for name, record in catalogue().items() if record.special)
-globals().update({name: scipy_operator(catalogue()[name]) for name in __all__})
+globals().update({name: scipy_operator(name) for name in __all__})
 __all__ += ["log_softmax", "logsumexp", "softmax"]

@@ -1,12 +1,15 @@
 import random
 from ctypes.util import find_library
+from unittest.mock import patch
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import opskit
+from opskit.trace import plans, tree
 from tests.support.gpu import GPU_ENGINES, choose_driver, emulated_gpu, real_gpu
 from tests.support.interpreter import interpreting
+from tests.support.rederiving import rederiving
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -31,7 +34,15 @@ def target(request):
 @pytest.fixture
 def interpreted():
     """Fused graphs are computed by NumPy, node by node. For tests of what is recorded, and when."""
-    with interpreting(), opskit.options(engine="serial"):
+    with interpreting(), rederiving(), opskit.options(engine="serial"):
+        yield
+
+
+@pytest.fixture
+def one_by_one(monkeypatch):
+    """Recorded calls are made by NumPy in the end, as if no trace could be compiled."""
+    monkeypatch.setattr(plans, "_may_compile", lambda _: False)
+    with patch.dict(tree.ROOT.edges, clear=True):
         yield
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import opskit
-from opskit.fusion.composition import BY_NAME
+from opskit.compositions.registry import BY_NAME
 
 FOLDER = Path(np.__file__).parent / "_core" / "tests"
 FILES = [FOLDER / "test_umath.py", FOLDER / "test_ufunc.py"]

@@ -1,6 +1,6 @@
 """NumPy's and SciPy's functions that are a few lines over ufuncs, reductions and views.
 
-Each module registers its own with `opskit.fusion.composition`.
+Importing a module enters its compositions in the table of rules.
 """
 
 from opskit.compositions import (
@@ -12,7 +12,7 @@ from opskit.compositions import (
     rearranging,
     sums,
 )
-from opskit.fusion.composition import BY_NAME
+from opskit.compositions.registry import BY_NAME
 
 __all__ = ["comparisons", "cumulative", "extrema", "formulas", "moments", "rearranging", "sums"]
 

@@ -1,43 +1,22 @@
 """Running sums and products. Each is a kernel of its own, after the steps that feed it."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray, as_operand
-from opskit.compositions.common import add, multiply
-from opskit.compositions.parameters import (
-    Anything,
-    Array,
-    Dtype,
-    Integer,
-    OptionalAxis,
-    Out,
-    Summable,
-)
+from opskit.backends.cuda.producers import is_on_device
+from opskit.compositions.registry import Counterpart
 from opskit.frontend import accumulate, formulas
-from opskit.frontend.arguments import Fallback
-from opskit.frontend.explain import Explanation, explain_plan
-from opskit.frontend.operators import Operator
-from opskit.fusion.composition import composition, untraced
-from opskit.fusion.evaluation import Access
-from opskit.fusion.trace import running
-from opskit.fusion.tracer import real
+from opskit.frontend.explain import Explanation, explain_call, explain_plan
+from opskit.frontend.fallback import fall_back
+from opskit.frontend.operators import operator_of
 from opskit.runtime.layouts import layout_of
+from opskit.trace.operands import ARRAYS
+from opskit.trace.rules.unfused import has_own_kernel
 
-
-class _Kernel(NamedTuple):
-    """What an observer is told of."""
-
-    plan: Any
-    label: str
-
-    @property
-    def size(self) -> int:
-        return int(self.plan.size)
-
-    def explain(self) -> Explanation:
-        return explain_plan(self.plan, self.label)
+_NO_KERNEL = "accumulate has no kernel that gains for this call"
 
 
 def _flat(a: Any) -> Any:
@@ -48,52 +27,34 @@ def _flat(a: Any) -> Any:
     return a.rearranged(np.ravel) if type(a) is DeviceArray else a.ravel()
 
 
-@untraced
-def _accumulated(ufunc: Operator, a: Any, axis: Any, dtype: Any, out: Any, for_nan: Any) -> Any:
-    trace, keywords = running.trace, {"axis": axis or 0, "dtype": dtype}
-    is_derived = trace.observer and trace.observer.is_derived(a)
-    trace.flush()
+class Running(Counterpart):
+    """A NaN counts as `for_nan`, if that is given."""
 
-    def run() -> Any:
-        array = real(a) if axis is not None else _flat(real(a))
-        prepared = accumulate.prepare(ufunc, (array,), keywords | {"out": real(out)}, for_nan)
-        if not prepared:
-            raise Fallback(f"{ufunc.__name__}.accumulate has no kernel that gains for this call")
-        call, result = prepared[0], prepared[1]()
-        if observer := trace.observer:
-            observer.on_step(call.plan.size)
-            observer.on_kernels([_Kernel(call.plan, call.label)])
-            if is_derived:
-                observer.mark_derived(result)
-        return result
+    def __init__(self, name: str, ufunc: np.ufunc, for_nan: int | None = None) -> None:
+        super().__init__(getattr(np, name))
+        self._operator, self._for_nan = operator_of(ufunc), for_nan
+        has_own_kernel(self, self.reference, *([name] if for_nan is None else []), inputs=3)
 
-    trace.activity += 1
-    return trace.evaluate(run, (), {}, Access.WRITE, is_native=False)
+    def prepare(
+        self, a: Any, axis: Any = None, dtype: Any = None, out: Any = None
+    ) -> tuple[accumulate.AccumulateCall, Callable[[], Any]] | None:
+        if not (type(a) in (*ARRAYS, list, tuple, range) or is_on_device(a)):
+            return None
+        keywords = {"axis": 0 if axis is None else axis, "dtype": dtype, "out": out}
+        array = _flat(a) if axis is None else a
+        return accumulate.prepare(self._operator, (array,), keywords, self._for_nan)
 
-
-@composition(None)
-def ufunc_accumulate(
-    ufunc: Anything, array: Array, axis: Integer = 0, dtype: Dtype = None, out: Out = None
-) -> Any:
-    """`ufunc.accumulate`."""
-    return _accumulated(ufunc, array, axis, dtype, out, None)
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        prepared = self.prepare(*args, **keywords)
+        return prepared[1]() if prepared else fall_back(self.reference, args, keywords, _NO_KERNEL)
 
 
-@composition()
-def cumsum(a: Summable, axis: OptionalAxis, dtype: Dtype, out: Out) -> Any:
-    return _accumulated(add, a, axis, dtype, out, None)
+@explain_call.register(Running)
+def _explain(function: Running, /, *args: Any, **keywords: Any) -> Explanation:
+    if not (prepared := function.prepare(*args, **keywords)):
+        return Explanation("numpy", _NO_KERNEL)
+    return explain_plan(prepared[0].plan, prepared[0].label)
 
 
-@composition()
-def cumprod(a: Array, axis: OptionalAxis, dtype: Dtype, out: Out) -> Any:
-    return _accumulated(multiply, a, axis, dtype, out, None)
-
-
-@composition()
-def nancumsum(a: Summable, axis: OptionalAxis, dtype: Dtype, out: Out) -> Any:
-    return _accumulated(add, a, axis, dtype, out, 0)
-
-
-@composition()
-def nancumprod(a: Array, axis: OptionalAxis, dtype: Dtype, out: Out) -> Any:
-    return _accumulated(multiply, a, axis, dtype, out, 1)
+cumsum, nancumsum = Running("cumsum", np.add), Running("nancumsum", np.add, 0)
+cumprod, nancumprod = Running("cumprod", np.multiply), Running("nancumprod", np.multiply, 1)

@@ -9,15 +9,13 @@ from opskit.compositions.common import (
     HALF,
     INTP,
     SINGLE,
-    add,
-    as_scalar,
+    Value,
+    alarm_if,
     cast,
     counter_for,
+    known,
     length_of,
-    raise_if,
-    reduced_shape,
     squared,
-    warn_if,
     without_nans,
 )
 from opskit.compositions.parameters import (
@@ -31,162 +29,139 @@ from opskit.compositions.parameters import (
     OptionalReal,
     Out,
     Real,
-    described,
+    is_scalar,
 )
+from opskit.compositions.registry import composition
 from opskit.frontend.arguments import Fallback
-from opskit.fusion.composition import composition, untraced
-from opskit.internals.numpy_internals import NO_VALUE
 from opskit.kernels.installed_numpy import RELEASE
+from opskit.schedule.forms import like
+from opskit.trace.recording import ignoring
+from opskit.trace.rules import elementwise
+from opskit.trace.rules.reductions import total
 
 
-@untraced
-def _dtypes(a: Any, dtype: Any, widens: bool = True) -> tuple[Any, Any]:
+def _dtypes(a: Array, dtype: Dtype, widens: bool = True) -> tuple[Dtype, Dtype]:
     """That of the sums and that of the result. None is whichever the sum has by itself."""
-    given = described(a).dtype
-    if dtype is None and given.kind in "biu":
+    if dtype is None and a.dtype.kind in "biu":
         return DOUBLE, None
-    return (SINGLE, HALF) if dtype is None and given.char == "e" and widens else (dtype, None)
+    return (SINGLE, HALF) if dtype is None and a.dtype.char == "e" and widens else (dtype, None)
 
 
-@untraced
-def _require_inexact(dtype: Any, out: Any) -> None:
-    for each in (dtype, None if out is None else described(out).dtype):
+def _require_inexact(dtype: Dtype, out: Out) -> None:
+    for each in (dtype, None if out is None else out.dtype):
         if each is not None and each.kind not in "fc":
             raise Fallback(f"the result is to have the dtype {each}")
 
 
-def _count(a: Any, axis: Any, keepdims: bool, where: Any) -> Any:
+def _count(a: Array, axis: Axes, keepdims: bool, where: Mask) -> Any:
     if where is True:
-        return np.intp(length_of(a.shape, axis))
+        return known(np.intp, length_of(a, axis))
     terms = where if where.shape == a.shape else np.broadcast_to(where, a.shape)
-    return add.reduce(terms, axis, counter_for(a, axis), None, keepdims)
+    return total(terms, axis, counter_for(a, axis), None, keepdims)
 
 
-def _numbers(a: Any, where: Any) -> Any:
+def _numbers(a: Array, where: Mask) -> Any:
     return a == a if where is True else (a == a) & where
 
 
-@untraced
-def _lie_apart(total: Any, count: Any) -> bool:
-    """Whether their quotient might not have the memory order of the total."""
-    total, count = described(total), described(count)
-    pairs = zip(total.shape, total.strides, count.strides, strict=False)
-    return any(n > 1 and x * count.dtype.itemsize != y * total.dtype.itemsize for n, x, y in pairs)
+def _divided(sums: Any, count: Value, out: Out = None, dtype: Dtype = None) -> Any:
+    """In the memory order of the sums."""
+    if out is not None:
+        return np.divide(out, count, out=out, casting="unsafe")
+    quotient, dtype = sums / count, dtype or sums.dtype
+    if not sums.ndim or quotient.form == like(sums.form, dtype):
+        return cast(quotient, dtype)
+    return elementwise.cast(quotient, dtype, like(sums.form, dtype))
 
 
-def _divided(total: Any, count: Any, out: Any = None, dtype: Any = None) -> Any:
-    if out is not None or _lie_apart(total, count):
-        np.divide(total, count, out=total, casting="unsafe")
-        return total.astype(dtype) if dtype and out is None else total
-    return cast(total / count, dtype or total.dtype)
-
-
-def _mean(a: Any, axis: Any, dtype: Any, out: Any, keepdims: bool, where: Any) -> Any:
+@composition(rounds=True)
+def mean(a: Array, axis: Axes, dtype: Dtype, out: Out, keepdims: Flag, where: Mask) -> Value:
     count = _count(a, axis, keepdims, where)
-    warn_if(count == 0, "Mean of empty slice" + "." * (RELEASE < (2, 4)))
+    alarm_if(count == 0, RuntimeWarning, "Mean of empty slice" + ("." if RELEASE < (2, 4) else ""))
     dtype, narrow = _dtypes(a, dtype)
-    return _divided(add.reduce(a, axis, dtype, out, keepdims, NO_VALUE, where), count, out, narrow)
+    return _divided(total(a, axis, dtype, out, keepdims, where=where), count, out, narrow)
 
 
 @composition(rounds=True)
-def mean(a: Array, axis: Axes, dtype: Dtype, out: Out, keepdims: Flag, where: Mask) -> Any:
-    return _mean(a, axis, dtype, out, keepdims, where)
-
-
-@composition(rounds=True)
-def nanmean(a: Array, axis: Axes, dtype: Dtype, out: Out, keepdims: Flag, where: Mask) -> Any:
+def nanmean(a: Array, axis: Axes, dtype: Dtype, out: Out, keepdims: Flag, where: Mask) -> Value:
     if a.dtype.kind not in "fc":
-        return _mean(a, axis, dtype, out, keepdims, where)
+        return mean.record(a, axis, dtype, out, keepdims, where=where)
     _require_inexact(dtype, out)
     dtype, narrow = _dtypes(a, dtype, out is None)
     count = _count(a, axis, keepdims, _numbers(a, where))
-    total = add.reduce(without_nans(a, 0), axis, dtype, out, keepdims, NO_VALUE, where)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        result = _divided(total, count, out, narrow)
-    warn_if(count == 0, "Mean of empty slice")
+    sums = total(without_nans(a, 0), axis, dtype, out, keepdims, where=where)
+    with ignoring("divide", "invalid"):
+        result = _divided(sums, count, out, narrow)
+    alarm_if(count == 0, RuntimeWarning, "Mean of empty slice")
     return result
 
 
-@untraced
-def _weights_shape(shape: Any, weights: Any, axis: Any) -> tuple[Any, Any]:
-    """How to transpose and reshape weights that lie along `axis` alone."""
-    if axis is None or described(weights).shape != tuple(shape[each] for each in axis):
-        raise Fallback("the weights do not fit the array") from ValueError()
-    order = tuple(sorted(range(len(axis)), key=axis.__getitem__))
-    return order, tuple(extent if each in axis else 1 for each, extent in enumerate(shape))
-
-
-def _weighted(a: Any, axis: Any, weights: Any, keepdims: bool) -> tuple[Any, Any]:
-    if weights.shape != a.shape:
-        order, shape = _weights_shape(a.shape, weights, axis)
-        weights = weights.transpose(order).reshape(shape)
+def _weighted(a: Array, axis: OptionalAxes, weights: Any, keepdims: bool) -> tuple[Value, Value]:
+    if weights.shape != a.shape:  # they lie along `axis` alone
+        if axis is None or weights.shape != tuple(a.shape[each] for each in axis):
+            raise ValueError("the weights do not fit the array")
+        weights = weights.transpose(sorted(range(len(axis)), key=axis.__getitem__))
+        weights = weights.reshape([n if each in axis else 1 for each, n in enumerate(a.shape)])
     dtype = np.result_type(a.dtype, weights.dtype, DOUBLE if a.dtype.kind in "biu" else bool)
-    scale = add.reduce(weights, axis, dtype, None, keepdims)
-    raise_if(scale == 0, ZeroDivisionError, "Weights sum to zero, can't be normalized")
-    total = add.reduce(np.multiply(a, weights, dtype=dtype), axis, None, None, keepdims)
-    return total / scale, scale
+    scale = total(weights, axis, dtype, None, keepdims)
+    alarm_if(scale == 0, ZeroDivisionError, "Weights sum to zero, can't be normalized")
+    return total(np.multiply(a, weights, dtype=dtype), axis, None, None, keepdims) / scale, scale
 
 
 @composition(rounds=True)
 def average(
     a: Array, axis: OptionalAxes, weights: OptionalOperand, returned: Flag, keepdims: Flag
-) -> Any:
-    if not a.size or (weights is not None and not np.ndim(weights)):
-        raise Fallback("the array is empty, or the weight is a scalar")
+) -> Value | tuple[Value, Value]:
+    if is_scalar(weights):
+        raise Fallback("the weight is a scalar")
     if weights is None:
-        result = _mean(
-            a, tuple(range(a.ndim)) if axis is None else axis, None, None, keepdims, True
-        )
-        scale = result.dtype.type(a.size / result.size)
+        result = mean.record(a, axis, keepdims=keepdims)
+        scale = known(result.dtype.type, a.size // result.size)
     else:
         result, scale = _weighted(a, axis, weights, keepdims)
     if returned and scale.shape != result.shape:
-        return result, np.full_like(result, scale, order="C")
+        return result, np.full_like(result, 0, order="C") + scale
     return (result, scale) if returned else result
 
 
-def _freedom(count: Any, shape: Any, ddof: Any) -> Any:
-    """`count` has kept its axes."""
-    if count.ndim:
-        count = count.reshape(shape) if shape else as_scalar(count)
+def _freedom(count: Any, a: Array, axis: Axes, keepdims: bool, ddof: Real) -> Any:
+    """`count` has kept its axes, if it has any."""
+    if count.ndim and not keepdims:
+        count = count.reshape([n for each, n in enumerate(a.shape) if each not in axis])
     return cast(count, INTP) - ddof
 
 
 def _var(
-    a: Any, axis: Any, dtype: Any, out: Any, ddof: Any, keepdims: bool, where: Any, mean: Any
+    a: Array, axis: Axes, dtype: Dtype, out: Out, ddof: Real, keepdims: bool, where: Mask, mean: Any
 ) -> Any:
-    count = _count(a, axis, True, where)
-    freedom = _freedom(count, reduced_shape(a.shape, axis, keepdims), ddof)
-    warn_if(freedom <= 0, "Degrees of freedom <= 0 for slice")
+    count = _count(a, axis, is_partial := len(axis) < a.ndim, where)
+    freedom = _freedom(count, a, axis, keepdims, ddof)
+    alarm_if(freedom <= 0, RuntimeWarning, "Degrees of freedom <= 0 for slice")
     if mean is None:
-        mean = _divided(add.reduce(a, axis, dtype, None, True, NO_VALUE, where), count)
-    total = add.reduce(squared(a - mean), axis, dtype, out, keepdims, NO_VALUE, where)
-    return _divided(total, np.maximum(freedom, 0), out)
+        sums = total(a, axis, dtype, None, is_partial, where=where)
+        mean = _divided(sums, count) if sums.ndim else cast(np.divide(sums, count), sums.dtype)
+    sums = total(squared(a - mean), axis, dtype, out, keepdims, where=where)
+    return _divided(sums, np.maximum(freedom, 0), out)
 
 
 def _nanvar(
-    a: Any, axis: Any, dtype: Any, out: Any, ddof: Any, keepdims: bool, where: Any, mean: Any
+    a: Array, axis: Axes, dtype: Dtype, out: Out, ddof: Real, keepdims: bool, where: Mask, mean: Any
 ) -> Any:
-    # Each pass tests for NaN anew, which costs less than keeping the answers.
-    count = _count(a, axis, True, _numbers(a, where))
+    count = _count(a, axis, is_partial := len(axis) < a.ndim, counts := _numbers(a, where))
     if mean is None:
-        total = add.reduce(without_nans(a, 0), axis, dtype, None, True, NO_VALUE, where)
-        mean = _divided(total, np.maximum(count, 1))
-    counts = _numbers(a, where)
+        sums = total(without_nans(a, 0), axis, dtype, None, is_partial, where=where)
+        mean = _divided(sums, np.maximum(count, 1))
     deviations = np.where(counts, np.where(counts, a, 0) - mean, 0)
     deviations = deviations if dtype else deviations.astype(a.dtype.type, copy=False)
-    total = add.reduce(squared(deviations), axis, dtype, out, keepdims)
-    del counts, deviations
-    freedom = _freedom(count, total.shape, ddof)
-    is_free = freedom > 0
-    with np.errstate(divide="ignore", invalid="ignore"):
-        # NaN where there is no freedom. `np.where` would not let a scalar stay pending.
-        result = _divided(total, freedom / is_free * is_free, out)
-    warn_if(freedom <= 0, "Degrees of freedom <= 0 for slice.")
+    sums = total(squared(deviations), axis, dtype, out, keepdims)
+    is_free = (freedom := _freedom(count, a, axis, keepdims, ddof)) > 0
+    with ignoring("divide", "invalid"):
+        result = _divided(sums, freedom / is_free * is_free, out)  # NaN where there is no freedom
+    alarm_if(freedom <= 0, RuntimeWarning, "Degrees of freedom <= 0 for slice.")
     return result
 
 
-def _spread(name: str, skips_nans: bool, is_root: bool) -> Any:
+def _spread(name: str, skips_nans: bool, is_root: bool) -> object:
     def body(
         a: Array,
         axis: Axes,
@@ -197,7 +172,7 @@ def _spread(name: str, skips_nans: bool, is_root: bool) -> Any:
         where: Mask,
         mean: OptionalOperand,
         correction: OptionalReal,
-    ) -> Any:
+    ) -> Value:
         _require_inexact(dtype, out)
         if correction is not None and ddof != 0:
             raise ValueError("ddof and correction can't be provided simultaneously.")

@@ -12,154 +12,138 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from opskit.backends.cuda.arrays import DeviceArray
-from opskit.backends.cuda.producers import is_on_device
 from opskit.frontend.arguments import Fallback
-from opskit.fusion.forms import SCALAR_FORMS
-from opskit.fusion.tracer import ARRAYS, Tracer, form_of_operand, real
 from opskit.internals.numpy_internals import NO_VALUE
-from opskit.runtime.layouts import broadcast_shape
+from opskit.schedule import forms
+from opskit.schedule.sizes import Int, Shape
+from opskit.trace import symbols
+from opskit.trace.inputs import known_array
+from opskit.trace.operands import NUMBERS as NUMBER_TYPES
+from opskit.trace.rules.elementwise import kind_of, operand
+from opskit.trace.rules.views import shape_of
+from opskit.trace.symbols import Scalar, as_dtype, integer, literal
 
 Reader = Callable[[Any, Any], Any]
 REALS = "?bBhHiIlLqQefd"
 NUMBERS = REALS + "FD"
-LONGEST_LIST = 16  # of arrays, each of which adds steps
+MAX_LIST = 16  # of arrays, each of which adds steps
 
 
-def _array(x: Any, _: Any = None, codes: str = NUMBERS) -> Any:
-    if type(x) is Tracer and type(x.value) is not DeviceArray and not x.term:
-        x = x if x.value is None else real(x)
-    elif type(x) in (list, tuple) and SCALAR_FORMS.keys() >= set(map(type, x)):
-        x = np.array(x)
-    if not (type(x) in ARRAYS or (type(x) is Tracer and not x.term) or is_on_device(x)):
-        raise Fallback(f"an argument is of type {type(x).__name__}")
-    dtype = x.dtype if type(x) in ARRAYS else form_of_operand(x).dtype
-    if dtype.char not in codes:
-        raise Fallback(f"there is no kernel for dtype {dtype}")
+def _array(x: object, _: object = None, codes: str = NUMBERS) -> symbols.Array:
+    if type(x := operand(x)) is not symbols.Array:
+        raise Fallback("an argument is no array")
+    if x.dtype.char not in codes:
+        raise Fallback(f"there is no kernel for dtype {x.dtype}")
     return x
 
 
-def described(x: Any) -> Any:
-    """What has the shape, strides and dtype of an array that has been read."""
-    x = x.value if type(x) is Tracer and x.value is not None else x
-    return x if type(x) in ARRAYS or isinstance(x, np.generic) else form_of_operand(x)
-
-
-def _table(x: Any, _: Any, codes: str = NUMBERS) -> Any:
-    if not described(x := _array(x, None, codes)).ndim:
+def _table(x: object, _: object, codes: str = NUMBERS) -> symbols.Array:
+    if not (x := _array(x, None, codes)).ndim:
         raise Fallback("the array has no axes")
     return x
 
 
-def _plain(x: Any, _: Any) -> Any:
+def _plain(x: object, _: object) -> symbols.Array:
     """One of which NumPy's `empty_like` is as a ufunc's result."""
-    dtype = described(x := _table(x, None)).dtype
-    if type(x) is np.memmap or not dtype.isnative or dtype.metadata is not None:
+    x = _table(x, None)
+    if x.kind is np.memmap or not x.dtype.isnative or x.dtype.metadata is not None:
         raise Fallback("an array is memory-mapped or byte-swapped, or has metadata")
     return x
 
 
-def _operand(x: Any, _: Any) -> Any:
-    return x if type(x) in SCALAR_FORMS else _array(x)
+def is_scalar(x: object) -> bool:
+    return type(x) in NUMBER_TYPES or type(x) in (Scalar, bool)
 
 
-def _index(x: Any, _: Any = None) -> int:
-    if isinstance(x, bool | np.bool | np.ndarray):
-        raise Fallback(f"an integer is given as {type(x).__name__}")
-    return operator.index(x)
+def _operand(x: object, _: object) -> object:
+    return x if is_scalar(x) else _array(x)
 
 
-def _axis(axis: Any, a: Any) -> int:
-    return normalize_axis_index(_index(axis), described(a).ndim)
+def _index(x: object, _: object = None) -> int:
+    return operator.index(integer(x))
 
 
-def _axes(axis: Any, a: Any) -> tuple[int, ...]:
-    ndim = described(a).ndim
+def _axis(axis: object, a: symbols.Array) -> int:
+    return normalize_axis_index(_index(axis), a.ndim)
+
+
+def _axes(axis: object, a: symbols.Array) -> forms.Axes:
     if type(axis) is tuple:
-        return normalize_axis_tuple(tuple(map(_index, axis)), ndim)
-    return tuple(range(ndim)) if axis is None else (_axis(axis, a),)
+        return normalize_axis_tuple(tuple(map(_index, axis)), a.ndim)
+    return tuple(range(a.ndim)) if axis is None else (_axis(axis, a),)
 
 
-def _dtype(dtype: Any, _: Any) -> np.dtype:
-    if not isinstance(dtype, str | type | np.dtype):
-        raise Fallback("a dtype is given in an unusual way")
-    if (dtype := np.dtype(dtype)).char not in NUMBERS or not dtype.isnative:
+def _dtype(dtype: object, _: object) -> np.dtype:
+    if (dtype := as_dtype(dtype)).char not in NUMBERS or not dtype.isnative:
         raise Fallback(f"there is no kernel for dtype {dtype}")
     return dtype
 
 
-def _flag(x: Any, _: Any) -> bool:
-    if type(x) not in (bool, int):
-        raise Fallback(f"a flag is given as {type(x).__name__}")
-    return bool(x)
+def _flag(x: object, _: object) -> bool:
+    return x if type(x) is bool else bool(_index(x))
 
 
-def _real(x: Any, _: Any) -> Any:
-    if type(x) not in SCALAR_FORMS or isinstance(x, complex | np.complexfloating):
-        raise Fallback(f"a real number is given as {type(x).__name__}")
+def _real(x: object, _: object) -> object:
+    if not is_scalar(x) or np.dtype(kind_of(x)).kind not in "biuf":
+        raise Fallback("a real number is given as something else")
     return x
 
 
-def _scalar(x: Any, _: Any) -> Any:
-    if not (x is None or type(x) in SCALAR_FORMS or isinstance(x, np.generic)):
-        raise Fallback(f"a scalar is given as {type(x).__name__}")
+def _scalar(x: object, _: object) -> object:
+    if not (x is None or is_scalar(x)):
+        raise Fallback("a scalar is given as something else")
     return x
 
 
-def _mask(where: Any, a: Any) -> Any:
-    where = np.array(where) if type(where) in (bool, np.bool) else _array(where, None, "?")
-    if broadcast_shape(described(where).shape, described(a).shape) != described(a).shape:
+def _mask(where: object, a: symbols.Array) -> symbols.Array:
+    where = known_array(np.array, [where]) if is_scalar(where) else where
+    if forms.broadcast_shape((where := _array(where, None, "?")).shape, a.shape) != a.shape:
         raise ValueError("the mask does not broadcast to the array's shape")
     return where
 
 
-def _out(out: Any, _: Any) -> Any:
-    if type(out) in (list, tuple):
-        raise Fallback("the output is not an array")
-    return _array(out, None, NUMBERS + "mM")
-
-
-def _integers(x: Any, _: Any) -> tuple[int, ...]:
-    return tuple(map(_index, x)) if type(x) in (list, tuple) else (_index(x),)
+def _out(out: object, _: object) -> symbols.Array:
+    return _array(symbols.array(out), None, NUMBERS + "mM")
 
 
 def _list_of(reader: Reader) -> Reader:
-    def read(items: Any, a: Any) -> list[Any]:
-        if type(items) not in (list, tuple) or len(items) > LONGEST_LIST:
+    def read(items: object, a: object) -> list[object]:
+        if not isinstance(items, list | tuple) or len(items) > MAX_LIST:
             raise Fallback("a list is long, or is of another type")
         return [reader(x, a) for x in items]
 
     return read
 
 
-def _or_else(default: Any, reader: Reader) -> Reader:
+def _or_else(default: object, reader: Reader) -> Reader:
     """For a parameter that may be left out."""
     return lambda x, a: default if x is NO_VALUE or x is default else reader(x, a)
 
 
-Array = Annotated[Any, _table]  # of numbers, with an axis at least
-Reals = Annotated[Any, partial(_table, codes=REALS)]
-Ordered = Annotated[Any, partial(_table, codes=REALS + "mM")]
-Summable = Annotated[Any, partial(_table, codes=NUMBERS + "m")]
-Plain = Annotated[Any, _plain]
-Plains = Annotated[Any, _list_of(_plain)]
-Operands = Annotated[Any, _list_of(_operand)]
+Array = Annotated[symbols.Array, _table]  # of numbers, with an axis at least
+Reals = Annotated[symbols.Array, partial(_table, codes=REALS)]
+Ordered = Annotated[symbols.Array, partial(_table, codes=REALS + "mM")]
+Summable = Annotated[symbols.Array, partial(_table, codes=NUMBERS + "m")]
+Plain = Annotated[symbols.Array, _plain]
+Plains = Annotated[list[symbols.Array], _list_of(_plain)]
+Operands = Annotated[list[Any], _list_of(_operand)]
 Operand = Annotated[Any, _operand]  # an array or a scalar
 OptionalOperand = Annotated[Any, _or_else(None, _operand)]
-Integer = Annotated[int, _index]
+Integer = Annotated[int, _index]  # the trace holds for this one alone
+Count = Annotated[Int, lambda x, _: integer(x)]  # or for any
+Counts = Annotated[Shape, lambda x, _: shape_of(x)]
 Axis = Annotated[int, _axis]  # not negative
-OptionalAxis = Annotated[Any, _or_else(None, _axis)]
-Axes = Annotated[Any, _axes]  # a tuple of distinct axes, none negative
-OptionalAxes = Annotated[Any, _or_else(None, _axes)]  # the same, or None
-Dtype = Annotated[Any, _or_else(None, _dtype)]
+OptionalAxis = Annotated[int | None, _or_else(None, _axis)]
+Axes = Annotated[forms.Axes, _axes]  # distinct, and none negative
+OptionalAxes = Annotated[forms.Axes | None, _or_else(None, _axes)]
+Dtype = Annotated[np.dtype | None, _or_else(None, _dtype)]
 Flag = Annotated[bool, _or_else(False, _flag)]
 Real = Annotated[Any, _real]
 OptionalReal = Annotated[Any, _or_else(None, _real)]
-Initial = Annotated[Any, _or_else(NO_VALUE, _scalar)]
+RealList = Annotated[list[Any], _list_of(_real)]
+Initial = Annotated[object, _or_else(NO_VALUE, _scalar)]
 Mask = Annotated[Any, _or_else(True, _mask)]  # or bools that broadcast to the first argument
-Out = Annotated[Any, _or_else(None, _out)]
+Out = Annotated[symbols.Array | None, _or_else(None, _out)]
 Edge = Annotated[Any, _or_else(NO_VALUE, _operand)]
-Integers = Annotated[Any, _integers]  # a tuple
-OptionalIntegers = Annotated[Any, _or_else(None, _integers)]
-RealList = Annotated[Any, _list_of(_real)]
+Literal = Annotated[Any, lambda x, _: literal(x)]  # a string, None, or integers
 Anything = Annotated[Any, lambda x, _: x]

@@ -1,71 +1,63 @@
 """Sums, products and counts."""
 
-from typing import Any
+import numpy as np
 
 from opskit.compositions.common import (
     BOOL,
     INTP,
-    add,
+    Value,
     cast,
     counter_for,
     leave_bools_to_numpy,
-    logical_and,
-    logical_or,
-    multiply,
+    leave_to_numpy,
     without_nans,
 )
 from opskit.compositions.parameters import Array, Axes, Dtype, Flag, Initial, Mask, Out, Summable
+from opskit.compositions.registry import MIN_ALONE, composition
 from opskit.frontend.arguments import Fallback
-from opskit.fusion.composition import composition
-from opskit.fusion.trace import running
-from opskit.internals.numpy_internals import NO_VALUE
 from opskit.kernels.installed_numpy import RELEASE
+from opskit.trace.rules.reductions import reduce_by
 
 
-@composition(rounds=True)
-def sum(
-    a: Summable, axis: Axes, dtype: Dtype, out: Out, keepdims: Flag, initial: Initial, where: Mask
-) -> Any:
-    return add.reduce(a, axis, dtype, out, keepdims, initial, where)
+def _total(name: str, ufunc: np.ufunc, for_nan: int | None) -> object:
+    def body(
+        a: Summable,
+        axis: Axes,
+        dtype: Dtype,
+        out: Out,
+        keepdims: Flag,
+        initial: Initial,
+        where: Mask,
+    ) -> Value:
+        if a.dtype.kind in "biu" and dtype is None and out is None and a.size < MIN_ALONE:
+            leave_to_numpy(a, "there are too few integers to gain")
+        terms = a if for_nan is None else without_nans(a, for_nan)
+        return reduce_by(ufunc, terms, axis, dtype, out, keepdims, initial, where)
+
+    body.__name__ = name
+    return composition(rounds=True)(body)
 
 
-@composition(rounds=True)
-def prod(
-    a: Array, axis: Axes, dtype: Dtype, out: Out, keepdims: Flag, initial: Initial, where: Mask
-) -> Any:
-    return multiply.reduce(a, axis, dtype, out, keepdims, initial, where)
-
-
-@composition(rounds=True)
-def nansum(
-    a: Summable, axis: Axes, dtype: Dtype, out: Out, keepdims: Flag, initial: Initial, where: Mask
-) -> Any:
-    return add.reduce(without_nans(a, 0), axis, dtype, out, keepdims, initial, where)
-
-
-@composition(rounds=True)
-def nanprod(
-    a: Array, axis: Axes, dtype: Dtype, out: Out, keepdims: Flag, initial: Initial, where: Mask
-) -> Any:
-    return multiply.reduce(without_nans(a, 1), axis, dtype, out, keepdims, initial, where)
+sum, nansum = _total("sum", np.add, None), _total("nansum", np.add, 0)
+prod, nanprod = _total("prod", np.multiply, None), _total("nanprod", np.multiply, 1)
 
 
 @composition()
-def any(a: Array, axis: Axes, out: Out, keepdims: Flag, where: Mask) -> Any:
+def any(a: Array, axis: Axes, out: Out, keepdims: Flag, where: Mask) -> Value:
     leave_bools_to_numpy(a)
-    return logical_or.reduce(a, axis, bool, out, keepdims, NO_VALUE, where)
+    return reduce_by(np.logical_or, a, axis, bool, out, keepdims, where=where)
 
 
 @composition()
-def all(a: Array, axis: Axes, out: Out, keepdims: Flag, where: Mask) -> Any:
+def all(a: Array, axis: Axes, out: Out, keepdims: Flag, where: Mask) -> Value:
     leave_bools_to_numpy(a)
-    return logical_and.reduce(a, axis, bool, out, keepdims, NO_VALUE, where)
+    return reduce_by(np.logical_and, a, axis, bool, out, keepdims, where=where)
 
 
 @composition()
-def count_nonzero(a: Array, axis: Axes, keepdims: Flag) -> Any:
+def count_nonzero(a: Array, axis: Axes, keepdims: Flag) -> Value:
     if len(axis) == a.ndim:
-        if RELEASE < (2, 3) and not running.trace.on_device:
+        if RELEASE < (2, 3) and not a.form.on_device:
             raise Fallback("this NumPy may give the count as a Python int")
         leave_bools_to_numpy(a)
-    return cast(add.reduce(cast(a, BOOL), axis, counter_for(a, axis), None, keepdims), INTP)
+    return cast(reduce_by(np.add, cast(a, BOOL), axis, counter_for(a, axis), None, keepdims), INTP)

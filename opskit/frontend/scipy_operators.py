@@ -9,12 +9,14 @@ import numpy as np
 
 from opskit.frontend.arguments import Dtypes, Fallback
 from opskit.frontend.operators import Operator
-from opskit.kernels.record import Record
+from opskit.kernels.record import record_of
 
 _MODELS = {1: np.cbrt, 2: np.hypot}  # by their inputs: ufuncs that have real loops alone
 
 
-def scipy_operator(record: Record) -> Operator:
+@cache
+def scipy_operator(name: str) -> Operator:
+    record = record_of(name)
     nin = next(iter(record.kernels)).index("->")
 
     def resolve(dtypes: tuple[Any, ...], **rules: Any) -> Dtypes:

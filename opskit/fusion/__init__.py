@@ -1,1 +1,1 @@
-"""Records a NumPy function as it runs, and computes its steps in as few kernels as possible."""
+"""Where pickles of format 1 look for fused functions."""

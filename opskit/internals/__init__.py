@@ -3,46 +3,57 @@
 A release of Python, NumPy or Numba may change any of them. The result must then be a clear error.
 """
 
+import _signal
 import platform
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib import import_module
+from itertools import compress
 from operator import attrgetter
 from types import FrameType, ModuleType
 from typing import Any
 
+_SIGNALS = range(1, min(signal.NSIG, 32))  # those with names
 
-@contextmanager
-def deferring_interrupts() -> Iterator[Callable[[], None]]:
-    """Hold a Ctrl-C back until the block ends, or until it calls the function that it is given.
+
+class HeldSignals:
+    """Holds Ctrl-C and its kin back until the block ends, or until it calls `deliver`.
 
     Raised just anywhere, KeyboardInterrupt is dropped by a callback of LLVM's or by a finaliser, or
-    it leaves Numba half imported.
+    it leaves Numba half imported. `signal`'s own functions take ten times as long as `_signal`'s.
     """
-    handler, held = signal.getsignal(signal.SIGINT), list[FrameType | None]()
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield lambda: None
-        return
 
-    def deliver() -> None:
-        while held:
-            handler(signal.SIGINT, held.pop())
+    def __enter__(self) -> "HeldSignals":
+        self._held: list[tuple[int, FrameType | None]] = []
+        self._handlers: dict[int, Callable[..., object]] = {}
+        if threading.get_ident() == threading.main_thread().ident:
+            handlers = [*map(_signal.getsignal, _SIGNALS)]
+            self._handlers = dict(compress(enumerate(handlers, 1), map(callable, handlers)))
+            for number in self._handlers:
+                _signal.signal(number, self._hold)
+        return self
 
-    signal.signal(signal.SIGINT, lambda _, frame: held.append(frame))
-    try:
-        yield deliver
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        deliver()
+    def _hold(self, number: int, frame: FrameType | None) -> None:
+        self._held.append((number, frame))
+
+    def deliver(self) -> None:
+        while self._held:
+            number, frame = self._held.pop()
+            self._handlers[number](number, frame)
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            _signal.signal(number, handler)
+        if self._held:
+            self.deliver()
 
 
 def _import(name: str) -> ModuleType:
     if name in sys.modules:
         return import_module(name)
-    with deferring_interrupts():
+    with HeldSignals():
         return import_module(name)
 
 

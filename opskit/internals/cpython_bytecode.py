@@ -13,7 +13,7 @@ from itertools import groupby
 from types import CodeType
 from typing import Any, NamedTuple
 
-NEWEST_PYTHON = (3, 14)
+NEWEST_PYTHON = (3, 15)
 ENDS_FLOW = ("RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_", "JUMP_FORWARD", "JUMP_BACKWARD")
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from opskit.internals import unsupported
 
 T = TypeVar("T")
+UNSHARED = next(map(sys.getrefcount, [object()]))  # the count of what one list alone holds
 _TUPLE_ITEMS = tuple.__basicsize__
 _filters_of_context = getattr(warnings, "_get_filters", None)
 _Call = ctypes.PYFUNCTYPE(None, ctypes.py_object)
@@ -55,8 +56,7 @@ def local_values(frame: FrameType) -> dict[str, Any]:
 
 def references_to(table: Any, key: int) -> int:
     """How many refer to a value besides the list or dict."""
-    unshared: dict[int, Any] = {0: []}
-    return sys.getrefcount(table[key]) - sys.getrefcount(unshared[0])
+    return sys.getrefcount(table[key]) - UNSHARED
 
 
 def warning_filters() -> Any:

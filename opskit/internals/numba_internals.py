@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from opskit.internals import LazyModule, deferring_interrupts, private, unsupported
+from opskit.internals import HeldSignals, LazyModule, private, unsupported
 
 numba, types, cgutils = map(LazyModule, ("numba", "numba.types", "numba.core.cgutils"))
 events = LazyModule("numba.core.event")
@@ -55,8 +55,8 @@ def _compiler_lock() -> Any:
 @contextmanager
 def compiler_lock() -> Iterator[None]:
     """A Ctrl-C waits for the start of Numba's next pass, where it can do no harm."""
-    with _compiler_lock(), deferring_interrupts() as deliver:
-        methods = {"on_start": lambda *_: deliver(), "on_end": lambda *_: None}
+    with _compiler_lock(), HeldSignals() as held:
+        methods = {"on_start": lambda *_: held.deliver(), "on_end": lambda *_: None}
         with events.install_listener("numba:run_pass", type("", (events.Listener,), methods)()):
             yield
 

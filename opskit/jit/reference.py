@@ -4,24 +4,18 @@ It makes a real ufunc for each loop, so NumPy itself runs `accumulate`, `reducea
 `reduce` that goes in order, and words their errors.
 """
 
-import ctypes
 import operator
-import threading
-from array import array
 from collections.abc import Sequence
 from functools import cache, partial, update_wrapper
 from typing import Any
 
 import numpy as np
 
-from opskit.backends.cpu import compilation
-from opskit.backends.cpu.codegen import scalar_source
-from opskit.backends.cpu.launcher import address_of
+from opskit.backends.cpu.ufunc_loop import noted, ufunc_loop
 from opskit.frontend.arguments import WEAK, Args, Dtypes, Keywords, overrides, read_arguments
 from opskit.frontend.call_graph import Input, call_graph
 from opskit.frontend.operators import Operator
 from opskit.frontend.reports import report
-from opskit.jit import ufunc_loop
 from opskit.jit.definition import Definition
 from opskit.kernels.primitives import Function
 from opskit.runtime.error_state import watches_underflow
@@ -32,22 +26,12 @@ _PARAMETERS = {
     "accumulate": ("array", "axis", "dtype", "out"),
     "reduceat": ("array", "indices", "axis", "dtype", "out"),
 }
-_thread = threading.local()
-
-
-@ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
-def _note(flags: int) -> int:
-    _thread.flags |= flags
-    return 0
 
 
 def _running(definition: Definition, name: str, loop: Dtypes, underflow: bool) -> np.ufunc:
     inputs = tuple(Input(dtype, False) for dtype in loop[: definition.nin])
     graph = call_graph(name, loop, inputs, loop[definition.nin :], False, underflow)
-    data = array("q", [compilation.function(scalar_source(graph)), address_of(_note)]).tobytes()
-    return definition.ufunc(
-        (loop,), compilation.function(compilation.source_for(ufunc_loop.run)), data
-    )
+    return definition.ufunc((loop,), *ufunc_loop(graph))
 
 
 def _flat(operands: Sequence[Any]) -> list[Any]:
@@ -139,10 +123,10 @@ class Reference:
             name, loop, args = self._call(method, args, keywords)
             keywords.pop("dtype", None)
             keywords |= {} if method == "at" else {"signature": loop}
-        ufunc, _thread.flags = self._running(name, loop, watches_underflow()), 0
+        ufunc, noted.flags = self._running(name, loop, watches_underflow()), 0
         result = getattr(ufunc, method)(*args, **keywords)
-        if _thread.flags:
-            report(name, _thread.flags, current.get().zero_division)
+        if noted.flags:
+            report(name, noted.flags, current.get().zero_division)
         return result
 
     __call__ = _method("__call__")

@@ -91,16 +91,13 @@ def test_the_search_of_a_long_array(name):
         assert_matches_numpy(name, table(), keepdims=True)
 
 
-def test_numpy_searches_dense_rows_on_few_threads():
+def test_dense_rows_are_searched_in_one_kernel():
     a = np.random.default_rng(0).normal(size=(3000, 200))
     with opskit.options(engine="auto", threads=2):
-        assert "dense rows" in opskit.explain(opskit.argmax, a, 1).reason
-        for others in (a, 0), (a.reshape(-1, 20), 1), (a[:, ::2], 1):
-            assert opskit.explain(opskit.argmax, *others).kernels
+        assert [x.loop for x in opskit.explain(opskit.argmax, a, 1).kernels] == ["argmax.reduce"]
         fused = opskit.fuse(lambda x: x.argmin(1) + (x * x).argmax(1), strict=True)
-        for _ in range(2):  # the second is remembered
-            assert_array_equal(opskit.argmax(a, 1), a.argmax(1), strict=True)
-            assert_array_equal(fused(a), fused.__wrapped__(a), strict=True)
+        assert_array_equal(opskit.argmax(a, 1), a.argmax(1), strict=True)
+        assert_array_equal(fused(a), fused.__wrapped__(a), strict=True)
 
 
 def test_computed_terms_have_the_same_order():

@@ -13,7 +13,7 @@ import pytest
 import xarray as xr
 
 import opskit
-from opskit.fusion import stepwise
+from opskit.backends.cpu.pipeline import Pipeline
 from opskit.runtime.elementwise import Plan
 from tests.support.oracle import assert_same_bits, outcome
 
@@ -27,12 +27,15 @@ I, J = RNG.integers(-99, 99, N), RNG.integers(1, 9, N)  # noqa: E741
 
 @pytest.fixture
 def kernels(monkeypatch):
-    """Each plan that runs."""
-    ran, run = [], Plan.run
-    monkeypatch.setattr(stepwise, "compiling_pays", lambda *_: True)
-    monkeypatch.setattr(
-        Plan, "run", lambda plan, *args: ran.extend([plan] * bool(plan.size)) or run(plan, *args)
-    )
+    """Each plan that runs, of an operator or of a fused function."""
+    ran = []
+    for kind in (Plan, Pipeline):
+
+        def run(plan, *args, run=kind.run):
+            ran.extend([plan] * bool(getattr(plan, "size", 1)))
+            return run(plan, *args)
+
+        monkeypatch.setattr(kind, "run", run)
     return ran
 
 

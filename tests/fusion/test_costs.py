@@ -1,6 +1,7 @@
 """A fused function never takes much more memory than the plain one, nor compiles in vain."""
 
 import random
+import sys
 import tracemalloc
 
 import numpy as np
@@ -8,7 +9,11 @@ import pandas as pd
 import pytest
 
 import opskit
-from opskit.fusion import program, stepwise, tape
+from opskit.backends.cpu import compilation
+from opskit.runtime.error_state import PACKAGE
+from opskit.schedule.program import Program
+from opskit.trace import plans, recorder, tree
+from tests.support.interpreter import interpreting
 from tests.support.oracle import assert_same_bits
 
 X = np.linspace(0, 1, 2**18)
@@ -16,8 +21,7 @@ SERIES = pd.Series(X)
 
 
 @pytest.fixture(autouse=True)
-def fresh_history(monkeypatch):
-    monkeypatch.setattr(stepwise, "_work", {})
+def by_default():
     with opskit.options(engine="auto"):
         yield
 
@@ -63,56 +67,136 @@ def gathers(x):
 
 @pytest.mark.parametrize("function", [rolls, series, fresh_terms, gathers])
 @pytest.mark.parametrize("compiles", [False, True])
-def test_peak_memory(function, compiles, monkeypatch):
-    monkeypatch.setattr(stepwise, "compiling_pays", lambda *_: compiles)
+def test_peak_memory(function, compiles, request):
+    if not compiles:
+        request.getfixturevalue("one_by_one")
     assert peak(opskit.fuse(function)) <= 2.2 * peak(function)
 
 
-@pytest.fixture
-def compiled(monkeypatch):
-    """The structures that get kernels. They run step by step all the same."""
-    structures = set()
-
-    def note(structure, *_):
-        structures.add(structure)
-        raise MemoryError
-
-    monkeypatch.setattr(program, "program_for", note)
-    return structures
+def counting(monkeypatch, owner, name):
+    """A list that gains an item for each call."""
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: calls.append(1) or function(*args))
+    return calls
 
 
-def test_branches_taken_at_random_compile_nothing(compiled):
-    def function(x):
-        choices = random.Random(0)
-        for _ in range(2000):
-            x = x + 1 if choices.random() < 0.5 else x * 0.5
+def test_branches_taken_at_random_stop_being_compiled(monkeypatch):
+    def function(x, seed):
+        choices = random.Random(seed)
+        for flags in [[choices.random() < 0.5 for _ in range(12)] for _ in range(200)]:
+            for flag in flags:
+                x = x + 1 if flag else x * 0.5
+            x = np.sort(x)
         return x
 
-    assert_same_bits(opskit.fuse(function)(X[: 2**15]), function(X[: 2**15]))
-    assert len(compiled) <= stepwise.KERNELS_AT_FIRST_SIGHT
+    programs, fused, x = counting(monkeypatch, Program, "__init__"), opskit.fuse(function), X[::32]
+    with interpreting():
+        assert_same_bits(fused(x, 0), function(x, 0))
+        assert 0 < len(programs) <= 2 * plans.MAX_PATHS
+        programs.clear()
+        assert_same_bits(fused(x, 1), function(x, 1))
+    assert not programs
 
 
-def test_a_structure_is_compiled_once_it_recurs_or_is_large(compiled):
-    fused = opskit.fuse(lambda x: (x + 1) * x - 2)
-    fused(np.ones(2**18))
-    assert not compiled
-    fused(np.ones(2**18))
-    assert len(compiled) == 1
-    opskit.fuse(lambda x: (x - 1) * x + 2)(np.ones(2**22))
-    assert len(compiled) == 2
+def test_a_loop_of_many_formulas_is_compiled_whole_by_the_first_call(monkeypatch):
+    formulas = [
+        eval(f"lambda x: (x + {k}){' * x' * (k % 5)}{' - x' * (k // 5)}") for k in range(40)
+    ]
+    fused = opskit.fuse(lambda x: [np.sort(formula(x)) for formula in formulas])
+    replays = counting(monkeypatch, plans.Plan, "replay")
+    with interpreting():
+        fused(X[::16])
+        misses = counting(monkeypatch, tree, "grow")
+        fused(X[::16])
+    assert not replays and not misses
+
+
+@opskit.fuse
+def differences(x):
+    return (x[1:] - x[:-1]) * x.size + 1
+
+
+@opskit.fuse
+def history(v):
+    for t in range(len(v) - 1):
+        v[t + 1] = v[t] * 0.5 + v[t, ::-1] * t
+    return v
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda n: differences(X[:n]),
+        lambda n: history(np.ones((3 + n % 5, n))),
+        lambda n: opskit.nanstd(X[:n]),
+    ],
+)
+def test_new_lengths_and_moving_slices_derive_and_compile_nothing(call, monkeypatch):
+    call(140_001)
+    misses, compiled = (
+        counting(monkeypatch, tree, "grow"),
+        counting(monkeypatch, compilation, "machine_code"),
+    )
+    for n in range(140_002, 140_020):
+        call(n)
+    assert not misses and not compiled
+
+
+def test_a_repeated_step_takes_few_python_calls():
+    def function(x, rounds):
+        for _ in range(rounds):
+            x = np.abs(x * 0.5 + x) - 1.0
+        return x
+
+    def calls_in(rounds):
+        fused(X[::16], rounds)
+        names = []
+        sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code))
+        try:
+            fused(X[::16], rounds)
+        finally:
+            sys.setprofile(None)
+        return sum(code.co_filename.startswith(PACKAGE) for code in names)
+
+    fused = opskit.fuse(function)
+    assert 0 < (calls_in(6) - calls_in(1)) / (5 * 4) <= 8
+
+
+def test_the_tree_keeps_to_its_bound(monkeypatch):
+    def size(state):
+        following = (
+            x for edges in state.edges.values() for edge in edges for x in edge.__globals__.values()
+        )
+        own = sum(map(len, [*state.edges.values(), *state.plans.values()]))
+        return own + sum(size(x) for x in following if type(x) is tree.State)
+
+    monkeypatch.setattr(tree, "MAX_EDGES", 20)
+    with interpreting():
+        for k in range(30):
+            assert opskit.fuse(eval(f"lambda x: x * x + {k}"))(X[::16])[0] == k
+            assert size(tree.ROOT) <= 21
 
 
 def test_small_arrays_are_not_recorded_but_keep_opskits_bits(monkeypatch):
-    monkeypatch.delattr(tape.Tape, "add")
+    monkeypatch.setattr(recorder, "Plan", None)
     x, z = X[::64].copy(), X[::64] + 0.3j
 
     def function(x):
         for _ in range(40):
             y = np.sinh(x + 1)
-        return y, x**1.7, z * z, (x / 3).sum()
+        return y, x**1.7, z * z, np.sin(x[::40] * 100), np.log(x[1:99].astype("f"))
 
     expected = opskit.sinh(x + 1), opskit.power(x, 1.7), opskit.multiply(z, z)
-    assert_same_bits(opskit.fuse(function)(x), (*expected, opskit.add.reduce(x / 3)))
+    expected += opskit.sin(x[::40] * 100), opskit.log(x[1:99].astype("f"))
+    assert_same_bits(opskit.fuse(function)(x), expected)
+
+
+def test_a_short_inexact_call_warns_as_numpy_does():
+    with pytest.warns(RuntimeWarning, match="divide by zero encountered in log") as caught:
+        opskit.fuse(lambda x: np.log(x))(np.zeros(3))
+    assert [each.filename for each in caught] == [__file__]
+    with np.errstate(under="raise"), pytest.raises(FloatingPointError, match="underflow"):
+        opskit.fuse(lambda x: np.exp(x))(np.full(3, -800.0))
 
 
 def test_explain_sums_a_long_loop_up():
@@ -134,17 +218,8 @@ def test_explain_sums_a_long_loop_up():
     [
         (lambda x: np.sort(x), X, "sort is not fused"),
         (lambda x: np.negative(x), np.ma.array(X), "MaskedArray"),
-        (lambda n: np.ones(n) + 1, 9, "no elementwise step on 32,768"),
+        (lambda n: np.ones(n) + 1, 9, "too small"),
     ],
 )
 def test_explain_says_why_nothing_was_fused(function, argument, cause):
     assert cause in opskit.explain(opskit.fuse(function), argument).reason
-
-
-def test_steps_that_did_not_pay_are_not_recorded_again(compiled, monkeypatch):
-    sizes, add_step = [], tape.Tape.add
-    monkeypatch.setattr(tape.Tape, "add", lambda *x: sizes.append(x[1].size) or add_step(*x))
-    fused = opskit.fuse(lambda x: x + 1)
-    for size in (2**15, 2**15, 2**21, 2**21, 2**15):
-        assert (fused(np.ones(size)) == 2).all()
-    assert sizes == [2**15, 2**21, 2**21]

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from opskit.fusion.calls import operator_for
+from opskit.trace.rules.operators import operator_for
 from tests.support.fused import assert_fuses
 from tests.support.processes import finish, run, start
 

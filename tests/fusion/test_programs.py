@@ -4,7 +4,7 @@ import pytest
 from hypothesis import Phase, given, settings
 
 import opskit
-from opskit.fusion import tape, trace
+from opskit.trace import plans
 from tests.support.fused import assert_fuses
 from tests.support.programs import programs
 
@@ -53,13 +53,12 @@ def test_large_and_small_arrays_together(interpreted, examples):
 
 @counts(100, 1000)
 def test_cuts_anywhere(interpreted, examples, monkeypatch):
-    monkeypatch.setattr(trace, "MOST_STEPS", 3)
+    monkeypatch.setattr(plans, "MAX_KERNEL_STEPS", 3)
     check(programs(most_lines=12), examples)
 
 
 @counts(250, 3000)
-def test_recorded_steps_run_one_by_one(examples, interpreted, monkeypatch):
-    monkeypatch.setattr(tape.Tape, "deserves_kernel", lambda *_: False)
+def test_recorded_steps_run_one_by_one(examples, interpreted, one_by_one):
     check(programs(most_lines=12), examples)
 
 

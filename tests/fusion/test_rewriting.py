@@ -23,9 +23,9 @@ import numpy as np
 import pytest
 
 import opskit
-from opskit.fusion import callees, rewriting
-from opskit.fusion.tracer import Tracer
+from opskit.capture import calls, helpers, rewriting
 from opskit.internals import cpython_bytecode
+from opskit.trace.tree import Tracer
 from tests.support.fused import assert_fuses
 
 pytestmark = [pytest.mark.usefixtures("interpreted"), pytest.mark.filterwarnings("always")]
@@ -266,10 +266,11 @@ def _workout():
 
 def test_the_standard_library_runs_rewritten(monkeypatch):
     package = os.path.dirname(opskit.__file__)
-    monkeypatch.setattr(callees, "_is_library_file", lambda path: path.startswith(package))
-    before = rewriting._rewrite.cache_info().misses
+    for module in (helpers, calls):
+        monkeypatch.setattr(module, "is_library_file", lambda path: path.startswith(package))
+    monkeypatch.setattr(rewriting, "_known", {})
     assert opskit.fuse(_workout)() == _workout()
-    assert rewriting._rewrite.cache_info().misses - before > 100
+    assert len(rewriting._known) > 100
 
 
 @pytest.mark.parametrize("module", [argparse, ast, dataclasses, difflib, inspect, traceback])

@@ -19,7 +19,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opskit
-from opskit.fusion import program
+from opskit.backends.execution import Execution
 from tests.support.fused import assert_fuses
 from tests.support.processes import ROOT
 
@@ -391,7 +391,7 @@ def test_steps_run_one_by_one_if_a_kernel_has_no_memory(monkeypatch):
     def fail(*_):
         raise MemoryError
 
-    monkeypatch.setattr(program.Execution, "run", fail)
+    monkeypatch.setattr(Execution, "run", fail)
     assert_fuses(
         function_of("a += 1; t = a * b; t[t > 2] = 0; return np.sort(t), divmod(t, 2)"), pair
     )

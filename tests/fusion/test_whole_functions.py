@@ -7,8 +7,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opskit
-from opskit.fusion import tape, trace
 from opskit.runtime import blocking
+from opskit.schedule import placement
+from opskit.trace import plans, recording
 from tests.support.array_programs import array_program
 from tests.support.fused import assert_fuses
 from tests.support.oracle import assert_same_bits
@@ -134,7 +135,8 @@ def test_a_sum_under_a_mask_has_the_order_of_the_unfused_one(target, shape):
 
 @pytest.mark.parametrize("length", [2, 3, 7, 13])
 @pytest.mark.parametrize("inner", [1, 70])
-def test_an_unrolled_sum_has_the_order_of_the_unfused_one(target, length, inner):
+def test_an_unrolled_sum_has_the_order_of_the_unfused_one(target, length, inner, monkeypatch):
+    monkeypatch.setattr(placement, "MIN_UNROLLED", 0)
     (x,) = uniform((50, length, inner))
     fused = opskit.fuse(lambda x: (x * 0.1).sum(axis=1))
     assert_same_bits(fused(x), opskit.add.reduce(x * 0.1, axis=1))
@@ -233,6 +235,7 @@ def test_draws_are_nodes(every_target):
 
 @pytest.fixture
 def tiny_blocks(monkeypatch):
+    monkeypatch.setattr(placement, "MIN_UNROLLED", 0)
     for name in ("FEWEST_ELEMENTS", "BLOCK_BYTES", "ROWS_PER_HALO", "LEAST_ROWS_PER_HALO"):
         monkeypatch.setattr(blocking, name, 1)
 
@@ -256,15 +259,14 @@ def test_random_programs(interpreted, tiny_blocks, count):
 
 @counts(80, 2000)
 def test_random_programs_cut_anywhere(interpreted, tiny_blocks, monkeypatch, count):
-    monkeypatch.setattr(trace, "MOST_STEPS", 4)
-    monkeypatch.setattr(tape, "WORTH_SPARING", 0)
+    monkeypatch.setattr(plans, "MAX_KERNEL_STEPS", 4)
+    monkeypatch.setattr(recording, "LARGE", 0)
     monkeypatch.setattr(blocking, "SMALL_BLOCK", 8)
     check_programs(range(count))
 
 
 @counts(300, 3000)
-def test_random_programs_step_by_step(interpreted, monkeypatch, count):
-    monkeypatch.setattr(tape.Tape, "deserves_kernel", lambda *_: False)
+def test_random_programs_step_by_step(interpreted, one_by_one, count):
     check_programs(range(count))
 
 

@@ -1,20 +1,20 @@
 """Runs a fused kernel's graph node by node in NumPy, so that many programs need no compiler."""
 
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
 
 from opskit.backends import execution
 from opskit.backends.cpu.pipeline import Pipeline
-from opskit.fusion import program
 from opskit.ir.graph import UNWATCHED, Apply, Constant, Gather, Index, Nonzero
 from opskit.ir.reduction import walk_of
 from opskit.kernels.errors import NEGATIVE_POWER, OUT_OF_BOUNDS
 from opskit.runtime import plan_cache
 from opskit.runtime.layouts import strided_view
 from opskit.runtime.stages import Access, Stage
+from opskit.trace import tree
 
 _CONVERSIONS = {"cast", "widen", "narrow"}
 _OTHERS = {
@@ -186,7 +186,7 @@ def interpreting():
     with (
         patch.object(execution, "Pipeline", InterpretedPipeline),
         patch("opskit.runtime.stages.MAX_SHORT", np.inf),  # so that a group has the very shapes
-        patch.object(program, "program_for", cache(program.Program)),
+        patch.dict(tree.ROOT.edges, clear=True),
         patch.dict(plan_cache.plans, clear=True),
     ):
         yield

@@ -11,7 +11,7 @@ from opskit.backends.cpu.elementwise import OnCpu, warn_of_missing_fma
 from opskit.backends.cpu.finiteness import can_be_attempted
 from opskit.backends.cpu.launcher import Gufunc, Launcher
 from opskit.backends.cpu.stage_loops import FoldLoop, Loop, MapLoop
-from opskit.internals import deferring_interrupts
+from opskit.internals import HeldSignals
 from opskit.ir.graph import Graph
 from opskit.runtime.blocking import Group
 from opskit.runtime.descriptor import Descriptor, Fields
@@ -123,7 +123,7 @@ class Pipeline(OnCpu):
             kernel.skips, attempts = kernel.skips - 1, False
         flags = self._launch(kernel.launchers[attempts], filled, memory)
         if flags and flags[-1]:
-            with deferring_interrupts():  # the attempt may have left an output half written
+            with HeldSignals():  # the attempt may have left an output half written
                 complete = kernel.launchers.get(False) or kernel.compile(False, self)
                 flags = self._launch(complete, filled, memory)
             kernel.skips = SKIPPED_ATTEMPTS

@@ -18,7 +18,7 @@ from pathlib import Path
 import threadpoolctl
 
 from opskit.backends.cpu import scheduler
-from opskit.internals import LazyModule, deferring_interrupts
+from opskit.internals import HeldSignals, LazyModule
 from opskit.internals.cpython_objects import immortal
 from opskit.internals.numba_internals import numba, openmp_pool, pool_function, started_layer
 from opskit.runtime.plan_cache import plans
@@ -149,7 +149,7 @@ class Controller(threadpoolctl.LibController):
 def pool() -> Pool:
     global _pool
     if not _pool:
-        with _starting, deferring_interrupts():
+        with _starting, HeldSignals():
             _pool = _pool or Pool()
     return _pool
 

@@ -1,0 +1,245 @@
+"""The recorder of a fused call. It knows where rewritten code has put the tracers."""
+
+import gc
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from types import CellType, CodeType, FrameType
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from opskit.capture.containers import PendingContainers, is_container
+from opskit.capture.frames import in_dead_variables, rewritten_frames
+from opskit.frontend.arguments import Args
+from opskit.internals.cpython_objects import (
+    UNSHARED,
+    references_to,
+    replace_in_tuple,
+    replace_locals,
+)
+from opskit.trace.operands import (
+    ARRAYS,
+    CONSTANTS,
+    MAX_ITEMS,
+    NUMBERS,
+    TIMES,
+    invoke,
+    is_pending,
+    real,
+)
+from opskit.trace.plans import Selected
+from opskit.trace.recorder import Recorder
+from opskit.trace.table import NATIVE, Rule
+from opskit.trace.tree import OBJECTS, ROOT, Hazard, Site, Tracer
+
+IDLE_ROUNDS = 16  # after so many with nothing to fuse, a loop or a helper runs as written
+Rewrite = Callable[[CodeType], tuple[CodeType, bool] | None]  # with whether it has a `try`
+T = TypeVar("T")
+_INERT = {*NUMBERS, *TIMES, *CONSTANTS, range, bytes, np.longdouble, np.clongdouble, np.str_}
+
+
+def is_inert(x: Any) -> bool:
+    """Whether using `x` surely runs no other code, and reaches no array's memory."""
+    kind = type(x := x.value if type(x) is Tracer and x.value is not None else x)
+    if kind is tuple:
+        return len(x) <= MAX_ITEMS and all(map(is_inert, x))
+    if kind is slice:
+        return _INERT.issuperset((type(x.start), type(x.stop), type(x.step)))
+    return kind in _INERT or issubclass(kind, np.dtype)
+
+
+class Method(NamedTuple):
+    """A method of a tracer or a device array, between its lookup and its call."""
+
+    owner: object
+    name: str
+
+    def __call__(self, /, *args: object, **keywords: object) -> object:
+        return getattr(real(self.owner), self.name)(*args, **keywords)
+
+
+class Capture(Recorder):
+    """This thread's hooks use the one in `running`.
+
+    `package` is the function's own, whose helpers are rewritten even if it is installed.
+    """
+
+    is_watched = False  # whether it wants to hear of graph breaks with nothing pending
+
+    def __init__(self, rewrite: Rewrite, package: str = "") -> None:
+        super().__init__()
+        self.rewrite, self.package = rewrite, package
+        self.has_results = False  # whether variables may hold tracers that have their values
+        self.containers: PendingContainers | None = None
+        self.holders: dict[int, Any] = {}  # the containers and cells that have pending tracers
+        self.methods: dict[int, tuple[Tracer, Method]] = {}  # that are not called at once
+        self.consumers: dict[int, tuple[int, int | None]] = {}  # who resumed a generator, and where
+        self.idle: dict[object, tuple[int, int]] = {}  # the activity when last seen, and the rounds
+        self.pinned: dict[int, object] = {}  # users' operators, which the tree does not keep alive
+
+    def nested(self) -> Recorder:
+        """For the bare arrays of containers."""
+        return Recorder()
+
+    def expect_handlers(self) -> None:
+        """Code with a `try` is about to start. It must not catch what an earlier step raises."""
+        if self.containers or self.may_raise(self.state.hazard):
+            self.interrupt("a step may raise, and a handler follows")
+        self.has_handlers = True
+
+    def is_idle(self, place: object) -> bool:
+        """Counts a round of a loop, or a call of a helper."""
+        activity, rounds = self.idle.get(place, (-1, 0))
+        rounds = rounds + 1 if activity == self.activity else 0
+        self.idle[place] = self.activity, rounds
+        return rounds >= IDLE_ROUNDS
+
+    # Where the tracers are
+
+    def has_tracers(self, x: object) -> bool:
+        return is_pending(x) or id(x) in self.holders
+
+    def hold(self, holder: T, items: Iterable[object] | None = None) -> T:
+        """A tuple, list, dict or cell, whose tracers must be replaced before other code sees it."""
+        if self.state is not ROOT or self.has_results:
+            if items is None:
+                items = holder if isinstance(holder, tuple | list) else _items(holder).values()
+            for x in items:
+                if type(x) is Tracer or id(x) in self.holders:
+                    if _replace_tracers(holder, self.holders):
+                        self.holders[id(holder)] = holder
+                    break
+        return holder
+
+    def bound(self, method: Method) -> Tracer:
+        """What stands for a pending array's method, as in `x.reshape(*shape)`."""
+        tracer = Tracer()
+        tracer.position, tracer.value = -1, None
+        self.methods[id(tracer)] = tracer, method
+        return tracer
+
+    def show_locals(self, frames: Iterable[FrameType]) -> None:
+        """Put real values into the variables of rewritten code. Nothing may be pending."""
+        for frame in frames if self.has_results else ():
+            replace_locals(frame, Tracer, lambda x: x if x.value is None else real(x))
+
+    def _references(self) -> list[int]:
+        if holders := self.holders:
+            for key in reversed([*holders]):  # a dead one must not keep its tracers alive
+                if not references_to(holders, key):
+                    del holders[key]
+        if methods := self.methods:
+            for key in [key for key, pair in methods.items() if not references_to(pair, 0)]:
+                del methods[key]
+        counts = [*map(sys.getrefcount, self.tracers)]
+        if self.state.is_large and max(counts, default=0) > UNSHARED:
+            dead = in_dead_variables(rewritten_frames())
+            return [n - dead.count(x) for n, x in zip(counts, map(id, self.tracers), strict=True)]
+        return counts
+
+    def _finish(self, selections: Sequence[Selected]) -> None:
+        self.has_results = True
+        try:
+            super()._finish(selections)
+        finally:
+            if self.methods or self.holders:
+                self._show_results()
+
+    def _show_results(self) -> None:
+        for key, (tracer, (owner, name)) in [*self.methods.items()]:
+            if not is_pending(owner):
+                del self.methods[key]
+                tracer.value = getattr(real(owner), name)
+        for holder in self.holders.values():
+            _replace_tracers(holder, self.holders)
+        if self.state is ROOT:
+            self.holders.clear()
+
+    # Objects that no rule knows
+
+    def _run(self) -> None:
+        if self.state is not OBJECTS:
+            return super()._run()
+        containers, counts = self.containers, self._references()
+        assert containers
+        live = [x for x, count in zip(self.tracers, counts, strict=True) if count > UNSHARED]
+        self.state, self.containers, self.tracers = ROOT, None, live
+        for tracer, value in zip(live, containers.evaluate(live, self.nested), strict=True):
+            tracer.value = value
+        self._finish(())
+
+    def is_container(self, x: object) -> bool:
+        return self.state is OBJECTS if is_pending(x) else is_container(real(x))
+
+    def on_objects(self, site: Site, rule: Rule, args: Args, names: tuple[str, ...]) -> Any:
+        if any(map(self.is_container, args)):
+            return self._on_containers(rule, args, names)
+        self.interrupt(self.why_foreign(args), args)
+        plain = [*map(real, args)]
+        is_ordinary = all(type(x) in (*ARRAYS, list, tuple) or is_inert(x) for x in plain)
+        if is_ordinary and rule.own and rule.prefers_own and rule.prefers_own(plain):
+            return invoke(rule.own, plain, names)
+        return NATIVE
+
+    def _on_containers(self, rule: Rule, args: Args, names: tuple[str, ...]) -> Any:
+        if rule.for_containers and not names:
+            if self.state is not OBJECTS or (self.containers and self.containers.is_full):
+                self.flush()
+            containers = self.containers or PendingContainers()
+            has_own_bits = rule.prefers_own and rule.prefers_own([_FLOATS])
+            min_size = 1 if has_own_bits else self.setting.min_size
+            is_heard = self.has_handlers and self.may_raise(Hazard(self.setting.raises, True))
+            tracer = None if is_heard else containers.record(rule.for_containers(), args, min_size)
+            if tracer is not None:
+                self.state, self.containers = OBJECTS, containers
+                self.tracers.append(tracer)
+                self.activity += 1
+                return tracer
+        self.interrupt(f"{rule.name} needs the real object", args if self.state is not ROOT else ())
+        is_ufunc = rule.for_containers and type(rule.function) is np.ufunc
+        if is_ufunc and rule.prefers_own and rule.own and not names:
+            return rule.own(*map(real, args))
+        return NATIVE
+
+
+_FLOATS = np.zeros(1)
+
+
+def _items(holder: Any) -> dict[Any, Any]:
+    if type(holder) is CellType:
+        return dict(enumerate(gc.get_referents(holder)))  # which may be empty
+    return holder if type(holder) is dict else dict(enumerate(holder))
+
+
+def _replace_tracers(holder: Any, holders: dict[int, Any]) -> bool:
+    """Those that have their values. Returns whether any is left, at any depth."""
+    is_left = False
+    for key, x in [*_items(holder).items()]:
+        if type(x) is not Tracer or x.value is None:
+            is_left |= type(x) is Tracer or id(x) in holders
+        elif type(holder) is tuple:
+            replace_in_tuple(holder, key, real(x))
+        elif type(holder) is CellType:
+            holder.cell_contents = real(x)
+        else:
+            holder[key] = real(x)
+    return is_left
+
+
+class _Inactive(Capture):
+    """For a generator expression that outlives its call. It records nothing."""
+
+    def step(self, site: Site, rule: Rule, args: Args, names: tuple[str, ...] = ()) -> Any:
+        return NATIVE
+
+
+class _Running(threading.local):
+    capture: Capture
+
+    def __init__(self) -> None:
+        self.capture = _Inactive(lambda _: None)
+        self.capture.has_results = True
+
+
+running = _Running()

@@ -1,0 +1,93 @@
+"""The frames of rewritten code, and their dead variables, whose values need never reach memory."""
+
+import re
+import sys
+from bisect import bisect_right
+from collections.abc import Iterable
+from functools import lru_cache
+from types import CodeType, FrameType
+
+from opskit.internals.cpython_bytecode import ENDS_FLOW, Instruction, disassemble
+from opskit.internals.cpython_objects import local_values
+from opskit.trace.operands import is_pending
+
+MAX_FORMULA = 10_000  # characters
+# Code that uses one of these may read any variable by its name.
+_INSPECTING = {"locals", "vars", "eval", "exec", "breakpoint", "query", "evaluate", "set_trace"}
+_INSPECTING |= {"f_locals", "_getframe", "currentframe"}
+
+
+class Rewritten:
+    """The last constant of rewritten code. The original loops follow `plain`, an offset."""
+
+    def __init__(self, plain: int) -> None:
+        self.plain = plain
+        self.liveness: tuple[list[int], list[frozenset[str]]] | None = None  # found on first need
+
+
+def is_rewritten(code: CodeType) -> bool:
+    return bool(code.co_consts) and type(code.co_consts[-1]) is Rewritten
+
+
+def rewritten_frames() -> list[FrameType]:
+    frames, frame = [], sys._getframe().f_back
+    while frame:
+        constants = frame.f_code.co_consts
+        if constants and type(constants[-1]) is Rewritten:
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def _reads_and_writes(instruction: Instruction) -> tuple[set[str], set[str]]:
+    name, value = instruction.name, instruction.value
+    names = value if type(value) is tuple else (value,)
+    if name == "STORE_FAST_LOAD_FAST":
+        return {names[1]}, {names[0]}
+    if name.startswith("LOAD_FAST"):
+        return set(names), set()
+    return set(), set(names) if name.startswith(("STORE_FAST", "DELETE_FAST")) else set()
+
+
+@lru_cache(256)
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text)
+
+
+def _named_in(values: Iterable[object]) -> set[str]:
+    """A formula in a string may name a variable."""
+    return {word for x in values if type(x) is str and len(x) < MAX_FORMULA for word in _words(x)}
+
+
+def _analysed(code: CodeType) -> tuple[list[int], list[frozenset[str]]]:
+    """The offsets of the instructions, and the variables that are dead before each."""
+    instructions = disassemble(code)
+    live = {each: set[str]() for each in instructions}
+    effects = list(map(_reads_and_writes, instructions))
+    steps = list(zip(instructions, [*instructions[1:], None], effects, strict=True))
+    has_changed = True
+    while has_changed:
+        has_changed = False
+        for each, following, (reads, writes) in reversed(steps):
+            successors = [each.target, None if each.name.startswith(ENDS_FLOW) else following]
+            found = set().union(*(live[x] for x in successors if x)) - writes | reads
+            found |= live[each.handler.target] if each.handler else set()
+            has_changed |= found != live[each]
+            live[each] = found
+    names = frozenset(() if _INSPECTING & set(code.co_names) else code.co_varnames)
+    names -= {*code.co_cellvars, *_named_in(code.co_consts)}
+    return [each.offset for each in instructions], [names - live[each] for each in instructions]
+
+
+def in_dead_variables(frames: Iterable[FrameType]) -> list[int]:
+    """The identity of the tracer in each dead variable that has one."""
+    found: list[int] = []
+    for frame in frames:
+        mark = (code := frame.f_code).co_consts[-1]
+        offsets, dead = mark.liveness = mark.liveness or _analysed(code)
+        if (names := dead[bisect_right(offsets, frame.f_lasti) - 1]) and not frame.f_trace:
+            values = local_values(frame)
+            if holding := [x for x in names if is_pending(values.get(x))]:
+                named = _named_in([*values.values(), *map(frame.f_globals.get, code.co_names)])
+                found += [id(values[name]) for name in holding if name not in named]
+    return found

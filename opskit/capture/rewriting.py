@@ -1,0 +1,392 @@
+"""Rewrites a function's bytecode, so that each instruction first shows its operands to a hook.
+
+The hook returns the operands that the instruction is then run on, in the function's own frame. So
+tracebacks, warnings, closures and `super()` work as ever, and no source is needed.
+
+Each loop also gets a copy of its original instructions, which takes over once the loop has shown
+that it has nothing to fuse. Code with an instruction that is not listed here is not rewritten.
+"""
+
+import inspect
+import operator
+import sys
+from copy import copy
+from dataclasses import replace
+from types import CodeType
+
+from opskit.capture import hooks
+from opskit.capture.frames import Rewritten
+from opskit.internals.cpython_bytecode import (
+    ENDS_FLOW,
+    Instruction,
+    assemble,
+    disassemble,
+    is_known_format,
+)
+from opskit.runtime.error_state import PACKAGE
+
+# These only move references within the frame, or take no value that could be an array.
+_UNHOOKED = """
+    NOP RESUME NOT_TAKEN POP_TOP COPY SWAP END_FOR POP_ITER MAKE_CELL COPY_FREE_VARS
+    LOAD_CONST LOAD_SMALL_INT LOAD_COMMON_CONSTANT LOAD_ASSERTION_ERROR LOAD_BUILD_CLASS
+    LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST
+    STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST
+    DELETE_FAST LOAD_DEREF LOAD_CLOSURE DELETE_DEREF DELETE_GLOBAL MAKE_FUNCTION
+    SET_FUNCTION_ATTRIBUTE BUILD_STRING KW_NAMES PRECALL CALL CALL_KW
+    JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
+    POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_BACKWARD_IF_NONE
+    POP_JUMP_BACKWARD_IF_NOT_NONE RETURN_VALUE RETURN_CONST RETURN_GENERATOR
+    PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH RERAISE
+"""
+_TESTS = """
+    TO_BOOL UNARY_NOT POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP
+    POP_JUMP_FORWARD_IF_TRUE POP_JUMP_FORWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE
+    POP_JUMP_BACKWARD_IF_FALSE
+"""
+# For each other instruction: how many operands its hook takes, and the hook.
+_HOOKS: dict[str, tuple[int, hooks.Hook]] = {
+    **dict.fromkeys(_TESTS.split(), (1, hooks.TRUTH)),
+    **dict.fromkeys(["CONVERT_VALUE", "FORMAT_SIMPLE"], (1, hooks.FORMAT)),
+    **dict.fromkeys(["STORE_GLOBAL", "STORE_DEREF"], (1, hooks.STORE)),
+    "MAP_ADD": (2, hooks.STORE),
+    **dict.fromkeys(["LIST_EXTEND", "LIST_TO_TUPLE", "DICT_MERGE", "DICT_UPDATE"], (1, hooks.COPY)),
+    **dict.fromkeys(["DELETE_ATTR", "SET_ADD", "SET_UPDATE", "IMPORT_FROM"], (1, hooks.OTHER)),
+    **dict.fromkeys(["GET_LEN", "MATCH_MAPPING", "MATCH_SEQUENCE"], (1, hooks.OTHER)),
+    **dict.fromkeys(["DELETE_SUBSCR", "MATCH_KEYS", "IMPORT_NAME"], (2, hooks.OTHER)),
+    "GET_ITER": (1, hooks.ITERATE),
+    "UNPACK_EX": (1, hooks.COPY),
+    "MATCH_CLASS": (3, hooks.OTHER),
+    "WITH_EXCEPT_START": (1, hooks.EXIT),
+    "FORMAT_WITH_SPEC": (2, hooks.FORMAT),
+    "CONTAINS_OP": (2, hooks.CONTAINS),
+    "IS_OP": (2, hooks.Identity()),
+    "BEFORE_WITH": (1, hooks.Enter()),
+    "YIELD_VALUE": (1, hooks.Yield()),
+    "BINARY_SUBSCR": (2, hooks.GetItem()),
+    "STORE_SUBSCR": (3, hooks.SetItem()),
+    "UNARY_NEGATIVE": (1, hooks.UnaryOperator(operator.neg)),
+    "UNARY_POSITIVE": (1, hooks.UnaryOperator(operator.pos)),
+    "UNARY_INVERT": (1, hooks.UnaryOperator(operator.invert)),
+}
+_DISPLAYS = {"BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP"}
+_UNHOOKED_NAMES = frozenset(_UNHOOKED.split())
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_UNARY_POSITIVE = 5  # as an argument of CALL_INTRINSIC_1
+_NULL_FOLLOWS_CALLEE = sys.version_info >= (3, 13)
+_SUBSCRIPT = next(x for x in disassemble((lambda a, b: a[b]).__code__) if "BINARY" in x.name)
+_IF_TRUE = "POP_JUMP_IF_TRUE" if sys.version_info >= (3, 12) else "POP_JUMP_FORWARD_IF_TRUE"
+_LOAD_CELL = "LOAD_FAST" if sys.version_info >= (3, 13) else "LOAD_CLOSURE"
+_ITERATOR_DEPTH = 2 if sys.version_info >= (3, 15) else 1  # it has an index above it
+_TO_BOOL = 16  # in the argument of COMPARE_OP, from Python 3.13 on
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
+MAX_FUNCTIONS = 4096
+# By identity, since code from two files may be equal, and hashing it takes a microsecond.
+_known: dict[int, tuple[CodeType, tuple[CodeType, bool] | None]] = {}
+_RELEASES = ("DELETE_FAST", "DELETE_DEREF", "DELETE_GLOBAL")
+
+
+class _UnknownInstructionError(Exception):
+    pass
+
+
+def _is_subscript(instruction: Instruction) -> bool:
+    is_operator = instruction.name == "BINARY_OP" and instruction.value == "[]"
+    return is_operator or instruction.name in ("BINARY_SUBSCR", "STORE_SUBSCR")
+
+
+class _Rewriter:
+    """Gives each instruction's replacement.
+
+    The interpreter pads a call with a NULL, which no tuple may hold. Here a constant takes its
+    place until the call's hook has run.
+    """
+
+    def __init__(self, code: CodeType) -> None:
+        self.code, self.constants = code, list(code.co_consts)
+        self.original = disassemble(code)
+        self._targets = {each.target for each in self.original}
+        for each in self.original:  # a tracer's references are counted, and so must be owned
+            each.name = each.name.replace("_BORROW", "")
+
+    def load(self, constant: object) -> Instruction:
+        self.constants.append(constant)
+        return Instruction("LOAD_CONST", len(self.constants) - 1)
+
+    def _ask_about(self, count: int, hook: hooks.Hook) -> list[Instruction]:
+        """Replace the top `count` operands by `hook[operands]`."""
+        if count > 1 and type(hook) is hooks.Barrier:
+            hook = hooks.Barriers(hook)
+        hook = copy(hook)
+        hook.is_users = not self.code.co_filename.startswith(PACKAGE)
+        call = [self.load(hook), Instruction("SWAP", 2), replace(_SUBSCRIPT)]
+        return [Instruction("BUILD_TUPLE", count), *call] if count > 1 else call
+
+    def _unless_done(self, count: int, hook: hooks.Hook, done: Instruction) -> list[Instruction]:
+        test = [Instruction("UNPACK_SEQUENCE", 2), Instruction(_IF_TRUE, target=done)]
+        return [*self._ask_about(count, hook), *test]
+
+    def hook(self, count: int, hook: hooks.Hook, *then: Instruction) -> list[Instruction]:
+        """`then` runs on the values that the hook gives. Several come back reversed."""
+        unpack = [Instruction("UNPACK_SEQUENCE", count)] if count > 1 else []
+        if not isinstance(hook, hooks.Shortcut):
+            return [*self._ask_about(count, hook), *unpack, *then]
+        if type(hook) is hooks.SetItem:  # which has no result
+            done, then = Instruction("POP_TOP"), (*then, self.load(None))
+        else:
+            done = Instruction("NOP")
+        return [*self._unless_done(count, hook, done), *unpack, *then, done]
+
+    def ask(self, hook: hooks.Hook) -> list[Instruction]:
+        """Push the answer of a hook that takes no operand."""
+        return [self.load(hook), Instruction("COPY", 1), replace(_SUBSCRIPT)]
+
+    def show(self, loads: list[Instruction], hook: hooks.Hook) -> list[Instruction]:
+        """Show a hook what `loads` push, and leave the stack as it was."""
+        return [*loads, *self.hook(1, hook), Instruction("POP_TOP")]
+
+    def _below_callee(self) -> list[Instruction]:
+        return [self.load(hooks.NULL), Instruction("SWAP", 2)]
+
+    def _call(self, count: int, hook: hooks.Hook, arguments: int, last: int) -> list[Instruction]:
+        """With the real NULL, a call of a Python function takes no room on the C stack."""
+        unpack = Instruction("UNPACK_SEQUENCE", 2)
+        null = [Instruction("PUSH_NULL"), Instruction("SWAP", 2)]
+        callee = [unpack, *null] if _NULL_FOLLOWS_CALLEE else [*null, unpack]
+        asking = self._unless_done(count, hook, self.original[last + 1])
+        return [*asking, *callee, Instruction("UNPACK_SEQUENCE", arguments)]
+
+    def _call_hook(self, at: int) -> list[Instruction]:
+        """It stands before the instructions that prepare a call, which must stay together."""
+        group = self.original[at : at + 3]
+        names, earlier = [each.name for each in group], self.original[at - 1].name
+        if names[0] == "KW_NAMES" or names[:2] == ["LOAD_CONST", "CALL_KW"]:
+            keywords = self.code.co_consts[group[0].arg]
+        elif names[0] in ("PRECALL", "CALL") and earlier not in ("KW_NAMES", "PRECALL"):
+            keywords = ()
+        else:
+            return []
+        last = next(k for k, name in enumerate(names) if name in ("CALL", "CALL_KW"))
+        return self._call(group[last].arg + 2, hooks.Call(keywords), group[last].arg, at + last)
+
+    def _starred_call(self, at: int) -> list[Instruction]:
+        has_keywords = self.original[at].arg & 1 or sys.version_info >= (3, 14)
+        keywords = [] if has_keywords else [Instruction("BUILD_MAP", 0)]
+        call = replace(self.original[at], arg=int(sys.version_info < (3, 14)))
+        return [*keywords, *self._call(4, hooks.StarredCall(), 2, at), call]
+
+    def _cell(self, number: int) -> list[Instruction]:
+        cells = [Instruction(_LOAD_CELL, number), Instruction("BUILD_LIST", 1)]
+        return self.show(cells, hooks.Cell())
+
+    def _parameters(self) -> list[Instruction]:
+        """The interpreter itself has put some of the arguments into cells, a tuple or a dict."""
+        code, result = self.code, list[Instruction]()
+        first = code.co_argcount + code.co_kwonlyargcount
+        stars = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
+        for number, name in enumerate(code.co_varnames[: first + stars]):
+            is_cell = name in code.co_cellvars
+            if number >= first:
+                load = Instruction("LOAD_DEREF" if is_cell else "LOAD_FAST", number)
+                result += self.show([load], hooks.Display())
+            if is_cell:
+                result += self._cell(number)
+        return result
+
+    def _hook_for(self, instruction: Instruction) -> tuple[int, hooks.Hook]:
+        name, arg = instruction.name, instruction.arg
+        if name in _HOOKS:
+            return _HOOKS[name]
+        if name in ("BINARY_OP", "COMPARE_OP"):
+            if _is_subscript(instruction):
+                return _HOOKS["BINARY_SUBSCR"]
+            return 2, hooks.BinaryOperator(instruction.value)
+        if name == "CALL_INTRINSIC_1":
+            return _HOOKS["UNARY_POSITIVE"] if arg == _UNARY_POSITIVE else (1, hooks.COPY)
+        if name == "UNPACK_SEQUENCE":
+            return 1, hooks.Unpack(arg)
+        if name == "STORE_ATTR":
+            return 2, hooks.SetAttribute(instruction.value)
+        if name == "FORMAT_VALUE":
+            return 1 + (arg >> 2 & 1), hooks.FORMAT
+        if name in ("RAISE_VARARGS", "BUILD_SET"):
+            return arg, hooks.OTHER
+        raise _UnknownInstructionError(name)
+
+    def _slice(self, at: int, count: int) -> list[Instruction]:
+        """Constant bounds, which a stencil is full of, need no hook."""
+        bounds = self.original[at - count : at]
+        are_constant = all(each.name in _CONSTANTS for each in bounds)
+        is_plain = are_constant and self._targets.isdisjoint([*bounds[1:], self.original[at]])
+        return [
+            Instruction("BUILD_SLICE", count),
+            *([] if is_plain else self.hook(1, hooks.Slice())),
+        ]
+
+    def _release(self, at: int) -> list[Instruction]:
+        """Before an object may die. A call that gave its successor has flushed already."""
+        name, earlier = self.original[at].name, self.original[at - 1].name
+        if name in ("RETURN_VALUE", "RETURN_CONST"):
+            if self.code.co_flags & inspect.CO_GENERATOR:
+                return self.show([self.load(None)], hooks.Yield())
+            return [*self.ask(hooks.Release(is_return=True)), Instruction("POP_TOP")]
+        is_replaced = name.startswith("STORE_") and earlier.startswith((*_CONSTANTS, "LOAD_FAST"))
+        if is_replaced or name in _RELEASES:
+            return [*self.ask(hooks.Release(is_return=False)), Instruction("POP_TOP")]
+        return []
+
+    def replacement(self, at: int) -> list[Instruction]:
+        instruction = replace(self.original[at])
+        name, arg = instruction.name, instruction.arg
+        following = self.original[(at + 1) % len(self.original)]
+        if name == "RESUME" and not arg & 3:
+            return [instruction, *self._parameters()]
+        if name in _UNHOOKED_NAMES:
+            return [*self._call_hook(at), *self._release(at), instruction]
+        if name == "STORE_DEREF" and instruction.value in self.code.co_cellvars:
+            return [*self._release(at), instruction, *self._cell(arg)]
+        if name == "FOR_ITER":
+            next_item = hooks.NextItem(following.name == "UNPACK_SEQUENCE")
+            return [*self.show([Instruction("COPY", _ITERATOR_DEPTH)], next_item), instruction]
+        if name == "COMPARE_OP" and _NULL_FOLLOWS_CALLEE and arg & _TO_BOOL:
+            compare = self.hook(
+                *self._hook_for(instruction), replace(instruction, arg=arg ^ _TO_BOOL)
+            )
+            return [*compare, *self.hook(1, hooks.TRUTH), Instruction("TO_BOOL")]
+        if name == "PUSH_NULL":
+            if following.name == "CALL_FUNCTION_EX":  # it stands for the keywords
+                return [Instruction("BUILD_MAP", 0)]
+            return self._below_callee() if _NULL_FOLLOWS_CALLEE else [self.load(hooks.NULL)]
+        if name == "LOAD_GLOBAL":
+            return [replace(instruction, arg=arg & ~1), *(self._below_callee() if arg & 1 else [])]
+        if name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            has_flag = sys.version_info >= (3, 12)
+            is_method = bool(arg & 1) if has_flag else name == "LOAD_METHOD"
+            reading: hooks.Hook = hooks.GetAttribute(instruction.value, is_method)
+            if name == "LOAD_SUPER_ATTR":
+                reading = hooks.Super(instruction.value)
+            load = Instruction(name.replace("METHOD", "ATTR"), arg & ~int(has_flag))
+            return [*self.hook(1, reading, load), *(self._below_callee() if is_method else [])]
+        if name == "LOAD_SPECIAL":
+            return [*self.hook(1, hooks.SpecialMethod(arg)), *self._below_callee()]
+        if name == "CALL_FUNCTION_EX":
+            return self._starred_call(at)
+        if name in ("BINARY_SLICE", "STORE_SLICE"):
+            count, hook = _HOOKS[name.replace("SLICE", "SUBSCR")]
+            subscript = replace(_SUBSCRIPT) if count == 2 else Instruction("STORE_SUBSCR")
+            return [*self._slice(at, 2), *self.hook(count, hook, subscript)]
+        if name == "BUILD_SLICE":
+            return self._slice(at, arg)
+        if name in _DISPLAYS:  # a subscript's hook looks into its key by itself
+            is_key = name == "BUILD_TUPLE" and _is_subscript(following)
+            keys = self.hook(2 * arg, hooks.Keys()) if arg and name == "BUILD_MAP" else []
+            after = self.hook(1, hooks.Display()) if arg and not is_key else []
+            return [*keys, instruction, *after]
+        if name == "LIST_APPEND":
+            return [instruction, *self.show([Instruction("COPY", arg)], hooks.Append())]
+        count, hook = self._hook_for(instruction)
+        return self.hook(count, hook, instruction) if count else [instruction]
+
+    def loops(self) -> dict[int, int]:
+        """Each loop's last instruction, by its first. The way back from a handler is no loop."""
+        index = {each: at for at, each in enumerate(self.original)}
+        ends, unvisited, reached = dict[int, int](), [0], set()
+        while unvisited:
+            if (at := unvisited.pop()) not in reached:
+                reached.add(at)
+                each = self.original[at]
+                unvisited += [at + 1] * (not each.name.startswith(ENDS_FLOW))
+                if each.target:
+                    unvisited.append(to := index[each.target])
+                    if to <= at:
+                        ends[to] = max(at, ends.get(to, at))
+        if sys.version_info >= (3, 12):  # FOR_ITER skips what it expects at its target
+            for first in ends:
+                for at, each in enumerate(self.original[first:], first):
+                    if at <= ends[first] and each.name == "FOR_ITER" and each.target:
+                        ends[first] = max(ends[first], index[each.target] + _NULL_FOLLOWS_CALLEE)
+        return ends
+
+    def plain_copy(
+        self, first: int, last: int, labels: dict[Instruction, Instruction]
+    ) -> list[Instruction]:
+        """A loop as it was written. Every way out leads back into the rewritten code."""
+        copies = {each: replace(each) for each in self.original[first : last + 1]}
+
+        def way_back(to: Instruction) -> Instruction:
+            jump = replace(to, name="JUMP_BACKWARD", target=labels[to])
+            _relink(jump, labels)
+            return jump
+
+        exits = [way_back(to) for to in self.original[last + 1 : last + 2]]
+        for each in copies.values():
+            if each.target and each.target not in copies and "BACKWARD" not in each.name:
+                exits.append(way_back(each.target))
+                each.target = exits[-1]
+            _relink(each, labels | copies)
+        return [*copies.values(), *exits]
+
+    def rewritten(self) -> CodeType:
+        loops = self.loops()
+        parts = [self.replacement(at) for at in range(len(self.original))]
+        exits, rounds = dict[int, list[Instruction]](), dict[Instruction, Instruction]()
+        for first in loops:  # a test on the way in and one for each round, which jump to the copy
+            loop, exits[first] = hooks.Loop(), [Instruction(_IF_TRUE), Instruction(_IF_TRUE)]
+            each_round = [*self.ask(loop), exits[first][1]]
+            rounds[self.original[first]] = each_round[0]
+            parts[first][:0] = [*self.ask(hooks.LoopEntry(loop)), exits[first][0], *each_round]
+        labels = {each: part[0] for each, part in zip(self.original, parts, strict=True)}
+        instructions = []
+        for each, part in zip(self.original, parts, strict=True):
+            for new in part:
+                new.position, new.handler = each.position, each.handler
+                if new.target in rounds and "BACKWARD" in new.name:
+                    new.target = rounds[new.target]
+                _relink(new, labels)
+            instructions += part
+        hooked = len(instructions)
+        for first, last in loops.items():
+            plain = self.plain_copy(first, last, labels | rounds)
+            for jump in exits[first]:
+                jump.target = plain[0]
+            instructions += plain
+        code = assemble(
+            self.code,
+            instructions,
+            co_consts=tuple(self.constants),
+            co_stacksize=self.code.co_stacksize + 4,
+        )
+        is_generator = loops and code.co_flags & inspect.CO_GENERATOR
+        mark = Rewritten(disassemble(code)[hooked].offset if is_generator else len(code.co_code))
+        return code.replace(co_consts=(*self.constants, mark))
+
+    def has_try(self) -> bool:
+        """The handler of a `with` statement does not count: its hook sees the context manager."""
+        pairs = zip(self.original, self.original[1:], strict=False)
+        return any(x.name == "PUSH_EXC_INFO" and y.name != "WITH_EXCEPT_START" for x, y in pairs)
+
+
+def _relink(instruction: Instruction, labels: dict[Instruction, Instruction]) -> None:
+    if instruction.target:
+        instruction.target = labels.get(instruction.target, instruction.target)
+    if handler := instruction.handler:
+        instruction.handler = handler._replace(target=labels.get(handler.target, handler.target))
+
+
+def _rewrite(code: CodeType) -> tuple[CodeType, bool] | None:
+    is_generator = code.co_flags & _SUSPENDS and code.co_name != "<genexpr>"
+    if is_generator or not is_known_format():
+        return None
+    rewriter = _Rewriter(code)
+    try:
+        return rewriter.rewritten(), rewriter.has_try()
+    except _UnknownInstructionError:
+        return None
+
+
+def rewrite(code: CodeType) -> tuple[CodeType, bool] | None:
+    """The rewritten code and whether it has a `try`, or None if it cannot be rewritten."""
+    if not (known := _known.get(id(code))):
+        if len(_known) >= MAX_FUNCTIONS:
+            _known.clear()
+        known = _known[id(code)] = code, _rewrite(code)
+    return known[1]

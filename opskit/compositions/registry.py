@@ -1,0 +1,170 @@
+"""A composition is one of NumPy's functions, restated as NumPy code over a trace's symbols.
+
+Its annotations name a reader for each argument (`parameters.py`). It is entered as the rule of
+NumPy's function and method, and it can be called on its own, which records and flushes one step.
+"""
+
+import inspect
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from importlib import import_module
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from opskit.backends.cuda.arrays import DeviceArray, has_device_array, wants_gpu
+from opskit.frontend.arguments import Args, Fallback, Keywords
+from opskit.frontend.fallback import call_numpy, fall_back
+from opskit.runtime.options import current
+from opskit.trace.operands import ARRAYS, real
+from opskit.trace.recorder import Recorder
+from opskit.trace.recording import recording
+from opskit.trace.symbols import Array
+from opskit.trace.table import ANY_SIZE, FINDERS, FUNCTIONS, METHODS, NATIVE, Function, Rule, rule
+from opskit.trace.tree import Site
+
+MIN_ALONE = 2**17  # elements of an exact call that repay a trace which nothing else joins
+BY_NAME: dict[str, "Counterpart"] = {}
+
+
+class Counterpart:
+    """What looks like the function of the same name in `module`."""
+
+    def __init__(self, body: Function, module: str = "numpy") -> None:
+        self._body, self._module = body, module
+        self.__name__ = self.__qualname__ = body.__name__
+        self.__module__ = "opskit.special" if module == "scipy.special" else "opskit"
+        self.__doc__ = body.__doc__ or self.reference.__doc__
+        BY_NAME[self.__name__] = self
+
+    @cached_property
+    def reference(self) -> Function:
+        return getattr(import_module(self._module), self.__name__)
+
+    @cached_property
+    def __signature__(self) -> inspect.Signature:
+        """The body stands in for SciPy, which need not be installed."""
+        if self._module.startswith("numpy"):
+            with suppress(ValueError):  # before NumPy 2.4, a function written in C has none
+                return inspect.signature(self.reference)
+        parameters = inspect.signature(self._body).parameters.values()
+        return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+
+    def __repr__(self) -> str:
+        return f"<opskit function {self.__name__!r}>"
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+class Composition(Counterpart):
+    """If it `rounds`, its bits are opskit's own, and so it runs kernels at every size.
+
+    One that `grows` may have a large result for small arguments.
+    """
+
+    def __init__(
+        self, body: Function, module: str = "numpy", *, rounds: bool = False, grows: bool = False
+    ) -> None:
+        super().__init__(body, module)
+        self._min_size = 1 if rounds else MIN_ALONE
+        self._sites = defaultdict[object, Site](Site)  # all of a program's calls would crowd one
+        self._alone = Rule(self.__name__, self._by_library, self.record)
+        names = [*self.__signature__.parameters, "out"]
+        facts: dict[str, Any] = {"inputs": names.index("out"), "own": self}
+        facts |= {"prefers_own": _has_elements if rounds else None}
+        facts |= {"min_size": ANY_SIZE if grows else None}
+        rule(self, *([self.reference] if module.startswith("numpy") else []), **facts)(self.record)
+        if module == "numpy" and callable(vars(np.ndarray).get(self.__name__)):
+            rule(self.__name__, **facts | {"own": self._as_method})(self._record_method)
+
+    def _by_library(self, *args: object, **keywords: object) -> object:
+        return self.reference(*args, **keywords)
+
+    def _reads_alike(self, args: Args, keywords: Keywords) -> bool:
+        """Whether an array's method reads the call as the function does."""
+        is_shifted = self.__name__ in ("any", "all") and len(args) > 2
+        return not is_shifted and "correction" not in keywords
+
+    def _record_method(self, *args: object, **keywords: object) -> object:
+        if not self._reads_alike(args, keywords):
+            raise Fallback(f"the method {self.__name__} takes other arguments")
+        return self.record(*args, **keywords)
+
+    def _as_method(self, *args: object, **keywords: object) -> object:
+        method = self if self._reads_alike(args, keywords) else METHODS[self.__name__].function
+        return method(*args, **keywords)
+
+    def record(self, *args: object, **keywords: object) -> Any:
+        """The rule. A reader also gets the first argument, already read."""
+        script, parameters = recording(), inspect.signature(self._body).parameters
+        given = self.__signature__.bind(*args, **keywords)
+        if unknown := given.arguments.keys() - parameters.keys():
+            raise Fallback(f"{self.__name__} is given {unknown.pop()}")
+        given.apply_defaults()
+        arguments: list[Any] = []
+        for name, parameter in parameters.items():
+            (reader,) = parameter.annotation.__metadata__
+            arguments.append(reader(given.arguments[name], arguments[0] if arguments else None))
+        arrays = (x for each in arguments for x in (each if type(each) is list else [each]))
+        script.has_work |= any(
+            type(x) is Array and x.size >= script.setting.min_size for x in arrays
+        )
+        return self._body(*arguments)
+
+    def run(self, recorder: Recorder, args: Args, keywords: Keywords) -> Any:
+        """A call on its own. Returns NATIVE if it is left to NumPy."""
+        values = (*args, *keywords.values()) if keywords else args
+        first = values[0] if values else None
+        if len(values) != 1 or type(first) is not np.ndarray:
+            recorder.on_device = has_device_array(values)
+            listed = (type(x) in (list, range) or (x is first and type(x) is tuple) for x in values)
+            values = tuple(
+                np.asarray(x) if is_list else x for x, is_list in zip(values, listed, strict=True)
+            )
+        kind = (first.dtype.num, first.ndim) if type(first) is np.ndarray else None
+        result = recorder.step(self._sites[kind, len(values)], self._alone, values, (*keywords,))
+        if result is NATIVE:
+            return result
+        recorder.flush()
+        return tuple(map(real, result)) if type(result) is tuple else real(result)
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        recorder = Recorder(self._min_size)
+        if (result := self.run(recorder, args, keywords)) is not NATIVE:
+            return result
+        if args and wants_gpu(current.get(), args, keywords) and 0 in getattr(args[0], "shape", ()):
+            return self._of_nothing(args, keywords)
+        why = recorder.declined or Fallback("the array has no axes")
+        return fall_back(self.reference, args, keywords, why.__cause__ or why)
+
+    def _of_nothing(self, args: Args, keywords: Keywords) -> Any:
+        """An empty array has nothing for a GPU to read."""
+        x = args[0] if type(args[0]) in ARRAYS else DeviceArray(args[0])
+        result = call_numpy(self.reference, (np.empty(x.shape, x.dtype), *args[1:]), keywords)
+        return x.uploaded(np.asarray(result)).original if type(x) is DeviceArray else result
+
+
+def _has_elements(operands: Sequence[object]) -> bool:
+    return bool(operands)
+
+
+def composition(module: str = "numpy", **facts: Any) -> Callable[[Function], Composition]:
+    """A decorator that registers a body."""
+    return partial(Composition, module=module, **facts)
+
+
+def _find_scipys(function: Any) -> Rule | None:
+    """SciPy is imported late, if at all."""
+    own = BY_NAME.get(function.__name__) if type(function) is FunctionType else None
+    if not own or "scipy" not in function.__code__.co_filename:
+        return None
+    is_scipys = function is getattr(sys.modules.get("scipy.special"), function.__name__, None)
+    return FUNCTIONS[id(own)] if is_scipys else None
+
+
+FINDERS.append(_find_scipys)

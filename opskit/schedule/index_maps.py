@@ -1,0 +1,36 @@
+"""Affine index maps: which element of a value each point of a loop nest reads.
+
+A map has a row for each axis of the value. A row holds the index at the nest's origin, and then
+what a turn of each loop adds to it. Slices, transposes and broadcasts compose as such matrices.
+"""
+
+from collections.abc import Sequence
+
+from opskit.schedule.forms import is_one
+from opskit.schedule.sizes import Int, Shape
+
+IndexMap = tuple[Shape, ...]
+
+
+def identity(shape: Shape) -> IndexMap:
+    axes = range(len(shape))
+    return tuple((0, *(int(k == axis and not is_one(shape[k])) for k in axes)) for axis in axes)
+
+
+def broadcast(index: IndexMap, shape: Shape) -> IndexMap:
+    """The map of an operand of `shape`, from that of the result."""
+    rows = zip(index[len(index) - len(shape) :], shape, strict=True)
+    return tuple((0,) * len(row) if is_one(extent) else row for row, extent in rows)
+
+
+def combine(start: Int, factors: Sequence[Int], index: IndexMap, loops: int) -> Shape:
+    """A sum of the rows. With strides for `factors`, it is an offset and each loop's stride."""
+    total = [start, *[0] * loops]
+    for factor, row in zip(factors, index, strict=True):
+        total = [so_far + factor * x for so_far, x in zip(total, row, strict=True)]
+    return tuple(total)
+
+
+def compose(view: IndexMap, index: IndexMap, loops: int) -> IndexMap:
+    """The map of a view's base, from that of the view."""
+    return tuple(combine(start, factors, index, loops) for start, *factors in view)

@@ -1,0 +1,247 @@
+"""Turns a trace's nodes into stages over buffers, in phases between which the host computes."""
+
+import math
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from opskit.ir.builder import Builder
+from opskit.ir.graph import UNWATCHED, Value
+from opskit.ir.reduction import unrolled
+from opskit.runtime.blocking import WORTH_SHARING, group_stages, whole_lifetimes
+from opskit.runtime.stages import Access, Buffer, Fold, Role, Stage
+from opskit.schedule import index_maps
+from opskit.schedule.index_maps import IndexMap
+from opskit.schedule.nodes import Checks, Goal, Host, Nodes, Number, Reduce, Step, View
+from opskit.schedule.placement import Loops, Placement, term_maps
+from opskit.schedule.sizes import hint
+
+MAX_ATTEMPTS = 3
+MAX_TEMPORARIES = 3  # at once, of the largest stage's size
+_BYTE = np.dtype("B")
+Place = tuple[int, int]  # of error flags: a step's position, and the number within the step
+
+
+class Assembly:
+    """Builds the stage of a loop nest. Slots are numbered as met, so like nests share a kernel."""
+
+    def __init__(self, placement: Placement, nest: Loops) -> None:
+        self._placement, self._nodes, self.nest = placement, placement.nodes, nest
+        self._builder, self._slots = Builder(), dict[Access, int]()
+        self._values: dict[tuple[int, IndexMap], list[Value]] = {}
+        self._cost, self._underflow = 0.0, False
+        self.names: dict[int, str] = {}  # of the steps that it computes, by position
+        self.places: list[Place | None] = []
+        self._first_place: dict[int, int] = {}
+        self.stage = self._elementwise() if nest.reduces is None else self._reduction(nest.reduces)
+
+    def _elementwise(self) -> Stage:
+        nest = self.nest
+        outputs = sorted(nest.outputs, key=lambda output: output[0])
+        values = [self._operand(position, nest.index) for position, _ in outputs]
+        masks = {access: self._operand(x, nest.index) for access, x in nest.masks.items()}
+        for position in sorted(nest.checked):
+            self._value(position, nest.index)
+        if not outputs:
+            self._span_the_shape(nest.checked[0])
+        for slot, (value, (_, access)) in enumerate(
+            zip(values, outputs, strict=True), len(self._slots)
+        ):
+            self._builder.store(slot, value, masks.get(access))
+        self._cost = self._cost or 0.025 * values[0].dtype.itemsize if values else self._cost
+        return self._finish([access for _, access in outputs], None)
+
+    def _reduction(self, position: int) -> Stage:
+        nest, node = self.nest, self._nodes[position]
+        assert type(node) is Reduce
+        terms, initial, *mask = node.operands
+        term, *masks = (self._operand(x, nest.index) for x in (terms, *mask))
+        self._span_the_shape(position)
+        self._begin(position, node)
+        home, dtype = self._placement.homes[position], self._nodes.form(initial).dtype
+        self._builder.store(len(self._slots), self._builder.cast(term, dtype)._replace(dtype=dtype))
+        index = index_maps.broadcast(tuple(nest.index[axis] for axis in node.kept), node.form.shape)
+        out = nest.access(home, 0, node.form.strides, index)
+        fold = Fold(node.name, node.axes, masks[0] if masks else None, node.order)
+        stage = self._finish([out, Access(initial)], fold)
+        own = (position, 0) if node.checks else None
+        self.places = [*[*self.places, own][: stage.graph.steps], own]
+        return stage
+
+    def _span_the_shape(self, position: int) -> None:
+        """A plan goes by its arrays. If the nest reads none, it is given a byte to repeat."""
+        if all(access.strides is None for access in self._slots):
+            on_device = self._nodes.form(position).on_device
+            number = len(self._nodes) + on_device
+            self._placement.buffers[number] = Buffer(_BYTE, (1,), (1,), on_device, Role.TEMPORARY)
+            self._builder.load(self._slot(Access(number, 0, (0,) * len(self.nest.shape))), _BYTE)
+
+    def _finish(self, outputs: list[Access], fold: Fold | None) -> Stage:
+        graph, nest = self._builder.finish(self._underflow), self.nest
+        accesses, copies = (*self._slots, *outputs), nest.stores and self._placement.copies_back
+        return Stage(graph, nest.shape, nest.walk, accesses, self._cost, fold, copies)  # type: ignore[arg-type]
+
+    def _slot(self, access: Access) -> int:
+        return self._slots.setdefault(access, len(self._slots))
+
+    def _operand(self, position: int, index: IndexMap) -> Value:
+        return self._value(position, index_maps.broadcast(index, self._nodes.form(position).shape))
+
+    def _value(self, position: int, index: IndexMap) -> Value:
+        owner, node, nest = self._nodes.owner(position), self._nodes.at(position), self.nest
+        if owner in nest.inlined:
+            if (owner, index) not in self._values:
+                self._values[owner, index] = self._compute(owner, index)
+            return self._values[owner, index][position - owner]
+        if type(node) in (Number, Host):
+            return self._builder.scalar(self._slot(Access(position)), node.form.dtype)
+        homes = self._placement.homes
+        if type(node) is not View:
+            access = nest.access(homes[position], 0, node.form.strides, index)
+        elif node.window.index_map is None:
+            base = homes[node.operands[0]]
+            access = nest.access(base, node.window.offset, node.form.strides, index)
+        else:
+            index = index_maps.compose(node.window.index_map, index, len(nest.shape))
+            return self._value(node.operands[0], index)
+        return self._builder.load(self._slot(access), node.form.dtype)
+
+    def _begin(self, position: int, node: Step | Reduce) -> None:
+        """The next nodes of the graph are those of this step."""
+        if isinstance(node, Step):
+            name, steps, cost = node.fragment.name, len(node.fragment.names), node.fragment.cost
+        else:
+            name, steps, cost = f"{node.name}.reduce", 1, node.cost
+        if node.checks and position not in self._first_place:
+            self._first_place[position] = len(self.places)
+            self.places += [(position, number) for number in range(steps)]
+        self._builder.step = self._first_place[position] if node.checks else UNWATCHED
+        self.names[position] = name
+        self._cost += cost
+        self._underflow |= node.checks is Checks.UNDERFLOW
+
+    def _compute(self, position: int, index: IndexMap) -> list[Value]:
+        node = self._nodes[position]
+        if type(node) is Reduce:
+            maps = term_maps(node, index, len(self.nest.shape))
+            terms, initial, *masks = ([self._operand(x, at) for at in maps] for x in node.operands)
+            self._begin(position, node)
+            layout = hint(node.terms.shape), list(node.order), node.axes
+            return [unrolled(self._builder, node.name, layout, terms, initial[0], *masks)]
+        assert type(node) is Step
+        fragment, homes, operands = node.fragment, self._placement.homes, node.operands
+        values = {slot: self._operand(operands[slot], index) for slot in fragment.reads}
+        tables = {slot: self._slot(Access(homes[operands[slot]])) for slot in fragment.tables}
+        self._begin(position, node)
+        return self._builder.splice(fragment.graph, values, tables)
+
+
+class Phase(NamedTuple):
+    """What one `Execution` runs. Its stages and buffers have `Size`s."""
+
+    assemblies: list[Assembly]
+    buffers: dict[int, Buffer]
+    frees: list[int]  # temporaries that earlier phases have left
+    keeps_order: bool  # of the segments, which then share no launch
+
+    def parts(self, stages: list[Stage]) -> dict[Stage, int]:
+        segments = (x.nest.turn.segment for x in self.assemblies)
+        return dict(zip(stages, segments, strict=True)) if self.keeps_order else {}
+
+
+def _phases(placement: Placement, assemblies: list[Assembly], keeps_order: bool) -> list[Phase]:
+    """A buffer is allocated in the first phase that touches it, and given to the later ones."""
+    buffers, lives = placement.buffers, dict[int, list[int]]()
+    for each in assemblies:
+        for x in each.stage.touches:
+            lives.setdefault(x, []).append(each.nest.turn.phase)
+    lives |= {x: [0] for x in buffers if x not in lives and buffers[x].role is not Role.GIVEN}
+    phases = []
+    for turn in range(placement.last_phase + 1):
+        own = [x for x in assemblies if x.nest.turn.phase == turn]
+        phases.append(phase := Phase(own, {}, [], keeps_order))
+        for x, life in lives.items():
+            if turn in life:
+                buffer = buffers[x]
+                if turn == life[-1] > life[0] and buffer.role is Role.TEMPORARY:
+                    phase.frees.append(x)
+                if turn > life[0]:
+                    buffer = buffer._replace(role=Role.GIVEN)
+                elif turn < life[-1] and buffer.role is Role.TEMPORARY:
+                    buffer = buffer._replace(role=Role.RESULT)
+                is_last = turn == placement.last_phase
+                phase.buffers[x] = buffer if is_last else buffer._replace(alias=None)
+    return phases
+
+
+class Lowered(NamedTuple):
+    phases: list[Phase]
+    # The temporaries that exist whole at the present sizes: their elements, and when they live.
+    temporaries: dict[int, tuple[int, range]]
+    largest: int  # stage
+
+    def large(self) -> set[int]:
+        return {x for x, (n, _) in self.temporaries.items() if n * WORTH_SHARING > self.largest}
+
+    def peak(self) -> int:
+        """The most elements that temporaries have at once."""
+        found = self.temporaries.values()
+        starts = {life.start for _, life in found}
+        return max((sum(n for n, life in found if turn in life) for turn in starts), default=0)
+
+
+def _groups(phase: Phase, threads: int) -> Iterator[object]:
+    stages = hint([x.stage for x in phase.assemblies])
+    buffers = {x: hint(buffer) for x, buffer in phase.buffers.items()}
+    yield from group_stages(stages, buffers, threads, phase.parts(stages))
+
+
+def _overtakes(stage: Stage) -> bool:
+    """Whether it reads other elements of an array than the one that it is storing."""
+    outputs = [stage.accesses[slot] for slot in stage.graph.outputs]
+    return any(x.buffer in stage.writes and x not in outputs for x in stage.accesses)
+
+
+def lower(nodes: Nodes, goal: Goal, threads: int) -> list[Phase]:
+    """If many temporaries would exist at once, the steps keep their order at each of them."""
+    free = _lower(nodes, goal, threads, False)
+    if free.peak() <= MAX_TEMPORARIES * free.largest:
+        return free.phases
+    ends = (nodes.results(nodes.owner(x))[-1] + 1 for x in free.large() if x < len(nodes))
+    ordered = _lower(nodes, goal._replace(cuts=tuple(sorted({*goal.cuts, *ends}))), threads, True)
+    return ordered.phases if ordered.peak() + free.largest < free.peak() else free.phases
+
+
+def _lower(nodes: Nodes, goal: Goal, threads: int, keeps_order: bool) -> Lowered:
+    """A large temporary that cannot stay in the cache is computed again, where that is easy."""
+    repeated: set[int] = set()
+    copies_back = any(store.overlaps for store in goal.stores)
+    for attempt in count(1):
+        placement = Placement(nodes, goal, repeated, copies_back)
+        assemblies = [Assembly(placement, nest) for nest in placement.nests]
+        if goal.stores and not copies_back and _overtakes(assemblies[-1].stage):
+            copies_back = True
+            continue
+        phases, buffers = _phases(placement, assemblies, keeps_order), placement.buffers
+        lives = whole_lifetimes([x for phase in phases for x in _groups(phase, threads)])  # type: ignore[misc]
+        temporaries = {
+            x: (math.prod(hint(buffers[x].shape)), life)
+            for x, life in lives.items()
+            if buffers[x].role is Role.TEMPORARY
+        }
+        lowered = Lowered(
+            phases, temporaries, max((x.elements for x in placement.nests), default=0)
+        )
+        large = lowered.large()
+        easy = {
+            nodes.owner(x)
+            for stage in (x.stage for x in assemblies)
+            if not stage.fold and large.isdisjoint(stage.touches - stage.writes)
+            for x in stage.writes & large
+        }
+        if easy <= repeated or attempt >= MAX_ATTEMPTS:
+            break
+        repeated |= easy
+    return lowered

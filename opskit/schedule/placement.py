@@ -1,0 +1,360 @@
+"""Decides where each value of a trace is computed: in the loops that read it, or into a buffer.
+
+It walks the trace backwards, so that it knows every reader of a value when it comes to that.
+"""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from itertools import product as combinations
+from operator import index as literal
+from typing import NamedTuple
+
+import numpy as np
+
+from opskit.ir.reduction import is_unrollable, walk_of
+from opskit.runtime.layouts import strided_view
+from opskit.runtime.stages import Access, Buffer, Role
+from opskit.schedule import index_maps
+from opskit.schedule.forms import Axes, Form, axis_order, dense, is_one
+from opskit.schedule.index_maps import IndexMap
+from opskit.schedule.nodes import (
+    Contents,
+    Goal,
+    Host,
+    Input,
+    Nodes,
+    Number,
+    Reduce,
+    Step,
+    Store,
+    Update,
+    View,
+)
+from opskit.schedule.sizes import Int, Shape, active, hint, product
+
+MAX_COPIES = 64  # steps that reading a value at several places may add to one loop
+MAX_REPEATS = 4  # times that an element may be computed to spare a buffer
+MIN_UNROLLED = 2**13  # terms in all, which repay a kernel for each length of a short reduction
+CHEAP = 0.4  # NumPy's ns for an element of a step that only waits for memory
+
+
+class Turn(NamedTuple):
+    """Loop nests run in this order."""
+
+    phase: int  # the host computes between two phases
+    segment: int  # between two cuts
+    lead: int  # less the most nests of its phase and segment that must follow it
+
+
+@dataclass(eq=False)
+class Loops:
+    """A loop nest that is to become a stage."""
+
+    shape: Shape
+    walk: Axes
+    turn: Turn
+    outputs: list[tuple[int, Access]] = field(default_factory=list)  # by the values' positions
+    masks: dict[Access, int] = field(default_factory=dict)  # of the outputs that have one
+    checked: list[int] = field(default_factory=list)  # computed for their error flags alone
+    inlined: set[int] = field(default_factory=set)
+    reduces: int | None = None
+    stores: bool = False
+
+    def __post_init__(self) -> None:
+        self.elements: int = hint(product(self.shape))
+        self.index = index_maps.identity(self.shape)
+
+    def access(self, buffer: int, offset: Int, strides: Shape, index: IndexMap) -> Access:
+        offset, *steps = index_maps.combine(offset, strides, index, len(self.shape))
+        return Access(buffer, offset, tuple(steps))  # type: ignore[arg-type]
+
+
+# Who reads a value and how, and whether that meets every element. Without a map, it needs a buffer.
+Uses = dict[tuple[Loops, IndexMap | None], bool]
+
+
+def _walk(form: Form) -> Axes:
+    """Axes of one element come first, so that like layouts compare equal."""
+    return tuple(sorted(axis_order(form), key=lambda k: -2 - k if is_one(form.shape[k]) else -1))
+
+
+def term_maps(node: Reduce, index: IndexMap, loops: int) -> list[IndexMap]:
+    """Where each term of a result lies, in the order of their combining."""
+    rows, maps = dict(zip(node.kept, index, strict=True)), []
+    reduced = [axis for axis in node.order if axis in node.axes]
+    for place in combinations(*(range(literal(node.terms.shape[axis])) for axis in reduced)):
+        rows |= {axis: (at, *[0] * loops) for axis, at in zip(reduced, place, strict=True)}
+        maps.append(tuple(rows[axis] for axis in range(node.terms.ndim)))
+    return maps
+
+
+def phases_of(nodes: Nodes) -> dict[int, int]:
+    """The first phase in which each value can be had. The host waits for the kernels before it."""
+    phases: dict[int, int] = {}
+    for position, node in enumerate(nodes):
+        if node:
+            waits = (type(node) is Host and type(nodes[x]) is not Host for x in node.operands)
+            firsts = (phases[x] + wait for x, wait in zip(node.operands, waits, strict=True))
+            phases[position] = max(firsts, default=0)
+    return phases
+
+
+class Placement:
+    """`repeated` are values to compute again for each reader, as their buffers would be large.
+
+    If it `copies_back`, each stored value goes through a buffer, as its target is still being read.
+    """
+
+    def __init__(self, nodes: Nodes, goal: Goal, repeated: Collection[int], copies_back: bool):
+        self.nodes, self.copies_back, self._goal = nodes, copies_back, goal
+        self._repeated, self._phases = set(repeated), phases_of(nodes)
+        kernels = (phase for x, phase in self._phases.items() if type(nodes[x]) is not Host)
+        self.last_phase = max(kernels, default=0)
+        self._awaited = {at for x in nodes if type(x) is Host for at in x.operands}
+        self._kept = goal.kept | self._awaited
+        self.nests: list[Loops] = []
+        self.buffers: dict[int, Buffer] = {}  # one for a chain of updates, at its last position
+        self.homes: dict[int, int] = {}  # the buffer of each value that has one
+        self._shared: dict[tuple[object, ...], Loops] = {}
+        self._uses: dict[int, Uses] = defaultdict(dict)
+        self._updates: dict[int, tuple[Loops, Access]] = {}  # the one that replaces a value
+        self._cones = self._find_cones()
+        for position, node in enumerate(nodes):
+            if type(node) in (Input, Number, Host):
+                self._new_buffer(position, Role.GIVEN)
+        for store in goal.stores:
+            self._store(store)
+        for position in reversed(range(len(nodes))):
+            if isinstance(node := nodes[position], View):
+                self._visit_view(position, node)
+            elif isinstance(node, Step | Reduce | Update):
+                self._visit(position, node)
+        self.nests.sort(key=lambda nest: (nest.turn, nest.stores))
+
+    def _segment(self, position: int) -> int:
+        return bisect_right(self._goal.cuts, position)
+
+    def _find_cones(self) -> dict[int, int]:
+        """A bit for each step that inlining a value may bring along, unrolled copies included."""
+        cones, bit = dict[int, int](), 1
+        for position, node in enumerate(self.nodes):
+            if not isinstance(node, Step | Reduce | View):
+                continue
+            cone = 0
+            for x in node.operands:
+                if self._segment(x) == self._segment(position):
+                    cone |= cones.get(self.nodes.owner(x), 0)
+            own = _unrolled_steps(node, cone) if type(node) is Reduce else int(type(node) is Step)
+            if own or type(node) is View:
+                cones[position], bit = cone | bit * ((1 << own) - 1), bit << own
+        return cones
+
+    def _new_buffer(self, position: int, role: Role) -> int:
+        self.buffers[position] = Buffer(*self.nodes.form(position), role)  # type: ignore[arg-type]
+        self.homes[position] = position
+        return position
+
+    def _home(self, position: int) -> int:
+        if position not in self.homes:
+            self._new_buffer(position, Role.RESULT if position in self._kept else Role.TEMPORARY)
+        return self.homes[position]
+
+    def _write(self, nest: Loops, position: int, buffer: int) -> None:
+        access = nest.access(buffer, 0, self.buffers[buffer].strides, nest.index)
+        nest.outputs.append((position, access))
+
+    def _use(self, position: int, nest: Loops, index: IndexMap | None, covers: bool) -> None:
+        if index is not None:
+            index = index_maps.broadcast(index, self.nodes.form(position).shape)
+        uses = self._uses[position]
+        uses[nest, index] = covers or uses.get((nest, index), False)
+
+    def _new_nest(self, shape: Shape, walk: Axes, turn: Turn) -> Loops:
+        self.nests.append(Loops(shape, walk, turn))
+        return self.nests[-1]
+
+    def _shared_nest(self, form: Form, turn: Turn) -> Loops:
+        if (key := (form.shape, _walk(form), form.on_device, turn)) not in self._shared:
+            self._shared[key] = self._new_nest(form.shape, _walk(form), turn)
+        return self._shared[key]
+
+    def _store(self, store: Store) -> None:
+        """Stores come last, so that they overwrite nothing that is still to be read."""
+        turn = Turn(self.last_phase, len(self._goal.cuts), int(self.copies_back))
+        nest, region = self._shared_nest(self._goal.stores[0].region.form, turn), store.region
+        access = nest.access(store.target, region.offset, region.form.strides, nest.index)
+        nest.stores = True
+        nest.outputs.append((store.value, access))
+        if store.mask is not None:
+            nest.masks[access] = store.mask
+        for x in (store.value, *([] if store.mask is None else [store.mask])):
+            self._use(x, nest, None if self.copies_back else nest.index, True)
+        for other, offset in store.overlaps:
+            self.buffers[other] = self.buffers[other]._replace(alias=(store.target, offset))  # type: ignore[arg-type]
+
+    def _turn(self, position: int, uses: Uses, joins: Form | None = None) -> Turn:
+        """Before all readers, or with one that reads in place a value of the form `joins`.
+
+        A reduction comes as early as it can, so that several of one array share their pass.
+        """
+        phase = min((nest.turn.phase for nest, _ in uses), default=self.last_phase)
+        if (not joins and type(self.nodes[position]) is Reduce) or position in self._awaited:
+            phase = self._phases[position]
+        segment, lead = self._segment(position), 0
+        for nest, index in uses:
+            if nest.turn[:2] == (phase, segment):
+                key = joins and (joins.shape, _walk(joins), joins.on_device, nest.turn)
+                is_joined = key and self._shared.get(key) is nest and index == nest.index
+                lead = min(lead, nest.turn.lead - (not is_joined))
+        return Turn(phase, segment, lead)
+
+    def _visit_view(self, position: int, node: View) -> None:
+        for (nest, index), covers in self._uses[position].items():
+            if index is not None and node.window.index_map is not None:
+                index = index_maps.compose(node.window.index_map, index, len(nest.shape))
+                self._use(node.operands[0], nest, index, covers and node.window.covers)
+            else:
+                self._use(node.operands[0], nest, None, False)
+
+    def _visit(self, position: int, node: Step | Reduce | Update) -> None:
+        parts = self.nodes.results(position)
+        for part in parts:
+            self._hand_down(part)
+        uses = {key: covers for part in parts for key, covers in self._uses[part].items()}
+        stays = [x for x in parts if x in self._kept or x in self.homes]
+        is_checked = not isinstance(node, Update) and bool(node.checks) and node.twin is None
+        if not (uses or stays or is_checked):
+            return
+        if isinstance(node, Update):
+            return self._update(position, node, uses)
+        if type(node) is Reduce and position not in self._cones:
+            walk = walk_of(hint(node.terms.shape), node.order, node.axes)
+            nest = self._new_nest(node.terms.shape, walk, self._turn(position, uses))
+            nest.reduces = position
+            self._home(position)
+            for operand in node.operands:
+                self._use(operand, nest, nest.index, True)
+            return
+        if stays or not self._is_inlined(position, node, is_checked, uses):
+            if type(node) is Step and self._needs_no_stage(position, node.fragment.contents):
+                return
+            nest = self._shared_nest(node.form, self._turn(position, uses, node.form))
+            for part in (x for x in parts if x in stays or self._uses[x]):
+                if part in stays or any(reader is not nest for reader, _ in self._uses[part]):
+                    self._write(nest, part, self._home(part))
+            uses = {(nest, nest.index): True}
+        elif is_checked and not any(uses.values()):
+            nest = self._shared_nest(node.form, self._turn(position, {}, node.form))
+            nest.checked.append(position)
+            uses[nest, nest.index] = True
+        for (nest, index), covers in uses.items():
+            assert index is not None
+            self._inline(position, node, nest, index, covers)
+        if position in self._repeated:
+            self._repeated.update(map(self.nodes.owner, node.operands))
+
+    def _inline(
+        self, position: int, node: Step | Reduce, nest: Loops, index: IndexMap, covers: bool
+    ) -> None:
+        nest.inlined.add(position)
+        if isinstance(node, Reduce):
+            for operand, each in combinations(
+                node.operands, term_maps(node, index, len(nest.shape))
+            ):
+                self._use(operand, nest, each, covers)
+            return
+        for slot in node.fragment.reads:
+            self._use(node.operands[slot], nest, index, covers)
+        for slot in node.fragment.tables:
+            self._use(node.operands[slot], nest, None, False)
+
+    def _needs_no_stage(self, position: int, contents: Contents | None) -> bool:
+        """The system's fresh pages are zeros, and take no memory until they are written."""
+        if not contents:
+            return False
+        buffer = self.buffers[home := self._home(position)]
+        if contents is Contents.ZEROS and buffer.role is Role.RESULT and not buffer.on_device:
+            self.buffers[home] = buffer._replace(role=Role.ZEROS)
+            return True
+        return contents is Contents.ANYTHING
+
+    def _is_inlined(self, position: int, node: Step | Reduce, is_checked: bool, uses: Uses) -> bool:
+        has_index = type(node) is Step and node.fragment.graph.has_index
+        if any(x is None or (has_index and not _counts(nest, x, node.form)) for nest, x in uses):
+            return False
+        operands = [self.nodes.at(x) for x in node.operands]
+        is_cheap = type(node) is Step and node.fragment.cost <= CHEAP
+        if is_cheap and all(type(x) in (Number, Host) for x in operands):
+            return True
+        if type(node) is Step and node.fragment.only_copies and type(operands[0]) is Input:
+            return True
+        copies, steps = Counter(nest for nest, _ in uses), self._cones[position].bit_count()
+        for nest, count in copies.items():
+            if nest.turn.segment != self._segment(position) or (count - 1) * steps > MAX_COPIES:
+                return False
+        work, size = sum(x.elements * count for x, count in copies.items()), node.form.elements
+        if position in self._repeated:
+            return work <= MAX_REPEATS * size
+        if is_checked and uses and not any(uses.values()):
+            return False
+        reads_buffers = all(type(x) is Input or x.form.elements < size for x in operands)
+        return work <= size * (2 if is_cheap and reads_buffers else 1)
+
+    def _update(self, position: int, node: Update, uses: Uses) -> None:
+        (old, new), region = node.operands, node.region.form
+        nest = self._new_nest(region.shape, _walk(region), self._turn(position, uses))
+        access = nest.access(self._home(position), node.region.offset, region.strides, nest.index)
+        nest.outputs.append((new, access))
+        self._use(new, nest, nest.index, True)
+        self._updates[old] = nest, access
+
+    def _hand_down(self, position: int) -> None:
+        """Put a value into the buffer of its update: in place, or as a copy if it is still read."""
+        if position not in self._updates:
+            return
+        (update, region), form = self._updates[position], self.nodes.form(position)
+        uses = self._uses[position]
+
+        def is_harmless(nest: Loops, index: IndexMap | None) -> bool:
+            if nest is not update or index is None:
+                return False
+            read = nest.access(region.buffer, 0, form.strides, index)
+            return read == region or active.get().fact(
+                _are_apart, form.dtype, nest.shape, read, region
+            )
+
+        if position not in self._kept and all(is_harmless(*use) for use in uses):
+            self.homes[position] = region.buffer
+            uses[update, None] = False
+        else:
+            nest = self._shared_nest(form, self._turn(position, {(update, None): False}, form))
+            self._write(nest, position, region.buffer)
+            self._use(position, nest, nest.index, True)
+
+
+def _unrolled_steps(node: Reduce, cone: int) -> int:
+    """What unrolling it would add, or 0 if it keeps its loop."""
+    length = hint(product(node.terms.shape[axis] for axis in node.axes))
+    if is_one(node.form.size) or node.terms.elements < MIN_UNROLLED:
+        return 0
+    steps = length * (cone.bit_count() + 1)
+    fits = steps <= MAX_COPIES and is_unrollable(node.name, node.form.dtype, length)
+    return steps - cone.bit_count() if fits else 0
+
+
+def _are_apart(dtype: np.dtype, shape: tuple[int, ...], *accesses: Access) -> bool:
+    origin = np.empty(1, dtype)
+    one, other = (strided_view(origin, x.offset, shape, x.strides or ()) for x in accesses)
+    return not np.may_share_memory(one, other, max_work=1000)  # type: ignore[arg-type]
+
+
+def _counts(nest: Loops, index: IndexMap, value: Form) -> bool:
+    """Whether the nest meets the value's elements one after another in C order, from the first."""
+    byte = np.dtype("B")
+    strides = dense(byte, value.shape, range(value.ndim)).strides
+    walk = [axis for axis in nest.walk if not is_one(nest.shape[axis])]
+    steps = dense(byte, nest.shape, walk).strides
+    is_in_order = nest.reduces is not None or walk == sorted(walk)
+    return is_in_order and index_maps.combine(0, strides, index, len(nest.shape)) == (0, *steps)

@@ -1,0 +1,339 @@
+"""Extents, strides and offsets as values, so that one trace and one schedule serve every size.
+
+Code that works out a step or a schedule computes with `Size`s as with ints. It takes the branches
+that the present values choose, and each comparison leaves a guard in the active `Script`. What it
+has worked out then holds for any values that pass those guards.
+"""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import fields
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from opskit.runtime.error_state import PACKAGE
+from opskit.runtime.stages import Stage
+
+T = TypeVar("T")
+Monomial = tuple[int, ...]  # the positions of the values that are multiplied
+MISS: Any = object()  # what a script returns when a guard fails
+_FILE = f"{PACKAGE}<script>"  # so that a warning passes over it, to the user's line
+
+
+class Symbolic:
+    """A value that differs from run to run. `source` reads it from the run's values, `v`."""
+
+    __slots__ = ()
+
+    @property
+    def source(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def hint(self) -> Any:
+        """Its present value. Only what cannot change an answer may depend on it unguarded."""
+        raise NotImplementedError
+
+
+class Script:
+    """Python source that checks guards and computes new values, with their present results.
+
+    Objects enter it by name, so no text of a user's becomes code.
+    """
+
+    def __init__(self, values: Sequence[Any] = (), guarded: Iterable[str] = ()) -> None:
+        self.values, self.start = list(values), len(values)
+        self.guards, self._guarded = list[str](), set(guarded)
+        self._lines, self._constants = list[str](), dict[int, tuple[str, object]]()
+        self._variables = 0
+
+    @contextmanager
+    def activated(self) -> Iterator[None]:
+        token = active.set(self)
+        try:
+            yield
+        finally:
+            active.reset(token)
+
+    def constant(self, x: object) -> str:
+        if x is None or type(x) in (int, bool):
+            return repr(x)
+        return self._constants.setdefault(id(x), (f"c{len(self._constants)}", x))[0]
+
+    def source(self, x: object) -> str:
+        """An expression for `x`, which may be a container of symbolic values."""
+        if isinstance(x, Symbolic):
+            return x.source
+        if not _varies(x):
+            return self.constant(x)
+        items = "".join(f"{self.source(item)}, " for item in _items(x))
+        if type(x) in (tuple, list):
+            return f"({items})" if type(x) is tuple else f"[{items}]"
+        return f"{self.constant(type(x))}({items})"
+
+    def call(self, function: Callable[..., object], *args: object) -> str:
+        return f"{self.constant(function)}({', '.join(map(self.source, args))})"
+
+    def variable_name(self) -> str:
+        self._variables += 1
+        return f"a{self._variables}"
+
+    def line(self, statement: str) -> None:
+        self._lines.append(statement)
+
+    def is_unchanged(self, *args: object) -> str:
+        """A test that the scalars in `args` are the present objects, as a literal always is."""
+        tests = []
+        for x in symbols_in(args):
+            if not isinstance(value := x.hint, int | float | complex | np.generic):
+                return "False"
+            tests.append(
+                f"{x.source} {'==' if type(value) is int else 'is'} {self.constant(value)}"
+            )
+        return " and ".join(tests)
+
+    def define(self, source: str, value: object) -> int:
+        """The position of a new value."""
+        self._lines.append(f"v[{len(self.values)}] = {source}")
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def guard(self, condition: str) -> None:
+        self._lines.append(f"if not ({condition}): return MISS")
+
+    def require(self, condition: str) -> None:
+        """A guard on the values alone, which later scripts of the trace need not repeat."""
+        if condition not in self._guarded:
+            self._guarded.add(condition)
+            self.guards.append(condition)
+            self.guard(condition)
+
+    def fact(self, function: Callable[..., T], *args: object) -> T:
+        """What `function` says of the present values, under a guard that it says so again."""
+        found = function(*hint(args))
+        if _varies(args):
+            again = f"{self.call(function, *args)} == {self.constant(found)}"
+            self.guard(f"{self.is_unchanged(*args)} or {again}")
+        return found
+
+    def compile(self, parameters: str, *ending: str) -> Callable[..., Any]:
+        """New values are local variables, until `ending` stores them."""
+
+        def localised(match: re.Match[str]) -> str:
+            return f"v{match[1]}" if self.start <= int(match[1]) < len(self.values) else match[0]
+
+        # A value on which the script fails is one that it was not made for.
+        checks = ["try:", *(f"    {x}" for x in self._lines), "except Exception: return MISS"]
+        body = "\n    ".join([*(checks if self._lines else []), *ending])
+        source = f"def script({parameters}):\n    " + re.sub(r"\bv\[(\d+)\]", localised, body)
+        namespace: dict[str, Any] = dict(self._constants.values(), MISS=MISS)
+        exec(compile(source, _FILE, "exec"), namespace)
+        return namespace.pop("script")
+
+
+active: ContextVar[Script] = ContextVar("opskit.script")
+
+
+def _items(x: Any) -> Sequence[object]:
+    if isinstance(x, tuple | list):
+        return x
+    if type(x) is slice:
+        return x.start, x.stop, x.step
+    return [getattr(x, field.name) for field in fields(x) if field.init] if type(x) is Stage else ()
+
+
+def _varies(x: object) -> bool:
+    return isinstance(x, Symbolic) or any(map(_varies, _items(x)))
+
+
+def symbols_in(x: object) -> Iterator[Symbolic]:
+    if isinstance(x, Symbolic):
+        yield x
+    else:
+        for item in _items(x):
+            yield from symbols_in(item)
+
+
+def hint(x: Any) -> Any:
+    """`x` with the present value in place of each symbolic one."""
+    if isinstance(x, Symbolic):
+        return x.hint
+    if not _varies(x):
+        return x
+    items = map(hint, _items(x))
+    return type(x)(items) if type(x) in (tuple, list) else type(x)(*items)
+
+
+def evaluator(x: object) -> Callable[[list[Any]], Any]:
+    """A function that gives `x` for any run's values."""
+    script = Script()
+    return script.compile("v", f"return {script.source(x)}")
+
+
+class Slot(Symbolic):
+    """Whatever lies at a position."""
+
+    __slots__ = ("position",)
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+    @property
+    def source(self) -> str:
+        return f"v[{self.position}]"
+
+    @property
+    def hint(self) -> Any:
+        return active.get().values[self.position]
+
+
+class Size(Symbolic):
+    """A polynomial in a run's integers. Arithmetic gives a plain int where they cancel."""
+
+    __slots__ = ("_source", "terms")
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        products = (
+            "*".join([*([] if factor == 1 and x else [str(factor)]), *(f"v[{at}]" for at in x)])
+            for x, factor in sorted(terms.items())
+        )
+        self.terms, self._source = terms, f"({' + '.join(products)})"
+
+    @staticmethod
+    def at(position: int) -> "Size":
+        return Size({(position,): 1})
+
+    @property
+    def source(self) -> str:
+        return self._source
+
+    @property
+    def hint(self) -> int:
+        values = active.get().values
+        return sum(k * math.prod([values[at] for at in x]) for x, k in self.terms.items())
+
+    def __repr__(self) -> str:
+        return self.source
+
+    def __hash__(self) -> int:
+        """A dict finds only the same polynomial, and so leaves no guard."""
+        return hash(self._source)
+
+    def __index__(self) -> int:
+        """Whatever needs a real int gets one, for this value alone."""
+        active.get().require(f"{self.source} == {self.hint}")
+        return self.hint
+
+    def __add__(self, other: "Int") -> "Int":
+        if not isinstance(other, int | Size):
+            return NotImplemented
+        terms = dict(self.terms)
+        for x, factor in _terms(other).items():
+            terms[x] = terms.get(x, 0) + factor
+        return _simplified(terms)
+
+    def __mul__(self, other: "Int") -> "Int":
+        if not isinstance(other, int | Size):
+            return NotImplemented
+        if isinstance(other, int) and other in (0, 1):
+            return self if other else 0
+        terms = defaultdict[Monomial, int](int)
+        for x, one in self.terms.items():
+            for y, another in _terms(other).items():
+                terms[tuple(sorted(x + y))] += one * another
+        return _simplified(terms)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> "Int":
+        return self * -1
+
+    def __sub__(self, other: "Int") -> "Int":
+        return self + -other if isinstance(other, int | Size) else NotImplemented
+
+    def __rsub__(self, other: int) -> "Int":
+        return -self + other
+
+    def __abs__(self) -> "Int":
+        return -self if self < 0 else self
+
+    def __floordiv__(self, other: "Int") -> "Int":
+        return _quotient(self, other)
+
+    def __rfloordiv__(self, other: int) -> "Int":
+        return _quotient(other, self)
+
+    def __mod__(self, other: "Int") -> "Int":
+        return self - self // other * other
+
+    def __rmod__(self, other: int) -> "Int":
+        return other - other // self * self
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Size) and other._source == self._source:
+            return True
+        return _holds(self - other, "==") if isinstance(other, int | Size) else NotImplemented
+
+    def __gt__(self, other: "Int") -> bool:
+        return _holds(self - other, ">")
+
+    def __lt__(self, other: "Int") -> bool:
+        return _holds(other - self, ">")
+
+    def __ge__(self, other: "Int") -> bool:
+        return not self < other
+
+    def __le__(self, other: "Int") -> bool:
+        return not self > other
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+
+Int: TypeAlias = int | Size
+Shape: TypeAlias = tuple[Int, ...]
+
+
+def product(factors: Iterable[Int]) -> Int:
+    total: Int = 1
+    for factor in factors:
+        total = total * factor
+    return total
+
+
+def _terms(x: Int) -> dict[Monomial, int]:
+    return x.terms if isinstance(x, Size) else {(): x}
+
+
+def _simplified(terms: dict[Monomial, int]) -> Int:
+    terms = {x: factor for x, factor in terms.items() if factor}
+    return Size(terms) if any(terms) else terms.get((), 0)
+
+
+def _holds(difference: Int, relation: str) -> bool:
+    """Whether it is equal to 0, or greater."""
+    value = hint(difference)
+    holds = bool(value == 0 if relation == "==" else value > 0)
+    if isinstance(difference, Size):
+        opposite = "!=" if relation == "==" else "<="
+        active.get().require(f"{difference.source} {relation if holds else opposite} 0")
+    return holds
+
+
+def _quotient(dividend: Int, divisor: Int) -> Int:
+    if divisor == 0:
+        raise ZeroDivisionError("a size is divided by zero")
+    if len(_terms(divisor)) == 1:
+        ((common, scale),) = _terms(divisor).items()
+        terms = _terms(dividend).items()
+        if all(Counter(common) <= Counter(x) and not factor % scale for x, factor in terms):
+            rests = ((Counter(x) - Counter(common), factor // scale) for x, factor in terms)
+            return _simplified({tuple(sorted(x.elements())): factor for x, factor in rests})
+    script = active.get()
+    source = f"{script.source(dividend)} // {script.source(divisor)}"
+    return Size.at(script.define(source, hint(dividend) // hint(divisor)))

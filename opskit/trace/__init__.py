@@ -1,0 +1,1 @@
+"""Records NumPy calls into a tree of traces, by one table of rules, and runs what is pending."""

@@ -1,0 +1,60 @@
+"""How real arrays share memory. Edges check these facts again on every call."""
+
+import numpy as np
+from numpy import may_share_memory, ndarray
+
+from opskit.internals.numpy_internals import WARN_ON_WRITE, WRITEABLE
+from opskit.runtime.descriptor import OVERLAP_EFFORT, address
+from opskit.runtime.layouts import OffHostArray, layout_of
+
+APART, OVERLAPPING, UNKNOWN = range(3)
+Real = ndarray | OffHostArray
+
+
+def _lender(x: object) -> object:
+    """What lends an array its memory. None if NumPy has allocated that, or it is a device's."""
+    if not isinstance(x, ndarray):
+        return None
+    while (base := getattr(x, "base", None)) is not None:
+        x = base
+    return None if isinstance(x, ndarray) and x.flags.owndata else x
+
+
+def is_borrowed(x: ndarray) -> bool:
+    """`SharedMemory` unmaps its block when it dies, whatever arrays lie there. A memmap cannot."""
+    base = x.base
+    if type(base) is ndarray and base.base is None:
+        return False
+    return _lender(x) is not None and np.memmap not in (type(x), type(base))
+
+
+def sharing(x: Real, *others: Real) -> list[int]:
+    """With each of the others. Addresses do not show that one file is mapped twice."""
+    lender, ours, found = _lender(x), layout_of(x), []
+    for other in others:
+        if lender is not None and (theirs := _lender(other)) is not None and theirs is not lender:
+            found.append(UNKNOWN)
+        else:
+            theirs = other if type(other) is ndarray else layout_of(other)
+            found.append(int(may_share_memory(ours, theirs, OVERLAP_EFFORT)))
+    return found
+
+
+def is_writeable(x: Real) -> bool:
+    """Reading `flags.writeable` would warn for the results of `np.broadcast_arrays`."""
+    return bool(layout_of(x).flags.num & (WRITEABLE | WARN_ON_WRITE) == WRITEABLE)
+
+
+def are_same(one: Real, other: Real) -> bool:
+    """Whether they are the same view, and so one variable."""
+    x, y = layout_of(one), layout_of(other)
+    return (
+        address(x) == address(y)
+        and (x.shape, x.strides, type(one)) == (y.shape, y.strides, type(other))
+        and x.dtype is y.dtype
+        and is_writeable(x) == is_writeable(y)
+    )
+
+
+def distance(x: Real, origin: Real) -> int:
+    return address(layout_of(x)) - address(layout_of(origin))

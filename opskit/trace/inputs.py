@@ -1,0 +1,87 @@
+"""Makes a symbol of a real array, under guards on its dtype, rank, layout and memory."""
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any, cast
+
+import numpy as np
+
+from opskit.backends.cuda.arrays import DeviceArray
+from opskit.frontend.arguments import Fallback
+from opskit.schedule.forms import Form, is_one
+from opskit.schedule.nodes import Input
+from opskit.schedule.sizes import Int, Script, Size, Slot, hint
+from opskit.trace import aliasing
+from opskit.trace.recording import IS_BEING_WRITTEN, recording
+from opskit.trace.symbols import Array
+
+
+def _measure(source: str, value: int) -> Int:
+    """An extent or a stride. One that equals an earlier one is taken to go on doing so."""
+    script = recording()
+    if abs(value) <= 1:
+        return value
+    for known in script.facts.extents:
+        if known.hint == value:
+            return known
+    return script.extent(Size.at(script.define(source, value)))
+
+
+def guard_dtype(script: Script, source: str, dtype: np.dtype) -> None:
+    """Equality overlooks metadata, and tells no long from long long."""
+    known = script.constant(dtype)
+    is_alike = f"type({source}) is type({known}) and {source} == {known}"
+    is_alike += f" and {source}.metadata is None"
+    script.guard(f"{source} is {known}" + (f" or {is_alike}" if dtype.metadata is None else ""))
+
+
+def _form(x: np.ndarray | DeviceArray, name: str) -> Form:
+    script = recording()
+    shape = tuple(_measure(f"{name}.shape[{k}]", n) for k, n in enumerate(x.shape))
+    script.guard(f"{name}.shape == {script.source(shape)}")
+    strides: list[Int] = [0] * x.ndim
+    step: Int = x.dtype.itemsize
+    long_axes = [k for k in range(x.ndim)[::-1] if not is_one(shape[k])]
+    for k in sorted(long_axes, key=lambda k: abs(x.strides[k])):
+        is_dense = hint(step) == x.strides[k]
+        strides[k] = step if is_dense else _measure(f"{name}.strides[{k}]", x.strides[k])
+        step = strides[k] * shape[k] if x.strides[k] else step
+    if len(long_axes) == x.ndim:
+        script.guard(f"{name}.strides == {script.source(tuple(strides))}")
+    else:
+        for k in long_axes:
+            script.guard(f"{name}.strides[{k}] == {script.source(strides[k])}")
+    return Form(x.dtype, shape, tuple(strides), type(x) is DeviceArray)
+
+
+def enter(source: str, x: np.ndarray | DeviceArray) -> Array:
+    """An array whose type and dtype are guarded."""
+    script = recording()
+    for other in script.inputs():
+        if x is other.hint:
+            script.guard(f"{source} is {other.source}")
+            return cast(Array, copy(script.facts.symbols[other.position]))
+    slot = Slot(script.define(source, x))
+    for other in script.inputs():
+        if aliasing.are_same(x, other.hint) and script.fact(aliasing.are_same, slot, other):
+            return cast(Array, copy(script.facts.symbols[other.position]))
+    targets = [*map(Slot, script.facts.stores)]
+    if targets and any(script.fact(aliasing.sharing, slot, *targets)):
+        raise Fallback(IS_BEING_WRITTEN)
+    form = _form(x, slot.source)
+    if isinstance(x, np.ndarray):
+        lent = f"{slot.source}.base is not None and {script.call(aliasing.is_borrowed, slot)}"
+        script.guard(lent if aliasing.is_borrowed(x) else f"not ({lent})")
+        script.next.borrows |= aliasing.is_borrowed(x)
+    script.nodes[slot.position] = Input(form, ())
+    return script.variable(Array(slot.position, form, type(x)))
+
+
+def known_array(function: Callable[..., Any], *args: object) -> Array:
+    """The array that `function` gives for values that exist. It is called on every run."""
+    script = recording()
+    x = function(*hint(args))
+    slot = Slot(script.define(script.call(function, *args), x))
+    script.guard(f"type({slot.source}) is {script.constant(type(x))}")
+    guard_dtype(script, f"{slot.source}.dtype", x.dtype)
+    return enter(slot.source, x)

@@ -1,0 +1,73 @@
+"""What an operand of a recorded call can be."""
+
+from collections.abc import Callable, Iterable, Sequence
+from types import EllipsisType, NoneType, UnionType
+from typing import Any
+
+import numpy as np
+
+from opskit.backends.cuda.arrays import DeviceArray, as_result
+from opskit.backends.cuda.producers import is_on_device
+from opskit.internals.numpy_internals import NO_VALUE
+from opskit.random.recipes import Method
+from opskit.trace.tree import Tracer
+
+# Other subclasses change the operators.
+ARRAYS: frozenset[type] = frozenset({np.ndarray, np.memmap})
+# These are values, so a new one finds the same edge.
+NUMBERS: frozenset[type] = frozenset(
+    {int, float, complex, *(np.dtype(x).type for x in "?bBhHiIlLqQefdFD")}
+)
+TIMES: frozenset[type] = frozenset({np.datetime64, np.timedelta64})
+# An edge holds for one of these alone, as it does for one dtype.
+CONSTANTS: frozenset[type] = frozenset(
+    {bool, str, type, NoneType, EllipsisType, UnionType, type(NO_VALUE), Method}
+)
+MAX_ITEMS, MAX_DEPTH = 64, 4  # of a list or a tuple, which may even contain itself
+_KNOWN = ARRAYS | NUMBERS | TIMES | CONSTANTS | {Tracer, DeviceArray}
+
+
+def is_constant(x: object) -> bool:
+    return type(x) in CONSTANTS or issubclass(type(x), np.dtype)
+
+
+def is_pending(x: object) -> bool:
+    return type(x) is Tracer and x.value is None
+
+
+def items_of(x: Any) -> Sequence[Any] | None:
+    """Of a slice, or of a short list or tuple."""
+    if type(x) is slice:
+        return x.start, x.stop, x.step
+    return x if type(x) in (tuple, list) and len(x) <= MAX_ITEMS else None
+
+
+def foreign_type(args: Iterable[Any], on_device: bool, depth: int = 0) -> type | None:
+    """That of the first operand which no rule knows. Device arrays are known if `on_device`."""
+    for x in args:
+        kind = type(x.value if type(x) is Tracer else x)
+        if kind in _KNOWN or issubclass(kind, np.dtype):
+            continue
+        if depth < MAX_DEPTH and (items := items_of(x)) is not None:
+            if inner := foreign_type(items, on_device, depth + 1):
+                return inner
+        elif not (on_device and is_on_device(x)):
+            return kind
+    return None
+
+
+def real(x: Any) -> Any:
+    """What other code gets for `x`, which must not be pending."""
+    if type(x) is not Tracer:
+        return x
+    if (value := x.value) is None:
+        raise RuntimeError("this array was lost when its fused function failed to compute it")
+    return as_result(value) if type(value) is DeviceArray else value
+
+
+def invoke(function: Callable[..., Any], args: Sequence[object], names: Sequence[str]) -> Any:
+    """The last of the arguments have these `names`."""
+    if not names:
+        return function(*args)
+    count = len(args) - len(names)
+    return function(*args[:count], **dict(zip(names, args[count:], strict=True)))

@@ -1,0 +1,195 @@
+"""How a state is flushed: by kernels, or else by making its calls after all, one by one."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from opskit.backends.cuda.arrays import DeviceArray
+from opskit.frontend.reports import report
+from opskit.schedule.nodes import Goal, Host, Input, Nodes, Reduce, Step
+from opskit.schedule.program import Errors, Memory, Program
+from opskit.schedule.sizes import MISS, Script, Slot, evaluator, symbols_in
+from opskit.trace.operands import invoke
+from opskit.trace.recording import Recording
+from opskit.trace.settings import under
+from opskit.trace.symbols import Array, Selection, Snapshot, Symbol, ViewSteps
+from opskit.trace.tree import Call, Site, State, Tracer
+
+# In one kernel. Compiling is linear only up to half of these, where loops are cut.
+MAX_KERNEL_STEPS, MAX_KERNEL_INPUTS = 64, 24
+MAX_PATHS = 24  # different runs of steps that one site may have compiled
+MAX_SELECTIONS = 2  # that outlive a flush, since each takes the memory of the whole array
+
+
+Selected = tuple[Tracer, Any, Any]  # an array and its mask, which are still to be gathered
+
+
+def _sizes(script: Script, program: Program | None) -> Callable[[Memory], object]:
+    return script.compile("v", f"return {script.source(program.sizes if program else ())}")
+
+
+def _viewed(array: Any, steps: ViewSteps) -> Any:
+    for function, argument in steps:
+        if type(array) is DeviceArray:
+            make = lambda x, f=function, y=argument: f(x, y)  # noqa: E731
+            array = array.viewed(make, make(array.layout))
+        else:
+            array = function(array, argument)
+    return array
+
+
+def _cuts(calls: Sequence[Call], nodes: Nodes) -> list[int]:
+    """The calls that begin a kernel. Cutting where we cut before lets a loop's rounds share one."""
+    cuts, sites, steps, inputs = [0], set[Site](), 0, 0
+    ends = [*(x.start for x in calls[1:]), len(nodes)]
+    for number, (call, end) in enumerate(zip(calls, ends, strict=True)):
+        fullness = max(steps / MAX_KERNEL_STEPS, inputs / MAX_KERNEL_INPUTS)
+        if fullness >= 1 or (fullness >= 0.5 and call.site in sites):
+            cuts.append(number)
+            sites.add(call.site)
+            steps = inputs = 0
+        steps += sum(isinstance(x, Step | Reduce) for x in nodes[call.start : end])
+        inputs += sum(isinstance(x, Input) for x in nodes[call.start : end])
+    return cuts
+
+
+def _may_compile(paths: list[tuple[Site, ...]]) -> bool:
+    """The one rule: a trace is compiled unless all the sites of some kernel keep finding new ways.
+
+    A loop that ends sooner or later finds none, since one of its paths begins the other.
+    """
+    found = {site: site.paths for path in paths for site in path}
+    for path in paths:
+        for site in set(path):
+            if not any(x[: len(path)] == path[: len(x)] for x in found[site]):
+                found[site] += (path,)
+    erratic = [path for path in paths if all(len(found[site]) > MAX_PATHS for site in path)]
+    for site, known in found.items():
+        site.paths = known[: MAX_PATHS + 1]
+        site.is_erratic |= site.is_users and any(site in path for path in erratic)
+    return not erratic
+
+
+class Plan:
+    """For any values that `sizes` accepts. `live` has the position of each tracer in use."""
+
+    def __init__(self, state: State, values: list[Any], live: dict[int, int]) -> None:
+        calls = state.facts().calls
+        self.live, self.calls, self._starts = live, list(calls.values()), list(calls)
+        script = Recording(state, values, self.calls[-1].setting)
+        facts, self._options = script.facts, script.setting.options
+        self._settings = facts.settings
+        self._nodes = nodes = Nodes(map(facts.nodes.get, range(state.count)))
+        devices = (at for at, x in facts.nodes.items() if type(x) is Input and x.form.on_device)
+        self.device = next(devices, None)  # an input beside which results are allocated
+        on_gpu = self.device is not None or self._options.engine == "cuda"
+        cuts = _cuts(self.calls, nodes)
+        paths = [tuple(x.site for x in self.calls[a:b]) for a, b in pairwise([*cuts, None])]
+        self.program: Program | None = None
+        self._trial: tuple[Program, Callable[[Memory], object]] | None = None
+        self._kept, self._delivery = set[int](), Script()
+        with script.activated():
+            lines, selections = list[str](), list[str]()
+            for at, position in live.items():
+                if type(x := facts.symbols[position]) is Selection:
+                    selections.append(f"(t[{at}], {self._selected(script, x)}), ")
+                else:
+                    lines.append(f"t[{at}].value = {self._result(script, x)}")
+            starts = tuple(self._starts[x] for x in cuts[1:])
+            self._goal = Goal(frozenset(self._kept), tuple(facts.stores.values()), starts)
+            if on_gpu or (len(selections) <= MAX_SELECTIONS and _may_compile(paths)):
+                self.program = Program(nodes, self._goal, self._options, self.device)
+        # It gives the tracers `t` their values, and returns the selections among them.
+        self.deliver: Callable[[Memory, list[Tracer]], Sequence[Selected]] = self._delivery.compile(
+            "v, t", *lines, f"return ({''.join(selections)})"
+        )
+        self.sizes = _sizes(script, self.program)
+
+    def _selected(self, script: Recording, x: Selection) -> str:
+        values, mask = script.snapshot(x.values), script.snapshot(x.mask)
+        if not script.facts.stores:  # or the arrays themselves may have changed
+            is_unchanged = values.position == x.values.position
+            values, mask = (is_unchanged and x.source_array) or values, x.source_mask
+        return f"{self._value(values)}, {self._value(mask)}"
+
+    def _result(self, script: Recording, x: Symbol) -> str:
+        if type(x) is Array:
+            return self._value(script.snapshot(x))
+        self._kept.add(x.position)
+        return x.source
+
+    def _value(self, x: Snapshot) -> str:
+        self._kept.add(x.position)
+        slot = Slot(x.position)
+        return self._delivery.call(_viewed, slot, x.steps) if x.steps else slot.source
+
+    def has_errors(self, state: State, values: list[Any]) -> bool:
+        """Whether any step would report one. It computes no result, and writes nothing."""
+        if not self._trial or self._trial[1](values) is MISS:
+            script = Recording(state, values, self.calls[-1].setting)
+            with script.activated():
+                goal = Goal(frozenset(), (), self._goal.cuts)
+                program = Program(self._nodes, goal, self._options, self.device)
+            self._trial = program, _sizes(script, program)
+        program, sizes = self._trial
+        return bool(program.run(sizes(values), [*values, None, None]))
+
+    def report(self, errors: Errors, memory: Memory) -> None:
+        """As if each step had run in its turn."""
+        for twin, node in enumerate(self._nodes):
+            if isinstance(node, Step | Reduce) and node.twin is not None:
+                errors |= {(twin, n): x for (at, n), x in errors.items() if at == node.twin}
+        for (position, number), error in sorted(errors.items()):
+            call, node = self.calls[bisect_right(self._starts, position) - 1], self._nodes[position]
+            with under(self._settings[position], call.line) as warn:
+                if isinstance(error, int):
+                    name = node.fragment.names[number] if type(node) is Step else "reduce"
+                    report(name, error, call.setting.options.zero_division)
+                elif isinstance(error, Warning):
+                    warn(str(error))
+                elif isinstance(error, FloatingPointError) and type(node) is Host:
+                    node.compute(memory)
+                else:
+                    raise error
+
+    @cached_property
+    def _replays(self) -> list[tuple[Callable[[Memory], Any], list[int]]]:
+        """For each call, what gives its arguments, and the variables that it is the last to use."""
+        last = {
+            x.position: number
+            for number, call in enumerate(self.calls)
+            for x in symbols_in((call.args, call.result))
+            if isinstance(x, Slot)
+        }
+        return [
+            (evaluator(call.args), [at for at, ending in last.items() if ending == number])
+            for number, call in enumerate(self.calls)
+        ]
+
+    def replay(self, memory: Memory) -> None:
+        """Make the calls as the plain function would. Each variable's value goes into `memory`."""
+        live = set(self.live.values())
+        for call, (arguments, dying) in zip(self.calls, self._replays, strict=True):
+            _make(call, arguments(memory), memory)
+            for position in set(dying) - live:
+                memory[position] = None
+
+
+def _make(call: Call, args: Sequence[object], memory: Memory) -> None:
+    rule, symbols = call.rule, call.result
+    own = rule.own if rule.prefers_own and rule.prefers_own(_leaves(args)) else None
+    with under(call.setting, call.line):
+        values = invoke(own or rule.function, args, call.names)
+    if not isinstance(symbols, tuple | list):
+        symbols, values = [symbols], [values]
+    for symbol, value in zip(symbols, values, strict=True):
+        if isinstance(symbol, Symbol) and symbol.position >= call.start:
+            memory[symbol.position] = value
+
+
+def _leaves(args: Sequence[object]) -> list[object]:
+    return [x for x in args if isinstance(x, np.ndarray | np.generic | complex | list | tuple)]

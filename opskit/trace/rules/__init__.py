@@ -1,0 +1,13 @@
+"""The rules, a module for each family. Importing one enters its rules in the table."""
+
+from opskit.trace.rules import (
+    descriptions,
+    indexing,
+    operators,
+    reductions,
+    sources,
+    unfused,
+    views,
+)
+
+__all__ = ["descriptions", "indexing", "operators", "reductions", "sources", "unfused", "views"]

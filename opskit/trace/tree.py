@@ -1,0 +1,143 @@
+"""The trace tree. A state is all that has been recorded since the last flush, without its values.
+
+A state never changes, apart from gaining edges and plans. An edge is a compiled script: it checks
+the guards of one step, appends the step's values, and moves the recorder to the next state.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opskit.schedule.nodes import Node, Store
+from opskit.schedule.sizes import Size
+from opskit.trace.settings import Line, Setting
+from opskit.trace.symbols import Symbol
+from opskit.trace.table import Rule
+
+if TYPE_CHECKING:
+    from opskit.trace.plans import Plan
+
+MAX_EDGES = 2**14  # with the plans; the tree then starts anew
+MAX_VARIANTS = 32  # of one step or flush, which differ in their guards
+MAX_EVICTIONS = 64  # of a site's variants, after which it is erratic
+MAX_STEPS, MAX_INPUTS = 1024, 64  # of a trace. A loop flushes at half of either.
+
+Edge = Callable[..., Any]
+
+
+class Tracer:
+    """What a program holds in place of a pending value. It keeps that `value` once it exists."""
+
+    __slots__ = ("position", "value")
+    __hash__ = None  # type: ignore[assignment]
+    position: int
+    value: Any
+
+    def __repr__(self) -> str:
+        """For a debugger, which must not change when anything runs."""
+        return "<opskit tracer of a pending value>" if self.value is None else repr(self.value)
+
+
+class Site:
+    """An operation in a program. If it `is_erratic`, it keeps producing new structures."""
+
+    is_erratic, is_users, evictions = False, False, 0
+    paths: tuple[tuple["Site", ...], ...] = ()  # of the kernels that it has had a part in
+
+    def note_eviction(self) -> None:
+        self.evictions += 1
+        self.is_erratic |= self.is_users and self.evictions > MAX_EVICTIONS
+
+
+class Call(NamedTuple):
+    """A recorded call. Its nodes lie from position `start` up to the next call's."""
+
+    start: int
+    site: Site
+    rule: Rule
+    args: tuple[object, ...]  # with symbols; the last have these `names`
+    names: tuple[str, ...]
+    result: object
+    setting: Setting
+    line: Line | None  # None for whichever line is running when it reports
+
+
+@dataclass
+class Facts:
+    """What rules have worked out, by position. A state holds only what its own step added."""
+
+    nodes: dict[int, Node] = field(default_factory=dict)
+    symbols: dict[int, Symbol] = field(default_factory=dict)
+    versions: dict[int, int] = field(default_factory=dict)  # of the variables that were written
+    stores: dict[int, Store] = field(default_factory=dict)  # by their targets
+    settings: dict[int, Setting] = field(default_factory=dict)  # under which nodes report
+    calls: dict[int, Call] = field(default_factory=dict)
+    shared: dict[object, tuple[int, ...]] = field(default_factory=dict)  # nodes, by what they do
+    extents: dict[Size, None] = field(default_factory=dict)  # and strides
+    guards: dict[str, None] = field(default_factory=dict)
+
+    def update(self, other: "Facts") -> None:
+        for table, more in zip(vars(self).values(), vars(other).values(), strict=True):
+            table.update(more)
+
+    def beyond(self, earlier: "Facts") -> "Facts":
+        pairs = zip(vars(self).values(), vars(earlier).values(), strict=True)
+        return Facts(
+            *({k: x for k, x in new.items() if old.get(k, old) is not x} for new, old in pairs)
+        )
+
+
+class Hazard(NamedTuple):
+    """What a floating-point error, or a bad operand, would do in some pending step."""
+
+    raises: bool = False
+    warns: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class State:
+    parent: "State | None" = None
+    added: Facts = field(default_factory=Facts)
+    count: int = 0  # of the values
+    steps: int = 0
+    small_steps: int = 0
+    targets: tuple[int, ...] = ()  # the inputs that are written
+    hazard: Hazard = Hazard()  # noqa: RUF009
+    hazard_before_store: Hazard = Hazard()  # noqa: RUF009
+    borrows: bool = False  # an input's memory may be freed by an object that it does not refer to
+    is_large: bool = False  # so that it pays to look for dead variables
+    is_long: bool = False  # so that a loop should flush before its next round
+    edges: dict[Site, list[Edge]] = field(default_factory=dict)
+    plans: dict[tuple[int, ...], list["Plan"]] = field(default_factory=dict)  # by reference counts
+
+    def facts(self) -> Facts:
+        chain, state, facts = [], self, Facts()
+        while state.parent:
+            chain.append(state.added)
+            state = state.parent
+        for added in reversed(chain):
+            facts.update(added)
+        return facts
+
+
+ROOT = State()
+OBJECTS = State()  # while steps on containers are pending, and so no others
+_size = 0
+
+
+def grow(table: dict[Any, list[Any]], key: object, variant: object) -> bool:
+    """Add an edge or a plan. Returns whether it had to replace the oldest of too many."""
+    global _size
+    _size += 1
+    if _size > MAX_EDGES:
+        clear()
+    earlier = table.get(key, [])
+    table[key] = [variant, *earlier[: MAX_VARIANTS - 1]]  # another thread may be reading the old
+    return len(earlier) >= MAX_VARIANTS
+
+
+def clear() -> None:
+    global _size
+    _size = 0
+    ROOT.edges.clear()
+    OBJECTS.edges.clear()
