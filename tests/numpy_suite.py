@@ -3,7 +3,7 @@
 The test modules get a copy of `numpy` in which the named ufuncs (all, by default) are
 opskit's. Only tests that call one of them are counted. `--statistics` does the same for the
 statistics, and for the helpers that a fused function composes, and `--quantiles` for the quantiles,
-`bincount` and `histogram`.
+`bincount` and `histogram`. `--fused` fuses each test function, and records every array.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import pytest
 
 import opskit
 from opskit.compositions.registry import BY_NAME
+from tests.support.interpreter import interpreting
 
 FOLDER = Path(np.__file__).parent / "_core" / "tests"
 FILES = [FOLDER / "test_umath.py", FOLDER / "test_ufunc.py"]
@@ -43,6 +44,7 @@ CLASSES_OF_QUANTILES = {
         TestNanFunctions_Median TestNanFunctions_Percentile TestNanFunctions_Quantile""",
     LIB / "test_histograms.py": "TestHistogram TestHistogramOptimBinNums",
 }
+FUSED = "numeric indexing shape_base function_base ufunc umath"
 QUANTILES = "median quantile percentile nanmedian nanquantile nanpercentile bincount histogram"
 METHODS = ("reduce", "accumulate", "reduceat", "outer", "at")
 # These ask whether an object is NumPy's very own ufunc, which no replacement can be.
@@ -127,6 +129,19 @@ class Tally:
         self.passed += self.called and report.passed and report.when == "call"
 
 
+class Fusing:
+    """A plugin that runs each test under `fuse`, with NumPy in place of the kernels."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_pyfunc_call(self, pyfuncitem):
+        if pyfuncitem.originalname in TOO_LARGE:
+            pytest.skip("it takes too much memory")
+        pyfuncitem.obj = opskit.fuse(pyfuncitem.obj)
+        pyfuncitem.obj.package = ""  # NumPy's own Python stays as it is
+        with interpreting(), opskit.options(engine="serial"):
+            return (yield)
+
+
 def run_numpys_tests(*options, plugins=(), files=FILES):
     settings = [
         "-q",
@@ -148,7 +163,11 @@ def main():
     parser.add_argument(
         "--quantiles", action="store_true", help="those of quantiles and histograms"
     )
+    parser.add_argument("--fused", action="store_true", help="run each test function fused")
     args = parser.parse_args()
+    if args.fused:
+        files = [FOLDER / f"test_{name}.py" for name in args.names or FUSED.split()]
+        return run_numpys_tests(plugins=[Fusing()], files=files)
     if args.accelerate:
         with opskit.accelerate():
             return run_numpys_tests()

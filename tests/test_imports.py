@@ -7,7 +7,8 @@ from pathlib import Path
 import opskit
 
 PACKAGE = Path(opskit.__file__).parent
-LAYERS = ["frontend", "backends", "runtime", "ir", "kernels", "internals"]
+LAYERS = ["capture", "compositions", "trace", "schedule"]
+LAYERS += ["frontend", "backends", "runtime", "ir", "kernels", "internals"]
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")

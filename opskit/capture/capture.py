@@ -79,8 +79,8 @@ class Capture(Recorder):
         self.pinned: dict[int, object] = {}  # users' operators, which the tree does not keep alive
 
     def nested(self) -> Recorder:
-        """For the bare arrays of containers."""
-        return Recorder()
+        """For what containers hold, which may be Dask arrays in their turn."""
+        return Capture(self.rewrite)
 
     def expect_handlers(self) -> None:
         """Code with a `try` is about to start. It must not catch what an earlier step raises."""

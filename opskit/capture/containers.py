@@ -54,7 +54,8 @@ class Reference(NamedTuple):
     number: int
 
 
-class Formula(NamedTuple):
+@dataclass(frozen=True)
+class Formula:
     """Steps on bare arrays or on chunks. The arguments are numbered first, and then the results."""
 
     steps: tuple[tuple[Function, tuple[object, ...], dict[str, Any]], ...]

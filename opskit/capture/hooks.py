@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from types import CellType, MethodType, ModuleType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -32,7 +32,9 @@ from opskit.trace.table import FUNCTIONS, NATIVE
 from opskit.trace.tree import ROOT, Site, Tracer
 
 Answer = tuple[bool, Any]
-NULL = object()  # on the stack in place of the interpreter's own, which no tuple may hold
+# On the stack in place of the interpreter's own, which no tuple may hold. From Python 3.14 on,
+# the handler of a `with` statement calls it, with `__exit__` as the first argument.
+NULL = partial(operator.call)
 STORED = "an array is stored outside the function's own variables"
 _GETITEM, _SETITEM, _LEN = (FUNCTIONS[id(x)] for x in (operator.getitem, operator.setitem, len))
 _NUMBERS = NUMBERS | {bool}
@@ -286,7 +288,8 @@ class Unpack(Hook):
         if type(x) is tuple or type(x) is list:
             return x
         capture, items = running.capture, list[Any]()
-        function, *sources = cast(Any, x).__reduce__()[1] if type(x) is map else [None]
+        parts: Any = x.__reduce__()[1] if type(x) is map else [None]
+        function, *sources = parts
         if len(sources) == 1 and type(sources[0]) in _ITERATORS:
             for item in islice(sources[0], self._count + 1):
                 items.append(calls.result_of(capture, self, function, (item,)))

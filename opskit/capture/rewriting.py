@@ -253,6 +253,8 @@ class _Rewriter:
             )
             return [*compare, *self.hook(1, hooks.TRUTH), Instruction("TO_BOOL")]
         if name == "PUSH_NULL":
+            if following.name == "FOR_ITER":  # it stands for the index
+                return [instruction]
             if following.name == "CALL_FUNCTION_EX":  # it stands for the keywords
                 return [Instruction("BUILD_MAP", 0)]
             return self._below_callee() if _NULL_FOLLOWS_CALLEE else [self.load(hooks.NULL)]

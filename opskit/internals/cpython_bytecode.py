@@ -63,7 +63,7 @@ def disassemble(code: CodeType) -> list[Instruction]:
 def _caches(name: str) -> int:
     """The units that follow an instruction, for the interpreter to specialise it in."""
     table = vars(opcode)["_inline_cache_entries"]
-    return int(table.get(name, 0) if isinstance(table, dict) else table[dis.opmap[name]])
+    return int(table[dis.opmap[name]] if isinstance(table, list) else table.get(name, 0))
 
 
 def _digits(number: int) -> list[int]:

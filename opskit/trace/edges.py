@@ -204,7 +204,7 @@ class _Derivation(Recording):
         self._operands[id(symbol)] = f"{self.constant(as_result)}({name})" if is_wrapped else name
         return symbol
 
-    def _result(self, x: object) -> str:
+    def _result(self, x: Any) -> str:
         if id(x) in self._operands:
             return self._operands[id(x)]
         if type(x) in (tuple, list) and any(isinstance(item, Symbol) for item in x):

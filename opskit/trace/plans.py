@@ -67,10 +67,11 @@ def _may_compile(paths: list[tuple[Site, ...]]) -> bool:
         for site in set(path):
             if not any(x[: len(path)] == path[: len(x)] for x in found[site]):
                 found[site] += (path,)
-    erratic = [path for path in paths if all(len(found[site]) > MAX_PATHS for site in path)]
+    spent = {site for site, known in found.items() if site.is_users and len(known) > MAX_PATHS}
+    erratic = [path for path in paths if spent.issuperset(path)]
     for site, known in found.items():
         site.paths = known[: MAX_PATHS + 1]
-        site.is_erratic |= site.is_users and any(site in path for path in erratic)
+        site.is_erratic |= any(site in path for path in erratic)
     return not erratic
 
 

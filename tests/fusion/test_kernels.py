@@ -130,7 +130,7 @@ def scaled_in_place(a, b):
 @pytest.mark.parametrize(("function", "outputs"), [(blend, 1), (scaled_in_place, 0)])
 def test_no_full_size_temporary(target, function, outputs):
     fused, (a, b) = opskit.fuse(function), uniform(2**19, 2**19)
-    fused(a[:99], b[:99])
+    fused(a.copy(), b)
     tracemalloc.start()
     try:
         fused(a, b)

@@ -1,0 +1,192 @@
+"""No other code meets a tracer or overtakes a write, and pending work is owed."""
+
+import functools
+import threading
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import opskit
+from tests.support.fused import assert_fuses
+from tests.support.processes import run
+from tests.support.python_programs import python_program
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(400), pytest.param(range(400, 8000), marks=pytest.mark.exhaustive)], ids=len
+)
+def test_starred_calls_containers_and_generators(interpreted, seeds):
+    for seed in seeds:
+        function, arguments = python_program(seed)
+        try:
+            assert_fuses(function, arguments)
+        except Exception as error:
+            error.add_note(function.source)
+            raise
+
+
+def test_a_generator_that_outlives_its_call_records_nothing(interpreted):
+    items, found = opskit.fuse(lambda x: (x * k + 1 for k in range(3)))(np.ones(4)), []
+    thread = threading.Thread(target=lambda: found.extend(items))
+    thread.start()
+    thread.join()
+    assert [(type(x), x[0]) for x in found] == [(np.ndarray, k + 1) for k in range(3)]
+
+
+def paint(out, labels):
+    out[labels == 1] = 7
+
+
+def scale(out, labels):
+    chosen = labels == 1
+    out[chosen] = out[chosen] * 7
+
+
+@pytest.mark.parametrize("function", [paint, scale])
+def test_a_masked_write_touches_no_other_element(target, function, tmp_path):
+    """A private map keeps the pages that are written, and shows the file's changes in the rest."""
+    path, labels = tmp_path / "map", np.arange(2**16) // 2**15
+    np.ones(2**16).tofile(path)
+    out = np.memmap(path, float, "c")
+    opskit.fuse(function)(out, labels)
+    np.memmap(path, float, "r+")[:] = 2
+    assert (out[0], out[-1]) == (2, 7)
+
+
+def test_two_maps_of_one_file(interpreted, tmp_path):
+    def smooth(source, sink):
+        sink[1:-1] = source[:-2] + source[2:]
+        return (source * 2).sum()
+
+    def maps():
+        np.arange(50).tofile(path := tmp_path / str(len([*tmp_path.iterdir()])))
+        return [np.memmap(path, int, mode) for mode in ("r", "r+")]
+
+    assert_fuses(smooth, maps)
+
+
+def test_a_write_after_a_read_only_view_of_the_same_elements(interpreted):
+    def step(state, shown):
+        state += 2 * shown
+
+    assert_fuses(step, lambda: [x := np.arange(9), np.broadcast_to(x, x.shape)])
+
+
+def test_a_replaced_property_and_a_patched_function(interpreted):
+    class Model:
+        rate = property(lambda _: 2)
+
+    fused = opskit.fuse(lambda model, x: np.sum(x * model.rate))
+    assert fused(Model(), np.ones(3)) == 6
+    Model.rate = property(lambda _: 5)
+    assert fused(Model(), np.ones(3)) == 15
+    with mock.patch.object(np, "sum", functools.wraps(np.sum)(lambda _: -1)):
+        assert fused(Model(), np.ones(3)) == -1
+
+
+def test_an_operator_that_draws_is_called_each_time():
+    noisy = opskit.vectorize(lambda x: x + np.random.normal())
+    assert opskit.fuse(lambda x: noisy(x) - noisy(x))(np.zeros(2**14)).std() > 1
+
+
+def test_a_class_has_its_methods_fused(interpreted):
+    @opskit.fuse
+    class Model:
+        g = 10
+
+        def weight(self, mass):
+            return self.twice(mass) * Model.g
+
+        @staticmethod
+        def twice(x):
+            return x + x
+
+    assert Model().weight(np.ones(3))[0] == 20
+    assert len(opskit.explain(Model.weight, Model(), np.ones(3)).kernels) == 1
+
+
+class Twice:
+    @staticmethod
+    def __call__(x):
+        return x * 2
+
+
+class Proxy:
+    rate = property(lambda _: 1)
+
+    def __getattribute__(self, name):
+        return 2
+
+
+def deleted_key(x):
+    table = {(2.0, 2.0): 0}
+    del table[(x + 1).min(), (x + 1).max()]
+    return table
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.any(x + 1 > 0) is np.True_,
+        lambda x: [each.__name__ for each in ((x + 1).min, (x + 1).max)],
+        lambda x: Twice()(x + 1),
+        lambda x: x * 2 * Proxy().rate,
+        lambda x: np.zeros_like(x.reshape(4, -1).T, order="A").flags.f_contiguous,
+        lambda x: [np.array(["a"], "T").copy().tolist(), np.empty_like(np.array(["a"], "T")).size],
+        deleted_key,
+    ],
+)
+def test_rarer_forms(interpreted, function):
+    assert_fuses(function, lambda: [np.ones(12)])
+
+
+def test_interrupts_lose_no_result_and_no_write():
+    script = """
+        import random, signal, numpy as np, opskit
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+        @opskit.fuse
+        def advance(model, delay):
+            w, rounds = model["u"] * 0, 0
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                while True:
+                    model["u"] += 1
+                    w = w * 1.0 + 1
+                    rounds += 1
+            except KeyboardInterrupt:
+                return w, rounds
+
+        chance = random.Random(0)
+        for delay in [0.3, *(chance.uniform(0.001, 0.004) for _ in range(150))]:
+            model = {"u": np.zeros(10_000)}
+            w, rounds = advance(model, delay)
+            for x in (model["u"], w):
+                assert rounds <= x.min() == x.max() <= rounds + 1, (rounds, x)
+        print("whole")
+    """
+    assert run(script) == "whole"
+
+
+def test_neither_a_freed_block_nor_deep_recursion_crashes():
+    script = """
+        import sys, numpy as np, opskit
+        from multiprocessing.shared_memory import SharedMemory
+
+        @opskit.fuse
+        def increment(name):
+            block = SharedMemory(name)
+            x = np.ndarray(2**16, float, block.buf)
+            x += 1
+
+        def depth(x, n):
+            return n and 1 + depth(x, n - 1)
+
+        block = SharedMemory(create=True, size=2**19)
+        increment(block.name)
+        block.unlink()
+        sys.setrecursionlimit(10**6)
+        print(np.frombuffer(bytes(block.buf)).sum(), opskit.fuse(depth)(np.ones(10**5), 60_000))
+    """
+    assert run(script) == "65536.0 60000"
