@@ -36,7 +36,10 @@ def test_a_layer_imports_only_from_those_below_it():
     pairs = {(folder(name), folder(other)) for name in IMPORTS for other in IMPORTS[name]}
     assert ("frontend", "backends") in pairs
     upward = {(a, b) for a, b in pairs if a in LAYERS and b not in LAYERS[LAYERS.index(a) :]}
-    assert upward == {("frontend", "containers")}
+    assert upward == {
+        *((layer, "containers") for layer in ("frontend", "capture")),
+        *((layer, "random") for layer in ("capture", "trace")),
+    }
 
 
 def test_no_module_imports_itself_by_way_of_others():

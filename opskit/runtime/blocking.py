@@ -14,7 +14,6 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from opskit.ir.loops import divide_up
-from opskit.ir.views import reach
 from opskit.runtime.reduction import can_share_a_loop
 from opskit.runtime.stages import Buffer, Role, Stage, owner_of
 
@@ -33,6 +32,12 @@ Ratio = int | Fraction
 def _ratio(top: Ratio, bottom: int) -> Ratio:
     """Most are whole, and a Fraction takes twenty times as long."""
     return Fraction(top, bottom) if top % bottom else top // bottom
+
+
+def _reach(shape: Sequence[int], steps: Sequence[int]) -> tuple[int, int]:
+    """The least and the greatest sum of steps over a shape."""
+    ends = [(extent - 1) * step for extent, step in zip(shape, steps, strict=True)]
+    return sum(min(0, end) for end in ends), sum(max(0, end) for end in ends)
 
 
 class Rows(NamedTuple):
@@ -60,7 +65,7 @@ def rows_of(stage: Stage, buffers: Mapping[int, Buffer]) -> Rows | None:
     rows, row = Rows(total, {}, {}), tuple(1 if k in lead else n for k, n in enumerate(shape))
     for slot, strides in arrays.items():
         number, offset, _ = stage.accesses[slot]
-        itemsize, (low, high) = buffers[number].dtype.itemsize, reach(row, strides)
+        itemsize, (low, high) = buffers[number].dtype.itemsize, _reach(row, strides)
         rows.strides[slot] = strides[lead[-1]] if lead else itemsize
         rows.reaches[slot] = offset + low, offset + high + itemsize
     return rows
