@@ -24,7 +24,7 @@ def _chain_nest() -> Nest:
 
 class GridAccumulationSource(GridSource):
     def __init__(self, accumulation: Accumulation, aligned: bool) -> None:
-        super().__init__(accumulation.step, Form(masked=True, dense=True, aligned=aligned))
+        super().__init__(accumulation.step, Form(masked=True, aligned=aligned))
         self.kind = type_name(self.arrays.pop(RUNNING))
 
     def text(self) -> str:

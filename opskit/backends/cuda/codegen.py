@@ -37,9 +37,10 @@ class Form(NamedTuple):
     """What a kernel may assume. Each form of a graph is compiled when first needed."""
 
     masked: bool  # the grid overshoots the last element
-    dense: bool  # every array is contiguous in the order of iteration
     aligned: bool
-    axes: Axes | None = None  # that the arrays share, if they are not dense
+    axes: Axes | None = (
+        None  # that the arrays share, unless all are dense in the order of iteration
+    )
 
 
 def lane_count(graph: Graph) -> int:
@@ -81,8 +82,6 @@ class GridSource:
         lanes_at = nest.statements.index(nest.loop("lane"))
         with out.block(HEADER):
             self._prologue()
-            if self.form.axes:
-                self._read_strides(self.form.axes)
             for step in steps:
                 out.line(f"errors{step} = np.uint8(0)")
             with out.loops(Nest(nest.statements[:lanes_at])):
@@ -108,8 +107,10 @@ class GridSource:
         out.line(f"block = number >> {THREADS.bit_length() - 1}")
         out.line(f"thread = number & {THREADS - 1}")
         self._invariants(self.element)
-        for slot in self.arrays if self.form.dense or self.form.axes else ():
+        for slot in self.arrays:
             out.line(f"base{slot} = {self._field(SLOTS + 2 * slot)}")
+        if self.form.axes:
+            self._read_strides(self.form.axes)
 
     def _invariants(self, element: Element) -> None:
         element.invariants(self._scalar)
@@ -206,16 +207,13 @@ class GridSource:
         return self.out.call(memory.load, address, 0, kind)
 
     def _address(self, slot: int, index: str) -> str:
-        itemsize = self.arrays[slot].itemsize
         if (axes := self.form.axes) and slot in axes.slots:
             steps = (
                 self.out.call(mul, f"{index}_{k}", f"stride{slot}_{k}") for k in range(axes.rank)
             )
             offset = reduce(partial(self.out.call, add), steps)
             return f"base{slot} + {self._unit(slot)} * np.int64({offset})"
-        if self.form.dense or axes:
-            return f"base{slot} + {itemsize} * np.int64({index})"
-        return self.out.call(device_memory.locate, "plan", SLOTS + 2 * slot, itemsize, index)
+        return f"base{slot} + {self.arrays[slot].itemsize} * np.int64({index})"
 
     def _field(self, position: int) -> str:
         return self.out.call(memory.field, "plan", position)
@@ -236,7 +234,7 @@ class Grid:
         self.prefix = blocks, turns, *_ = grid_prefix(size, lanes)
         self.items = THREADS * blocks
         self._masked = size != self.items * turns * lanes
-        self.source = source_of(graph, Form(self._masked, not axes, aligned, axes))
+        self.source = source_of(graph, Form(self._masked, aligned, axes))
 
     @property
     def nest(self) -> str:

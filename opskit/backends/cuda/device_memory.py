@@ -4,10 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from opskit.backends.memory import field, offset_of
 from opskit.internals.numba_internals import cgutils, types
 from opskit.kernels.primitives import Emitter, IrValue, Number, inlined, primitive
-from opskit.runtime.descriptor_fields import BUFFERED
 
 GLOBAL = 1  # the address space of device memory
 
@@ -56,12 +54,3 @@ def merge_errors(report: int, step: int, bits: Number) -> None:
     """Set error flags that all threads share. Most find theirs set, and skip the atomic."""
     if bits and bits & ~load_aligned(report + step, np.uint8):
         atomic_or(report + (step & ~3), np.uint32(bits) << 8 * (step & 3))
-
-
-@inlined
-def locate(plan: int, entry: int, itemsize: int, index: int) -> int:
-    """The address of an element of the operand whose two descriptor fields start at `entry`."""
-    base, mode = field(plan, entry), field(plan, entry + 1)
-    if mode <= BUFFERED:
-        return base + itemsize * index
-    return base + offset_of(plan + 8 * mode, index)

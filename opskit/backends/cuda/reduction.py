@@ -8,13 +8,13 @@ import numpy as np
 
 from opskit.backends.cuda import reduction_codegen as codegen
 from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays
-from opskit.backends.cuda.codegen import grid_prefix
+from opskit.backends.cuda.codegen import Form, grid_prefix
 from opskit.backends.cuda.elementwise import placed_graph
 from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, as_one_call, place_scalars
-from opskit.backends.cuda.strides import reciprocal_of
+from opskit.backends.cuda.strides import Axes, describe_strides, reciprocal_of
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import BLOCK_ROWS, Extents, power_of_two_above
-from opskit.runtime.descriptor import add_layouts, address, merged_axes
+from opskit.runtime.descriptor import address, merged_axes
 from opskit.runtime.descriptor_fields import SLOTS
 from opskit.runtime.elementwise import Description, Operands
 from opskit.runtime.layouts import layout_of, strided_view
@@ -48,7 +48,8 @@ def plan_passes(extents: Extents) -> list[codegen.Pass]:
         records = source, filled if kept > 1 else -1
         subtree = rows.bit_length() - 1, rows * group, (lanes // group).bit_length() - 1, kept
         reciprocals = *reciprocal_of(2 * inner), *reciprocal_of(2 * kept)
-        passes.append(codegen.Pass(length, inner, lanes, gap, *subtree, *records, *reciprocals))
+        shape = length, inner, extents.length * inner
+        passes.append(codegen.Pass(*shape, lanes, gap, *subtree, *records, *reciprocals))
         length, lanes, source, filled = kept, lanes // group, filled, filled + outer * kept * inner
     return passes
 
@@ -70,30 +71,31 @@ class DeviceReduction:
         records = outer * sum(x.kept * x.inner for x in passes[:-1])
         self._scratch = records * codegen.record_size(folding.exact)
         self._listener = Listener(options, folding.exact.step, folding.exact.finish)
-        fields, arrays, tail = [0] * SLOTS, {}, []
-        # Whether the offset and the strides keep to each element's alignment.
-        self._is_affine = self._is_regular = True
-        for slot, (number, offset, strides) in enumerate(folding.accesses):
-            dtype, strides = buffers[number].dtype, strides or (0,) * len(shape)
-            fields += offset, 0
-            self._is_regular &= not any(x % dtype.alignment for x in (offset, *strides))
-            if slot in graph.loads or slot in graph.outputs:
-                walk = folding.kept if slot in graph.outputs else folding.walk
-                arrays[slot] = dtype, merged_axes(shape, strides, walk)
+        fields, walked, tail, is_affine = array("q", [0] * SLOTS), {}, [], True
+        self._is_regular = True  # the offsets and the strides keep to each element's alignment
+        for number, offset, strides in folding.accesses:
+            fields.extend((offset, 0))
+            unit = buffers[number].dtype.alignment
+            self._is_regular &= not any(x % unit for x in (offset, *(strides or ())))
         for slot in graph.loads | folding.exact.finish.outputs:
+            strides = folding.accesses[slot].strides or (0,) * len(shape)
+            walked[slot] = tuple(strides[axis] for axis in folding.walk)
             for side in folding.sides:
-                axes = merged_axes(shape, folding.accesses[slot].strides, side)
+                axes = merged_axes(shape, strides, side)
                 tail.append(axes[0][1] if axes else 0)
-                self._is_affine &= len(axes) <= 1
-        add_layouts(fields, arrays, ())
-        self._fields = array("q", fields + tail)
-        self._sources: dict[bool, str] = {}
+                is_affine &= len(axes) <= 1
+        self._axes: Axes | None = None
+        if not is_affine:
+            extents = tuple(shape[axis] for axis in folding.walk)
+            self._axes, more = describe_strides(extents, walked, len(fields))
+            fields += more
+        self._fields, self._sources = fields + array("q", tail), dict[bool, str]()
+        self._scalars = graph.scalars | folding.exact.finish.scalars
 
     def _source(self, aligned: bool) -> str:
-        folding = self._folding
-        if aligned not in self._sources:  # a reduction is slow to hash
-            forms = folding.exact, folding.speculative, self._is_affine, aligned
-            self._sources[aligned] = codegen.source_of(*forms)
+        if aligned not in self._sources:
+            folding, form = self._folding, Form(masked=True, aligned=aligned, axes=self._axes)
+            self._sources[aligned] = codegen.source_of(folding.exact, folding.speculative, form)
         return self._sources[aligned]
 
     def describe(self) -> Description:
@@ -110,7 +112,7 @@ class DeviceReduction:
         views, placed = list(map(layout_of, operands)), self._fields[:]
         for slot, view in enumerate(views):
             placed[SLOTS + 2 * slot] += address(view)
-        place_scalars(placed, reduction.terms.scalars | reduction.finish.scalars, views)
+        place_scalars(placed, self._scalars, views)
         source = self._source(self._is_regular and all(x.aligned for x in arrays))
         placed.append(call.stream.scratch(self._scratch))
         call.stream.launch(source, self._prefixes, placed, self._folding.steps, flags)

@@ -18,7 +18,6 @@ from opskit.ir.loops import Nest
 from opskit.ir.reduction import BLOCK_ROWS, POSITION, Reduction
 from opskit.ir.source import HEADER, Element, name_of, type_name, typed
 from opskit.kernels.primitives import inlined
-from opskit.runtime.descriptor_fields import SLOTS
 
 STACK = "left0", "left1", "left2", "left3"  # the totals of subtrees that await their neighbours
 MAX_LEAVES = 2 ** len(STACK)
@@ -34,6 +33,7 @@ class Pass(NamedTuple):
 
     length: int
     inner: int
+    span: int  # the first pass's length times inner
     pitch: int  # from term to term of a block, which is the number of lanes
     gap: int  # from row to row of a subtree
     depth: int  # a subtree has 2**depth rows
@@ -61,17 +61,15 @@ def subtree_nest() -> Nest:
 class GridReductionSource(GridSource):
     """The gufunc of a reduction, after the functions that it calls.
 
-    If its arrays are `affine`, each has one stride along each extent, and needs no division.
-    The descriptor ends with those strides, and then the address of the scratch memory.
+    Unless its form has axes, it is affine: each array has one stride along each of the three
+    extents. The descriptor ends with those strides, and then the address of the scratch memory.
     """
 
     prefix_length = len(PREFIX) + len(Pass._fields)
 
-    def __init__(
-        self, exact: Reduction, speculative: Reduction, affine: bool, aligned: bool
-    ) -> None:
-        super().__init__(exact.terms, Form(masked=True, dense=False, aligned=aligned))
-        self.reduction, self.affine, self.parts = exact, affine, range(len(exact.parts))
+    def __init__(self, exact: Reduction, speculative: Reduction, form: Form) -> None:
+        super().__init__(exact.terms, form)
+        self.reduction, self.affine, self.parts = exact, not form.axes, range(len(exact.parts))
         # A product must be scaled here, since one thread cannot have all the others start again.
         self.speculative = speculative if len(speculative.parts) == len(exact.parts) else exact
         self.arrays, self.record = exact.terms.loads | exact.finish.outputs, record_size(exact)
@@ -85,7 +83,6 @@ class GridReductionSource(GridSource):
         self._define_step("step", self.reduction.step)
         self._define_step("attempt", self.speculative.step)
         self._define_merge()
-        self._define_finish()
         with out.block(HEADER):
             self._prologue()
             out.line(f"tail = prefix + 8 * (len(descriptor) - {3 * len(self.arrays) + 1})")
@@ -163,12 +160,12 @@ class GridReductionSource(GridSource):
         if not self.affine:
             return super()._address(slot, index)
         offset = f"outer * {self._stride(slot, 0)} + column * {self._stride(slot, 2)}"
-        return f"{self._field(SLOTS + 2 * slot)} + {offset}"
+        return f"base{slot} + {offset}"
 
     def _find_inputs(self) -> None:
         for slot in self.graph.loads if self.affine else ():
             self.out.line(f"down{slot} = {self._stride(slot, 1)}")
-            self.out.line(f"base{slot} = {self._address(slot, '')} + first * down{slot}")
+            self.out.line(f"first{slot} = {self._address(slot, '')} + first * down{slot}")
 
     def _add_block(self) -> None:
         """A whole block is attempted with its loads in flight. Any other goes term by term."""
@@ -178,11 +175,10 @@ class GridReductionSource(GridSource):
         with out.block("if clean:"):
             self._point_to_block()
             with out.block(f"for half in range({BLOCK_ROWS // IN_FLIGHT}):"):
+                for k in range(IN_FLIGHT):
+                    self._load_next(f"_{k}")
                 for slot in loads:
-                    names = [f"in{slot}_{k}" for k in range(IN_FLIGHT)]
-                    for name in names:
-                        self._load_next(name, slot)
-                    out.line(f"in{slot} = {_tuple(names)}")
+                    out.line(f"in{slot} = {_tuple(f'term{slot}_{k}' for k in range(IN_FLIGHT))}")
                 with out.block(f"for k in range({IN_FLIGHT}):"):
                     picks = (out.call(device_memory.pick, f"in{x}", "k") for x in loads)
                     self._call_step("attempt", f"start + ({IN_FLIGHT} * half + k) * pitch", picks)
@@ -193,23 +189,26 @@ class GridReductionSource(GridSource):
             self._point_to_block()
             out.line("partial, along = neutral, start")
             with out.block(f"while along < min(reach, np.int32(start + {BLOCK_ROWS} * pitch)):"):
-                for slot in loads:
-                    self._load_next(f"term{slot}", slot)
+                self._load_next("")
                 self._call_step("step", "along", (f"term{x}" for x in loads))
                 out.line("along = np.int32(along + pitch)")
 
     def _point_to_block(self) -> None:
-        """By its address if the arrays are affine, and otherwise by its index."""
-        for slot in self.graph.loads:
-            at = f"base{slot} + start * down{slot}" if self.affine else "head + start * inner"
-            self.out.line(f"at{slot} = {at}")
+        self.out.line("at = head + start * inner")
+        for slot in self.graph.loads if self.affine else ():
+            self.out.line(f"at{slot} = first{slot} + start * down{slot}")
 
-    def _load_next(self, name: str, slot: int) -> None:
-        at, kind = f"at{slot}", type_name(self.arrays[slot])
-        self.out.line(
-            f"{name} = {self._load_at(at, kind) if self.affine else self._load(slot, at)}"
-        )
-        self.out.line(f"{at} += pitch * {f'down{slot}' if self.affine else 'inner'}")
+    def _load_next(self, suffix: str) -> None:
+        """Each input's element in one row of a block."""
+        out = self.out
+        if self.form.axes:
+            self._split("at", self.form.axes)
+            out.line("at += pitch * inner")
+        for slot, dtype in self.graph.loads.items():
+            address = f"at{slot}" if self.affine else self._address(slot, "at")
+            out.line(f"term{slot}{suffix} = {self._load_at(address, type_name(dtype))}")
+            if self.affine:
+                out.line(f"at{slot} += pitch * down{slot}")
 
     def _call_step(self, name: str, offset: str, inputs: Iterable[str]) -> None:
         place = f"first + {offset}", f"head + ({offset}) * inner"
@@ -233,7 +232,14 @@ class GridReductionSource(GridSource):
             for k, (address, _) in enumerate(self._parts_at(self._record("target", "index"))):
                 out.line(out.call(device_memory.store_aligned, address, f"partial[{k}]"))
         with out.block("else:"):
-            out.line("flags = finish(plan, tail, index, outer, column, partial, flags)")
+            out.line("left = partial")
+            self._compute(self.reduction.finish, self._left())
+            if self.form.axes:  # a result has the index of its first term
+                out.line(f"index = outer * {self._read('span')} + column")
+                self._split("index", self.form.axes)
+            for slot, value in self.reduction.finish.stores:
+                self._store(slot, value)
+            out.line(f"flags = {_tuple(self.flags)}")
 
     def _record(self, area: str, index: str) -> str:
         scratch = f"field(tail, {3 * len(self.arrays)})"
@@ -276,18 +282,11 @@ class GridReductionSource(GridSource):
             partial = self._compute(self.reduction.merge, self._left() | right)
             self.out.line(f"return {partial}, {_tuple(self.flags)}")
 
-    def _define_finish(self) -> None:
-        with self.out.function(inlined, "finish(plan, tail, index, outer, column, left, flags)"):
-            self._compute(self.reduction.finish, self._left())
-            for slot, value in self.reduction.finish.stores:
-                self._store(slot, value)
-            self.out.line(f"return {_tuple(self.flags)}")
-
 
 def _tuple(items: Iterable[str]) -> str:
     return f"({''.join(f'{item}, ' for item in items).rstrip()})"
 
 
 @lru_cache(1024)
-def source_of(exact: Reduction, speculative: Reduction, affine: bool, aligned: bool) -> str:
-    return GridReductionSource(exact, speculative, affine, aligned).text()
+def source_of(exact: Reduction, speculative: Reduction, form: Form) -> str:
+    return GridReductionSource(exact, speculative, form).text()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opskit
-from opskit.backends.cuda import codegen, reduction
+from opskit.backends.cuda import codegen, reduction, strides
 from opskit.runtime.plan_cache import plans
 from tests.support.oracle import assert_same_bits
 
@@ -33,3 +33,14 @@ def test_a_result_with_gaps(gpu):
     for out in (np.zeros((2, 3, 8))[..., ::2], np.zeros((2, 5, 4))[:, 1:4]):
         total = opskit.add.reduce(gpu.to_device(a), 2, out=gpu.to_device(out))
         assert np.array_equal(gpu.to_host(total), a.sum(2))
+
+
+@pytest.mark.parametrize("limit", [strides.MAX_NARROW, 0], ids=["32 bits", "64 bits"])
+def test_the_inside_of_a_grid_needs_no_division(limit, gpu, monkeypatch):
+    monkeypatch.setattr(strides, "MAX_NARROW", limit)
+    inside = np.random.default_rng(0).normal(size=(5, 40, 70 + bool(limit)))[:, 1:-1, -2:0:-1]
+    ours = gpu.to_host(opskit.add.reduce(gpu.to_device(inside), (1, 2)))
+    with opskit.options(engine="serial"):
+        assert_same_bits(ours, opskit.add.reduce(inside, (1, 2)))
+    if gpu.emulator:
+        assert "div." not in gpu.emulator.launches[-1][-1]
