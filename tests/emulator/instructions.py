@@ -81,6 +81,12 @@ def _(part, kind, a, b, c="0"):
     return put(wide if part == "wide" else kind, f"(u64)({product} >> {shift}) + {c}")
 
 
+@rule(r"dp4a\.([us])32\.([us])32")
+def _(left, right, a, b, c):
+    products = (f"({left}8)({a} >> {k}) * ({right}8)({b} >> {k})" for k in (0, 8, 16, 24))
+    return put("u32" if left == right == "u" else "s32", f"{c} + {' + '.join(products)}")
+
+
 @rule(rf"(div|rem)\.({INTEGER})")
 def _(name, kind, a, b):  # a GPU does not trap
     sign = "/" if name == "div" else "%"

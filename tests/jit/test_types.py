@@ -33,38 +33,34 @@ def last_even(x):
     return found
 
 
-@pytest.mark.parametrize(
-    ("function", "given", "expected"),
-    [
-        (lambda r, g, b: (77 * r + 150 * g + 29 * b) >> 8, u8([200, 100, 250]), np.int64(147)),
-        (lambda a, b: a // b + ~a, np.int8([-128, -1]), np.int64(255)),
-        (lambda a, b: max(a, b), u8([1, 2]), u8(2)),
-        (lambda a, b: (a - 201) * b, (u8(200), f32(2)), f32(-2)),
-        (lambda a, b: (a + 1) * b, (np.int32(2**24), f32(1)), np.float64(2**24 + 1)),
-        (lambda px, bits: px / (2**bits - 1), (u8(200), 12), np.float64(200 / 4095)),
-        (lambda v, t0, t1: v * (t1 - t0), (f32(2), 1.7e9, 1.7e9 + 30), f32(60)),
-        (lambda a, b: a * (b - 1), (np.complex64(1j), 1 + 1e-9j), np.complex64(-1e-9)),
-        (lambda a, b: a / b + 0.5, (f32(1), np.int64(2)), np.float64(1)),
-        (lambda a, n: n if a.real > 0 else -1, (np.complex64(1), 7), np.int64(7)),
-        (lambda a: math.sqrt(a), (u8(2),), np.sqrt(2.0)),
-        (lambda a: (a > 0) - (a < 0), (np.float64(-2),), np.int64(-1)),
-        (lambda a: root(a), (f32(2),), np.float64(root.py_func(2.0))),
-        (lambda a, b: (a < b, b > -1), (np.int64(2**62), u64(2**62 + 1)), (np.True_, np.True_)),
-        (lambda a: (-1 * a * 0.5, -a * 0.5), (u64(8),), (np.float64(-4), np.float64(-4))),
-        (
-            lambda a: (a & -a, a & ~1, a + 1),
-            (u64(2**63),),
-            (u64(2**63), u64(2**63), u64(2**63 + 1)),
-        ),
-        (lambda a, b: (a + b, b / -a), (np.int64(1), u64(2**62)), (u64(2**62 + 1), -np.exp2(62.0))),
-        (lambda a, b: a ^ b, (u64(1), 2**63), u64(2**63 + 1)),
-        (lambda a: -1 if a == 0 else a & 3, (u64(0),), np.int64(-1)),
-        (lambda a: (a < 2**64, a > -(2**70)), (u64(2**64 - 1),), (np.True_, np.True_)),
-        (last_even, (u64(0),), np.int64(-1)),
-        (lambda i: KEYS[i], (0,), u64(KEYS[0])),
-        (lambda i: i * KEYS[1] % 2**64, (3,), u64(3 * KEYS[1] % 2**64)),
-    ],
-)
+RULES = [
+    (lambda r, g, b: (77 * r + 150 * g + 29 * b) >> 8, u8([200, 100, 250]), np.int64(147)),
+    (lambda a, b: a // b + ~a, np.int8([-128, -1]), np.int64(255)),
+    (lambda a, b: max(a, b), u8([1, 2]), u8(2)),
+    (lambda a, b: (a - 201) * b, (u8(200), f32(2)), f32(-2)),
+    (lambda a, b: (a + 1) * b, (np.int32(2**24), f32(1)), np.float64(2**24 + 1)),
+    (lambda px, bits: px / (2**bits - 1), (u8(200), 12), np.float64(200 / 4095)),
+    (lambda v, t0, t1: v * (t1 - t0), (f32(2), 1.7e9, 1.7e9 + 30), f32(60)),
+    (lambda a, b: a * (b - 1), (np.complex64(1j), 1 + 1e-9j), np.complex64(-1e-9)),
+    (lambda a, b: a / b + 0.5, (f32(1), np.int64(2)), np.float64(1)),
+    (lambda a, n: n if a.real > 0 else -1, (np.complex64(1), 7), np.int64(7)),
+    (lambda a: math.sqrt(a), (u8(2),), np.sqrt(2.0)),
+    (lambda a: (a > 0) - (a < 0), (np.float64(-2),), np.int64(-1)),
+    (lambda a: root(a), (f32(2),), np.float64(root.py_func(2.0))),
+    (lambda a, b: (a < b, b > -1), (np.int64(2**62), u64(2**62 + 1)), (np.True_, np.True_)),
+    (lambda a: (-1 * a * 0.5, -a * 0.5), (u64(8),), (np.float64(-4), np.float64(-4))),
+    (lambda a: (a & -a, a & ~1, a + 1), (u64(2**63),), (u64(2**63), u64(2**63), u64(2**63 + 1))),
+    (lambda a, b: (a + b, b / -a), (np.int64(1), u64(2**62)), (u64(2**62 + 1), -np.exp2(62.0))),
+    (lambda a, b: a ^ b, (u64(1), 2**63), u64(2**63 + 1)),
+    (lambda a: -1 if a == 0 else a & 3, (u64(0),), np.int64(-1)),
+    (lambda a: (a < 2**64, a > -(2**70)), (u64(2**64 - 1),), (np.True_, np.True_)),
+    (last_even, (u64(0),), np.int64(-1)),
+    (lambda i: KEYS[i], (0,), u64(KEYS[0])),
+    (lambda i: i * KEYS[1] % 2**64, (3,), u64(3 * KEYS[1] % 2**64)),
+]
+
+
+@pytest.mark.parametrize(("function", "given", "expected"), RULES)
 def test_the_rules(function, given, expected):
     assert repr(opskit.vectorize(function)(*given)) == repr(expected)
 

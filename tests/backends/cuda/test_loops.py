@@ -77,6 +77,14 @@ def test_cast(dtypes, gpu):
     assert_matches_numpy("astype", x, dtypes[1])
 
 
+@pytest.mark.parametrize("dtypes", sampled([(a, b) for a in "fd" for b in "IQ"], 1))
+def test_a_float_wraps_into_an_unsigned_integer(dtypes, gpu):
+    x = np.array([-1.5, -300, -(2.0**30), 2.0**31, 3 * 2.0**30], dtypes[0])
+    assert opskit.astype(x, dtypes[1]).tolist() == [
+        int(y) % 2 ** (8 * np.dtype(dtypes[1]).itemsize) for y in x
+    ]
+
+
 @pytest.mark.parametrize("dtype", sampled(DTYPES, 1))
 def test_where_and_clip(dtype, gpu):
     x, y, z = (ordinary(dtype, 3000, np.random.default_rng(seed)) for seed in range(3))
