@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,6 +15,8 @@ import numba
 import numpy as np
 
 import opskit
+from bench.applications import APPLICATIONS
+from bench.measure import assert_agrees
 from bench.rows import Listing
 
 HEADINGS = ("Work", "Seconds", "Units", "Units after another kernel", "Target")
@@ -70,19 +73,29 @@ def _measure(name: str, is_second: bool) -> tuple[float, float]:
     if is_second:  # which compiles the launcher that all kernels share
         opskit.floor_divide(X, Y)
     if name != WORST_REPEAT:
-        return _seconds(CALLS[name][0]), unit
+        return (seconds := _seconds(CALLS[name][0])), seconds / unit
     x, y = X[: 2**14], Y[: 2**14]
     opskit.remainder(x, y)
-    return max(_seconds(lambda: opskit.remainder(x, y)) for _ in range(REPEATS)), unit
+    seconds = max(_seconds(lambda: opskit.remainder(x, y)) for _ in range(REPEATS))
+    return seconds, seconds / unit
 
 
-def _in_fresh_process(name: str, is_second: bool) -> tuple[float, float]:
-    command = [sys.executable, "-m", __name__, json.dumps([name, is_second])]
+def _measure_application(name: str) -> tuple[float, ...]:
+    """The unit, the first call, the second, the least of three later ones, and NumPy's."""
+    (function, make), unit = APPLICATIONS[name], _unit()
+    fused, arguments = opskit.fuse(function), make()
+    times = [timeit.timeit(lambda: fused(*arguments), number=1) for _ in range(5)]
+    plain = timeit.timeit(lambda: function(*arguments), number=1)
+    assert_agrees(fused(*arguments), function(*arguments), 1e-3)
+    return unit, *times[:2], min(times[2:]), plain
+
+
+def _in_fresh_process(*arguments: object) -> list[float]:
+    command = [sys.executable, "-m", __name__, json.dumps(arguments)]
     with tempfile.TemporaryDirectory() as cache:
         environment = {**os.environ, "OPSKIT_CACHE_DIR": cache}
         printed = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
-    seconds, unit = json.loads(printed)
-    return seconds, seconds / unit
+    return json.loads(printed)
 
 
 def table() -> list[dict[str, str]]:
@@ -95,13 +108,34 @@ def table() -> list[dict[str, str]]:
     return [dict(zip(HEADINGS, row, strict=True)) for row in rows]
 
 
-SUITE = Listing(
-    "First calls",
-    "Each row runs in a fresh process with an empty cache. The unit is the time that Numba, once "
-    "warmed up, takes there to compile a parallel ufunc of `x * y + 1`. All times are the calling "
-    "thread's processor time. A process's first kernel also compiles the launcher.",
-    table,
-)
+def application_table() -> list[dict[str, str]]:
+    rows, units = [], []
+    for name in APPLICATIONS:
+        unit, first, second, later, plain = _in_fresh_process(name)
+        units.append(first / unit)
+        row = {"Work": name, "Seconds": f"{first:.2f}", "Units": f"{units[-1]:.0f}", "Target": "35"}
+        row["Second call over a later one"] = f"{second / later:.1f}"
+        rows.append(row | {"Later call over NumPy": f"{plain / later:.1f}x"})
+    mean = statistics.geometric_mean(units)
+    return [*rows, {"Work": "geometric mean", "Units": f"{mean:.0f}", "Target": "12"}]
+
+
+SUITES = [
+    Listing(
+        "First calls",
+        "Each row runs in a fresh process with an empty cache. The unit is the time that Numba, "
+        "once warmed up, takes there to compile a parallel ufunc of `x * y + 1`. All times are the "
+        "calling thread's processor time. A process's first kernel also compiles the launcher.",
+        table,
+    ),
+    Listing(
+        "First calls of programs",
+        "Programs of some dozens of lines, with `fuse` on the outermost function. Each runs in a "
+        "fresh process with an empty cache, and is timed by the clock, in the same units.",
+        application_table,
+    ),
+]
 
 if __name__ == "__main__":
-    print(json.dumps(_measure(*json.loads(sys.argv[1]))))
+    given = json.loads(sys.argv[1])
+    print(json.dumps((_measure_application if given[0] in APPLICATIONS else _measure)(*given)))

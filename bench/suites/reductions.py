@@ -1,6 +1,7 @@
 """`reduce` over each axis of a matrix, and over other dtypes and shapes."""
 
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -40,7 +41,32 @@ OTHERS = {
     "multiply.reduce N x 512 float64, axis 0": ("multiply", "float64", 512, 0),
 }
 
+WAYS = {
+    "whole": (1, None),
+    **{f"along rows of {n:,}": (n, 1) for n in (7, 24, 100, 512, 4096)},
+    **{f"down {n:,} columns": (n, 0) for n in (7, 100, 4096)},
+}
+
+
+def statistic(name, dtype, columns, axis, size):
+    bounds = (0.999, 1.001) if name == "prod" else (0, 100)
+    a = uniform(dtype, size if axis is None else (size // columns, columns), *bounds)
+    calls = {m.__name__: partial(getattr(m, name), a, axis) for m in (opskit, np)}
+    if torch := peer("torch"):
+        function, tensor = getattr(torch, name.replace("max", "amax")), torch.from_numpy(a)
+        calls["torch"] = partial(function, tensor, *([] if axis is None else [axis]))
+    return Contest(calls, a.nbytes, 1e-2 if dtype == "float32" else 1e-10)
+
+
+def statistic_rows():
+    names, dtypes = ("sum", "max", "argmin", "prod"), ("float64", "float32")
+    for name, dtype, way, size in product(names, dtypes, WAYS, (2**17, 2**20, 2**23)):
+        contest = partial(statistic, name, dtype, *WAYS[way])
+        yield Row(f"{name} {dtype}, {way}", size, contest, 0.9, None if name == "prod" else 0.7)
+
+
 SUITES = [
+    Suite("Reductions along rows and down columns", list(statistic_rows()), mean_over_best=1.3),
     Suite("Sums of a matrix", list(matrix_rows())),
     Suite(
         "Other reductions",
