@@ -9,7 +9,7 @@ import numpy as np
 import opskit
 from opskit.acceleration import ufunc_loop
 from opskit.acceleration.selection import chosen_loops, dense_graph
-from opskit.backends.cpu import binding, compilation, scheduler, strided_copy
+from opskit.backends.cpu import binding, compilation, scheduler, strided_copy, tiles
 from opskit.backends.cpu.elementwise import source_of
 from opskit.backends.cpu.precompile import compile_ahead
 from opskit.backends.cpu.threads import pool
@@ -60,6 +60,7 @@ def warm(names: list[str]) -> None:
         if not isinstance(operators.get(name), Operator):
             sys.exit(f"python -m opskit warm: there is no operator {name!r}")
     helpers: list[Function] = [binding.bind_and_launch, scheduler.claim, strided_copy.copy_tile]
+    helpers.append(tiles.next_piece)
     helpers += [scheduler.run_item] if pool().starts_threads else []
     functions, gufuncs = list(map(compilation.source_for, helpers)), []
     compilation.machine_code(functions[0], "function")

@@ -31,6 +31,7 @@ IrType: TypeAlias = Any
 # What kernels can call: each helper, and each primitive with what gives its signature.
 IS_INLINED: dict[Function, bool] = {}
 PRIMITIVES: dict[Function, Function] = {}
+APART: set[Function] = set()
 
 
 @cache  # stacked decorators must not register a function twice
@@ -46,6 +47,12 @@ def out_of_line(function: Function) -> Function:
     IS_INLINED[function] = False
     declare_function(function, no_cfunc_wrapper=True)
     return function
+
+
+def apart(function: Function) -> Function:
+    """`out_of_line` for a function of int64 that generated source calls. Kernels share its code."""
+    APART.add(function)
+    return out_of_line(function)
 
 
 class Emitter:

@@ -71,13 +71,13 @@ def _layout(dtype: np.dtype, axes: Axes) -> list[int]:
 def add_layouts(
     fields: list[int],
     arrays: Mapping[int, tuple[np.dtype, Axes]],
-    inputs: Container[int],
+    in_place: Container[int],
     min_steady: float = math.inf,
 ) -> tuple[int, ...]:
     """Describe the slots that are not dense. Returns the inputs that are steady.
 
     A steady input has one value along a row of at least `min_steady` elements, as a row's mean has.
-    It is read where it lies, and so are dense rows, such as a stencil's slices.
+    If its slot may be used `in_place`, it is. So are dense rows, such as a stencil's slices.
     """
     steady, by_rows = [], []
     for slot, (dtype, axes) in arrays.items():
@@ -85,7 +85,7 @@ def add_layouts(
             continue
         fields[SLOTS + 2 * slot + 1] = at = len(fields)
         fields += layout
-        if slot not in inputs or not dtype.isnative:
+        if slot not in in_place or not dtype.isnative:
             continue
         extent, stride = axes[0]
         if not stride and min_steady <= (extent if len(axes) > 1 else MAX_EXTENT):
@@ -143,7 +143,6 @@ class Descriptor:
     def __init__(
         self, graph: Graph, operands: Sequence[np.ndarray], views: Mapping[int, np.ndarray]
     ) -> None:
-        loads = views.keys() - graph.outputs.keys() | graph.loads.keys()
         self.size = next(iter(views.values())).size
         self.outputs, self.slots = list(graph.outputs), len(operands)
         fields = [0] * (SLOTS + 2 * len(operands))
@@ -156,7 +155,7 @@ class Descriptor:
             reach[slot] = [edge - address(view) for edge in byte_bounds(view)]
         arrays = {slot: (view.dtype, _axes(view)) for slot, view in sorted(views.items())}
         forms = {slot: (x.itemsize, _layout(x, axes)) for slot, (x, axes) in arrays.items()}
-        add_layouts(fields, arrays, loads)
+        add_layouts(fields, arrays, views.keys() - graph.outputs.keys())
         self.fields = array("q", fields)
         self.scattered = [slot for slot, (_, layout) in forms.items() if layout]
         self.is_dense = not self.scattered

@@ -23,7 +23,7 @@ STREAMED = 2  # an output that is stored past the cache
 
 ITEMSIZE = 0
 SWAP = 1  # the size of the units whose bytes are reversed, or 0
-PITCH = 2  # the bytes from row to row of an input that is read where it lies, or else COPIED
+PITCH = 2  # the bytes from row to row of an array that is used where it lies, or else COPIED
 RANK = 3
 AXES = 4
 COPIED = 1 << 62

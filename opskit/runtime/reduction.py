@@ -19,7 +19,7 @@ from opskit.ir.reduction import (
     walk_of,
 )
 from opskit.kernels.record import record_of
-from opskit.runtime.stages import Access, Buffer, Stage
+from opskit.runtime.stages import Buffer, Stage
 
 MAX_JOINED = 4  # reductions in one loop, whose accumulators should all stay in registers
 
@@ -86,7 +86,9 @@ class Folding:
     """The loop of some reductions that `can_share_a_loop`. `accesses` are by its own slots."""
 
     def __init__(self, stages: Sequence[Stage], buffers: Mapping[int, Buffer]) -> None:
-        slots: dict[Access, int] = {}
+        # Results and initial values come first, so that like reductions are finished by like code.
+        ends = (x.accesses[slot] for x in stages for slot in (*x.graph.outputs, -1))
+        slots = {access: slot for slot, access in enumerate(dict.fromkeys(ends))}
         sources, self.steps = [], 0
         for stage in stages:
             assert stage.fold

@@ -199,6 +199,17 @@ def test_other_lengths_share_a_plan(name, target):
     assert not planned.called
 
 
+def test_kernels_share_the_code_of_what_they_have_in_common(target):
+    def parts(array, axes, compute):
+        (launch,) = Reductions([array], axes, ("add", compute)).execution.kernels
+        return compilation.parts_of(launch.plan.describe()[-1], "parallel").keys()
+
+    a = np.ones((700, 600))
+    (own,) = parts(a, (1,), square) - parts(a, (1,), first)
+    assert "product(v0, v0)" in own
+    assert parts(a, (1,), square) == parts(a[:, ::2], (0, 1), square)
+
+
 def test_compiling_ahead_leaves_nothing_to_compile(target):
     with patch.dict(plans, clear=True):
         sums = Reductions([np.ones((9, 600))[:, ::2]], (1,), ("add", square))

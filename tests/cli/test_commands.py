@@ -43,12 +43,12 @@ def test_warm_info_and_clear(tmp_path):
         return finish(start("-m", "opskit", *words, OPSKIT_CACHE_DIR=tmp_path))
 
     (tmp_path / "mine.txt").touch()
-    assert command("warm", "cbrt").startswith("Compiled 3 kernels; 6 are in")
+    assert command("warm", "cbrt").startswith("Compiled 3 kernels; 7 are in")
     assert command("warm", "cbrt").startswith("Compiled 0 kernels")
     facts = dict(line.split(maxsplit=1) for line in command("info").splitlines())
     assert {"NumPy", "Numba", "threads", "vectors", "GPU"} <= facts.keys()
-    assert facts["cache"].startswith(f"{tmp_path} (6 kernels")
-    assert command("cache", "clear").startswith("Removed 6 kernels")
+    assert facts["cache"].startswith(f"{tmp_path} (7 kernels")
+    assert command("cache", "clear").startswith("Removed 7 kernels")
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
 
 

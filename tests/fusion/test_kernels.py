@@ -80,7 +80,7 @@ def test_wide_integers_by_any_scalar(every_target, dtype):
         multiples = spread // max(divisor, 1) * divisor
         a = np.concatenate([specials(dtype), spread, multiples, multiples - 1, ~spread])
         assert_fuses(function, lambda a=a, divisor=divisor: (a, divisor))
-    assert "holds &=" not in opskit.explain(opskit.fuse(function), a, 7).source
+    assert "precondition &=" not in opskit.explain(opskit.fuse(function), a, 7).source
 
 
 def test_an_unused_step_still_reports(every_target):

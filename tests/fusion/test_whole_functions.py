@@ -1,5 +1,6 @@
 """Views, gathers, masks and reductions within one graph: bits, launches and memory."""
 
+import re
 import tracemalloc
 
 import numpy as np
@@ -202,7 +203,7 @@ def test_a_dead_variable_is_not_stored_unless_a_string_names_it(target):
 
     (x,) = uniform(2**17)
     (kernel,) = opskit.explain(opskit.fuse(function), x).kernels
-    assert kernel.source.count("_tile = ") == 1
+    assert len(set(re.findall(r"store_output\((\w+)", kernel.source))) == 1
     assert opskit.fuse(by_name)(x) == by_name(x)
 
 

@@ -14,20 +14,21 @@ from opskit.backends.cpu import machine, scheduler
 from opskit.backends.cpu.codegen import Path, StageSource, in_runs
 from opskit.backends.cpu.reduction_codegen import ReductionSource
 from opskit.backends.cpu.scheduler import put
-from opskit.backends.cpu.simd import keep_apart
 from opskit.backends.memory import CACHE_LINE, field
 from opskit.ir.graph import Graph
 from opskit.ir.loops import Nest
 from opskit.ir.reduction import Reduction
 from opskit.ir.source import HEADER, Element, Writer
-from opskit.kernels.primitives import out_of_line
+from opskit.kernels.primitives import apart, inlined
 from opskit.runtime.descriptor_fields import SHARE, SLOTS, STRIDED_COPY
 
 SCRATCH = 0  # the slot of the windows, seams and partial results
-TABLE_BYTES, BLOCKS, FIELDS = range(3)  # which follow the slots
+TABLE, TABLE_BYTES, BLOCKS, FIELDS = range(4)  # which follow the slots. TABLE is a position.
+FAILED, FIRST_FLAG = range(2)  # among the error flags: whether an attempt has failed
 # A turn. In block b it runs the rows from `b * STEP + FIRST` to `(b + 1) * STEP + LAST`, as far as
-# it has ROWS, and each row is ROW_SIZE of its elements or units. LENGTH counts its fields.
-STEP, FIRST, LAST, ROWS, ROW_SIZE, OPERANDS, LENGTH, PLACES = range(8)
+# it has ROWS, and each row is ROW_SIZE of its elements or units. It has LENGTH fields. LOOP is its
+# loop's number, and FLAGS the position of its error flags.
+STEP, FIRST, LAST, ROWS, ROW_SIZE, LOOP, FLAGS, OPERANDS, LENGTH, PLACES = range(10)
 # An operand's place: a SLOT of the launch, and the bytes from there.
 SLOT, OFFSET, PER_THREAD, PER_BLOCK, PLACE_FIELDS = range(5)
 
@@ -62,10 +63,9 @@ class FoldCode(NamedTuple):
 Code = MapCode | FoldCode
 
 
-@out_of_line
-def enter(plan: int, turn: int, thread: int, block: int) -> tuple[int, int, int, int]:
-    """A loop's descriptor for a block, the range that it has there, and the next turn."""
-    keep_apart()
+@inlined
+def enter(plan: int, turn: int, thread: int, block: int) -> tuple[int, int, int]:
+    """A loop's descriptor for a block, and the range that it has there."""
     own = turn + 8 * (PLACES + PLACE_FIELDS * field(turn, OPERANDS))
     put(own, STRIDED_COPY, field(plan, STRIDED_COPY))
     for slot in range(field(turn, OPERANDS)):
@@ -78,7 +78,7 @@ def enter(plan: int, turn: int, thread: int, block: int) -> tuple[int, int, int,
     first = max(0, block * field(turn, STEP) + field(turn, FIRST))
     last = min(field(turn, ROWS), (block + 1) * field(turn, STEP) + field(turn, LAST))
     size = field(turn, ROW_SIZE)
-    return own, first * size, last * size, turn + 8 * field(turn, LENGTH)
+    return own, first * size, last * size
 
 
 def block_nest() -> Nest:
@@ -101,43 +101,43 @@ def _define(out: Writer, name: str, code: Code, only_attempts: bool) -> list[str
     return list(paths)
 
 
-def flag_fields(codes: tuple[Code, ...]) -> int:
-    """That the loops' error flags and one more take up."""
-    return sum(code.steps for code in codes) // 8 + 1
-
-
 @lru_cache(1024)
 def source_of(codes: tuple[Code, ...], only_attempts: bool) -> str:
-    """A flag after those of all the loops' steps says that an attempt has failed."""
-    out, failed = Writer(), sum(code.steps for code in codes)
+    """Each loop's number is its place in `codes`. `work` is the same for any."""
+    out, operands = Writer(), "plan, first, last, errors"
     out.name(scheduler.next_run)
-    names = {
-        code: _define(out, f"loop{number}", code, only_attempts)
-        for number, code in enumerate(dict.fromkeys(codes))
-    }
+    loops = [_define(out, f"loop{at}", code, only_attempts) for at, code in enumerate(codes)]
+    with out.function(apart, f"run_loop(number, {operands})"):
+        for number, names in enumerate(loops):
+            with out.block(f"if number == {number}:"):
+                out.line(f"return {' or '.join(f'{name}({operands})' for name in names)}")
+        out.line("return True")
 
-    def word(at: int) -> str:
-        return out.call(field, "tail", at)
+    def word(record: str, at: int) -> str:
+        return out.call(field, record, at)
 
     with out.block(HEADER):
         addresses = (out.call(memory.address_of, x) for x in ("descriptor", "errors"))
         out.line(f"plan, report = {', '.join(addresses)}")
         out.line(f"tail = plan + 8 * (len(descriptor) - {FIELDS})")
-        out.line(f"blocks, share = {word(BLOCKS)}, field(plan, {SHARE})")
-        out.line(f"table = {out.call(machine.stack_bytes, word(TABLE_BYTES))}")
-        table = f"report + {8 * flag_fields(codes)}"
-        out.line(out.call(memory.copy_bytes, "table", table, word(TABLE_BYTES)))
+        out.line(f"blocks, share = {word('tail', BLOCKS)}, {word('plan', SHARE)}")
+        out.line(f"size = {word('tail', TABLE_BYTES)}")
+        out.line(f"table = {out.call(machine.stack_bytes, 'size')}")
+        out.line(out.call(memory.copy_bytes, "table", f"plan + 8 * {word('tail', TABLE)}", "size"))
         with out.loops(block_nest().without("item")):
-            has_failed = out.call(memory.load, "report", failed, "np.bool_")
-            out.line(f"following, holds = table, not {has_failed}")
-            at = 0
-            for code in codes:
-                entered = out.call(enter, "plan", "following", "item", "block")
-                out.line(f"own, first, last, following = {entered}")
-                with out.block("if holds and first < last:"):
-                    calls = (f"{name}(own, first, last, report + {at})" for name in names[code])
-                    out.line(f"holds = {' or '.join(calls)}")
-                at += code.steps
-            out.line(out.call(machine.merge_errors, "report", failed, "np.uint8(not holds)"))
+            out.line("own = table")
+            has_failed = out.call(memory.load, "report", FAILED, "np.bool_")
+            with out.block(f"while own < table + size and not {has_failed}:"):
+                out.line(f"fields, first, last = {out.call(enter, 'plan', 'own', 'item', 'block')}")
+                given = (
+                    word("own", LOOP),
+                    "fields",
+                    "first",
+                    "last",
+                    f"report + {word('own', FLAGS)}",
+                )
+                with out.block(f"if first < last and not run_loop({', '.join(given)}):"):
+                    out.line(out.call(machine.merge_errors, "report", FAILED, "np.uint8(1)"))
+                out.line(f"own += 8 * {word('own', LENGTH)}")
         out.line(out.call(memory.fence))
     return out.text()

@@ -7,13 +7,14 @@ from itertools import accumulate, chain
 from opskit.backends.cpu.block_driver import (
     BLOCKS,
     FIELDS,
+    FIRST_FLAG,
     PLACE_FIELDS,
     PLACES,
     ROWS,
     SCRATCH,
     STEP,
+    TABLE,
     TABLE_BYTES,
-    flag_fields,
 )
 from opskit.backends.cpu.elementwise import strided_copy_address
 from opskit.backends.cpu.stage_loops import Loop, MapLoop
@@ -58,7 +59,10 @@ class Blocks:
     ) -> None:
         self._group, self._loops, self._slots, self._threads = group, loops, slots, threads
         self._tail = SLOTS + 2 * (len(slots) + 1)
-        self._table = self._tail + FIELDS + flag_fields(tuple(loop.code for loop in loops))
+        self.codes = tuple(dict.fromkeys(loop.code for loop in loops))
+        *starts, self.flags = accumulate((x.code.steps for x in loops), initial=FIRST_FLAG)
+        self._first_flags = dict(zip(loops, starts, strict=True))
+        self._table = self._tail + FIELDS + divide_up(self.flags, 8)
         self._copies = any(loop.copies for loop in loops)
         # Each launch's fields, and for each loop that it runs, the position of its turn.
         self._launches: list[tuple[Fields, dict[int, int]]] = []
@@ -158,10 +162,12 @@ class Blocks:
             places += SCRATCH, offset, per_thread, per_block - int(span.scale * self._step)
         places += (SCRATCH, 0, 0, 0) * loop.extra_slots
         length = PLACES + len(places) + len(loop.fields)
-        return [*rows, len(places) // PLACE_FIELDS, length, *places, *loop.fields]
+        own = self.codes.index(loop.code), self._first_flags[loop]
+        return [*rows, *own, len(places) // PLACE_FIELDS, length, *places, *loop.fields]
 
     def _add_launch(self, turns: list[list[int]], running: Iterable[int]) -> None:
         starts = [*accumulate(map(len, turns), initial=self._table)]
         fields = array("q", chain([0] * self._table, *turns))
+        fields[self._tail + TABLE] = self._table
         fields[self._tail + TABLE_BYTES] = 8 * (len(fields) - self._table)
         self._launches.append((fields, {number: starts[number] for number in running}))

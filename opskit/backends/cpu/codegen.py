@@ -16,7 +16,6 @@ from opskit.backends.cpu.rejection import write_rejections
 from opskit.backends.cpu.simd import (
     interleave,
     interleaving_pays,
-    keep_apart,
     keep_scalar,
     widen,
     widening_pays,
@@ -27,7 +26,7 @@ from opskit.ir.builder import find_kernel
 from opskit.ir.graph import BLOCK, Apply, Graph, Lane, Nonzero, Value
 from opskit.ir.loops import Extent, Loop, Nest, divide_up
 from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
-from opskit.kernels.primitives import out_of_line
+from opskit.kernels.primitives import apart
 from opskit.runtime.descriptor_fields import SHARE, SIZE, SKIPS, SLOTS, SPAN
 
 FIRST_LEVEL_CACHE = 32 * 1024
@@ -121,101 +120,72 @@ class TiledSource:
         self.checks_finiteness = finiteness_check_pays(self.element)
 
     def text(self) -> str:
-        out, nest = self.out, tiled_nest().without("item")
-        *outer, _, _ = nest.statements  # the loop over a tile's elements is written for each pass
+        out = self.out
         out.name(scheduler.next_run)
         with out.block(HEADER):
-            self._prologue()
-            out.line(f"span = {self._word(SPAN)}")
-            self._output_buffers()
-            with out.loops(Nest(tuple(outer))):
-                out.line(f"start, count = span * tile, {nest.loop('i').extent}")
-                self._tile()
+            out.line(f"plan = {out.call(memory.address_of, 'descriptor')}")
+            out.line(f"size, share, span = {', '.join(map(self._word, (SIZE, SHARE, SPAN)))}")
+            self._prologue("0")
+            with out.loops(Nest(tiled_nest().without("item").statements[:1])):
+                self._range("run * share * span", "min(size, (run + 1) * share * span)")
             out.line(out.call(memory.fence))
             self._report(out.call(memory.address_of, "errors"))
         return out.text()
 
-    def _prologue(self) -> None:
-        out = self.out
-        out.line(f"plan = {out.call(memory.address_of, 'descriptor')}")
-        out.line(f"size, share = {self._word(SIZE)}, {self._word(SHARE)}")
-        self._invariants(self.element)
+    def _prologue(self, skips: str) -> None:
+        out, masks = self.out, dict(self.graph.store_masks)
+        for slot, mask in masks.items():
+            out.line(f"out{slot}_buffer = {self._buffer(self.graph.outputs[slot])}")
+            out.line(f"mask{slot}_buffer = {self._buffer(mask.dtype)}")
+        self._invariants(self.element, [x for x in self.graph.outputs if x not in masks])
         self._clear("errors")
-        out.line("skips, is_rare = 0, True")
+        out.line(f"skips, is_rare, pieces = {skips}, True, 0")
 
-    def _invariants(self, element: Element) -> None:
-        element.invariants(partial(read_scalar, self.out))
+    def _invariants(self, element: Element, outputs: Sequence[int] = ()) -> None:
+        """Scalars, tables, and a cursor over the inputs and these outputs."""
+        out, loads = self.out, self.graph.loads
+        element.invariants(partial(read_scalar, out))
         element.gathers(
-            lambda address, kind: self.out.call(memory.load_input, address, 0, kind),
+            lambda address, kind: out.call(memory.load_input, address, 0, kind),
             lambda slot: self._word(SLOTS + 2 * slot),
         )
-        self._buffers("in", {x: t for x, t in self.graph.loads.items() if x not in self.steady})
+        self.arrays = [f"in{slot}" for slot in loads] + [f"out{slot}" for slot in outputs]
+        out.line(f"cursor = {out.call(memory.scratch, tiles.cursor_bytes(len(self.arrays)))}")
+        out.line(out.call(tiles.list_arrays, "cursor", len(loads), len(outputs)))
+        listed = [*loads.items(), *((slot, self.graph.outputs[slot]) for slot in outputs)]
+        for number, (slot, dtype) in enumerate(listed):
+            buffer = 0 if slot in self.steady else self._buffer(dtype)
+            out.line(out.call(tiles.list_array, "cursor", number, slot, dtype.itemsize, buffer))
 
-    def _buffers(self, side: str, slots: dict[int, np.dtype]) -> None:
-        for slot, dtype in slots.items():
-            buffer = self.out.call(memory.scratch, self.tile * dtype.itemsize)
-            self.out.line(f"{side}{slot}_buffer = {buffer}")
+    def _buffer(self, dtype: np.dtype) -> str:
+        return self.out.call(memory.scratch, self.tile * dtype.itemsize)
 
-    def _output_buffers(self) -> None:
-        self._buffers("out", self.graph.outputs)
-        self._buffers("mask", {slot: mask.dtype for slot, mask in self.graph.store_masks})
-
-    def _tile(self) -> None:
-        out, outputs, masks = self.out, self.graph.outputs.items(), dict(self.graph.store_masks)
-        out.line("first_index, length = start, count")
-        for slot, dtype in outputs:
-            place = buffer = f"out{slot}_buffer"
-            if slot in masks:
-                out.line(f"mask{slot} = mask{slot}_buffer")
-            else:
-                place = out.call(tiles.reserve, "plan", slot, dtype.itemsize, "start", buffer)
-            out.line(f"out{slot} = out{slot}_tile = {place}")
-        self._rows()
-        for slot, dtype in outputs:
-            tile = "first_index", "length", f"out{slot}_tile"
-            if slot in masks:
-                kind, mask = type_name(dtype), f"mask{slot}_buffer"
-                out.line(out.call(tiles.flush_masked, "plan", slot, kind, *tile, mask))
-            else:
-                out.line(out.call(tiles.flush, "plan", slot, dtype.itemsize, *tile))
-
-    def _rows(self) -> None:
-        out = self.out
-        out.line("end = start + count")
-        with self._pieces("end"):
+    def _range(self, start: str, end: str) -> None:
+        out, outputs, masks = self.out, self.graph.outputs, dict(self.graph.store_masks)
+        with self._pieces(start, end):
+            for slot in masks:
+                out.line(f"out{slot}, mask{slot} = out{slot}_buffer, mask{slot}_buffer")
             self._compute_ahead()
             self._compute()
-            for slot, dtype in self.graph.outputs.items():
-                out.line(f"out{slot} += {dtype.itemsize} * count")
-            for slot, _ in self.graph.store_masks:
-                out.line(f"mask{slot} += count")
+            for slot in masks:
+                piece = type_name(outputs[slot]), "start", "count", f"out{slot}", f"mask{slot}"
+                out.line(out.call(tiles.flush_masked, "plan", slot, *piece))
 
     @contextmanager
-    def _pieces(self, tile_end: str) -> Iterator[None]:
-        """Go from `start` to `end`, in pieces of `count` elements in which no input has a gap."""
+    def _pieces(self, start: str, end: str) -> Iterator[None]:
+        """Go over a range, in rows of `count` elements from `start` in which no array has a gap."""
         out = self.out
-        with out.block("while start < end:"):
-            out.line(f"count, height = {out.call(tiles.next_rows, 'plan', 'start', tile_end)}")
-            for slot, dtype in self.graph.loads.items():
-                where = (
-                    slot,
-                    dtype.itemsize,
-                    "start",
-                    "count",
-                    "height",
-                    "count",
-                    self._buffer(slot),
-                )
-                out.line(f"in{slot}, pitch{slot} = {out.call(tiles.fetch_rows, 'plan', *where)}")
+        out.line(out.call(tiles.seek, "cursor", start, end))
+        with out.block(f"while {out.call(tiles.next_piece, 'plan', 'cursor')}:"):
+            out.line(f"start, count, height = {out.call(tiles.piece_of, 'cursor')}")
+            for number, name in enumerate(self.arrays):
+                out.line(f"{name}, {name}_pitch = {out.call(tiles.rows_of, 'cursor', number)}")
             with out.block("for row in range(height):"):
                 self._read_steady()
                 yield
                 out.line("start += count")
-                for slot in self.graph.loads:
-                    out.line(f"in{slot} += pitch{slot}")
-
-    def _buffer(self, slot: int) -> str:
-        return "0" if slot in self.steady else f"in{slot}_buffer"
+                for name in self.arrays:
+                    out.line(f"{name} += {name}_pitch")
 
     def _read_steady(self) -> None:
         for slot in self.steady:
@@ -333,17 +303,9 @@ class StageSource(TiledSource):
 
     def define(self) -> None:
         out = self.out
-        with out.function(out_of_line, f"{self.name}(plan, first, last, errors)"):
-            out.line(out.call(keep_apart))
-            self._invariants(self.element)
-            self._clear("errors")
-            out.line(f"span, skips = {self._word(SPAN)}, {self._word(SKIPS)}")
-            self._output_buffers()
-            out.line("is_rare = True")
-            with out.block("for tile in range((last - first + span - 1) // span):"):
-                out.line("start = first + span * tile")
-                out.line("count = min(span, last - start)")
-                self._tile()
+        with out.function(apart, f"{self.name}(plan, first, last, errors)"):
+            self._prologue(self._word(SKIPS))
+            self._range("first", "last")
             out.line(out.call(scheduler.put, "plan", SKIPS, "skips"))
             self._report("errors")
             out.line("return True")

@@ -7,13 +7,13 @@ If a release of Numba fails a check of that short way, its stock compiler takes 
 
 import json
 import re
-from collections.abc import Callable
 from contextlib import closing
 from functools import cache
 from typing import Any, Literal
 
 from opskit.backends.cpu.lowering.flow import Value
 from opskit.backends.cpu.lowering.functions import Functions
+from opskit.backends.cpu.lowering.parts import Part, source_for, split
 from opskit.internals import UnsupportedError
 from opskit.internals.numba_internals import (
     GENERATED,
@@ -60,11 +60,6 @@ def has_fma() -> bool:
         return not re.search(r"\b_?fma\b", machine.emit_assembly(llvm.parse_assembly(_FMA_PROBE)))
 
 
-def source_for(function: Callable[..., object]) -> str:
-    """The source by which one of opskit's own functions is compiled as it stands."""
-    return f"from {function.__module__} import {function.__name__} as work"
-
-
 def _as_intrinsic(work: Function, source: str, result: Any, module: SingleModule) -> Function:
     """A function of one statement, in place of which Numba emits `work`."""
 
@@ -107,12 +102,21 @@ def _key(source: str, target: Target) -> str:
     return disk_cache.key_of(source, target, lowering, processor(), compiler_settings())
 
 
+def parts_of(source: str, target: Target) -> dict[str, Target]:
+    """The source and the target of each object file that a kernel needs."""
+    found, pending = {}, [(split(source), target)]
+    for part, own in pending:
+        found[part.source] = own
+        pending += [(callee, "function") for callee in part.callees.values()]
+    return found
+
+
 def is_cached(source: str, target: Target) -> bool:
     return disk_cache.read(_key(source, target)) is not None
 
 
 def machine_code(source: str, target: Target) -> bytes:
-    """The names of the entry points as a line of JSON, and then the object file."""
+    """Of one part: the names of the entry points as a line of JSON, and then the object file."""
 
     def make() -> bytes:
         compiled = compile_source(source, target)
@@ -135,16 +139,28 @@ def link(assembly: str = "", code: bytes = b"") -> Any:
 
 
 @cache
+def _linked(source: str, target: Target, symbols: tuple[tuple[str, int], ...]) -> dict[str, int]:
+    names, _, code = machine_code(source, target).partition(b"\n")
+    define_runtime_symbols()
+    for symbol in symbols:  # the next engine resolves them at once, so they may be defined again
+        llvm.add_symbol(*symbol)
+    engine = link(code=code)
+    return {at: engine.get_function_address(name) for at, name in json.loads(names).items()}
+
+
+def _load(part: Part, target: Target) -> dict[str, int]:
+    symbols = tuple((name, _load(x, "function")["function"]) for name, x in part.callees.items())
+    return _linked(part.source, target, symbols)
+
+
+@cache
 def entries(source: str, target: Target) -> dict[str, int]:
     """Addresses of the compiled `work`. A gufunc has a "serial" loop, and may have a "parallel"."""
     with compiler_lock():
         try:
-            names, _, code = machine_code(source, target).partition(b"\n")
-            define_runtime_symbols()
+            return _load(split(source), target)
         except UnsupportedError:
             return {at: stock_entry(source, each) for at, each in _ENTRIES[target].items()}
-        engine = link(code=code)
-        return {at: engine.get_function_address(name) for at, name in json.loads(names).items()}
 
 
 def function(source: str) -> int:

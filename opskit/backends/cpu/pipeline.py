@@ -16,6 +16,7 @@ from opskit.ir.graph import Graph
 from opskit.runtime.blocking import Group
 from opskit.runtime.descriptor import Descriptor, Fields
 from opskit.runtime.elementwise import Description
+from opskit.runtime.layouts import Shape
 from opskit.runtime.options import Options
 from opskit.runtime.plan_cache import plans, remember
 from opskit.runtime.stages import Stage, owner_of
@@ -32,9 +33,10 @@ class Kernel:
     """
 
     def __init__(
-        self, codes: tuple[Code, ...], slots: int, outputs: tuple[int, ...], options: Options
+        self, codes: tuple[Code, ...], flags: int, slots: int, outputs: Shape, options: Options
     ) -> None:
-        self.codes, self._slots, self._outputs, self._options = codes, slots, outputs, options
+        self.codes, self._flags, self._slots, self._outputs = codes, flags, slots, outputs
+        self._options = options
         self.can_attempt, self.skips = all(can_be_attempted(code.graph) for code in codes), 0
         self.launchers: dict[bool, Launcher] = {}
 
@@ -44,9 +46,9 @@ class Kernel:
         models = [_NO_SCRATCH] * self._slots
         descriptor = Descriptor(Graph((), (), ()), models, {SCRATCH: _NO_SCRATCH})
         descriptor.outputs = list(self._outputs)
-        length, steps = len(descriptor.fields) + driver.FIELDS, sum(x.steps for x in self.codes) + 1
+        length = len(descriptor.fields) + driver.FIELDS
         source, limit = driver.source_of(self.codes, only_attempts), self._options.thread_limit
-        gufunc = Gufunc(source, length, steps, limit, plan.grain, plan.is_paced)
+        gufunc = Gufunc(source, length, self._flags, limit, plan.grain, plan.is_paced)
         self.launchers[only_attempts] = Launcher(gufunc, descriptor)
         return self.launchers[only_attempts]
 
@@ -76,16 +78,15 @@ class Pipeline(OnCpu):
         else:
             self.loops = [MapLoop(stage, buffers)]
         slots: dict[int, int] = {}
-        self._slots, codes = slots, []
         for loop in self.loops:
-            codes.append(loop.code)
             for x, _, _ in loop.accesses:
                 if x not in slots and x not in windows:
                     slots[x] = len(slots) + 1
-        key = tuple(codes), len(slots) + 1, tuple(map(slots.__getitem__, kept)), options
+        self._slots, self._blocks = slots, Blocks(group, self.loops, slots, threads)
+        outputs = tuple(map(slots.__getitem__, kept))
+        key = self._blocks.codes, self._blocks.flags, len(slots) + 1, outputs, options
         self._kernel: Kernel = plans.get(key) or remember(key, Kernel(*key))
         self._attempts = self._kernel.can_attempt and (not kept or self._can_run_twice(kept))
-        self._blocks = Blocks(group, self.loops, slots, threads)
         self._allocate = np.zeros if len(self.loops) == 1 else np.empty  # runs count from zero
         self._filled: tuple[list[Fields], int] | None = None
 
@@ -122,12 +123,12 @@ class Pipeline(OnCpu):
         if kernel.skips > 0 and attempts:
             kernel.skips, attempts = kernel.skips - 1, False
         flags = self._launch(kernel.launchers[attempts], filled, memory)
-        if flags and flags[-1]:
+        if flags and flags[driver.FAILED]:
             with HeldSignals():  # the attempt may have left an output half written
                 complete = kernel.launchers.get(False) or kernel.compile(False, self)
                 flags = self._launch(complete, filled, memory)
             kernel.skips = SKIPPED_ATTEMPTS
-        return flags
+        return flags[driver.FIRST_FLAG :]
 
     def _launch(
         self, launcher: Launcher, filled: tuple[list[Fields], int], memory: Sequence[np.ndarray]

@@ -40,7 +40,8 @@ def _start_worker() -> "subprocess.Popen[str]":
 
 def compile_ahead(kernels: Iterable[tuple[str, compilation.Target]]) -> int:
     """Compile each source that the cache lacks, for its target. Returns how many there were."""
-    missing = [each for each in dict.fromkeys(kernels) if not compilation.is_cached(*each)]
+    parts = (part for kernel in kernels for part in compilation.parts_of(*kernel).items())
+    missing = [each for each in dict.fromkeys(parts) if not compilation.is_cached(*each)]
     own = threading.local()
 
     def delegate(kernel: tuple[str, compilation.Target]) -> None:

@@ -30,7 +30,7 @@ def sparing_rare_branches(
     index: str,
     store: Callable[[], None],
 ) -> Iterator[None]:
-    """The block writes the usual passes. `is_rare` must be true before the first tile."""
+    """The block writes the usual passes. At first `is_rare` must be true, and `pieces` 0."""
     if not has_rare_branches(element):
         yield
         return
@@ -43,7 +43,8 @@ def sparing_rare_branches(
     }
 
     out.line(f"marks, marked = {out.call(memory.scratch, tile + 8)}, np.int32(0)")
-    with out.block("if is_rare or tile & 15 == 0:"):
+    out.line("pieces += 1")
+    with out.block("if is_rare or pieces & 15 == 0:"):
         with out.block("for i in range(count):"):
             out.line("clean = precondition = True")
             cheap.compute(read, index, slow_path=False, speculative=True)

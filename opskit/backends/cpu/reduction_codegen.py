@@ -12,12 +12,12 @@ from opskit.backends.cpu import machine, tiles
 from opskit.backends.cpu import reduction_units as units
 from opskit.backends.cpu.codegen import Path, TiledSource, computes_ahead, evaluate
 from opskit.backends.cpu.reduction_results import BATCH, ResultsSource
-from opskit.backends.cpu.simd import in_registers, keep_apart, widen
+from opskit.backends.cpu.simd import in_registers, widen
 from opskit.backends.cpu.tallies import lane_bytes, lane_type
 from opskit.ir.reduction import BLOCK_ROWS, POSITION, Reduction
 from opskit.ir.source import Element, Writer, name_of, typed
-from opskit.kernels.primitives import out_of_line, popcount, select, trailing_zeros
-from opskit.runtime.descriptor_fields import SPAN
+from opskit.kernels.primitives import apart, popcount, select, trailing_zeros
+from opskit.runtime.descriptor_fields import SLOTS
 
 MAX_HEIGHT = 8  # rows that are read side by side down the columns
 
@@ -43,7 +43,8 @@ class ReductionSource(TiledSource):
     ) -> None:
         super().__init__(reduction.terms, out, steady)
         self.name, self.reduction, self.path, self.lanes = name, reduction, path, lanes
-        self.results = ResultsSource(out, name, reduction, slots, path, self.along_rows)
+        self.slots = slots  # the last is for the rows that runs leave, and the cut follows it
+        self.results = ResultsSource(out, name, reduction, path, self.along_rows)
         self.step = Element(reduction.step, out)
         self.step.ready, self.step.ready_flags = self.element.ready, self.element.ready_flags
         self.flagged = [] if path is Path.ATTEMPT else self.step.checked_steps
@@ -57,11 +58,10 @@ class ReductionSource(TiledSource):
     def define(self) -> None:
         out, results = self.out, self.results
         results.define()
-        with out.function(out_of_line, f"{self.name}(plan, first, last, errors)"):
-            out.line(out.call(keep_apart))
+        with out.function(apart, f"{self.name}(plan, first, last, errors)"):
             out.line(out.call(widen))
             self._invariants(self.step)
-            out.line(f"cut, span = {results.cut}, {self._word(SPAN)}")
+            out.line(f"cut = plan + {8 * (SLOTS + 2 * self.slots)}")
             out.line(f"inner, lanes = {results.of_cut(units.INNER, units.LANES)}")
             size = results.capacity * self.reduction.record_size
             out.line(f"rows = {out.call(memory.scratch, size)}")
@@ -215,7 +215,7 @@ class AlongRows(ReductionSource):
 
     def _add_terms(self) -> None:
         out, lanes = self.out, self.lanes
-        with self._pieces("min(end, start + span)"):
+        with self._pieces("start", "end"):
             self._compute_ahead()
             out.line("at = 0")
             with out.block("while at < count:"):
@@ -250,7 +250,7 @@ class ShortRows(ReductionSource):
     def _add_terms(self) -> None:
         out, lanes = self.out, self.lanes
         out.line(f"whole = terms & -{lanes}")
-        with self._pieces("min(end, start + span)"):
+        with self._pieces("start", "end"):
             self._compute_ahead()
             with out.block("for at in range(0, count, terms):"):
                 out.line("tree = start + at")
@@ -280,18 +280,10 @@ class DownColumns(ReductionSource):
                 self._store_row("top + at + lane", self.neutrals)
             most = 1 if computes_ahead(self.graph) else MAX_HEIGHT
             room = "corner", "column", "width", "pitch", "limit - position", most
-            out.line(f"count, height = {out.call(units.next_piece, 'plan', *room)}")
-            for slot, dtype in self.graph.loads.items():
-                where = (
-                    slot,
-                    dtype.itemsize,
-                    "corner",
-                    "count",
-                    "height",
-                    "pitch",
-                    self._buffer(slot),
-                )
-                out.line(f"block{slot}, pitch{slot} = {out.call(tiles.fetch_rows, 'plan', *where)}")
+            out.line(out.call(units.next_rows, "plan", "cursor", *room))
+            out.line(f"corner, count, height = {out.call(tiles.piece_of, 'cursor')}")
+            for number, name in enumerate(self.arrays):
+                out.line(f"{name}_top, {name}_pitch = {out.call(tiles.rows_of, 'cursor', number)}")
             self._enter_row("0")
             self._compute_ahead()
             with out.block(f"for at in range(0, count, {self.lanes}):"):
@@ -320,8 +312,8 @@ class DownColumns(ReductionSource):
 
     def _enter_row(self, row: str) -> None:
         self.out.line(f"start = corner + {row} * pitch")
-        for slot in self.graph.loads:
-            self.out.line(f"in{slot} = block{slot} + {row} * pitch{slot}")
+        for name in self.arrays:
+            self.out.line(f"{name} = {name}_top + {row} * {name}_pitch")
         self._read_steady()
 
     def _push(self) -> None:

@@ -11,25 +11,23 @@ from opskit.backends import memory
 from opskit.backends.cpu import machine, tiles
 from opskit.backends.cpu import reduction_units as units
 from opskit.backends.cpu.codegen import Path, evaluate, read_scalar
-from opskit.backends.cpu.simd import keep_apart, keep_short
+from opskit.backends.cpu.simd import keep_short
 from opskit.backends.cpu.tallies import tallying_loop
 from opskit.ir.graph import Graph
 from opskit.ir.reduction import Reduction
 from opskit.ir.source import Element, Writer, name_of, type_name
-from opskit.kernels.primitives import div, inlined, out_of_line
-from opskit.runtime.descriptor_fields import SLOTS
+from opskit.kernels.primitives import apart, div, inlined
 
 BATCH = 1024  # partial results that gather before they are finished
 
 
 class ResultsSource:
-    """The last of the loop's `slots` is for the rows that runs leave. Its cut follows them."""
+    """Nothing in them depends on how the terms are computed, so many loops can share them."""
 
     def __init__(
-        self, out: Writer, name: str, reduction: Reduction, slots: int, path: Path, along_rows: bool
+        self, out: Writer, name: str, reduction: Reduction, path: Path, along_rows: bool
     ) -> None:
         self.out, self.name, self.reduction, self.along_rows = out, name, reduction, along_rows
-        self.slots, self.cut = slots, f"plan + {8 * (SLOTS + 2 * slots)}"
         self.kinds = [type_name(part.dtype) for part in reduction.parts]
         self.partials = [f"partial{k}" for k in range(len(self.kinds))]
         # A merge may be in place, and so could not be done again on a slow path.
@@ -72,7 +70,7 @@ class ResultsSource:
 
     def conclude(self, count: str) -> str:
         """The same for storing the results of the units from `unit` on."""
-        return f"{self.name}_conclude(plan, rows, {count}, unit, errors)"
+        return f"{self.name}_conclude(plan, cut, rows, {count}, unit, errors)"
 
     def _steps(self, element: Element) -> list[int]:
         return element.checked_steps if self._path is Path.SLOW else []
@@ -90,8 +88,7 @@ class ResultsSource:
 
     def _define_merge(self) -> None:
         header = f"{self.name}_merge(rows, capacity, to, left, right, count, errors)"
-        with self.out.function(out_of_line, header):
-            self.out.line(self.out.call(keep_apart))
+        with self.out.function(apart, header):
             self.planes("capacity")
             self.out.line("holds = True")
             with self._merging_loop("to + i"):
@@ -100,9 +97,8 @@ class ResultsSource:
 
     def _define_conclude(self) -> None:
         out, graph = self.out, self.reduction.finish
-        with out.function(out_of_line, self.conclude("count")):
-            out.line(out.call(keep_apart))
-            out.line(f"cut, holds, at = {self.cut}, True, 0")
+        with out.function(apart, self.conclude("count")):
+            out.line("holds, at = True, 0")
             out.line(f"inner, lanes, runs = {self.of_cut(units.INNER, units.LANES, units.RUNS)}")
             out.line(f"outer, run, strip = {out.call(units.place_of, 'cut', 'unit')}")
             with out.block("if runs > 1:"):
@@ -117,14 +113,13 @@ class ResultsSource:
                 place = out.call(tiles.reserve, "plan", slot, dtype.itemsize, "start", buffer)
                 out.line(f"out{slot} = {place}")
             self._finish()
-            for slot, dtype in graph.outputs.items():
-                where = "plan", slot, dtype.itemsize, "start", "count", f"out{slot}"
-                out.line(out.call(tiles.flush, *where))
+            for slot in graph.outputs:
+                out.line(out.call(tiles.scatter, "plan", slot, "start", "count", f"out{slot}", 0))
             out.line("return holds")
 
     def _merge_runs(self) -> None:
         out, record = self.out, self.reduction.record_size
-        out.line(f"partials = {out.call(memory.field, 'plan', SLOTS + 2 * (self.slots - 1))}")
+        out.line(f"partials = {out.call(memory.field, 'cut', -2)}")  # the slot before it
         out.line(f"capacity, strips = {self.of_cut(units.PARTIALS, units.STRIPS)}")
         out.line(f"tree, pitch = outer * strips + strip, lanes * {self.of_cut(units.STRIP)}")
         out.line(f"first, ended = tree * runs * pitch, partials + (({record} * capacity + 7) & -8)")

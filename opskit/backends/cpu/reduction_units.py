@@ -7,11 +7,11 @@ there is one launch, and different results are merged by different threads.
 
 from typing import NamedTuple
 
-from opskit.backends.cpu.simd import keep_apart
+from opskit.backends.cpu.tiles import fetch
 from opskit.backends.memory import field
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import BLOCK_ROWS, MAX_NARROW_ROW, Extents, Reduction
-from opskit.kernels.primitives import div, inlined, out_of_line
+from opskit.kernels.primitives import apart, div, inlined
 from opskit.runtime.descriptor_fields import COLUMNS, ROWS, SPAN
 
 ROW_BYTES = 8192  # of accumulators down the columns, which stay in the first-level cache
@@ -84,12 +84,11 @@ def terms_of(cut: int, unit: int, last: int) -> tuple[int, int, int, int, int, i
     return final, width, height * inner, start, start + (final - unit) * height * inner, width
 
 
-@out_of_line
-def next_piece(
-    plan: int, corner: int, column: int, width: int, pitch: int, left: int, most: int
-) -> tuple[int, int]:
-    """The columns and rows to take at once from index `corner`, of `left` terms and `most` rows."""
-    keep_apart()
+@apart
+def next_rows(
+    plan: int, cursor: int, corner: int, column: int, width: int, pitch: int, left: int, most: int
+) -> bool:
+    """Move to a piece at index `corner`, of up to `left` terms and `most` rows."""
     span, columns, rows = field(plan, SPAN), field(plan, COLUMNS), field(plan, ROWS)
     count = min(width - column, left, span)
     if columns:
@@ -97,5 +96,8 @@ def next_piece(
         count = min(count, columns * (row + 1) - corner)
         most = min(most, rows * (div(row, rows) + 1) - row) if columns == pitch else 1
     if count < width:
-        return count, 1
-    return count, most if most * width <= min(left, span) else div(min(left, span), width)
+        most = 1
+    elif most * width > min(left, span):
+        most = div(min(left, span), width)
+    fetch(plan, cursor, corner, count, most, pitch)
+    return True

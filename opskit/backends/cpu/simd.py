@@ -92,13 +92,6 @@ def _hint(e: Emitter, *hints: list[object]) -> None:
 
 
 @primitive(lambda: types.void())
-def keep_apart(e: Emitter) -> None:
-    """Stops the function from being inlined, which would compile it again for each call."""
-    e.builder.function.attributes.discard("alwaysinline")  # which stock Numba takes from a caller
-    e.builder.function.attributes.add("noinline")
-
-
-@primitive(lambda: types.void())
 def keep_scalar(e: Emitter) -> None:
     """Stops a loop from being vectorised: AVX-512's gathers take four times as long as loads."""
     e.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)

@@ -35,13 +35,14 @@ class MapLoop:
             arrays[slot] = buffers[number].dtype, merged_axes(shape, strides, walk)
             if slot in graph.loads:
                 read.add(owner_of(number, buffers))
-        steady = add_layouts(fields, arrays, graph.loads.keys() - graph.outputs.keys(), MIN_STEADY)
+        # An output that is also read is stored only once its piece is final.
+        held = {x for x in graph.outputs if owner_of(accesses[x].buffer, buffers) in read}
+        held.update(slot for slot, _ in graph.store_masks)
+        steady = add_layouts(fields, arrays, arrays.keys() - held, MIN_STEADY)
         self.code, self.copies = MapCode(graph, steady), is_copied(fields, len(accesses))
         fields[SPAN] = self.span = whole_rows(fields[COLUMNS], tile_size(graph))
-        for slot in graph.outputs:
-            at = SLOTS + 2 * slot + 1
-            if fields[at] == DIRECT and owner_of(accesses[slot].buffer, buffers) in read:
-                fields[at] = BUFFERED
+        for at in (SLOTS + 2 * slot + 1 for slot in held):
+            fields[at] = BUFFERED if fields[at] == DIRECT else fields[at]
 
     def cut(self, stage: Stage) -> tuple[int, int, Sequence[int]]:
         """The units, the bytes of scratch memory, and the fields that follow the slots."""

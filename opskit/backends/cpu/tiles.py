@@ -1,8 +1,12 @@
-"""How a CPU kernel gets a tile of each operand as dense memory, and puts results back."""
+"""How a CPU kernel gets a piece of each operand as dense rows, and puts results back.
+
+A loop lists its arrays in a cursor, and `next_piece` moves that along, as NumPy's iterator would.
+So the loop has no code for layouts, which would take longer to compile than its arithmetic.
+"""
 
 import numpy as np
 
-from opskit.backends.cpu.simd import keep_apart
+from opskit.backends.cpu.scheduler import put
 from opskit.backends.memory import (
     CACHE_LINE,
     call_address,
@@ -13,18 +17,63 @@ from opskit.backends.memory import (
     store_output,
     stream_bytes,
 )
-from opskit.kernels.primitives import Number, div, inlined, out_of_line, select
+from opskit.kernels.primitives import Number, apart, div, inlined, select
 from opskit.runtime.descriptor_fields import (
     COLUMNS,
     COPIED,
     DIRECT,
-    ITEMSIZE,
     PITCH,
     ROWS,
     SLOTS,
+    SPAN,
     STREAMED,
     STRIDED_COPY,
 )
+
+# A cursor: the piece's first index and extents, the index at which to stop, and how many arrays.
+START, WIDTH, HEIGHT, END, INPUTS, ARRAYS, CURSOR_FIELDS = range(7)
+# Each array follows, the inputs first. STEP is the bytes from row to row of the piece at ADDRESS.
+SLOT, ITEMSIZE, BUFFER, ADDRESS, STEP, ARRAY_FIELDS = range(6)
+
+
+def cursor_bytes(arrays: int) -> int:
+    return 8 * (CURSOR_FIELDS + ARRAY_FIELDS * arrays)
+
+
+@inlined
+def _array(cursor: int, number: int) -> int:
+    return cursor + 8 * (CURSOR_FIELDS + ARRAY_FIELDS * number)
+
+
+@inlined
+def list_arrays(cursor: int, inputs: int, outputs: int) -> None:
+    put(cursor, INPUTS, inputs)
+    put(cursor, ARRAYS, inputs + outputs)
+
+
+@inlined
+def list_array(cursor: int, number: int, slot: int, itemsize: int, buffer: int) -> None:
+    array = _array(cursor, number)
+    put(array, SLOT, slot)
+    put(array, ITEMSIZE, itemsize)
+    put(array, BUFFER, buffer)
+
+
+@inlined
+def seek(cursor: int, start: int, end: int) -> None:
+    put(cursor, START, start)
+    put(cursor, HEIGHT, 0)
+    put(cursor, END, end)
+
+
+@inlined
+def piece_of(cursor: int) -> tuple[int, int, int]:
+    return field(cursor, START), field(cursor, WIDTH), field(cursor, HEIGHT)
+
+
+@inlined
+def rows_of(cursor: int, number: int) -> tuple[int, int]:
+    return field(_array(cursor, number), ADDRESS), field(_array(cursor, number), STEP)
 
 
 @inlined
@@ -33,82 +82,95 @@ def _copy_tile(plan: int, arguments: tuple[int, ...]) -> int:
 
 
 @inlined
-def next_rows(plan: int, start: int, end: int) -> tuple[int, int]:
-    """The width and height of the largest block from `start` in which each input has one pitch."""
-    columns, rows = field(plan, COLUMNS), field(plan, ROWS)
-    if columns == 0:
-        return end - start, 1
-    row = div(start, columns)
-    width = min(columns * (row + 1), end) - start
-    if width < columns:
-        return width, 1
-    return width, min(div(end - start, columns), rows * (div(row, rows) + 1) - row)
-
-
-@out_of_line
-def _fetch_strided(
-    plan: int, slot: int, start: int, width: int, height: int, step: int, buffer: int
-) -> tuple[int, int]:
-    keep_apart()
-    base, layout = field(plan, SLOTS + 2 * slot), plan + 8 * field(plan, SLOTS + 2 * slot + 1)
-    if field(layout, PITCH) != COPIED:
-        return base + offset_of(layout, start), field(layout, PITCH)
-    size = width * field(layout, ITEMSIZE)
+def _gather(plan: int, array: int, start: int, width: int, height: int, step: int) -> int:
+    slot, size = SLOTS + 2 * field(array, SLOT), width * field(array, ITEMSIZE)
+    base, layout, buffer = field(plan, slot), plan + 8 * field(plan, slot + 1), field(array, BUFFER)
     if step == width:
-        return _copy_tile(plan, (layout, base, start, width * height, buffer, 1, 0)), size
+        return _copy_tile(plan, (layout, base, start, width * height, buffer, 1, 0))
     for row in range(height):
         own = buffer + row * size
         found = _copy_tile(plan, (layout, base, start + row * step, width, own, 1, 0))
         if found != own:
             copy_bytes(own, found, size)
-    return buffer, size
+    return buffer
 
 
 @inlined
-def fetch_rows(
-    plan: int, slot: int, itemsize: int, start: int, width: int, height: int, step: int, buffer: int
-) -> tuple[int, int]:
-    """The address of an input's block, and the bytes from row to row. Those are `step` indices."""
-    if field(plan, SLOTS + 2 * slot + 1) < SLOTS:
-        return field(plan, SLOTS + 2 * slot) + start * itemsize, step * itemsize
-    return _fetch_strided(plan, slot, start, width, height, step, buffer)
+def fetch(plan: int, cursor: int, start: int, width: int, height: int, step: int) -> None:
+    """Move to the piece at index `start`, whose rows are `step` indices apart."""
+    for at, value in enumerate((start, width, height)):
+        put(cursor, at, value)
+    for number in range(field(cursor, ARRAYS)):
+        array, is_input = _array(cursor, number), number < field(cursor, INPUTS)
+        slot, size = SLOTS + 2 * field(array, SLOT), field(array, ITEMSIZE)
+        base, mode = field(plan, slot), field(plan, slot + 1)
+        address, pitch = field(array, BUFFER), width * size
+        if mode == DIRECT or (is_input and mode < SLOTS):
+            address, pitch = base + start * size, step * size
+        elif mode >= SLOTS and field(plan, mode + PITCH) != COPIED:
+            address, pitch = base + offset_of(plan + 8 * mode, start), field(plan, mode + PITCH)
+        elif is_input:
+            address = _gather(plan, array, start, width, height, step)
+        put(array, ADDRESS, address)
+        put(array, STEP, pitch)
 
 
 @inlined
 def reserve(plan: int, slot: int, itemsize: int, start: int, buffer: int) -> int:
-    """The address at which to compute an output's tile."""
+    """The address at which to compute results that are dense, or else are to be scattered."""
     base, mode = field(plan, SLOTS + 2 * slot), field(plan, SLOTS + 2 * slot + 1)
     return select(mode == DIRECT, base + start * itemsize, buffer)
 
 
 @inlined
-def flush(plan: int, slot: int, itemsize: int, start: int, count: int, buffer: int) -> None:
-    if field(plan, SLOTS + 2 * slot + 1) != DIRECT:
-        _flush_buffer(plan, slot, itemsize, start, count, buffer)
-
-
-@out_of_line
-def _flush_buffer(plan: int, slot: int, itemsize: int, start: int, count: int, buffer: int) -> None:
-    keep_apart()
+def scatter(plan: int, slot: int, start: int, count: int, buffer: int, mask: int) -> bool:
+    """Returns false, and stores nothing, if the output is dense."""
     base, mode = field(plan, SLOTS + 2 * slot), field(plan, SLOTS + 2 * slot + 1)
-    to, size = base + start * itemsize, count * itemsize
-    if mode == STREAMED and (to | size) & 15 == 0 and size >= CACHE_LINE:
-        stream_bytes(to, buffer, size)
-    elif mode >= SLOTS:
-        _copy_tile(plan, (plan + 8 * mode, base, start, count, buffer, 0, 0))
-    else:
-        copy_bytes(to, buffer, size)
+    if mode >= SLOTS:
+        _copy_tile(plan, (plan + 8 * mode, base, start, count, buffer, 0, mask))
+    return mode >= SLOTS
+
+
+@inlined
+def _flush(plan: int, array: int, start: int, count: int) -> None:
+    slot, itemsize, buffer = field(array, SLOT), field(array, ITEMSIZE), field(array, BUFFER)
+    if field(array, ADDRESS) == buffer and not scatter(plan, slot, start, count, buffer, 0):
+        to, size = field(plan, SLOTS + 2 * slot) + start * itemsize, count * itemsize
+        is_streamed = field(plan, SLOTS + 2 * slot + 1) == STREAMED
+        if is_streamed and (to | size) & 15 == 0 and size >= CACHE_LINE:
+            stream_bytes(to, buffer, size)
+        else:
+            copy_bytes(to, buffer, size)
+
+
+@apart
+def next_piece(plan: int, cursor: int) -> bool:
+    """Store this piece, and move to the largest that follows in which each array has one pitch."""
+    start, width, height = piece_of(cursor)
+    if height:
+        for number in range(field(cursor, INPUTS), field(cursor, ARRAYS)):
+            _flush(plan, _array(cursor, number), start, width * height)
+        start += width * height
+    count = min(field(cursor, END) - start, field(plan, SPAN))
+    if count <= 0:
+        return False
+    width, height, columns, rows = count, 1, field(plan, COLUMNS), field(plan, ROWS)
+    if columns:
+        row = div(start, columns)
+        width = min(columns * (row + 1) - start, count)
+        if width == columns:
+            height = min(div(count, columns), rows * (div(row, rows) + 1) - row)
+    fetch(plan, cursor, start, width, height, width)
+    return True
 
 
 @inlined
 def flush_masked(
     plan: int, slot: int, dtype: Number, start: int, count: int, buffer: int, mask: int
 ) -> None:
-    """`flush` for the elements whose byte in `mask` is set."""
-    base, mode = field(plan, SLOTS + 2 * slot), field(plan, SLOTS + 2 * slot + 1)
-    if mode >= SLOTS:
-        _copy_tile(plan, (plan + 8 * mode, base, start, count, buffer, 0, mask))
-    else:
+    """Store the elements whose byte in `mask` is set."""
+    if not scatter(plan, slot, start, count, buffer, mask):
+        base = field(plan, SLOTS + 2 * slot)
         for i in range(count):
             value = load_input(buffer, i, dtype)
             if load_input(mask, i, np.bool_):

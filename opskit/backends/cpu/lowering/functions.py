@@ -9,10 +9,11 @@ from typing import Any
 
 from opskit.backends.cpu.lowering.expressions import Expressions
 from opskit.backends.cpu.lowering.flow import Flow, NumbaType, Value
+from opskit.backends.cpu.lowering.parts import symbol_of
 from opskit.backends.cpu.lowering.statements import Body
-from opskit.internals.numba_internals import GENERATED, ir
+from opskit.internals.numba_internals import GENERATED, cgutils, ir, types
 from opskit.internals.numba_pipeline import call_function, new_function, return_from_function
-from opskit.kernels.primitives import IS_INLINED, Function, IrValue
+from opskit.kernels.primitives import APART, IS_INLINED, Function, IrValue
 from opskit.runtime.disk_cache import SOURCES
 
 
@@ -46,6 +47,12 @@ class Functions:
         return Value(kind, call_function(builder, callee, result, [x.ir for x in operands]))
 
     def _call_helper(self, builder: Any, callee: Function, given: Sequence[Value]) -> Value | None:
+        if callee in APART:
+            word = self._context.get_value_type(types.int64)
+            shape, name = ir.FunctionType(word, [word] * len(given)), symbol_of(callee.__name__)
+            operands = [self._context.cast(builder, x.ir, x.type, types.int64) for x in given]
+            declared = cgutils.get_or_insert_function(builder.module, shape, name)
+            return Value(types.int64, builder.call(declared, operands))
         return self.call(builder, callee, given) if callee in IS_INLINED else None
 
     def _define(
