@@ -21,6 +21,8 @@ Errors = dict[Place, int | Exception]  # a kernel's flags, or what the host met
 
 with np.errstate(all="raise"):
     _TRAPPING = error_state.get()
+with np.errstate(all="warn", under="ignore"):
+    _WARNING = error_state.get()
 
 
 class Kernel(NamedTuple):
@@ -83,8 +85,11 @@ class Program:
             _compute(self._hosts[0], memory, errors)
         for phase, execution, hosts in self._executions.get(sizes) or self._bind(sizes, memory):
             if self._on_gpu:  # which is asked for its error flags only if they would be heard
-                with np.errstate(all="warn", under="ignore"):
+                token = error_state.set(_WARNING)
+                try:
                     flags = execution.run(memory, beside)
+                finally:
+                    error_state.reset(token)
             else:
                 flags = execution.run(memory, beside)
             if flags:

@@ -118,6 +118,8 @@ class Plan:
         return f"{self._value(values)}, {self._value(mask)}"
 
     def _result(self, script: Recording, x: Symbol) -> str:
+        if type(x) is Array and type(script.nodes[x.root.position]) is Input:
+            return self._value(Snapshot(x.root.position, x.steps))  # it sees what is stored there
         if type(x) is Array:
             return self._value(script.snapshot(x))
         self._kept.add(x.position)

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opskit
+from opskit.backends.cuda.arrays import DeviceArray
 from opskit.runtime import blocking
 from opskit.schedule import placement
 from opskit.trace import plans, recording
@@ -127,6 +128,20 @@ def test_on_device_arrays(gpu, function):
     assert_array_equal(gpu.to_host(there), x)
     if expected is not None:
         assert_array_equal(gpu.to_host(result), expected, strict=True)
+
+
+def test_a_view_of_a_device_array_that_is_written_shares_its_memory(gpu):
+    @opskit.fuse
+    def tail(x):
+        view = x[1:]
+        np.negative(x, out=x)
+        return view
+
+    x = gpu.to_device(np.arange(4.0))
+    with DeviceArray(x).stream.device.current():  # or Numba's indexing leaves a context behind
+        view = tail(x)
+    opskit.negative(x, out=x)
+    assert gpu.to_host(view).tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize("shape", [(5, 7), (1000, 100), (3, 70_000)])

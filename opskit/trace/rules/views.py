@@ -93,7 +93,8 @@ def subscript(x: Array, key: Sequence[object]) -> Array:
             shape.append(length)
         covers = covers and length == n
     index = tuple(_row(start, len(shape), steps) for start, steps in rows)
-    return _view(x, tuple(shape), index, (operator.getitem, (*parts, ...)), covers)
+    whole = tuple(parts) if shape else (*parts, ...)  # Numba's device arrays take no ellipsis
+    return _view(x, tuple(shape), index, (operator.getitem, whole), covers)
 
 
 def _transpose(x: Any, axes: tuple[int, ...]) -> Any:
