@@ -8,6 +8,7 @@ from opskit.capture import explain as _explain_fused  # noqa: F401  which regist
 from opskit.capture.function import fuse
 from opskit.capture.function import unpickle_fused as _unpickle_fused  # noqa: F401  for pickles
 from opskit.capture.observer import FusionError
+from opskit.cli.notebook import load_ipython_extension  # noqa: F401  for IPython
 from opskit.compositions import STATISTICS as _STATISTICS
 from opskit.frontend.explain import explain
 from opskit.frontend.functions import astype, clip, round, where

@@ -19,9 +19,11 @@ def main() -> int:
     warm.set_defaults(run=lambda args: housekeeping.warm(args.operators))
 
     run = commands.add_parser("run", help="run a script with NumPy accelerated")
-    run.add_argument("--exact", action="store_true", help="change no number in any result")
+    manner = run.add_mutually_exclusive_group()  # a fused step gives opskit's bits
+    manner.add_argument("--exact", action="store_true", help="change no number in any result")
+    manner.add_argument("--fuse", action="store_true", help="also fuse it, and what it calls")
     run.add_argument("script", nargs=argparse.PARSER)  # with its arguments, a `--` included
-    run.set_defaults(run=lambda args: launcher.run(args.script[0], args.script[1:], args.exact))
+    run.set_defaults(run=lambda x: launcher.run(x.script[0], x.script[1:], x.exact, x.fuse))
 
     cache = commands.add_parser("cache", help="`cache clear` empties the kernel cache")
     cache.add_argument("action", choices=["clear"])

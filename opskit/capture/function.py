@@ -4,11 +4,12 @@ import functools
 import platform
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from opskit.backends.cuda.producers import PLAIN, is_on_device
 from opskit.capture import calls
+from opskit.capture.autoreload import follow_autoreload
 from opskit.capture.capture import Capture, running
 from opskit.capture.helpers import Wrapper, rewritten
 from opskit.capture.observer import Observer, Strict
@@ -62,6 +63,7 @@ class Fused(Wrapper, Generic[P, R]):
             Site(),
         )
         _check_python()
+        follow_autoreload()
 
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
         if not self.strict:
@@ -114,6 +116,13 @@ class Fused(Wrapper, Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<opskit fused {self.__wrapped__!r}>"
+
+
+def run_module(code: CodeType, namespace: dict[str, Any]) -> Any:
+    """`eval(code, namespace)`, fused. A function of a module's code has its globals as locals."""
+    if is_known_format() and not rewrite(code):
+        warn(f"{code.co_filename} has bytecode that opskit cannot fuse", RuntimeWarning)
+    return Fused(FunctionType(code, namespace))()
 
 
 def unpickle_fused(function: Any, strict: bool, name: str = "") -> Fused[Any, Any]:

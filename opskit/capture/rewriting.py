@@ -5,10 +5,13 @@ tracebacks, warnings, closures and `super()` work as ever, and no source is need
 
 Each loop also gets a copy of its original instructions, which takes over once the loop has shown
 that it has nothing to fuse. Code with an instruction that is not listed here is not rewritten.
+
+A module's code is rewritten likewise, but none of its variables ever holds a tracer.
 """
 
 import inspect
 import operator
+import re
 import sys
 from copy import copy
 from dataclasses import replace
@@ -36,7 +39,7 @@ _UNHOOKED = """
     JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
     POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_BACKWARD_IF_NONE
     POP_JUMP_BACKWARD_IF_NOT_NONE RETURN_VALUE RETURN_CONST RETURN_GENERATOR
-    PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH RERAISE
+    PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH RERAISE LOAD_NAME DELETE_NAME SETUP_ANNOTATIONS
 """
 _TESTS = """
     TO_BOOL UNARY_NOT POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP
@@ -47,12 +50,15 @@ _TESTS = """
 _HOOKS: dict[str, tuple[int, hooks.Hook]] = {
     **dict.fromkeys(_TESTS.split(), (1, hooks.TRUTH)),
     **dict.fromkeys(["CONVERT_VALUE", "FORMAT_SIMPLE"], (1, hooks.FORMAT)),
-    **dict.fromkeys(["STORE_GLOBAL", "STORE_DEREF"], (1, hooks.STORE)),
+    **dict.fromkeys(["STORE_GLOBAL", "STORE_NAME", "STORE_DEREF"], (1, hooks.STORE)),
     "MAP_ADD": (2, hooks.STORE),
     **dict.fromkeys(["LIST_EXTEND", "LIST_TO_TUPLE", "DICT_MERGE", "DICT_UPDATE"], (1, hooks.COPY)),
     **dict.fromkeys(["DELETE_ATTR", "SET_ADD", "SET_UPDATE", "IMPORT_FROM"], (1, hooks.OTHER)),
     **dict.fromkeys(["GET_LEN", "MATCH_MAPPING", "MATCH_SEQUENCE"], (1, hooks.OTHER)),
     **dict.fromkeys(["DELETE_SUBSCR", "MATCH_KEYS", "IMPORT_NAME"], (2, hooks.OTHER)),
+    **dict.fromkeys(["CHECK_EG_MATCH", "PREP_RERAISE_STAR", "CALL_INTRINSIC_2"], (2, hooks.OTHER)),
+    "IMPORT_STAR": (1, hooks.OTHER),
+    "BUILD_TEMPLATE": (2, hooks.OTHER),
     "GET_ITER": (1, hooks.ITERATE),
     "UNPACK_EX": (1, hooks.COPY),
     "MATCH_CLASS": (3, hooks.OTHER),
@@ -82,7 +88,7 @@ _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 MAX_FUNCTIONS = 4096
 # By identity, since code from two files may be equal, and hashing it takes a microsecond.
 _known: dict[int, tuple[CodeType, tuple[CodeType, bool] | None]] = {}
-_RELEASES = ("DELETE_FAST", "DELETE_DEREF", "DELETE_GLOBAL")
+_RELEASES = ("DELETE_FAST", "DELETE_DEREF", "DELETE_GLOBAL", "DELETE_NAME")
 
 
 class _UnknownInstructionError(Exception):
@@ -208,6 +214,8 @@ class _Rewriter:
             return 2, hooks.SetAttribute(instruction.value)
         if name == "FORMAT_VALUE":
             return 1 + (arg >> 2 & 1), hooks.FORMAT
+        if name == "BUILD_INTERPOLATION":
+            return 2 + (arg & 1), hooks.OTHER
         if name in ("RAISE_VARARGS", "BUILD_SET"):
             return arg, hooks.OTHER
         raise _UnknownInstructionError(name)
@@ -234,12 +242,36 @@ class _Rewriter:
             return [*self.ask(hooks.Release(is_return=False)), Instruction("POP_TOP")]
         return []
 
+    def _binds_in_module(self, at: int) -> bool:
+        """Whether a comprehension in a module's code stores an item, from Python 3.12 on.
+
+        The stores after its loop put earlier values back, which may be NULL.
+        """
+        if self.code.co_flags & inspect.CO_OPTIMIZED:
+            return False
+        if not self.original[at].name.startswith("STORE_FAST"):
+            return False
+        while self.original[at].name.startswith(("STORE_FAST", "SWAP", "NOP")):
+            at -= 1
+        return self.original[at].name not in ("END_FOR", "POP_TOP", "POP_ITER")
+
+    def _store_real(self, instruction: Instruction) -> list[Instruction]:
+        """For variables that `f_locals` cannot write, so that a tracer would stay there."""
+        names = re.findall("[A-Z]+_FAST", instruction.name)
+        numbers = divmod(instruction.arg, 16) if len(names) == 2 else [instruction.arg]
+        result = []
+        for each in map(Instruction, names, numbers):
+            result += self.hook(1, hooks.STORE, each) if each.name == "STORE_FAST" else [each]
+        return result
+
     def replacement(self, at: int) -> list[Instruction]:
         instruction = replace(self.original[at])
         name, arg = instruction.name, instruction.arg
         following = self.original[(at + 1) % len(self.original)]
         if name == "RESUME" and not arg & 3:
             return [instruction, *self._parameters()]
+        if self._binds_in_module(at):
+            return self._store_real(instruction)
         if name in _UNHOOKED_NAMES:
             return [*self._call_hook(at), *self._release(at), instruction]
         if name == "STORE_DEREF" and instruction.value in self.code.co_cellvars:

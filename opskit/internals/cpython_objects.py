@@ -4,6 +4,7 @@ import ctypes
 import sys
 import warnings
 from collections.abc import Callable
+from inspect import CO_OPTIMIZED
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -36,9 +37,14 @@ def replace_in_tuple(items: tuple[object, ...], index: int, new: object) -> None
     _decref(old)
 
 
+def _own_variables(frame: FrameType) -> Any:
+    """A module's code has none: its `f_locals` are the globals themselves."""
+    return frame.f_locals if frame.f_code.co_flags & CO_OPTIMIZED else {}
+
+
 def replace_locals(frame: FrameType, kind: type, replace: Callable[[Any], object]) -> None:
     """Replace each local variable of a running function that is of type `kind`."""
-    variables = frame.f_locals
+    variables = _own_variables(frame)
     found = {name: replace(x) for name, x in variables.items() if type(x) is kind}
     if found:
         variables.update(found)
@@ -47,7 +53,7 @@ def replace_locals(frame: FrameType, kind: type, replace: Callable[[Any], object
 
 
 def local_values(frame: FrameType) -> dict[str, Any]:
-    variables = frame.f_locals
+    variables = _own_variables(frame)
     values = dict(variables)
     if sys.version_info < (3, 13):  # the frame's own copy would keep them all alive
         variables.clear()
