@@ -7,10 +7,11 @@ import numpy as np
 
 from opskit.backends.cpu.pipeline import Pipeline
 from opskit.backends.cuda.arrays import DeviceArray, device_arrays
+from opskit.backends.cuda.epilogues import join_epilogues
 from opskit.backends.cuda.launcher import as_one_call, forget
 from opskit.backends.cuda.reduction import DeviceReduction, StagedReduction
 from opskit.backends.planning import plan_for
-from opskit.runtime.blocking import group_stages
+from opskit.runtime.blocking import Group, group_stages
 from opskit.runtime.elementwise import Description, Operands, Plan
 from opskit.runtime.layouts import Shape, allocate, strided_view
 from opskit.runtime.options import Options
@@ -69,11 +70,12 @@ def _view(array: Any, *layout: Any) -> Any:
 Runner = Pipeline | Pass | DeviceReduction | StagedReduction
 
 
-def _gpu_runner(stage: Stage, buffers: Mapping[int, Buffer], options: Options) -> Runner | None:
+def _gpu_runner(group: Group, buffers: Mapping[int, Buffer], options: Options) -> Runner | None:
     """None for a stage on the host among others that are on the device."""
-    own = {x: buffers[x] for x in stage.touches}
+    *epilogue, stage = group.stages
+    own = {x: buffers[x] for each in group.stages for x in each.touches}
     if any(x.on_device for x in own.values()):
-        return (DeviceReduction if stage.fold else Pass)(stage, own, options)
+        return (DeviceReduction if stage.fold else Pass)(stage, own, options, *epilogue)
     if options.engine == "cuda":
         return (StagedReduction if stage.fold else Pass)(stage, own, options)
     return None
@@ -96,7 +98,8 @@ def _plan(
     launches, index = [], {stage: at for at, stage in enumerate(stages)}
     last_use: dict[int, list[int]] = {}  # the `frees` of the latest launch to touch a buffer
     threads = 0 if on_gpu else options.likely_threads
-    for group in group_stages(stages, buffers, threads, dict(zip(stages, parts, strict=False))):
+    groups = group_stages(stages, buffers, threads, dict(zip(stages, parts, strict=False)))
+    for group in join_epilogues(groups, buffers) if on_gpu else groups:
         frees: list[int] = []
         allocates = []
         for stage in reversed(group.stages):
@@ -104,7 +107,7 @@ def _plan(
                 if x not in last_use and buffers[x].role is not Role.GIVEN:
                     allocates.append(x)
                 last_use[x] = frees
-        plan = _gpu_runner(stage, buffers, options) if on_gpu else None
+        plan = _gpu_runner(group, buffers, options) if on_gpu else None
         fresh = [x for x in allocates if buffers[x].role is not Role.ZEROS]
         plan = plan or Pipeline(group, options, fresh)
         own = [index[stage] for stage in reversed(group.stages)]

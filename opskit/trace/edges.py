@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opskit.backends.cpu.compilation import has_fma
-from opskit.backends.cuda.arrays import DeviceArray, as_result
+from opskit.backends.cuda.arrays import DeviceArray, as_result, described
 from opskit.backends.cuda.producers import is_on_device
 from opskit.frontend.arguments import REFUSALS, Fallback, NoGain
 from opskit.schedule.sizes import Script
@@ -74,8 +74,8 @@ def _guarded(script: Script, name: str, x: Any) -> Any:
         return type(x)(_unpacked(script, name, x))
     if not (type(x) in (*ARRAYS, *NUMBERS, *TIMES, DeviceArray) or is_constant(x)):
         script.guard(f"r.on_device and {script.constant(is_on_device)}({name})")
-        script.line(f"{name} = {script.constant(DeviceArray)}({name})")
-        x = DeviceArray(x)
+        script.line(f"{name} = {script.constant(described)}({name}, v)")
+        x = described(x, script.values)
     if type(x) in (*ARRAYS, *TIMES, DeviceArray):
         guard_dtype(script, f"{name}.dtype", x.dtype)
     return Leaf(name, x)

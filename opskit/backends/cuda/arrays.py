@@ -49,6 +49,7 @@ class DeviceArray(OffHostArray):
     size: int
     nbytes: int
     aligned: bool
+    is_view = False
     makers: tuple[Callable[[Any], Any], ...] = ()  # of the views that lead here from `original`
 
     def __init__(self, original: LibraryArray, ordinal: int | None = None) -> None:
@@ -85,7 +86,7 @@ class DeviceArray(OffHostArray):
     def rearranged(self, view_of: Callable[[np.ndarray], np.ndarray]) -> "DeviceArray":
         """A view, as `view_of` makes it of an ndarray. It must neither copy nor read values."""
         view = object.__new__(DeviceArray)
-        view.__dict__ = vars(self) | _layout_attributes(view_of(self.layout))
+        view.__dict__ = vars(self) | _layout_attributes(view_of(self.layout)) | {"is_view": True}
         return view
 
     def viewed(self, make: Callable[[Any], Any], layout: np.ndarray) -> "DeviceArray":
@@ -126,6 +127,14 @@ def as_operand(x: Any, dtype: Any = None) -> Any:
         if is_on_device(x):
             return DeviceArray(x)
     return np.asarray(x, dtype)
+
+
+def described(original: LibraryArray, known: Iterable[object]) -> DeviceArray:
+    """`DeviceArray(original)`, which takes microseconds, unless that is among the `known`."""
+    for x in known:
+        if type(x) is DeviceArray and x.original is original and not x.is_view:
+            return x
+    return DeviceArray(original)
 
 
 def device_arrays(operands: Iterable[object]) -> list[DeviceArray]:

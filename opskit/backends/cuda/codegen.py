@@ -72,9 +72,6 @@ class GridSource:
         self.graph, self.form, self.out = graph, form, Writer()
         self.element, self.lanes = Element(graph, self.out), lane_count(graph)
         self.arrays = graph.loads | graph.outputs
-        for kernel in self.element.kernels.values():
-            if kernel.host_only:
-                raise NotOnGpuError(f"{kernel.host_only}, which runs on the CPU only")
 
     def text(self) -> str:
         out, steps = self.out, self.element.checked_steps
@@ -113,6 +110,9 @@ class GridSource:
             self._read_strides(self.form.axes)
 
     def _invariants(self, element: Element) -> None:
+        for kernel in element.kernels.values():
+            if kernel.host_only:
+                raise NotOnGpuError(f"{kernel.host_only}, which runs on the CPU only")
         element.invariants(self._scalar)
         element.nth_true = nth_true
         element.gathers(self._load_at, lambda slot: self._field(SLOTS + 2 * slot))

@@ -10,6 +10,7 @@ from opskit.backends.cuda import reduction_codegen as codegen
 from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays
 from opskit.backends.cuda.codegen import Form, grid_prefix
 from opskit.backends.cuda.elementwise import placed_graph
+from opskit.backends.cuda.epilogues import append_epilogue
 from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, as_one_call, place_scalars
 from opskit.backends.cuda.strides import Axes, describe_strides, reciprocal_of
 from opskit.ir.loops import divide_up
@@ -63,8 +64,12 @@ def _placed(stage: Stage, buffers: Mapping[int, Buffer]) -> Stage:
 class DeviceReduction:
     """For a stage of which some buffers are a `DeviceArray`."""
 
-    def __init__(self, stage: Stage, buffers: Mapping[int, Buffer], options: Options) -> None:
+    def __init__(
+        self, stage: Stage, buffers: Mapping[int, Buffer], options: Options, *epilogue: Stage
+    ) -> None:
         self.size, self._folding = stage.size, Folding([_placed(stage, buffers)], buffers)
+        for following in epilogue:
+            append_epilogue(self._folding, following, buffers)
         folding, graph, shape = self._folding, self._folding.exact.terms, stage.shape
         passes, outer = plan_passes(folding.extents), folding.extents.outer
         self._prefixes = [grid_prefix(outer * x.kept * x.inner) + array("q", x) for x in passes]

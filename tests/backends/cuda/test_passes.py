@@ -9,7 +9,7 @@ import pytest
 import opskit
 from opskit.backends.cuda import codegen, reduction, strides
 from opskit.runtime.plan_cache import plans
-from tests.support.oracle import assert_same_bits
+from tests.support.oracle import assert_same_bits, outcome
 
 SHAPES = [(1, 70_001, 1), (3, 9000, 1), (2, 2100, 3), (5, 333, 600), (700, 19, 1)]
 
@@ -44,3 +44,30 @@ def test_the_inside_of_a_grid_needs_no_division(limit, gpu, monkeypatch):
         assert_same_bits(ours, opskit.add.reduce(inside, (1, 2)))
     if gpu.emulator:
         assert "div." not in gpu.emulator.launches[-1][-1]
+
+
+def scaled(x, own):
+    return np.log(own.sum(x, 1, keepdims=True) * 0.5).astype("f")
+
+
+def flipped(x, own):
+    return np.negative(own.sum(x, 1)[::-1])
+
+
+def used_twice(x, own):
+    return np.negative(total := own.sum(x, 1)), total
+
+
+@pytest.mark.parametrize(("function", "more"), [(scaled, 0), (flipped, 1), (used_twice, 1)])
+def test_the_last_pass_computes_a_short_stage_of_its_totals(function, more, gpu):
+    a = np.random.default_rng(0).normal(size=(3, 700, 4))
+    x, fused = gpu.to_device(a), opskit.fuse(function)
+    ours = outcome(lambda: np.array(gpu.to_host(fused(x, opskit))))
+    with opskit.options(engine="serial"):
+        theirs = outcome(lambda: np.array(function(a, opskit)))
+    assert_same_bits(ours.result, theirs.result)
+    assert ours.warnings == theirs.warnings
+    if gpu.emulator:
+        launches = len(gpu.emulator.launches)
+        opskit.add.reduce(x, 1)
+        assert launches == len(gpu.emulator.launches) - launches + more
