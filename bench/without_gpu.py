@@ -69,12 +69,12 @@ def empty(*shape: int) -> Any:
 
 @opskit.fuse
 def formula(a: Any, b: Any) -> Any:
-    return np.add(np.multiply(a, 2), np.multiply(b, 3)) / (np.multiply(a, b) + 4.1)
+    return (2 * a + 3 * b) / (a * b + 4.1)
 
 
 @opskit.fuse
-def stencil(north: Any, south: Any, west: Any, east: Any) -> Any:
-    return (np.add(north, south) + west + east) * 0.25
+def stencil(u: Any) -> Any:
+    return (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) * 0.25
 
 
 def main() -> None:
@@ -82,13 +82,12 @@ def main() -> None:
     from opskit.backends.cuda.compilation import assemble, ptx_of
 
     a, b, out, grid = (empty(side, side) for side in (SIDE, SIDE, SIDE, SIDE + 2))
-    neighbours = grid[:-2, 1:-1], grid[2:, 1:-1], grid[1:-1, :-2], grid[1:-1, 2:]
     calls = {
         "add, with out=": partial(opskit.add, a, b, out=out),
         "add": partial(opskit.add, a, b),
         "a fused formula": partial(formula, a, b),
         "a matrix plus a row": partial(opskit.add, a, empty(SIDE), out=out),
-        "a four-point stencil": partial(stencil, *neighbours),
+        "a four-point stencil": partial(stencil, grid),
         "sum": partial(opskit.sum, a),
         "max": partial(opskit.max, a),
         "softmax along rows": partial(opskit.special.softmax, a, axis=1),

@@ -31,3 +31,14 @@ def test_a_table_replaces_only_its_own_rows(tmp_path, monkeypatch):
     publish.publish(new)
     assert json.loads(data.read_text()) == [new if table is old else table for table in before]
     assert "slow add at 2^9, 0.50x" in (tmp_path / "benchmarks.md").read_text()
+
+
+def test_a_cost_is_read_from_the_shortest_path_through_the_loop():
+    body = """
+        MOV R0, 0; .L_top: LDG.E R2, [R4.64]; LDG.E R3, [R6.64]; FADD R2, R2, R3;
+        @P0 BRA `(.L_store); CALL.REL `(slow); .L_store: STG.E [R8.64], R2; @P1 BRA `(.L_top); EXIT
+    """
+    lines = [x.strip().rpartition(": ") for x in body.split(";")]
+    code = "".join(f"{label}{colon}\n/*0000*/ {x};\n" for label, colon, x in lines)
+    head = "REGCOUNT index@(gufunc) /*0004*/ .word 0x20"
+    assert cost_of(f"{head}\n.text.gufunc:\n{code}", 4, False) == (6 + 1 / 4, 2, 32, False)

@@ -300,14 +300,13 @@ class Stream:
         self._page: Page | None = None
         self._scratch: Memory | None = None
 
-    def scratch(self, size: int) -> int:
-        """An address for the next launches' partial results. A stream does one thing at a time."""
-        memory = self._scratch
-        if not memory or memory.size < size:
-            memory = self.allocate(size)
-            self._scratch = memory if size <= MAX_KEPT_SCRATCH else self._scratch
-        self.owners[id(memory)] = memory, memory.size
-        return memory.address
+    def scratch(self, size: int) -> Memory:
+        """For partial results, until the next call of this. A stream does one thing at a time."""
+        if size > MAX_KEPT_SCRATCH:
+            return self.allocate(size)
+        if not self._scratch or self._scratch.size < size:
+            self._scratch = self.allocate(size)
+        return self._scratch
 
     def allocate(self, size: int) -> Memory:
         return Memory(self.device, size)

@@ -119,8 +119,9 @@ class DeviceReduction:
             placed[SLOTS + 2 * slot] += address(view)
         place_scalars(placed, self._scalars, views)
         source = self._source(self._is_regular and all(x.aligned for x in arrays))
-        placed.append(call.stream.scratch(self._scratch))
+        placed.append((scratch := call.stream.scratch(self._scratch)).address)
         call.stream.launch(source, self._prefixes, placed, self._folding.steps, flags)
+        call.stream.owners[id(scratch)] = scratch, scratch.size  # a launch may have waited
         call.used(arrays, [operands[slot] for slot in reduction.terms.outputs])
         return b"" if flags is None else flags
 

@@ -46,6 +46,15 @@ def test_the_inside_of_a_grid_needs_no_division(limit, gpu, monkeypatch):
         assert "div." not in gpu.emulator.launches[-1][-1]
 
 
+def test_partial_results_outlive_a_wait_within_the_launch(gpu, monkeypatch):
+    from opskit.backends.cuda import driver as cuda
+
+    x = gpu.to_device(np.ones(9000))
+    monkeypatch.setattr(cuda, "MAX_KEPT_SCRATCH", 0)
+    vars(cuda.stream().device).pop("item_numbers", None)  # whose upload waits
+    assert gpu.to_host(opskit.add.reduce(x)) == 9000
+
+
 def scaled(x, own):
     return np.log(own.sum(x, 1, keepdims=True) * 0.5).astype("f")
 

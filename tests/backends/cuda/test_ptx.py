@@ -124,3 +124,12 @@ def test_a_dense_kernel_has_whole_loads_in_flight_and_little_else(code, emulated
     assert sum(widths) >= 32
     assert ".local" not in ptx
     assert "div." not in ptx[ptx.index("ld.global") :]
+
+
+def test_a_kernel_that_would_spill_gets_more_registers(emulated, monkeypatch):
+    from opskit.backends.cuda import compilation
+
+    ptx = compilation.ptx_of(opskit.explain(opskit.add.reduce, X).source)
+    assert not compilation.link(ptx, (9, 0), 24)
+    monkeypatch.setattr(compilation, "REGISTERS", 24)
+    assert compilation.assemble(ptx, (9, 0)) == compilation.link(ptx, (9, 0), None)
