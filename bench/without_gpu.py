@@ -43,12 +43,12 @@ class InstantDriver:
 
     def counts(self, call: Call) -> list[int]:
         """The driver's calls, launches and waits, once nothing is left to set up."""
-        for _ in range(3):
+        found = []
+        for _ in range(4):  # Numba frees its arrays in batches, now and then
+            before = list(map(self.read, names := ("calls", "launches", "waits")))
             call()
-        names = "calls", "launches", "waits"
-        before = list(map(self.read, names))
-        call()
-        return [self.read(name) - count for name, count in zip(names, before, strict=True)]
+            found.append([self.read(x) - count for x, count in zip(names, before, strict=True)])
+        return min(found)
 
     def first_kernel(self, call: Call) -> tuple[str, int]:
         """Its source, and its number of threads."""
@@ -95,7 +95,7 @@ def main() -> None:
         "Numba's allocation alone": partial(empty, SIDE, SIDE),
     }
     counts = {name: driver.counts(call) for name, call in calls.items()}
-    rows, seconds = [], best_times(calls, 0.02, rounds=10)
+    rows, seconds = [], best_times(calls, 0.005, rounds=100)
     for name, call in calls.items():
         total, launches, waits = counts[name]
         row = {"Call": name}
@@ -103,7 +103,7 @@ def main() -> None:
             source, threads = driver.first_kernel(call)
             text = disassemble(assemble(ptx_of(source), H100))
             cost = cost_of(text, SIDE**2 / threads, name in ("sum", "max"))
-            row["Instructions an element"] = f"{cost.instructions:.0f}"
+            row["Instructions an element"] = f"{cost.instructions:.1f}"
             row["Divides"] = "yes" if cost.divides else "no"
             row["Loads in flight"], row["Registers"] = str(cost.in_flight), str(cost.registers)
         row |= {"Launches": str(launches), "Waits": str(waits), "Driver calls": str(total)}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from bench import publish
+from bench.machine_code import cost_of
 from bench.measure import check
 from bench.rows import Contest
 

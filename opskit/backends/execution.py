@@ -63,7 +63,7 @@ class Pass:
 
 def _view(array: Any, *layout: Any) -> Any:
     if type(array) is DeviceArray:
-        return array.rearranged(lambda whole: strided_view(whole, *layout))
+        return array.strided(*layout)
     return strided_view(array, *layout).view(np.ndarray)
 
 

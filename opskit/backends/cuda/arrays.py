@@ -18,6 +18,7 @@ from opskit.backends.cuda.producers import (
     producer_of,
 )
 from opskit.internals import LazyModule
+from opskit.runtime.descriptor import address
 from opskit.runtime.layouts import OffHostArray, Shape, layout_view
 from opskit.runtime.options import Options
 
@@ -57,19 +58,19 @@ class DeviceArray(OffHostArray):
         said = producer.describe(original)
         if said.get("mask") is not None:
             raise NotOnGpuError("a device array with a mask is not supported: pass it as where=")
-        (address, read_only), strides, stream = (
+        (start, read_only), strides, stream = (
             said["data"],
             said.get("strides"),
             said.get("stream"),
         )
         layout = tuple(said["shape"]), said["typestr"], tuple(strides) if strides else None
-        self.__dict__ = _attributes_at(address, *layout, read_only).copy()
+        self.__dict__ = _attributes_at(start, *layout, read_only).copy()
         self.original, self.producer, self.names_stream = original, producer, bool(stream)
         # From version 3, no stream means that no work is queued. Before, it meant nothing.
         self.may_be_busy = not stream and said.get("version", 0) < 3
         if ordinal is None and (ordinal := said.get("device")) is None:
             # An empty array may have no address.
-            ordinal = cuda.device_holding(address) if address else cuda.current_device()
+            ordinal = cuda.device_holding(start) if start else cuda.current_device()
         # The device, and the handle of the stream on which the producer queues work.
         self.place: tuple[int, int] = ordinal, stream or DEFAULT_STREAM
 
@@ -85,8 +86,15 @@ class DeviceArray(OffHostArray):
 
     def rearranged(self, view_of: Callable[[np.ndarray], np.ndarray]) -> "DeviceArray":
         """A view, as `view_of` makes it of an ndarray. It must neither copy nor read values."""
+        return self._view(_layout_attributes(view_of(self.layout)))
+
+    def strided(self, offset: int, shape: Shape, strides: Shape) -> "DeviceArray":
+        start, read_only = address(self.layout) + offset, not self.layout.flags.writeable
+        return self._view(_attributes_at(start, shape, self.dtype.str, strides, read_only))
+
+    def _view(self, attributes: dict[str, Any]) -> "DeviceArray":
         view = object.__new__(DeviceArray)
-        view.__dict__ = vars(self) | _layout_attributes(view_of(self.layout)) | {"is_view": True}
+        view.__dict__ = {**vars(self), **attributes, "is_view": True}
         return view
 
     def viewed(self, make: Callable[[Any], Any], layout: np.ndarray) -> "DeviceArray":
@@ -107,7 +115,7 @@ class DeviceArray(OffHostArray):
     def uploaded(self, values: np.ndarray) -> "DeviceArray":
         """A host array's copy, beside this array."""
         copy = self.empty(values.shape, values.dtype)
-        self.stream.upload(copy.layout.ctypes.data, np.ascontiguousarray(values))
+        self.stream.upload(address(copy.layout), np.ascontiguousarray(values))
         return copy
 
     def item(self) -> Any:
@@ -115,7 +123,7 @@ class DeviceArray(OffHostArray):
         value, stream = np.empty((), self.dtype), self.stream
         if self.may_be_busy:
             self.producer.wait_for(self.original, stream)
-        stream.download(value, self.layout.ctypes.data)
+        stream.download(value, address(self.layout))
         return value[()]
 
 
