@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opskit.backends.cuda.arrays import device_arrays
+from opskit.backends.cuda.launcher import as_one_call
 from opskit.backends.execution import Execution, Launch
 from opskit.frontend.explain import Explanation, explain_plan
 from opskit.internals.numpy_internals import error_state
@@ -17,6 +19,7 @@ from opskit.schedule.sizes import Symbolic, evaluator, symbols_in
 MAX_SIZES = 64  # for which one program keeps its descriptors
 Memory = list[Any]  # a run's values by position, with the results among them once they exist
 Hosts = list[tuple[int, Host]]  # by position
+Bound = list[tuple[Phase, Execution, Hosts]]
 Errors = dict[Place, int | Exception]  # a kernel's flags, or what the host met
 
 with np.errstate(all="raise"):
@@ -62,9 +65,9 @@ class Program:
             {x.source: x for x in symbols_in(layouts)}.values()
         )
         self._layouts: Callable[[Memory], Any] = evaluator(layouts)
-        self._executions: dict[object, list[tuple[Phase, Execution, Hosts]]] = {}
+        self._executions: dict[object, Bound] = {}
 
-    def _bind(self, sizes: object, memory: Memory) -> list[tuple[Phase, Execution, Hosts]]:
+    def _bind(self, sizes: object, memory: Memory) -> Bound:
         if len(self._executions) >= MAX_SIZES:
             self._executions.clear()
         bound, layouts = [], self._layouts(memory)
@@ -80,24 +83,39 @@ class Program:
     def run(self, sizes: object, memory: Memory) -> Errors:
         """`sizes` has the present values of `self.sizes`. `memory` has room for two more."""
         errors: Errors = {}
-        beside = None if self._device is None else memory[self._device]
         if self._hosts[0]:
             _compute(self._hosts[0], memory, errors)
-        for phase, execution, hosts in self._executions.get(sizes) or self._bind(sizes, memory):
-            if self._on_gpu:  # which is asked for its error flags only if they would be heard
-                token = error_state.set(_WARNING)
-                try:
-                    flags = execution.run(memory, beside)
-                finally:
-                    error_state.reset(token)
-            else:
-                flags = execution.run(memory, beside)
-            if flags:
+        bound = self._executions.get(sizes) or self._bind(sizes, memory)
+        if self._on_gpu:
+            return self._run_on_gpu(bound, memory, errors)
+        for phase, execution, hosts in bound:
+            if flags := execution.run(memory, None):
                 _note(phase, flags, errors)
             for position in phase.frees:
                 memory[position] = None
             if hosts:
                 _compute(hosts, memory, errors)
+        return errors
+
+    def _run_on_gpu(self, bound: Bound, memory: Memory, errors: Errors) -> Errors:
+        """All phases are one call, so that a wait for a value also reads the error flags."""
+        beside, found = None if self._device is None else memory[self._device], []
+
+        def launch(_call: object) -> None:
+            for phase, execution, hosts in bound:
+                found.append(execution.launch(memory, beside))
+                for position in phase.frees:
+                    memory[position] = None
+                if hosts:
+                    _compute(hosts, memory, errors)
+
+        token = error_state.set(_WARNING)  # the flags are read only if they would be heard
+        try:
+            as_one_call([beside, *device_arrays(memory)], launch) if beside else launch(None)
+        finally:
+            error_state.reset(token)
+        for (phase, execution, _), flags in zip(bound, found, strict=True):
+            _note(phase, execution.errors(flags), errors)
         return errors
 
     def kernels(self, sizes: object) -> list[Kernel]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray, device_arrays
+from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays
 from opskit.backends.cuda.codegen import PREFIX, Grid
 from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, as_one_call, place_scalars
 from opskit.backends.cuda.producers import NotOnGpuError
@@ -137,7 +137,7 @@ def copy_to_host(array: Any) -> np.ndarray:
         return np.asarray(array)
     dense = copy_on_device(array, array.empty(array.shape, array.dtype), DEFAULTS)
     values = np.empty(array.shape, array.dtype)
-    dense.stream.download(values, address(dense.layout))
+    (cuda.active.stream or dense.stream).download(values, address(dense.layout))
     return values
 
 

@@ -122,5 +122,7 @@ def gathered(recorder: "Recorder", tracer: Tracer, x: Any, mask: Any) -> None:
     result = recorder.step(_SITE, _GATHER, (x, mask, table, count)) if count else None
     if type(result) is Tracer:
         tracer.position, tracer.value, recorder.tracers[-1] = result.position, None, tracer
+    elif type(x) is DeviceArray and not count:  # Numba's arrays take no mask
+        tracer.value = x.empty((0, *x.shape[mask.ndim :]), x.dtype)
     else:
         tracer.value = result if type(result) is np.ndarray else as_result(x)[as_result(mask)]

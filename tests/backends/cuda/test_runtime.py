@@ -73,6 +73,25 @@ def test_a_call_of_many_kernels_waits_once(call, emulated):
     assert (emulator.counts["waits"], emulator.counts["staged"]) == (1, 0)
 
 
+def test_an_alarm_and_the_error_flags_share_a_wait(gpu):
+    x = gpu.to_device(np.array([[1e308, 1e308], [np.nan, np.nan]]))
+    for _ in range(2):
+        counts = gpu.emulator.counts if gpu.emulator else {}
+        counts.clear()
+        with pytest.warns(RuntimeWarning) as caught:
+            opskit.nanmean(x, axis=1)
+    assert [str(x.message) for x in caught] == [
+        "overflow encountered in reduce",
+        "Mean of empty slice",
+    ]
+    assert not gpu.emulator or counts["waits"] == 1
+
+
+def test_a_mask_may_select_nothing(gpu):
+    x, mask = gpu.to_device(np.ones((3, 2))), gpu.to_device(np.zeros(3, bool))
+    assert opskit.fuse(lambda x, mask: x[mask] * 2)(x, mask).shape == (0, 2)
+
+
 @pytest.mark.parametrize("page", [256, 2**16])
 def test_the_first_kernels_error_is_reported_after_the_last(page, gpu, monkeypatch):
     from opskit.backends.cuda import driver as cuda
