@@ -159,7 +159,9 @@ def set_function_attribute(builder: Any, name: str, value: str) -> None:
 def set_loop_hints(jump: Any, *hints: list[object]) -> None:
     """On a loop's jump back. Unrolling a loop of unknown length would only slow the compiler."""
     module = jump.module
-    nodes = [module.add_metadata(x) for x in (*hints, ["llvm.loop.unroll.runtime.disable"])]
+    if not any(hint[0] == "llvm.loop.unroll.count" for hint in hints):
+        hints += (["llvm.loop.unroll.runtime.disable"],)
+    nodes = [module.add_metadata(x) for x in hints]
     loop = ir.MDValue(module, [], str(len(module.metadata)))
     loop.operands = loop, *nodes
     jump.set_metadata("llvm.loop", loop)

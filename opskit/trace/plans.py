@@ -21,6 +21,9 @@ from opskit.trace.tree import Call, Site, State, Tracer
 
 # In one kernel. Compiling is linear only up to half of these, where loops are cut.
 MAX_KERNEL_STEPS, MAX_KERNEL_INPUTS = 64, 24
+# A trace of up to so many steps is not cut for its length. A formula of 270 steps runs twice as
+# fast in one loop as in nine, and compiles in a quarter of the time.
+MAX_UNCUT_STEPS = 384
 MAX_PATHS = 24  # different runs of steps that one site may have compiled
 MAX_SELECTIONS = 2  # that outlive a flush, since each takes the memory of the whole array
 
@@ -46,8 +49,9 @@ def _cuts(calls: Sequence[Call], nodes: Nodes) -> list[int]:
     """The calls that begin a kernel. Cutting where we cut before lets a loop's rounds share one."""
     cuts, sites, steps, inputs = [0], set[Site](), 0, 0
     ends = [*(x.start for x in calls[1:]), len(nodes)]
+    is_long = sum(isinstance(x, Step | Reduce) for x in nodes) > MAX_UNCUT_STEPS
     for number, (call, end) in enumerate(zip(calls, ends, strict=True)):
-        fullness = max(steps / MAX_KERNEL_STEPS, inputs / MAX_KERNEL_INPUTS)
+        fullness = max(steps / MAX_KERNEL_STEPS if is_long else 0, inputs / MAX_KERNEL_INPUTS)
         if fullness >= 1 or (fullness >= 0.5 and call.site in sites):
             cuts.append(number)
             sites.add(call.site)

@@ -79,6 +79,12 @@ def keep_short(e: Emitter) -> None:
     _hint(e, ["llvm.loop.interleave.count", e.i32(1)])
 
 
+@primitive(lambda: types.void())
+def unroll_scalar(e: Emitter) -> None:
+    """For a loop that would otherwise gather, which takes four times as long as loads."""
+    _hint(e, ["llvm.loop.isvectorized", e.i32(1)], ["llvm.loop.unroll.count", e.i32(4)])
+
+
 def _hint(e: Emitter, *hints: list[object]) -> None:
     """No branch may follow it in its loop: the hints are put on the next jump, the one back."""
     builder = e.builder

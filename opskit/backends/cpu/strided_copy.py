@@ -5,6 +5,7 @@ It is compiled once and called by address, so that one kernel serves every layou
 
 import numpy as np
 
+from opskit.backends.cpu.simd import unroll_scalar
 from opskit.backends.memory import copy_bytes, field, load, offset_of, store, swap_bytes
 from opskit.kernels.primitives import Number, div, inlined, out_of_line
 from opskit.runtime.descriptor_fields import AXES, ITEMSIZE, RANK, SWAP
@@ -31,6 +32,7 @@ def _copy_as(dtype: Number, size: int, to: Side, source: Side, count: int, runs:
         else:
             for i in range(count):
                 store(here + i * to_step, 0, load(there + i * step, 0, dtype))
+                unroll_scalar()
         here, there = here + to_apart, there + apart
 
 
