@@ -15,6 +15,7 @@ from opskit.backends.cpu import launcher, scheduler
 from opskit.backends.cpu.threads import pool, pool_record
 from opskit.internals.numba_internals import numba
 from opskit.runtime.plan_cache import plans
+from opskit.trace import tree
 
 Loop = ctypes.CFUNCTYPE(None, *[ctypes.POINTER(ctypes.c_int64)] * 4)
 
@@ -91,7 +92,12 @@ def simulating(cores):
     fakes[scheduler.GET_THREADS] = fakes[scheduler.SET_THREADS] = Function(lambda *_: cores)
     numba.set_num_threads(1)
     try:
-        with patch.object(real, "size", lambda: cores), patch.dict(plans, clear=True):
+        with (
+            patch.object(real, "size", lambda: cores),
+            patch("opskit.runtime.options._CORES", cores),
+            patch.dict(plans, clear=True),
+            patch.dict(tree.ROOT.edges, clear=True),
+        ):
             for at, fake in fakes.items():
                 pool_record[at] = launcher.address_of(fake)
             pool_record[scheduler.POOL_LIMIT], pool_record[scheduler.RUN_ITEM] = cores, 0

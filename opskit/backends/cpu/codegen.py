@@ -14,9 +14,10 @@ from opskit.backends.cpu.lockstep import write_locksteps
 from opskit.backends.cpu.rare_branches import sparing_rare_branches
 from opskit.backends.cpu.rejection import write_rejections
 from opskit.backends.cpu.simd import (
+    MIN_LONG,
     interleave,
-    interleaving_pays,
     keep_scalar,
+    vectors_per_turn,
     widen,
     widening_pays,
 )
@@ -261,8 +262,9 @@ class TiledSource:
         with tallying_loop(out, self.graph, ["clean"] * may_fail, flags):
             evaluate(element, self._read, path)
             self._store()
-            if interleaving_pays(element.kernels.values(), path is Path.SLOW):
-                out.line(out.call(interleave))
+            kernels, arrays = element.kernels.values(), len(self.arrays)
+            if vectors := vectors_per_turn(kernels, arrays, path is Path.SLOW):
+                out.line(out.call(interleave, vectors, int(len(kernels) >= MIN_LONG)))
 
     def _store(self) -> None:
         out = self.out

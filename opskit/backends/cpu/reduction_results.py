@@ -11,7 +11,7 @@ from opskit.backends import memory
 from opskit.backends.cpu import machine, tiles
 from opskit.backends.cpu import reduction_units as units
 from opskit.backends.cpu.codegen import Path, evaluate, read_scalar
-from opskit.backends.cpu.simd import keep_short
+from opskit.backends.cpu.simd import interleave
 from opskit.backends.cpu.tallies import tallying_loop
 from opskit.ir.graph import Graph
 from opskit.ir.reduction import Reduction
@@ -174,7 +174,7 @@ class ResultsSource:
         out = self.out
         with tallying_loop(out, graph, ["clean"], [f"found{step}" for step in steps]):
             yield
-            out.line(out.call(keep_short))
+            out.line(out.call(interleave, 1, 0))  # it is not worth compiling several copies
         out.line("holds &= clean")
         for step in steps:
             out.line(out.call(machine.merge_errors, "errors", step, f"found{step}"))

@@ -7,7 +7,7 @@ whole tile, the rejected elements are packed together, and the next try runs ove
 from collections.abc import Callable
 
 from opskit.backends import memory
-from opskit.backends.cpu.simd import interleave
+from opskit.backends.cpu.simd import VECTORS, interleave
 from opskit.ir.graph import Apply, Constant, Gather, Scalar, Value
 from opskit.ir.source import Element, name_of, type_name
 from opskit.kernels.primitives import inlined
@@ -87,7 +87,7 @@ def _write_tries(element: Element, number: int, node: Apply, held: dict[Value, s
             out.line(out.call(memory.store_output, "values", "j", "value", 0))
 
             out.line(out.call(memory.store_output, "rejected", "j", "np.int64(not accepted)", 1))
-            out.line(out.call(interleave))
+            out.line(out.call(interleave, VECTORS, 0))
         places = "values", "rejected", "places", f"results{number}"
         out.line(f"pending = {out.call(keep_rejected, 'pending', *places)}")
         with out.block("if pending == 0:"):

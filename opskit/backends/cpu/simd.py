@@ -13,14 +13,16 @@ from opskit.kernels.primitives import Emitter, IrValue, primitive
 from opskit.kernels.record import FLOATS, INTEGERS, Kernel
 
 VECTORS = 4
-MOST_KERNELS = 6  # a longer loop has chains enough of its own, and is slow to compile
-MOST_LONG_CHAINS = 3
-LEAST_COST_OF_WIDE = 2.0  # NumPy's ns for an element
+MAX_SHORT = 6  # kernels. A longer loop has chains enough of its own, and is slow to compile.
+MIN_LONG = 16  # kernels, which keep a core busy however cheap each is
+MAX_LONG_CHAINS = 3
+MIN_COST_OF_WIDE = 2.0  # NumPy's ns for an element
 
 
 def widening_pays(kernels: Collection[Kernel]) -> bool:
     """Intel's cores lower their clock for 512 bits, which costs a cheap kernel a quarter."""
-    return any(kernel.ulp or (kernel.cost or 0) >= LEAST_COST_OF_WIDE for kernel in kernels)
+    is_costly = any(kernel.ulp or (kernel.cost or 0) >= MIN_COST_OF_WIDE for kernel in kernels)
+    return is_costly or len(kernels) >= MIN_LONG
 
 
 @primitive(lambda: types.void())
@@ -29,27 +31,37 @@ def widen(e: Emitter) -> None:
     set_function_attribute(e.builder, "prefer-vector-width", "512")
 
 
-def interleaving_pays(kernels: Collection[Kernel], slow_path: bool) -> bool:
-    """A polynomial's steps wait for each other, and a processor cannot see the next turn's."""
+def vectors_per_turn(kernels: Collection[Kernel], arrays: int, slow_path: bool) -> int:
+    """A polynomial's steps wait for each other, and a processor cannot see the next turn's.
+
+    With 0, LLVM decides.
+    """
     if any(kernel.is_scalar for kernel in kernels):
-        return False
+        return 0
     if slow_path:  # only that of int64 division never branches
         is_integral = all(kernel.loops[0][0] in INTEGERS for kernel in kernels if kernel.slow_path)
-        return is_integral and len(kernels) <= MOST_KERNELS
+        return VECTORS if is_integral and len(kernels) <= MAX_SHORT else 0
     long_chains = sum(kernel.long_chain for kernel in kernels)
-    if 0 < long_chains <= MOST_LONG_CHAINS:
-        return len(kernels) <= 4 * MOST_KERNELS
+    if 0 < long_chains <= MAX_LONG_CHAINS and len(kernels) <= 4 * MAX_SHORT:
+        return VECTORS
+    if len(kernels) >= MIN_LONG:  # cheap steps on one input are most likely one chain
+        return VECTORS if arrays <= 2 and not any(kernel.ulp for kernel in kernels) else 2
     has_chain = any(kernel.ulp and kernel.loops[0][0] in FLOATS for kernel in kernels)
-    return has_chain and len(kernels) <= MOST_KERNELS
+    return VECTORS if has_chain and len(kernels) <= MAX_SHORT else 0
 
 
-@primitive(lambda: types.void())
-def interleave(e: Emitter) -> None:
-    _hint(e, ["llvm.loop.interleave.count", e.i32(VECTORS)])
+def _literals(*operands: object) -> object:
+    return types.void(*operands) if isinstance(operands[0], types.IntegerLiteral) else None
 
 
-def _literals(size: object, lanes: object) -> object:
-    return types.void(size, lanes) if isinstance(size, types.IntegerLiteral) else None
+@primitive(_literals)
+def interleave(e: Emitter, vectors: int, is_masked: int) -> None:
+    """If it `is_masked` under AVX-512, its body is not compiled twice more for the last turn."""
+    vectors, is_masked = (kind.literal_value for kind in e.types)
+    hints: list[list[object]] = [["llvm.loop.interleave.count", e.i32(vectors)]]
+    if is_masked and "+avx512f" in processor().features:
+        hints.append(["llvm.loop.vectorize.predicate.enable", ir.IntType(1)(1)])
+    _hint(e, *hints)
 
 
 @primitive(_literals)
@@ -71,12 +83,6 @@ def in_registers(e: Emitter, size: int, lanes: int) -> None:
         ["llvm.loop.vectorize.followup_all", *later],
         *width,
     )
-
-
-@primitive(lambda: types.void())
-def keep_short(e: Emitter) -> None:
-    """For a loop that is not worth compiling several copies of."""
-    _hint(e, ["llvm.loop.interleave.count", e.i32(1)])
 
 
 @primitive(lambda: types.void())

@@ -59,6 +59,10 @@ CALLS = {
     "draw": lambda x: opskit.random.default_rng(0).random(x.size),
     "along rows": lambda x: opskit.add.accumulate(x, axis=1),
     "down columns": lambda x: opskit.add.accumulate(x, axis=0),
+    "a sum": lambda x: opskit.add.reduce(x, None),
+    "sums of rows": lambda x: opskit.add.reduce(x, 1),
+    "sums of columns": lambda x: opskit.add.reduce(x, 0),
+    "rows in turn": opskit.fuse(lambda x: x / x.sum(axis=1, keepdims=True)),
 }
 
 
