@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 from collections.abc import Callable
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, GeneratorType, MethodType
@@ -42,7 +41,6 @@ _LOOKING = _by_identity(len, isinstance, type)
 _READ_VALUES = _by_identity(print, repr, str, format, bytes, bool, int, float, complex, min, max)
 _READ_VALUES |= _by_identity(any, all, sorted, range, list)
 _READ_LOCALS = _by_identity(locals, vars, eval, exec, breakpoint)
-_PYTHONS_OWN = ("builtins", "_operator", "_functools")
 _UNKNOWN = object()
 _GeneratorContext = type(contextlib.contextmanager(iter)(()))
 _OPTIONS_CODE = vars(options)["__wrapped__"].__code__
@@ -139,14 +137,6 @@ def _draw(capture: Capture, site: Site, function: Any, args: Args, names: Names)
     return DRAW.function(*operands) if result is NATIVE else result
 
 
-def _reads_arrays(function: object) -> bool:
-    """Installed packages and compiled modules are taken to. Other code may only keep them."""
-    name = str(getattr(function, "__module__", None) or type(function).__module__)
-    if type(function) is BuiltinFunctionType and name not in _PYTHONS_OWN:
-        return True
-    return "-packages" in (getattr(sys.modules.get(name), "__file__", None) or "")
-
-
 def _method_of(function: Any) -> tuple[object, str]:
     """The owner and the name of a tracer's method, or of one that is written in C."""
     if type(function) is BuiltinFunctionType:
@@ -162,7 +152,7 @@ def _call_other_code(capture: Capture, function: Any, args: Args) -> Any:
             capture.interrupt(f"{'str' if function is print else name}() needs the values", args)
         else:
             is_method = type(function) is Method or type(owner) in ARRAYS
-            reads = capture.is_watched and (is_method or _reads_arrays(function))
+            reads = capture.is_watched and (capture.calls_library(function) or is_method)
             capture.interrupt(f"{name} is not fused", (owner, *args) if reads else ())
     if capture.has_results:
         # pandas' `query`, numexpr and formulas find variables by name in the caller's frame.

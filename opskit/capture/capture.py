@@ -82,6 +82,10 @@ class Capture(Recorder):
         """For what containers hold, which may be Dask arrays in their turn."""
         return Capture(self.rewrite)
 
+    def calls_library(self, function: Any) -> bool:
+        """A watched capture is told of each call of other code. Does that code read arrays?"""
+        return False
+
     def expect_handlers(self) -> None:
         """Code with a `try` is about to start. It must not catch what an earlier step raises."""
         if self.containers or self.may_raise(self.state.hazard):

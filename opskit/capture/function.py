@@ -12,7 +12,7 @@ from opskit.capture import calls
 from opskit.capture.autoreload import follow_autoreload
 from opskit.capture.capture import Capture, running
 from opskit.capture.helpers import Wrapper, rewritten
-from opskit.capture.observer import Observer, Strict
+from opskit.capture.observer import Strict
 from opskit.capture.rewriting import rewrite
 from opskit.frontend.arguments import Args, Keywords
 from opskit.frontend.pickling import by_value, named
@@ -68,7 +68,7 @@ class Fused(Wrapper, Generic[P, R]):
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
         if not self.strict:
             return self.run(Capture(rewrite, self.package), args, keywords)
-        observer = Strict(rewrite, self.package)
+        observer = Strict(rewrite, self.package, leaves((*args, *keywords.values())))
         try:
             return self.run(observer, args, keywords)
         finally:
@@ -80,8 +80,6 @@ class Fused(Wrapper, Generic[P, R]):
         values = (*args, *keywords.values()) if keywords else args
         if not _ON_HOST.issuperset(map(type, values)):
             capture.on_device = any(map(is_on_device, leaves(values)))
-        if isinstance(capture, Observer):
-            capture.watch(leaves(values))
         function: Any = self.__wrapped__
         outer, running.capture = running.capture, capture
         try:

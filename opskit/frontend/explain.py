@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import singledispatch
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -58,17 +58,21 @@ def explain_plan(plan: Plan | Runner, loop: str) -> Explanation:
 
 
 def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
-    """Say which engine and loop `op(*args, **kwargs)` would run and why, with the kernel's source.
+    """Say who runs `op(*args, **kwargs)` and why. It leaves the arguments as they were.
 
-    No argument is written. A fused function is run on copies; otherwise nothing is compiled.
+    For an operator, that is the engine, the loop and the kernel's source; nothing is compiled.
+    A function or method, fused or not, is run several times on copies. The report then has its
+    plain and its fused time, and its costliest lines.
     """
-    return explain_call(op, *args, **kwargs)
+    return explain_call.dispatch(type(op))(op, *args, **kwargs)  # with no frame of functools
 
 
 @singledispatch
 def explain_call(function: Any, /, *args: Any, **keywords: Any) -> Explanation:
     """Each kind of callable registers how it is explained."""
-    raise TypeError(f"explain takes one of opskit's operators or functions, not {function!r}")
+    raise TypeError(
+        f"explain takes one of opskit's operators, or a Python function, not {function!r}"
+    )
 
 
 def _explain_planned(
@@ -106,8 +110,10 @@ def _explain_job(job: Job, /) -> Explanation:
 
 @explain_call.register(MethodType)
 def _explain_method(method: MethodType, /, *args: Any, **keywords: Any) -> Explanation:
-    operator, name = method.__self__, method.__name__
-    if not isinstance(operator, Operator) or name not in METHODS:
+    operator, name = method.__self__, getattr(method, "__name__", "")
+    if not isinstance(operator, Operator):
+        return explain_call.dispatch(FunctionType)(method, *args, **keywords)
+    if name not in METHODS:
         return explain_call.dispatch(object)(method)
     if name == "reduce":
         return _explain_planned(plan_reduce, operator, args, keywords)

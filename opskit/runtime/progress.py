@@ -20,6 +20,7 @@ MOST_NAMES = 6
 class _Wait:
     start: float = 0.0
     end: float = -PAUSE
+    total: float = 0.0  # of all compilations
 
 
 _wait = _Wait()
@@ -42,9 +43,22 @@ def _is_terminal() -> bool:
     return False
 
 
+def seconds_compiling() -> float:
+    """So far, in this process."""
+    return _wait.total
+
+
 @contextmanager
 def announcing(work: Function) -> Iterator[None]:
     """Around the compilation of `work`, under the compiler's lock."""
+    start, before = time.perf_counter(), _wait.total  # one compilation may be within another
+    with _notice(work):
+        yield
+    _wait.total = before + time.perf_counter() - start
+
+
+@contextmanager
+def _notice(work: Function) -> Iterator[None]:
     if not _is_terminal():
         yield
         return

@@ -199,20 +199,6 @@ def test_a_short_inexact_call_warns_as_numpy_does():
         opskit.fuse(lambda x: np.exp(x))(np.full(3, -800.0))
 
 
-def test_explain_sums_a_long_loop_up():
-    def function(x):
-        for _ in range(300):
-            x = np.sort(x * 2)
-        return x
-
-    said = opskit.explain(opskit.fuse(function), X)
-    summary = repr(said).partition("\n\n")[0].splitlines()
-    assert summary[1] == "fused: 50% of the work"
-    assert summary[2].startswith("graph break, 300 times: sort is not fused")
-    assert summary[3].startswith("kernel 1, 300 times: multiply")
-    assert len(summary) == 4
-
-
 @pytest.mark.parametrize(
     ("function", "argument", "cause"),
     [

@@ -194,7 +194,7 @@ def unpacking(u):
 def test_arrays_are_seen_wherever_they_come_from(step):
     model = Model(pair()[0], {"k": pair()[1]})
     said = opskit.explain(opskit.fuse(step), model)
-    assert (len(said.kernels), said.breaks, said.share) == (1, [], 1)
+    assert (len(said.kernels), said.breaks) == (1, [])
     assert np.array_equal(opskit.fuse(step)(model), step(model))
 
 

@@ -445,7 +445,7 @@ def test_explain_names_each_graph_break_and_writes_nothing():
     assert [kernel.loop for kernel in said.kernels] == ["add, multiply", "add"]
     ((cause, text),) = [(x.cause, x.text) for x in said.breaks]
     assert (cause, text) == ("sort is not fused", "return np.sort(a * 2) + 1")
-    assert f"{__file__}:{function.__code__.co_firstlineno + 2}" in said
+    assert f"{__file__}:{function.__code__.co_firstlineno + 2}" in str(said.breaks[0])
     assert "def work" in said
     assert_array_equal(a, pair()[0])
     with opskit.options(engine="auto"):
