@@ -24,7 +24,9 @@ from opskit.runtime.descriptor_fields import (
 )
 
 Fields: TypeAlias = "array[int]"
+Strides = tuple[tuple[int, int], ...]  # slots, each with a stride in elements that is not 1
 MAX_EXTENT = 2**63
+MAX_STRIDE = 4  # elements from one to the next, which shuffles still take quicker than a copy
 MIN_ROW_BYTES = 256  # a shorter row spends more on its start and end than a copy takes
 OVERLAP_EFFORT: Any = 1000  # steps that NumPy may spend on proving interleaved arrays apart
 
@@ -73,13 +75,14 @@ def add_layouts(
     arrays: Mapping[int, tuple[np.dtype, Axes]],
     in_place: Container[int],
     min_steady: float = math.inf,
-) -> tuple[int, ...]:
-    """Describe the slots that are not dense. Returns the inputs that are steady.
+    interleaved: Container[int] = (),
+) -> Strides:
+    """Describe the slots that are not dense. Some that may be used `in_place` need no buffer.
 
-    A steady input has one value along a row of at least `min_steady` elements, as a row's mean has.
-    If its slot may be used `in_place`, it is. So are dense rows, such as a stencil's slices.
+    Those have dense rows, such as a stencil's slices. Or they are `interleaved` with others. Or
+    they are steady: they have one value along a row of at least `min_steady` elements.
     """
-    steady, by_rows = [], []
+    strides, by_rows, whole = [], list[tuple[int, Axes]](), list[tuple[int, Axes]]()
     for slot, (dtype, axes) in arrays.items():
         if not (layout := _layout(dtype, axes)):
             continue
@@ -87,20 +90,23 @@ def add_layouts(
         fields += layout
         if slot not in in_place or not dtype.isnative:
             continue
-        extent, stride = axes[0]
-        if not stride and min_steady <= (extent if len(axes) > 1 else MAX_EXTENT):
-            steady.append(slot)
-            fields[at + PITCH] = 0
-        elif stride != dtype.itemsize or extent * stride < MIN_ROW_BYTES:
+        (extent, stride), size = axes[0], dtype.itemsize
+        extent = extent if len(axes) > 1 else MAX_EXTENT
+        is_near = slot in interleaved and stride in range(size, (MAX_STRIDE + 1) * size, size)
+        if not stride and extent >= min_steady:
+            strides.append((slot, 0))
+        elif not (stride == size or is_near) or extent * size < MIN_ROW_BYTES:
             continue
-        if len(axes) > 1:
-            by_rows.append((at, axes))
-    if by_rows:
-        fields[COLUMNS] = columns = math.gcd(*(axes[0][0] for _, axes in by_rows))
-        for at, ((extent, stride), following, *_) in by_rows:
-            rows, pitch = following if extent == columns else (extent // columns, columns * stride)
-            fields[at + PITCH], fields[ROWS] = pitch, math.gcd(fields[ROWS], rows)
-    return tuple(steady)
+        elif stride != size:
+            strides.append((slot, stride // size))
+        (by_rows if len(axes) > 1 else whole).append((at, axes))
+    fields[COLUMNS] = columns = math.gcd(*(axes[0][0] for _, axes in by_rows))
+    for at, ((extent, stride), following, *_) in by_rows:
+        rows, pitch = following if extent == columns else (extent // columns, columns * stride)
+        fields[at + PITCH], fields[ROWS] = pitch, math.gcd(fields[ROWS], rows)
+    for at, ((_, stride),) in whole:
+        fields[at + PITCH] = columns * stride
+    return tuple(strides)
 
 
 def is_copied(fields: Sequence[int], slots: int) -> bool:

@@ -199,6 +199,35 @@ def test_other_lengths_share_a_plan(name, target):
     assert not planned.called
 
 
+@pytest.mark.parametrize("dtype", "BhfdD")
+def test_a_row_and_a_column_beside_short_rows(dtype, target):
+    def function(table, row, column):
+        return (table + row) * column[:, None], (table * column[:, None] + row).sum(axis=0)
+
+    fused, rng = opskit.fuse(function), np.random.default_rng(0)
+    for width in (2, 3, 5, 9, 21, 33, 120):
+        shapes = (70_000 // width, width), 2 * width, 70_000 // width
+        table, row, column = (rng.integers(0, 9, shape).astype(dtype) for shape in shapes)
+        for given_row in (row[:width], row[::-2]):
+            arrays = table, given_row, column
+            for ours, theirs in zip(fused(*arrays), function(*arrays), strict=True):
+                assert_same_bits(ours, theirs)
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [("B", 3), ("f", 4), ("d", 2)])
+def test_the_channels_of_an_image_are_read_where_they_lie(dtype, channels, target):
+    def function(image, gain):
+        return (image[..., 0] - image[..., -1]) * gain
+
+    rng = np.random.default_rng(0)
+    image = rng.integers(0, 99, (300, 401, channels)).astype(dtype)
+    for view in (image, image[:, 3:]):
+        for gain in (view[..., 0].copy(), view[:, :1, 0].copy(), view[0, :, 0].copy()):
+            assert_same_bits(opskit.fuse(function)(view, gain), function(view, gain))
+            (kernel,) = opskit.explain(opskit.fuse(function), view, gain).kernels
+            assert f"{channels} * i" in kernel.source
+
+
 def test_kernels_share_the_code_of_what_they_have_in_common(target):
     def parts(array, axes, compute):
         (launch,) = Reductions([array], axes, ("add", compute)).execution.kernels

@@ -20,6 +20,7 @@ from opskit.ir.loops import Nest
 from opskit.ir.reduction import Reduction
 from opskit.ir.source import HEADER, Element, Writer
 from opskit.kernels.primitives import apart, inlined
+from opskit.runtime.descriptor import Strides
 from opskit.runtime.descriptor_fields import SHARE, SLOTS, STRIDED_COPY
 
 SCRATCH = 0  # the slot of the windows, seams and partial results
@@ -37,7 +38,7 @@ class MapCode(NamedTuple):
     """All that shapes the source of an elementwise loop."""
 
     graph: Graph
-    steady: tuple[int, ...]
+    strides: Strides
 
     @property
     def steps(self) -> int:
@@ -49,7 +50,7 @@ class FoldCode(NamedTuple):
 
     exact: Reduction
     speculative: Reduction
-    steady: tuple[int, ...]
+    strides: Strides
     slots: int
     nest: Callable[..., ReductionSource]
     lanes: int
@@ -97,7 +98,7 @@ def _define(out: Writer, name: str, code: Code, only_attempts: bool) -> list[str
         paths = {name: Path.FAST} | ({f"{name}_slow": Path.SLOW} if element.has_slow_path else {})
     for each, path in paths.items():
         reduction = code.speculative if path is Path.ATTEMPT else code.exact
-        code.nest(out, each, reduction, code.steady, code.slots, code.lanes, path).define()
+        code.nest(out, each, reduction, code.strides, code.slots, code.lanes, path).define()
     return list(paths)
 
 

@@ -28,6 +28,7 @@ from opskit.ir.graph import BLOCK, Apply, Graph, Lane, Nonzero, Value
 from opskit.ir.loops import Extent, Loop, Nest, divide_up
 from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
 from opskit.kernels.primitives import apart
+from opskit.runtime.descriptor import Strides
 from opskit.runtime.descriptor_fields import SHARE, SIZE, SKIPS, SLOTS, SPAN
 
 FIRST_LEVEL_CACHE = 32 * 1024
@@ -109,13 +110,12 @@ def computes_ahead(graph: Graph) -> bool:
 
 
 class TiledSource:
-    """The gufunc of an elementwise graph. A `steady` input is read once for a row."""
+    """The gufunc of an elementwise graph. An input of stride 0 is read once for a row."""
 
-    def __init__(
-        self, graph: Graph, out: Writer | None = None, steady: tuple[int, ...] = ()
-    ) -> None:
+    def __init__(self, graph: Graph, out: Writer | None = None, strides: Strides = ()) -> None:
         self.graph, self.out, self.tile = graph, out or Writer(), tile_size(graph)
-        self.steady = steady
+        self.strides = dict(strides)
+        self.steady = [slot for slot, stride in strides if not stride]
         self.element = Element(graph, self.out)
         self.steps = self.element.checked_steps
         self.checks_finiteness = finiteness_check_pays(self.element)
@@ -155,11 +155,11 @@ class TiledSource:
         out.line(out.call(tiles.list_arrays, "cursor", len(loads), len(outputs)))
         listed = [*loads.items(), *((slot, self.graph.outputs[slot]) for slot in outputs)]
         for number, (slot, dtype) in enumerate(listed):
-            buffer = 0 if slot in self.steady else self._buffer(dtype)
+            buffer = 0 if slot in self.strides else self._buffer(dtype)
             out.line(out.call(tiles.list_array, "cursor", number, slot, dtype.itemsize, buffer))
 
     def _buffer(self, dtype: np.dtype) -> str:
-        return self.out.call(memory.scratch, self.tile * dtype.itemsize)
+        return self.out.call(memory.scratch, self.tile * dtype.itemsize + tiles.SPARE_BYTES)
 
     def _range(self, start: str, end: str) -> None:
         out, outputs, masks = self.out, self.graph.outputs, dict(self.graph.store_masks)
@@ -264,7 +264,9 @@ class TiledSource:
             self._store()
             kernels, arrays = element.kernels.values(), len(self.arrays)
             if vectors := vectors_per_turn(kernels, arrays, path is Path.SLOW):
-                out.line(out.call(interleave, vectors, int(len(kernels) >= MIN_LONG)))
+                # Under a mask, a load with a stride would become a gather.
+                is_masked = len(kernels) >= MIN_LONG and not any(self.strides.values())
+                out.line(out.call(interleave, vectors, int(is_masked)))
 
     def _store(self) -> None:
         out = self.out
@@ -284,7 +286,8 @@ class TiledSource:
     def _read(self, slot: int, kind: str) -> str:
         if slot in self.steady:
             return f"steady{slot}"
-        return self.out.call(memory.load_input, f"in{slot}", "i", kind)
+        index = f"{self.strides[slot]} * i" if slot in self.strides else "i"
+        return self.out.call(memory.load_input, f"in{slot}", index, kind)
 
     def _word(self, position: int) -> str:
         return self.out.call(memory.field, "plan", position)
@@ -297,9 +300,9 @@ class StageSource(TiledSource):
     """
 
     def __init__(
-        self, out: Writer, name: str, graph: Graph, steady: tuple[int, ...], only_attempts: bool
+        self, out: Writer, name: str, graph: Graph, strides: Strides, only_attempts: bool
     ) -> None:
-        super().__init__(graph, out, steady)
+        super().__init__(graph, out, strides)
         self.name, self.only_attempts = name, only_attempts
         self.steps = [] if only_attempts else self.steps
 

@@ -17,6 +17,7 @@ from opskit.backends.cpu.tallies import lane_bytes, lane_type
 from opskit.ir.reduction import BLOCK_ROWS, POSITION, Reduction
 from opskit.ir.source import Element, Writer, name_of, typed
 from opskit.kernels.primitives import apart, popcount, select, trailing_zeros
+from opskit.runtime.descriptor import Strides
 from opskit.runtime.descriptor_fields import SLOTS
 
 MAX_HEIGHT = 8  # rows that are read side by side down the columns
@@ -36,12 +37,12 @@ class ReductionSource(TiledSource):
         out: Writer,
         name: str,
         reduction: Reduction,
-        steady: tuple[int, ...],
+        strides: Strides,
         slots: int,
         lanes: int,
         path: Path,
     ) -> None:
-        super().__init__(reduction.terms, out, steady)
+        super().__init__(reduction.terms, out, strides)
         self.name, self.reduction, self.path, self.lanes = name, reduction, path, lanes
         self.slots = slots  # the last is for the rows that runs leave, and the cut follows it
         self.results = ResultsSource(out, name, reduction, path, self.along_rows)

@@ -38,8 +38,11 @@ class MapLoop:
         # An output that is also read is stored only once its piece is final.
         held = {x for x in graph.outputs if owner_of(accesses[x].buffer, buffers) in read}
         held.update(slot for slot, _ in graph.store_masks)
-        steady = add_layouts(fields, arrays, arrays.keys() - held, MIN_STEADY)
-        self.code, self.copies = MapCode(graph, steady), is_copied(fields, len(accesses))
+        # Inputs of one layout, such as a table's columns, are worth a kernel for their stride.
+        layouts = [arrays[slot] for slot in graph.loads]
+        alike = [slot for slot in graph.loads if layouts.count(arrays[slot]) > 1]
+        known = add_layouts(fields, arrays, arrays.keys() - held, MIN_STEADY, alike)
+        self.code, self.copies = MapCode(graph, known), is_copied(fields, len(accesses))
         fields[SPAN] = self.span = whole_rows(fields[COLUMNS], tile_size(graph))
         for at in (SLOTS + 2 * slot + 1 for slot in held):
             fields[at] = BUFFERED if fields[at] == DIRECT else fields[at]

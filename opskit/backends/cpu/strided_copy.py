@@ -7,10 +7,12 @@ import numpy as np
 
 from opskit.backends.cpu.simd import unroll_scalar
 from opskit.backends.memory import copy_bytes, field, load, offset_of, store, swap_bytes
-from opskit.kernels.primitives import Number, div, inlined, out_of_line
+from opskit.internals.numba_internals import ir, types
+from opskit.kernels.primitives import Emitter, Number, div, inlined, out_of_line, primitive
 from opskit.runtime.descriptor_fields import AXES, ITEMSIZE, RANK, SWAP
 
 NARROW = 16  # a block with fewer columns is walked column by column
+OVERRUN = 32  # bytes after a tile that may be overwritten in a buffer
 
 
 # A side of a copy: an address, the bytes from element to element, and from run to run.
@@ -19,14 +21,9 @@ Side = tuple[int, int, int]
 
 @inlined
 def _copy_as(dtype: Number, size: int, to: Side, source: Side, count: int, runs: int) -> None:
-    """The first two loops vectorise."""
     (here, to_step, to_apart), (there, step, apart) = to, source
     for _ in range(runs):
-        if to_step == size and step == 0:
-            value = load(there, 0, dtype)
-            for i in range(count):
-                store(here, i, value)
-        elif to_step == size and step == -size:
+        if to_step == size and step == -size:  # which vectorises
             for i in range(count):
                 store(here, i, load(there, -i, dtype))
         else:
@@ -34,6 +31,39 @@ def _copy_as(dtype: Number, size: int, to: Side, source: Side, count: int, runs:
                 store(here + i * to_step, 0, load(there + i * step, 0, dtype))
                 unroll_scalar()
         here, there = here + to_apart, there + apart
+
+
+@primitive(lambda address, word: types.void(types.int64, types.uint64))
+def _store_copies(e: Emitter, address: Number, word: Number) -> None:
+    b, kind = e.builder, ir.VectorType(e.i64, OVERRUN // 8)
+    one = b.insert_element(kind(None), word, e.i32(0))
+    copies = b.shuffle_vector(one, one, ir.VectorType(e.i32, kind.count)(None))
+    b.store(copies, b.inttoptr(address, kind.as_pointer()), align=1)
+
+
+@inlined
+def _spread_as(dtype: Number, ones: int, here: int, width: int, source: Side, rows: int) -> None:
+    """Fill each row of `width` bytes with one value. The next row overwrites what runs over."""
+    for row in range(rows if width <= OVERRUN else 0):
+        word = np.uint64(load(source[0] + row * source[2], 0, dtype)) * np.uint64(ones)
+        _store_copies(here + row * width, word)
+        unroll_scalar()
+    for row in range(0 if width <= OVERRUN else rows):
+        word = np.uint64(load(source[0] + row * source[2], 0, dtype)) * np.uint64(ones)
+        for at in range(0, width, OVERRUN):
+            _store_copies(here + row * width + at, word)
+
+
+@inlined
+def _spread(size: int, here: int, width: int, source: Side, rows: int) -> None:
+    if size == 8:
+        _spread_as(np.uint64, 1, here, width, source, rows)
+    elif size == 4:
+        _spread_as(np.uint32, 0x1_00000001, here, width, source, rows)
+    elif size == 2:
+        _spread_as(np.uint16, 0x1_0001_0001_0001, here, width, source, rows)
+    else:
+        _spread_as(np.uint8, 0x01010101_01010101, here, width, source, rows)
 
 
 @inlined
@@ -110,28 +140,19 @@ def copy_tile(
         tall = 1
         if wide == columns:
             tall = min(div(count - done, columns), rows * (div(row, rows) + 1) - row)
-        if inward and row_step == 0 and tall > 1:  # as for shape (3,) against (n, 3)
-            _copy_runs(size, (here, size, 0), (there, column_step, 0), wide, 1)
+        dense, spread = (here, size, wide * size), (there, column_step, row_step)
+        if inward and column_step == 0 and size <= 8:  # as for shape (n, 1) against (n, 3)
+            _spread(size, here, wide * size, spread, tall)
+        elif inward and row_step == 0:  # as for shape (3,)
+            _copy_runs(size, dense, spread, wide, 1)
             _repeat(here, wide * size, wide * tall * size)
-            done += wide * tall
-            continue
-        dense, spread, length, runs = (
-            (here, size, wide * size),
-            (there, column_step, row_step),
-            wide,
-            tall,
-        )
-        if (wide < NARROW) & (tall > wide):
-            dense, spread, length, runs = (
-                (here, wide * size, size),
-                (there, row_step, column_step),
-                tall,
-                wide,
-            )
-        if inward:
-            _copy_runs(size, dense, spread, length, runs)
         else:
-            _copy_runs(size, spread, dense, length, runs)
+            length, runs = wide, tall
+            if (wide < NARROW) & (tall > wide):
+                dense, spread = (here, wide * size, size), (there, row_step, column_step)
+                length, runs = tall, wide
+            to, source = (dense, spread) if inward else (spread, dense)
+            _copy_runs(size, to, source, length, runs)
         done += wide * tall
     if unit and inward:
         _swap(unit, buffer, count * size)

@@ -7,6 +7,7 @@ So the loop has no code for layouts, which would take longer to compile than its
 import numpy as np
 
 from opskit.backends.cpu.scheduler import put
+from opskit.backends.cpu.strided_copy import OVERRUN
 from opskit.backends.memory import (
     CACHE_LINE,
     call_address,
@@ -19,10 +20,12 @@ from opskit.backends.memory import (
 )
 from opskit.kernels.primitives import Number, apart, div, inlined, select
 from opskit.runtime.descriptor_fields import (
+    AXES,
     COLUMNS,
     COPIED,
     DIRECT,
     PITCH,
+    RANK,
     ROWS,
     SLOTS,
     SPAN,
@@ -33,7 +36,9 @@ from opskit.runtime.descriptor_fields import (
 # A cursor: the piece's first index and extents, the index at which to stop, and how many arrays.
 START, WIDTH, HEIGHT, END, INPUTS, ARRAYS, CURSOR_FIELDS = range(7)
 # Each array follows, the inputs first. STEP is the bytes from row to row of the piece at ADDRESS.
-SLOT, ITEMSIZE, BUFFER, ADDRESS, STEP, ARRAY_FIELDS = range(6)
+# REPEATED counts the elements of a broadcast row that its buffer already has.
+SLOT, ITEMSIZE, BUFFER, REPEATED, ADDRESS, STEP, ARRAY_FIELDS = range(7)
+SPARE_BYTES = 1024  # that a buffer has beyond a tile
 
 
 def cursor_bytes(arrays: int) -> int:
@@ -57,6 +62,7 @@ def list_array(cursor: int, number: int, slot: int, itemsize: int, buffer: int) 
     put(array, SLOT, slot)
     put(array, ITEMSIZE, itemsize)
     put(array, BUFFER, buffer)
+    put(array, REPEATED, 0)
 
 
 @inlined
@@ -83,15 +89,24 @@ def _copy_tile(plan: int, arguments: tuple[int, ...]) -> int:
 
 @inlined
 def _gather(plan: int, array: int, start: int, width: int, height: int, step: int) -> int:
-    slot, size = SLOTS + 2 * field(array, SLOT), width * field(array, ITEMSIZE)
+    slot, itemsize = SLOTS + 2 * field(array, SLOT), field(array, ITEMSIZE)
     base, layout, buffer = field(plan, slot), plan + 8 * field(plan, slot + 1), field(array, BUFFER)
+    rank, count = field(layout, RANK), width * height
+    period = field(layout, AXES) if rank == 2 else 1
+    is_periodic = rank <= 2 and field(layout, AXES + 2 * rank - 1) == 0
+    if step == width and is_periodic and period * itemsize < SPARE_BYTES - OVERRUN:
+        if field(array, REPEATED) < period + count:  # every piece is a part of these
+            _copy_tile(plan, (layout, base, 0, period + count, buffer, 1, 0))
+            put(array, REPEATED, period + count)
+        return buffer + (start - period * div(start, period)) * itemsize
+    put(array, REPEATED, 0)
     if step == width:
-        return _copy_tile(plan, (layout, base, start, width * height, buffer, 1, 0))
+        return _copy_tile(plan, (layout, base, start, count, buffer, 1, 0))
     for row in range(height):
-        own = buffer + row * size
+        own = buffer + row * width * itemsize
         found = _copy_tile(plan, (layout, base, start + row * step, width, own, 1, 0))
         if found != own:
-            copy_bytes(own, found, size)
+            copy_bytes(own, found, width * itemsize)
     return buffer
 
 
