@@ -44,7 +44,7 @@ _REMEDIES = {
     "reduction is needed": "test it less often, or choose with np.where",
     "is stored outside": "keep it in a local variable until the end, or write in place",
     "handler": "keep the try statement outside the fused function",
-    "an operand is of type": "pass plain NumPy arrays",
+    "of type MaskedArray": "use a plain array, with NaN or np.where for its mask",
     "no kernel for dtype": "convert to a dtype of plain numbers first",
     "scatter": "write through a slice or a mask if you can",
 }
@@ -90,6 +90,10 @@ def of_own_call(rule: Rule, args: Args, names: tuple[str, ...], is_large: bool) 
     return ALONE if is_large else ROUNDED
 
 
+def _is_users(function: Any) -> bool:
+    return type(function) is FunctionType and not is_library_file(function.__code__.co_filename)
+
+
 def of_call(function: Any, cause: str, operands: Iterable[Any]) -> Verdict:
     """A call of other code than the fused function's own."""
     if type(function) is Method:
@@ -107,6 +111,6 @@ def of_call(function: Any, cause: str, operands: Iterable[Any]) -> Verdict:
         remedy = f"swap in opskit.{name}"
     elif runner != "Python" and any(type(x) in (FunctionType, MethodType) for x in operands):
         remedy = "if it calls a function of yours, decorate that with opskit.fuse"
-    elif runner == "Python" and type(getattr(function, "__func__", function)) is FunctionType:
+    elif _is_users(getattr(function, "__func__", function)):
         cause = f"{name} runs as written: it has no large arrays, or is not code that can be fused"
     return Verdict(runner, cause, remedy)

@@ -209,12 +209,14 @@ def _explain_function(function: Any, /, *args: Any, **keywords: Any) -> Explanat
     if type(inner) is FunctionType and not rewrite(inner.__code__):
         why_not = "it is a generator or a coroutine, or has bytecode that opskit does not know"
     in_kernels = sum(x for (_, how), x in profiler.seconds.items() if how is FUSED)
+    # The first plain call may have to warm up too, as when it calls an operator by itself.
+    plain_time = None if profiler.on_device else min(timed(None), best(None))
     return replace(
         _summary(profiler, why_not),
         share=in_kernels / (sum(profiler.seconds.values()) or 1),
         lines=lines,
         fused_time=best(ordinary),
-        plain_time=None if profiler.on_device else best(None),
+        plain_time=plain_time,
         first_time=first_time,
         compile_time=compile_time,
     )

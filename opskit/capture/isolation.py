@@ -5,13 +5,14 @@ closure, cannot be exchanged for a copy. That is saved, and put back after each 
 """
 
 import copy
+import gc
 import io
 import random
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -39,7 +40,17 @@ from opskit.trace.operands import ARRAYS, CONSTANTS, NUMBERS
 
 Named = tuple[str, Any]  # an object, and what the user would call it
 _ATOMS = NUMBERS | CONSTANTS - {type} | {bytes}
-_CODE = (FunctionType, BuiltinFunctionType, ModuleType, type, Wrapper, Operator)  # is never copied
+_CACHED: type = type(cache(int))
+# These are never copied.
+_CODE: tuple[type, ...] = (
+    FunctionType,
+    BuiltinFunctionType,
+    ModuleType,
+    type,
+    Wrapper,
+    Operator,
+    _CACHED,
+)
 _LINKS: dict[Any, tuple[str, ...]] = {
     MethodType: ("__self__", "__func__"),
     BuiltinFunctionType: ("__self__",),
@@ -132,6 +143,9 @@ class Isolation:
             yield from ((name, item) for item in (dict.values(x) if isinstance(x, dict) else x))
         for kind, attributes in _LINKS.items():
             yield from ((name, getattr(x, each)) for each in attributes if isinstance(x, kind))
+        if type(x) is _CACHED:  # its function and its results, but not the table of those
+            for part in gc.get_referents(x):
+                yield name, (*part.values(),) if type(part) is dict else part
         if self._has_fields(x):
             yield from ((f"{name}.{key}", item) for key, item in _fields(x).items())
             yield from ((name, base) for base in (x if isinstance(x, type) else type(x)).__mro__)
@@ -157,6 +171,8 @@ class Isolation:
         undo = self._undo.append
         if self._has_fields(x):
             undo(partial(_restore_fields, x, _fields(x)))
+            if type(x).__dictoffset__ and not isinstance(x, type):  # this runs first
+                undo(partial(_restore_items, vars(x), _items(vars(x))))
         if isinstance(x, np.ndarray):
             if x.flags.writeable:
                 undo(partial(_restore_array, x.view(np.ndarray), _copy(name, np.asarray(x), {})))

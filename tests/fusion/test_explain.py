@@ -202,6 +202,20 @@ def test_what_is_no_argument_is_put_back(fails):
     assert (options, count, [*recent]) == ({"a": 1}, 0, [1])
 
 
+def test_a_cached_array_and_a_threads_attributes_are_put_back():
+    class Scratch(threading.local):
+        pass
+
+    table, scratch = functools.lru_cache(np.zeros), Scratch()
+
+    def function():
+        table(3)[0] = scratch.used = 1
+
+    table(3)
+    opskit.explain(function)
+    assert not (table(3).any() or vars(scratch))
+
+
 def test_copies_keep_their_layout_and_overlap(tmp_path):
     mapped = np.memmap(tmp_path / "data", "d", "w+", shape=(6, 8))
     given = mapped[::-2, 1::3], mapped.T, np.broadcast_to(mapped[5], (2, 8))
