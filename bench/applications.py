@@ -1,22 +1,25 @@
 """Programs of some dozens of lines in plain NumPy, whose first calls have much to compile."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from bench.rows import uniform
 
-# Each program, and what makes its arguments.
-APPLICATIONS: dict[str, tuple[Callable[..., Any], Callable[[], tuple[Any, ...]]]] = {}
+
+def registry():
+    """Each program and what makes its arguments, by name, and a decorator that enters one."""
+    programs = {}
+
+    def entering(name, arguments):
+        def enter(function):
+            programs[name] = function, arguments
+            return function
+
+        return enter
+
+    return programs, entering
 
 
-def application(name, arguments):
-    def register(function):
-        APPLICATIONS[name] = function, arguments
-        return function
-
-    return register
+APPLICATIONS, application = registry()
 
 
 def _blurred(z):

@@ -63,7 +63,7 @@ def _losses(table: Table, is_one_of_several: bool) -> str:
     if not losses:
         return ""
     named = [
-        f"{row['work']} at {count(row['elements'])}, {times(_best(row))}"
+        f"{row['work']} at {count(row['elements'])}".removesuffix(" at ") + f", {times(_best(row))}"
         for row in losses[:LOSSES_NAMED]
     ]
     opening = f"Losses with {table['vectors']}" if is_one_of_several else "Losses"

@@ -33,6 +33,9 @@ def times(ratio: float) -> str:
 
 
 def count(elements: int) -> str:
+    """A program of many arrays is listed as one of a kind, with no size."""
+    if elements == 1:
+        return ""
     return f"2^{elements.bit_length() - 1}" if elements.bit_count() == 1 else f"{elements:,}"
 
 

@@ -40,8 +40,8 @@ def interpreted():
 
 @pytest.fixture
 def one_by_one(monkeypatch):
-    """Recorded calls are made by NumPy in the end, as if no trace could be compiled."""
-    monkeypatch.setattr(plans, "_may_compile", lambda _: False)
+    """Recorded calls are made by NumPy in the end, as if every site of a program were erratic."""
+    monkeypatch.setattr(plans, "_may_compile", lambda paths: not paths[0][0].is_users)
     with patch.dict(tree.ROOT.edges, clear=True):
         yield
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opskit.capture import objects
 from opskit.capture.attributes import get_attribute
 from opskit.capture.capture import Capture, Method, is_inert
 from opskit.capture.frames import is_rewritten, rewritten_frames
@@ -95,10 +96,13 @@ def _looked_at(capture: Capture, site: Site, function: Any, args: Args, names: N
 def _is_harmless(capture: Capture, function: Any, args: Args) -> bool:
     if id(function) in _PURE:
         return all(map(is_inert, args))
-    owner = function.__self__ if type(function) in (BuiltinFunctionType, MethodType) else None
+    owner: Any = function.__self__ if type(function) in (BuiltinFunctionType, MethodType) else None
     if type(owner) is dict:
         return function.__name__ in ("get", "items", "keys", "values") and is_inert(args[:1])
-    return _is_harmless_context(owner) or (type(owner) in NUMBERS and all(map(is_inert, args)))
+    if type(owner) in (list, tuple):
+        is_search = function.__name__ in ("index", "count") and len(owner) <= MAX_ITEMS
+        return is_search and is_inert((*owner,)) and is_inert(args)
+    return _is_harmless_context(owner) or (type(owner) in (*NUMBERS, str) and is_inert(args))
 
 
 def _moves_items(capture: Capture, function: Any, args: Args, names: Names) -> Any:
@@ -194,7 +198,8 @@ def call(capture: Capture, site: Site, function: Any, args: Args, names: Names) 
         and (result := _call_known(capture, site, function, args, names)) is not _UNKNOWN
     ):
         return result
-    if helper := helper_for(capture, function, args):
+    find = objects.constructor_for if issubclass(kind, type) else helper_for
+    if helper := find(capture, function, args):
         return Redirect(helper)
     return _call_other_code(capture, function, args)
 
@@ -209,6 +214,14 @@ def _call_known(capture: Capture, site: Site, function: Any, args: Args, names: 
         return call(capture, site, method[1] if method else real(function), args, names)
     if function is getattr and len(args) == 2 and type(args[1]) is str and not names:
         return get_attribute(capture, site, *args, False)
+    is_store = function is object.__setattr__ and len(args) == 3 and type(args[1]) is str
+    if (
+        is_store
+        and is_busy
+        and not names
+        and objects.assign(capture, args[0], args[1], args[2], function)
+    ):
+        return None  # as in a frozen dataclass
     if rule := rule_for(function):
         owner = function.__self__ if kind is MethodType else function
         if type(owner) is Operator:

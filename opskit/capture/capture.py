@@ -76,6 +76,7 @@ class Capture(Recorder):
         self.methods: dict[int, tuple[Tracer, Method]] = {}  # that are not called at once
         self.consumers: dict[int, tuple[int, int | None]] = {}  # who resumed a generator, and where
         self.idle: dict[object, tuple[int, int]] = {}  # the activity when last seen, and the rounds
+        self.unfinished: list[object] = []  # the objects whose `__init__` is running
         self.pinned: dict[int, object] = {}  # users' operators, which the tree does not keep alive
 
     def nested(self) -> Recorder:
@@ -105,7 +106,7 @@ class Capture(Recorder):
         return is_pending(x) or id(x) in self.holders
 
     def hold(self, holder: T, items: Iterable[object] | None = None) -> T:
-        """A tuple, list, dict or cell, whose tracers must be replaced before other code sees it."""
+        """A container, cell or object, whose tracers must be replaced before other code sees it."""
         if self.state is not ROOT or self.has_results:
             if items is None:
                 items = holder if isinstance(holder, tuple | list) else _items(holder).values()
@@ -138,8 +139,12 @@ class Capture(Recorder):
                 del methods[key]
         counts = [*map(sys.getrefcount, self.tracers)]
         if self.state.is_large and max(counts, default=0) > UNSHARED:
-            dead = in_dead_variables(rewritten_frames())
-            return [n - dead.count(x) for n, x in zip(counts, map(id, self.tracers), strict=True)]
+            dead = in_dead_variables(rewritten_frames(), holders)
+            for key in reversed(holders):  # the outer ones were mostly made later
+                if references_to(holders, key) <= dead.count(key):
+                    dead += map(id, _items(holders[key]).values())
+            for position, key in enumerate(map(id, self.tracers) if dead else ()):
+                counts[position] -= dead.count(key)
         return counts
 
     def _finish(self, selections: Sequence[Selected]) -> None:
@@ -211,9 +216,14 @@ _FLOATS = np.zeros(1)
 
 
 def _items(holder: Any) -> dict[Any, Any]:
+    if isinstance(holder, tuple | list):
+        return dict(enumerate(holder))
     if type(holder) is CellType:
         return dict(enumerate(gc.get_referents(holder)))  # which may be empty
-    return holder if type(holder) is dict else dict(enumerate(holder))
+    if type(holder) is dict:
+        return holder
+    state: Any = object.__getstate__(holder)  # an instance's dict, or that and its slots
+    return (state[0] or {}) | state[1] if type(state) is tuple else state or {}
 
 
 def _replace_tracers(holder: Any, holders: dict[int, Any]) -> bool:
@@ -222,12 +232,14 @@ def _replace_tracers(holder: Any, holders: dict[int, Any]) -> bool:
     for key, x in [*_items(holder).items()]:
         if type(x) is not Tracer or x.value is None:
             is_left |= type(x) is Tracer or id(x) in holders
-        elif type(holder) is tuple:
+        elif isinstance(holder, tuple):
             replace_in_tuple(holder, key, real(x))
         elif type(holder) is CellType:
             holder.cell_contents = real(x)
-        else:
+        elif type(holder) in (list, dict):
             holder[key] = real(x)
+        else:
+            object.__setattr__(holder, key, real(x))
     return is_left
 
 

@@ -3,7 +3,7 @@
 import re
 import sys
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import lru_cache
 from types import CodeType, FrameType
 
@@ -79,15 +79,16 @@ def _analysed(code: CodeType) -> tuple[list[int], list[frozenset[str]]]:
     return [each.offset for each in instructions], [names - live[each] for each in instructions]
 
 
-def in_dead_variables(frames: Iterable[FrameType]) -> list[int]:
-    """The identity of the tracer in each dead variable that has one."""
+def in_dead_variables(frames: Iterable[FrameType], holders: Container[int]) -> list[int]:
+    """The identity of what each dead variable has, if that is a tracer or one of the `holders`."""
     found: list[int] = []
     for frame in frames:
         mark = (code := frame.f_code).co_consts[-1]
         offsets, dead = mark.liveness = mark.liveness or _analysed(code)
         if (names := dead[bisect_right(offsets, frame.f_lasti) - 1]) and not frame.f_trace:
             values = local_values(frame)
-            if holding := [x for x in names if is_pending(values.get(x))]:
+            holding = [x for x in names if is_pending(y := values.get(x)) or id(y) in holders]
+            if holding:
                 named = _named_in([*values.values(), *map(frame.f_globals.get, code.co_names)])
                 found += [id(values[name]) for name in holding if name not in named]
     return found

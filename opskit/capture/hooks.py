@@ -19,7 +19,7 @@ from numpy import ndarray
 
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.producers import is_on_device
-from opskit.capture import attributes, calls
+from opskit.capture import attributes, calls, objects
 from opskit.capture.calls import SEQUENCES, Redirect, is_rewritten_generator
 from opskit.capture.capture import IDLE_ROUNDS, Capture, is_inert, running
 from opskit.capture.containers import is_container
@@ -28,7 +28,7 @@ from opskit.internals.cpython_objects import references_to
 from opskit.trace.operands import ARRAYS, NUMBERS, is_pending, real
 from opskit.trace.rules.operators import BY_SYMBOL
 from opskit.trace.symbols import NEEDS_REDUCTION, Scalar
-from opskit.trace.table import FUNCTIONS, NATIVE
+from opskit.trace.table import ATTRIBUTES, FUNCTIONS, NATIVE
 from opskit.trace.tree import ROOT, Site, Tracer
 
 Answer = tuple[bool, Any]
@@ -36,8 +36,11 @@ Answer = tuple[bool, Any]
 # the handler of a `with` statement calls it, with `__exit__` as the first argument.
 NULL = partial(operator.call)
 STORED = "an array is stored outside the function's own variables"
-_GETITEM, _SETITEM, _LEN = (FUNCTIONS[id(x)] for x in (operator.getitem, operator.setitem, len))
+MAX_ROWS = 16  # of a pending array that is iterated over
+_GETITEM, _SETITEM = FUNCTIONS[id(operator.getitem)], FUNCTIONS[id(operator.setitem)]
 _NUMBERS = NUMBERS | {bool}
+_TRACED = _NUMBERS | ARRAYS | {Tracer}
+_COMPARISONS = ("<", "<=", "==", "!=", ">", ">=")
 _BASIC = frozenset({int, slice, str, type(None), type(...), np.int64})
 _ITERATORS: set[type] = {
     type(iter(x)) for x in list[Any](([], (), {}, {}.values(), range(0), reversed([])))
@@ -98,9 +101,8 @@ def _is_transparent(capture: Capture, iterator: Any, is_unpacked: bool = False) 
         parts = iterator.__reduce__()[1] if kind in (zip, enumerate) else ()
         return all(type(x) is int or _is_transparent(capture, x) for x in parts)
     if kind is _OVER_ARRAY:
-        return not capture.state.targets and all(
-            type(x) is ndarray for x in iterator.__reduce__()[1]
-        )
+        arrays = iterator.__reduce__()[1]
+        return all(type(x) is ndarray for x in arrays) and capture.may_read(arrays)
     return kind in _ITERATORS
 
 
@@ -237,8 +239,10 @@ class Loop(Hook):
 
     def __getitem__(self, _: object) -> bool:
         capture = running.capture
-        if capture.state.targets or capture.state.is_long:
-            capture.flush()
+        if (state := capture.state) is not ROOT:
+            last_round = capture.activity - capture.idle.get(self, (capture.activity,))[0]
+            if state.should_end(last_round):
+                capture.flush()
         if is_idle := capture.is_idle(self):
             capture.interrupt("a loop has nothing to fuse")
             capture.show_locals([sys._getframe(1)])
@@ -278,6 +282,25 @@ class Yield(Hook):
         return real(x)
 
 
+def _rows(capture: Capture, site: Site, x: Any) -> list[Any] | None:
+    """The views that iterating over a short pending array would give."""
+    if not is_pending(x) or capture.containers:
+        return None
+    shape = capture.step(site, ATTRIBUTES["shape"], (x,))
+    if shape is NATIVE or len(shape) < 2 or shape[0] > MAX_ROWS:
+        return None
+    rows: list[Any] = []
+    for at in range(shape[0]):
+        rows.append(calls.result_of(capture, site, operator.getitem, (x, at)))
+        capture.hold(rows, rows[-1:])
+    return rows
+
+
+class Iterate(Hook):
+    def __getitem__(self, x: Any) -> Any:
+        return _rows(running.capture, self, x) or ITERATE[x]
+
+
 class Unpack(Hook):
     """Before `x, y = ...`. Takes the items of a generator expression or a `map`, even tracers."""
 
@@ -285,7 +308,7 @@ class Unpack(Hook):
         self._count = count
 
     def __getitem__(self, x: Any) -> Any:
-        if type(x) is tuple or type(x) is list:
+        if type(x) in (tuple, list) or (isinstance(x, tuple) and objects.is_named_tuple(type(x))):
             return x
         capture, items = running.capture, list[Any]()
         parts: Any = x.__reduce__()[1] if type(x) is map else [None]
@@ -301,14 +324,8 @@ class Unpack(Hook):
                 capture.consumers[id(x.gi_frame)] = id(sys._getframe()), None
                 items += islice(x, 1)
                 capture.hold(items, items[-1:])
-        elif (
-            is_pending(x)
-            and not capture.containers
-            and capture.step(self, _LEN, (x,)) == self._count
-        ):
-            for at in range(self._count):
-                items.append(calls.result_of(capture, self, operator.getitem, (x, at)))
-                capture.hold(items, items[-1:])
+        elif rows := _rows(capture, self, x):
+            items = rows
         else:
             is_read = type(x) in ARRAYS and capture.may_read([x])
             return x if is_read else (COPY if not is_pending(x) else OTHER)[x]
@@ -320,25 +337,37 @@ class UnaryOperator(Shortcut):
         self._rule = FUNCTIONS[id(function)]
 
     def __getitem__(self, x: Any) -> Answer:
-        result = NATIVE if type(x) in _NUMBERS else running.capture.step(self, self._rule, (x,))
+        if type(x) in _NUMBERS:
+            return False, x
+        capture, name = running.capture, f"__{self._rule.name}__"
+        if type(x) in _TRACED or (result := objects.apply_method(capture, name, x)) is NATIVE:
+            result = capture.step(self, self._rule, (x,))
         return (False, real(x)) if result is NATIVE else (True, result)
 
 
 class BinaryOperator(Shortcut):
     def __init__(self, symbol: str) -> None:
-        self._rule, self._joins = FUNCTIONS[id(BY_SYMBOL[symbol])], symbol in ("+", "*")
+        self._rule, self._symbol = FUNCTIONS[id(BY_SYMBOL[symbol])], symbol
 
     def __getitem__(self, operands: tuple[Any, Any]) -> Answer:
         x, y = operands
-        if (kind := type(x)) in _NUMBERS:
-            if type(y) in _NUMBERS:
-                return False, (y, x)
-        elif (kind is list or kind is tuple) and self._joins and type(y) in (kind, int):
-            return True, running.capture.hold(self._rule.function(x, y))
-        result = running.capture.step(self, self._rule, operands)
+        kind, other = type(x), type(y)
+        if kind in _NUMBERS and other in _NUMBERS:
+            return False, (y, x)
+        is_traced = kind in _TRACED and other in _TRACED
+        if is_traced or (result := self._on_objects(x, y)) is NATIVE:
+            result = running.capture.step(self, self._rule, operands)
         if result is NATIVE:
             return False, (real(y) if type(y) is Tracer else y, real(x) if kind is Tracer else x)
         return True, result
+
+    def _on_objects(self, x: Any, y: Any) -> Any:
+        capture, function, symbol = running.capture, self._rule.function, self._symbol
+        if type(x) in (list, tuple) and symbol in ("+", "*") and type(y) in (type(x), int):
+            return capture.hold(function(x, y))
+        if symbol in _COMPARISONS or type(x) is str:
+            return NATIVE
+        return objects.operate(capture, function, symbol, x, y)
 
 
 def _is_array(capture: Capture, x: Any) -> bool:
@@ -363,11 +392,16 @@ class GetItem(Shortcut):
             if is_element and not capture.may_read([x]):
                 capture.flush()
             return False, (key, x)
-        if type(key) is tuple:
+        if type(key) is tuple and not _is_basic(key):
             capture.hold(key)
         if _is_array(capture, x):
             if (result := capture.step(self, _GETITEM, (x, key))) is not NATIVE:
                 return True, result
+        elif (
+            type(x) not in SEQUENCES
+            and (result := objects.apply_method(capture, "__getitem__", x, key)) is not NATIVE
+        ):
+            return True, result
         elif capture.state is not ROOT:
             is_sequence = type(x) in (*SEQUENCES, str, range)
             is_sequence = (
@@ -422,19 +456,19 @@ class GetAttribute(Shortcut):
         return (False, real(x)) if result is NATIVE else (True, result)
 
 
-class SetAttribute(Hook):
+class SetAttribute(Shortcut):
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __getitem__(self, operands: tuple[Any, Any]) -> tuple[Any, Any]:
+    def __getitem__(self, operands: tuple[Any, Any]) -> Answer:
         (value, x), capture = operands, running.capture
         if capture.state is not ROOT:
-            is_array = type(x) in (*ARRAYS, Tracer)
-            capture.interrupt(
-                f"assigning to {self._name} is not fused" if is_array else STORED,
-                (x,) if is_array else (),
-            )
-        return real(x), real(value)
+            if objects.assign(capture, x, self._name, value):
+                return True, None
+            if type(x) in (*ARRAYS, Tracer):
+                capture.interrupt(f"assigning to {self._name} is not fused", (x,))
+            capture.interrupt(STORED)
+        return False, (real(x), real(value))
 
 
 class Super(Hook):

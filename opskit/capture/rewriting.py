@@ -59,7 +59,7 @@ _HOOKS: dict[str, tuple[int, hooks.Hook]] = {
     **dict.fromkeys(["CHECK_EG_MATCH", "PREP_RERAISE_STAR", "CALL_INTRINSIC_2"], (2, hooks.OTHER)),
     "IMPORT_STAR": (1, hooks.OTHER),
     "BUILD_TEMPLATE": (2, hooks.OTHER),
-    "GET_ITER": (1, hooks.ITERATE),
+    "GET_ITER": (1, hooks.Iterate()),
     "UNPACK_EX": (1, hooks.COPY),
     "MATCH_CLASS": (3, hooks.OTHER),
     "WITH_EXCEPT_START": (1, hooks.EXIT),
@@ -136,7 +136,7 @@ class _Rewriter:
         unpack = [Instruction("UNPACK_SEQUENCE", count)] if count > 1 else []
         if not isinstance(hook, hooks.Shortcut):
             return [*self._ask_about(count, hook), *unpack, *then]
-        if type(hook) is hooks.SetItem:  # which has no result
+        if type(hook) in (hooks.SetItem, hooks.SetAttribute):  # which have no result
             done, then = Instruction("POP_TOP"), (*then, self.load(None))
         else:
             done = Instruction("NOP")

@@ -5,16 +5,19 @@ Importing a module enters its compositions in the table of rules.
 
 from opskit.compositions import (
     comparisons,
+    contractions,
     cumulative,
+    differences,
     extrema,
     formulas,
+    joining,
     moments,
-    rearranging,
     sums,
 )
 from opskit.compositions.registry import BY_NAME
 
-__all__ = ["comparisons", "cumulative", "extrema", "formulas", "moments", "rearranging", "sums"]
+__all__ = ["comparisons", "contractions", "cumulative", "differences", "extrema", "formulas"]
+__all__ += ["joining", "moments", "sums"]
 
 # What `opskit` exports. The rest serve fused functions.
 _PUBLIC = """

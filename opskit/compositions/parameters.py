@@ -43,7 +43,7 @@ def _table(x: object, _: object, codes: str = NUMBERS) -> symbols.Array:
     return x
 
 
-def _plain(x: object, _: object) -> symbols.Array:
+def plain(x: object, _: object = None) -> symbols.Array:
     """One of which NumPy's `empty_like` is as a ufunc's result."""
     x = _table(x, None)
     if x.kind is np.memmap or not x.dtype.isnative or x.dtype.metadata is not None:
@@ -124,8 +124,8 @@ Array = Annotated[symbols.Array, _table]  # of numbers, with an axis at least
 Reals = Annotated[symbols.Array, partial(_table, codes=REALS)]
 Ordered = Annotated[symbols.Array, partial(_table, codes=REALS + "mM")]
 Summable = Annotated[symbols.Array, partial(_table, codes=NUMBERS + "m")]
-Plain = Annotated[symbols.Array, _plain]
-Plains = Annotated[list[symbols.Array], _list_of(_plain)]
+Plain = Annotated[symbols.Array, plain]
+Plains = Annotated[list[symbols.Array], _list_of(plain)]
 Operands = Annotated[list[Any], _list_of(_operand)]
 Operand = Annotated[Any, _operand]  # an array or a scalar
 OptionalOperand = Annotated[Any, _or_else(None, _operand)]

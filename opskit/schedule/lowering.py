@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import count
+from itertools import accumulate, count
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +14,14 @@ from opskit.runtime.blocking import WORTH_SHARING, group_stages, whole_lifetimes
 from opskit.runtime.stages import Access, Buffer, Fold, Role, Stage
 from opskit.schedule import index_maps
 from opskit.schedule.index_maps import IndexMap
-from opskit.schedule.nodes import Checks, Goal, Host, Nodes, Number, Reduce, Step, View
-from opskit.schedule.placement import Loops, Placement, term_maps
+from opskit.schedule.nests import Loops
+from opskit.schedule.nodes import Checks, Goal, Host, Nodes, Number, Reduce, Step, Update, View
+from opskit.schedule.placement import Placement, term_maps
 from opskit.schedule.sizes import hint
 
 MAX_ATTEMPTS = 3
-MAX_TEMPORARIES = 3  # at once, of the largest stage's size
+COPY_COST = 0.025  # NumPy's ns for a byte
+MAX_TEMPORARIES = 1  # of the largest stage's size, beyond what NumPy would hold at once
 _BYTE = np.dtype("B")
 Place = tuple[int, int]  # of error flags: a step's position, and the number within the step
 
@@ -46,12 +48,13 @@ class Assembly:
             self._value(position, nest.index)
         if not outputs:
             self._span_the_shape(nest.checked[0])
-        for slot, (value, (_, access)) in enumerate(
-            zip(values, outputs, strict=True), len(self._slots)
+        accesses = [access for _, access in outputs]
+        for slot, (value, access) in enumerate(
+            zip(values, accesses, strict=True), len(self._slots)
         ):
             self._builder.store(slot, value, masks.get(access))
-        self._cost = self._cost or 0.025 * values[0].dtype.itemsize if values else self._cost
-        return self._finish([access for _, access in outputs], None)
+        self._cost = self._cost or sum(COPY_COST * value.dtype.itemsize for value in values)
+        return self._finish(accesses, None)
 
     def _reduction(self, position: int) -> Stage:
         nest, node = self.nest, self._nodes[position]
@@ -91,6 +94,11 @@ class Assembly:
 
     def _value(self, position: int, index: IndexMap) -> Value:
         owner, node, nest = self._nodes.owner(position), self._nodes.at(position), self.nest
+        if type(node) is Update and position in nest.inlined:
+            ends = zip(node.box() or (), index, strict=True)
+            if all(not x or x[0] <= origin < x[1] for x, (origin, *_) in ends):
+                return self._operand(node.operands[1], node.within(index))
+            return self._value(node.operands[0], index)
         if owner in nest.inlined:
             if (owner, index) not in self._values:
                 self._values[owner, index] = self._compute(owner, index)
@@ -204,10 +212,26 @@ def _overtakes(stage: Stage) -> bool:
     return any(x.buffer in stage.writes and x not in outputs for x in stage.accesses)
 
 
+def _plain_peak(nodes: Nodes) -> int:
+    """The most elements that step after step would keep for later steps."""
+    ends: dict[int, int] = {}
+    for position, node in enumerate(nodes):
+        for x in node.operands if isinstance(node, Step | Reduce) else ():
+            while type(operand := nodes.at(x)) in (View, Update):
+                x = operand.operands[0]
+            if isinstance(operand, Step | Reduce):
+                ends[x] = position
+    changes = [0] * (len(nodes) + 1)
+    for start, end in ends.items():
+        changes[start] += nodes.form(start).elements
+        changes[end + 1] -= nodes.form(start).elements
+    return max(accumulate(changes))
+
+
 def lower(nodes: Nodes, goal: Goal, threads: int) -> list[Phase]:
     """If many temporaries would exist at once, the steps keep their order at each of them."""
     free = _lower(nodes, goal, threads, False)
-    if free.peak() <= MAX_TEMPORARIES * free.largest:
+    if free.peak() <= MAX_TEMPORARIES * free.largest + _plain_peak(nodes):
         return free.phases
     ends = (nodes.results(nodes.owner(x))[-1] + 1 for x in free.large() if x < len(nodes))
     ordered = _lower(nodes, goal._replace(cuts=tuple(sorted({*goal.cuts, *ends}))), threads, True)
@@ -220,8 +244,8 @@ def _lower(nodes: Nodes, goal: Goal, threads: int, keeps_order: bool) -> Lowered
     copies_back = any(store.overlaps for store in goal.stores)
     for attempt in count(1):
         placement = Placement(nodes, goal, repeated, copies_back)
-        assemblies = [Assembly(placement, nest) for nest in placement.nests]
-        if goal.stores and not copies_back and _overtakes(assemblies[-1].stage):
+        assemblies = [Assembly(placement, x) for nest in placement.nests for x in nest.parts()]
+        if not copies_back and any(_overtakes(x.stage) for x in assemblies if x.nest.stores):
             copies_back = True
             continue
         phases, buffers = _phases(placement, assemblies, keeps_order), placement.buffers

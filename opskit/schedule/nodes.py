@@ -53,7 +53,7 @@ class Fragment:
         calls = [x for x in graph.nodes if isinstance(x, Apply)]
         watched = [x for x in calls if x.step != UNWATCHED and names]
         kernels = [find_kernel(x.name, x.loop) for x in watched]
-        self.only_copies = not calls
+        self.only_copies = not (calls or graph.tables or graph.has_index)
         self.errors = any(kernel.errors for kernel in kernels)
         self.underflows = any(kernel.underflow for kernel in kernels)
         self.divides_integers = any(kernel.raises & ZERO_DIVISOR for kernel in kernels)
@@ -140,6 +140,31 @@ class Update(Node):
     """Its first operand, a computed value, with the second in place of a region."""
 
     region: Window
+
+    def box(self) -> list[tuple[Int, Int] | None] | None:
+        """The region's ends on each axis that it does not span. None if it is no box."""
+        box: list[tuple[Int, Int] | None] = []
+        for (start, *steps), n in zip(self.region.index_map or (), self.form.shape, strict=False):
+            moves = [
+                (step, m)
+                for step, m in zip(steps, self.region.form.shape, strict=True)
+                if step != 0
+            ]
+            if len(moves) > 1 or (moves and moves[0][0] != 1):
+                return None
+            length = moves[0][1] if moves else 1
+            box.append(None if length == n else (start, start + length))
+        return box if self.region.index_map else None
+
+    def within(self, index: IndexMap) -> IndexMap:
+        """The map into a region that has a `box`, from that into the whole."""
+        rows: list[tuple[Int, ...]] = [(0,) * len(index[0])] * self.region.form.ndim
+        for (start, *steps), (origin, *rest) in zip(
+            self.region.index_map or (), index, strict=True
+        ):
+            for axis in (axis for axis, step in enumerate(steps) if step != 0):
+                rows[axis] = origin - start, *rest
+        return tuple(rows)
 
 
 class Store(NamedTuple):

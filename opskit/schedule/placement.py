@@ -6,10 +6,8 @@ It walks the trace backwards, so that it knows every reader of a value when it c
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from itertools import product as combinations
 from operator import index as literal
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +17,7 @@ from opskit.runtime.stages import Access, Buffer, Role
 from opskit.schedule import index_maps
 from opskit.schedule.forms import Axes, Form, axis_order, dense, is_one
 from opskit.schedule.index_maps import IndexMap
+from opskit.schedule.nests import MAX_PARTS, Loops, Turn
 from opskit.schedule.nodes import (
     Contents,
     Goal,
@@ -32,43 +31,12 @@ from opskit.schedule.nodes import (
     Update,
     View,
 )
-from opskit.schedule.sizes import Int, Shape, active, hint, product
+from opskit.schedule.sizes import Shape, active, hint, product
 
 MAX_COPIES = 64  # steps that reading a value at several places may add to one loop
 MAX_REPEATS = 4  # times that an element may be computed to spare a buffer
 MIN_UNROLLED = 2**13  # terms in all, which repay a kernel for each length of a short reduction
 CHEAP = 0.4  # NumPy's ns for an element of a step that only waits for memory
-
-
-class Turn(NamedTuple):
-    """Loop nests run in this order."""
-
-    phase: int  # the host computes between two phases
-    segment: int  # between two cuts
-    lead: int  # less the most nests of its phase and segment that must follow it
-
-
-@dataclass(eq=False)
-class Loops:
-    """A loop nest that is to become a stage."""
-
-    shape: Shape
-    walk: Axes
-    turn: Turn
-    outputs: list[tuple[int, Access]] = field(default_factory=list)  # by the values' positions
-    masks: dict[Access, int] = field(default_factory=dict)  # of the outputs that have one
-    checked: list[int] = field(default_factory=list)  # computed for their error flags alone
-    inlined: set[int] = field(default_factory=set)
-    reduces: int | None = None
-    stores: bool = False
-
-    def __post_init__(self) -> None:
-        self.elements: int = hint(product(self.shape))
-        self.index = index_maps.identity(self.shape)
-
-    def access(self, buffer: int, offset: Int, strides: Shape, index: IndexMap) -> Access:
-        offset, *steps = index_maps.combine(offset, strides, index, len(self.shape))
-        return Access(buffer, offset, tuple(steps))  # type: ignore[arg-type]
 
 
 # Who reads a value and how, and whether that meets every element. Without a map, it needs a buffer.
@@ -120,6 +88,7 @@ class Placement:
         self._shared: dict[tuple[object, ...], Loops] = {}
         self._uses: dict[int, Uses] = defaultdict(dict)
         self._updates: dict[int, tuple[Loops, Access]] = {}  # the one that replaces a value
+        self._pieces: set[int] = set()  # the rest of each chain of updates that is read in pieces
         self._cones = self._find_cones()
         for position, node in enumerate(nodes):
             if type(node) in (Input, Number, Host):
@@ -228,7 +197,9 @@ class Placement:
         if not (uses or stays or is_checked):
             return
         if isinstance(node, Update):
-            return self._update(position, node, uses)
+            if stays or not self._is_read_in_pieces(position, node, uses):
+                self._update(position, node, uses)
+            return
         if type(node) is Reduce and position not in self._cones:
             walk = walk_of(hint(node.terms.shape), node.order, node.axes)
             nest = self._new_nest(node.terms.shape, walk, self._turn(position, uses))
@@ -259,6 +230,7 @@ class Placement:
         self, position: int, node: Step | Reduce, nest: Loops, index: IndexMap, covers: bool
     ) -> None:
         nest.inlined.add(position)
+        nest.counts |= type(node) is Step and node.fragment.graph.has_index
         if isinstance(node, Reduce):
             for operand, each in combinations(
                 node.operands, term_maps(node, index, len(nest.shape))
@@ -288,7 +260,7 @@ class Placement:
         is_cheap = type(node) is Step and node.fragment.cost <= CHEAP
         if is_cheap and all(type(x) in (Number, Host) for x in operands):
             return True
-        if type(node) is Step and node.fragment.only_copies and type(operands[0]) is Input:
+        if type(node) is Step and node.fragment.only_copies and type(operands[0]) in (Input, View):
             return True
         copies, steps = Counter(nest for nest, _ in uses), self._cones[position].bit_count()
         for nest, count in copies.items():
@@ -302,9 +274,44 @@ class Placement:
         reads_buffers = all(type(x) is Input or x.form.elements < size for x in operands)
         return work <= size * (2 if is_cheap and reads_buffers else 1)
 
+    def _is_read_in_pieces(self, position: int, node: Update, uses: Uses) -> bool:
+        """Have the readers of a roll or a concatenation read each piece where it lies."""
+        box = node.box()
+        if box is None or not (position in self._pieces or self._only_rearranges(position)):
+            return False
+        cuts = {nest: nest.cuts for nest, _ in uses}
+        for nest, index in uses:
+            if index is None or (found := nest.cut(cuts[nest], index, box)) is None:
+                return False
+            cuts[nest] = found
+        for nest, index in uses:
+            assert index is not None
+            nest.cuts = cuts[nest]
+            nest.inlined.add(position)
+            self._use(node.operands[0], nest, index, False)
+            self._use(node.operands[1], nest, node.within(index), False)
+        self._pieces.add(node.operands[0])
+        return True
+
+    def _only_rearranges(self, position: int) -> bool:
+        """Whether a chain of updates only copies constants, and values that need memory anyway."""
+        pieces, sources = list[int](), Counter[int]()
+        while type(node := self.nodes[position]) is Update and len(pieces) < MAX_PARTS:
+            position, new = node.operands
+            pieces.append(new)
+        for node in map(self.nodes.at, [position, *pieces]):
+            if not (type(node) is Step and node.fragment.only_copies):
+                return False
+            source = self.nodes.at(at := node.operands[0])
+            sources[source.operands[0] if type(source) is View else at] += 1
+        given = (Input, Number, Host)
+        return all(
+            n > 1 or type(self.nodes[x]) in given or x in self._kept for x, n in sources.items()
+        )
+
     def _update(self, position: int, node: Update, uses: Uses) -> None:
         (old, new), region = node.operands, node.region.form
-        nest = self._new_nest(region.shape, _walk(region), self._turn(position, uses))
+        nest = self._shared_nest(region, self._turn(position, uses))
         access = nest.access(self._home(position), node.region.offset, region.strides, nest.index)
         nest.outputs.append((new, access))
         self._use(new, nest, nest.index, True)
@@ -356,5 +363,5 @@ def _counts(nest: Loops, index: IndexMap, value: Form) -> bool:
     strides = dense(byte, value.shape, range(value.ndim)).strides
     walk = [axis for axis in nest.walk if not is_one(nest.shape[axis])]
     steps = dense(byte, nest.shape, walk).strides
-    is_in_order = nest.reduces is not None or walk == sorted(walk)
+    is_in_order = nest.reduces is not None or (walk == sorted(walk) and not nest.cuts)
     return is_in_order and index_maps.combine(0, strides, index, len(nest.shape)) == (0, *steps)

@@ -11,9 +11,15 @@ APART, OVERLAPPING, UNKNOWN = range(3)
 Real = ndarray | OffHostArray
 
 
+def _is_numpys(x: ndarray) -> bool:
+    """A quick test for the commonest arrays: those that NumPy has allocated, and their views."""
+    owner = x if x.base is None else x.base
+    return type(owner) is ndarray and owner.flags.owndata
+
+
 def _lender(x: object) -> object:
     """What lends an array its memory. None if NumPy has allocated that, or it is a device's."""
-    if not isinstance(x, ndarray):
+    if not isinstance(x, ndarray) or _is_numpys(x):
         return None
     while (base := getattr(x, "base", None)) is not None:
         x = base
@@ -22,10 +28,7 @@ def _lender(x: object) -> object:
 
 def is_borrowed(x: ndarray) -> bool:
     """`SharedMemory` unmaps its block when it dies, whatever arrays lie there. A memmap cannot."""
-    base = x.base
-    if type(base) is ndarray and base.base is None:
-        return False
-    return _lender(x) is not None and np.memmap not in (type(x), type(base))
+    return not _is_numpys(x) and _lender(x) is not None and np.memmap not in (type(x), type(x.base))
 
 
 def sharing(x: Real, *others: Real) -> list[int]:

@@ -4,7 +4,7 @@ An edge takes the recorder `r`, its values `v`, and a call's rule, arguments and
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from typing import Any, NamedTuple
 
@@ -51,9 +51,9 @@ def _leaves(x: Any) -> Iterator[Leaf]:
             yield from _leaves(item)
 
 
-def _unpacked(script: Script, source: str, items: Any) -> list[Any]:
+def _unpacked(script: Script, source: str, items: Any, names: Sequence[str] = ()) -> list[Any]:
     """Guards the kind of each item. Returns them with a `Leaf` for each operand."""
-    names = [script.variable_name() for _ in items]
+    names = names or [script.variable_name() for _ in items]
     script.line(f"[{', '.join(names)}] = {source}")
     return [_guarded(script, name, x) for name, x in zip(names, items, strict=True)]
 
@@ -96,8 +96,8 @@ class _Derivation(Recording):
         if foreign_type(call.args, on_device):
             self.guard(f"{self.constant(foreign_type)}(args, r.on_device)")
             return self.compile(_PARAMETERS, on_objects)
-        self.guard(f"len(args) == {len(call.args)}")
-        args = tuple(_unpacked(self, "args", call.args))
+        self._arguments = [self.variable_name() for _ in call.args]
+        args = tuple(_unpacked(self, "args", call.args, self._arguments))
         self._leaves = leaves = [leaf for x in args for leaf in _leaves(x)]
         self.has_work = any(type(x.value) in (Tracer, DeviceArray) for x in leaves)
         if state is OBJECTS and any(is_pending(x.value) for x in leaves):
@@ -127,11 +127,11 @@ class _Derivation(Recording):
         if least == PENDING_ONLY or not arrays:
             return True
         first, *others = arrays
-        if all(x.value.shape == first.value.shape for x in others):
-            self.guard(" == ".join(f"{x.name}.shape" for x in arrays) if others else "True")
-            arrays = [first]
-        else:
-            self.guard(f"not {' == '.join(f'{x.name}.shape' for x in arrays)}")
+        if others:
+            are_alike = all(x.value.shape == first.value.shape for x in others)
+            test = " == ".join(f"{x.name}.shape" for x in arrays)
+            self.guard(test if are_alike else f"not {test}")
+            arrays = [first] if are_alike else arrays
         is_below = math.prod(x.value.size for x in arrays) < least
         size = " * ".join(f"{x.name}.size" for x in arrays)
         self.guard(f"{size} {'<' if is_below else '>='} {least}")
@@ -158,9 +158,9 @@ class _Derivation(Recording):
         values = [x.value for x in self._leaves if not is_constant(x.value)]
         is_own = DeviceArray in map(type, values) or (rule.prefers_own and rule.prefers_own(values))
         own, lines = rule.own if is_own else None, [*first]
-        plain = f"{self.constant(_real)}(args)"
-        if not any(type(x) is Tracer for x in args):
-            plain = f"{plain} if {self.constant(Tracer)} in map(type, args) else args"
+        plain = f"({''.join(f'{x}, ' for x in self._arguments)})"
+        if DeviceArray in map(type, values):
+            plain = f"[*map({self.constant(real)}, args)]"
         if self.state is not ROOT:
             arrays = [x for x in self._leaves if type(x.value) in ARRAYS]
             only_reads = len(args) - len(names) <= rule.inputs and "out" not in names
@@ -172,7 +172,7 @@ class _Derivation(Recording):
             lines.append("r.flush()")
         if not own:
             return self.compile(_PARAMETERS, *lines, f"return {self.constant(NATIVE)}")
-        made = f"{self.constant(own)}(*({plain}))"
+        made = f"{self.constant(own)}(*{plain})"
         if names:
             made = f"{self.constant(invoke)}({self.constant(own)}, {plain}, names)"
         return self.compile(_PARAMETERS, *lines, "r.activity += 1", f"return {made}")
@@ -233,9 +233,7 @@ class _Derivation(Recording):
         self.facts.calls[self.start] = call._replace(args=args, result=result)
         self.facts.guards.update(dict.fromkeys(self.guards))
         following.added, following.count = self.facts.beyond(state.facts()), len(self.values)
-        following.is_long = (
-            2 * len(self.facts.calls) >= MAX_STEPS or 2 * len(self.inputs()) >= MAX_INPUTS
-        )
+        following.calls, following.inputs = len(self.facts.calls), len(self.inputs())
         new = "".join(f"v[{at}], " for at in range(self.start, following.count))
         # An interrupt between any two of these lines leaves the step either whole or undone.
         lines = [f"v[{self.start}:] = ({new})", f"r.state = {self.constant(following)}"]
@@ -244,10 +242,6 @@ class _Derivation(Recording):
             is_heard = "True" if self.setting.calls_back else "r.has_handlers"
             lines.append(f"if {is_heard}: r.flush_if_it_may_raise()")
         return self.compile(_PARAMETERS, *lines, returned)
-
-
-def _real(args: tuple[object, ...]) -> list[object]:
-    return [*map(real, args)]
 
 
 def derive(state: State, values: list[Any], call: Call, on_device: bool) -> Edge:

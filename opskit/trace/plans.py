@@ -1,6 +1,7 @@
 """How a state is flushed: by kernels, or else by making its calls after all, one by one."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -150,11 +151,15 @@ class Plan:
         for twin, node in enumerate(self._nodes):
             if isinstance(node, Step | Reduce) and node.twin is not None:
                 errors |= {(twin, n): x for (at, n), x in errors.items() if at == node.twin}
+        reported = defaultdict[int, int](int)  # by the calls that report under one name
         for (position, number), error in sorted(errors.items()):
             call, node = self.calls[bisect_right(self._starts, position) - 1], self._nodes[position]
             with under(self._settings[position], call.line) as warn:
                 if isinstance(error, int):
                     name = node.fragment.names[number] if type(node) is Step else "reduce"
+                    if call.rule.reports_as:
+                        name, error = call.rule.reports_as, error & ~reported[call.start]
+                        reported[call.start] |= error
                     report(name, error, call.setting.options.zero_division)
                 elif isinstance(error, Warning):
                     warn(str(error))

@@ -33,7 +33,9 @@ class Recorder:
 
     def __init__(self, min_size: int = SMALLEST_GAIN) -> None:
         self.min_size = min_size  # elements of a step that is worth recording
-        self.state, self.values, self.tracers = ROOT, list[Any](), list[Tracer]()
+        self.state = ROOT
+        self.values: list[Any] = []
+        self.tracers: list[Tracer] = []
         self.on_device = False  # whether device arrays are traced, or are their library's objects
         self.has_handlers = False  # whether code is running that could catch an exception
         self.counts_warnings = False  # a warning is then as visible as an exception

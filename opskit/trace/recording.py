@@ -73,8 +73,9 @@ class Recording(Script):
 
     def extent(self, n: Int) -> Int:
         """0, 1 or else one `Size` for all that are equal, so that their loops can be shared."""
-        if type(n) is not Size or abs(n) <= 1:
+        if type(n) is not Size or abs(n.hint) <= 1:
             return operator.index(n)
+        self.require(f"{n.source} {'> 1' if n.hint > 0 else '< -1'}")
         known = next((x for x in self.facts.extents if x.hint == n.hint and x == n), n)
         self.facts.extents[known] = None
         return known

@@ -31,6 +31,7 @@ class Rule:
     record: Function
     inputs: int = sys.maxsize  # an argument after so many may be written, as may one named "out"
     min_size: int | None = None  # of the operands, where the usual limit does not fit the rule
+    reports_as: str = ""  # the name under which all its steps report floating-point errors
     own: Function | None = None
     prefers_own: Callable[[Sequence[Any]], bool] | None = None
     for_containers: Callable[[], Function] | None = None

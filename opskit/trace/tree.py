@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 MAX_EDGES = 2**14  # with the plans; the tree then starts anew
 MAX_VARIANTS = 32  # of one step or flush, which differ in their guards
 MAX_EVICTIONS = 64  # of a site's variants, after which it is erratic
-MAX_STEPS, MAX_INPUTS = 1024, 64  # of a trace. A loop flushes at half of either.
+MAX_STEPS, MAX_INPUTS = 1024, 64  # of a trace. A loop flushes by half of either.
 
 Edge = Callable[..., Any]
 
@@ -106,9 +106,19 @@ class State:
     hazard_before_store: Hazard = Hazard()  # noqa: RUF009
     borrows: bool = False  # an input's memory may be freed by an object that it does not refer to
     is_large: bool = False  # so that it pays to look for dead variables
-    is_long: bool = False  # so that a loop should flush before its next round
+    calls: int = 0
+    inputs: int = 0
     edges: dict[Site, list[Edge]] = field(default_factory=dict)
     plans: dict[tuple[int, ...], list["Plan"]] = field(default_factory=dict)  # by reference counts
+
+    def should_end(self, calls: int) -> bool:
+        """Whether a loop with so many calls in a round should flush before its next.
+
+        An outer loop's rounds are the longer, so it is the one that flushes, where little is alive.
+        A loop that writes flushes each round, unless it only stores what a long trace has computed.
+        """
+        is_long = 2 * (self.calls + 4 * calls) > MAX_STEPS or 2 * self.inputs >= MAX_INPUTS
+        return is_long or (bool(self.targets) and (not calls or self.calls < 8 * calls))
 
     def facts(self) -> Facts:
         chain, state, facts = [], self, Facts()

@@ -43,6 +43,25 @@ COVERED = {
     "concatenate columns": lambda a, b: np.concatenate((a * a, b), axis=-1),
     "stack": lambda a, b: np.stack([a * b, b]),
     "stack last": lambda a, b: np.stack([a * b, b], -1),
+    "hstack": lambda a, b: (np.hstack([a, b[:, 1:]]), np.hstack((a[0, 0], b[1, 1]))),
+    "vstack": lambda a, b: (np.vstack([a, b]), np.vstack([a[0], b[1, 1]])),
+    "dstack": lambda a, b: (np.dstack([a, b[..., 0]]), np.dstack([a[0, 0], b[1, 1]])),
+    "column_stack": lambda a, b: np.column_stack([a[0, :, 0], b[0], a[1, :, 1]]),
+    "array of arrays": lambda a, b: (np.array([a, b * 0.5]), np.asarray([(a, b), [b, a]])),
+    "array of one": lambda a, b: (np.array(a), np.array(a.T, complex), np.ascontiguousarray(a.T)),
+    "split": lambda a, b: (*np.split(a, 3, -1), *np.split(a, [1, 3], axis=1), *np.hsplit(a, 5)),
+    "array_split": lambda a, b: (*np.array_split(a, 3, 1),),
+    "tile": lambda a, b: (np.tile(a, 2), np.tile(a, (3, 1, 2, 1)), np.tile(a[0, 0], (2, 3))),
+    "repeat": lambda a, b: (np.repeat(a, 3), a.repeat(2, axis=1), np.repeat(a, 1, -1)),
+    "pad": lambda a, b: (np.pad(a, 1), np.pad(a, ((0, 2), (1, 0), (3, 1)), constant_values=1.5)),
+    "pad with the edge": lambda a, b: np.pad(a, (2, 1), "edge") * 2,
+    "pad around": lambda a, b: np.pad(a, [(1, 2), (0, 0), (3, 0)], mode="wrap") * 2,
+    "pad with a mirror": lambda a, b: (np.pad(a, 2, "reflect"), np.pad(a, (1, 3), "symmetric")),
+    "rolls in place": lambda a, b: (
+        np.roll(a, (1, -2), (0, 2)) - np.roll(a[::-1], 2, 1)[:, ::-1] * b
+    ),
+    "ghost cells": lambda a, b: np.diff(np.concatenate([a[-1:], a, a[:1]]), 2, 0),
+    "rows": lambda a, b: tuple([x * y for x in a for y in (b[0], 2)]),
 }
 OTHERS = {
     "roll by nothing": lambda a, b: np.roll(a, 4, 0),
@@ -69,6 +88,20 @@ OTHERS = {
     "sparse meshgrid": lambda a, b: np.meshgrid(a[0, 0], b[0, 0], sparse=True),
     "concatenate flat": lambda a, b: np.concatenate([a * b, b], None),
     "concatenate other shapes": lambda a, b: np.concatenate([a * b, b.T]),
+    "array of other shapes": lambda a, b: np.array([a, b[1:]]),
+    "array that is rounded": lambda a, b: np.array([a, b], int),
+    "split unevenly": lambda a, b: np.split(a, 3),
+    "tile by nothing": lambda a, b: (np.tile(a, 0), np.tile(a, -1)),
+    "repeat by counts": lambda a, b: np.repeat(a, [1, 2, 0, 1], 0),
+    "pad widely": lambda a, b: (
+        np.pad(a, 9, "wrap"),
+        np.pad(a, 4, "reflect"),
+        np.pad(a, 0, "edge"),
+    ),
+    "pad otherwise": lambda a, b: np.pad(a, 1, "reflect", reflect_type="odd"),
+    "pad with too much": lambda a, b: np.pad(a, 1, constant_values=1000),
+    "pad negatively": lambda a, b: np.pad(a, (1, -1)),
+    "pad with wrong widths": lambda a, b: np.pad(a, [(1, 1), (2, 2)]),
     "stack other shapes": lambda a, b: np.stack([a * b, b[1:]]),
 }
 

@@ -209,3 +209,21 @@ def test_a_short_inexact_call_warns_as_numpy_does():
 )
 def test_explain_says_why_nothing_was_fused(function, argument, cause):
     assert cause in opskit.explain(opskit.fuse(function), argument).reason
+
+
+def periodic(x):
+    u = x.reshape(512, -1)
+    return (
+        np.roll(u, 1, 0) + np.roll(u, -1, 0) + np.roll(u, (1, 1), (0, 1)) - 3 * np.pad(u, 1)[2:, 2:]
+    )
+
+
+def dead_list(x):
+    terms = [x * k for k in range(8)]
+    return np.sort(sum(terms))[:1].copy()
+
+
+@pytest.mark.parametrize(("function", "arrays"), [(periodic, 2), (dead_list, 3)])
+def test_pieces_and_dead_lists_take_no_memory(function, arrays):
+    assert peak(opskit.fuse(function)) < (arrays + 0.5) * X.nbytes
+    assert_same_bits(opskit.fuse(function)(X), function(X))

@@ -100,7 +100,7 @@ BROKEN = [
     "t = a + 1; a.shape = (3, 4); a.flat[3] = 9; return t, a * 2",
     "a[b > 0] = np.sort(b[b > 0]); a[[0, 2]] *= 2",
     "return a * np.ma.array(b, mask=b > 1), np.ma.masked_less(a + 1, 0) * (b * 2)",
-    "return np.concatenate([a + 1, b]), np.stack((a, b * 2)) @ (a * 2), np.cumsum(a + 1) * 2",
+    "return np.concatenate([a + 1, b]), np.sort(np.stack((a, b * 2))), np.cumsum(a + 1) * 2",
     "return (a + 1).astype('U4'), (a + 1).astype('g') * 2, (a * 2).astype('>f8')",
     "return a.astype('i1') < 300, (a + 1).astype('f4') * 1e300, a + range(12)",
     "return pickle.loads(pickle.dumps(a + 1)), copy.deepcopy([a * 2]), copy.copy(b)",

@@ -18,6 +18,9 @@ VIEWS += ["{x}[2:] - {x}[:-2] + {x}[1:-1]", "{x}[:, 1:] * {x}[:, :-1]", "{x}[:, 
 VIEWS += ["{x}.reshape(-1)", "{x}.ravel()", "{x}.reshape({y}.shape)", "{x}.reshape(2, -1)"]
 VIEWS += ["np.broadcast_to({x}, {y}.shape)", "np.flip({x}, {a})", "np.moveaxis({x}, {a}, 0)"]
 VIEWS += ["np.roll({x}, {k}, {a})", "np.diff({x}, axis={a})", "np.concatenate([{x}, {y}], {a})"]
+VIEWS += ["np.roll({x}, {k}, {a}) + np.roll({y}, 1, 0) * {x}", "np.pad({x}, 1)[2:] * 2"]
+VIEWS += ["np.roll({x}, (1, {k}), (0, -1))[{s}] - 1", "np.pad({x}, (1, 2), 'wrap')[{s}] + 1"]
+VIEWS += ["np.concatenate([{x}[-1:], {x}, {x}[:1]])[{s}] * 2", "np.array([{x}, {y}])[:, {s}] + 1"]
 REDUCTIONS = ["{x}.sum({a})", "{x} - {x}.max({a}, keepdims=True)", "{x}.argmin({a})"] * 2
 REDUCTIONS += ["{x} + {y}.min()", "{x} * ({y}.sum() % 3 + {z}.max() % 2)", "{x}.prod({a})"]
 REDUCTIONS += ["{x}.sum({a}, where={y} > 0, initial={k})", "{x} if {y}.sum() % 2 else {z}"]
@@ -37,6 +40,10 @@ WRITES += ["{x}[..., {s}] = {x}[..., {t}]", "{x}[{s}, {t}] = {k}", "{x}[...] = {
 WRITES += ["{x}[1:-1, 1:-1] = {x}[2:, 1:-1] - {x}[:-2, 1:-1] + {x}[1:-1, 2:] * {y}[1:-1, :-2]"]
 WRITES += ["{x} -= {x}.sum({a}, keepdims=True)", "{x}[m] = {k} // {x}[(m := {y} > 1)] + {z}[m]"]
 WRITES += ["{x}[{y} < 2] += {k}", "{x}[{y} > 0] = {z}[{y} > 0] * 2 // {x}[{y} > 0]"]
+WRITES += [
+    "{x} += np.roll({x}, {k}, {a}) - np.roll({y}, -1, 0)",
+    "{x}[{s}] = np.roll({x}, 1, 0)[{s}]",
+]
 SUBSCRIPTS = ["1:", ":-1", "1:-1", "2:", ":-2", "::2", "::-1", ":", "0", "-1", "1", ":1", "-1:"]
 SHAPES = [(12, 12), (40, 3), (24, 10), (6, 4, 10), (96,), (3, 30)]
 

@@ -19,6 +19,8 @@ from opskit.trace.rules.elementwise import BOOL, apply, assign, assigned
 from opskit.trace.rules.operators import UFUNC_METHODS
 from opskit.trace.symbols import Array, Scalar, array, as_dtype, literal
 
+_COMPARING = ("argmin", "argmax", "minimum", "maximum", "fmin", "fmax")
+
 
 def fold(
     name: str,
@@ -32,20 +34,17 @@ def fold(
     """`dtypes` are those of the loop and of the result."""
     script, (loop, dtype), arrays = recording(), dtypes, [terms] if mask is None else [terms, mask]
     if initial is NO_VALUE:
-        start = identity_of(
-            name.replace("argm", "m") + "imum" if name.startswith("arg") else name, loop
-        )
+        start = identity_of({"argmin": "minimum", "argmax": "maximum"}.get(name, name), loop)
         number = script.number(0, loop, lambda *_: start)
     else:
         number = script.number(initial, loop, assigned)
-    order, kept = (
-        axis_order(*(x.form for x in arrays)),
-        tuple(k for k in range(terms.ndim) if keepdims or k not in axes),
-    )
+    order = axis_order(*(x.form for x in arrays))
+    kept = tuple(k for k in range(terms.ndim) if keepdims or k not in axes)
     shape = tuple(1 if axis in axes else terms.shape[axis] for axis in kept)
     inward = [kept.index(axis) for axis in order if axis in kept]
     form = dense(dtype, shape, inward, terms.form.on_device)
-    is_inexact = bool({terms.dtype.kind, loop.kind} & set("fc")) and name not in _SILENT
+    only_compares = name in _COMPARING and np.can_cast(terms.dtype, loop)
+    is_inexact = bool({terms.dtype.kind, loop.kind} & set("fc")) and not only_compares
     cost = reduction_cost(name, terms.dtype, loop, mask is not None)
     first, *masks = map(script.read, arrays)
     checks = script.checks(is_inexact, is_inexact)
@@ -53,9 +52,6 @@ def fold(
     position = script.compute(node, terms.size)
     is_scalar = not shape and not form.on_device
     return script.variable(Scalar(position, dtype, False) if is_scalar else Array(position, form))
-
-
-_SILENT = ("argmin", "argmax")
 
 
 def reduce(

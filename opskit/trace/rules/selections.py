@@ -15,7 +15,7 @@ from opskit.backends.nonzero import table_of
 from opskit.frontend import formulas
 from opskit.frontend.arguments import Fallback, NoGain
 from opskit.ir.builder import INT64, Builder, native
-from opskit.schedule.forms import dense
+from opskit.schedule.forms import broadcast_shape, dense
 from opskit.schedule.nodes import Fragment, Input
 from opskit.schedule.sizes import Slot
 from opskit.trace.recording import recording
@@ -68,7 +68,7 @@ def select(x: Array, mask: Array) -> Selection:
 
 
 def assign(x: Array, mask: Array, value: Any) -> None:
-    """`x[mask] = value`, for a scalar or a selection by the same mask."""
+    """`x[mask] = value`, for a scalar, a row, or a selection by the same mask."""
     script, dtype = recording(), native(x.dtype)
     _check(x, mask)
     if type(value) is Selection:
@@ -79,8 +79,16 @@ def assign(x: Array, mask: Array, value: Any) -> None:
                 raise Fallback("a scatter is not fused")
             value = cast(value, dtype)
         new: Array | int = value.values
-    elif type(value := operand(value)) is Array:
-        raise Fallback("a scatter is not fused")
+    elif type(value := operand(value)) is Array:  # such as a colour, the same for each chosen row
+        row = x.shape[mask.ndim :]
+        if value.ndim > len(row) or broadcast_shape(value.shape, row) != row:
+            raise Fallback("a scatter is not fused")
+        if value.form.on_device != x.form.on_device or not value.ndim:
+            raise Fallback("the value is on another device, or has no axes")
+        # The cast of a value that no element takes would still be reported.
+        if value.dtype.kind not in "biu" and not np.can_cast(value.dtype, dtype):
+            raise Fallback("the value is rounded as it is assigned")
+        new = value if value.dtype == dtype else cast(value, dtype)
     else:
         new = script.number(value, dtype, assigned)
     mask = _widened(mask, x)

@@ -39,12 +39,12 @@ def has_own_kernel(own: Function, *callables: Function | str, inputs: int = 0) -
     rule(own, *callables, **facts)(_declining(NoGain, "the call has a kernel of its own"))
 
 
-only_reads(np.array, np.ascontiguousarray, np.eye, np.imag, "item", "view", inputs=2, kind=NoGain)
-only_reads(np.split, np.array_split, np.broadcast_arrays, inputs=3, kind=NoGain)
+only_reads(np.eye, np.imag, "item", "view", inputs=2, kind=NoGain)
+only_reads(np.broadcast_arrays, inputs=3, kind=NoGain)
 only_reads(
     np.sort, np.argsort, np.searchsorted, np.nonzero, np.cross, "argsort", "tolist", inputs=3
 )
-only_reads(operator.matmul, np.matmul, np.dot, "dot", "nonzero", "searchsorted", inputs=2)
+only_reads("nonzero", "searchsorted", inputs=2)
 only_reads(operator.imatmul, inputs=0)
 
 for _name in ("median", "percentile", "quantile", "nanmedian", "nanpercentile", "nanquantile"):

@@ -12,10 +12,11 @@ from opskit.schedule import index_maps
 from opskit.schedule.forms import Form, broadcast_shape, is_one
 from opskit.schedule.nodes import Window
 from opskit.schedule.sizes import Int, Shape, product
+from opskit.trace.operands import MAX_ITEMS
 from opskit.trace.recording import recording
 from opskit.trace.rules.operators import copy
 from opskit.trace.symbols import Array, array, integer, literal
-from opskit.trace.table import METHODS, PENDING_ONLY, Function, rule
+from opskit.trace.table import PENDING_ONLY, Function, rule
 
 _REARRANGING = """
     transpose permute_dims matrix_transpose swapaxes moveaxis rollaxis squeeze expand_dims
@@ -208,11 +209,30 @@ def flatten(x: object) -> Array:
     return reshape(copy(x, "C"), -1)
 
 
-@rule(np.asarray, np.asanyarray, min_size=PENDING_ONLY)
-def asarray(a: object, dtype: Any = None) -> Any:
-    if array(a).form.on_device or array(a).kind is not np.ndarray:
-        raise Fallback("the array is on a device, or is memory-mapped")
-    return a if dtype is None else METHODS["astype"].record(a, dtype, copy=False)
+def _split(function: Function, fixed_axis: Callable[[Array], int] | None = None) -> None:
+    def record(
+        ary: object, indices_or_sections: Any, *axis: object, **named: object
+    ) -> list[Array]:
+        x = array(ary)
+        along = fixed_axis(x, *axis, **named) if fixed_axis else _axis(*axis, **named)
+        before, cuts = [slice(None)] * range(x.ndim)[along], indices_or_sections
+        if not isinstance(cuts, tuple | list):
+            count, n = literal(cuts), x.shape[along]
+            if not 0 < count <= MAX_ITEMS or (function is not np.array_split and n % count):
+                raise Fallback("the sections are many, or are not equal")
+            cuts = [k * (n // count) + min(k, n % count) for k in range(1, count)]
+        return [subscript(x, [*before, slice(a, b)]) for a, b in pairwise([None, *cuts, None])]
+
+    rule(function, min_size=PENDING_ONLY)(record)
+
+
+def _axis(axis: object = 0) -> int:
+    return operator.index(integer(axis))
+
+
+_split(np.split)
+_split(np.array_split)
+_split(np.hsplit, lambda x: min(1, x.ndim - 1))
 
 
 @rule(np.real, ".real", min_size=PENDING_ONLY)

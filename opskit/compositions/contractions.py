@@ -1,0 +1,146 @@
+"""Products of vectors and of thin matrices, as products and sums. Those of wide ones are BLAS's."""
+
+import operator
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opskit.compositions.common import Value, in_c_order
+from opskit.compositions.parameters import plain
+from opskit.frontend.arguments import Fallback, NoGain
+from opskit.frontend.fallback import call_numpy
+from opskit.frontend.policy import SMALLEST_GAIN
+from opskit.kernels.installed_numpy import RELEASE
+from opskit.schedule.forms import is_one
+from opskit.schedule.sizes import Int, product
+from opskit.trace.operands import ARRAYS, real
+from opskit.trace.recorder import Recorder
+from opskit.trace.recording import ignoring
+from opskit.trace.rules.reductions import total
+from opskit.trace.symbols import Array
+from opskit.trace.table import NATIVE, Function, Rule, rule
+from opskit.trace.tree import Site
+
+# BLAS keeps a product with more terms than this for each element that it reads or writes,
+MAX_REUSE = 1.5
+SHORT_ROW = 16  # and one that sums down rows shorter than this. It is 4 to 15 times as fast there.
+_ALL_ERRORS = ("divide", "over", "under", "invalid")
+
+
+def _extents(terms: Sequence[str], arrays: Sequence[Array]) -> dict[str, Int]:
+    extents: dict[str, Int] = {}
+    for labels, x in zip(terms, arrays, strict=True):
+        if len(set(labels)) < len(labels):
+            raise Fallback("a diagonal is taken")
+        for label, n in zip(labels, x.shape, strict=True):
+            if extents.setdefault(label, n) != n:
+                raise Fallback("the extents of an axis differ")
+    return extents
+
+
+def contracted(
+    terms: Sequence[str], result: str, operands: Sequence[object], has_blas: bool
+) -> Value:
+    """In Einstein's notation. The shapes alone decide whose order the sum takes, on any engine."""
+    arrays = [*map(plain, operands)]
+    extents, dtype = _extents(terms, arrays), np.result_type(*arrays)
+    if dtype.char not in "iIlLqQfd":
+        raise Fallback(f"a product of dtype {dtype} is not fused")
+    sizes = [x.size for x in arrays]
+    # The terms lie as the largest operand does, so that its rows are read in turn.
+    chief = max(range(len(arrays)), key=lambda at: sizes[at])
+    inward = [terms[chief][axis] for axis in arrays[chief].form.long_axes]
+    labels = [*(x for x in extents if x not in inward), *inward[::-1]]
+    if not arrays[0].form.on_device and sizes[chief] < SMALLEST_GAIN:
+        raise NoGain("the arrays are too small to gain")
+    if has_blas and dtype.kind == "f" and not arrays[0].form.on_device:
+        moved = sum(sizes) + product(extents[label] for label in result)
+        is_wide = 2 * product(extents.values()) > int(2 * MAX_REUSE) * moved
+        if is_wide or (
+            inward[0] in result and inward[-1] not in result and extents[inward[0]] < SHORT_ROW
+        ):
+            raise Fallback("BLAS is faster for a product of these shapes")
+    found: Any = None
+    for own, x in zip(terms, arrays, strict=True):
+        x = x.transpose(sorted(range(x.ndim), key=lambda axis: labels.index(own[axis])))
+        x = x[tuple(slice(None) if label in own else None for label in labels)]
+        found = x.astype(dtype, copy=False) if found is None else found * x
+    found = total(found, tuple(k for k, label in enumerate(labels) if label not in result), dtype)
+    kept = [label for label in labels if label in result]
+    if kept == [*result]:
+        return in_c_order(found)
+    return found.transpose([*map(kept.index, result)]).copy()
+
+
+def _may_be_ours(operands: Sequence[Any]) -> bool:
+    return bool(product(x.size for x in operands if type(x) in ARRAYS) >= SMALLEST_GAIN)
+
+
+def _contraction(
+    name: str, function: Function, *aliases: Function | str
+) -> Callable[[Function], None]:
+    """Its errors are reported under `name`. Where it is not recorded, it runs as a trace alone."""
+
+    def enter(record: Function) -> None:
+        alone, site = Rule(name, function, record, reports_as=name), Site()
+
+        def own(*args: Any, **keywords: Any) -> Any:
+            recorder = Recorder()
+            result = NATIVE if keywords else recorder.step(site, alone, args)
+            recorder.flush()
+            return call_numpy(function, args, keywords) if result is NATIVE else real(result)
+
+        facts = {"inputs": 2, "reports_as": name, "own": own, "prefers_own": _may_be_ours}
+        rule(function, *aliases, **facts)(record)
+
+    return enter
+
+
+def _matrix_product(a: Any, b: Any) -> Value:
+    a, b = plain(a), plain(b)
+    stacks = [string.ascii_uppercase[: max(0, x.ndim - 2)][::-1] for x in (a, b)]
+    if max(a.ndim, b.ndim) > 2 and not (a.form.is_c_contiguous and b.form.is_c_contiguous):
+        raise Fallback("a stack of matrices is not in C order")
+    rows, columns = "i" if a.ndim > 1 else "", "k" if b.ndim > 1 else ""
+    terms = f"{stacks[0]}{rows}j", f"{stacks[1]}j{columns}"
+    return contracted(terms, max(stacks, key=len) + rows + columns, (a, b), has_blas=True)
+
+
+_contraction("matmul", np.matmul)(_matrix_product)
+_contraction("matmul", operator.matmul)(_matrix_product)
+
+
+@_contraction("dot", np.dot, "dot")
+def dot(a: Any, b: Any) -> Value:
+    if plain(b).ndim > 2:
+        raise Fallback("the second array has more than two axes")
+    with ignoring(*(_ALL_ERRORS if RELEASE < (2, 3) else ())):
+        return _matrix_product(a, b)
+
+
+@_contraction("einsum", np.einsum)
+def einsum(subscripts: Any, *operands: Any) -> Value:
+    given, arrow, result = str.replace(subscripts, " ", "").partition("->")
+    terms = given.split(",")
+    if not arrow:
+        result = "".join(sorted(x for x in given if given.count(x) == 1 and x != ","))
+    letters = set(given) - {","}
+    if not set(result) <= letters <= set(string.ascii_letters) or len(set(result)) < len(result):
+        raise Fallback("the subscripts have an ellipsis, or are not valid")
+    if letters == set(result):
+        raise Fallback("einsum sums over no axis")
+    arrays = [*map(plain, operands)]
+    kept = [[x for x in labels if x in result] for labels in terms]
+    is_ordered = all(labels == sorted(labels, key=result.index) for labels in kept)
+    if len(result) > 1 and not (
+        is_ordered and all(map(_is_in_c_order, arrays)) and [*result] in kept
+    ):
+        raise Fallback("the result of einsum may not be in C order")
+    with ignoring(*_ALL_ERRORS):
+        return contracted(terms, result, arrays, has_blas=False)
+
+
+def _is_in_c_order(x: Array) -> bool:
+    return x.form.is_c_contiguous and not any(map(is_one, x.shape))
