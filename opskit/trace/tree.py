@@ -76,6 +76,9 @@ class Facts:
     extents: dict[Size, None] = field(default_factory=dict)  # and strides
     guards: dict[str, None] = field(default_factory=dict)
 
+    def copy(self) -> "Facts":
+        return Facts(*map(dict.copy, vars(self).values()))
+
     def update(self, other: "Facts") -> None:
         for table, more in zip(vars(self).values(), vars(other).values(), strict=True):
             table.update(more)
@@ -121,18 +124,22 @@ class State:
         return is_long or (bool(self.targets) and (not calls or self.calls < 8 * calls))
 
     def facts(self) -> Facts:
-        chain, state, facts = [], self, Facts()
-        while state.parent:
+        """A copy of all that is known. A new trace asks for those of one state after another."""
+        global _latest
+        (known, theirs), chain, state = _latest, [], self
+        while state.parent and state is not known:
             chain.append(state.added)
             state = state.parent
+        facts = theirs.copy() if state is known else Facts()
         for added in reversed(chain):
             facts.update(added)
-        return facts
+        _latest = self, facts
+        return facts.copy()
 
 
 ROOT = State()
 OBJECTS = State()  # while steps on containers are pending, and so no others
-_size = 0
+_size, _latest = 0, (ROOT, Facts())
 
 
 def grow(table: dict[Any, list[Any]], key: object, variant: object) -> bool:

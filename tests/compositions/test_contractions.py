@@ -80,3 +80,14 @@ def test_an_overflow_is_reported_once_under_the_products_name(interpreted):
         warnings.simplefilter("always")
         assert opskit.fuse(lambda x: (x @ x, np.einsum("i,i", x, x)))(x) == (np.inf, np.inf)
     assert [str(each.message) for each in caught] == ["overflow encountered in matmul"]
+
+
+def test_products_and_pieces_on_the_gpu(gpu):
+    def function(x, w):
+        u = np.roll(x, 1, 0) + np.pad(x, 1)[2:, 1:-1]
+        return np.einsum("ij,ij->i", u, x), u @ w, np.vstack([x, u])
+
+    x, w = whole_numbers([(40, 3), (3,)])
+    ours = opskit.fuse(function)(gpu.to_device(x), gpu.to_device(w))
+    for our, their in zip(ours, function(x, w), strict=True):
+        assert_same_bits(gpu.to_host(our), their)
