@@ -50,7 +50,7 @@ WAYS = {
 
 def statistic(name, dtype, columns, axis, size):
     bounds = (0.999, 1.001) if name == "prod" else (0, 100)
-    a = uniform(dtype, size if axis is None else (size // columns, columns), *bounds)
+    a = uniform(dtype, size if axis is None else (-(-size // columns), columns), *bounds)
     calls = {m.__name__: partial(getattr(m, name), a, axis) for m in (opskit, np)}
     if torch := peer("torch"):
         function, tensor = getattr(torch, name.replace("max", "amax")), torch.from_numpy(a)

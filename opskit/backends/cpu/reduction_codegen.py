@@ -13,9 +13,9 @@ from opskit.backends.cpu import reduction_units as units
 from opskit.backends.cpu.codegen import Path, TiledSource, computes_ahead, evaluate
 from opskit.backends.cpu.reduction_results import BATCH, ResultsSource
 from opskit.backends.cpu.simd import in_registers, widen
-from opskit.backends.cpu.tallies import lane_bytes, lane_type
+from opskit.backends.cpu.tallies import lane_bytes, lane_type, opaque
 from opskit.ir.reduction import BLOCK_ROWS, POSITION, Reduction
-from opskit.ir.source import Element, Writer, name_of, typed
+from opskit.ir.source import Element, Writer, name_of, type_name, typed
 from opskit.kernels.primitives import apart, popcount, select, trailing_zeros
 from opskit.runtime.descriptor import Strides
 from opskit.runtime.descriptor_fields import SLOTS
@@ -182,7 +182,11 @@ class ReductionSource(TiledSource):
         """A term for each lane where the `condition` holds. The first lane's has index `first`."""
         out, reduction, partials = self.out, self.reduction, self.results.partials
         known = {reduction.left(k): partial for k, partial in enumerate(partials)}
-        known[POSITION] = "start - tree + i"
+        for part in (part for part in reduction.parts if part.is_position):
+            # Were it computed in int64 and then cut, each vector would have half the lanes.
+            counter = f"{type_name(part.dtype)}(start - tree + {first})"
+            out.line(f"first_position = {out.call(opaque, counter)}")
+            known[POSITION] = "first_position + lane"
         stored = [value for _, value in reduction.step.stores]
         proven = [value for value, part in zip(stored, reduction.parts, strict=True) if part.proof]
         headers = [f"if {condition}:"] if condition else []
@@ -291,6 +295,7 @@ class DownColumns(ReductionSource):
                 with self._each_lane():
                     self._set_accumulators(self._load_row("top + column + at + lane"))
                 with out.block(f"if count - at >= {self.lanes}:"), self._each_row():
+                    self._prefetch()
                     self._add_row("at")
                 with out.block("else:"), self._each_row():
                     self._add_row("at", "np.uint32(lane) < np.uint32(count - at)")
@@ -310,6 +315,13 @@ class DownColumns(ReductionSource):
         with self.out.block("for row in range(height):"):
             self._enter_row("row")
             yield
+
+    def _prefetch(self) -> None:
+        """The next piece. The processor's own prefetcher is slow to follow eight short rows."""
+        for slot, dtype in self.graph.loads.items():
+            for line in range(0, 0 if slot in self.steady else self.lanes * dtype.itemsize, 64):
+                ahead = f"in{slot} + height * in{slot}_pitch + {dtype.itemsize} * at + {line}"
+                self.out.line(self.out.call(machine.prefetch, ahead))
 
     def _enter_row(self, row: str) -> None:
         self.out.line(f"start = corner + {row} * pitch")
