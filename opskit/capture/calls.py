@@ -94,11 +94,10 @@ def _looked_at(capture: Capture, site: Site, function: Any, args: Args, names: N
 
 
 def _is_harmless(capture: Capture, function: Any, args: Args) -> bool:
-    if id(function) in _PURE:
-        return all(map(is_inert, args))
     owner: Any = function.__self__ if type(function) in (BuiltinFunctionType, MethodType) else None
     if type(owner) is dict:
-        return function.__name__ in ("get", "items", "keys", "values") and is_inert(args[:1])
+        is_reading = function.__name__ in ("get", "items", "keys", "values")
+        return is_reading and is_inert(args[:1]) and not any(map(is_pending, args))
     if type(owner) in (list, tuple):
         is_search = function.__name__ in ("index", "count") and len(owner) <= MAX_ITEMS
         return is_search and is_inert((*owner,)) and is_inert(args)
@@ -177,11 +176,13 @@ def _name_of(function: object) -> str:
 
 def call(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
     """The result, a `Redirect`, or NATIVE if the interpreter is to make the call."""
-    if rule := FUNCTIONS.get(id(function)):
-        if id(function) in _LOOKING:
+    if rule := FUNCTIONS.get(key := id(function)):
+        if key in _LOOKING:
             return _looked_at(capture, site, function, args, names)
         return capture.step(site, rule, args, names)
     kind, is_busy = type(function), capture.state is not ROOT
+    if key in _PURE and (not (is_busy or capture.is_watched) or is_inert(args)):
+        return NATIVE
     if kind is Method or kind is BuiltinFunctionType:
         owner, name = _method_of(function)
         if (kind is Method or type(owner) in ARRAYS) and (rule := METHODS.get(name)):
@@ -189,8 +190,6 @@ def call(capture: Capture, site: Site, function: Any, args: Args, names: Names) 
         is_append = is_busy and type(owner) is list and name == "append" and not names
         if is_append and len(args) == 1 and _append(capture, owner, args[0]):
             return None
-    if id(function) in _PURE and (not (is_busy or capture.is_watched) or all(map(is_inert, args))):
-        return NATIVE
     plain = function.__func__ if kind is MethodType else function
     is_users = type(plain) is FunctionType and not is_library_file(plain.__code__.co_filename)
     if (

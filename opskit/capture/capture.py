@@ -94,7 +94,7 @@ class Capture(Recorder):
         self.has_handlers = True
 
     def is_idle(self, place: object) -> bool:
-        """Counts a round of a loop, or a call of a helper."""
+        """Counts a call of a helper."""
         activity, rounds = self.idle.get(place, (-1, 0))
         rounds = rounds + 1 if activity == self.activity else 0
         self.idle[place] = self.activity, rounds

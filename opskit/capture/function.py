@@ -4,6 +4,7 @@ import functools
 import platform
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from types import CodeType, FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
@@ -18,7 +19,7 @@ from opskit.frontend.arguments import Args, Keywords
 from opskit.frontend.pickling import by_value, named
 from opskit.internals.cpython_bytecode import is_known_format
 from opskit.runtime.error_state import warn
-from opskit.trace.operands import real
+from opskit.trace.operands import MAX_ITEMS, real
 from opskit.trace.table import rule_for
 from opskit.trace.tree import Site
 
@@ -29,10 +30,10 @@ _ON_HOST = PLAIN - {tuple}
 
 
 def leaves(values: Iterable[Any]) -> Iterator[Any]:
-    """Through tuples. Lists and dicts are the caller's own, and may be long."""
+    """Through the first items of tuples. Lists and dicts are the caller's own."""
     for x in values:
         if issubclass(type(x), tuple):
-            yield from leaves(x)
+            yield from leaves(islice(tuple.__iter__(x), MAX_ITEMS))
         else:
             yield x
 
@@ -58,10 +59,8 @@ class Fused(Wrapper, Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self.strict = strict
         self.package = str(getattr(function, "__module__", "")).partition(".")[0]
-        self._is_plain, self._site = (
-            type(function) is FunctionType and not rule_for(function),
-            Site(),
-        )
+        self._is_plain = type(function) is FunctionType and not rule_for(function)
+        self._site = Site()
         _check_python()
         follow_autoreload()
 

@@ -239,14 +239,16 @@ class Loop(Hook):
 
     def __getitem__(self, _: object) -> bool:
         capture = running.capture
-        if (state := capture.state) is not ROOT:
-            last_round = capture.activity - capture.idle.get(self, (capture.activity,))[0]
-            if state.should_end(last_round):
-                capture.flush()
-        if is_idle := capture.is_idle(self):
-            capture.interrupt("a loop has nothing to fuse")
-            capture.show_locals([sys._getframe(1)])
-        return is_idle
+        activity, rounds = capture.idle.get(self) or (capture.activity, 0)
+        if capture.state is not ROOT and capture.state.should_end(capture.activity - activity):
+            capture.flush()
+        rounds = rounds + 1 if activity == capture.activity else 0
+        capture.idle[self] = capture.activity, rounds
+        if rounds < IDLE_ROUNDS:
+            return False
+        capture.interrupt("a loop has nothing to fuse")
+        capture.show_locals([sys._getframe(1)])
+        return True
 
 
 class NextItem(Hook):
@@ -298,7 +300,7 @@ def _rows(capture: Capture, site: Site, x: Any) -> list[Any] | None:
 
 class Iterate(Hook):
     def __getitem__(self, x: Any) -> Any:
-        return _rows(running.capture, self, x) or ITERATE[x]
+        return x if type(x) is range else _rows(running.capture, self, x) or ITERATE[x]
 
 
 class Unpack(Hook):
@@ -334,13 +336,13 @@ class Unpack(Hook):
 
 class UnaryOperator(Shortcut):
     def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._rule = FUNCTIONS[id(function)]
+        self._rule, self._name = FUNCTIONS[id(function)], f"__{function.__name__}__"
 
     def __getitem__(self, x: Any) -> Answer:
         if type(x) in _NUMBERS:
             return False, x
-        capture, name = running.capture, f"__{self._rule.name}__"
-        if type(x) in _TRACED or (result := objects.apply_method(capture, name, x)) is NATIVE:
+        capture = running.capture
+        if type(x) in _TRACED or (result := objects.apply_method(capture, self._name, x)) is NATIVE:
             result = capture.step(self, self._rule, (x,))
         return (False, real(x)) if result is NATIVE else (True, result)
 
@@ -351,15 +353,16 @@ class BinaryOperator(Shortcut):
 
     def __getitem__(self, operands: tuple[Any, Any]) -> Answer:
         x, y = operands
-        kind, other = type(x), type(y)
-        if kind in _NUMBERS and other in _NUMBERS:
+        if type(x) in _NUMBERS and type(y) in _NUMBERS:
             return False, (y, x)
-        is_traced = kind in _TRACED and other in _TRACED
-        if is_traced or (result := self._on_objects(x, y)) is NATIVE:
-            result = running.capture.step(self, self._rule, operands)
-        if result is NATIVE:
-            return False, (real(y) if type(y) is Tracer else y, real(x) if kind is Tracer else x)
-        return True, result
+        capture = running.capture
+        if (type(x) in _TRACED and type(y) in _TRACED) or (
+            result := self._on_objects(x, y)
+        ) is NATIVE:
+            result = capture.step(self, self._rule, operands, ())
+        if result is not NATIVE:
+            return True, result
+        return False, (real(y) if type(y) is Tracer else y, real(x) if type(x) is Tracer else x)
 
     def _on_objects(self, x: Any, y: Any) -> Any:
         capture, function, symbol = running.capture, self._rule.function, self._symbol
@@ -490,10 +493,11 @@ class Call(Shortcut):
         # Python gives a decorator or a comprehension its first argument in place of the NULL.
         first = 2 if operands[0] is NULL else 1
         function, args = operands[first - 1], operands[first:]
-        result = calls.call(running.capture, self, function, args, self._names)
+        result = calls.call(capture := running.capture, self, function, args, self._names)
         if result is NATIVE:
-            function = real(function) if type(function) is Tracer else function
-            args = tuple(map(real, args)) if Tracer in map(type, args) else args
+            if capture.has_results:
+                function = real(function) if type(function) is Tracer else function
+                args = tuple(map(real, args)) if Tracer in map(type, args) else args
         elif type(result) is Redirect:
             function = result.function
         else:

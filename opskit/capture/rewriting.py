@@ -17,6 +17,8 @@ from copy import copy
 from dataclasses import replace
 from types import CodeType
 
+import numpy as np
+
 from opskit.capture import hooks
 from opskit.capture.frames import Rewritten
 from opskit.internals.cpython_bytecode import (
@@ -299,7 +301,12 @@ class _Rewriter:
             if name == "LOAD_SUPER_ATTR":
                 reading = hooks.Super(instruction.value)
             load = Instruction(name.replace("METHOD", "ATTR"), arg & ~int(has_flag))
-            return [*self.hook(1, reading, load), *(self._below_callee() if is_method else [])]
+            hooked = self.hook(1, reading, load)
+            if name != "LOAD_SUPER_ATTR" and self.original[at - 1].name.startswith("LOAD_"):
+                # Most are of `np`, which needs no hook.
+                test = [Instruction("COPY", 1), self.load(np), Instruction("IS_OP")]
+                hooked[:0] = [*test, Instruction(_IF_TRUE, target=load)]
+            return [*hooked, *(self._below_callee() if is_method else [])]
         if name == "LOAD_SPECIAL":
             return [*self.hook(1, hooks.SpecialMethod(arg)), *self._below_callee()]
         if name == "CALL_FUNCTION_EX":

@@ -28,6 +28,7 @@ from opskit.trace.table import ANY_SIZE, FINDERS, FUNCTIONS, METHODS, NATIVE, Fu
 from opskit.trace.tree import Site
 
 MIN_ALONE = 2**17  # elements of an exact call that repay a trace which nothing else joins
+_PLAIN = frozenset({np.ndarray, int, float, bool, type, type(None)})
 BY_NAME: dict[str, "Counterpart"] = {}
 
 
@@ -80,7 +81,8 @@ class Composition(Counterpart):
         facts |= {"min_size": ANY_SIZE if grows else None}
         rule(self, *([self.reference] if module.startswith("numpy") else []), **facts)(self.record)
         if module == "numpy" and callable(vars(np.ndarray).get(self.__name__)):
-            rule(self.__name__, **facts | {"own": self._as_method})(self._record_method)
+            own = self._as_method if self.__name__ in ("any", "all", "var", "std") else self
+            rule(self.__name__, **facts | {"own": own})(self._record_method)
 
     def _by_library(self, *args: object, **keywords: object) -> object:
         return self.reference(*args, **keywords)
@@ -119,15 +121,12 @@ class Composition(Counterpart):
     def run(self, recorder: Recorder, args: Args, keywords: Keywords) -> Any:
         """A call on its own. Returns NATIVE if it is left to NumPy."""
         values = (*args, *keywords.values()) if keywords else args
-        first = values[0] if values else None
-        if len(values) != 1 or type(first) is not np.ndarray:
+        if not _PLAIN.issuperset(map(type, values)):
             recorder.on_device = has_device_array(values)
-            listed = (type(x) in (list, range) or (x is first and type(x) is tuple) for x in values)
-            values = tuple(
-                np.asarray(x) if is_list else x for x, is_list in zip(values, listed, strict=True)
-            )
-        kind = (first.dtype.num, first.ndim) if type(first) is np.ndarray else None
-        result = recorder.step(self._sites[kind, len(values)], self._alone, values, (*keywords,))
+            values = (*map(_as_array, values[:1], [True]), *map(_as_array, values[1:]))
+        first = values[0] if values else None
+        kind = (first.dtype.num, first.ndim, len(values)) if type(first) is np.ndarray else None
+        result = recorder.step(self._sites[kind], self._alone, values, (*keywords,))
         if result is NATIVE:
             return result
         recorder.flush()
@@ -147,6 +146,11 @@ class Composition(Counterpart):
         x = args[0] if type(args[0]) in ARRAYS else DeviceArray(args[0])
         result = call_numpy(self.reference, (np.empty(x.shape, x.dtype), *args[1:]), keywords)
         return x.uploaded(np.asarray(result)).original if type(x) is DeviceArray else result
+
+
+def _as_array(x: object, is_first: bool = False) -> object:
+    """A later tuple is of axes."""
+    return np.asarray(x) if type(x) in (list, range) or (is_first and type(x) is tuple) else x
 
 
 def _has_elements(operands: Sequence[object]) -> bool:

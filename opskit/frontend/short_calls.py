@@ -1,7 +1,6 @@
 """Inexact functions of a few elements. They need opskit's bits, but would not repay a launch."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,24 +22,27 @@ def for_short_calls(operator: Operator) -> Callable[..., Any]:
     if operator.nargs != 2 or not operator._record.is_transcendental:
         return operator
 
-    @cache
-    def ufunc_for(code: str) -> np.ufunc:
-        with np.errstate(under="warn"):  # so that the graph looks for it
-            graph = plan_call(
-                operator, (np.ones(2, code),), {}, DEFAULTS._replace(engine="serial")
-            ).graph
-        warn_of_missing_fma(graph)
-        dtypes = np.dtype(code), *graph.outputs.values()
-        return new_ufunc(operator.__name__, (1, 1), (dtypes,), *ufunc_loop(graph), None, False)
+    options_now, ufuncs = current.get, dict[np.dtype, np.ufunc]()
 
     def call(x: Any, /, *rest: object, **keywords: object) -> Any:
-        is_short = type(x) is ndarray and x.size <= MAX_ELEMENTS and x.dtype.char in "fd"
-        if rest or keywords or not is_short or current.get().engine != "auto":
+        if rest or keywords or type(x) is not ndarray or x.size > MAX_ELEMENTS:
             return operator(x, *rest, **keywords)
-        ufunc, noted.flags = ufunc_for(x.dtype.char), 0
+        if not (ufunc := ufuncs.get(x.dtype)) and x.dtype.char in "fd":
+            ufunc = ufuncs[x.dtype] = _ufunc(operator, x.dtype.char)
+        if not ufunc or options_now().engine != "auto":
+            return operator(x)
+        noted.flags = 0
         result = ufunc(x)
         if noted.flags:
             report(operator._record.name, noted.flags, "numpy")
         return result
 
     return call
+
+
+def _ufunc(operator: Operator, code: str) -> np.ufunc:
+    with np.errstate(under="warn"):  # so that the graph looks for it
+        call = plan_call(operator, (np.ones(2, code),), {}, DEFAULTS._replace(engine="serial"))
+    warn_of_missing_fma(call.graph)
+    dtypes = np.dtype(code), *call.graph.outputs.values()
+    return new_ufunc(operator.__name__, (1, 1), (dtypes,), *ufunc_loop(call.graph), None, False)

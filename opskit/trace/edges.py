@@ -64,9 +64,11 @@ def _guarded(script: Script, name: str, x: Any) -> Any:
         script.guard(f"type({name}) is {tracer} and {name}.value is None")
         return Leaf(name, x)
     if type(x) is Tracer or type(x) in ARRAYS or isinstance(x, np.generic):
-        script.line(f"if type({name}) is {tracer}: {name} = {name}.value")
-        x = x.value if type(x) is Tracer else x
-    script.guard(f"type({name}) is {script.constant(type(x))}")
+        kind = script.constant(type(x := x.value if type(x) is Tracer else x))
+        has_one = f"type({name}) is {tracer} and type({name} := {name}.value) is {kind}"
+        script.guard(f"type({name}) is {kind} or {has_one}")
+    else:
+        script.guard(f"type({name}) is {script.constant(type(x))}")
     if type(x) is slice:
         return slice(*_unpacked(script, f"{name}.start, {name}.stop, {name}.step", items_of(x)))
     if type(x) in (tuple, list):
@@ -126,15 +128,13 @@ class _Derivation(Recording):
         arrays = [x for x in self._leaves if type(x.value) in ARRAYS]
         if least == PENDING_ONLY or not arrays:
             return True
-        first, *others = arrays
+        names, (first, *others) = [x.name for x in arrays], [x.value for x in arrays]
+        test = f"{' * '.join(f'{x}.size' for x in names)} < {least}"
+        is_below = math.prod(x.size for x in (first, *others)) < least
         if others:
-            are_alike = all(x.value.shape == first.value.shape for x in others)
-            test = " == ".join(f"{x.name}.shape" for x in arrays)
-            self.guard(test if are_alike else f"not {test}")
-            arrays = [first] if are_alike else arrays
-        is_below = math.prod(x.value.size for x in arrays) < least
-        size = " * ".join(f"{x.name}.size" for x in arrays)
-        self.guard(f"{size} {'<' if is_below else '>='} {least}")
+            test += f" or {names[0]}.size < {least} and {' == '.join(f'{x}.shape' for x in names)}"
+            is_below |= first.size < least and all(x.shape == first.shape for x in others)
+        self.guard(test if is_below else f"not ({test})")
         return is_below
 
     # A call that is not recorded
@@ -160,7 +160,7 @@ class _Derivation(Recording):
         own, lines = rule.own if is_own else None, [*first]
         plain = f"({''.join(f'{x}, ' for x in self._arguments)})"
         if DeviceArray in map(type, values):
-            plain = f"[*map({self.constant(real)}, args)]"
+            plain = f"(*map({self.constant(real)}, args),)"
         if self.state is not ROOT:
             arrays = [x for x in self._leaves if type(x.value) in ARRAYS]
             only_reads = len(args) - len(names) <= rule.inputs and "out" not in names
@@ -172,7 +172,7 @@ class _Derivation(Recording):
             lines.append("r.flush()")
         if not own:
             return self.compile(_PARAMETERS, *lines, f"return {self.constant(NATIVE)}")
-        made = f"{self.constant(own)}(*{plain})"
+        made = f"{self.constant(own)}{plain}"
         if names:
             made = f"{self.constant(invoke)}({self.constant(own)}, {plain}, names)"
         return self.compile(_PARAMETERS, *lines, "r.activity += 1", f"return {made}")

@@ -25,6 +25,7 @@ from opskit.trace.table import NATIVE, Function, Rule
 from opskit.trace.tree import ROOT, Call, Hazard, Site, Tracer
 
 T = TypeVar("T")
+_errors_now, _options_now = error_state.get, current.get  # bound once: each step asks
 Names = tuple[str, ...]  # of a call's last arguments
 
 
@@ -47,8 +48,8 @@ class Recorder:
 
     def step(self, site: Site, rule: Rule, args: Args, names: Names = ()) -> Any:
         """A call's result, which may be a tracer, or NATIVE."""
-        if error_state.get() is not self._errors or current.get() is not self._options:
-            self._errors, self._options = error_state.get(), current.get()
+        if _errors_now() is not self._errors or _options_now() is not self._options:
+            self._errors, self._options = _errors_now(), _options_now()
             self.setting = setting_for(self._errors, self._options, self.min_size)
         for edge in self.state.edges.get(site, ()):
             if (result := edge(self, self.values, rule, args, names)) is not MISS:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.internals.cpython_objects import warning_filters
 from opskit.runtime.error_state import PACKAGE, error_state
 from opskit.runtime.options import Options, current
@@ -40,7 +39,7 @@ _setting = cache(Setting)
 
 
 @lru_cache(64)
-def setting_for(_state: object, options: Options, min_size: int = SMALLEST_GAIN) -> Setting:
+def setting_for(_state: object, options: Options, min_size: int) -> Setting:
     """`_state` must be the present `np.errstate`."""
     return _setting(tuple(np.geterr().items()), options, min_size)
 

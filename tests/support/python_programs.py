@@ -77,7 +77,7 @@ T = T[:1] + (L[:1],)
 {x} = np.array(L).sum(0)
 {x} = np.stack([{y} + 1, {z}])[{k} % 2]
 {x} = max(({y} + 1, {z} * 2), key=weigh)
-{x} = D.get("p") + D["q"] + T[0]
+{x} = D.get("p") + D.get("r", {y} + 1) + D["q"] + T[0]
 {x} = next(iter(L)) + box.v
 box.v = {y} + {k}
 box.v += {y}
