@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from opskit.frontend.operators import Operator
 
 ARRAY, OUT, WHERE = range(3)
-LEAST_WORK = 20_000  # nanoseconds of NumPy's that repay a reduction
+MIN_WORK = 20_000  # nanoseconds of NumPy's that repay a reduction
 SETTING_TYPES = {int, bool, *SETTINGS}
 MAX_LENGTHS = 16  # for which one call keeps its plans
 LONG_ROW = 256  # elements, beside which the start of NumPy's loop counts for little
@@ -192,7 +192,7 @@ def plan_reduce(
         make = functools.partial(ReduceCall, name, arguments, options)
         dtypes = dtype, array.dtype, getattr(out, "dtype", dtype)
         is_optional = options.engine == "auto" and not rounds
-        return policy.kernel_call(make, dtypes, array.size, is_optional, LEAST_WORK)
+        return policy.kernel_call(make, dtypes, array.size, is_optional, MIN_WORK)
 
 
 def _quick_key(operator: "Operator", args: Args, keywords: Keywords, options: Options) -> Any:

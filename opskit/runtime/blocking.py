@@ -19,11 +19,11 @@ from opskit.runtime.stages import Buffer, Role, Stage, owner_of
 
 BLOCK_BYTES = 2**18  # that pass between a block's stages: half of a small second-level cache
 # In elements. A block may always have the first size, and never needs to exceed the second.
-SMALL_BLOCK, LARGEST_BLOCK = 2**15, 2**18
-FEWEST_ELEMENTS = 2**12  # for a stage's turn, beside which its start counts for little
-LONGEST_REDUCED_ROW = 2**16  # which one thread reduces in one pass
+SMALL_BLOCK, MAX_BLOCK = 2**15, 2**18
+MIN_ELEMENTS = 2**12  # for a stage's turn, beside which its start counts for little
+MAX_REDUCED_ROW = 2**16  # which one thread reduces in one pass
 BLOCKS_PER_THREAD = 4
-LEAST_ROWS_PER_HALO, ROWS_PER_HALO = 4, 16
+MIN_ROWS_PER_HALO, ROWS_PER_HALO = 4, 16
 WORTH_SHARING = 8  # a stage that is so many times smaller than another gains it nothing
 
 Ratio = int | Fraction
@@ -60,7 +60,7 @@ def rows_of(stage: Stage, buffers: Mapping[int, Buffer]) -> Rows | None:
                 break
             lead.append(axis)
     total = math.prod(shape[axis] for axis in lead)
-    if stage.fold and (not lead or stage.size > total * LONGEST_REDUCED_ROW):
+    if stage.fold and (not lead or stage.size > total * MAX_REDUCED_ROW):
         return None
     rows, row = Rows(total, {}, {}), tuple(1 if k in lead else n for k, n in enumerate(shape))
     for slot, strides in arrays.items():
@@ -194,8 +194,8 @@ class Group:
         quantum = math.lcm(self.quantum, member.scale.denominator)
         members, halo = [member, *self.members], max(seam, member.halo)
         size = max(x.stage.size for x in members)
-        most = max(SMALL_BLOCK, min(LARGEST_BLOCK, size // (BLOCKS_PER_THREAD * self.threads)))
-        rows = max(quantum, LEAST_ROWS_PER_HALO * halo)
+        most = max(SMALL_BLOCK, min(MAX_BLOCK, size // (BLOCKS_PER_THREAD * self.threads)))
+        rows = max(quantum, MIN_ROWS_PER_HALO * halo)
         if size > SMALL_BLOCK and rows * max(x.row_size for x in members) > most:
             return False
         self.spans, self.written, self.quantum, self.seam = spans, written, quantum, seam
@@ -229,9 +229,9 @@ class Group:
         width += sum(scales[x] for x in shared if x not in lives)
         halo = max(self.seam, *(x.halo for x in self.members))
         row_size = max(x.row_size for x in self.members)
-        step = max(BLOCK_BYTES / (width or 1), min(ROWS_PER_HALO * halo, LARGEST_BLOCK / row_size))
+        step = max(BLOCK_BYTES / (width or 1), min(ROWS_PER_HALO * halo, MAX_BLOCK / row_size))
         step = min(step, rows / (BLOCKS_PER_THREAD * self.threads))
-        step = max(step, FEWEST_ELEMENTS / row_size, LEAST_ROWS_PER_HALO * halo, 1)
+        step = max(step, MIN_ELEMENTS / row_size, MIN_ROWS_PER_HALO * halo, 1)
         return origin, quantum * math.ceil(min(step, rows + self.seam + quantum) / quantum)
 
 

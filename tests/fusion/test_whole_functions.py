@@ -252,7 +252,7 @@ def test_draws_are_nodes(every_target):
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     monkeypatch.setattr(placement, "MIN_UNROLLED", 0)
-    for name in ("FEWEST_ELEMENTS", "BLOCK_BYTES", "ROWS_PER_HALO", "LEAST_ROWS_PER_HALO"):
+    for name in ("MIN_ELEMENTS", "BLOCK_BYTES", "ROWS_PER_HALO", "MIN_ROWS_PER_HALO"):
         monkeypatch.setattr(blocking, name, 1)
 
 

@@ -32,7 +32,7 @@ from opskit.runtime.descriptor import Strides
 from opskit.runtime.descriptor_fields import SHARE, SIZE, SKIPS, SLOTS, SPAN
 
 FIRST_LEVEL_CACHE = 32 * 1024
-SMALLEST_TILE, LARGEST_TILE = 256, 4096
+MIN_TILE, MAX_TILE = 256, 4096
 SKIPPED_ATTEMPTS = 16  # after one that fails, since such data tends to go on failing
 INDEX = "start + i"
 
@@ -45,12 +45,12 @@ def _lanes(graph: Graph) -> dict[int, Lane]:
 def tile_size(graph: Graph) -> int:
     """The most elements of which all operands fit the cache together."""
     if any(find_kernel(x.name, x.loop).is_scalar for x in graph.nodes if isinstance(x, Apply)):
-        return SMALLEST_TILE  # its elements may be slow, so threads should share even a few
+        return MIN_TILE  # its elements may be slow, so threads should share even a few
     dtypes = [*graph.loads.values(), *graph.outputs.values()]
     dtypes += [graph.dtypes[number][0] for number in _lanes(graph)]
     width = sum(dtype.itemsize for dtype in dtypes) or 1
     fitting = 1 << (FIRST_LEVEL_CACHE // width).bit_length() - 1
-    return max(SMALLEST_TILE, min(LARGEST_TILE, fitting))
+    return max(MIN_TILE, min(MAX_TILE, fitting))
 
 
 def whole_rows(columns: int, tile: int) -> int:

@@ -3,13 +3,7 @@
 from functools import cache, cached_property, lru_cache
 
 from opskit.backends.cpu import compilation, strided_copy
-from opskit.backends.cpu.codegen import (
-    SMALLEST_TILE,
-    TiledSource,
-    tile_size,
-    tiled_nest,
-    whole_rows,
-)
+from opskit.backends.cpu.codegen import MIN_TILE, TiledSource, tile_size, tiled_nest, whole_rows
 from opskit.backends.cpu.launcher import Gufunc, Launcher
 from opskit.backends.cpu.threads import pool
 from opskit.internals.numba_internals import processor
@@ -103,7 +97,7 @@ class CpuPlan(OnCpu, Plan):
         # Not into a fresh output, whose pages the system has just cleared through the cache.
         if descriptor.dense_bytes >= BEYOND_THE_CACHE and self.may_stream and streaming_pays():
             descriptor.stream_outputs()
-            tile = max(SMALLEST_TILE, tile // 4)  # so that stores overlap with the next one's loads
+            tile = max(MIN_TILE, tile // 4)  # so that stores overlap with the next one's loads
         descriptor.fields[SPAN] = whole_rows(descriptor.fields[COLUMNS], tile)
         link_strided_copy(descriptor)
         warn_of_missing_fma(graph)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from opskit.backends.cpu.block_driver import FoldCode, MapCode
-from opskit.backends.cpu.codegen import SMALLEST_TILE, computes_ahead, tile_size, whole_rows
+from opskit.backends.cpu.codegen import MIN_TILE, computes_ahead, tile_size, whole_rows
 from opskit.backends.cpu.elementwise import BEYOND_THE_CACHE, streaming_pays
 from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, ReductionSource, ShortRows
 from opskit.backends.cpu.reduction_units import cut_for, max_width
@@ -60,7 +60,7 @@ class MapLoop:
         width = sum(x.itemsize for slot, x in arrays if fields[SLOTS + 2 * slot + 1] < SLOTS)
         exist = all(buffers[self.accesses[x].buffer].role is Role.GIVEN for x in graph.outputs)
         if self.units * width >= BEYOND_THE_CACHE and exist and streaming_pays():
-            fields[SPAN] = max(SMALLEST_TILE, self.span // 4)
+            fields[SPAN] = max(MIN_TILE, self.span // 4)
             for at in (SLOTS + 2 * slot + 1 for slot in graph.outputs):
                 fields[at] = STREAMED if fields[at] == DIRECT else fields[at]
 
@@ -93,7 +93,7 @@ class FoldLoop:
         self.copies, span = is_copied(fields, slots), MAX_SPAN
         nest: type[ReductionSource] = AlongRows if along_rows else DownColumns
         lanes, columns = reduction.lanes, fields[COLUMNS]
-        if along_rows and extents.length <= SMALLEST_TILE and columns % extents.length == 0:
+        if along_rows and extents.length <= MIN_TILE and columns % extents.length == 0:
             nest, lanes, columns = ShortRows, max(MIN_SHORT_LANES, extents.lanes), extents.length
         if self.copies or computes_ahead(graph):
             span = whole_rows(columns, tile_size(graph))
