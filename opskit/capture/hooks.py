@@ -9,6 +9,7 @@ A `Shortcut` may spare the instruction. It returns `(True, result)` or `(False, 
 import operator
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from types import CellType, MethodType, ModuleType
@@ -28,7 +29,7 @@ from opskit.internals.cpython_objects import references_to
 from opskit.trace.operands import ARRAYS, NUMBERS, is_pending, real
 from opskit.trace.rules.operators import BY_SYMBOL
 from opskit.trace.symbols import NEEDS_REDUCTION, Scalar
-from opskit.trace.table import ATTRIBUTES, FUNCTIONS, NATIVE
+from opskit.trace.table import ATTRIBUTES, FUNCTIONS, NATIVE, Rule
 from opskit.trace.tree import ROOT, Site, Tracer
 
 Answer = tuple[bool, Any]
@@ -385,20 +386,41 @@ def _is_basic(key: Any) -> bool:
     return _BASIC.issuperset(map(type, key)) if type(key) is tuple else type(key) in _BASIC
 
 
-class GetItem(Shortcut):
+class Subscript(Shortcut):
+    """If its key `is_literal`, as a stencil's are, a pending array's step has no guards on it."""
+
+    def __init__(self, is_literal: bool) -> None:
+        self._is_literal = is_literal
+        self._at_key: Rule | None = None
+
+    def _rule_at(self, key: object, general: Rule) -> Rule:
+        def at_key(function: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda x, *value: function(x, key, *value)
+
+        self._at_key = replace(
+            general, function=at_key(general.function), record=at_key(general.record)
+        )
+        return self._at_key
+
+
+class GetItem(Subscript):
     def __getitem__(self, operands: tuple[Any, Any]) -> Answer:
         (x, key), capture = operands, running.capture
         if type(x) is Tracer and type(x.value) is ndarray:
             x = x.value
-        if type(x) in ARRAYS and _is_basic(key):  # a view touches no element
+        if type(x) in ARRAYS and (self._is_literal or _is_basic(key)):  # a view touches no element
             is_element = capture.state.targets and not isinstance(x[key], ndarray)
             if is_element and not capture.may_read([x]):
                 capture.flush()
             return False, (key, x)
-        if type(key) is tuple and not _is_basic(key):
+        if type(key) is tuple and not self._is_literal:
             capture.hold(key)
         if _is_array(capture, x):
-            if (result := capture.step(self, _GETITEM, (x, key))) is not NATIVE:
+            if self._is_literal:
+                result = capture.step(self, self._at_key or self._rule_at(key, _GETITEM), (x,))
+            else:
+                result = capture.step(self, _GETITEM, (x, key))
+            if result is not NATIVE:
                 return True, result
         elif (
             type(x) not in SEQUENCES
@@ -419,21 +441,24 @@ class GetItem(Shortcut):
         return False, (real(key), real(x))
 
 
-class SetItem(Shortcut):
+class SetItem(Subscript):
     def __getitem__(self, operands: tuple[Any, Any, Any]) -> Answer:
         (value, x, key), capture = operands, running.capture
         if type(x) is Tracer and type(x.value) is ndarray:
             x = x.value
-        target, part = x, key
-        if type(x) in ARRAYS and _is_basic(key):
+        rule = _SETITEM
+        args: tuple[object, ...] = x, key, value
+        if type(x) in ARRAYS and (self._is_literal or _is_basic(key)):
             try:  # the trace then sees only the elements that are written
-                target, part = x[key], ...
+                args = x[key], ..., value
             except (IndexError, KeyError, TypeError, ValueError):  # NumPy words it below
-                target = None
+                args = (None,)
+        elif self._is_literal:
+            rule, args = self._at_key or self._rule_at(key, _SETITEM), (x, value)
         elif type(key) is tuple:
             capture.hold(key)
-        if _is_array(capture, target):
-            if capture.step(self, _SETITEM, (target, part, value)) is not NATIVE:
+        if _is_array(capture, args[0]):
+            if capture.step(self, rule, args) is not NATIVE:
                 return True, None
         elif capture.state is not ROOT:
             is_own = (

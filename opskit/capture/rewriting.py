@@ -70,8 +70,6 @@ _HOOKS: dict[str, tuple[int, hooks.Hook]] = {
     "IS_OP": (2, hooks.Identity()),
     "BEFORE_WITH": (1, hooks.Enter()),
     "YIELD_VALUE": (1, hooks.Yield()),
-    "BINARY_SUBSCR": (2, hooks.GetItem()),
-    "STORE_SUBSCR": (3, hooks.SetItem()),
     "UNARY_NEGATIVE": (1, hooks.UnaryOperator(operator.neg)),
     "UNARY_POSITIVE": (1, hooks.UnaryOperator(operator.pos)),
     "UNARY_INVERT": (1, hooks.UnaryOperator(operator.invert)),
@@ -95,6 +93,13 @@ _RELEASES = ("DELETE_FAST", "DELETE_DEREF", "DELETE_GLOBAL", "DELETE_NAME")
 
 class _UnknownInstructionError(Exception):
     pass
+
+
+def _is_index(x: object, is_whole: bool) -> bool:
+    """A tuple within a tuple would be a gather."""
+    if type(x) is tuple:
+        return is_whole and all(_is_index(item, False) for item in x)
+    return type(x) in (int, slice, type(None), type(...))
 
 
 def _is_subscript(instruction: Instruction) -> bool:
@@ -205,8 +210,6 @@ class _Rewriter:
         if name in _HOOKS:
             return _HOOKS[name]
         if name in ("BINARY_OP", "COMPARE_OP"):
-            if _is_subscript(instruction):
-                return _HOOKS["BINARY_SUBSCR"]
             return 2, hooks.BinaryOperator(instruction.value)
         if name == "CALL_INTRINSIC_1":
             return _HOOKS["UNARY_POSITIVE"] if arg == _UNARY_POSITIVE else (1, hooks.COPY)
@@ -222,15 +225,32 @@ class _Rewriter:
             return arg, hooks.OTHER
         raise _UnknownInstructionError(name)
 
+    def _are_literal(self, at: int, count: int) -> bool:
+        """Whether the top operands of an instruction are made of integers, None and `...` alone."""
+        last = at - 1
+        while count and self.original[at] not in self._targets:
+            each = self.original[at := at - 1]
+            is_whole = at == last
+            if each.name == "BUILD_SLICE" or (each.name == "BUILD_TUPLE" and is_whole):
+                count += each.arg - 1
+            elif each.name in _CONSTANTS and _is_index(each.value, is_whole):
+                count -= 1
+            else:
+                break
+        return not count
+
     def _slice(self, at: int, count: int) -> list[Instruction]:
-        """Constant bounds, which a stencil is full of, need no hook."""
-        bounds = self.original[at - count : at]
-        are_constant = all(each.name in _CONSTANTS for each in bounds)
-        is_plain = are_constant and self._targets.isdisjoint([*bounds[1:], self.original[at]])
-        return [
-            Instruction("BUILD_SLICE", count),
-            *([] if is_plain else self.hook(1, hooks.Slice())),
-        ]
+        """Literal bounds, which a stencil is full of, need no hook."""
+        after = [] if self._are_literal(at, count) else self.hook(1, hooks.Slice())
+        return [Instruction("BUILD_SLICE", count), *after]
+
+    def _subscript(self, at: int) -> list[Instruction]:
+        name = self.original[at].name
+        before = self._slice(at, 2) if name.endswith("SLICE") else []
+        is_literal = self._are_literal(at, 2 if before else 1)
+        if name.startswith("STORE"):
+            return [*before, *self.hook(3, hooks.SetItem(is_literal), Instruction("STORE_SUBSCR"))]
+        return [*before, *self.hook(2, hooks.GetItem(is_literal), replace(_SUBSCRIPT))]
 
     def _release(self, at: int) -> list[Instruction]:
         """Before an object may die. A call that gave its successor has flushed already."""
@@ -311,10 +331,8 @@ class _Rewriter:
             return [*self.hook(1, hooks.SpecialMethod(arg)), *self._below_callee()]
         if name == "CALL_FUNCTION_EX":
             return self._starred_call(at)
-        if name in ("BINARY_SLICE", "STORE_SLICE"):
-            count, hook = _HOOKS[name.replace("SLICE", "SUBSCR")]
-            subscript = replace(_SUBSCRIPT) if count == 2 else Instruction("STORE_SUBSCR")
-            return [*self._slice(at, 2), *self.hook(count, hook, subscript)]
+        if name in ("BINARY_SLICE", "STORE_SLICE") or _is_subscript(instruction):
+            return self._subscript(at)
         if name == "BUILD_SLICE":
             return self._slice(at, arg)
         if name in _DISPLAYS:  # a subscript's hook looks into its key by itself
