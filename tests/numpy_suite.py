@@ -11,11 +11,13 @@ import os
 import sys
 from pathlib import Path
 from types import ModuleType
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import opskit
+from opskit.compositions import contractions
 from opskit.compositions.registry import BY_NAME
 from tests.support.interpreter import interpreting
 
@@ -44,7 +46,12 @@ CLASSES_OF_QUANTILES = {
         TestNanFunctions_Median TestNanFunctions_Percentile TestNanFunctions_Quantile""",
     LIB / "test_histograms.py": "TestHistogram TestHistogramOptimBinNums",
 }
-FUSED = "numeric indexing shape_base function_base ufunc umath"
+FILES_FOR_FUSING = [
+    *(FOLDER / f"test_{x}.py" for x in ("numeric", "indexing", "shape_base", "function_base")),
+    *(LIB / f"test_{x}.py" for x in ("arraypad", "shape_base", "nanfunctions")),
+    *(f"{FOLDER / 'test_multiarray.py'}::Test{x}" for x in ("Dot", "MatmulOperator", "Repeat")),
+    FOLDER / "test_einsum.py",
+]
 QUANTILES = "median quantile percentile nanmedian nanquantile nanpercentile bincount histogram"
 METHODS = ("reduce", "accumulate", "reduceat", "outer", "at")
 # These ask whether an object is NumPy's very own ufunc, which no replacement can be.
@@ -138,7 +145,8 @@ class Fusing:
             pytest.skip("it takes too much memory")
         pyfuncitem.obj = opskit.fuse(pyfuncitem.obj)
         pyfuncitem.obj.package = ""  # NumPy's own Python stays as it is
-        with interpreting(), opskit.options(engine="serial"):
+        any_size = patch.object(contractions, "SMALLEST_GAIN", 1)
+        with interpreting(), opskit.options(engine="serial"), any_size:
             return (yield)
 
 
@@ -166,8 +174,7 @@ def main():
     parser.add_argument("--fused", action="store_true", help="run each test function fused")
     args = parser.parse_args()
     if args.fused:
-        files = [FOLDER / f"test_{name}.py" for name in args.names or FUSED.split()]
-        return run_numpys_tests(plugins=[Fusing()], files=files)
+        return run_numpys_tests(plugins=[Fusing()], files=FILES_FOR_FUSING)
     if args.accelerate:
         with opskit.accelerate():
             return run_numpys_tests()

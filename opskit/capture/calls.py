@@ -86,11 +86,9 @@ def _looked_at(capture: Capture, site: Site, function: Any, args: Args, names: N
     is_known = type(real(x)) in (*ARRAYS, *SEQUENCES) or is_inert(x)
     # A metaclass may have its own test, and a proxy its own `__class__`.
     is_known = is_known or (function is isinstance and type(type(x)) is type)
-    return (
-        NATIVE
-        if function is type or (are_plain and is_known)
-        else _call_other_code(capture, function, args)
-    )
+    if function is type or (are_plain and is_known):
+        return NATIVE
+    return _call_other_code(capture, function, args)
 
 
 def _is_harmless(capture: Capture, function: Any, args: Args) -> bool:
@@ -192,10 +190,8 @@ def call(capture: Capture, site: Site, function: Any, args: Args, names: Names) 
             return None
     plain = function.__func__ if kind is MethodType else function
     is_users = type(plain) is FunctionType and not is_library_file(plain.__code__.co_filename)
-    if (
-        not is_users
-        and (result := _call_known(capture, site, function, args, names)) is not _UNKNOWN
-    ):
+    result = _UNKNOWN if is_users else _call_known(capture, site, function, args, names)
+    if result is not _UNKNOWN:
         return result
     find = objects.constructor_for if issubclass(kind, type) else helper_for
     if helper := find(capture, function, args):
@@ -213,14 +209,10 @@ def _call_known(capture: Capture, site: Site, function: Any, args: Args, names: 
         return call(capture, site, method[1] if method else real(function), args, names)
     if function is getattr and len(args) == 2 and type(args[1]) is str and not names:
         return get_attribute(capture, site, *args, False)
-    is_store = function is object.__setattr__ and len(args) == 3 and type(args[1]) is str
-    if (
-        is_store
-        and is_busy
-        and not names
-        and objects.assign(capture, args[0], args[1], args[2], function)
-    ):
-        return None  # as in a frozen dataclass
+    if function is object.__setattr__ and is_busy and len(args) == 3 and not names:
+        x, name, value = args  # as in a frozen dataclass
+        if type(name) is str and objects.assign(capture, x, name, value, function):
+            return None
     if rule := rule_for(function):
         owner = function.__self__ if kind is MethodType else function
         if type(owner) is Operator:
@@ -232,11 +224,8 @@ def _call_known(capture: Capture, site: Site, function: Any, args: Args, names: 
         return made
     if is_elementwise(function):
         return _draw(capture, site, function, args, names)
-    if (
-        function is sum
-        and args
-        and (type(args[0]) in (list, tuple) or is_rewritten_generator(args[0]))
-    ):
+    terms = args[0] if function is sum and args else None
+    if type(terms) in (list, tuple) or is_rewritten_generator(terms):
         return call(capture, site, python_sum, args, names)
     if issubclass(kind, Wrapper) and rule_for(function.__wrapped__):
         return call(capture, site, function.__wrapped__, args, names)

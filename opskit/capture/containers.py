@@ -67,12 +67,9 @@ class Formula:
             for function, operands, errors in self.steps:
                 args = tuple(values[x.number] if type(x) is Reference else x for x in operands)
                 with np.errstate(**errors):
-                    rule = rule_for(function)
-                    result = (
-                        recorder.step(_sites.setdefault(rule, Site()), rule, args)
-                        if rule
-                        else NATIVE
-                    )
+                    result = NATIVE
+                    if rule := rule_for(function):
+                        result = recorder.step(_sites.setdefault(rule, Site()), rule, args)
                     values.append(function(*map(real, args)) if result is NATIVE else result)
             values = [values[number] for number in self.results]  # the others need no memory
             args = result = ()

@@ -14,11 +14,8 @@ from opskit.trace.operands import ARRAYS, NUMBERS, is_pending, real
 from opskit.trace.table import NATIVE
 from opskit.trace.tree import Tracer
 
-_ALLOCATE, _CONSTRUCT, _ASSIGN = (
-    vars(object)["__new__"],
-    vars(type)["__call__"],
-    vars(object)["__setattr__"],
-)
+_ALLOCATE, _ASSIGN = vars(object)["__new__"], vars(object)["__setattr__"]
+_CONSTRUCT = vars(type)["__call__"]
 _HEAP_TYPE = 1 << 9
 
 
@@ -123,10 +120,8 @@ def operate(capture: Capture, function: Any, symbol: str, x: Any, y: Any) -> Any
     capture.interrupt("an operator is left to the other operand")
     for owner, name, other in attempts[1:]:
         found = class_attribute(type(owner := real(owner)), name)
-        if (
-            found is not ABSENT
-            and (result := found.__get__(owner)(real(other))) is not NotImplemented
-        ):
+        result = NotImplemented if found is ABSENT else found.__get__(owner)(real(other))
+        if result is not NotImplemented:
             return result
     shown = "** or pow()" if function is operator.pow else symbol
     kinds = f"{_type_name(x)} and {_type_name(y)}"

@@ -19,7 +19,7 @@ from types import CodeType
 
 import numpy as np
 
-from opskit.capture import hooks
+from opskit.capture import hooks, iteration, operations
 from opskit.capture.frames import Rewritten
 from opskit.internals.cpython_bytecode import (
     ENDS_FLOW,
@@ -61,7 +61,7 @@ _HOOKS: dict[str, tuple[int, hooks.Hook]] = {
     **dict.fromkeys(["CHECK_EG_MATCH", "PREP_RERAISE_STAR", "CALL_INTRINSIC_2"], (2, hooks.OTHER)),
     "IMPORT_STAR": (1, hooks.OTHER),
     "BUILD_TEMPLATE": (2, hooks.OTHER),
-    "GET_ITER": (1, hooks.Iterate()),
+    "GET_ITER": (1, iteration.Iterate()),
     "UNPACK_EX": (1, hooks.COPY),
     "MATCH_CLASS": (3, hooks.OTHER),
     "WITH_EXCEPT_START": (1, hooks.EXIT),
@@ -69,10 +69,10 @@ _HOOKS: dict[str, tuple[int, hooks.Hook]] = {
     "CONTAINS_OP": (2, hooks.CONTAINS),
     "IS_OP": (2, hooks.Identity()),
     "BEFORE_WITH": (1, hooks.Enter()),
-    "YIELD_VALUE": (1, hooks.Yield()),
-    "UNARY_NEGATIVE": (1, hooks.UnaryOperator(operator.neg)),
-    "UNARY_POSITIVE": (1, hooks.UnaryOperator(operator.pos)),
-    "UNARY_INVERT": (1, hooks.UnaryOperator(operator.invert)),
+    "YIELD_VALUE": (1, iteration.Yield()),
+    "UNARY_NEGATIVE": (1, operations.UnaryOperator(operator.neg)),
+    "UNARY_POSITIVE": (1, operations.UnaryOperator(operator.pos)),
+    "UNARY_INVERT": (1, operations.UnaryOperator(operator.invert)),
 }
 _DISPLAYS = {"BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP"}
 _UNHOOKED_NAMES = frozenset(_UNHOOKED.split())
@@ -143,7 +143,7 @@ class _Rewriter:
         unpack = [Instruction("UNPACK_SEQUENCE", count)] if count > 1 else []
         if not isinstance(hook, hooks.Shortcut):
             return [*self._ask_about(count, hook), *unpack, *then]
-        if type(hook) in (hooks.SetItem, hooks.SetAttribute):  # which have no result
+        if type(hook) in (operations.SetItem, operations.SetAttribute):  # which have no result
             done, then = Instruction("POP_TOP"), (*then, self.load(None))
         else:
             done = Instruction("NOP")
@@ -179,13 +179,15 @@ class _Rewriter:
         else:
             return []
         last = next(k for k, name in enumerate(names) if name in ("CALL", "CALL_KW"))
-        return self._call(group[last].arg + 2, hooks.Call(keywords), group[last].arg, at + last)
+        return self._call(
+            group[last].arg + 2, operations.Call(keywords), group[last].arg, at + last
+        )
 
     def _starred_call(self, at: int) -> list[Instruction]:
         has_keywords = self.original[at].arg & 1 or sys.version_info >= (3, 14)
         keywords = [] if has_keywords else [Instruction("BUILD_MAP", 0)]
         call = replace(self.original[at], arg=int(sys.version_info < (3, 14)))
-        return [*keywords, *self._call(4, hooks.StarredCall(), 2, at), call]
+        return [*keywords, *self._call(4, operations.StarredCall(), 2, at), call]
 
     def _cell(self, number: int) -> list[Instruction]:
         cells = [Instruction(_LOAD_CELL, number), Instruction("BUILD_LIST", 1)]
@@ -210,13 +212,13 @@ class _Rewriter:
         if name in _HOOKS:
             return _HOOKS[name]
         if name in ("BINARY_OP", "COMPARE_OP"):
-            return 2, hooks.BinaryOperator(instruction.value)
+            return 2, operations.BinaryOperator(instruction.value)
         if name == "CALL_INTRINSIC_1":
             return _HOOKS["UNARY_POSITIVE"] if arg == _UNARY_POSITIVE else (1, hooks.COPY)
         if name == "UNPACK_SEQUENCE":
-            return 1, hooks.Unpack(arg)
+            return 1, iteration.Unpack(arg)
         if name == "STORE_ATTR":
-            return 2, hooks.SetAttribute(instruction.value)
+            return 2, operations.SetAttribute(instruction.value)
         if name == "FORMAT_VALUE":
             return 1 + (arg >> 2 & 1), hooks.FORMAT
         if name == "BUILD_INTERPOLATION":
@@ -249,15 +251,18 @@ class _Rewriter:
         before = self._slice(at, 2) if name.endswith("SLICE") else []
         is_literal = self._are_literal(at, 2 if before else 1)
         if name.startswith("STORE"):
-            return [*before, *self.hook(3, hooks.SetItem(is_literal), Instruction("STORE_SUBSCR"))]
-        return [*before, *self.hook(2, hooks.GetItem(is_literal), replace(_SUBSCRIPT))]
+            return [
+                *before,
+                *self.hook(3, operations.SetItem(is_literal), Instruction("STORE_SUBSCR")),
+            ]
+        return [*before, *self.hook(2, operations.GetItem(is_literal), replace(_SUBSCRIPT))]
 
     def _release(self, at: int) -> list[Instruction]:
         """Before an object may die. A call that gave its successor has flushed already."""
         name, earlier = self.original[at].name, self.original[at - 1].name
         if name in ("RETURN_VALUE", "RETURN_CONST"):
             if self.code.co_flags & inspect.CO_GENERATOR:
-                return self.show([self.load(None)], hooks.Yield())
+                return self.show([self.load(None)], iteration.Yield())
             return [*self.ask(hooks.Release(is_return=True)), Instruction("POP_TOP")]
         is_replaced = name.startswith("STORE_") and earlier.startswith((*_CONSTANTS, "LOAD_FAST"))
         if is_replaced or name in _RELEASES:
@@ -299,7 +304,7 @@ class _Rewriter:
         if name == "STORE_DEREF" and instruction.value in self.code.co_cellvars:
             return [*self._release(at), instruction, *self._cell(arg)]
         if name == "FOR_ITER":
-            next_item = hooks.NextItem(following.name == "UNPACK_SEQUENCE")
+            next_item = iteration.NextItem(following.name == "UNPACK_SEQUENCE")
             return [*self.show([Instruction("COPY", _ITERATOR_DEPTH)], next_item), instruction]
         if name == "COMPARE_OP" and _NULL_FOLLOWS_CALLEE and arg & _TO_BOOL:
             compare = self.hook(
@@ -317,9 +322,9 @@ class _Rewriter:
         if name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
             has_flag = sys.version_info >= (3, 12)
             is_method = bool(arg & 1) if has_flag else name == "LOAD_METHOD"
-            reading: hooks.Hook = hooks.GetAttribute(instruction.value, is_method)
+            reading: hooks.Hook = operations.GetAttribute(instruction.value, is_method)
             if name == "LOAD_SUPER_ATTR":
-                reading = hooks.Super(instruction.value)
+                reading = operations.Super(instruction.value)
             load = Instruction(name.replace("METHOD", "ATTR"), arg & ~int(has_flag))
             hooked = self.hook(1, reading, load)
             if name != "LOAD_SUPER_ATTR" and self.original[at - 1].name.startswith("LOAD_"):
@@ -389,10 +394,10 @@ class _Rewriter:
         parts = [self.replacement(at) for at in range(len(self.original))]
         exits, rounds = dict[int, list[Instruction]](), dict[Instruction, Instruction]()
         for first in loops:  # a test on the way in and one for each round, which jump to the copy
-            loop, exits[first] = hooks.Loop(), [Instruction(_IF_TRUE), Instruction(_IF_TRUE)]
+            loop, exits[first] = iteration.Loop(), [Instruction(_IF_TRUE), Instruction(_IF_TRUE)]
             each_round = [*self.ask(loop), exits[first][1]]
             rounds[self.original[first]] = each_round[0]
-            parts[first][:0] = [*self.ask(hooks.LoopEntry(loop)), exits[first][0], *each_round]
+            parts[first][:0] = [*self.ask(iteration.LoopEntry(loop)), exits[first][0], *each_round]
         labels = {each: part[0] for each, part in zip(self.original, parts, strict=True)}
         instructions = []
         for each, part in zip(self.original, parts, strict=True):

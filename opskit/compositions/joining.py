@@ -158,11 +158,10 @@ def _margin(x: Array, axis: int, width: Int, mode: str, is_first: bool) -> Array
         return np.broadcast_to(x[along(axis, 0, 1)], shape)
     if width + skip > n:
         raise Fallback("the margin is wider than the array")
-    margin = (
-        x[along(axis, n - width, n)]
-        if mode == "wrap"
-        else x[along(axis, skip, width + skip)][backwards]
-    )
+    if mode == "wrap":
+        margin = x[along(axis, n - width, n)]
+    else:
+        margin = x[along(axis, skip, width + skip)][backwards]
     return margin if is_first else margin[backwards]
 
 

@@ -94,13 +94,6 @@ def _sketch(form: Form) -> tuple[Axes, Axes]:
     return tuple(1 if is_one(n) else 2 for n in form.shape), tuple(ranks)
 
 
-def miniature(form: Form, dtype: np.dtype) -> np.ndarray:
-    """Zeros whose axes lie in the same order, with at most two elements each."""
-    shape, ranks = _sketch(form)
-    strides = [dtype.itemsize * 2**rank // 2 if rank else 0 for rank in ranks]
-    return np.ndarray(shape, dtype, bytes(sum(strides) + dtype.itemsize), 0, strides)
-
-
 @lru_cache(1024)
 def _axis_order(*sketches: tuple[Axes, Axes]) -> Axes:
     return tuple(layouts.axis_order([layouts.unreadable(np.dtype("B"), *x) for x in sketches]))

@@ -7,7 +7,7 @@ from opskit.internals.numpy_internals import WARN_ON_WRITE, WRITEABLE
 from opskit.runtime.descriptor import OVERLAP_EFFORT, address
 from opskit.runtime.layouts import OffHostArray, layout_of
 
-APART, OVERLAPPING, UNKNOWN = range(3)
+UNKNOWN = 2  # beside 0 and 1, for whether two arrays share memory
 Real = ndarray | OffHostArray
 
 

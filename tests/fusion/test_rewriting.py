@@ -236,9 +236,9 @@ def test_a_loop_with_nothing_to_fuse_runs_as_written(monkeypatch):
             total += a[i % 12] * b[0]
         return a * total + 1
 
-    seen, hook = [], rewriting.hooks.GetItem.__getitem__
+    seen, hook = [], rewriting.operations.GetItem.__getitem__
     monkeypatch.setattr(
-        rewriting.hooks.GetItem, "__getitem__", lambda *x: seen.append(1) or hook(*x)
+        rewriting.operations.GetItem, "__getitem__", lambda *x: seen.append(1) or hook(*x)
     )
     assert_fuses(function, pair, strict=True)
     assert 0 < len(seen) < 100

@@ -114,18 +114,16 @@ def _enter_operator(function: Function, ufunc: np.ufunc, plain: Function | None 
 
     def by_operator(*args: Any) -> Any:
         first, own = args[0], operator_of(ufunc)
-        is_array = type(first) not in NUMBERS and hasattr(first, "shape")
-        if (
-            ufunc is np.power
-            and type(first) in ARRAYS
-            and (name := _power_shortcut(first.dtype, args[1]))
-        ):
+        if type(first) not in ARRAYS:
+            if plain and type(first) is list:
+                return function(*args)
+            is_array = plain and type(first) not in NUMBERS and hasattr(first, "shape")
+            return own(*args, out=first) if is_array else own(*args)
+        if ufunc is np.power and (name := _power_shortcut(first.dtype, args[1])):
             if name == "older" or first.dtype.kind != "c":
                 return function(*args)
             own, args = operator_of(ufunc_named(name)), args[:1]
-        if plain and type(first) is list:
-            return function(*args)
-        return own(*args, out=first) if plain and is_array else own(*args)
+        return own(*args, out=first) if plain else own(*args)
 
     facts: dict[str, Any] = {"own": by_operator, "prefers_own": _preference(operator_of(ufunc))}
     facts["for_containers"] = None if plain or ufunc.nout > 1 else lambda: function
@@ -198,9 +196,8 @@ def _ufunc_rule(owner: Any, name: str) -> Rule | None:
         found.prefers_own = _preference(own) if name in ("__call__", "outer") else _has_an_array
         if is_call and own.nout == 1:
             is_numpys = ufunc_named(own.__name__) is own._reference
-            found.for_containers = (
-                (lambda: weak()._reference) if is_numpys else weak if is_ours else lambda: owner
-            )
+            public = own._reference if is_numpys else None if is_ours else owner
+            found.for_containers = lambda: public or weak()
         if own._record.variant:  # which may run any code, unless it is recorded
             found.inputs = -1
         elif is_call:
@@ -303,13 +300,10 @@ def _as_type(dtype: np.dtype, x: np.generic) -> np.generic:
 
 @rule(np.copy, own=lambda a: functions.astype(a, a.dtype))
 def copy(a: object, order: str = "K") -> Array:
-    if (
-        array(a).kind is np.memmap
-        or not array(a).dtype.isnative
-        or order not in ("C", "F", "A", "K")
-    ):
+    x = array(a)
+    if x.kind is np.memmap or not x.dtype.isnative or order not in ("C", "F", "A", "K"):
         raise Fallback("the copy is memory-mapped or byte-swapped")
-    return cast(a, array(a).dtype, like(array(a).form, array(a).dtype, order))
+    return cast(x, x.dtype, like(x.form, x.dtype, order))
 
 
 @rule("copy", own=lambda a: functions.astype(a, a.dtype))

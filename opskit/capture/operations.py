@@ -1,0 +1,243 @@
+"""The hooks of the instructions that may be recorded: operators, subscripts, attributes, calls."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from types import MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from opskit.backends.cuda.arrays import DeviceArray
+from opskit.backends.cuda.producers import is_on_device
+from opskit.capture import attributes, calls, objects
+from opskit.capture.calls import SEQUENCES, Redirect
+from opskit.capture.capture import Capture, is_inert, running
+from opskit.capture.containers import is_container
+from opskit.capture.helpers import class_attribute
+from opskit.capture.hooks import NULL, STORED, Answer, Hook, Shortcut
+from opskit.trace.operands import ARRAYS, NUMBERS, is_pending, real
+from opskit.trace.rules.operators import BY_SYMBOL
+from opskit.trace.table import FUNCTIONS, NATIVE, Rule
+from opskit.trace.tree import ROOT, Tracer
+
+_GETITEM, _SETITEM = FUNCTIONS[id(operator.getitem)], FUNCTIONS[id(operator.setitem)]
+_NUMBERS = NUMBERS | {bool}
+_TRACED = _NUMBERS | ARRAYS | {Tracer}
+_COMPARISONS = ("<", "<=", "==", "!=", ">", ">=")
+_BASIC = frozenset({int, slice, str, type(None), type(...), np.int64})
+
+
+class UnaryOperator(Shortcut):
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._rule, self._name = FUNCTIONS[id(function)], f"__{function.__name__}__"
+
+    def __getitem__(self, x: Any) -> Answer:
+        if type(x) in _NUMBERS:
+            return False, x
+        capture = running.capture
+        if type(x) in _TRACED or (result := objects.apply_method(capture, self._name, x)) is NATIVE:
+            result = capture.step(self, self._rule, (x,))
+        return (False, real(x)) if result is NATIVE else (True, result)
+
+
+class BinaryOperator(Shortcut):
+    def __init__(self, symbol: str) -> None:
+        self._rule, self._symbol = FUNCTIONS[id(BY_SYMBOL[symbol])], symbol
+
+    def __getitem__(self, operands: tuple[Any, Any]) -> Answer:
+        x, y = operands
+        if type(x) in _NUMBERS and type(y) in _NUMBERS:
+            return False, (y, x)
+        capture = running.capture
+        if (type(x) in _TRACED and type(y) in _TRACED) or (
+            result := self._on_objects(x, y)
+        ) is NATIVE:
+            result = capture.step(self, self._rule, operands, ())
+        if result is not NATIVE:
+            return True, result
+        return False, (real(y) if type(y) is Tracer else y, real(x) if type(x) is Tracer else x)
+
+    def _on_objects(self, x: Any, y: Any) -> Any:
+        capture, function, symbol = running.capture, self._rule.function, self._symbol
+        if type(x) in (list, tuple) and symbol in ("+", "*") and type(y) in (type(x), int):
+            return capture.hold(function(x, y))
+        if symbol in _COMPARISONS or type(x) is str:
+            return NATIVE
+        return objects.operate(capture, function, symbol, x, y)
+
+
+def _is_array(capture: Capture, x: Any) -> bool:
+    if type(x) is Tracer:
+        if x.value is None:
+            return not capture.containers
+        return type(x.value) in (*ARRAYS, DeviceArray)
+    return type(x) in ARRAYS or (capture.on_device and is_on_device(x))
+
+
+def _is_basic(key: Any) -> bool:
+    return _BASIC.issuperset(map(type, key)) if type(key) is tuple else type(key) in _BASIC
+
+
+class Subscript(Shortcut):
+    """If its key `is_literal`, as a stencil's are, a pending array's step has no guards on it."""
+
+    def __init__(self, is_literal: bool) -> None:
+        self._is_literal = is_literal
+        self._at_key: Rule | None = None
+
+    def _rule_at(self, key: object, general: Rule) -> Rule:
+        def at_key(function: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda x, *value: function(x, key, *value)
+
+        self._at_key = replace(
+            general, function=at_key(general.function), record=at_key(general.record)
+        )
+        return self._at_key
+
+
+class GetItem(Subscript):
+    def __getitem__(self, operands: tuple[Any, Any]) -> Answer:
+        (x, key), capture = operands, running.capture
+        if type(x) is Tracer and type(x.value) is ndarray:
+            x = x.value
+        if type(x) in ARRAYS and (self._is_literal or _is_basic(key)):  # a view touches no element
+            is_element = capture.state.targets and not isinstance(x[key], ndarray)
+            if is_element and not capture.may_read([x]):
+                capture.flush()
+            return False, (key, x)
+        if type(key) is tuple and not self._is_literal:
+            capture.hold(key)
+        if _is_array(capture, x):
+            if self._is_literal:
+                result = capture.step(self, self._at_key or self._rule_at(key, _GETITEM), (x,))
+            else:
+                result = capture.step(self, _GETITEM, (x, key))
+        else:
+            result = _item_of_object(capture, x, key)
+        return (False, (real(key), real(x))) if result is NATIVE else (True, result)
+
+
+def _item_of_object(capture: Capture, x: Any, key: object) -> Any:
+    is_sequence = type(x) in (*SEQUENCES, str, range)
+    if not is_sequence:
+        if (result := objects.apply_method(capture, "__getitem__", x, key)) is not NATIVE:
+            return result
+        is_sequence = class_attribute(type(x), "__getitem__") is tuple.__getitem__
+    if capture.state is ROOT:
+        return NATIVE
+    if is_sequence and is_inert(key):
+        return capture.hold(x[key]) if type(key) is slice and capture.has_tracers(x) else NATIVE
+    if type(key) is str and not is_pending(x) and is_container(real(x)):  # a column
+        return NATIVE
+    return capture.interrupt("a subscript runs other code", (x,) if capture.is_container(x) else ())
+
+
+class SetItem(Subscript):
+    def __getitem__(self, operands: tuple[Any, Any, Any]) -> Answer:
+        (value, x, key), capture = operands, running.capture
+        if type(x) is Tracer and type(x.value) is ndarray:
+            x = x.value
+        rule = _SETITEM
+        args: tuple[object, ...] = x, key, value
+        if type(x) in ARRAYS and (self._is_literal or _is_basic(key)):
+            try:  # the trace then sees only the elements that are written
+                args = x[key], ..., value
+            except (IndexError, KeyError, TypeError, ValueError):  # NumPy words it below
+                args = (None,)
+        elif self._is_literal:
+            rule, args = self._at_key or self._rule_at(key, _SETITEM), (x, value)
+        elif type(key) is tuple:
+            capture.hold(key)
+        if _is_array(capture, args[0]):
+            if capture.step(self, rule, args) is not NATIVE:
+                return True, None
+        elif capture.state is not ROOT:
+            is_own = (
+                type(x) in (list, dict) and type(key) in (int, str) and id(x) in capture.holders
+            )
+            if is_own and not capture.may_raise(capture.state.hazard):
+                x[key] = value
+                capture.hold(x)
+                return True, None
+            capture.interrupt(STORED)
+        return False, (real(key), real(x), real(value))
+
+
+class GetAttribute(Shortcut):
+    def __init__(self, name: str, is_called: bool) -> None:
+        self._name, self._is_called = name, is_called
+
+    def __getitem__(self, x: Any) -> Answer:
+        # Reading an array's attribute touches no element.
+        if type(x) is ndarray or (type(x) is ModuleType and self._name in x.__dict__):
+            return False, x
+        result = attributes.get_attribute(running.capture, self, x, self._name, self._is_called)
+        return (False, real(x)) if result is NATIVE else (True, result)
+
+
+class SetAttribute(Shortcut):
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getitem__(self, operands: tuple[Any, Any]) -> Answer:
+        (value, x), capture = operands, running.capture
+        if capture.state is not ROOT:
+            if objects.assign(capture, x, self._name, value):
+                return True, None
+            if type(x) in (*ARRAYS, Tracer):
+                capture.interrupt(f"assigning to {self._name} is not fused", (x,))
+            capture.interrupt(STORED)
+        return False, (real(x), real(value))
+
+
+class Super(Hook):
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getitem__(self, x: Any) -> Any:
+        attributes.get_inherited(running.capture, x, self._name)
+        return real(x)
+
+
+class Call(Shortcut):
+    """The last of its arguments have these `names`. Its real values are those, and the callee."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self._names = names
+
+    def __getitem__(self, operands: tuple[Any, ...]) -> Answer:
+        # Python gives a decorator or a comprehension its first argument in place of the NULL.
+        first = 2 if operands[0] is NULL else 1
+        function, args = operands[first - 1], operands[first:]
+        result = calls.call(capture := running.capture, self, function, args, self._names)
+        if result is NATIVE:
+            if capture.has_results:
+                function = real(function) if type(function) is Tracer else function
+                args = tuple(map(real, args)) if Tracer in map(type, args) else args
+        elif type(result) is Redirect:
+            function = result.function
+        else:
+            return True, result
+        if first == 1:
+            bind = partial if args[0] is None else MethodType
+            function, args = bind(function, args[0]), args[1:]
+        return False, (args[::-1], function)
+
+
+class StarredCall(Shortcut):
+    def __getitem__(self, operands: tuple[Any, ...]) -> Answer:
+        (_, function, args, keywords), capture = operands, running.capture
+        are_plain = type(keywords) is dict and all(type(x) is str for x in keywords)
+        if type(args) not in (tuple, list) or not are_plain:
+            capture.interrupt("a sequence is unpacked")
+            return False, ((keywords, real(args)), real(function))
+        result = calls.call(capture, self, function, (*args, *keywords.values()), (*keywords,))
+        if result is NATIVE:
+            keywords = {name: real(x) for name, x in keywords.items()}
+            return False, ((keywords, (*map(real, args),)), real(function))
+        if type(result) is Redirect:
+            return False, ((keywords, args), result.function)
+        return True, result
