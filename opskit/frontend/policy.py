@@ -1,4 +1,4 @@
-"""Decides whether a kernel runs a call, or it falls back to NumPy."""
+"""Decides whether a kernel would gain over NumPy, from what NumPy takes for a call."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -43,7 +43,7 @@ Call = TypeVar("Call", bound=KernelCall)
 def kernel_call(
     make: Callable[[], Call], dtypes: Dtypes, size: int, is_optional: bool, least: int = LEAST_WORK
 ) -> Call:
-    """The call that `make` plans, unless NumPy is to run it. Every reason to fall back is here.
+    """The call that `make` plans, unless it has no kernel or would not gain.
 
     A call `is_optional` under engine="auto" if NumPy's answer is opskit's.
     """

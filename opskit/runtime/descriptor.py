@@ -1,4 +1,4 @@
-"""Describes operands to a kernel. Addresses are handled here and nowhere else."""
+"""Describes operands to a kernel: their addresses and strides, in one array of int64."""
 
 import math
 from array import array

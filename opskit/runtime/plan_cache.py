@@ -1,4 +1,4 @@
-"""The one cache of plans, and its key: everything about a call but its values."""
+"""A cache of plans, and the key of a call: everything about it but its values."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
