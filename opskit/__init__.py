@@ -26,7 +26,7 @@ from opskit.jit import njit as _njit  # noqa: F401  which registers itself
 from opskit.jit.decorator import vectorize
 from opskit.runtime.options import options
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _operators = {
     name: _operator_of(ufunc)

@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the kernels' records: `python -m scripts.list_operators`."""
+"""Writes the table that ends docs/operators.md: `python -m scripts.list_operators`."""
 
 from pathlib import Path
 
@@ -11,22 +11,6 @@ from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, TIMES, catalogue
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 KINDS = {"bool": "?", "integers": INTEGERS, "floats": FLOATS, "complex": COMPLEXES, "times": TIMES}
-INTRODUCTION = """\
-# Operators and dtypes
-
-`python -m scripts.list_operators` writes this page from the kernels' records. Each cell is about
-the loops whose first operand is of that kind, on the CPU and the GPU alike:
-
-- **exact**: a kernel with NumPy's bits.
-- **a number**: a kernel with that bound in ULP. See [accuracy](accuracy.md).
-- **NumPy** or **SciPy**: it falls back to that library, on the host.
-- **empty**: there is no such loop. NumPy's promotion casts to another, as integers go to float64
-  in `sin`.
-
-Object, string, long double and user dtypes always go to NumPy. `where`, `clip`, `round` and
-`astype` are described with the [exact operators](exact.md).
-
-"""
 
 
 def cell(operator: Operator, codes: str) -> str:
@@ -49,7 +33,8 @@ def page() -> str:
     for operator in sorted(names, key=lambda each: (each.__module__, each.__name__)):
         own_first = sorted(names[operator], key=lambda name: name != f"`{operator.__name__}`")
         rows.append([", ".join(own_first), *(cell(operator, codes) for codes in KINDS.values())])
-    return INTRODUCTION + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    prose = PAGE.read_text("utf-8").partition("| Operator | bool |")[0]
+    return prose + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The order of a float sum, as docs/methods.md states it."""
+"""The order of a float sum, as docs/statistics.md states it."""
 
 from functools import reduce
 
