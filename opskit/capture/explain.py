@@ -160,7 +160,7 @@ def _explain_statistic(function: Composition, /, *args: Any, **keywords: Any) ->
     if (found := _for_subclass(args, keywords)) is not None:
         return found
     observer = Observer(rewrite)
-    observer.min_size = function._min_size
+    observer.min_size = function.min_size(args, keywords)
     read = int(any(type(x) in ARRAYS for x in args[:1]))  # which it never writes
     with Isolation(_named(function, args, keywords)[read:], "").copies() as values:
         given = (*args[:read], *values)

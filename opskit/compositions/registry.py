@@ -19,6 +19,7 @@ import numpy as np
 from opskit.backends.cuda.arrays import DeviceArray, has_device_array, wants_gpu
 from opskit.frontend.arguments import Args, Fallback, Keywords
 from opskit.frontend.fallback import call_numpy, fall_back
+from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.runtime.options import current
 from opskit.trace.operands import ARRAYS, real
 from opskit.trace.recorder import Recorder
@@ -29,6 +30,7 @@ from opskit.trace.tree import Site
 
 MIN_ALONE = 2**17  # elements of an exact call that repay a trace which nothing else joins
 _PLAIN = frozenset({np.ndarray, int, float, bool, type, type(None)})
+MANY_ROWS = 512  # along an axis, NumPy then spends 20 us or more on starting its loop anew
 BY_NAME: dict[str, "Counterpart"] = {}
 
 
@@ -72,7 +74,7 @@ class Composition(Counterpart):
         self, body: Function, module: str = "numpy", *, rounds: bool = False, grows: bool = False
     ) -> None:
         super().__init__(body, module)
-        self._min_size = 1 if rounds else MIN_ALONE
+        self._rounds = rounds
         self._sites = defaultdict[object, Site](Site)  # all of a program's calls would crowd one
         self._alone = Rule(self.__name__, self._by_library, self.record)
         names = [*self.__signature__.parameters, "out"]
@@ -118,6 +120,14 @@ class Composition(Counterpart):
         )
         return self._body(*arguments)
 
+    def min_size(self, args: Args, keywords: Keywords) -> int:
+        """The elements from which a call on its own is recorded."""
+        if self._rounds:
+            return 1
+        x = args[0] if len(args) > 1 or (args and "axis" in keywords) else None
+        has_many_rows = type(x) is np.ndarray and x.ndim > 1 and x.size >= MANY_ROWS * x.shape[-1]
+        return SMALLEST_GAIN if has_many_rows else MIN_ALONE
+
     def run(self, recorder: Recorder, args: Args, keywords: Keywords) -> Any:
         """A call on its own. Returns NATIVE if it is left to NumPy."""
         values = (*args, *keywords.values()) if keywords else args
@@ -133,7 +143,7 @@ class Composition(Counterpart):
         return tuple(map(real, result)) if type(result) is tuple else real(result)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        recorder = Recorder(self._min_size)
+        recorder = Recorder(self.min_size(args, keywords))
         if (result := self.run(recorder, args, keywords)) is not NATIVE:
             return result
         if args and wants_gpu(current.get(), args, keywords) and 0 in getattr(args[0], "shape", ()):

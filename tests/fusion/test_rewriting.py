@@ -27,6 +27,7 @@ from opskit.capture import calls, helpers, rewriting
 from opskit.internals import cpython_bytecode
 from opskit.trace.tree import Tracer
 from tests.support.fused import assert_fuses
+from tests.support.processes import run
 
 pytestmark = [pytest.mark.usefixtures("interpreted"), pytest.mark.filterwarnings("always")]
 TABLE = np.arange(12.0)
@@ -291,3 +292,19 @@ def test_unknown_bytecode_runs_as_it_is(monkeypatch):
     function = function_of("return a * 2 + b")
     assert_fuses(function, pair)
     assert "bytecode" in opskit.explain(opskit.fuse(function), *pair()).reason
+
+
+def test_on_a_newer_python_fuse_warns_once_and_the_statistics_keep_their_kernels():
+    script = """
+        import warnings, numpy as np, opskit
+        from opskit.internals import cpython_bytecode
+
+        cpython_bytecode.NEWEST_PYTHON = (3, 10)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            results = [opskit.fuse(lambda x: x + k)(np.ones(10**4))[0] for k in (1, 2)]
+        (warning,) = caught
+        print(*results, "bytecode" in str(warning.message))
+        print(len(opskit.explain(opskit.sum, np.ones(10**4)).kernels))
+    """
+    assert run(script).split() == ["2.0", "3.0", "True", "1"]
