@@ -20,7 +20,7 @@ from opskit.capture.observer import Break, Observer
 from opskit.capture.profiler import Profiler
 from opskit.capture.rewriting import rewrite
 from opskit.compositions.registry import Composition
-from opskit.containers import container_base
+from opskit.containers import container_base, library_of
 from opskit.frontend.arguments import Args, Keywords
 from opskit.frontend.explain import Explanation, explain_call
 from opskit.runtime import progress
@@ -157,6 +157,8 @@ def _for_subclass(args: Args, keywords: Keywords) -> Explanation | None:
 
 @explain_call.register(Composition)
 def _explain_statistic(function: Composition, /, *args: Any, **keywords: Any) -> Explanation:
+    for library in filter(None, map(library_of, (*args, *keywords.values()))):
+        return FusedExplanation("numpy", f"NumPy's function hands the call to {library}")
     if (found := _for_subclass(args, keywords)) is not None:
         return found
     observer = Observer(rewrite)

@@ -298,3 +298,9 @@ def test_tracers_that_are_kept_become_real():
         return SimpleNamespace(more=x + 1)
 
     assert type(opskit.fuse(keep)(series(X)).more) is type(kept["twice"]) is pd.Series
+
+
+@pytest.mark.parametrize(("case", "library"), [("series", "pandas"), ("dask", "dask")])
+def test_explain_claims_no_kernel_for_a_statistic_that_the_library_runs(case, library):
+    said = opskit.explain(opskit.sum, BY_KERNEL[case]()[0])
+    assert said.engine == "numpy" and library in said.reason
