@@ -104,7 +104,7 @@ def _is_harmless(capture: Capture, function: Any, args: Args) -> bool:
 
 def _moves_items(capture: Capture, function: Any, args: Args, names: Names) -> Any:
     """The result of a builtin that only moves references, or None."""
-    if id(function) not in _OVER_SEQUENCES:
+    if id(function) not in _OVER_SEQUENCES or any(map(is_pending, args)):
         return None
     is_lazy = function not in (tuple, list)
     for x in args[1:] if function is map else args:

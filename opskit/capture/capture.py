@@ -149,11 +149,15 @@ class Capture(Recorder):
 
     def _finish(self, selections: Sequence[Selected]) -> None:
         self.has_results = True
+        if not (self.methods or self.holders):
+            return super()._finish(selections)
+        # The gather of one selection may flush and forget them, while the next is still to come.
+        holders = {**self.holders} if selections else {}
         try:
             super()._finish(selections)
         finally:
-            if self.methods or self.holders:
-                self._show_results()
+            self.holders.update(holders)
+            self._show_results()
 
     def _show_results(self) -> None:
         for key, (tracer, (owner, name)) in [*self.methods.items()]:

@@ -75,6 +75,7 @@ def _analysed(code: CodeType) -> tuple[list[int], list[frozenset[str]]]:
             has_changed |= found != live[each]
             live[each] = found
     names = frozenset(() if _INSPECTING & set(code.co_names) else code.co_varnames)
+    names -= {*code.co_varnames[:1]} if "super" in code.co_names else set()  # which reads `self`
     names -= {*code.co_cellvars, *_named_in(code.co_consts)}
     return [each.offset for each in instructions], [names - live[each] for each in instructions]
 

@@ -19,7 +19,7 @@ from opskit.capture.calls import SEQUENCES
 from opskit.capture.capture import Capture, is_inert, running
 from opskit.capture.helpers import ABSENT, class_attribute
 from opskit.internals.cpython_objects import references_to
-from opskit.trace.operands import is_pending, real
+from opskit.trace.operands import MAX_ITEMS, is_pending, real
 from opskit.trace.symbols import NEEDS_REDUCTION, Scalar
 from opskit.trace.tree import ROOT, Site, Tracer
 
@@ -111,7 +111,13 @@ class Display(Hook):
 
 class Append(Hook):
     def __getitem__(self, holder: list[Any]) -> None:
-        running.capture.hold(holder, holder[-1:])
+        capture = running.capture
+        if len(holder) <= MAX_ITEMS:
+            capture.hold(holder, holder[-1:])
+            return
+        if capture.has_tracers(holder[-1]):  # or every flush would search the whole list
+            capture.interrupt("a long list is built")
+        holder[-1] = real(holder[-1])
 
 
 class Cell(Hook):

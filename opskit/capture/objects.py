@@ -42,7 +42,9 @@ def constructor_for(capture: Capture, kind: type, args: Any) -> Callable[..., An
         return None
     if issubclass(kind, tuple):
         return partial(_construct_tuple, capture, kind) if is_named_tuple(kind) else None
-    if class_attribute(kind, "__new__") is not _ALLOCATE or hasattr(kind, "__del__"):
+    if class_attribute(kind, "__new__") is not _ALLOCATE or any(
+        hasattr(kind, x) for x in ("__del__", "__getattr__")
+    ):
         return None
     initialise = class_attribute(kind, "__init__")
     is_python = type(initialise) is FunctionType or isinstance(initialise, Wrapper)

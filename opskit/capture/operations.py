@@ -18,7 +18,7 @@ from opskit.capture.capture import Capture, is_inert, running
 from opskit.capture.containers import is_container
 from opskit.capture.helpers import class_attribute
 from opskit.capture.hooks import NULL, STORED, Answer, Hook, Shortcut
-from opskit.trace.operands import ARRAYS, NUMBERS, is_pending, real
+from opskit.trace.operands import ARRAYS, MAX_ITEMS, NUMBERS, is_pending, real
 from opskit.trace.rules.operators import BY_SYMBOL
 from opskit.trace.table import FUNCTIONS, NATIVE, Rule
 from opskit.trace.tree import ROOT, Tracer
@@ -144,7 +144,7 @@ class SetItem(Subscript):
         args: tuple[object, ...] = x, key, value
         if type(x) in ARRAYS and (self._is_literal or _is_basic(key)):
             try:  # the trace then sees only the elements that are written
-                args = x[key], ..., value
+                args = None if x.dtype.hasobject else x[key], ..., value  # an item is no view
             except (IndexError, KeyError, TypeError, ValueError):  # NumPy words it below
                 args = (None,)
         elif self._is_literal:
@@ -158,7 +158,7 @@ class SetItem(Subscript):
             is_own = (
                 type(x) in (list, dict) and type(key) in (int, str) and id(x) in capture.holders
             )
-            if is_own and not capture.may_raise(capture.state.hazard):
+            if is_own and len(x) <= MAX_ITEMS and not capture.may_raise(capture.state.hazard):
                 x[key] = value
                 capture.hold(x)
                 return True, None

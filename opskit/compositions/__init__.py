@@ -1,23 +1,15 @@
 """NumPy's and SciPy's functions that are a few lines over ufuncs, reductions and views.
 
-Importing a module enters its compositions in the table of rules.
+Every module here is imported, which enters its compositions in the table of rules.
 """
 
-from opskit.compositions import (
-    comparisons,
-    contractions,
-    cumulative,
-    differences,
-    extrema,
-    formulas,
-    joining,
-    moments,
-    sums,
-)
+import pkgutil
+from importlib import import_module
+
 from opskit.compositions.registry import BY_NAME
 
-__all__ = ["comparisons", "contractions", "cumulative", "differences", "extrema", "formulas"]
-__all__ += ["joining", "moments", "sums"]
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    import_module(_module.name)
 
 # What `opskit` exports. The rest serve fused functions.
 _PUBLIC = """

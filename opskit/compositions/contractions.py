@@ -23,9 +23,10 @@ from opskit.trace.symbols import Array
 from opskit.trace.table import NATIVE, Function, Rule, rule
 from opskit.trace.tree import Site
 
-# BLAS keeps a product with more terms than this for each element that it reads or writes,
-MAX_REUSE = 1.5
-SHORT_ROW = 16  # and one that sums down rows shorter than this. It is 4 to 15 times as fast there.
+# Where BLAS is 2 to 15 times as fast, and so keeps a product of floats:
+MAX_REUSE = 1.5  # beyond so many terms for each element that is read or written,
+MAX_THIN = 32  # if two axes of the largest operand are longer than this,
+SHORT_ROW = 16  # and for a sum down rows that are shorter than this.
 _ALL_ERRORS = ("divide", "over", "under", "invalid")
 
 
@@ -57,10 +58,10 @@ def contracted(
         raise NoGain("the arrays are too small to gain")
     if has_blas and dtype.kind == "f" and not arrays[0].form.on_device:
         moved = sum(sizes) + product(extents[label] for label in result)
-        is_wide = 2 * product(extents.values()) > int(2 * MAX_REUSE) * moved
-        if is_wide or (
-            inward[0] in result and inward[-1] not in result and extents[inward[0]] < SHORT_ROW
-        ):
+        is_reused = 2 * product(extents.values()) > int(2 * MAX_REUSE) * moved
+        is_wide = sum(extents[label] > MAX_THIN for label in inward) > 1
+        is_down_rows = inward[0] in result and inward[-1] not in result
+        if is_reused or is_wide or (is_down_rows and extents[inward[0]] < SHORT_ROW):
             raise Fallback("BLAS is faster for a product of these shapes")
     found: Any = None
     for own, x in zip(terms, arrays, strict=True):

@@ -21,7 +21,7 @@ from opskit.compositions.parameters import (
 )
 from opskit.compositions.registry import composition
 from opskit.frontend.arguments import Fallback, NoGain
-from opskit.schedule.sizes import Int
+from opskit.schedule.sizes import Int, symbols_in
 from opskit.trace.rules.views import shape_of
 from opskit.trace.symbols import Array, as_dtype
 from opskit.trace.table import PENDING_ONLY, rule
@@ -104,7 +104,10 @@ def _nested(x: Any) -> Array:
         return plain(x)
     if not x or any(map(is_scalar, x)):
         raise NoGain("the list is of numbers")
-    return _stacked([*map(_nested, x)], 0, any_order=True)
+    items = [*map(_nested, x)]
+    if len({each.dtype for each in symbols_in(x)}) > 2:  # type: ignore[attr-defined]
+        raise Fallback("a list has many dtypes, which NumPy promotes pair by pair")
+    return _stacked(items, 0, any_order=True)
 
 
 def _converted(x: Any, dtype: Any, copies: bool) -> Array:
@@ -120,8 +123,8 @@ def _converted(x: Any, dtype: Any, copies: bool) -> Array:
 
 @rule(np.array, inputs=2)
 def array(object: Any, dtype: Any = None, *, copy: bool | None = True) -> Array:
-    if copy is False:
-        raise Fallback("a copy is forbidden")
+    if copy is not True and copy is not None:
+        raise Fallback("a copy is forbidden, or is asked for in an unusual way")
     return _converted(object, dtype, copy is True)
 
 

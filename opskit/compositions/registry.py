@@ -78,7 +78,8 @@ class Composition(Counterpart):
         self._sites = defaultdict[object, Site](Site)  # all of a program's calls would crowd one
         self._alone = Rule(self.__name__, self._by_library, self.record)
         names = [*self.__signature__.parameters, "out"]
-        facts: dict[str, Any] = {"inputs": names.index("out"), "own": self}
+        inputs = -1 if "copy" in names else names.index("out")  # `copy=False` writes an input
+        facts: dict[str, Any] = {"inputs": inputs, "own": self}
         facts |= {"prefers_own": _has_elements if rounds else None}
         facts |= {"min_size": ANY_SIZE if grows else None}
         rule(self, *([self.reference] if module.startswith("numpy") else []), **facts)(self.record)

@@ -69,6 +69,7 @@ class Loops:
         if not self.cuts:
             yield self
             return
+        assert not self.counts
         ends = [
             [0, *sorted(at for x, at in self.cuts if x == k), n] for k, n in enumerate(self.shape)
         ]

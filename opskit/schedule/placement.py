@@ -211,13 +211,13 @@ class Placement:
         if stays or not self._is_inlined(position, node, is_checked, uses):
             if type(node) is Step and self._needs_no_stage(position, node.fragment.contents):
                 return
-            nest = self._shared_nest(node.form, self._turn(position, uses, node.form))
+            nest = self._own_nest(position, node, uses)
             for part in (x for x in parts if x in stays or self._uses[x]):
                 if part in stays or any(reader is not nest for reader, _ in self._uses[part]):
                     self._write(nest, part, self._home(part))
             uses = {(nest, nest.index): True}
         elif is_checked and not any(uses.values()):
-            nest = self._shared_nest(node.form, self._turn(position, {}, node.form))
+            nest = self._own_nest(position, node, {})
             nest.checked.append(position)
             uses[nest, nest.index] = True
         for (nest, index), covers in uses.items():
@@ -225,6 +225,15 @@ class Placement:
             self._inline(position, node, nest, index, covers)
         if position in self._repeated:
             self._repeated.update(map(self.nodes.owner, node.operands))
+
+    def _own_nest(self, position: int, node: Step | Reduce, uses: Uses) -> Loops:
+        """One of the value's shape. Each part of a cut nest would count a range from 0 again."""
+        nest = self._shared_nest(node.form, self._turn(position, uses, node.form))
+        if nest.cuts and type(node) is Step and node.fragment.graph.has_index:
+            return self._new_nest(
+                nest.shape, nest.walk, nest.turn._replace(lead=nest.turn.lead - 1)
+            )
+        return nest
 
     def _inline(
         self, position: int, node: Step | Reduce, nest: Loops, index: IndexMap, covers: bool

@@ -92,7 +92,9 @@ class Recording(Script):
 
     def known(self, function: Callable[..., object], *args: object) -> Scalar:
         """The scalar that `function` gives for values that exist. It is called on every run."""
-        return self.scalar(self.call(function, *args), function(*hint(args)))
+        found = self.scalar(self.call(function, *args), value := function(*hint(args)))
+        self.guard(f"type({found.source}) is {self.constant(type(value))}")
+        return found
 
     def on_host(self, function: Callable[..., object], args: Sequence[object], form: Form) -> int:
         """A call that waits for reductions. Its arrays must be small, and no views."""

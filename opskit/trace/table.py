@@ -29,7 +29,7 @@ class Rule:
     name: str
     function: Function
     record: Function
-    inputs: int = sys.maxsize  # an argument after so many may be written, as may one named "out"
+    inputs: int = sys.maxsize  # later arguments may be written, as may `out`; with -1, any may
     min_size: int | None = None  # of the operands, where the usual limit does not fit the rule
     reports_as: str = ""  # the name under which all its steps report floating-point errors
     own: Function | None = None

@@ -15,7 +15,6 @@ THIN = {
     "vectors": (lambda a, b: (np.dot(a, b), a @ b, a.dot(b)), (N,), (N,)),
     "rows": (lambda a, b: (a @ b, np.dot(a, b)), (N, 3), (3,)),
     "columns": (lambda a, b: (a @ b, b.T @ a), (N,), (N, 16)),
-    "a wide matrix and a vector": (np.matmul, (100, 90), (90,)),
     "a small matrix": (lambda a, b: (a @ b, b @ a.T), (N, 2), (2, 2)),
     "a stack": (np.matmul, (N, 3, 3), (N, 3, 1)),
     "a stack and a vector": (np.dot, (N, 2, 3), (3,)),
@@ -26,6 +25,7 @@ THIN = {
 }
 OTHERS = {
     "a Gram matrix": (lambda a, b: (a.T @ b, np.einsum("ni,nj", a, b)), (N, 2), (N, 3)),
+    "a wide matrix and a vector": (np.matmul, (100, 90), (90,)),
     "wide": (np.matmul, (100, 100), (100, 100)),
     "unequal": (np.dot, (N, 3), (4,)),
     "no broadcasting in the sum": (np.matmul, (N, 3), (1,)),

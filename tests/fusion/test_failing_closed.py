@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import opskit
+from opskit.capture import capture
 from tests.support.fused import assert_fuses
 from tests.support.processes import run
 from tests.support.python_programs import python_program
@@ -190,3 +191,100 @@ def test_neither_a_freed_block_nor_deep_recursion_crashes():
         print(np.frombuffer(bytes(block.buf)).sum(), opskit.fuse(depth)(np.ones(10**5), 60_000))
     """
     assert run(script) == "65536.0 60000"
+
+
+class Body:
+    def __init__(self, mass):
+        self.mass = mass
+
+    def energy(self):
+        return self.mass * 2
+
+
+class Heavy(Body):
+    def energy(self):
+        return np.sort(np.ones(2**16) * 3) + super().energy()
+
+
+class Delegating:
+    __slots__ = ("inner", "other")
+
+    def __init__(self, x):
+        self.other = x
+        self.inner = x
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+def replaced_item(x, _):
+    fields = np.empty(2, object)
+    fields[0] = old = x
+    fields[0] = old * 2
+    return old, fields[0]
+
+
+def cleaned_in_place(x, small):
+    small[0] = np.nan
+    before = np.isnan(x.reshape(-1, 4) + small)
+    np.nan_to_num(small, copy=False)
+    return before
+
+
+def sorted_in_place(x, small):
+    before = x.reshape(-1, 4) * small
+    np.median(a=small, overwrite_input=True)
+    return before
+
+
+def in_a_nested_list(x, _):
+    x += 1
+    return np.abs([[x, x], [x, x]]), np.max([(x, x)], axis=0)
+
+
+def copied(x, _):
+    y = np.array(x, copy=1)
+    y += 1
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, _: (x[(is_rare := x < 99)], x[~is_rare])[::-1],
+        lambda x, _: {"many": x[x > 99], "few": x[x <= 99]},
+        lambda x, _: np.arange(x.size) + np.roll(x, 1),
+        lambda x, _: np.concatenate([x[5:], x[:5]]) * np.linspace(0, 1, x.size),
+        lambda x, _: Heavy(x + 1).energy(),
+        lambda x, _: Delegating(x + 1).inner,
+        lambda x, _: list(map((x.reshape(256, -1) + 1).max, (0, 1))),
+        lambda x, _: np.array([x.astype("i4").astype(code) for code in ("i2", "u2", "f4")]),
+        replaced_item,
+        cleaned_in_place,
+        sorted_in_place,
+        in_a_nested_list,
+        copied,
+    ],
+)
+def test_large_and_small_arrays_under_default_settings(interpreted, function):
+    with opskit.options(engine="auto"):
+        assert_fuses(function, lambda: [np.arange(2.0**16), np.array([4.0, 3, 2, 1])])
+
+
+def test_a_draw_beside_a_roll(target):
+    def function(rng, x):
+        return rng.random(x.size) + np.roll(x, 1)
+
+    ours, theirs = (
+        f(opskit.random.Generator(0), np.arange(999.0)) for f in (opskit.fuse(function), function)
+    )
+    assert np.array_equal(ours, theirs)
+
+
+def test_a_long_comprehension_is_not_searched_again_and_again(interpreted, monkeypatch):
+    searched, search = [], capture._replace_tracers
+    monkeypatch.setattr(
+        capture, "_replace_tracers", lambda x, y: searched.append(len(x)) or search(x, y)
+    )
+    assert_fuses(lambda x: [(x > k).sum() for k in range(200)], lambda: [np.arange(9)])
+    assert 0 < sum(searched) < 4000

@@ -35,6 +35,8 @@ MASKS = [
 ]
 SOURCES = ["np.zeros_like({x})", "np.ones({x}.shape, int)", "np.full_like({x}, {k})"]
 SOURCES += ["np.arange({x}.size).reshape({x}.shape)", "{x} + np.arange({x}.shape[-1])"]
+SOURCES += ["np.roll({x}, {k}, {a}) + np.arange({x}.size).reshape({x}.shape)"]
+SOURCES += ["np.arange({x}.size).reshape({x}.shape) * np.roll({x}, {k}, {a})"]
 WRITES = ["{x}[{s}] = {y}[{t}]", "{x}[{s}] += {k}", "{x}[1:-1] = {x}[2:] + {x}[:-2]", "{x} += {y}"]
 WRITES += ["{x}[..., {s}] = {x}[..., {t}]", "{x}[{s}, {t}] = {k}", "{x}[...] = {y}", "{x} //= {y}"]
 WRITES += ["{x}[1:-1, 1:-1] = {x}[2:, 1:-1] - {x}[:-2, 1:-1] + {x}[1:-1, 2:] * {y}[1:-1, :-2]"]

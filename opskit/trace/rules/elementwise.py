@@ -56,9 +56,13 @@ def assigned(value: Any, dtype: np.dtype) -> np.ndarray | None:
     return converted(value, dtype) if is_simple else None
 
 
+def _are_numbers(x: Any) -> bool:
+    return all(map(_are_numbers, x)) if type(x) in (list, tuple) else type(x) in (Scalar, bool)
+
+
 def operand(x: object) -> object:
     """An array, a selection or a number. A list of numbers becomes an array."""
-    if type(x) in (list, tuple) and all(type(y) in (Scalar, bool, list, tuple) for y in x):  # type: ignore[attr-defined]
+    if type(x) in (list, tuple) and _are_numbers(x):
         return known_array(np.array, x)
     if not (isinstance(x, Symbol | Size | bool) or type(x) in NUMBERS or type(x) in TIMES):
         raise Fallback(f"an operand is of type {type(x).__name__}")

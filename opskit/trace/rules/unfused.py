@@ -33,7 +33,7 @@ def _may_gain(operands: Sequence[object]) -> bool:
     return any(type(x) is np.ndarray and (is_chosen or x.size >= SMALLEST_GAIN) for x in operands)
 
 
-def has_own_kernel(own: Function, *callables: Function | str, inputs: int = 0) -> None:
+def has_own_kernel(own: Function, *callables: Function | str, inputs: int = -1) -> None:
     """opskit's function runs in their place, after the pending steps. That is no graph break."""
     facts = {"inputs": inputs, "own": own, "prefers_own": _may_gain}
     rule(own, *callables, **facts)(_declining(NoGain, "the call has a kernel of its own"))
