@@ -119,7 +119,7 @@ def _append(capture: Capture, items: Any, x: object) -> bool:
     if len(items) >= MAX_ITEMS or capture.may_raise(capture.state.hazard):
         return False
     items.append(x)
-    capture.hold(items, items[-1:])
+    capture.is_exposed |= capture.has_tracers(capture.hold(items, items[-1:]))
     return True
 
 

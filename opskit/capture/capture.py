@@ -31,7 +31,7 @@ from opskit.trace.operands import (
 from opskit.trace.plans import Selected
 from opskit.trace.recorder import Recorder
 from opskit.trace.table import NATIVE, Rule
-from opskit.trace.tree import OBJECTS, ROOT, Hazard, Site, Tracer
+from opskit.trace.tree import OBJECTS, ROOT, Site, Tracer
 
 IDLE_ROUNDS = 16  # after so many with nothing to fuse, a loop or a helper runs as written
 Rewrite = Callable[[CodeType], tuple[CodeType, bool] | None]  # with whether it has a `try`
@@ -195,15 +195,23 @@ class Capture(Recorder):
             return invoke(rule.own, plain, names)
         return NATIVE
 
+    def _may_be_heard(self, rule: Rule, args: Args) -> bool:
+        """Whether a step on containers may raise, and so must run in its turn."""
+        exponent = real(args[-1]) if "pow" in rule.name and not is_pending(args[-1]) else None
+        is_safe = isinstance(exponent, float) or (type(exponent) is int and exponent >= 0)
+        refuses = "pow" in rule.name and not is_safe  # an integer to a negative power
+        if refuses or self.setting.raises or self.setting.raises_on_zero:
+            return True
+        return (self.has_handlers or self.is_exposed) and self.may_raise(OBJECTS.hazard)
+
     def _on_containers(self, rule: Rule, args: Args, names: tuple[str, ...]) -> Any:
-        if rule.for_containers and not names:
+        if rule.for_containers and not names and not self._may_be_heard(rule, args):
             if self.state is not OBJECTS or (self.containers and self.containers.is_full):
                 self.flush()
             containers = self.containers or PendingContainers()
             has_own_bits = rule.prefers_own and rule.prefers_own([_FLOATS])
             min_size = 1 if has_own_bits else self.setting.min_size
-            is_heard = self.has_handlers and self.may_raise(Hazard(self.setting.raises, True))
-            tracer = None if is_heard else containers.record(rule.for_containers(), args, min_size)
+            tracer = containers.record(rule.for_containers(), args, min_size)
             if tracer is not None:
                 self.state, self.containers = OBJECTS, containers
                 self.tracers.append(tracer)

@@ -9,6 +9,8 @@ import gc
 import io
 import random
 import sys
+import weakref
+from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -50,6 +52,7 @@ _CODE: tuple[type, ...] = (
     Wrapper,
     Operator,
     _CACHED,
+    weakref.ref,
 )
 _LINKS: dict[Any, tuple[str, ...]] = {
     MethodType: ("__self__", "__func__"),
@@ -120,6 +123,12 @@ class Isolation:
         is_library = name in sys.builtin_module_names or is_library_file(path)
         return not is_library or name.partition(".")[0] == self._package not in ("opskit", "numpy")
 
+    def _is_given_module(self, x: object) -> bool:
+        """One of the user's that is an argument. Of others, only what code names is reached."""
+        return (
+            isinstance(x, ModuleType) and self._is_users(x) and any(x is y for _, y in self._parts)
+        )
+
     def _has_fields(self, x: object) -> bool:
         """A library's own objects, such as loggers and pools of threads, are left alone."""
         if isinstance(x, type):
@@ -131,6 +140,8 @@ class Isolation:
     def _globals_of(self, function: FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
         """The variables that it may name, in its own module and in the user's others."""
         names, spaces = _names_in(function.__code__), [function.__globals__]
+        imported = (x for x in map(sys.modules.get, names) if isinstance(x, ModuleType))
+        spaces += [vars(x) for x in imported if self._is_users(x)]
         for space in spaces:
             for name in names:
                 yield space, name
@@ -140,7 +151,13 @@ class Isolation:
 
     def _links(self, name: str, x: Any) -> Iterator[Named]:
         if isinstance(x, dict | list | tuple | set | deque):
-            yield from ((name, item) for item in (dict.values(x) if isinstance(x, dict) else x))
+            yield from ((name, item) for item in _items(x))
+        elif isinstance(x, np.ndarray) and x.dtype == object:
+            yield from ((name, item) for item in x.flat)
+        elif isinstance(x, weakref.ref):
+            yield name, x()
+        elif self._is_given_module(x):
+            yield name, {key: y for key, y in vars(x).items() if not key.startswith("__")}
         for kind, attributes in _LINKS.items():
             yield from ((name, getattr(x, each)) for each in attributes if isinstance(x, kind))
         if type(x) is _CACHED:  # its function and its results, but not the table of those
@@ -178,6 +195,11 @@ class Isolation:
                 undo(partial(_restore_array, x.view(np.ndarray), _copy(name, np.asarray(x), {})))
         elif isinstance(x, dict | list | set | deque | bytearray):
             undo(partial(_restore_items, x, _items(x)))
+        elif isinstance(x, array):
+            undo(partial(x.__setitem__, slice(None), x[:]))
+        elif self._is_given_module(x):
+            for key, item in vars(x).items():
+                undo(partial(_restore_variable, vars(x), key, item))
         elif type(x) is FunctionType and self._is_users(x):
             for space, key in self._globals_of(x):
                 undo(partial(_restore_variable, space, key, space.get(key, ABSENT)))

@@ -130,7 +130,8 @@ def _item_of_object(capture: Capture, x: Any, key: object) -> Any:
         return NATIVE
     if is_sequence and is_inert(key):
         return capture.hold(x[key]) if type(key) is slice and capture.has_tracers(x) else NATIVE
-    if type(key) is str and not is_pending(x) and is_container(real(x)):  # a column
+    is_label = type(key) is str and not is_pending(x) and is_container(real(x))
+    if is_label and not capture.state.targets:  # a column is not read yet, but an element is
         return NATIVE
     return capture.interrupt("a subscript runs other code", (x,) if capture.is_container(x) else ())
 
@@ -160,7 +161,7 @@ class SetItem(Subscript):
             )
             if is_own and len(x) <= MAX_ITEMS and not capture.may_raise(capture.state.hazard):
                 x[key] = value
-                capture.hold(x)
+                capture.is_exposed |= capture.has_tracers(capture.hold(x))
                 return True, None
             capture.interrupt(STORED)
         return False, (real(key), real(x), real(value))

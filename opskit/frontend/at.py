@@ -56,7 +56,7 @@ def _planned(ufunc: Any, options: Options, a: Any, key: Any, b: Any, /) -> Job:
         raise Fallback("the first argument is no writeable array in native byte order")
     table = host_array(a, "iufc")
     given = host_array(b, "biufc" if table.dtype.kind == "c" else "biuf")
-    indices = [host_array(x, "iu") for x in (key if type(key) is tuple else (key,))]
+    indices = [host_array(x, "iu") for x in (key if isinstance(key, tuple) else (key,))]
     if not 0 < len(indices) <= table.ndim:
         raise IndexError("there are too many indices, or none")
     outer, row = np.broadcast(*indices).shape, table.shape[len(indices) :]

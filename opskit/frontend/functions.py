@@ -66,7 +66,11 @@ class Function:
             return args[0] if args else keywords["a"]
         except Fallback as error:
             result, why = NotImplemented, error.__cause__ or error
-        return fall_back(self._numpy, args, keywords, why) if result is NotImplemented else result
+        try:
+            is_left = result is NotImplemented
+            return fall_back(self._numpy, args, keywords, why) if is_left else result
+        finally:
+            del why  # its traceback holds this frame, and so would keep the arguments in a cycle
 
     def __repr__(self) -> str:
         return f"<opskit function {self.__name__!r}>"

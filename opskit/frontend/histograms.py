@@ -54,6 +54,8 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Call:
     require_size(x.size, MIN_BINCOUNT)
     if x.ndim != 1 or not np.can_cast(x.dtype, _COUNT) or operator.index(minlength) < 0:
         raise ValueError("x is no vector of indices, or minlength is negative")
+    if type(minlength) is bool:
+        raise TypeError("minlength is a bool")
     routine = _routine(scatter.offset_of_index, x, weights, COST)
     routine.max_threads = routine.max_threads if weights is None else 1
 

@@ -131,7 +131,10 @@ class Operator:
                 return call.run(*plain, (args, keywords))
             # A list is not converted a second time.
             args = tuple(y if type(x) is list else x for x, y in zip(args, plain[0], strict=True))
-        return fall_back(self._reference, args, keywords, call)
+        try:
+            return fall_back(self._reference, args, keywords, call)
+        finally:
+            del call  # an error's traceback holds this frame, and so would keep the arguments
 
     def reduce(self, /, *args: Any, **keywords: Any) -> Any:
         """As `numpy.ufunc.reduce`. Float sums and products are taken in pairs, in a fixed order."""

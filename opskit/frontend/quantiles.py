@@ -148,6 +148,8 @@ def _planned(
         raise Fallback("q has several axes, or a narrow dtype")
     if q and not _KEEPS_PRECISION_OF_Q and (a.dtype.char in "ef" or fractions.dtype != float):
         raise Fallback("this release of NumPy rounds q in its own way")
+    if name == "nanmedian" and (a.dtype.char == "e" or 0 in a.strides):
+        raise Fallback("NumPy's nanmedian adds in float16, or lays a broadcast array out anew")
     dtype = plain(np.zeros(1, a.dtype), *q, **method).dtype  # or NumPy refuses the arguments
     axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
     kept = [each for each in range(a.ndim) if each not in axes]

@@ -113,9 +113,18 @@ class Script:
             self.guards.append(condition)
             self.guard(condition)
 
+    def evaluate(self, function: Callable[..., T], *args: object) -> T:
+        """For the present values. If that raises, the script holds only for values that do too."""
+        values = hint(args)
+        try:
+            return function(*values)
+        except Exception:
+            self.guard(self.call(_raises, function, *args))
+            raise
+
     def fact(self, function: Callable[..., T], *args: object) -> T:
         """What `function` says of the present values, under a guard that it says so again."""
-        found = function(*hint(args))
+        found = self.evaluate(function, *args)
         if _varies(args):
             again = f"{self.call(function, *args)} == {self.constant(found)}"
             self.guard(f"{self.is_unchanged(*args)} or {again}")
@@ -137,6 +146,14 @@ class Script:
 
 
 active: ContextVar[Script] = ContextVar("opskit.script")
+
+
+def _raises(function: Callable[..., object], *args: object) -> bool:
+    try:
+        function(*args)
+    except Exception:
+        return True
+    return False
 
 
 def _items(x: Any) -> Sequence[object]:

@@ -21,6 +21,7 @@ from opskit.trace.operands import (
     NUMBERS,
     TIMES,
     foreign_type,
+    has_sequence,
     invoke,
     is_constant,
     is_pending,
@@ -97,6 +98,10 @@ class _Derivation(Recording):
         on_objects = f"return r.on_objects({self._site}, rule, args, names)"
         if foreign_type(call.args, on_device):
             self.guard(f"{self.constant(foreign_type)}(args, r.on_device)")
+            return self.compile(_PARAMETERS, on_objects)
+        if call.site.is_erratic and not on_device and has_sequence(call.args):
+            # One edge for every length, as in a loop that takes the mean of a growing list.
+            self.guard(f"not r.on_device and {self.constant(has_sequence)}(args)")
             return self.compile(_PARAMETERS, on_objects)
         self._arguments = [self.variable_name() for _ in call.args]
         args = tuple(_unpacked(self, "args", call.args, self._arguments))
@@ -239,7 +244,7 @@ class _Derivation(Recording):
         lines = [f"v[{self.start}:] = ({new})", f"r.state = {self.constant(following)}"]
         lines += [*self._tracers, "r.activity += 1"]
         if any(following.hazard):
-            is_heard = "True" if self.setting.calls_back else "r.has_handlers"
+            is_heard = "True" if self.setting.calls_back else "r.has_handlers or r.is_exposed"
             lines.append(f"if {is_heard}: r.flush_if_it_may_raise()")
         return self.compile(_PARAMETERS, *lines, returned)
 

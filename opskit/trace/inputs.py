@@ -80,7 +80,7 @@ def enter(source: str, x: np.ndarray | DeviceArray) -> Array:
 def known_array(function: Callable[..., Any], *args: object) -> Array:
     """The array that `function` gives for values that exist. It is called on every run."""
     script = recording()
-    x = function(*hint(args))
+    x = script.evaluate(function, *args)
     slot = Slot(script.define(script.call(function, *args), x))
     script.guard(f"type({slot.source}) is {script.constant(type(x))}")
     guard_dtype(script, f"{slot.source}.dtype", x.dtype)

@@ -23,7 +23,8 @@ TIMES: frozenset[type] = frozenset({np.datetime64, np.timedelta64})
 CONSTANTS: frozenset[type] = frozenset(
     {bool, str, type, NoneType, EllipsisType, UnionType, type(NO_VALUE), Method}
 )
-MAX_ITEMS, MAX_DEPTH = 64, 4  # of a list or a tuple, which may even contain itself
+MAX_ITEMS = 64  # of a list or a tuple
+MAX_OPERANDS = 128  # of a call, with the items at every depth
 _KNOWN = ARRAYS | NUMBERS | TIMES | CONSTANTS | {Tracer, DeviceArray}
 
 
@@ -42,18 +43,22 @@ def items_of(x: Any) -> Sequence[Any] | None:
     return x if type(x) in (tuple, list) and len(x) <= MAX_ITEMS else None
 
 
-def foreign_type(args: Iterable[Any], on_device: bool, depth: int = 0) -> type | None:
+def foreign_type(args: Iterable[Any], on_device: bool) -> type | None:
     """That of the first operand which no rule knows. Device arrays are known if `on_device`."""
-    for x in args:
+    operands = [*args]
+    for x in operands:
         kind = type(x.value if type(x) is Tracer else x)
         if kind in _KNOWN or issubclass(kind, np.dtype):
             continue
-        if depth < MAX_DEPTH and (items := items_of(x)) is not None:
-            if inner := foreign_type(items, on_device, depth + 1):
-                return inner
+        if (items := items_of(x)) is not None and len(operands) + len(items) <= MAX_OPERANDS:
+            operands += items
         elif not (on_device and is_on_device(x)):
             return kind
     return None
+
+
+def has_sequence(args: Iterable[object]) -> bool:
+    return not {list, tuple}.isdisjoint(map(type, args))
 
 
 def real(x: Any) -> Any:

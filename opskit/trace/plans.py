@@ -1,8 +1,10 @@
 """How a state is flushed: by kernels, or else by making its calls after all, one by one."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -22,9 +24,11 @@ from opskit.trace.tree import Call, Site, State, Tracer
 
 # In one kernel. Compiling is linear only up to half of these, where loops are cut.
 MAX_KERNEL_STEPS, MAX_KERNEL_INPUTS = 64, 24
-# A trace of up to so many steps is not cut for its length. A formula of 270 steps runs twice as
-# fast in one loop as in nine, and compiles in a quarter of the time.
+# A trace of up to so many steps is not cut for its length on the CPU. A formula of 270 steps runs
+# twice as fast in one loop as in nine, and compiles in a quarter of the time.
 MAX_UNCUT_STEPS = 384
+# Once a loop has been compiled whole for so many counts of rounds, it is cut into short kernels.
+MAX_LENGTHS, MAX_SHARED_STEPS = 4, 16
 MAX_PATHS = 24  # different runs of steps that one site may have compiled
 MAX_SELECTIONS = 2  # that outlive a flush, since each takes the memory of the whole array
 
@@ -46,13 +50,25 @@ def _viewed(array: Any, steps: ViewSteps) -> Any:
     return array
 
 
-def _cuts(calls: Sequence[Call], nodes: Nodes) -> list[int]:
+def _varies_in_length(calls: Sequence[Call]) -> bool:
+    """Whether these sites have made traces of many lengths, as a loop of `n` rounds does."""
+    first, sites = calls[0].site, hash(frozenset(x.site for x in calls))
+    if sum(known == sites for known, _ in first.lengths) >= MAX_LENGTHS:
+        return True
+    if first.is_users and len(first.lengths) < MAX_PATHS:
+        first.lengths |= {(sites, len(calls))}
+    return False
+
+
+def _cuts(calls: Sequence[Call], nodes: Nodes, on_gpu: bool) -> list[int]:
     """The calls that begin a kernel. Cutting where we cut before lets a loop's rounds share one."""
     cuts, sites, steps, inputs = [0], set[Site](), 0, 0
     ends = [*(x.start for x in calls[1:]), len(nodes)]
-    is_long = sum(isinstance(x, Step | Reduce) for x in nodes) > MAX_UNCUT_STEPS
+    is_long = on_gpu or sum(isinstance(x, Step | Reduce) for x in nodes) > MAX_UNCUT_STEPS
+    most = MAX_KERNEL_STEPS if is_long else math.inf
+    most = MAX_SHARED_STEPS if _varies_in_length(calls) else most
     for number, (call, end) in enumerate(zip(calls, ends, strict=True)):
-        fullness = max(steps / MAX_KERNEL_STEPS if is_long else 0, inputs / MAX_KERNEL_INPUTS)
+        fullness = max(steps / most, inputs / MAX_KERNEL_INPUTS)
         if fullness >= 1 or (fullness >= 0.5 and call.site in sites):
             cuts.append(number)
             sites.add(call.site)
@@ -93,7 +109,7 @@ class Plan:
         devices = (at for at, x in facts.nodes.items() if type(x) is Input and x.form.on_device)
         self.device = next(devices, None)  # an input beside which results are allocated
         on_gpu = self.device is not None or self._options.engine == "cuda"
-        cuts = _cuts(self.calls, nodes)
+        cuts = _cuts(self.calls, nodes, on_gpu)
         paths = [tuple(x.site for x in self.calls[a:b]) for a, b in pairwise([*cuts, None])]
         self.program: Program | None = None
         self._trial: tuple[Program, Callable[[Memory], object]] | None = None
@@ -137,13 +153,14 @@ class Plan:
 
     def has_errors(self, state: State, values: list[Any]) -> bool:
         """Whether any step would report one. It computes no result, and writes nothing."""
-        if not self._trial or self._trial[1](values) is MISS:
+        trial = self._trial  # which another thread may replace
+        if not trial or trial[1](values) is MISS:
             script = Recording(state, values, self.calls[-1].setting)
             with script.activated():
                 goal = Goal(frozenset(), (), self._goal.cuts)
                 program = Program(self._nodes, goal, self._options, self.device)
-            self._trial = program, _sizes(script, program)
-        program, sizes = self._trial
+            trial = self._trial = program, _sizes(script, program)
+        program, sizes = trial
         return bool(program.run(sizes(values), [*values, None, None]))
 
     def report(self, errors: Errors, memory: Memory) -> None:
@@ -166,7 +183,7 @@ class Plan:
                 elif isinstance(error, FloatingPointError) and type(node) is Host:
                     node.compute(memory)
                 else:
-                    raise error
+                    raise copy(error)  # the traceback must not keep the arrays in a cycle
 
     @cached_property
     def _replays(self) -> list[tuple[Callable[[Memory], Any], list[int]]]:

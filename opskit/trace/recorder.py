@@ -39,6 +39,7 @@ class Recorder:
         self.tracers: list[Tracer] = []
         self.on_device = False  # whether device arrays are traced, or are their library's objects
         self.has_handlers = False  # whether code is running that could catch an exception
+        self.is_exposed = False  # whether a tracer is in a list that would outlive an exception
         self.counts_warnings = False  # a warning is then as visible as an exception
         self.activity = 0  # counts the operations that opskit has recorded or run
         self.declined: Fallback | None = None  # why the last call that had a rule was not recorded
@@ -95,7 +96,7 @@ class Recorder:
         return NATIVE
 
     def why_foreign(self, args: Args) -> str:
-        return f"an operand is of type {(foreign_type(args, self.on_device) or object).__name__}"
+        return f"an operand is of type {(foreign_type(args, self.on_device) or list).__name__}"
 
     def interrupt(self, cause: str, operands: Sequence[object] = ()) -> Any:
         """Run all that is pending, before code that is not fused. That may read the `operands`."""
@@ -189,7 +190,7 @@ class Recorder:
 
     def _finish(self, selections: Sequence[Selected]) -> None:
         """The tracers have their values, apart from these."""
-        self.state, self.values, self.tracers = ROOT, [], []
+        self.state, self.values, self.tracers, self.is_exposed = ROOT, [], [], False
         for each in selections:
             gathered(self, *each)
 

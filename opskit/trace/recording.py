@@ -92,7 +92,8 @@ class Recording(Script):
 
     def known(self, function: Callable[..., object], *args: object) -> Scalar:
         """The scalar that `function` gives for values that exist. It is called on every run."""
-        found = self.scalar(self.call(function, *args), value := function(*hint(args)))
+        value = self.evaluate(function, *args)
+        found = self.scalar(self.call(function, *args), value)
         self.guard(f"type({found.source}) is {self.constant(type(value))}")
         return found
 

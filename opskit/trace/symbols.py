@@ -46,6 +46,10 @@ class Symbol(Slot):
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise Fallback("an operation that is not fused needs the values")
 
+    @property
+    def hint(self) -> Any:
+        raise Fallback("an array is given in place of a number")
+
     def __bool__(self) -> bool:
         raise Fallback("bool() needs the values")
 
@@ -100,7 +104,7 @@ class Scalar(Symbol):
     def hint(self) -> Any:
         if not self.is_known:
             raise Fallback(NEEDS_REDUCTION)
-        return super().hint
+        return active.get().values[self.position]
 
     @property
     def dtype(self) -> np.dtype:

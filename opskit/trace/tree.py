@@ -43,6 +43,7 @@ class Site:
 
     is_erratic, is_users, evictions = False, False, 0
     paths: tuple[tuple["Site", ...], ...] = ()  # of the kernels that it has had a part in
+    lengths: frozenset[tuple[int, int]] = frozenset()  # of traces that it began, by their sites
 
     def note_eviction(self) -> None:
         self.evictions += 1
@@ -138,7 +139,7 @@ class State:
 
 
 ROOT = State()
-OBJECTS = State()  # while steps on containers are pending, and so no others
+OBJECTS = State(hazard=Hazard(warns=True))  # while steps on containers are pending, and no others
 _size, _latest = 0, (ROOT, Facts())
 
 

@@ -304,3 +304,28 @@ def test_tracers_that_are_kept_become_real():
 def test_explain_claims_no_kernel_for_a_statistic_that_the_library_runs(case, library):
     said = opskit.explain(opskit.sum, BY_KERNEL[case]()[0])
     assert said.engine == "numpy" and library in said.reason
+
+
+def test_a_step_that_raises_does_so_in_its_turn():
+    def function(a, b, out):
+        try:
+            return a**b
+        except ValueError:
+            out.append(a + 1)
+        with np.errstate(all="raise"):
+            out.append(np.log(a * 0))
+
+    a, out = pd.Series(J), []
+    with pytest.raises(FloatingPointError):
+        opskit.fuse(function)(a, -a, out)
+    assert [type(x) for x in out] == [pd.Series]
+
+
+def test_a_label_sees_a_pending_write():
+    def function(values, series):
+        values += 1
+        return series["1"]
+
+    values = np.zeros(N)
+    series = pd.Series(values, index=[*map(str, range(N))], copy=False)
+    assert opskit.fuse(function)(values, series) == 1

@@ -134,3 +134,11 @@ def test_memory_stays_at_a_block_for_each_thread(axis, target):
 def test_the_gpu_refuses_by_name():
     with opskit.options(engine="cuda"), pytest.raises(TypeError, match="median cannot run on the"):
         opskit.median(np.ones(9))
+
+
+def test_the_nanmedian_of_large_halves_and_of_a_broadcast_array_is_numpys():
+    plane = np.random.default_rng(0).normal(size=(30, 41))
+    for x in (np.full((4000, 10), 40_000, "e"), np.broadcast_to(plane, (40, 30, 41))):
+        with np.errstate(over="ignore"), opskit.options(engine="parallel"):
+            ours, theirs = opskit.nanmedian(x, -1), np.nanmedian(x, -1)
+        assert np.array_equal(ours, theirs) and ours.strides == theirs.strides

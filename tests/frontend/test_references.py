@@ -79,3 +79,17 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_another_way_in(call, target):
     assert_forgotten(call, 2)
+
+
+@pytest.mark.parametrize(
+    "call", [opskit.median, opskit.where, lambda x: opskit.histogram(x, [0, 1, 5], weights=x)]
+)
+def test_a_call_that_falls_back_leaves_no_cycle(call):
+    gc.disable()
+    try:
+        call(x := np.ones(9))
+        reference = weakref.ref(x)
+        del x
+        assert reference() is None
+    finally:
+        gc.enable()

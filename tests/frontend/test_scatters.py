@@ -1,5 +1,7 @@
 """`bincount`, `histogram` and `ufunc.at` against NumPy's. Floats must meet in its order."""
 
+import collections
+
 import numpy as np
 import pytest
 
@@ -152,3 +154,11 @@ def test_histogram(x, keywords, target, monkeypatch):
     monkeypatch.setattr(histograms, "MAX_TABLES", 0)  # a block for each thread at a time
     assert uses_a_kernel(opskit.histogram, x, **keywords)
     assert_same_outcome(*(outcome(m.histogram, x, **keywords) for m in (opskit, np)))
+
+
+def test_a_named_tuple_of_indices_is_a_tuple():
+    rows, columns = np.random.default_rng(0).integers(0, 10, (2, 20_000))
+    ours, theirs = np.zeros((2, 10, 10))
+    for module, grid in ((opskit, ours), (np, theirs)):
+        module.add.at(grid, collections.namedtuple("Cell", "i j")(rows, columns), 1.0)
+    assert np.array_equal(ours, theirs)

@@ -1,8 +1,12 @@
 """`explain` on a function: its report, and the user's data afterwards."""
 
+import array
 import functools
 import random
+import sys
 import threading
+import types
+import weakref
 from collections import deque
 from types import SimpleNamespace
 
@@ -240,3 +244,24 @@ def test_what_cannot_be_copied_is_refused_by_name():
     with pytest.raises(TypeError, match="cannot copy batches"):
         opskit.explain(lambda: next(batches))
     assert len([*batches]) == 3 and model.time == 0
+
+
+def test_what_lies_in_keys_object_arrays_modules_and_weak_references_is_put_back(monkeypatch):
+    class Node:
+        visits = 0
+
+    key, target, cells = Node(), Node(), np.empty(1, object)
+    table, cells[0], numbers = {key: 1}, np.zeros(2), array.array("d", [0])
+    given, imported = types.ModuleType("given"), types.ModuleType("imported_within")
+    given.x, imported.y = np.zeros(2), np.zeros(2)
+    monkeypatch.setitem(sys.modules, "imported_within", imported)
+
+    def function(module, reference):
+        import imported_within
+
+        next(iter(table)).visits += 1
+        reference().visits += 1
+        cells[0][0] = numbers[0] = module.x[0] = imported_within.y[0] = 1
+
+    opskit.explain(function, given, weakref.ref(target))
+    assert not any([key.visits, target.visits, cells[0][0], numbers[0], given.x[0], imported.y[0]])

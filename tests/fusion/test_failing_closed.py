@@ -9,13 +9,15 @@ import pytest
 
 import opskit
 from opskit.capture import capture
+from opskit.schedule.program import Program
 from tests.support.fused import assert_fuses
+from tests.support.interpreter import interpreting
 from tests.support.processes import run
 from tests.support.python_programs import python_program
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(400), pytest.param(range(400, 8000), marks=pytest.mark.exhaustive)], ids=len
+    "seeds", [range(200), pytest.param(range(200, 8000), marks=pytest.mark.exhaustive)], ids=len
 )
 def test_starred_calls_containers_and_generators(interpreted, seeds):
     for seed in seeds:
@@ -288,3 +290,66 @@ def test_a_long_comprehension_is_not_searched_again_and_again(interpreted, monke
     )
     assert_fuses(lambda x: [(x > k).sum() for k in range(200)], lambda: [np.arange(9)])
     assert 0 < sum(searched) < 4000
+
+
+def painted(colour):
+    def function(x, _):
+        image = x.astype("u1").reshape(-1, 4)
+        image[:, :3] = colour
+        image[image[:, 3] > 9, :] = 1
+        return image
+
+    return function
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, _: x[np.arange(x.size)[x % 3 > 0]],
+        lambda x, _: x.reshape(-1, 2)[np.arange(2**15)[x[::2] > 99], 0],
+        lambda x, _: x[x > 9] * x.reshape(-1, 1)[x > 9][:3],
+        lambda x, _: (x[x > 9].astype(">f8"), x.sum().astype(str)),
+        lambda x, _: x * opskit.power(2, (x - 5).astype(int).min()),
+        lambda x, small: np.max([[small] * 60] * 60),
+        lambda x, _: [np.mean([*range(n)]) for n in [*range(1, 60)] * 3],
+        painted([300, -1, 3]),
+        painted((1.5, 2, np.nan)),
+        painted((1.5, 2, 3)),
+    ],
+)
+def test_selections_as_indices_and_lists_as_values(interpreted, function):
+    with opskit.options(engine="auto"):
+        assert_fuses(function, lambda: [np.arange(2.0**16) % 200, np.ones(4)])
+
+
+def test_an_array_in_the_callers_list_misses_what_follows_an_exception(interpreted):
+    def function(x, out):
+        out.append(y := x * 2)
+        with np.errstate(all="raise"):
+            z = 1 / x
+        y += 1
+        return z
+
+    with np.errstate(all="ignore"):
+        assert_fuses(function, lambda: [np.arange(5.0), []])
+
+
+def test_a_loop_of_ever_new_lengths_soon_compiles_nothing(target, monkeypatch):
+    def chebyshev(x, n):
+        before, now = x * 0 + 1, x * 1
+        for _ in range(n):
+            before, now = now, 2 * x * now - before
+        return now
+
+    fused, x = opskit.fuse(chebyshev), np.linspace(-1, 1, 99)
+    graphs, run = set(), Program.run
+
+    def noting(program, sizes, memory):
+        graphs.update(x.stage.graph for phase in program._phases for x in phase.assemblies)
+        return run(program, sizes, memory)
+
+    monkeypatch.setattr(Program, "run", noting)
+    with interpreting():
+        for n in range(1, 40):
+            assert np.array_equal(fused(x, n), chebyshev(x, n))
+    assert len(graphs) < 16

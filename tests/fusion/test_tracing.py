@@ -465,13 +465,13 @@ def test_strict_cannot_be_swallowed():
 def test_a_long_loop_is_cut_into_few_kernels():
     def function(a, b):
         a = a / 3
-        for _ in range(700):
+        for _ in range(400):
             a = (a + b) * 0.5 - 0.25
         return a
 
     assert_fuses(function, pair, strict=True)
     kernels = explained(function).kernels
-    assert len(kernels) < 100
+    assert len(kernels) < 60
     assert len({kernel.source for kernel in kernels}) <= 3
 
 

@@ -235,7 +235,8 @@ def _on_selections(
     """It is computed for every element, and reports only for those of the mask."""
     script, (first, *others) = recording(), [x for x in inputs if type(x) is Selection]
     is_plain = where is True and not keywords and (out is None or out is inputs[0] is first)
-    if not is_plain or Array in map(type, inputs) or any(x.key != first.key for x in others):
+    are_alike = all((x.key, x.values.ndim) == (first.key, first.values.ndim) for x in others)
+    if not (is_plain and are_alike) or Array in map(type, inputs):
         raise Fallback("a selection meets another length")
     inputs = [x.values if type(x) is Selection else x for x in inputs]
     loop = _loop_for(operator, inputs, {} if out is None else {"out": first.values})
@@ -281,9 +282,22 @@ def filled(form: Form, value: object, contents: Contents | None = None) -> Array
     return script.step(_filling(form.dtype, contents), [number], form)[0]
 
 
+def _assigned_items(items: object, dtype: np.dtype) -> np.ndarray:
+    if (found := converted(items, dtype)) is None:
+        raise ValueError("an item does not fit the array's dtype")
+    return found
+
+
+def assigned_operand(x: object, dtype: np.dtype) -> object:
+    """Assignment converts each item of a list by itself, and checks its range."""
+    if type(x) in (list, tuple) and _are_numbers(x):
+        return known_array(_assigned_items, x, dtype)
+    return operand(x)
+
+
 def assign(target: Array, value: object) -> None:
     """`target[...] = value`."""
-    value, form = operand(value), value_form(target)
+    value, form = assigned_operand(value, native(target.dtype)), value_form(target)
     if type(value) is not Array:
         return store(target, filled(form, value))
     script, root = recording(), target.root.position

@@ -9,7 +9,7 @@ from opskit.trace.recording import recording
 from opskit.trace.rules import gathers, selections
 from opskit.trace.rules.elementwise import assign
 from opskit.trace.rules.views import subscript
-from opskit.trace.symbols import Array, Symbol, array
+from opskit.trace.symbols import Array, Selection, Symbol, array
 from opskit.trace.table import rule
 
 
@@ -27,6 +27,8 @@ def _is_one_element(x: Array, parts: tuple[object, ...]) -> bool:
 @rule(operator.getitem)
 def getitem(x: object, key: object) -> Symbol:
     script, x, parts = recording(), array(x), key if type(key) is tuple else (key,)
+    if Selection in map(type, parts):
+        raise Fallback("the length of a selection is needed")
     if _is_mask(key):
         return selections.select(x, array(key))
     if Array in map(type, parts):

@@ -188,6 +188,7 @@ def _ufunc_rule(owner: Any, name: str) -> Rule | None:
                 raise Fallback(f"{weak().__name__}.{name} is not fused")
             return UFUNC_METHODS[name](weak(), *args, **keywords)
 
+        by_operator.__name__ = own.__name__
         function = by_operator if is_ours else owner if is_call else getattr(owner, name)
         label = own.__name__ if is_call else f"{own.__name__}.{name}"
         inputs = {"__call__": own.nin, "reduce": 3, "outer": 2}.get(name, 0)
@@ -282,6 +283,8 @@ def round(a: object, decimals: object = 0, out: None = None) -> Any:
 @_restated(functions.astype, "astype")
 def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
     dtype = as_dtype(dtype)
+    if type(x) is not Array and not (dtype.kind in "biufcmM" and dtype.isnative):
+        raise Fallback("the result is no number, or is byte-swapped")
     if type(x) is Scalar:
         return on_scalars(partial(_as_type, dtype), x)
     if type(x) is Selection:

@@ -20,7 +20,15 @@ from opskit.schedule.nodes import Fragment, Input
 from opskit.schedule.sizes import Slot
 from opskit.trace.recording import recording
 from opskit.trace.rules import gathers
-from opskit.trace.rules.elementwise import BOOL, apply, assigned, cast, operand, store, value_form
+from opskit.trace.rules.elementwise import (
+    BOOL,
+    apply,
+    assigned,
+    assigned_operand,
+    cast,
+    store,
+    value_form,
+)
 from opskit.trace.rules.views import reshape
 from opskit.trace.symbols import Array, Scalar, Selection, integer
 from opskit.trace.table import Rule
@@ -30,6 +38,7 @@ if TYPE_CHECKING:
     from opskit.trace.recorder import Recorder
 
 SAMPLES, MIN_CHOSEN = 512, 8  # with fewer of so many true, NumPy gains by skipping the rest
+MAX_ROW = 16  # elements for each of a mask's, which are all read before it is known
 
 
 def _is_sparse(mask: np.ndarray) -> bool:
@@ -46,9 +55,13 @@ def _check(x: Array, mask: Array) -> None:
         raise Fallback("the mask does not fit the array")
     if x.dtype.kind not in "biufc":
         raise Fallback(f"a mask is not fused for dtype {x.dtype}")
-    exists = type(script.nodes[script.read(mask)]) is Input and not mask.form.on_device
-    if exists and script.setting.min_size > 1 and script.fact(_is_sparse, Slot(mask.position)):
-        raise NoGain("the mask selects too little to gain")
+    if mask.form.on_device or script.setting.min_size == 1:
+        return
+    if type(script.nodes[script.read(mask)]) is Input:
+        if script.fact(_is_sparse, Slot(mask.position)):
+            raise NoGain("the mask selects too little to gain")
+    elif x.size > MAX_ROW * mask.size and type(script.nodes[script.read_base(x)]) is Input:
+        raise NoGain("the mask of long rows is computed first, as it may select few")
 
 
 def _widened(mask: Array, x: Array) -> Array:
@@ -79,7 +92,7 @@ def assign(x: Array, mask: Array, value: Any) -> None:
                 raise Fallback("a scatter is not fused")
             value = cast(value, dtype)
         new: Array | int = value.values
-    elif type(value := operand(value)) is Array:  # such as a colour, the same for each chosen row
+    elif type(value := assigned_operand(value, dtype)) is Array:  # such as a colour for each row
         row = x.shape[mask.ndim :]
         if value.ndim > len(row) or broadcast_shape(value.shape, row) != row:
             raise Fallback("a scatter is not fused")
