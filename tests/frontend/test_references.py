@@ -81,8 +81,19 @@ def test_another_way_in(call, target):
     assert_forgotten(call, 2)
 
 
+class Overriding:
+    def __array_ufunc__(self, *_):
+        return 0
+
+
 @pytest.mark.parametrize(
-    "call", [opskit.median, opskit.where, lambda x: opskit.histogram(x, [0, 1, 5], weights=x)]
+    "call",
+    [
+        opskit.median,
+        opskit.where,
+        lambda x: opskit.remainder(x, Overriding()),
+        lambda x: opskit.histogram(x, [0, 1, 5], weights=x),
+    ],
 )
 def test_a_call_that_falls_back_leaves_no_cycle(call):
     gc.disable()
