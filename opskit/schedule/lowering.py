@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import accumulate, count
+from itertools import accumulate, count, product
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +45,7 @@ class Assembly:
         values = [self._operand(position, nest.index) for position, _ in outputs]
         masks = {access: self._operand(x, nest.index) for access, x in nest.masks.items()}
         for position in sorted(nest.checked):
-            self._value(position, nest.index)
+            self._operand(position, nest.index)
         if not outputs:
             self._span_the_shape(nest.checked[0])
         accesses = [access for _, access in outputs]
@@ -90,30 +90,54 @@ class Assembly:
         return self._slots.setdefault(access, len(self._slots))
 
     def _operand(self, position: int, index: IndexMap) -> Value:
-        return self._value(position, index_maps.broadcast(index, self._nodes.form(position).shape))
+        """`index` is its reader's. A long chain of steps would overflow a recursion."""
+        unfinished = [wanted := self._source(position, index)]
+        while unfinished:
+            if not self._is_missing(*(source := unfinished.pop())):
+                continue
+            owner, at = self._nodes.owner(source[0]), source[1]
+            operands = (self._source(*x) for x in self._operands_of(owner, at))
+            if missing := [x for x in operands if self._is_missing(*x)]:
+                unfinished += [source, *missing[::-1]]
+            else:
+                self._values[owner, at] = self._compute(owner, at)
+        return self._read(*wanted)
 
-    def _value(self, position: int, index: IndexMap) -> Value:
-        owner, node, nest = self._nodes.owner(position), self._nodes.at(position), self.nest
-        if type(node) is Update and position in nest.inlined:
+    def _source(self, position: int, index: IndexMap) -> tuple[int, IndexMap]:
+        """The value that an operand comes from, through views and pieces, and the map into that."""
+        index = index_maps.broadcast(index, self._nodes.form(position).shape)
+        node = self._nodes[position]
+        if type(node) is View and node.window.index_map is not None:
+            inner = index_maps.compose(node.window.index_map, index, len(self.nest.shape))
+            return self._source(node.operands[0], inner)
+        if type(node) is Update and position in self.nest.inlined:
             ends = zip(node.box() or (), index, strict=True)
             if all(not x or x[0] <= origin < x[1] for x, (origin, *_) in ends):
-                return self._operand(node.operands[1], node.within(index))
-            return self._value(node.operands[0], index)
+                return self._source(node.operands[1], node.within(index))
+            return self._source(node.operands[0], index)
+        return position, index
+
+    def _is_missing(self, position: int, index: IndexMap) -> bool:
+        owner = self._nodes.owner(position)
+        return owner in self.nest.inlined and (owner, index) not in self._values
+
+    def _operands_of(self, position: int, index: IndexMap) -> list[tuple[int, IndexMap]]:
+        node = self._nodes[position]
+        if type(node) is Reduce:
+            return [*product(node.operands, term_maps(node, index, len(self.nest.shape)))]
+        assert type(node) is Step
+        return [(node.operands[slot], index) for slot in node.fragment.reads]
+
+    def _read(self, position: int, index: IndexMap) -> Value:
+        owner, node, nest = self._nodes.owner(position), self._nodes.at(position), self.nest
         if owner in nest.inlined:
-            if (owner, index) not in self._values:
-                self._values[owner, index] = self._compute(owner, index)
             return self._values[owner, index][position - owner]
         if type(node) in (Number, Host):
             return self._builder.scalar(self._slot(Access(position)), node.form.dtype)
-        homes = self._placement.homes
-        if type(node) is not View:
-            access = nest.access(homes[position], 0, node.form.strides, index)
-        elif node.window.index_map is None:
-            base = homes[node.operands[0]]
-            access = nest.access(base, node.window.offset, node.form.strides, index)
-        else:
-            index = index_maps.compose(node.window.index_map, index, len(nest.shape))
-            return self._value(node.operands[0], index)
+        base, offset = (
+            (node.operands[0], node.window.offset) if type(node) is View else (position, 0)
+        )
+        access = nest.access(self._placement.homes[base], offset, node.form.strides, index)
         return self._builder.load(self._slot(access), node.form.dtype)
 
     def _begin(self, position: int, node: Step | Reduce) -> None:

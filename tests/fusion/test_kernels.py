@@ -194,3 +194,13 @@ def test_a_handler_catches_what_a_positive_scalar_does_not_prevent(step, target)
         return result
 
     assert_fuses(function, lambda: [np.arange(9)])
+
+
+def test_a_chain_of_hundreds_of_steps(target):
+    def polynomial(x):
+        total = x
+        for k in range(185):
+            total = total * x + 1 / (k + 2)
+        return total
+
+    assert_fuses(polynomial, lambda: [np.linspace(-1, 1, 999)])
