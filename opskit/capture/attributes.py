@@ -32,6 +32,7 @@ _PLAIN_DESCRIPTORS = {FunctionType, BuiltinFunctionType, MemberDescriptorType, M
 _PLAIN_DESCRIPTORS |= {staticmethod, classmethod, ClassMethodDescriptorType, type(_Model.field)}
 _PLAIN_BASES = (object, SimpleNamespace, ModuleType, tuple, list, dict, np.ufunc)
 _PLAIN_LOOKUPS = {id(base.__getattribute__) for base in _PLAIN_BASES}
+_OBJECTS_LOOKUP = object.__getattribute__
 
 
 def _is_plain(x: object, kind: type, name: str) -> bool:
@@ -77,6 +78,9 @@ def get_attribute(capture: Capture, site: Site, x: Any, name: str, is_called: bo
         capture.interrupt("local variables are looked at")
         capture.show_locals(rewritten_frames())
     found = class_attribute(kind, name)
+    is_field = found is ABSENT and class_attribute(kind, "__getattr__") is ABSENT
+    if (is_field or type(found) is FunctionType) and kind.__getattribute__ is _OBJECTS_LOOKUP:
+        return NATIVE  # the commonest case, which is decided first
     # An AttributeError in a getter would lead on to `__getattr__`.
     is_property = type(found) is property and not hasattr(kind, "__getattr__")
     if (

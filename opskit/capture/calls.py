@@ -118,8 +118,8 @@ def _moves_items(capture: Capture, function: Any, args: Args, names: Names) -> A
 def _append(capture: Capture, items: Any, x: object) -> bool:
     if len(items) >= MAX_ITEMS or capture.may_raise(capture.state.hazard):
         return False
-    items.append(x)
-    capture.is_exposed |= capture.has_tracers(capture.hold(items, items[-1:]))
+    items.append(capture.item_for(items, x))
+    capture.is_exposed |= capture.has_tracers(x)
     return True
 
 

@@ -105,17 +105,22 @@ class Capture(Recorder):
     def has_tracers(self, x: object) -> bool:
         return is_pending(x) or id(x) in self.holders
 
-    def hold(self, holder: T, items: Iterable[object] | None = None) -> T:
-        """A container, cell or object, whose tracers must be replaced before other code sees it."""
+    def hold(self, holder: T) -> T:
+        """A container or a cell, whose tracers must be replaced before other code sees it."""
         if self.state is not ROOT or self.has_results:
-            if items is None:
-                items = holder if isinstance(holder, tuple | list) else _items(holder).values()
-            for x in items:
+            for x in holder if isinstance(holder, tuple | list) else _items(holder).values():
                 if type(x) is Tracer or id(x) in self.holders:
                     if _replace_tracers(holder, self.holders):
                         self.holders[id(holder)] = holder
                     break
         return holder
+
+    def item_for(self, holder: object, x: object) -> object:
+        """What to put into a container or an object for `x`. It is held if that has tracers."""
+        if not self.has_tracers(x):
+            return real(x)
+        self.holders[id(holder)] = holder
+        return x
 
     def bound(self, method: Method) -> Tracer:
         """What stands for a pending array's method, as in `x.reshape(*shape)`."""

@@ -112,12 +112,9 @@ class Display(Hook):
 class Append(Hook):
     def __getitem__(self, holder: list[Any]) -> None:
         capture = running.capture
-        if len(holder) <= MAX_ITEMS:
-            capture.hold(holder, holder[-1:])
-            return
-        if capture.has_tracers(holder[-1]):  # or every flush would search the whole list
-            capture.interrupt("a long list is built")
-        holder[-1] = real(holder[-1])
+        if len(holder) > MAX_ITEMS and capture.has_tracers(holder[-1]):
+            capture.interrupt("a long list is built")  # or every flush would search all of it
+        holder[-1] = capture.item_for(holder, holder[-1])
 
 
 class Cell(Hook):

@@ -124,8 +124,8 @@ def _rows(capture: Capture, site: Site, x: Any) -> list[Any] | None:
         return None
     rows: list[Any] = []
     for at in range(shape[0]):
-        rows.append(calls.result_of(capture, site, operator.getitem, (x, at)))
-        capture.hold(rows, rows[-1:])
+        row = calls.result_of(capture, site, operator.getitem, (x, at))
+        rows.append(capture.item_for(rows, row))
     return rows
 
 
@@ -148,15 +148,15 @@ class Unpack(Hook):
         function, *sources = parts
         if len(sources) == 1 and type(sources[0]) in _ITERATORS:
             for item in islice(sources[0], self._count + 1):
-                items.append(calls.result_of(capture, self, function, (item,)))
-                capture.hold(items, items[-1:])
+                result = calls.result_of(capture, self, function, (item,))
+                items.append(capture.item_for(items, result))
         elif is_rewritten_generator(x):
             while len(items) <= self._count and x.gi_frame:
                 if not is_rewritten_generator(x):
                     capture.interrupt("an object is iterated over")
                 capture.consumers[id(x.gi_frame)] = id(sys._getframe()), None
                 items += islice(x, 1)
-                capture.hold(items, items[-1:])
+                capture.hold(items)
         elif rows := _rows(capture, self, x):
             items = rows
         else:

@@ -15,7 +15,7 @@ from opskit.trace.table import NATIVE
 from opskit.trace.tree import Tracer
 
 _ALLOCATE, _ASSIGN = vars(object)["__new__"], vars(object)["__setattr__"]
-_CONSTRUCT = vars(type)["__call__"]
+_CONSTRUCT, _READ = vars(type)["__call__"], vars(object)["__getattribute__"]
 _HEAP_TYPE = 1 << 9
 
 
@@ -79,12 +79,15 @@ def assign(capture: Capture, x: Any, name: str, value: object, setter: object = 
     if not (capture.unfinished and x is capture.unfinished[-1]):
         return False
     kind, found = type(x), class_attribute(type(x), name)
-    is_plain = type(found) is MemberDescriptorType or not hasattr(type(found), "__set__")
-    is_seen = class_attribute(kind, "__getattribute__") is not vars(object)["__getattribute__"]
-    if (setter or class_attribute(kind, "__setattr__")) is not _ASSIGN or not is_plain or is_seen:
+    if (
+        found is not ABSENT
+        and type(found) is not MemberDescriptorType
+        and hasattr(type(found), "__set__")
+    ):
         return False
-    object.__setattr__(x, name, value)
-    capture.hold(x, [value])
+    if (setter or kind.__setattr__) is not _ASSIGN or kind.__getattribute__ is not _READ:
+        return False
+    object.__setattr__(x, name, capture.item_for(x, value))
     return True
 
 

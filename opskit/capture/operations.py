@@ -160,8 +160,8 @@ class SetItem(Subscript):
                 type(x) in (list, dict) and type(key) in (int, str) and id(x) in capture.holders
             )
             if is_own and len(x) <= MAX_ITEMS and not capture.may_raise(capture.state.hazard):
-                x[key] = value
-                capture.is_exposed |= capture.has_tracers(capture.hold(x))
+                x[key] = capture.item_for(x, value)
+                capture.is_exposed |= capture.has_tracers(value)
                 return True, None
             capture.interrupt(STORED)
         return False, (real(key), real(x), real(value))

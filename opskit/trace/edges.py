@@ -244,7 +244,10 @@ class _Derivation(Recording):
         lines = [f"v[{self.start}:] = ({new})", f"r.state = {self.constant(following)}"]
         lines += [*self._tracers, "r.activity += 1"]
         if any(following.hazard):
-            is_heard = "True" if self.setting.calls_back else "r.has_handlers or r.is_exposed"
+            is_heard = (
+                "r.has_handlers or r.is_exposed" if following.hazard.raises else "r.has_handlers"
+            )
+            is_heard = "True" if self.setting.calls_back else is_heard
             lines.append(f"if {is_heard}: r.flush_if_it_may_raise()")
         return self.compile(_PARAMETERS, *lines, returned)
 
