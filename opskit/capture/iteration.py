@@ -68,11 +68,13 @@ class LoopEntry(Hook):
 class Loop(Hook):
     """The same before each round. A flush here, and not just anywhere, lets traces repeat."""
 
-    def __getitem__(self, _: object) -> bool:
+    def __getitem__(self, iterator: Any) -> bool:
         capture = running.capture
         activity, rounds = capture.idle.get(self) or (capture.activity, 0)
-        if capture.state is not ROOT and capture.state.should_end(capture.activity - activity):
-            capture.flush()
+        if capture.state is not ROOT:
+            left = operator.length_hint(iterator) if type(iterator) in _ITERATORS else sys.maxsize
+            if capture.state.should_end(capture.activity - activity, left):
+                capture.flush()
         rounds = rounds + 1 if activity == capture.activity else 0
         capture.idle[self] = capture.activity, rounds
         if rounds < IDLE_ROUNDS:

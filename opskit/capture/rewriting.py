@@ -396,6 +396,8 @@ class _Rewriter:
         for first in loops:  # a test on the way in and one for each round, which jump to the copy
             loop, exits[first] = iteration.Loop(), [Instruction(_IF_TRUE), Instruction(_IF_TRUE)]
             each_round = [*self.ask(loop), exits[first][1]]
+            if self.original[first].name == "FOR_ITER":  # its hook is shown the iterator
+                each_round[1].arg += _ITERATOR_DEPTH
             rounds[self.original[first]] = each_round[0]
             parts[first][:0] = [*self.ask(iteration.LoopEntry(loop)), exits[first][0], *each_round]
         labels = {each: part[0] for each, part in zip(self.original, parts, strict=True)}

@@ -115,13 +115,15 @@ class State:
     edges: dict[Site, list[Edge]] = field(default_factory=dict)
     plans: dict[tuple[int, ...], list["Plan"]] = field(default_factory=dict)  # by reference counts
 
-    def should_end(self, calls: int) -> bool:
-        """Whether a loop with so many calls in a round should flush before its next.
+    def should_end(self, calls: int, rounds: int) -> bool:
+        """Whether to flush before a loop's next round. It has `rounds` left, of so many calls.
 
         An outer loop's rounds are the longer, so it is the one that flushes, where little is alive.
         A loop that writes flushes each round, unless it only stores what a long trace has computed.
         """
-        is_long = 2 * (self.calls + 4 * calls) > MAX_STEPS or 2 * self.inputs >= MAX_INPUTS
+        is_long = (
+            2 * (self.calls + min(4, rounds) * calls) > MAX_STEPS or 2 * self.inputs >= MAX_INPUTS
+        )
         return is_long or (bool(self.targets) and (not calls or self.calls < 8 * calls))
 
     def facts(self) -> Facts:
