@@ -1,10 +1,11 @@
 """Runs stages: allocates each buffer when it is first needed, and launches each group."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opskit.backends.cpu import compilation
 from opskit.backends.cpu.pipeline import Pipeline
 from opskit.backends.cuda.arrays import DeviceArray, device_arrays
 from opskit.backends.cuda.epilogues import join_epilogues
@@ -149,15 +150,6 @@ class Execution:
             size = max([x.size for x in members])
             self.kernels.append(Launch(own, plan.resized(members, size), size, allocates, frees))
 
-    def compile(self, memory: Operands, beside: DeviceArray | None) -> None:
-        """Compile or load the CPU's kernels, and write nothing.
-
-        A kernel that is compiled only once an attempt fails holds Ctrl-C back until it has run.
-        """
-        for launch in self.kernels:
-            if launch.size and isinstance(launch.plan, Pipeline):
-                launch.plan.compile()
-
     def run(self, memory: list[Any], beside: DeviceArray | None) -> dict[int, bytes]:
         """Put the results into `memory`, which has a place for every buffer.
 
@@ -192,6 +184,13 @@ class Execution:
                     errors[at] = bytes(flags[:steps])
                 flags = flags[steps:]
         return errors
+
+
+def compile_together(executions: Iterable[Execution]) -> None:
+    """What their first runs would compile for the CPU, one kernel after another."""
+    plans = (x.plan for each in executions for x in each.kernels if type(x.plan) is Pipeline)
+    if sources := [source for plan in plans for source in plan.sources()]:
+        compilation.prepare(sources)
 
 
 def _allocate(buffer: Buffer, beside: DeviceArray | None) -> Any:

@@ -63,7 +63,7 @@ def warm(names: list[str]) -> None:
     helpers.append(tiles.next_piece)
     helpers += [scheduler.run_item] if pool().starts_threads else []
     functions, gufuncs = list(map(compilation.source_for, helpers)), []
-    compilation.machine_code(functions[0], "function")
+    compilation.prepare([(functions[0], "function")])
     if not compilation.is_cached(functions[0], "function"):
         folder = disk_cache.directory()
         sys.exit(f"python -m opskit warm: cannot write {folder}; set OPSKIT_CACHE_DIR")

@@ -53,12 +53,12 @@ def _compiler_lock() -> Any:
 
 
 @contextmanager
-def compiler_lock() -> Iterator[None]:
+def compiler_lock() -> Iterator[HeldSignals]:
     """A Ctrl-C waits for the start of Numba's next pass, where it can do no harm."""
     with _compiler_lock(), HeldSignals() as held:
         methods = {"on_start": lambda *_: held.deliver(), "on_end": lambda *_: None}
         with events.install_listener("numba:run_pass", type("", (events.Listener,), methods)()):
-            yield
+            yield held
 
 
 def is_busy_on_this_thread() -> bool:
@@ -90,7 +90,7 @@ def compiling(source: str) -> Iterator[Callable[..., Any]]:
         yield namespace["work"]
 
 
-def _cpu_context(path: str) -> Any:
+def cpu_context(path: str) -> Any:
     return private("numba.core.registry", f"cpu_target.target_context.{path}")
 
 
@@ -104,7 +104,7 @@ class Processor(NamedTuple):
 def processor() -> Processor:
     """What Numba compiles for, after NUMBA_CPU_NAME and its kin."""
     with compiler_lock():
-        return Processor(*_cpu_context("codegen")().magic_tuple())
+        return Processor(*cpu_context("codegen")().magic_tuple())
 
 
 @cache

@@ -3,14 +3,14 @@
 All of it runs under the compiler's lock, and leaves Numba as it was for any other code.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
-from opskit.internals import unsupported
-from opskit.internals.numba_internals import cgutils, ir
+from opskit.internals import private, unsupported
+from opskit.internals.numba_internals import cgutils, cpu_context, ir
 
-# How Numba's names for a gufunc's loops, and for a C function, begin.
+# How the names of a gufunc's loops, and of a C function, begin.
 ENTRY_PREFIXES = {"serial": "__gufunc__.", "parallel": ".kernel.", "function": "cfunc."}
 
 _signatures: dict[tuple[object, ...], tuple[Any, Any]] = {}
@@ -47,7 +47,7 @@ def new_function(caller: Any, name: str, operands: Iterable[Any]) -> tuple[Any, 
 
     Before them stand places for the result and for an exception. It returns a status.
     """
-    leading = cgutils.voidptr_t, caller.function.args[1].type
+    leading = cgutils.voidptr_t, private("numba.core.callconv", "excinfo_ptr_t").as_pointer()
     shape = ir.FunctionType(cgutils.int32_t, [*leading, *operands])
     function = ir.Function(caller.module, shape, caller.module.get_unique_name(f"opskit.{name}"))
     return function, function.args[2:]
@@ -59,37 +59,62 @@ def return_from_function(builder: Any, result: Any) -> None:
 
 
 def call_function(builder: Any, callee: Any, result: Any, operands: Sequence[Any]) -> Any:
-    """Kernels raise no exceptions, so the status is not read."""
-    place = cgutils.alloca_once(builder, result)
-    leading = builder.bitcast(place, cgutils.voidptr_t), builder.function.args[1]
+    """Kernels raise no exceptions, so neither that nor the status is read."""
+    places = vars(builder.function).setdefault("opskit_places", {})  # which its calls share
+    if result not in places:
+        with builder.goto_entry_block():
+            place, raised = builder.alloca(result), builder.alloca(callee.args[1].type.pointee)
+            places[result] = place, builder.bitcast(place, cgutils.voidptr_t), raised
+    place, *leading = places[result]
     builder.call(callee, [*leading, *operands])
     return builder.load(place)
 
 
-class ObjectCode(NamedTuple):
-    code: bytes
-    entries: dict[str, str]  # the names of its entry points
-    module: Any  # the optimised LLVM IR
+def _texts(modules: Iterable[Any], library: Any) -> list[str]:
+    """With those of the libraries that Numba has compiled for them, such as its complex power."""
+    others = (x for x in dict.fromkeys(library._linking_libraries) if x is not library)
+    linked = (other._get_module_for_linking() for other in others)
+    return [cgutils.normalize_ir_text(str(module)) for module in (*modules, *linked)]
 
 
-class SingleModule:
-    """Has a function and its wrappers share one module, which goes through LLVM once.
+def c_function(count: int, emit: Callable[[Any, Any, Sequence[Any]], Any]) -> list[str]:
+    """The IR of a C function of `count` int64, without any of Numba's passes.
+
+    `emit(context, builder, operands)` writes its body, and gives its result.
+    """
+    with _checked("it sets up its code generator"):
+        cpu_context("refresh")()
+        errors = private("numba.core.callconv", "NumpyErrorModel")(cpu_context("call_conv"))
+        context = cpu_context("subtarget")(error_model=errors)
+        library, module = context.codegen().create_library("opskit"), context.create_module("work")
+        scope = context.push_code_library(library)
+    word = ir.IntType(64)
+    entry = ir.Function(module, ir.FunctionType(word, [word] * count), ENTRY_PREFIXES["function"])
+    builder = ir.IRBuilder(entry.append_basic_block())
+    with scope:
+        builder.ret(emit(context, builder, entry.args))
+    with _checked("it links libraries"):
+        return _texts([module], library)
+
+
+class WrappedGufunc:
+    """Takes the IR of a gufunc and of its wrappers from Numba, before LLVM has seen any.
 
     Numba would optimise the function, make machine code of it, and do both again in each wrapper.
     Its own object for the function is left without machine code, and must not be called.
     """
 
     def __init__(self) -> None:
-        self._parts: list[Any] = []
+        self._modules: list[Any] = []
         self._replaced: list[tuple[object, str]] = []
 
     def start(self, context: Any) -> None:
         """Call it as the function's last statement is emitted: only its wrappers may follow."""
         with _checked("it hands code to LLVM"):
-            self._library, self._codegen = context.active_code_library, context.codegen()
-            self._replace(self._codegen, "create_library", lambda name: self._library)
-            self._replace(self._codegen, "set_env", lambda name, environment: None)
-            self._replace(self._library, "add_llvm_module", self._parts.append)
+            self._library, codegen = context.active_code_library, context.codegen()
+            self._replace(codegen, "create_library", lambda name: self._library)
+            self._replace(codegen, "set_env", lambda name, environment: None)
+            self._replace(self._library, "add_ir_module", self._modules.append)
             self._replace(self._library, "finalize", lambda: None)
             self._replace(self._library, "get_pointer_to_function", lambda name: 0)
 
@@ -99,34 +124,10 @@ class SingleModule:
         self._replaced.append((owner, method))
 
     def close(self) -> None:
+        self._modules.clear()  # Numba keeps its functions for ever, and with them this object
         while self._replaced:
             delattr(*self._replaced.pop())
 
-    def compile(self, wanted: Iterable[str]) -> ObjectCode:
-        """`wanted` are the entry points to keep, as keys of `ENTRY_PREFIXES`."""
-        with _checked("it runs LLVM"):
-            module, *wrappers = self._parts
-            self._parts.clear()  # Numba keeps its functions for ever, and with them this object
-            for wrapper in wrappers:
-                module.link_in(wrapper)
-            for other in dict.fromkeys(self._library._linking_libraries):
-                if other is not self._library:
-                    module.link_in(other._get_module_for_linking(), preserve=True)
-            entries = _keep_only(wanted, module)
-            passes, pass_builder = self._codegen._module_pass_manager()
-            passes.run(module, pass_builder)
-            return ObjectCode(self._codegen._tm.emit_object(module), entries, module)
-
-
-def _keep_only(wanted: Iterable[str], module: Any) -> dict[str, str]:
-    """Make all else internal, so that LLVM drops it once it is inlined."""
-    defined = [x for x in (*module.functions, *module.global_variables) if not x.is_declaration]
-    for symbol in defined:
-        symbol.linkage = "internal"
-    entries = {}
-    for entry in wanted:
-        symbol = next((x for x in defined if x.name.startswith(ENTRY_PREFIXES[entry])), None)
-        if symbol is None:
-            raise unsupported("numba", f"its object file has no {entry} entry point")
-        symbol.linkage, entries[entry] = "external", symbol.name
-    return entries
+    def texts(self) -> list[str]:
+        with _checked("it links libraries"):
+            return _texts(self._modules, self._library)

@@ -7,7 +7,7 @@ import numpy as np
 
 from opskit.backends.cuda.arrays import device_arrays
 from opskit.backends.cuda.launcher import as_one_call
-from opskit.backends.execution import Execution, Launch
+from opskit.backends.execution import Execution, Launch, compile_together
 from opskit.frontend.explain import Explanation, explain_plan
 from opskit.internals.numpy_internals import error_state
 from opskit.runtime.options import Options
@@ -77,6 +77,8 @@ class Program:
             numbered, parts = dict(zip(phase.buffers, buffers, strict=True)), phase.parts(stages)
             execution = Execution(stages, numbered, self._options, self._on_gpu, parts)
             bound.append((phase, execution, hosts))
+        if not self._executions:
+            compile_together(execution for _, execution, _ in bound)
         self._executions[sizes] = bound
         return bound
 

@@ -51,6 +51,7 @@ class Script:
         self.guards, self._guarded = list[str](), set(guarded)
         self._lines, self._constants = list[str](), dict[int, tuple[str, object]]()
         self._variables = 0
+        self.compared: dict[tuple[str, str, str], bool] = {}  # each has its guard already
 
     @contextmanager
     def activated(self) -> Iterator[None]:
@@ -249,6 +250,8 @@ class Size(Symbolic):
     def __add__(self, other: "Int") -> "Int":
         if not isinstance(other, int | Size):
             return NotImplemented
+        if type(other) is int and not other:
+            return self
         terms = dict(self.terms)
         for x, factor in _terms(other).items():
             terms[x] = terms.get(x, 0) + factor
@@ -294,13 +297,13 @@ class Size(Symbolic):
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Size) and other._source == self._source:
             return True
-        return _holds(self - other, "==") if isinstance(other, int | Size) else NotImplemented
+        return _holds(self, "==", other) if isinstance(other, int | Size) else NotImplemented
 
     def __gt__(self, other: "Int") -> bool:
-        return _holds(self - other, ">")
+        return _holds(self, ">", other)
 
     def __lt__(self, other: "Int") -> bool:
-        return _holds(other - self, ">")
+        return _holds(other, ">", self)
 
     def __ge__(self, other: "Int") -> bool:
         return not self < other
@@ -332,14 +335,16 @@ def _simplified(terms: dict[Monomial, int]) -> Int:
     return Size(terms) if any(terms) else terms.get((), 0)
 
 
-def _holds(difference: Int, relation: str) -> bool:
-    """Whether it is equal to 0, or greater."""
-    value = hint(difference)
-    holds = bool(value == 0 if relation == "==" else value > 0)
-    if isinstance(difference, Size):
-        opposite = "!=" if relation == "==" else "<="
-        active.get().require(f"{difference.source} {relation if holds else opposite} 0")
-    return holds
+def _holds(left: Int, relation: str, right: Int) -> bool:
+    """The relation is `==` or `>`."""
+    script, key = active.get(), (repr(left), relation, repr(right))
+    if key not in script.compared:
+        value = hint(difference := left - right)
+        script.compared[key] = holds = bool(value == 0 if relation == "==" else value > 0)
+        if isinstance(difference, Size):
+            opposite = "!=" if relation == "==" else "<="
+            script.require(f"{difference.source} {relation if holds else opposite} 0")
+    return script.compared[key]
 
 
 def _quotient(dividend: Int, divisor: Int) -> Int:

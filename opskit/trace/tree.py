@@ -6,6 +6,8 @@ the guards of one step, appends the step's values, and moves the recorder to the
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain, compress, repeat
+from operator import is_not
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opskit.schedule.nodes import Node, Store
@@ -85,10 +87,12 @@ class Facts:
             table.update(more)
 
     def beyond(self, earlier: "Facts") -> "Facts":
-        pairs = zip(vars(self).values(), vars(earlier).values(), strict=True)
-        return Facts(
-            *({k: x for k, x in new.items() if old.get(k, old) is not x} for new, old in pairs)
-        )
+        """It began as a copy of `earlier`, and nothing is ever removed, so their orders agree."""
+        tables = []
+        for new, old in zip(vars(self).values(), vars(earlier).values(), strict=True):
+            differs = chain(map(is_not, new.values(), old.values()), repeat(True))
+            tables.append(dict(compress(new.items(), differs)))
+        return Facts(*tables)
 
 
 class Hazard(NamedTuple):
@@ -129,12 +133,12 @@ class State:
     def facts(self) -> Facts:
         """A copy of all that is known. A new trace asks for those of one state after another."""
         global _latest
-        (known, theirs), chain, state = _latest, [], self
+        (known, theirs), steps, state = _latest, [], self
         while state.parent and state is not known:
-            chain.append(state.added)
+            steps.append(state.added)
             state = state.parent
         facts = theirs.copy() if state is known else Facts()
-        for added in reversed(chain):
+        for added in reversed(steps):
             facts.update(added)
         _latest = self, facts
         return facts.copy()

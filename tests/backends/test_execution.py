@@ -17,6 +17,7 @@ from opskit.backends.execution import Execution
 from opskit.ir.builder import Builder
 from opskit.ir.reduction import extents_of, sides_of, walk_of
 from opskit.kernels import errors
+from opskit.runtime import disk_cache
 from opskit.runtime.layouts import axis_order
 from opskit.runtime.options import current
 from opskit.runtime.plan_cache import plans
@@ -239,12 +240,12 @@ def test_kernels_share_the_code_of_what_they_have_in_common(target):
     assert parts(a, (1,), square) == parts(a[:, ::2], (0, 1), square)
 
 
-def test_compiling_ahead_leaves_nothing_to_compile(target):
+def test_compiling_together_leaves_nothing_to_compile(target):
     with patch.dict(plans, clear=True):
         sums = Reductions([np.ones((9, 600))[:, ::2]], (1,), ("add", square))
-        sums.execution.compile(sums.memory, None)
+        execution.compile_together([sums.execution])
         assert sums.memory[1] is None
-        with patch.object(compilation, "entries", side_effect=AssertionError):
+        with patch.object(disk_cache, "read", side_effect=AssertionError):
             assert (sums.run()[0] == 300).all()
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import opskit
-from opskit.backends.cpu import compilation
 from opskit.backends.cpu.threads import pool
+from tests.support.llvm import optimised
 from tests.support.oracle import assert_same_outcome, outcome
 
 LARGE = np.arange(2.0**18)
@@ -69,9 +69,7 @@ def test_kernels_divide_in_vectors(name, code, numba_target):
     x = LARGE.astype(code)
     source = opskit.explain(getattr(opskit, name), x, x).source
     pool()
-    assert re.search(
-        r"fdiv <\d+ x (float|double)>", str(compilation.compile_source(source, numba_target).module)
-    )
+    assert re.search(r"fdiv <\d+ x (float|double)>", optimised(source, numba_target))
 
 
 class Log(list):

@@ -135,7 +135,7 @@ def test_new_lengths_and_moving_slices_derive_and_compile_nothing(call, monkeypa
     call(140_001)
     misses, compiled = (
         counting(monkeypatch, tree, "grow"),
-        counting(monkeypatch, compilation, "machine_code"),
+        counting(monkeypatch, compilation, "prepare"),
     )
     for n in range(140_002, 140_020):
         call(n)

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 import opskit
-from opskit.backends.cpu import compilation
 from opskit.kernels.record import catalogue
 from scripts import fit_coefficients, measure_accuracy
 from tests.kernels.test_exact import ONLY_ON_X86
 from tests.support import accuracy
 from tests.support.accuracy import LOOPS, hard_inputs, ours, theirs, ulp_errors, worst_case
 from tests.support.digests import digest, pinned
+from tests.support.llvm import optimised
 from tests.support.loops import sampled
 from tests.support.oracle import assert_matches_numpy, assert_same_bits, error_flags
 from tests.support.processes import ROOT, finish, start
@@ -242,7 +242,7 @@ def test_the_simd_loop_is_interleaved():
     with opskit.options(engine="serial"):
         source = opskit.explain(opskit.special.erf, np.ones(9000)).source
     steps = [
-        str(compilation.compile_source(text, "cpu").module).count("@llvm.fma.v")
+        optimised(text, "cpu").count("@llvm.fma.v")
         for text in (source, source.replace("interleave(4, 0)", "pass"))
     ]
     assert steps[0] > steps[1]
@@ -254,8 +254,8 @@ def test_only_a_compute_bound_kernel_takes_512_bits_on_intel(name, is_wide):
     """Compiled for such a processor, and never run."""
     with opskit.options(engine="serial"):
         source = opskit.explain(getattr(opskit, name), np.ones(9000)).source
-    script = "from opskit.backends.cpu.compilation import compile_source\n"
-    script += f"print(compile_source({source!r}, 'cpu').module)"
+    script = "from tests.support.llvm import optimised\n"
+    script += f"print(optimised({source!r}, 'cpu'))"
     intel = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": ""}
     module = finish(start("-c", script, **intel))
     assert ("store <8 x double>" if is_wide else "store <4 x double>") in module

@@ -11,8 +11,8 @@ from tests.support.processes import finish, run, start
 CALL = """
 import numpy as np, opskit
 from opskit.backends.cpu import compilation
-compile_source, compiled = compilation.compile_source, []
-compilation.compile_source = lambda *args: compiled.append(args) or compile_source(*args)
+lowered, compiled = compilation.lowered, []
+compilation.lowered = lambda *args: compiled.append(args) or lowered(*args)
 x = np.arange(50_000, dtype="i2")
 assert np.array_equal(opskit.fmod(x, 7), np.fmod(x, 7))
 print(len(compiled))

@@ -63,7 +63,7 @@ class Blocks:
         *starts, self.flags = accumulate((x.code.steps for x in loops), initial=FIRST_FLAG)
         self._first_flags = dict(zip(loops, starts, strict=True))
         self._table = self._tail + FIELDS + divide_up(self.flags, 8)
-        self._copies = any(loop.copies for loop in loops)
+        self.copies = any(loop.copies for loop in loops)
         # Each launch's fields, and for each loop that it runs, the position of its turn.
         self._launches: list[tuple[Fields, dict[int, int]]] = []
         # Each window's offset in the scratch memory, and what a thread and a block add to that.
@@ -86,7 +86,7 @@ class Blocks:
         for fields in launches:
             fields[SPAN] = span = divide_up(size, blocks)
             fields[SIZE], fields[self._tail + BLOCKS] = span * blocks, blocks
-            if self._copies:
+            if self.copies:
                 fields[STRIDED_COPY] = strided_copy_address()
         return launches, scratch and scratch + CACHE_LINE  # the driver aligns it
 

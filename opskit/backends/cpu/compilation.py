@@ -5,16 +5,21 @@ against races. So a kernel becomes an object file, which is loaded the same way 
 If a release of Numba fails a check of that short way, its stock compiler takes over.
 """
 
+import gc
 import json
 import re
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from typing import Any, Literal
 
 from opskit.backends.cpu.lowering.flow import Value
 from opskit.backends.cpu.lowering.functions import Functions
 from opskit.backends.cpu.lowering.parts import Part, source_for, split
-from opskit.internals import UnsupportedError
+from opskit.backends.cpu.threads import Controller
+from opskit.internals import HeldSignals, UnsupportedError
+from opskit.internals.llvm_pipeline import Module
 from opskit.internals.numba_internals import (
     GENERATED,
     cgutils,
@@ -28,7 +33,7 @@ from opskit.internals.numba_internals import (
     processor,
     types,
 )
-from opskit.internals.numba_pipeline import ObjectCode, SingleModule
+from opskit.internals.numba_pipeline import ENTRY_PREFIXES, WrappedGufunc, c_function
 from opskit.internals.numpy_internals import first_loop
 from opskit.ir.source import LAYOUT, SIGNATURE
 from opskit.kernels.primitives import Function
@@ -37,6 +42,7 @@ from opskit.runtime.progress import announcing
 
 # A gufunc's two targets, or a C function that takes and returns int64.
 Target = Literal["cpu", "parallel", "function"]
+Source = tuple[str, Target]
 _ENTRIES: dict[Target, dict[str, Target]] = {
     "cpu": {"serial": "cpu"},
     "parallel": {"serial": "cpu", "parallel": "parallel"},
@@ -49,6 +55,8 @@ define double @probe(double %x, double %y, double %z) {
 }
 """
 _engines: list[object] = []  # never freed, since they own their code
+# Of each part: the names of its entry points as a line of JSON, and then the object file.
+_code: dict[Source, bytes] = {}
 
 
 @cache
@@ -60,18 +68,30 @@ def has_fma() -> bool:
         return not re.search(r"\b_?fma\b", machine.emit_assembly(llvm.parse_assembly(_FMA_PROBE)))
 
 
-def _as_intrinsic(work: Function, source: str, result: Any, module: SingleModule) -> Function:
-    """A function of one statement, in place of which Numba emits `work`."""
+def _function_ir(work: Function, source: str) -> list[str]:
+    def emit(context: Any, builder: Any, operands: Any) -> Any:
+        given = [Value(types.int64, x) for x in operands]
+        value = Functions(context, source).call(builder, work, given)
+        return context.cast(builder, value.ir, value.type, types.int64)
+
+    return c_function(work.__code__.co_argcount, emit)
+
+
+def _gufunc_ir(work: Function, source: str, target: Target) -> list[str]:
+    """Numba wraps a function of one statement, in place of which it emits `work`."""
 
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         given = map(Value, signature.args[0], cgutils.unpack_tuple(builder, operands[0]))
         value = Functions(context, source).call(builder, work, list(given))
-        module.start(context)
-        return context.cast(builder, value.ir, value.type, result)
+        gufunc.start(context)
+        return value.ir
 
-    body = numba.extending.intrinsic(lambda _, operands: (result(operands), emit))
+    body = numba.extending.intrinsic(lambda _, operands: (types.void(operands), emit))
     names = ", ".join(work.__code__.co_varnames[: work.__code__.co_argcount])
-    return eval(f"lambda {names}: body(({names},))", {"__name__": GENERATED, "body": body})
+    statement = eval(f"lambda {names}: body(({names},))", {"__name__": GENERATED, "body": body})
+    with closing(WrappedGufunc()) as gufunc:
+        _build(statement, target)
+        return gufunc.texts()
 
 
 def _build(function: Function, target: Target) -> Any:
@@ -81,12 +101,12 @@ def _build(function: Function, target: Target) -> Any:
     return numba.guvectorize([SIGNATURE], LAYOUT, target=target, nopython=True)(function)
 
 
-def compile_source(source: str, target: Target) -> ObjectCode:
-    """Compile the function `work` in `source`."""
-    with compiling(source) as work, announcing(work), closing(SingleModule()) as module:
-        result = types.int64 if target == "function" else types.void
-        _build(_as_intrinsic(work, source, result, module), target)
-        return module.compile(_ENTRIES[target])
+def lowered(source: str, target: Target) -> Module:
+    """The LLVM IR of the function `work` in `source`."""
+    with compiling(source) as work, announcing(work):
+        is_plain = target == "function"
+        texts = _function_ir(work, source) if is_plain else _gufunc_ir(work, source, target)
+        return Module(texts, {entry: ENTRY_PREFIXES[entry] for entry in _ENTRIES[target]})
 
 
 def stock_entry(source: str, target: Target) -> int:
@@ -98,7 +118,7 @@ def stock_entry(source: str, target: Target) -> int:
 
 
 def _key(source: str, target: Target) -> str:
-    lowering = disk_cache.key_of(source_for(Functions))
+    lowering = [disk_cache.key_of(source_for(x)) for x in (Functions, Module)]
     return disk_cache.key_of(source, target, lowering, processor(), compiler_settings())
 
 
@@ -115,14 +135,49 @@ def is_cached(source: str, target: Target) -> bool:
     return disk_cache.read(_key(source, target)) is not None
 
 
-def machine_code(source: str, target: Target) -> bytes:
-    """Of one part: the names of the entry points as a line of JSON, and then the object file."""
+@contextmanager
+def _collecting_by_hand() -> Iterator[None]:
+    """A part's IR is cyclic garbage. Were it to grow old first, a full collection would follow."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
-    def make() -> bytes:
-        compiled = compile_source(source, target)
-        return json.dumps(compiled.entries).encode() + b"\n" + compiled.code
 
-    return disk_cache.cached(_key(source, target), make)
+def _compile(parts: Iterable[Source], held: HeldSignals) -> None:
+    """LLVM takes more than half of the time, so other threads run it on each part in its turn."""
+    jobs: list[tuple[Source, Module, Callable[[], None]]] = []
+    with _collecting_by_hand(), ThreadPoolExecutor(Controller.threads()) as threads:
+        for part in parts:
+            held.deliver()
+            module = lowered(*part)
+            try:
+                jobs.append((part, module, threads.submit(module.compile).result))
+            except RuntimeError:  # Python is exiting, or the system has no more threads
+                module = lowered(*part)  # the first may yet be taken from the queue
+                jobs.append((part, module, module.compile))
+            gc.collect(0)
+        for part, module, wait in jobs:
+            with announcing(wait):
+                wait()
+            _code[part] = json.dumps(module.entries).encode() + b"\n" + module.object_file()
+            disk_cache.write(_key(*part), _code[part])
+            held.deliver()
+
+
+def prepare(kernels: Iterable[Source]) -> None:
+    """Read or compile the machine code of all their parts. That is faster than one at a time."""
+    parts = dict.fromkeys(part for kernel in kernels for part in parts_of(*kernel).items())
+    with compiler_lock() as held, suppress(UnsupportedError):
+        for part in parts:
+            if part not in _code and (stored := disk_cache.read(_key(*part))):
+                _code[part] = stored
+        if missing := [part for part in parts if part not in _code]:
+            # The longest first, so that none is left to run alone. Shared ones are but an import.
+            _compile(sorted(missing, key=lambda x: ("def " in x[0], -len(x[0]))), held)
 
 
 def link(assembly: str = "", code: bytes = b"") -> Any:
@@ -140,7 +195,7 @@ def link(assembly: str = "", code: bytes = b"") -> Any:
 
 @cache
 def _linked(source: str, target: Target, symbols: tuple[tuple[str, int], ...]) -> dict[str, int]:
-    names, _, code = machine_code(source, target).partition(b"\n")
+    names, _, code = _code[source, target].partition(b"\n")
     define_runtime_symbols()
     for symbol in symbols:  # the next engine resolves them at once, so they may be defined again
         llvm.add_symbol(*symbol)
@@ -156,11 +211,11 @@ def _load(part: Part, target: Target) -> dict[str, int]:
 @cache
 def entries(source: str, target: Target) -> dict[str, int]:
     """Addresses of the compiled `work`. A gufunc has a "serial" loop, and may have a "parallel"."""
+    prepare([(source, target)])
     with compiler_lock():
-        try:
+        if all(part in _code for part in parts_of(source, target).items()):
             return _load(split(source), target)
-        except UnsupportedError:
-            return {at: stock_entry(source, each) for at, each in _ENTRIES[target].items()}
+        return {at: stock_entry(source, each) for at, each in _ENTRIES[target].items()}
 
 
 def function(source: str) -> int:

@@ -77,6 +77,15 @@ def _connect_pool() -> None:
         pool_record[scheduler.RUN_ITEM] = run_item
 
 
+def sources_to_launch(source: str, limit: int) -> list[compilation.Source]:
+    """A gufunc's on at most `limit` threads, and then those of the functions that launch it."""
+    shared: list[Callable[..., int]] = [binding.bind_and_launch, scheduler.claim]
+    if limit > 1 and pool().starts_threads:
+        shared.append(scheduler.run_item)
+    own: compilation.Source = source, "parallel" if limit > 1 else "cpu"
+    return [own, *((compilation.source_for(x), "function") for x in shared)]
+
+
 class Gufunc:
     """A compiled `work(item, descriptor, errors)`, for descriptors of `length` fields.
 
@@ -89,7 +98,8 @@ class Gufunc:
     ) -> None:
         if limit > 1:
             _connect_pool()  # whose symbols must exist before the code is loaded
-        loops = compilation.entries(source, "parallel" if limit > 1 else "cpu")
+        compilation.prepare(needed := sources_to_launch(source, limit))
+        loops = compilation.entries(*needed[0])
         values = {
             scheduler.SERIAL: loops["serial"],
             scheduler.PARALLEL: loops.get("parallel", 0),

@@ -5,12 +5,14 @@ from collections.abc import Container, Sequence
 import numpy as np
 
 from opskit.backends.cpu import block_driver as driver
+from opskit.backends.cpu import compilation
 from opskit.backends.cpu.block_driver import SCRATCH, Code
 from opskit.backends.cpu.block_tables import Blocks
 from opskit.backends.cpu.elementwise import OnCpu, warn_of_missing_fma
 from opskit.backends.cpu.finiteness import can_be_attempted
-from opskit.backends.cpu.launcher import Gufunc, Launcher
+from opskit.backends.cpu.launcher import Gufunc, Launcher, sources_to_launch
 from opskit.backends.cpu.stage_loops import FoldLoop, Loop, MapLoop
+from opskit.backends.cpu.strided_copy import copy_tile
 from opskit.internals import HeldSignals
 from opskit.ir.graph import Graph
 from opskit.runtime.blocking import Group
@@ -109,6 +111,16 @@ class Pipeline(OnCpu):
     def describe(self) -> Description:
         source = driver.source_of(self._kernel.codes, self._attempts)
         return self._describe(driver.block_nest(), source)
+
+    def sources(self) -> list[compilation.Source]:
+        """Of what its first run would compile."""
+        if not self.size or self._attempts in self._kernel.launchers:
+            return []
+        source = driver.source_of(self._kernel.codes, self._attempts)
+        sources = sources_to_launch(source, self.options.thread_limit)
+        if self._blocks.copies:
+            sources.append((compilation.source_for(copy_tile), "function"))
+        return sources
 
     def compile(self) -> tuple[list[Fields], int]:
         """What the first run needs: each launch's fields, and the bytes of scratch memory."""

@@ -61,5 +61,5 @@ def compile_ahead(kernels: Iterable[tuple[str, compilation.Target]]) -> int:
 if __name__ == "__main__":
     pool()
     for line in sys.stdin:
-        compilation.machine_code(*json.loads(line))
+        compilation.prepare([json.loads(line)])
         print(REPLY, flush=True)

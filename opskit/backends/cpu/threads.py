@@ -133,8 +133,13 @@ class Controller(threadpoolctl.LibController):
     filename_prefixes = ("_multiarray_umath",)
     limit = 0  # for the whole process
 
-    def get_num_threads(self) -> int:
+    @staticmethod
+    def threads() -> int:
+        """It starts no pool."""
         return Controller.limit or (_pool.limit if _pool else limit_from_environment()[0])
+
+    def get_num_threads(self) -> int:
+        return self.threads()
 
     def set_num_threads(self, num_threads: int) -> None:
         Controller.limit = max(0, num_threads)

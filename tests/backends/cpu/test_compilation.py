@@ -24,6 +24,7 @@ def test_ctrl_c_arrives_wherever_it_falls_and_the_next_call_works(tmp_path):
     code = """
     import signal, numba, numpy as np, opskit
     from opskit.internals import numba_pipeline as internals
+    from opskit.internals.llvm_pipeline import Module
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     def pressing(function):
         def wrapper(*args):
@@ -32,9 +33,10 @@ def test_ctrl_c_arrives_wherever_it_falls_and_the_next_call_works(tmp_path):
         return wrapper
     x = np.arange(50_000, dtype="i2")
     from numba.core import typeinfer
-    # After Numba's last pass, while its code generator is diverted, and in its first passes.
-    places = [(internals, "ObjectCode"), (internals.SingleModule, "start")]
-    for owner, name in [*places, (typeinfer.TypeInferer, "build_constraint")]:
+    # After Numba's last pass, while it is diverted, in its first passes, and in LLVM.
+    places = [(Module, "__init__"), (internals.WrappedGufunc, "start")]
+    places += [(typeinfer.TypeInferer, "build_constraint"), (Module, "compile")]
+    for owner, name in places:
         original = getattr(owner, name)
         setattr(owner, name, pressing(original))
         try:
@@ -44,7 +46,18 @@ def test_ctrl_c_arrives_wherever_it_falls_and_the_next_call_works(tmp_path):
         setattr(owner, name, original)
     print(np.array_equal(opskit.fmod(x, 7), np.fmod(x, 7)), numba.njit(lambda: 6 * 7)())
     """
-    assert run(code, OPSKIT_CACHE_DIR=tmp_path).split() == [*["interrupted"] * 3, "True", "42"]
+    assert run(code, OPSKIT_CACHE_DIR=tmp_path).split() == [*["interrupted"] * 4, "True", "42"]
+
+
+def test_a_kernel_compiles_while_python_exits_and_the_collector_is_left_as_it_was(tmp_path):
+    code = """
+    import atexit, gc, numpy as np, opskit
+    x = np.arange(50_000, dtype="i2")
+    atexit.register(lambda: print(opskit.gcd(x, 6)[10], gc.isenabled()))
+    print(opskit.fmod(x, 7)[10], gc.isenabled())
+    gc.disable()
+    """
+    assert run(code, OPSKIT_CACHE_DIR=tmp_path).split() == ["3", "True", "2", "False"]
 
 
 def test_numba_code_on_another_thread_compiles_as_ever(tmp_path):
@@ -72,7 +85,7 @@ def test_only_a_long_wait_on_a_terminal_is_announced(is_terminal, patience, spea
     monkeypatch.setattr(sys, "stderr", stream := io.StringIO())
     monkeypatch.setattr(progress, "PATIENCE", patience)
     stream.isatty = lambda: is_terminal
-    compilation.compile_source(source, "cpu")
+    compilation.lowered(source, "cpu")
     assert stream.getvalue() == "opskit: compiling a kernel for exp (first use only)\n" * speaks
 
 
@@ -121,16 +134,23 @@ def test_without_fma_exact_work_is_numpys_and_an_inexact_call_warns_once():
     assert caught == "[(True, '<string>')]"
 
 
-def test_a_failed_check_of_the_short_way_leads_to_stock_numba(tmp_path):
-    code = """
-    import numpy as np, opskit
-    from opskit.internals import numba_pipeline as internals
-    internals.ENTRY_PREFIXES |= dict.fromkeys(internals.ENTRY_PREFIXES, '?')
+@pytest.mark.parametrize(
+    ("change", "cached"),
+    [
+        ("ENTRY_PREFIXES['serial'] = '?'", 3),  # the C functions do without Numba's wrappers
+        ("import numba.core.llvm_bindings as theirs; del theirs.create_pass_builder", 0),
+    ],
+)
+def test_a_failed_check_of_the_short_way_leads_to_stock_numba(change, cached, tmp_path):
+    code = f"""
+    import numpy as np, numba, opskit
+    from opskit.internals.numba_pipeline import ENTRY_PREFIXES
+    {change}
     x = np.arange(500_000, dtype="i4")
     print(np.array_equal(opskit.fmod(x, 7), x % 7))
     """
     assert run(code, OPSKIT_CACHE_DIR=tmp_path) == "True"
-    assert not [x for x in tmp_path.rglob("*") if x.is_file()]  # only the short way caches
+    assert len(list(tmp_path.iterdir())) == cached  # only the short way caches
 
 
 def test_another_layout_of_arrays_gives_a_clear_error(monkeypatch):

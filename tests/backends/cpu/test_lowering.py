@@ -83,7 +83,7 @@ def test_it_agrees_with_numba(name):
 )
 def test_what_it_lacks_is_refused_by_name(body, culprit):
     with pytest.raises(NotImplementedError, match=f"a kernel cannot use `{culprit}`"):
-        compilation.compile_source(source_of(body), "function")
+        compilation.lowered(source_of(body), "function")
 
 
 def test_a_change_to_it_changes_every_key(monkeypatch):

@@ -41,6 +41,14 @@ _OPERATORS: dict[type[ast.AST], Function] = {
 HelperCall = Callable[[Any, Function, Sequence[Value]], Value | None]
 
 
+def _is_literal(node: ast.expr) -> bool:
+    if isinstance(node, ast.BinOp):
+        return _is_literal(node.right) and _is_literal(node.left)
+    return (
+        _is_literal(node.operand) if isinstance(node, ast.UnaryOp) else type(node) is ast.Constant
+    )
+
+
 class Expressions(Flow):
     def __init__(self, flow: Flow, function: Function, call_helper: HelperCall) -> None:
         super().__init__(flow.context, flow.builder, flow.variables)
@@ -63,7 +71,7 @@ class Expressions(Flow):
                 return self._call(self.value(callee), self.values(operands))
             case ast.Constant(number):
                 return self.constant(number)
-            case ast.BinOp() | ast.UnaryOp() if ast.Name not in map(type, ast.walk(node)):
+            case ast.BinOp() | ast.UnaryOp() if _is_literal(node):
                 # Python's compiler folds these, with integers of any size.
                 return self.constant(eval(compile(ast.Expression(node), "<constant>", "eval")))
             case ast.BinOp(left, op, right):

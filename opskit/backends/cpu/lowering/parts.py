@@ -6,6 +6,7 @@ loops are equal texts, and are compiled once.
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 from opskit.internals.numba_internals import GENERATED
@@ -36,6 +37,7 @@ def _imports(header: str, text: str) -> str:
     return "\n".join(lines)
 
 
+@lru_cache(256)
 def split(source: str) -> Part:
     header, *sections = source.split(_GAP)
     shared = {
