@@ -5,7 +5,8 @@ with a context and a target machine of its own shares nothing, so its two long c
 """
 
 import ctypes
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from opskit.internals import private, unsupported
@@ -20,6 +21,20 @@ def _target_machine() -> Any:
     options = {"opt": numba.config.OPT}
     cpu_context("codegen")()._customize_tm_options(options)
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(**options)
+
+
+@contextmanager
+def keeping_interleaved() -> Iterator[None]:
+    """For all that LLVM compiles meanwhile, so it needs the compiler's lock.
+
+    A long polynomial has more coefficients than there are registers. To spare some, the scheduler
+    would end each vector's chain before it began the next, which takes over twice as long.
+    """
+    llvm.set_option("opskit", "-misched-regpressure=false")
+    try:
+        yield
+    finally:
+        llvm.set_option("opskit", "-misched-regpressure=true")
 
 
 def _keep_only(prefixes: Mapping[str, str], module: Any) -> dict[str, str]:

@@ -19,7 +19,7 @@ from opskit.backends.cpu.lowering.functions import Functions
 from opskit.backends.cpu.lowering.parts import Part, source_for, split
 from opskit.backends.cpu.threads import Controller
 from opskit.internals import HeldSignals, UnsupportedError
-from opskit.internals.llvm_pipeline import Module
+from opskit.internals.llvm_pipeline import Module, keeping_interleaved
 from opskit.internals.numba_internals import (
     GENERATED,
     cgutils,
@@ -150,7 +150,8 @@ def _collecting_by_hand() -> Iterator[None]:
 def _compile(parts: Iterable[Source], held: HeldSignals) -> None:
     """LLVM takes more than half of the time, so other threads run it on each part in its turn."""
     jobs: list[tuple[Source, Module, Callable[[], None]]] = []
-    with _collecting_by_hand(), ThreadPoolExecutor(Controller.threads()) as threads:
+    threads = ThreadPoolExecutor(Controller.threads())
+    with _collecting_by_hand(), keeping_interleaved(), threads:
         for part in parts:
             held.deliver()
             module = lowered(*part)

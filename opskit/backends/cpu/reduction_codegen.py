@@ -16,11 +16,14 @@ from opskit.backends.cpu.simd import in_registers, widen
 from opskit.backends.cpu.tallies import lane_bytes, lane_type, opaque
 from opskit.ir.reduction import BLOCK_ROWS, POSITION, Reduction
 from opskit.ir.source import Element, Writer, name_of, type_name, typed
-from opskit.kernels.primitives import apart, popcount, select, trailing_zeros
+from opskit.kernels.primitives import add, apart, popcount, select, trailing_zeros
 from opskit.runtime.descriptor import Strides
 from opskit.runtime.descriptor_fields import SLOTS
 
 MAX_HEIGHT = 8  # rows that are read side by side down the columns
+# Each lane's number, as wide as its elements. LLVM would compare the loop's own counter as int64,
+# and with AVX2 packing that mask takes longer than a short row's sum.
+NUMBERS = "numbers"
 
 
 class ReductionSource(TiledSource):
@@ -54,7 +57,7 @@ class ReductionSource(TiledSource):
         self.accumulators = [f"lanes{k}" for k in range(len(reduction.parts))]
         self.tallies = ["doubts", *(f"errors{step}" for step in self.flagged)]
         self.kinds = dict(zip(self.accumulators, self.results.kinds, strict=True))
-        self.kinds |= dict.fromkeys(self.tallies, lane_type(reduction.step))
+        self.kinds |= dict.fromkeys([*self.tallies, NUMBERS], lane_type(reduction.step))
 
     def define(self) -> None:
         out, results = self.out, self.results
@@ -73,6 +76,7 @@ class ReductionSource(TiledSource):
                 self._set_accumulators(self.neutrals)
                 for name in self.tallies:
                     self._put(name, f"{self.kinds[name]}(0)")
+                self._put(NUMBERS, f"{self.kinds[NUMBERS]}(lane)")
             out.line("unit = first")
             with out.block("while unit < last:"):
                 self._start_units()
@@ -163,7 +167,7 @@ class ReductionSource(TiledSource):
     def _updating_lanes(self, is_simple: bool = False) -> Iterator[None]:
         """The body changes each `partial`, and may clear `clean` and add to the `found` flags."""
         out, flags = self.out, [f"found{step}" for step in self.flagged]
-        variables = [*self.results.partials, "doubt", *flags]
+        variables = [*self.results.partials, "doubt", *flags, "number"]
         with self._each_lane(is_simple):
             # All are read before any branch, or LLVM may end up scattering them through pointers.
             for variable, name in zip(variables, self.kinds, strict=True):
@@ -173,23 +177,28 @@ class ReductionSource(TiledSource):
                 out.line(f"{flag} = np.uint8({flag})")
             yield
             out.line(f"doubt = {out.call(select, 'clean', 'doubt', -1)}")
-            for variable, name in zip(variables, self.kinds, strict=True):
+            for variable, name in zip(variables[:-1], self.kinds, strict=False):
                 self._put(
                     name, f"{self.kinds[name]}({variable})" if variable in flags else variable
                 )
 
-    def _add_row(self, first: str, condition: str = "") -> None:
-        """A term for each lane where the `condition` holds. The first lane's has index `first`."""
+    def _add_row(self, first: str, end: str = "", skip: str = "") -> None:
+        """A term for each lane from `skip` to `end`. The first lane's has index `first`."""
         out, reduction, partials = self.out, self.reduction, self.results.partials
         known = {reduction.left(k): partial for k, partial in enumerate(partials)}
         for part in (part for part in reduction.parts if part.is_position):
             # Were it computed in int64 and then cut, each vector would have half the lanes.
             counter = f"{type_name(part.dtype)}(start - tree + {first})"
             out.line(f"first_position = {out.call(opaque, counter)}")
-            known[POSITION] = "first_position + lane"
+            known[POSITION] = out.call(add, "first_position", "number")
         stored = [value for _, value in reduction.step.stores]
         proven = [value for value, part in zip(stored, reduction.parts, strict=True) if part.proof]
-        headers = [f"if {condition}:"] if condition else []
+        tests = []
+        for name, bound, order in (("end_lane", end, "<"), ("first_lane", skip, ">=")):
+            if bound:
+                out.line(f"{name} = {out.call(opaque, f'{self.kinds[NUMBERS]}({bound})')}")
+                tests.append(f"(number {order} {name})")
+        headers = [f"if {' & '.join(tests)}:"] if tests else []
         with self._updating_lanes():
             out.line(f"i = {first} + lane")
             with out.block(*headers, depth=len(headers)):
@@ -231,7 +240,7 @@ class AlongRows(ReductionSource):
                         self._add_row("row_at")
                 with out.block("else:"):
                     out.line(f"taken = min(taken, {lanes} - skip)")
-                    self._add_row("at - skip", "np.uint32(lane - skip) < np.uint32(taken)")
+                    self._add_row("at - skip", "skip + taken", "skip")
                 out.line("at, position = at + taken, position + taken")
                 with out.block("if position == limit:"):
                     self._end_block("lanes")
@@ -262,7 +271,7 @@ class ShortRows(ReductionSource):
                 with out.block(f"for row_at in range(at, at + whole, {lanes}):"):
                     self._add_row("row_at")
                 with out.block("if whole < terms:"):
-                    self._add_row("at + whole", "np.uint32(lane) < np.uint32(terms - whole)")
+                    self._add_row("at + whole", "terms - whole")
                 with self._each_lane():
                     self._store_accumulators("top + lane")
                     self._set_accumulators(self.neutrals)
@@ -298,7 +307,7 @@ class DownColumns(ReductionSource):
                     self._prefetch()
                     self._add_row("at")
                 with out.block("else:"), self._each_row():
-                    self._add_row("at", "np.uint32(lane) < np.uint32(count - at)")
+                    self._add_row("at", "count - at")
                 with self._each_lane():
                     self._store_accumulators("top + column + at + lane")
             out.line("position, is_fresh = position + height * count, False")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from opskit.internals.numba_internals import ir
 from opskit.ir.graph import Graph
+from opskit.ir.reduction import POSITION
 from opskit.ir.source import Writer
 from opskit.kernels.primitives import Emitter, Number, primitive
 
@@ -20,7 +21,8 @@ def opaque(e: Emitter, x: Number) -> Number:
 
 def lane_bytes(graph: Graph) -> int:
     """At least two, which can count a tile's elements."""
-    dtypes = (*graph.loads.values(), *graph.outputs.values())
+    dtypes = [x for slot, x in graph.loads.items() if slot != POSITION]
+    dtypes += graph.outputs.values()
     return max([2, *(x.itemsize // (1 + (x.kind == "c")) for x in dtypes)])
 
 

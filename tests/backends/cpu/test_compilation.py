@@ -137,7 +137,7 @@ def test_without_fma_exact_work_is_numpys_and_an_inexact_call_warns_once():
 @pytest.mark.parametrize(
     ("change", "cached"),
     [
-        ("ENTRY_PREFIXES['serial'] = '?'", 3),  # the C functions do without Numba's wrappers
+        ("ENTRY_PREFIXES['serial'] = '?'", 2),  # the C functions do without Numba's wrappers
         ("import numba.core.llvm_bindings as theirs; del theirs.create_pass_builder", 0),
     ],
 )
