@@ -16,6 +16,19 @@ from opskit.frontend.arguments import Fallback
 from opskit.ir.builder import native
 from opskit.trace.rules.reductions import fold, reduce_by
 
+MIN_LONG_ROW, MIN_SEARCHED_ROW = 256, 64  # from which the start of NumPy's loop counts for little
+_SIMD = "bBhHiIlLqQfd"
+
+
+def _compares_quickly(a: np.ndarray, axis: object) -> bool:
+    return a.dtype.char in _SIMD and (axis is None or a.shape[-1] >= MIN_LONG_ROW)
+
+
+def _searches_quickly(a: np.ndarray, axis: object) -> bool:
+    """NumPy copies the array unless it searches the last axis."""
+    is_last = type(axis) is int and axis in (-1, a.ndim - 1) and a.shape[-1] >= MIN_SEARCHED_ROW
+    return a.dtype.char in _SIMD and (axis is None or is_last)
+
 
 def _extreme(name: str, ufunc: np.ufunc) -> object:
     def body(
@@ -27,7 +40,7 @@ def _extreme(name: str, ufunc: np.ufunc) -> object:
         return result
 
     body.__name__ = name
-    return composition()(body)
+    return composition(is_quick=_compares_quickly)(body)
 
 
 min, max = _extreme("min", np.minimum), _extreme("max", np.maximum)
@@ -63,7 +76,7 @@ def _position(name: str, worst: float | None = None) -> object:
         return out
 
     body.__name__ = name
-    return composition()(body)
+    return composition(is_quick=_searches_quickly if worst is None else None)(body)
 
 
 argmin, nanargmin = _position("argmin"), _position("nanargmin", np.inf)

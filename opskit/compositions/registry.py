@@ -29,7 +29,9 @@ from opskit.trace.table import ANY_SIZE, FINDERS, FUNCTIONS, METHODS, NATIVE, Fu
 from opskit.trace.tree import Site
 
 MIN_ALONE = 2**17  # elements of an exact call that repay a trace which nothing else joins
-_PLAIN = frozenset({np.ndarray, int, float, bool, type, type(None)})
+MIN_QUICK_BYTES = 2**21  # for which NumPy's `max` takes 40 us, twice what a parallel call costs
+_SETTINGS = frozenset({int, float, bool, type, type(None)})
+_PLAIN = _SETTINGS | {np.ndarray}
 MANY_ROWS = 512  # along an axis, NumPy then spends 20 us or more on starting its loop anew
 BY_NAME: dict[str, "Counterpart"] = {}
 
@@ -67,14 +69,21 @@ class Counterpart:
 class Composition(Counterpart):
     """If it `rounds`, its bits are opskit's own, and so it runs kernels at every size.
 
-    One that `grows` may have a large result for small arguments.
+    One that `grows` may have a large result for small arguments. `is_quick(array, axis)` says
+    whether NumPy goes through a dense array as fast as the cache gives it.
     """
 
     def __init__(
-        self, body: Function, module: str = "numpy", *, rounds: bool = False, grows: bool = False
+        self,
+        body: Function,
+        module: str = "numpy",
+        *,
+        rounds: bool = False,
+        grows: bool = False,
+        is_quick: Callable[[np.ndarray, Any], bool] | None = None,
     ) -> None:
         super().__init__(body, module)
-        self._rounds = rounds
+        self._rounds, self._is_quick = rounds, is_quick
         self._sites = defaultdict[object, Site](Site)  # all of a program's calls would crowd one
         self._alone = Rule(self.__name__, self._by_library, self.record)
         names = [*self.__signature__.parameters, "out"]
@@ -125,8 +134,12 @@ class Composition(Counterpart):
         """The elements from which a call on its own is recorded."""
         if self._rounds:
             return 1
-        x = args[0] if len(args) > 1 or (args and "axis" in keywords) else None
-        has_many_rows = type(x) is np.ndarray and x.ndim > 1 and x.size >= MANY_ROWS * x.shape[-1]
+        if not args or type(x := args[0]) is not np.ndarray or x.size < SMALLEST_GAIN:
+            return MIN_ALONE
+        axis = args[1] if len(args) > 1 else keywords.get("axis")
+        if self._is_quick and x.flags.c_contiguous and self._is_quick(x, axis):
+            return MIN_QUICK_BYTES // x.itemsize
+        has_many_rows = axis is not None and x.ndim > 1 and x.size >= MANY_ROWS * x.shape[-1]
         return SMALLEST_GAIN if has_many_rows else MIN_ALONE
 
     def run(self, recorder: Recorder, args: Args, keywords: Keywords) -> Any:
@@ -144,8 +157,12 @@ class Composition(Counterpart):
         return tuple(map(real, result)) if type(result) is tuple else real(result)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        recorder = Recorder(self.min_size(args, keywords))
-        if (result := self.run(recorder, args, keywords)) is not NATIVE:
+        least = self.min_size(args, keywords)
+        if args and type(args[0]) is np.ndarray and args[0].size < least:
+            is_alone = _SETTINGS.issuperset(map(type, (*args[1:], *keywords.values())))
+            if is_alone and current.get().engine == "auto":  # as the recorder would find, slowly
+                return call_numpy(self.reference, args, keywords)
+        if (result := self.run(recorder := Recorder(least), args, keywords)) is not NATIVE:
             return result
         if args and wants_gpu(current.get(), args, keywords) and 0 in getattr(args[0], "shape", ()):
             return self._of_nothing(args, keywords)
