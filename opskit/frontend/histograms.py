@@ -56,7 +56,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Call:
         raise ValueError("x is no vector of indices, or minlength is negative")
     if type(minlength) is bool:
         raise TypeError("minlength is a bool")
-    routine = _routine(scatter.offset_of_index, x, weights, COST)
+    routine = _routine(scatter.offset_of_count, x, weights, COST)
     routine.max_threads = routine.max_threads if weights is None else 1
 
     def run() -> Any:
@@ -64,7 +64,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Call:
         if top > np.iinfo(x.dtype).max or top >= 2**59:
             return NotImplemented
         length = max(top + 1, operator.index(minlength))
-        finder = scatter.index_arguments([x], np.empty(1, _COUNT))
+        finder = x, x.strides[0]
         if weights is None:
             return _counts(routine, length, finder)
         scatter.scatter(routine, (sums := np.zeros(length))[None], weights[:, None], x.size, finder)

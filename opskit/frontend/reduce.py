@@ -41,6 +41,7 @@ ARRAY, OUT, WHERE = range(3)
 MIN_WORK = 20_000  # nanoseconds of NumPy's that repay a reduction
 SETTING_TYPES = {int, bool, *SETTINGS}
 MAX_LENGTHS = 16  # for which one call keeps its plans
+MIN_BYTES_FOR_TWO = 2**23  # threads, which just match NumPy's SIMD loop on half as many
 LONG_ROW = 256  # elements, beside which the start of NumPy's loop counts for little
 
 Operand = np.ndarray | DeviceArray
@@ -109,7 +110,8 @@ class ReduceCall:
             if dtype.kind == "b":
                 self.fewest_threads = math.inf
             elif row >= LONG_ROW:
-                self.fewest_threads = 2 + policy.fits_the_cache(self.plan)
+                is_large = size_class(array.size) * array.dtype.itemsize >= MIN_BYTES_FOR_TWO
+                self.fewest_threads = 2 if is_large else 3
 
     @property
     def label(self) -> str:

@@ -86,6 +86,14 @@ def sources_to_launch(source: str, limit: int) -> list[compilation.Source]:
     return [own, *((compilation.source_for(x), "function") for x in shared)]
 
 
+@cache
+def _loops(source: str, limit: int) -> dict[str, int]:
+    compilation.prepare(needed := sources_to_launch(source, limit))
+    if limit > 1:
+        _connect_pool()  # whose symbols must exist before the code is loaded
+    return compilation.entries(*needed[0])
+
+
 class Gufunc:
     """A compiled `work(item, descriptor, errors)`, for descriptors of `length` fields.
 
@@ -96,10 +104,7 @@ class Gufunc:
     def __init__(
         self, source: str, length: int, steps: int, limit: int, grain: int, is_paced: bool = False
     ) -> None:
-        if limit > 1:
-            _connect_pool()  # whose symbols must exist before the code is loaded
-        compilation.prepare(needed := sources_to_launch(source, limit))
-        loops = compilation.entries(*needed[0])
+        loops = _loops(source, limit)
         values = {
             scheduler.SERIAL: loops["serial"],
             scheduler.PARALLEL: loops.get("parallel", 0),

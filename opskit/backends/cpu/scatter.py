@@ -14,6 +14,7 @@ import numpy as np
 from opskit.backends.cpu import machine
 from opskit.backends.cpu.accumulation import note_errors_in_order
 from opskit.backends.cpu.routine import Routine, for_each_unit
+from opskit.backends.cpu.simd import keep_scalar
 from opskit.backends.memory import load, store
 from opskit.ir.graph import Graph
 from opskit.ir.loops import divide_up
@@ -30,8 +31,18 @@ Arguments = Sequence[Any]  # integers and arrays
 
 @inlined
 def offset_of_index(index: Number, extent: int, stride: int) -> int:
+    """A later load may have to wait for this store's address, so each cycle before it counts."""
     index = np.int64(index)
-    return (index + (index >> 63 & extent)) * stride
+    if index < 0:
+        index += extent
+        keep_scalar()  # which keeps this a branch
+    return index * stride
+
+
+@inlined
+def offset_of_count(index: Number) -> int:
+    """In a dense table of 8-byte sums, and never negative."""
+    return 8 * np.int64(index)
 
 
 def index_arguments(indices: Sequence[np.ndarray], table: np.ndarray) -> Arguments:
