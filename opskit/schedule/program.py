@@ -91,8 +91,8 @@ class Program:
         if self._on_gpu:
             return self._run_on_gpu(bound, memory, errors)
         for phase, execution, hosts in bound:
-            if flags := execution.run(memory, None):
-                _note(phase, flags, errors)
+            if any(found := execution.launch(memory, None)):
+                _note(phase, execution.errors(found), errors)
             for position in phase.frees:
                 memory[position] = None
             if hosts:
