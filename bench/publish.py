@@ -95,7 +95,7 @@ def _section(suite: Suite | Listing, tables: list[Table]) -> str:
 
 
 def _labelled(label: str, table: Table) -> str:
-    return label if table["vectors"] == "AVX-512" else f"{label}, {table['vectors']}"
+    return f"{label}, {table['vectors']}" if "masked" in table["vectors"] else label
 
 
 def _draw(title: str, tables: list[Table]) -> None:

@@ -127,8 +127,10 @@ PROGRAMS = {
     "scratch arrays from np.zeros": (wave, lambda n: [round(n**0.5)], {1000**2: 2.5}),
     "five-point relaxation": (relaxation, lambda n: [_grid(n)], {100**2: 0.8, 350**2: 1.5}),
     "matrix products": (descent, lambda n: (_grid(n), _grid(n, 1)), {200**2: 0.8, 500**2: 0.8}),
-    "scalar indexing": (tridiagonal, lambda n: [_grid(n).ravel()], {200**2: 0.8}),
     "a sum of np.roll": (shifts, lambda n: [_grid(n)], {1000**2: 0.8}),
+}
+IN_THE_INTERPRETER = {
+    "scalar indexing": (tridiagonal, lambda n: [_grid(n).ravel()], {200**2: 0.8}),
     "only tiny steps": (orbit, lambda n: [np.eye(n)[0]], {3: 0.33}),
 }
 
@@ -145,16 +147,28 @@ def contest(function, arguments, size):
     return made
 
 
-SUITE = Suite(
-    "Fused whole programs",
-    [
+def rows(programs):
+    return [
         Row(name, size, partial(contest, function, arguments), target)
-        for name, (function, arguments, targets) in PROGRAMS.items()
+        for name, (function, arguments, targets) in programs.items()
         for size, target in targets.items()
-    ],
-    mean_over_numpy=2.4,
-    mean_over_best=1,
-    about="opskit runs each program unchanged, with `fuse` on its outermost function. For JAX it "
-    "is rewritten as one pure function with JAX's own loops, and its arrays are already on JAX's "
-    "side.",
-)
+    ]
+
+
+SUITES = [
+    Suite(
+        "Fused whole programs",
+        rows(PROGRAMS),
+        mean_over_numpy=2.4,
+        mean_over_best=1.1,
+        about="opskit runs each program unchanged, with `fuse` on its outermost function. For JAX "
+        "it is rewritten as one pure function with JAX's own loops, and its arrays are already on "
+        "JAX's side.",
+    ),
+    Suite(
+        "Programs with nothing to fuse",
+        rows(IN_THE_INTERPRETER),
+        about="The same for loops over scalars and tiny arrays, whose time is the interpreter's. "
+        "JAX compiles such a loop, and `fuse` can only keep out of its way.",
+    ),
+]
