@@ -187,7 +187,7 @@ class Execution:
 
 
 def compile_together(executions: Iterable[Execution]) -> None:
-    """What their first runs would compile for the CPU, one kernel after another."""
+    """Compile all their CPU kernels at once. Their first runs would take one at a time."""
     plans = (x.plan for each in executions for x in each.kernels if type(x.plan) is Pipeline)
     if sources := [source for plan in plans for source in plan.sources()]:
         compilation.prepare(sources)

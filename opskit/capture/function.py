@@ -18,6 +18,7 @@ from opskit.capture.rewriting import rewrite
 from opskit.frontend.arguments import Args, Keywords
 from opskit.frontend.pickling import by_value, named
 from opskit.internals.cpython_bytecode import is_known_format
+from opskit.internals.lazy import cached_property
 from opskit.runtime.error_state import warn
 from opskit.trace.operands import MAX_ITEMS, real
 from opskit.trace.table import rule_for
@@ -97,7 +98,7 @@ class Fused(Wrapper, Generic[P, R]):
         binds = hasattr(self.__wrapped__, "__get__") and type(self.__wrapped__) is not staticmethod
         return MethodType(self, instance) if binds and instance is not None else self
 
-    @functools.cached_property
+    @cached_property
     def _by_value(self) -> FunctionType:
         return by_value(self.__wrapped__)
 

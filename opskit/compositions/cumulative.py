@@ -36,9 +36,9 @@ class Running(Counterpart):
         has_own_kernel(self, self.reference, *([name] if for_nan is None else []), inputs=3)
 
     def prepare(
-        self, a: Any, axis: Any = None, dtype: Any = None, out: Any = None
+        self, a: Any = None, axis: Any = None, dtype: Any = None, out: Any = None, **unknown: Any
     ) -> tuple[accumulate.AccumulateCall, Callable[[], Any]] | None:
-        if not (type(a) in (*ARRAYS, list, tuple, range) or is_on_device(a)):
+        if unknown or not (type(a) in (*ARRAYS, list, tuple, range) or is_on_device(a)):
             return None
         keywords = {"axis": 0 if axis is None else axis, "dtype": dtype, "out": out}
         array = _flat(a) if axis is None else a

@@ -9,7 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from importlib import import_module
 from types import FunctionType
 from typing import Any
@@ -20,6 +20,7 @@ from opskit.backends.cuda.arrays import DeviceArray, has_device_array, wants_gpu
 from opskit.frontend.arguments import Args, Fallback, Keywords
 from opskit.frontend.fallback import call_numpy, fall_back
 from opskit.frontend.policy import SMALLEST_GAIN
+from opskit.internals.lazy import cached_property
 from opskit.runtime.options import current
 from opskit.trace.operands import ARRAYS, real
 from opskit.trace.recorder import Recorder

@@ -1,7 +1,7 @@
 """The operator objects, which have a ufunc's signature, attributes and methods."""
 
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from opskit.frontend.calls import UfuncCall, plan_call, scalar_value
 from opskit.frontend.fallback import fall_back, plan_once
 from opskit.frontend.policy import is_small, size_limits
 from opskit.frontend.reports import with_warnings_redirected
+from opskit.internals.lazy import cached_property
 from opskit.internals.numpy_internals import error_state
 from opskit.kernels.record import record_of
 from opskit.runtime.options import Options, current

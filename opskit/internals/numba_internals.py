@@ -61,12 +61,15 @@ def compiler_lock() -> Iterator[HeldSignals]:
             yield held
 
 
+def _is_importing() -> bool:
+    return getattr(sys.modules["numba"].__spec__, "_initializing", False)
+
+
 def is_busy_on_this_thread() -> bool:
     """Whether Numba is being imported, or is compiling on this thread."""
     if "numba" not in sys.modules:
         return False
-    is_importing = getattr(sys.modules["numba"].__spec__, "_initializing", False)
-    return bool(is_importing or _compiler_lock().is_locked())
+    return bool(_is_importing() or _compiler_lock().is_locked())
 
 
 @contextmanager
@@ -81,13 +84,19 @@ def jit_enabled() -> Iterator[None]:
             numba.config.DISABLE_JIT = was_disabled
 
 
-@contextmanager
-def compiling(source: str) -> Iterator[Callable[..., Any]]:
-    """The function `work` that `source` defines, for Numba to compile within the block."""
+def work_in(source: str) -> Callable[..., Any]:
+    """The function `work` that `source` defines."""
     namespace: dict[str, Any] = {"__name__": GENERATED}
     exec(compile(source, "<opskit kernel>", "exec"), namespace)
+    return namespace["work"]
+
+
+@contextmanager
+def compiling(source: str) -> Iterator[Callable[..., Any]]:
+    """That function, for Numba to compile within the block."""
+    work = work_in(source)
     with jit_enabled():
-        yield namespace["work"]
+        yield work
 
 
 def cpu_context(path: str) -> Any:
@@ -122,7 +131,9 @@ def define_runtime_symbols() -> None:
 
 
 def started_layer() -> str | None:
-    """The threading layer, if Numba has started one."""
+    """The threading layer, if Numba has started one. After a fork, an import could hang."""
+    if "numba" not in sys.modules or _is_importing():
+        return None
     try:
         return str(numba.threading_layer())
     except ValueError:

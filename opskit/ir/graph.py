@@ -6,10 +6,11 @@ so that a warning can name the call that caused it.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+
+from opskit.internals.lazy import cached_property
 
 BLOCK = 32  # bytes in the block of results that a `Lane` is part of
 UNWATCHED = -1  # the step of a call whose floating-point exceptions are ignored

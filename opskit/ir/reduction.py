@@ -9,12 +9,12 @@ which changes no bit.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
+from opskit.internals.lazy import cached_property
 from opskit.ir.accumulators import POSITIONS, Accumulator, Part, Partial, accumulator_for
 from opskit.ir.builder import INT64, Builder
 from opskit.ir.graph import Graph, Value

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from opskit.frontend.arguments import Args, Dtypes
+from opskit.internals.lazy import cached_property
 from opskit.internals.numba_internals import compiler_lock
 from opskit.internals.numpy_internals import new_ufunc
 from opskit.ir.builder import INT64, loop_of, native
@@ -64,7 +65,6 @@ class Definition:
         self.function, self.name, self.signatures = function, function.__name__, signatures
         self.nin, self._names = nin, names
         self._loops: dict[tuple[object, ...], Dtypes] = {}
-        self._probe: tuple[int, bool] | None = None
         self._bodies: list[Body] = []
         self._failures: list[foreign.Failure] = []
         self.record = Record(
@@ -76,21 +76,19 @@ class Definition:
         private_records[self.record.name] = self.record
         self._variants = {self.record.name: self.record}
 
+    @cached_property
     def _probed(self) -> tuple[int, bool]:
-        """Python 3.11's `cached_property` has a lock, which would deadlock with the compiler's."""
-        if self._probe is None:
-            body = probe(self.function, self.nin, self._names)
-            self._probe = (len(body.results), body.is_pure) if body else (1, False)
-        return self._probe
+        body = probe(self.function, self.nin, self._names)
+        return (len(body.results), body.is_pure) if body else (1, False)
 
     @property
     def nout(self) -> int:
-        return len(self.signatures[0].partition("->")[2]) if self.signatures else self._probed()[0]
+        return len(self.signatures[0].partition("->")[2]) if self.signatures else self._probed[0]
 
     @property
     def is_pure(self) -> bool:
         """Numba's code may draw a random number, or print."""
-        return all(body.is_pure for body in self._bodies) if self._bodies else self._probed()[1]
+        return all(body.is_pure for body in self._bodies) if self._bodies else self._probed[1]
 
     def ufunc(self, loops: tuple[Dtypes, ...], function: int = 0, data: bytes = b"") -> np.ufunc:
         """One of NumPy's. Without a `function` it is only for choosing a loop, or for refusing."""

@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from copy import copy
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.frontend.reports import report
+from opskit.internals.lazy import cached_property
 from opskit.schedule.nodes import Goal, Host, Input, Nodes, Reduce, Step
 from opskit.schedule.program import Errors, Memory, Program
 from opskit.schedule.sizes import MISS, Script, Slot, evaluator, symbols_in

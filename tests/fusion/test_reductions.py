@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_array_equal, assert_equal
 
 import opskit
 from tests.support.fused import assert_fuses
@@ -139,3 +139,13 @@ def test_on_the_device(gpu):
     result = opskit.fuse(function, strict=True)(gpu.to_device(a), gpu.to_device(b))
     assert_array_equal(gpu.to_host(result), function(a, b), strict=True)
     assert_one_kernel(function, whole_numbers())
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("dtypes", ["fd", "df", "bq", "dhf"])
+def test_positions_of_several_widths_share_a_loop(dtypes, axis):
+    def function(x):
+        return [x.astype(dtype).argmax(axis) for dtype in dtypes], x.argmin(axis)
+
+    x = np.random.default_rng(0).uniform(-100, 100, (301, 299))
+    assert_equal(opskit.fuse(function)(x), function(x))

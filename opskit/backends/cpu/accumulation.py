@@ -4,13 +4,14 @@ Where chains lie side by side, a strip of them advances in SIMD. Otherwise a few
 in registers, since each step must wait for the one before.
 """
 
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from opskit.backends import memory
 from opskit.backends.cpu import machine, simd
 from opskit.backends.cpu.elementwise import OnCpu
 from opskit.backends.cpu.launcher import Gufunc, Launcher
 from opskit.backends.cpu.routine import for_each_unit, unit_nest
+from opskit.internals.lazy import cached_property
 from opskit.ir.accumulation import ARRAY, OUT, RUNNING, Accumulation
 from opskit.ir.loops import divide_up
 from opskit.ir.source import Element, Writer, name_of, type_name

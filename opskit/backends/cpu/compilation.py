@@ -7,10 +7,11 @@ If a release of Numba fails a check of that short way, its stock compiler takes 
 
 import gc
 import json
+import math
 import re
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from typing import Any, Literal
 
@@ -32,6 +33,7 @@ from opskit.internals.numba_internals import (
     numba,
     processor,
     types,
+    work_in,
 )
 from opskit.internals.numba_pipeline import ENTRY_PREFIXES, WrappedGufunc, c_function
 from opskit.internals.numpy_internals import first_loop
@@ -103,7 +105,7 @@ def _build(function: Function, target: Target) -> Any:
 
 def lowered(source: str, target: Target) -> Module:
     """The LLVM IR of the function `work` in `source`."""
-    with compiling(source) as work, announcing(work):
+    with compiling(source) as work:
         is_plain = target == "function"
         texts = _function_ir(work, source) if is_plain else _gufunc_ir(work, source, target)
         return Module(texts, {entry: ENTRY_PREFIXES[entry] for entry in _ENTRIES[target]})
@@ -147,26 +149,37 @@ def _collecting_by_hand() -> Iterator[None]:
             gc.enable()
 
 
+def _length(part: Source) -> float:
+    """The longest start first. One of opskit's own functions is long, though its source is not."""
+    return len(part[0]) if "\n" in part[0] else math.inf
+
+
+def _start(module: Module, cores: threading.Semaphore, ending: ExitStack) -> None:
+    """A thread pool would refuse work once the main thread has ended."""
+
+    def run() -> None:
+        with cores:
+            module.compile()
+
+    try:
+        (thread := threading.Thread(target=run)).start()
+    except RuntimeError:  # Python is exiting, or the system has no more threads
+        return run()
+    ending.callback(thread.join)
+
+
 def _compile(parts: Iterable[Source], held: HeldSignals) -> None:
-    """LLVM takes more than half of the time, so other threads run it on each part in its turn."""
-    jobs: list[tuple[Source, Module, Callable[[], None]]] = []
-    threads = ThreadPoolExecutor(Controller.threads())
-    with _collecting_by_hand(), keeping_interleaved(), threads:
+    """LLVM takes more than half of the time, so other threads run it while this one lowers."""
+    modules, cores = {}, threading.Semaphore(Controller.threads())
+    with _collecting_by_hand(), keeping_interleaved(), ExitStack() as ending:
         for part in parts:
             held.deliver()
-            module = lowered(*part)
-            try:
-                jobs.append((part, module, threads.submit(module.compile).result))
-            except RuntimeError:  # Python is exiting, or the system has no more threads
-                module = lowered(*part)  # the first may yet be taken from the queue
-                jobs.append((part, module, module.compile))
+            modules[part] = lowered(*part)
+            _start(modules[part], cores, ending)
             gc.collect(0)
-        for part, module, wait in jobs:
-            with announcing(wait):
-                wait()
-            _code[part] = json.dumps(module.entries).encode() + b"\n" + module.object_file()
-            disk_cache.write(_key(*part), _code[part])
-            held.deliver()
+    for part, module in modules.items():
+        _code[part] = json.dumps(module.entries).encode() + b"\n" + module.object_file()
+        disk_cache.write(_key(*part), _code[part])
 
 
 def prepare(kernels: Iterable[Source]) -> None:
@@ -177,8 +190,8 @@ def prepare(kernels: Iterable[Source]) -> None:
             if part not in _code and (stored := disk_cache.read(_key(*part))):
                 _code[part] = stored
         if missing := [part for part in parts if part not in _code]:
-            # The longest first, so that none is left to run alone. Shared ones are but an import.
-            _compile(sorted(missing, key=lambda x: ("def " in x[0], -len(x[0]))), held)
+            with announcing(work_in(max((source for source, _ in missing), key=len))):
+                _compile(sorted(missing, key=_length, reverse=True), held)
 
 
 def link(assembly: str = "", code: bytes = b"") -> Any:

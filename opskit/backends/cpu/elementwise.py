@@ -1,11 +1,12 @@
 """Elementwise plans that run on the CPU."""
 
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 
 from opskit.backends.cpu import compilation, strided_copy
 from opskit.backends.cpu.codegen import MIN_TILE, TiledSource, tile_size, tiled_nest, whole_rows
 from opskit.backends.cpu.launcher import Gufunc, Launcher
 from opskit.backends.cpu.threads import pool
+from opskit.internals.lazy import cached_property
 from opskit.internals.numba_internals import processor
 from opskit.ir.builder import find_kernel
 from opskit.ir.graph import Apply, Graph

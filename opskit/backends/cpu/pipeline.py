@@ -113,7 +113,7 @@ class Pipeline(OnCpu):
         return self._describe(driver.block_nest(), source)
 
     def sources(self) -> list[compilation.Source]:
-        """Of what its first run would compile."""
+        """The sources that its first run would compile."""
         if not self.size or self._attempts in self._kernel.launchers:
             return []
         source = driver.source_of(self._kernel.codes, self._attempts)

@@ -167,17 +167,18 @@ class ReductionSource(TiledSource):
     def _updating_lanes(self, is_simple: bool = False) -> Iterator[None]:
         """The body changes each `partial`, and may clear `clean` and add to the `found` flags."""
         out, flags = self.out, [f"found{step}" for step in self.flagged]
-        variables = [*self.results.partials, "doubt", *flags, "number"]
+        variables = [*self.results.partials, "doubt", *flags]
+        changing = [*zip(variables, [*self.accumulators, *self.tallies], strict=True)]
         with self._each_lane(is_simple):
             # All are read before any branch, or LLVM may end up scattering them through pointers.
-            for variable, name in zip(variables, self.kinds, strict=True):
+            for variable, name in [*changing, ("number", NUMBERS)]:
                 out.line(f"{variable} = {self._get(name)}")
             out.line("clean = True")
             for flag in flags:
                 out.line(f"{flag} = np.uint8({flag})")
             yield
             out.line(f"doubt = {out.call(select, 'clean', 'doubt', -1)}")
-            for variable, name in zip(variables[:-1], self.kinds, strict=False):
+            for variable, name in changing:
                 self._put(
                     name, f"{self.kinds[name]}({variable})" if variable in flags else variable
                 )
@@ -186,9 +187,9 @@ class ReductionSource(TiledSource):
         """A term for each lane from `skip` to `end`. The first lane's has index `first`."""
         out, reduction, partials = self.out, self.reduction, self.results.partials
         known = {reduction.left(k): partial for k, partial in enumerate(partials)}
-        for part in (part for part in reduction.parts if part.is_position):
-            # Were it computed in int64 and then cut, each vector would have half the lanes.
-            counter = f"{type_name(part.dtype)}(start - tree + {first})"
+        if counters := [part.dtype for part in reduction.parts if part.is_position]:
+            # The graph takes the widest as it is. With int64, a vector would have half the lanes.
+            counter = f"{type_name(max(counters))}(start - tree + {first})"
             out.line(f"first_position = {out.call(opaque, counter)}")
             known[POSITION] = out.call(add, "first_position", "number")
         stored = [value for _, value in reduction.step.stores]

@@ -40,7 +40,7 @@ def offset_of_index(index: Number, extent: int, stride: int) -> int:
 
 
 @inlined
-def offset_of_count(index: Number) -> int:
+def offset_of_count(index: Number) -> Number:
     """In a dense table of 8-byte sums, and never negative."""
     return 8 * np.int64(index)
 

@@ -172,7 +172,7 @@ def _before_fork() -> None:
 def _after_fork() -> None:
     global _starting
     _starting = threading.Lock()
-    layer = started_layer() if "numba" in sys.modules else None
+    layer = started_layer()
     if _openmp_is_stopped:  # or Numba would kill a child that runs parallel code of its own
         ctypes.CFUNCTYPE(None, ctypes.c_int)(openmp_pool("launch_threads"))(0)
     elif layer == "omp" or _gnu_openmp():

@@ -9,7 +9,7 @@ from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from operator import or_
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,6 +31,7 @@ from opskit.backends.cuda.internals import (
 )
 from opskit.backends.cuda.producers import DEFAULT_STREAM
 from opskit.backends.tables import tables
+from opskit.internals.lazy import cached_property
 from opskit.runtime.descriptor import Fields, address
 from opskit.runtime.layouts import Shape
 

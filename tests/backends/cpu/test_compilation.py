@@ -60,6 +60,55 @@ def test_a_kernel_compiles_while_python_exits_and_the_collector_is_left_as_it_wa
     assert run(code, OPSKIT_CACHE_DIR=tmp_path).split() == ["3", "True", "2", "False"]
 
 
+def test_a_thread_that_outlives_the_main_one_imports_and_compiles(tmp_path):
+    code = """
+    import threading
+    def work():
+        threading.main_thread().join()
+        import numpy as np, opskit
+        with opskit.options(engine="serial"):
+            print(opskit.gcd(np.arange(50_000, dtype="i2"), 6)[10])
+    threading.Thread(target=work).start()
+    """
+    assert run(code, OPSKIT_CACHE_DIR=tmp_path) == "2"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_child_that_is_forked_during_a_first_call_does_not_hang(tmp_path):
+    code = """
+    import multiprocessing, sys, threading, time, numpy as np, opskit
+    from opskit.backends.cpu import compilation
+    x = np.ones(300_000)
+    def fork_during(function, has_begun, *target):
+        (thread := threading.Thread(target=function, args=(x,))).start()
+        while not has_begun():
+            time.sleep(0.001)
+        child = multiprocessing.get_context("fork").Process(None, target[0], args=target[1:])
+        child.start(), child.join(60), print(child.exitcode), child.kill(), thread.join()
+    fork_during(opskit.exp, lambda: "numba" in sys.modules, int)
+    lowered, begun = compilation.lowered, []
+    compilation.lowered = lambda *part: begun.append(part) or lowered(*part)
+    fork_during(opskit.sin, lambda: begun, opskit.cos, x)
+    """
+    assert run(code, OPSKIT_CACHE_DIR=tmp_path).split() == ["0", "0"]
+
+
+def test_a_call_within_numbas_compiler_meets_a_first_call_on_another_thread(tmp_path):
+    code = """
+    import faulthandler, threading, time, numba, numpy as np, opskit
+    opskit.exp(x := np.zeros(300_000))
+    faulthandler.dump_traceback_later(120, exit=True)
+    def shifted(v): ...
+    @numba.extending.overload(shifted)
+    def _(v):
+        threading.Thread(target=opskit.sin, args=(x,)).start(), time.sleep(0.3)
+        first = opskit.cos(x)[0]
+        return lambda v: v + first
+    print(numba.njit(lambda v: shifted(v))(1.0))
+    """
+    assert run(code, OPSKIT_CACHE_DIR=tmp_path) == "2.0"
+
+
 def test_numba_code_on_another_thread_compiles_as_ever(tmp_path):
     code = """
     import numba, numpy as np, opskit
@@ -85,7 +134,9 @@ def test_only_a_long_wait_on_a_terminal_is_announced(is_terminal, patience, spea
     monkeypatch.setattr(sys, "stderr", stream := io.StringIO())
     monkeypatch.setattr(progress, "PATIENCE", patience)
     stream.isatty = lambda: is_terminal
-    compilation.lowered(source, "cpu")
+    monkeypatch.setattr(compilation, "_code", {})
+    monkeypatch.setattr(compilation.disk_cache, "read", lambda key: None)
+    compilation.prepare([(source, "cpu")])
     assert stream.getvalue() == "opskit: compiling a kernel for exp (first use only)\n" * speaks
 
 
