@@ -43,7 +43,7 @@ def allow_threads(limit: int) -> None:
 
 
 def _gufunc(source: str, grain: int, is_paced: bool = False) -> int:
-    made = Gufunc(source, fields.PLAN_FIELDS, 1, MOST_THREADS, grain, is_paced)
+    made = Gufunc(source, fields.PLAN_FIELDS, 1, MOST_THREADS, grain, is_paced, from_python=False)
     gufunc = _gufuncs.setdefault(source, made)
     gufunc.set_limit(_thread_limit)
     return address_of(immortal(gufunc.record))

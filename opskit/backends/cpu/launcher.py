@@ -77,9 +77,13 @@ def _connect_pool() -> None:
         pool_record[scheduler.RUN_ITEM] = run_item
 
 
-def sources_to_launch(source: str, limit: int) -> list[compilation.Source]:
+def sources_to_launch(
+    source: str, limit: int, from_python: bool = True
+) -> list[compilation.Source]:
     """A gufunc's on at most `limit` threads, and then those of the functions that launch it."""
-    shared: list[Callable[..., int]] = [binding.bind_and_launch, scheduler.claim]
+    shared: list[Callable[..., int]] = [scheduler.claim]
+    if from_python:
+        shared.append(binding.bind_and_launch)
     if limit > 1 and pool().starts_threads:
         shared.append(scheduler.run_item)
     own: compilation.Source = source, "parallel" if limit > 1 else "cpu"
@@ -87,8 +91,8 @@ def sources_to_launch(source: str, limit: int) -> list[compilation.Source]:
 
 
 @cache
-def _loops(source: str, limit: int) -> dict[str, int]:
-    compilation.prepare(needed := sources_to_launch(source, limit))
+def _loops(source: str, limit: int, from_python: bool) -> dict[str, int]:
+    compilation.prepare(needed := sources_to_launch(source, limit, from_python))
     if limit > 1:
         _connect_pool()  # whose symbols must exist before the code is loaded
     return compilation.entries(*needed[0])
@@ -99,12 +103,20 @@ class Gufunc:
 
     It runs on at most `limit` threads, and gives each at least `grain` elements. If it `is_paced`,
     that is only the first guess: each launch measures how many elements pay for a thread.
+    It is launched `from_python`, or else by other compiled code.
     """
 
     def __init__(
-        self, source: str, length: int, steps: int, limit: int, grain: int, is_paced: bool = False
+        self,
+        source: str,
+        length: int,
+        steps: int,
+        limit: int,
+        grain: int,
+        is_paced: bool = False,
+        from_python: bool = True,
     ) -> None:
-        loops = _loops(source, limit)
+        loops = _loops(source, limit, from_python)
         values = {
             scheduler.SERIAL: loops["serial"],
             scheduler.PARALLEL: loops.get("parallel", 0),

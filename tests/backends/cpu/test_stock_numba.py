@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import opskit
-from opskit.backends.cpu import compilation
+from opskit.backends.cpu import compilation, launcher
 from opskit.runtime.plan_cache import plans
 from tests.support.loops import sampled
 from tests.support.oracle import assert_same_outcome, outcome
@@ -53,7 +53,8 @@ def test_stock_guvectorize_gives_the_same_bits(name, target):
         compiled.append(loop := compilation.stock_entry(source, "parallel"))
         return {"serial": loop, "parallel": loop}
 
-    with patch.object(compilation, "entries", entries), patch.dict(plans, clear=True):
+    uncached = patch.object(launcher, "_loops", launcher._loops.__wrapped__)
+    with patch.object(compilation, "entries", entries), uncached, patch.dict(plans, clear=True):
         stock = outcome(CALLS[name])
     assert compiled
     assert stock.error is None
