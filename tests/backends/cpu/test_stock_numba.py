@@ -30,7 +30,7 @@ CALLS = {
     "fuse": lambda: opskit.fuse(lambda x: (x[1:] - x[:-1]) * 2)(np.tile(X, (9, 9))),
     "vectorize": lambda: opskit.vectorize(steps_to_one)(np.arange(5000)),
     "exp": lambda: opskit.exp(X.clip(-99, 99).astype("f")),
-    "median": lambda: opskit.nanmedian(X.astype("e"), axis=0),
+    "median": lambda: opskit.nanmedian(X.astype("f"), axis=0),
     "histogram": lambda: opskit.histogram(X, [-9, 0, 1, 2, 50]),
     "sin": lambda: opskit.sin(X),
     "power": lambda: opskit.power(X, X[0]),
