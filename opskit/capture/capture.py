@@ -155,7 +155,7 @@ class Capture(Recorder):
     def _finish(self, selections: Sequence[Selected]) -> None:
         self.has_results = True
         if not (self.methods or self.holders):
-            return super()._finish(selections)
+            return Recorder._finish(self, selections)
         # The gather of one selection may flush and forget them, while the next is still to come.
         holders = {**self.holders} if selections else {}
         try:
@@ -178,7 +178,7 @@ class Capture(Recorder):
 
     def _run(self) -> None:
         if self.state is not OBJECTS:
-            return super()._run()
+            return Recorder._run(self)  # `super()` takes as long as a call
         containers, counts = self.containers, self._references()
         assert containers
         live = [x for x, count in zip(self.tracers, counts, strict=True) if count > UNSHARED]

@@ -90,7 +90,7 @@ class Composition(Counterpart):
         names = [*self.__signature__.parameters, "out"]
         inputs = -1 if "copy" in names else names.index("out")  # `copy=False` writes an input
         facts: dict[str, Any] = {"inputs": inputs, "own": self}
-        facts |= {"prefers_own": _has_elements if rounds else None}
+        facts |= {"prefers_own": _has_elements if rounds else None, "rounds": rounds}
         facts |= {"min_size": ANY_SIZE if grows else None}
         rule(self, *([self.reference] if module.startswith("numpy") else []), **facts)(self.record)
         if module == "numpy" and callable(vars(np.ndarray).get(self.__name__)):

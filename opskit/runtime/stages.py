@@ -1,13 +1,15 @@
 """A stage is one graph over strided views of numbered buffers: a pass that any back end can run."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
+from opskit.internals.lazy import cached_property
 from opskit.ir.accumulators import POSITIONS
 from opskit.ir.graph import Graph, Value
 from opskit.runtime.layouts import Shape
@@ -52,7 +54,7 @@ class Fold(NamedTuple):
     order: tuple[int, ...]  # the axes as the terms would lie in memory, which orders a float sum
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # never changed, but a frozen one takes four times as long to make
 class Stage:
     graph: Graph
     shape: Shape
@@ -62,13 +64,17 @@ class Stage:
     fold: Fold | None = None
     copies_back: bool = False  # it only stores temporaries into arrays that earlier stages read
     size: int = field(init=False)
-    touches: set[int] = field(init=False)
-    writes: set[int] = field(init=False)
 
     def __post_init__(self) -> None:
-        accesses, facts = self.accesses, vars(self)
-        facts["size"], facts["touches"] = math.prod(self.shape), {x.buffer for x in accesses}
-        facts["writes"] = {accesses[slot].buffer for slot in self.graph.outputs}
+        self.size = math.prod(self.shape)
+
+    @cached_property
+    def touches(self) -> set[int]:
+        return {x.buffer for x in self.accesses}
+
+    @cached_property
+    def writes(self) -> set[int]:
+        return {self.accesses[slot].buffer for slot in self.graph.outputs}
 
     @property
     def steps(self) -> int:
@@ -84,6 +90,9 @@ class Stage:
         """Of an operand's view. A reduction's result keeps its axes."""
         reduced = self.fold.axes if self.fold and slot in self.graph.outputs else ()
         return tuple(1 if axis in reduced else n for axis, n in enumerate(self.shape))
+
+
+size_of: Callable[[Stage], int] = attrgetter("size")
 
 
 def owner_of(buffer: int, buffers: Mapping[int, Buffer]) -> int:

@@ -179,8 +179,9 @@ class Phase(NamedTuple):
     keeps_order: bool  # of the segments, which then share no launch
 
     def parts(self, stages: list[Stage]) -> dict[Stage, int]:
-        segments = (x.nest.turn.segment for x in self.assemblies)
-        return dict(zip(stages, segments, strict=True)) if self.keeps_order else {}
+        if not self.keeps_order:
+            return {}
+        return {x: each.nest.turn.segment for x, each in zip(stages, self.assemblies, strict=True)}
 
 
 def _phases(placement: Placement, assemblies: list[Assembly], keeps_order: bool) -> list[Phase]:

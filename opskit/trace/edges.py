@@ -110,21 +110,23 @@ class _Derivation(Recording):
         if state is OBJECTS and any(is_pending(x.value) for x in leaves):
             return self.compile(_PARAMETERS, on_objects)
         least = self.setting.min_size if call.rule.min_size is None else call.rule.min_size
-        if self._is_below(least):
-            return self._unrecorded()
+        if is_small := self._is_below(least):
+            if not (call.rule.rounds and state is ROOT):
+                return self._unrecorded()
+            self.has_work = True
         is_erratic = call.site.is_erratic and not on_device
         self.guard(f"({self._site}.is_erratic and not r.on_device) is {is_erratic}")
         if is_erratic or state is OBJECTS:
             return self._unrecorded() if state is ROOT else self._retried()
         # The edge keeps a copy of the reason, since a traceback would keep the arrays.
         try:
-            return self._recorded(self._symbols(args))
+            return self._recorded(self._symbols(args), is_small)
         except Fallback as why:
             declined, is_refused = type(why)(str(why)), bool(why.__cause__)
         except (*REFUSALS, ArithmeticError, AttributeError, LookupError) as error:
             declined, is_refused = Fallback(f"the call is left to NumPy to refuse: {error}"), True
         declined.__cause__ = ValueError(str(declined)) if is_refused else None
-        return self._declined(declined)
+        return self._unrecorded() if is_small else self._declined(declined)
 
     def _is_below(self, least: int) -> bool:
         """Whether the operands all exist on the host, and broadcast to fewer elements."""
@@ -222,7 +224,8 @@ class _Derivation(Recording):
         self._tracers.append(f"{name}.value = None; r.tracers.append({name})")
         return name
 
-    def _recorded(self, args: tuple[object, ...]) -> Edge:
+    def _recorded(self, args: tuple[object, ...], is_small: bool) -> Edge:
+        """A step that `is_small` runs at once, so that NumPy gets those that follow it."""
         state, following, call = self.state, self.next, self._call
         if len(self.facts.calls) >= MAX_STEPS or len(self.inputs()) > MAX_INPUTS:
             raise Fallback("the trace is full")
@@ -243,7 +246,9 @@ class _Derivation(Recording):
         # An interrupt between any two of these lines leaves the step either whole or undone.
         lines = [f"v[{self.start}:] = ({new})", f"r.state = {self.constant(following)}"]
         lines += [*self._tracers, "r.activity += 1"]
-        if any(following.hazard):
+        if is_small:
+            lines.append("r.flush()")
+        elif any(following.hazard):
             is_heard = (
                 "r.has_handlers or r.is_exposed" if following.hazard.raises else "r.has_handlers"
             )

@@ -35,6 +35,7 @@ class Rule:
     own: Function | None = None
     prefers_own: Callable[[Sequence[Any]], bool] | None = None
     for_containers: Callable[[], Function] | None = None
+    rounds: bool = False  # it takes a kernel at every size, so a small call is recorded too
 
 
 FUNCTIONS: dict[int, Rule] = {}  # by identity, since hashing a user's callable may run its code

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal, assert_equal
 
 import opskit
 from tests.support.fused import assert_fuses
+from tests.support.oracle import assert_same_outcome, outcome
 
 
 def whole_numbers(dtype="d", shape=(60, 7, 5)):
@@ -149,3 +150,29 @@ def test_positions_of_several_widths_share_a_loop(dtypes, axis):
 
     x = np.random.default_rng(0).uniform(-100, 100, (301, 299))
     assert_equal(opskit.fuse(function)(x), function(x))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m, x: m.mean(x),
+        lambda m, x: m.sum(x, axis=0, keepdims=True),
+        lambda m, x: m.std(x[::2].T, axis=-1, ddof=1),
+        lambda m, x: m.nanmean(x * np.nan),
+        lambda m, x: m.mean(x[:0]),
+        lambda m, x: m.sum(x, axis=5),
+        lambda m, x: m.sum(x.astype(int)),
+        lambda m, x: m.sum(x.tolist()),
+        lambda m, x: m.sum(x[0, 0]),
+        lambda m, x: m.prod(x * 1e200),
+        lambda m, x: m.sum(x, axis=1, out=x[:, 0]),
+        lambda m, x: m.average(x, axis=0, weights=x + 1, returned=True)[1],
+    ],
+)
+def test_a_small_float_reduction_answers_as_it_does_alone(call):
+    def small():
+        return np.random.default_rng(0).random((40, 3))
+
+    fused, expected = opskit.fuse(call), outcome(lambda: call(opskit, small()))
+    for _ in range(2):
+        assert_same_outcome(outcome(lambda: fused(np, small())), expected)
