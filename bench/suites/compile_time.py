@@ -54,10 +54,10 @@ CALLS: dict[str, tuple[Callable[[], object], float]] = {
 WORST_REPEAT = f"the worst of {REPEATS:,} repeats"
 
 
-def _seconds(call: Callable[[], object]) -> float:
-    start = time.thread_time()
+def _seconds(call: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
     call()
-    return time.thread_time() - start
+    return clock() - start
 
 
 def _unit() -> float:
@@ -76,7 +76,9 @@ def _measure(name: str, is_second: bool) -> tuple[float, float]:
         return (seconds := _seconds(CALLS[name][0])), seconds / unit
     x, y = X[: 2**14], Y[: 2**14]
     opskit.remainder(x, y)
-    seconds = max(_seconds(lambda: opskit.remainder(x, y)) for _ in range(REPEATS))
+    seconds = max(
+        _seconds(lambda: opskit.remainder(x, y), time.thread_time) for _ in range(REPEATS)
+    )
     return seconds, seconds / unit
 
 
@@ -124,14 +126,14 @@ SUITES = [
     Listing(
         "First calls",
         "Each row runs in a fresh process with an empty cache. The unit is the time that Numba, "
-        "once warmed up, takes there to compile a parallel ufunc of `x * y + 1`. All times are the "
-        "calling thread's processor time. A process's first kernel also compiles the launcher.",
+        "once warmed up, takes there to compile a parallel ufunc of `x * y + 1`. A process's first "
+        "kernel also compiles the launcher. The last row counts only its thread's processor time.",
         table,
     ),
     Listing(
         "First calls of programs",
         "Programs of some dozens of lines, with `fuse` on the outermost function. Each runs in a "
-        "fresh process with an empty cache, and is timed by the clock, in the same units.",
+        "fresh process with an empty cache, and is timed in the same units.",
         application_table,
     ),
 ]

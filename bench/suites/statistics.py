@@ -63,8 +63,7 @@ SUITES = [
         "Statistics",
         rows("sum", "mean", "std", "max", "argmax", "count_nonzero"),
         mean_over_best=2.5,
-        about=f"{ABOUT} Bottleneck and numbagg run their forms that skip NaNs. With few threads, "
-        "opskit's `argmax` along the rows or both axes falls back to NumPy.",
+        about=f"{ABOUT} Bottleneck and numbagg run their forms that skip NaNs.",
     ),
     Suite(
         "Statistics that skip NaNs",

@@ -169,8 +169,9 @@ class TiledSource:
             self._compute_ahead()
             self._compute()
             for slot in masks:
-                piece = type_name(outputs[slot]), "start", "count", f"out{slot}", f"mask{slot}"
-                out.line(out.call(tiles.flush_masked, "plan", slot, *piece))
+                kind = type_name(outputs[slot]), outputs[slot].itemsize
+                piece = "start", "count", f"out{slot}", f"mask{slot}"
+                out.line(out.call(tiles.flush_masked, "plan", slot, *kind, *piece))
 
     @contextmanager
     def _pieces(self, start: str, end: str) -> Iterator[None]:

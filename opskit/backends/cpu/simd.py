@@ -31,6 +31,12 @@ def widen(e: Emitter) -> None:
     set_function_attribute(e.builder, "prefer-vector-width", "512")
 
 
+@primitive(lambda: types.boolean())
+def has_masked_stores(e: Emitter) -> IrValue:
+    """AVX2 has none for bytes, and Zen 3 takes longer for its others than for scalar stores."""
+    return ir.IntType(1)("+avx512f" in processor().features)
+
+
 def vectors_per_turn(kernels: Collection[Kernel], arrays: int, slow_path: bool) -> int:
     """A polynomial's steps wait for each other, and a processor cannot see the next turn's.
 

@@ -16,7 +16,7 @@ from opskit.runtime.stages import Buffer, Role, Stage, owner_of
 # Elements in a row along which an input has one value. For a shorter row it is repeated in a
 # buffer, so that an elementwise loop can run on across the rows.
 MIN_STEADY, MIN_STEADY_IN_FOLD = 128, 4
-MIN_SHORT_LANES = 8  # each number of lanes is another kernel
+MIN_SHORT_LANES = 4  # each number of lanes is another kernel
 MAX_SPAN = 2**62
 
 

@@ -7,14 +7,17 @@ So the loop has no code for layouts, which would take longer to compile than its
 import numpy as np
 
 from opskit.backends.cpu.scheduler import put
+from opskit.backends.cpu.simd import has_masked_stores, unroll_scalar
 from opskit.backends.cpu.strided_copy import OVERRUN
 from opskit.backends.memory import (
     CACHE_LINE,
     call_address,
     copy_bytes,
     field,
+    load,
     load_input,
     offset_of,
+    store,
     store_output,
     stream_bytes,
 )
@@ -181,12 +184,25 @@ def next_piece(plan: int, cursor: int) -> bool:
 
 @inlined
 def flush_masked(
-    plan: int, slot: int, dtype: Number, start: int, count: int, buffer: int, mask: int
+    plan: int,
+    slot: int,
+    dtype: Number,
+    itemsize: int,
+    start: int,
+    count: int,
+    buffer: int,
+    mask: int,
 ) -> None:
     """Store the elements whose byte in `mask` is set."""
     if not scatter(plan, slot, start, count, buffer, mask):
         base = field(plan, SLOTS + 2 * slot)
-        for i in range(count):
-            value = load_input(buffer, i, dtype)
-            if load_input(mask, i, np.bool_):
-                store_output(base, start + i, value, 0)
+        if has_masked_stores():
+            for i in range(count):
+                value = load_input(buffer, i, dtype)
+                if load_input(mask, i, np.bool_):
+                    store_output(base, start + i, value, 0)
+        else:
+            for i in range(count):  # with no branch: the other elements go back into the buffer
+                to = select(load(mask, i, np.bool_), base + start * itemsize, buffer)
+                store(to, i, load(buffer, i, dtype))
+                unroll_scalar()
