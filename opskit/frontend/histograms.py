@@ -22,6 +22,7 @@ ELEMENTS_PER_BIN = 8  # that a thread must count, to repay clearing and merging 
 MIN_BIN = 16  # ULP; in a narrower bin, NumPy's rounding errors decide where a number goes
 PAD = 16  # elements, so that no two threads' tables share a pair of cache lines
 THREADS_FOR_A_SEARCH = 4
+FIRST_LOOK = 2**14  # indices, whose greatest is the first guess at a table's length
 MIN_BINCOUNT, MIN_HISTOGRAM = 2**18, 2**15  # elements
 _COUNT, _SUM = np.dtype(np.intp), np.dtype(float)
 _minimum, _maximum = (operator_of(ufunc).reduce for ufunc in (np.minimum, np.maximum))
@@ -48,6 +49,30 @@ def _counts(routine: Routine, length: int, finder: scatter.Arguments) -> np.ndar
     return tables[:, :length].sum(axis=0)
 
 
+def _length_for(indices: np.ndarray) -> int:
+    """Of their table. It is 0 if NumPy refuses them."""
+    top = int(_maximum(indices.view(f"u{indices.itemsize}")))  # a negative index is then huge
+    return 0 if top > np.iinfo(indices.dtype).max or top >= 2**59 else top + 1
+
+
+def _sums(routine: Routine, x: np.ndarray, weights: np.ndarray, minlength: int) -> Any:
+    """A pass for the greatest index would take a third of the time, so the table grows instead."""
+    sums, ahead = np.zeros(minlength), FIRST_LOOK
+    while x.size:
+        length = _length_for(x[:ahead])
+        if length * ELEMENTS_PER_BIN > x.size:  # growing it again would take longer than that pass
+            length = _length_for(x)
+        if not length:
+            return NotImplemented
+        if length > len(sums):
+            sums, shorter = np.zeros(length), sums
+            sums[: len(shorter)] = shorter
+        end, finder = np.array(x.size, np.int64), (x, x.strides[0], len(sums))
+        scatter.scatter(routine, sums[None], weights[:, None], x.size, finder, end)
+        x, weights, ahead = x[end:], weights[end:], 4 * ahead
+    return sums
+
+
 @Function
 def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Call:
     x, weights = host_array(x, "iu"), None if weights is None else host_array(weights, "biuf")
@@ -56,19 +81,16 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Call:
         raise ValueError("x is no vector of indices, or minlength is negative")
     if type(minlength) is bool:
         raise TypeError("minlength is a bool")
-    routine = _routine(scatter.offset_of_count, x, weights, COST)
+    finder: Finder = scatter.offset_of_count if weights is None else scatter.offset_if_within
+    routine = _routine(finder, x, weights, COST)
     routine.max_threads = routine.max_threads if weights is None else 1
 
     def run() -> Any:
-        top = int(_maximum(x.view(f"u{x.itemsize}")))  # a negative index is then huge
-        if top > np.iinfo(x.dtype).max or top >= 2**59:
+        if weights is not None:
+            return _sums(routine, x, weights, operator.index(minlength))
+        if not (length := _length_for(x)):
             return NotImplemented
-        length = max(top + 1, operator.index(minlength))
-        finder = x, x.strides[0]
-        if weights is None:
-            return _counts(routine, length, finder)
-        scatter.scatter(routine, (sums := np.zeros(length))[None], weights[:, None], x.size, finder)
-        return sums
+        return _counts(routine, max(length, operator.index(minlength)), (x, x.strides[0]))
 
     return Call(Job(routine, f"bincount {x.dtype}", run))
 

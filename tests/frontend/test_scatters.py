@@ -99,6 +99,9 @@ BINCOUNT = {
     "overflow": (INDEX, np.full(SIZE, 1e308)),
     "negative": (np.append(INDEX, -1),),
     "negative byte": (np.array([1, -128], "b"),),
+    "a table that grows": (np.arange(400_000) // 900, np.linspace(0, 1, 400_000), 3),
+    "late and large": (np.append(np.arange(50_000) % 7, [7, 10**6]), np.linspace(0, 1, 50_002)),
+    "late and negative": (np.append(np.arange(50_000) % 7, -1).astype("b"), np.ones(50_001), 300),
 }
 
 

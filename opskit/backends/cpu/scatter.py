@@ -24,8 +24,9 @@ from opskit.runtime.descriptor_fields import SLOTS
 
 # A launch's arguments. For each axis there follow a vector, its stride, and the further arguments
 # of the finder, which makes an offset into the table of the vector's element.
-_ARGUMENTS = "count chunk tables table_bytes width column values value_row value_column"
+_ARGUMENTS = "count chunk tables table_bytes width column values value_row value_column end"
 MAX_UNROLLED = 4
+STOP = -1  # in place of an offset. The loop then ends, and notes where.
 Arguments = Sequence[Any]  # integers and arrays
 
 
@@ -43,6 +44,12 @@ def offset_of_index(index: Number, extent: int, stride: int) -> int:
 def offset_of_count(index: Number) -> Number:
     """In a dense table of 8-byte sums, and never negative."""
     return 8 * np.int64(index)
+
+
+@inlined
+def offset_if_within(index: Number, length: int) -> Number:
+    """The same, or `STOP` for an index that the table has no room for."""
+    return select(np.uint64(index) < np.uint64(length), offset_of_count(index), STOP)
 
 
 def index_arguments(indices: Sequence[np.ndarray], table: np.ndarray) -> Arguments:
@@ -106,6 +113,10 @@ def source_of(
         element.invariants(lambda slot, kind: "")  # constants alone
         with out.block("for i in range(unit * chunk, min(count, (unit + 1) * chunk)):"):
             out.line(f"row = table + {' + '.join(offsets)}")
+            if finder is offset_if_within:
+                with out.block(f"if row == table + {STOP}:"):
+                    out.line(out.call(store, "end", 0, "i"))
+                    out.line("break")
             with out.block(f"for j in range({columns if columns <= MAX_UNROLLED else 'width'}):"):
                 element.compute(lambda at, x: out.call(load, places[at], 0, x), "", slow_path=True)
                 if is_checked:
@@ -116,10 +127,15 @@ def source_of(
 
 
 def scatter(
-    routine: Routine, tables: np.ndarray, values: np.ndarray, chunk: int, finder: Arguments
+    routine: Routine,
+    tables: np.ndarray,
+    values: np.ndarray,
+    chunk: int,
+    finder: Arguments,
+    end: np.ndarray | int = 0,
 ) -> int:
     """Returns the error flags. `tables` has an axis for the units first, and for columns last."""
     count, columns = values.shape
     shape = count, chunk, tables, tables.strides[0], columns, tables.strides[-1]
     units = divide_up(count, chunk)
-    return routine.run(units, routine.threads, *shape, values, *values.strides, *finder)
+    return routine.run(units, routine.threads, *shape, values, *values.strides, end, *finder)
