@@ -62,7 +62,7 @@ def test_a_kernel_compiles_while_python_exits_and_the_collector_is_left_as_it_wa
 
 def test_a_thread_that_outlives_the_main_one_imports_and_compiles(tmp_path):
     code = """
-    import threading
+    import threading, numba  # which imports SciPy, and some releases of that refuse so late
     def work():
         threading.main_thread().join()
         import numpy as np, opskit
