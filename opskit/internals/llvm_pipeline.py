@@ -11,6 +11,7 @@ from typing import Any
 
 from opskit.internals import private, unsupported
 from opskit.internals.numba_internals import cpu_context, llvm, numba
+from opskit.internals.numba_pipeline import checked
 
 
 def _unlocked(name: str) -> Any:
@@ -61,11 +62,12 @@ class Module:
             self.ir.link_in(other)
         self.ir.verify()
         self.entries = _keep_only(prefixes, self.ir)
-        self._machine = _target_machine()
-        self._builder = private("numba.core.llvm_bindings", "create_pass_builder")(
-            self._machine, config.OPT, config.LOOP_VECTORIZE, config.SLP_VECTORIZE
-        )
-        self._passes = self._builder.getModulePassManager()
+        with checked("it runs LLVM"):
+            self._machine = _target_machine()
+            self._builder = private("numba.core.llvm_bindings", "create_pass_builder")(
+                self._machine, config.OPT, config.LOOP_VECTORIZE, config.SLP_VECTORIZE
+            )
+            self._passes = self._builder.getModulePassManager()
         self._calls = _unlocked("RunNewModulePassManager"), _unlocked("TargetMachineEmitToMemory")
 
     def compile(self) -> None:

@@ -17,7 +17,7 @@ _signatures: dict[tuple[object, ...], tuple[Any, Any]] = {}
 
 
 @contextmanager
-def _checked(what: str) -> Iterator[None]:
+def checked(what: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, TypeError) as error:
@@ -27,7 +27,7 @@ def _checked(what: str) -> Iterator[None]:
 def builtin(context: Any, function: object, kinds: tuple[Any, ...]) -> tuple[Any, Any]:
     """The signature of one of Python's operators or functions, and what emits it."""
     if (key := (function, kinds)) not in _signatures:
-        with _checked("it types a call"):
+        with checked("it types a call"):
             typing = context.typing_context
             callee = typing.resolve_value_type(function)
             _signatures[key] = callee, callee.get_call_type(typing, kinds, {})
@@ -37,7 +37,7 @@ def builtin(context: Any, function: object, kinds: tuple[Any, ...]) -> tuple[Any
 
 def attribute(context: Any, builder: Any, kind: Any, value: Any, name: str) -> tuple[Any, Any]:
     """The type and the value of an attribute, such as `real`."""
-    with _checked("it reads an attribute"):
+    with checked("it reads an attribute"):
         result = context.typing_context.resolve_getattr(kind, name)
         return result, context.get_getattr(kind, name)(context, builder, kind, value, name)
 
@@ -82,7 +82,7 @@ def c_function(count: int, emit: Callable[[Any, Any, Sequence[Any]], Any]) -> li
 
     `emit(context, builder, operands)` writes its body, and gives its result.
     """
-    with _checked("it sets up its code generator"):
+    with checked("it sets up its code generator"):
         cpu_context("refresh")()
         errors = private("numba.core.callconv", "NumpyErrorModel")(cpu_context("call_conv"))
         context = cpu_context("subtarget")(error_model=errors)
@@ -93,7 +93,7 @@ def c_function(count: int, emit: Callable[[Any, Any, Sequence[Any]], Any]) -> li
     builder = ir.IRBuilder(entry.append_basic_block())
     with scope:
         builder.ret(emit(context, builder, entry.args))
-    with _checked("it links libraries"):
+    with checked("it links libraries"):
         return _texts([module], library)
 
 
@@ -110,7 +110,7 @@ class WrappedGufunc:
 
     def start(self, context: Any) -> None:
         """Call it as the function's last statement is emitted: only its wrappers may follow."""
-        with _checked("it hands code to LLVM"):
+        with checked("it hands code to LLVM"):
             self._library, codegen = context.active_code_library, context.codegen()
             self._replace(codegen, "create_library", lambda name: self._library)
             self._replace(codegen, "set_env", lambda name, environment: None)
@@ -129,5 +129,5 @@ class WrappedGufunc:
             delattr(*self._replaced.pop())
 
     def texts(self) -> list[str]:
-        with _checked("it links libraries"):
+        with checked("it links libraries"):
             return _texts(self._modules, self._library)

@@ -228,7 +228,8 @@ def entries(source: str, target: Target) -> dict[str, int]:
     prepare([(source, target)])
     with compiler_lock():
         if all(part in _code for part in parts_of(source, target).items()):
-            return _load(split(source), target)
+            with suppress(UnsupportedError):
+                return _load(split(source), target)
         return {at: stock_entry(source, each) for at, each in _ENTRIES[target].items()}
 
 

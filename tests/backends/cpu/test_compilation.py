@@ -190,12 +190,15 @@ def test_without_fma_exact_work_is_numpys_and_an_inexact_call_warns_once():
     [
         ("ENTRY_PREFIXES['serial'] = '?'", 2),  # the C functions do without Numba's wrappers
         ("import numba.core.llvm_bindings as theirs; del theirs.create_pass_builder", 0),
+        ("import numba.core.llvm_bindings as theirs; theirs.create_pass_builder = lambda: 0", 0),
+        ("import opskit.backends.cpu.compilation as c; c.define_runtime_symbols = missing", 4),
     ],
 )
 def test_a_failed_check_of_the_short_way_leads_to_stock_numba(change, cached, tmp_path):
     code = f"""
     import numpy as np, numba, opskit
     from opskit.internals.numba_pipeline import ENTRY_PREFIXES
+    missing = lambda: opskit.internals.private("numba", "no_such_name")
     {change}
     x = np.arange(500_000, dtype="i4")
     print(np.array_equal(opskit.fmod(x, 7), x % 7))
