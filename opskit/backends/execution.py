@@ -18,7 +18,7 @@ from opskit.runtime.layouts import Shape, allocate, strided_view
 from opskit.runtime.options import Options
 from opskit.runtime.plan_cache import plans, remember
 from opskit.runtime.reduction import without_terms
-from opskit.runtime.stages import Buffer, Role, Stage, size_of, structure_of
+from opskit.runtime.stages import Buffer, Role, Stage, structure_of
 
 
 def _steps(shape: Shape, strides: Shape, ndim: int) -> Shape:
@@ -93,11 +93,7 @@ class Launch(NamedTuple):
 
 
 def _plan(
-    stages: Sequence[Stage],
-    buffers: Mapping[int, Buffer],
-    options: Options,
-    on_gpu: bool,
-    parts: Shape,
+    stages: list[Stage], buffers: Mapping[int, Buffer], options: Options, on_gpu: bool, parts: Shape
 ) -> tuple[list[Launch], list[int]]:
     """The launches, and the results that none of them touches."""
     launches, index = [], {stage: at for at, stage in enumerate(stages)}
@@ -142,8 +138,7 @@ class Execution:
         self._stages, self._buffers = stages, buffers
         self.kernels: list[Launch]
         order = tuple(map(parts.__getitem__, stages)) if parts else ()
-        if not all(map(size_of, stages)):
-            stages = [without_terms(x, buffers) if x.fold and not x.size else x for x in stages]
+        stages = [without_terms(x, buffers) if x.fold and not x.size else x for x in stages]
         key = None if on_gpu else (Execution, options, order, *structure_of(stages, buffers))
         if not (known := plans.get(key)):
             known = remember(key, _plan(stages, buffers, options, on_gpu, order))
@@ -151,7 +146,8 @@ class Execution:
             return
         self.kernels, self._untouched = [], known[1]
         for own, plan, _, allocates, frees in known[0]:
-            size = max(map(size_of, members := [*map(stages.__getitem__, own)]))
+            members = [stages[at] for at in own]
+            size = max([x.size for x in members])
             self.kernels.append(Launch(own, plan.resized(members, size), size, allocates, frees))
 
     def run(self, memory: list[Any], beside: DeviceArray | None) -> dict[int, bytes]:

@@ -1,10 +1,9 @@
 """A stage is one graph over strided views of numbered buffers: a pass that any back end can run."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -54,7 +53,7 @@ class Fold(NamedTuple):
     order: tuple[int, ...]  # the axes as the terms would lie in memory, which orders a float sum
 
 
-@dataclass(eq=False)  # never changed, but a frozen one takes four times as long to make
+@dataclass(eq=False)  # never changed, but a frozen one is slow to make for each new size
 class Stage:
     graph: Graph
     shape: Shape
@@ -90,9 +89,6 @@ class Stage:
         """Of an operand's view. A reduction's result keeps its axes."""
         reduced = self.fold.axes if self.fold and slot in self.graph.outputs else ()
         return tuple(1 if axis in reduced else n for axis, n in enumerate(self.shape))
-
-
-size_of: Callable[[Stage], int] = attrgetter("size")
 
 
 def owner_of(buffer: int, buffers: Mapping[int, Buffer]) -> int:

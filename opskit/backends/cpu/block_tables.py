@@ -24,7 +24,7 @@ from opskit.ir.loops import divide_up
 from opskit.runtime.blocking import Group, Member
 from opskit.runtime.descriptor import Fields
 from opskit.runtime.descriptor_fields import SIZE, SLOTS, SPAN, STRIDED_COPY
-from opskit.runtime.stages import Stage, size_of
+from opskit.runtime.stages import Stage
 
 MAX_BLOCK, BLOCKS_PER_THREAD = 2**15, 8  # elements in a block of a lone loop, and such blocks
 
@@ -78,7 +78,7 @@ class Blocks:
 
     def fill(self, stages: Sequence[Stage], limit: int) -> tuple[list[Fields], int]:
         """Each launch's fields, and the bytes of scratch memory for up to `limit` threads."""
-        size, launches = max(map(size_of, stages)), [x[:] for x, _ in self._launches]
+        size, launches = max([x.size for x in stages]), [x[:] for x, _ in self._launches]
         if len(self._loops) > 1:
             blocks, scratch = self._fill_turns(stages, launches, limit)
         else:

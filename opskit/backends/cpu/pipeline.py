@@ -95,8 +95,7 @@ class Pipeline(OnCpu):
     def resized(self, stages: list[Stage], size: int) -> "Pipeline":
         """For stages that differ from its own only as `stages.structure_of` allows."""
         twin = object.__new__(type(self))
-        twin.__dict__ = self.__dict__.copy()
-        twin.stages, twin.size, twin._filled = stages, size, None
+        twin.__dict__ = self.__dict__ | {"stages": stages, "size": size, "_filled": None}
         return twin
 
     def _can_run_twice(self, kept: Sequence[int]) -> bool:

@@ -5,7 +5,6 @@ take several runs, each leaves a row of partial results, and the last to end mer
 there is one launch, and different results are merged by different threads.
 """
 
-from functools import lru_cache
 from typing import NamedTuple
 
 from opskit.backends.cpu.tiles import fetch
@@ -46,14 +45,7 @@ class Cut(NamedTuple):
 
 def cut_for(extents: Extents, width: int, threads: int) -> Cut:
     """With no `threads`, a result is one run."""
-    outer, length, inner, lanes = extents
-    return Cut(length, inner, lanes, *_runs(outer, extents.blocks, inner, lanes, width, threads))
-
-
-@lru_cache(4096)  # many lengths have the same number of blocks
-def _runs(
-    outer: int, blocks: int, inner: int, lanes: int, width: int, threads: int
-) -> tuple[int, ...]:
+    (outer, length, inner, lanes), blocks = extents, extents.blocks
     strips, run = divide_up(inner, width), MAX_RUN if threads else blocks
     if threads > 1:
         wanted = divide_up(UNITS_PER_THREAD * threads, outer)
@@ -64,7 +56,7 @@ def _runs(
     strip = min(inner, MIN_STRIP * divide_up(inner, MIN_STRIP * strips))
     strips, runs = divide_up(inner, strip), divide_up(blocks, run)
     partials = outer * strips * runs * lanes * strip if runs > 1 else 0
-    return strip, strips, run * lanes * BLOCK_ROWS, runs, partials
+    return Cut(length, inner, lanes, strip, strips, run * lanes * BLOCK_ROWS, runs, partials)
 
 
 @inlined
