@@ -1,6 +1,6 @@
 """Runs stages: allocates each buffer when it is first needed, and launches each group."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +14,19 @@ from opskit.backends.cuda.reduction import DeviceReduction, StagedReduction
 from opskit.backends.planning import plan_for
 from opskit.runtime.blocking import Group, group_stages
 from opskit.runtime.elementwise import Description, Operands, Plan
-from opskit.runtime.layouts import Shape, allocate, strided_view
+from opskit.runtime.layouts import Shape, allocate, strided_view, zeros
 from opskit.runtime.options import Options
 from opskit.runtime.plan_cache import plans, remember
 from opskit.runtime.reduction import without_terms
-from opskit.runtime.stages import Buffer, Role, Stage, structure_of
+from opskit.runtime.stages import (
+    Buffer,
+    Extents,
+    Role,
+    Stage,
+    extents_of,
+    size_classes,
+    structure_of,
+)
 
 
 def _steps(shape: Shape, strides: Shape, ndim: int) -> Shape:
@@ -51,7 +59,7 @@ class Pass:
     def describe(self) -> Description:
         return self._plan.describe() if self._plan else ("cuda", "it has not run", "", "")
 
-    def run(self, memory: Operands) -> bytes:
+    def run(self, memory: Operands, _sizes: Sequence[int]) -> bytes:
         stage, operands = self._stage, [memory[x] for x in self._numbers]
         for slot in self._views:
             _, offset, strides = stage.accesses[slot]
@@ -82,49 +90,51 @@ def _gpu_runner(group: Group, buffers: Mapping[int, Buffer], options: Options) -
     return None
 
 
+# A buffer, its place among the layouts, and what makes it unless it is on a device.
+Allocation = tuple[int, int, Callable[[Shape, np.dtype, Shape], np.ndarray] | None]
+
+
 class Launch(NamedTuple):
-    """One pass over memory. `stages` are indices, and `size` is the largest stage's."""
+    """One pass over memory. `stages` are indices. With none, it only allocates."""
 
     stages: list[int]
-    plan: Runner
-    size: int
-    allocates: list[int]
+    plan: Any  # a Runner
+    allocates: list[Allocation]
     frees: list[int]
 
 
 def _plan(
     stages: list[Stage], buffers: Mapping[int, Buffer], options: Options, on_gpu: bool, parts: Shape
-) -> tuple[list[Launch], list[int]]:
-    """The launches, and the results that none of them touches."""
+) -> list[Launch]:
     launches, index = [], {stage: at for at, stage in enumerate(stages)}
+    unmade: dict[int, Allocation] = {}
+    for at, (x, buffer) in enumerate(x for x in buffers.items() if x[1].role is not Role.GIVEN):
+        make = None if buffer.on_device else zeros if buffer.role is Role.ZEROS else allocate
+        unmade[x] = x, at, make
     last_use: dict[int, list[int]] = {}  # the `frees` of the latest launch to touch a buffer
     threads = 0 if on_gpu else options.likely_threads
     groups = group_stages(stages, buffers, threads, dict(zip(stages, parts, strict=False)))
     for group in join_epilogues(groups, buffers) if on_gpu else groups:
         frees: list[int] = []
-        allocates = []
-        for stage in reversed(group.stages):
-            for x in stage.touches - group.windows:
-                if x not in last_use and buffers[x].role is not Role.GIVEN:
-                    allocates.append(x)
-                last_use[x] = frees
-        plan = _gpu_runner(group, buffers, options) if on_gpu else None
-        fresh = [x for x in allocates if buffers[x].role is not Role.ZEROS]
-        plan = plan or Pipeline(group, options, fresh)
+        touched = [x for stage in reversed(group.stages) for x in stage.touches - group.windows]
+        last_use |= dict.fromkeys(touched, frees)
+        allocates = [unmade.pop(x) for x in touched if x in unmade]
+        fresh = [x for x, _, make in allocates if make is not zeros]
         own = [index[stage] for stage in reversed(group.stages)]
-        launches.append(Launch(own, plan, group.size, allocates, frees))
+        plan = _gpu_runner(group, buffers, options) if on_gpu else None
+        launches.append(Launch(own, plan or Pipeline(group, own, options, fresh), allocates, frees))
     for x, buffer in buffers.items():
         if buffer.role is Role.TEMPORARY:
             last_use.get(x, []).append(x)
-    results = (x for x, buffer in buffers.items() if buffer.role in (Role.RESULT, Role.ZEROS))
-    return launches, [x for x in results if x not in last_use]
+            unmade.pop(x, None)
+    return [Launch([], None, [*unmade.values()], []), *launches] if unmade else launches
 
 
 class Execution:
     """How stages run on any arrays that are laid out as `buffers` says.
 
-    Stages of different `parts` keep their order, and share no launch. On the CPU, stages that are
-    only longer or shorter than earlier ones share their plan.
+    Stages of different `parts` keep their order, and share no launch. On the CPU it also runs
+    stages of the same `structure_of` and `size_classes`, given their `extents_of`.
     """
 
     def __init__(
@@ -135,20 +145,27 @@ class Execution:
         on_gpu: bool,
         parts: Mapping[Stage, int],
     ) -> None:
-        self._stages, self._buffers = stages, buffers
-        self.kernels: list[Launch]
-        order = tuple(map(parts.__getitem__, stages)) if parts else ()
+        self._stages, order = stages, tuple(map(parts.__getitem__, stages)) if parts else ()
         stages = [without_terms(x, buffers) if x.fold and not x.size else x for x in stages]
-        key = None if on_gpu else (Execution, options, order, *structure_of(stages, buffers))
-        if not (known := plans.get(key)):
-            known = remember(key, _plan(stages, buffers, options, on_gpu, order))
-            self.kernels, self._untouched = known
-            return
-        self.kernels, self._untouched = [], known[1]
-        for own, plan, _, allocates, frees in known[0]:
-            members = [stages[at] for at in own]
-            size = max([x.size for x in members])
-            self.kernels.append(Launch(own, plan.resized(members, size), size, allocates, frees))
+        self.extents, key = extents_of(stages, buffers), None
+        if not on_gpu:
+            key = (
+                Execution,
+                options,
+                order,
+                size_classes(self.extents[0]),
+                *structure_of(stages, buffers),
+            )
+        known = plans.get(key) or remember(key, _plan(stages, buffers, options, on_gpu, order))
+        self.launches: list[Launch] = known
+
+    def kernels(self, sizes: Sequence[int]) -> list[tuple[list[int], Runner]]:
+        """The stages of each pass, and what describes it at these sizes."""
+        return [
+            (own, plan.resized(sizes) if isinstance(plan, Pipeline) else plan)
+            for own, plan, *_ in self.launches
+            if own
+        ]
 
     def run(self, memory: list[Any], beside: DeviceArray | None) -> dict[int, bytes]:
         """Put the results into `memory`, which has a place for every buffer.
@@ -156,19 +173,19 @@ class Execution:
         Returns the error flags of each stage that has any. Device buffers go on `beside`'s GPU.
         """
         if beside:
-            arrays = [beside, *device_arrays(memory)]
-            return self.errors(as_one_call(arrays, lambda _: self.launch(memory, beside)))
-        return self.errors(self.launch(memory, None))
+            arrays, extents = [beside, *device_arrays(memory)], self.extents
+            return self.errors(as_one_call(arrays, lambda _: self.launch(memory, beside, extents)))
+        return self.errors(self.launch(memory, None, self.extents))
 
-    def launch(self, memory: list[Any], beside: DeviceArray | None) -> list[bytes]:
+    def launch(
+        self, memory: list[Any], beside: DeviceArray | None, extents: Extents
+    ) -> list[bytes]:
         """`run`, but for reading each launch's flags, which a GPU has once its call has ended."""
-        buffers, found = self._buffers, []
-        for x in self._untouched:
-            memory[x] = _allocate(buffers[x], beside)
-        for _, plan, size, allocates, frees in self.kernels:
-            for x in allocates:
-                memory[x] = _allocate(buffers[x], beside)
-            found.append(plan.run(memory) if size else b"")
+        (sizes, layouts), found = extents, []
+        for own, plan, allocates, frees in self.launches:
+            for x, at, make in allocates:
+                memory[x] = (make or beside.empty)(*layouts[at])  # type: ignore[union-attr]
+            found.append(plan.run(memory, sizes) if own and sizes[own[0]] else b"")
             for x in frees:
                 if type(memory[x]) is DeviceArray:
                     forget(memory[x])
@@ -177,7 +194,7 @@ class Execution:
 
     def errors(self, found: list[bytes]) -> dict[int, bytes]:
         errors: dict[int, bytes] = {}
-        for launch, flags in zip(self.kernels, found, strict=True) if any(found) else ():
+        for launch, flags in zip(self.launches, found, strict=True) if any(found) else ():
             for at in launch.stages:
                 steps = self._stages[at].steps
                 if any(flags[:steps]):
@@ -188,13 +205,6 @@ class Execution:
 
 def compile_together(executions: Iterable[Execution]) -> None:
     """Compile all their CPU kernels at once. Their first runs would take one at a time."""
-    plans = (x.plan for each in executions for x in each.kernels if type(x.plan) is Pipeline)
+    plans = (x.plan for each in executions for x in each.launches if type(x.plan) is Pipeline)
     if sources := [source for plan in plans for source in plan.sources()]:
         compilation.prepare(sources)
-
-
-def _allocate(buffer: Buffer, beside: DeviceArray | None) -> Any:
-    dtype, shape, strides, on_device, role, _ = buffer
-    if on_device and beside:
-        return beside.empty(shape, dtype, strides)
-    return allocate(shape, dtype, strides, role is Role.ZEROS)

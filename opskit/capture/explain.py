@@ -126,15 +126,14 @@ def _costs(profiler: Profiler) -> tuple[Cost, ...]:
 
 def _summary(observer: Observer, why_not: str) -> FusedExplanation:
     kernels = [x for x in observer.events if not isinstance(x, Break)]
-    explained = {at: x.explain() for at, x in {id(x.launch): x for x in kernels}.items()}
-    events = tuple(x if isinstance(x, Break) else explained[id(x.launch)] for x in observer.events)
+    events = tuple(x if isinstance(x, Break) else x.explain() for x in observer.events)
     breaks = [x for x in events if isinstance(x, Break)]
     if not kernels:
         why = breaks[0].cause if breaks else why_not
         return FusedExplanation("numpy", f"nothing was fused: {why}", events=events)
     reason = f"{_count(len(kernels), 'kernel')}, {_count(len(breaks), 'graph break')}"
-    engine = explained[id(max(kernels, key=lambda x: x.size).launch)].engine
-    source = "\n".join(dict.fromkeys(x.source for x in explained.values()))
+    engine = max(kernels, key=lambda x: x.size).explain().engine
+    source = "\n".join(dict.fromkeys(x.source for x in events if not isinstance(x, Break)))
     return FusedExplanation(engine, reason, source=source, events=events)
 
 

@@ -17,7 +17,7 @@ from opskit.capture.capture import Capture, Method, Rewrite
 from opskit.capture.containers import is_container
 from opskit.containers import library_of
 from opskit.frontend.arguments import Args
-from opskit.schedule.program import Errors, Kernel, Memory
+from opskit.schedule.program import Errors, Kernel, Memory, Sizes
 from opskit.trace.operands import ARRAYS, MAX_ITEMS, is_pending
 from opskit.trace.plans import Plan, Selected
 from opskit.trace.recorder import Recorder
@@ -143,7 +143,7 @@ class Observer(Capture):
     def on_break(self, event: Break, matters: bool) -> None:
         self.events.append(event)
 
-    def _run_kernels(self, plan: Plan, sizes: object, memory: Memory) -> Errors | None:
+    def _run_kernels(self, plan: Plan, sizes: Sizes, memory: Memory) -> Errors | None:
         errors = super()._run_kernels(plan, sizes, memory)
         if errors is not None and plan.program:
             self.events += [_with_names(x, plan) for x in plan.program.kernels(sizes)]

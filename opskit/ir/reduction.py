@@ -171,10 +171,12 @@ def extents_of(shape: Shape, sides: Sides, lanes: int) -> Extents:
         for axis in side:
             sizes[at] *= shape[axis]
     outer, length, inner = sizes
-    if inner == 1:
-        return Extents(outer, length, inner, min(lanes, power_of_two_above(length)))
-    most = max(1, min(MAX_NARROW_ROW // inner, length // BLOCK_ROWS))
-    return Extents(outer, length, inner, 1 << most.bit_length() - 1)
+    lanes = min(lanes, power_of_two_above(length)) if inner == 1 else lanes_down(length, inner)
+    return Extents(outer, length, inner, lanes)
+
+
+def lanes_down(length: int, columns: int) -> int:
+    return 1 << max(1, min(MAX_NARROW_ROW // columns, length // BLOCK_ROWS)).bit_length() - 1
 
 
 def is_unrollable(name: str, dtype: np.dtype, length: int) -> bool:

@@ -2,18 +2,19 @@
 
 Each stage's outermost loop is split into rows, and a block is a range of rows. A temporary that is
 used within one group then never exists whole: each thread keeps a window of it. Where a stage reads
-its neighbouring rows, as a stencil does, the stages before it compute a halo of extra rows.
+its neighbouring rows, as a stencil does, the stages before it compute a halo of extra rows. A
+reduction that crosses the rows, such as the sum of all, leaves a partial result for each block.
 
 Groups are formed from the last stage backwards, because a reader decides what must be written.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from fractions import Fraction
-from itertools import takewhile
 from typing import NamedTuple
 
 from opskit.ir.loops import divide_up
+from opskit.ir.reduction import MAX_NARROW_ROW, sides_of
 from opskit.runtime.reduction import can_share_a_loop
 from opskit.runtime.stages import Buffer, Role, Stage, owner_of
 
@@ -22,6 +23,7 @@ BLOCK_BYTES = 2**18  # that pass between a block's stages: half of a small secon
 SMALL_BLOCK, MAX_BLOCK = 2**15, 2**18
 MIN_ELEMENTS = 2**12  # for a stage's turn, beside which its start counts for little
 MAX_REDUCED_ROW = 2**16  # which one thread reduces in one pass
+RUN = 2**14  # the most terms in a block, for a reduction that crosses the rows
 BLOCKS_PER_THREAD = 4
 MIN_ROWS_PER_HALO, ROWS_PER_HALO = 4, 16
 WORTH_SHARING = 8  # a stage that is so many times smaller than another gains it nothing
@@ -44,29 +46,38 @@ class Rows(NamedTuple):
     """A stage's outermost loop: as many of its leading axes as merge into one."""
 
     total: int
+    size: int  # the elements in a row
+    run: int  # if a reduction crosses them, a row is so many turns of the loop; or else it is 0
     strides: dict[int, int]  # by slot
     reaches: dict[int, tuple[int, int]]  # the bytes that the first row touches
 
 
 def rows_of(stage: Stage, buffers: Mapping[int, Buffer]) -> Rows | None:
-    """None if a reduction crosses the rows."""
-    if not stage.size or (stage.fold and not stage.fold.axes):
+    """None for a reduction that cannot be cut so."""
+    shape, fold = stage.shape, stage.fold
+    if not stage.size or (fold and not fold.axes):
         return None
-    shape, lead, reduced = stage.shape, list[int](), stage.fold.axes if stage.fold else ()
+    sides = sides_of(shape, fold.order, fold.axes, fold.name) if fold else [stage.walk, (), ()]
+    outer, reduced, _ = ([axis for axis in side if shape[axis] > 1] for side in sides)
     arrays = {slot: x.strides for slot, x in enumerate(stage.accesses) if x.strides is not None}
-    for axis in takewhile(lambda axis: axis not in reduced, stage.walk):
-        if shape[axis] > 1:
-            if lead and any(s[lead[-1]] != s[axis] * shape[axis] for s in arrays.values()):
-                break
-            lead.append(axis)
-    total = math.prod(shape[axis] for axis in lead)
-    if stage.fold and (not lead or stage.size > total * MAX_REDUCED_ROW):
+    lead: list[int] = []
+    for axis in outer or reduced:
+        if lead and any(s[lead[-1]] != s[axis] * shape[axis] for s in arrays.values()):
+            break
+        lead.append(axis)
+    row = [1 if axis in lead else n for axis, n in enumerate(shape)]
+    run, width = 0, math.prod(row)
+    if fold and not outer:
+        if not lead or lead != reduced or width > MAX_NARROW_ROW:
+            return None
+        row[lead[-1]] = run = 1 << (RUN // width).bit_length() - 1  # which keeps a sum's order
+    elif fold and width > MAX_REDUCED_ROW:
         return None
-    rows, row = Rows(total, {}, {}), tuple(1 if k in lead else n for k, n in enumerate(shape))
+    rows = Rows(divide_up(stage.size, math.prod(row)), math.prod(row), run, {}, {})
     for slot, strides in arrays.items():
         number, offset, _ = stage.accesses[slot]
         itemsize, (low, high) = buffers[number].dtype.itemsize, _reach(row, strides)
-        rows.strides[slot] = strides[lead[-1]] if lead else itemsize
+        rows.strides[slot] = strides[lead[-1]] * (run or 1) if lead else itemsize
         rows.reaches[slot] = offset + low, offset + high + itemsize
     return rows
 
@@ -91,7 +102,7 @@ class Member(NamedTuple):
     @property
     def row_size(self) -> float:
         """The elements that it computes for one of the group's rows."""
-        return float(self.scale * self.stage.size / self.rows.total)
+        return float(self.scale * self.rows.size)
 
     def span(self, slot: int) -> "Span | None":
         stride = self.rows.strides.get(slot, 0)
@@ -137,7 +148,7 @@ class Group:
         self.seam = 0  # rows at the end of each block, which other blocks read
         self.deferred = seed.writes if seed.copies_back else set()  # their seams are stored last
         self.is_open = bool(threads and seed.size)
-        if threads and (own := rows[seed]):
+        if threads and (own := rows.get(seed)):
             self.stages = []
             self.is_open = self._admit(Member(seed, own, 1, 0, 0))
             self.stages = [seed]
@@ -146,7 +157,7 @@ class Group:
         """Put a stage before the others, if it gains from that."""
         if not self.is_open:
             return False
-        rows = self._rows[stage]
+        rows = self._rows.get(stage)
         if self.members:
             member = rows and self._place(stage, rows)
             return bool(member and self._admit(member))
@@ -180,7 +191,9 @@ class Group:
 
     def _admit(self, member: Member) -> bool:
         stage, spans, seam = member.stage, dict(self.spans), self.seam
-        written = self.written | stage.writes
+        if member.rows.run and not stage.writes.isdisjoint(spans):  # the last block ends its result
+            return False
+        written = self.written if member.rows.run else self.written | stage.writes
         for slot, owner, shift in self._memory(stage):
             span = member.span(slot)
             span = span and Span(span.scale, span.first + shift, span.last + shift)
@@ -192,11 +205,14 @@ class Group:
                     return False
                 seam = max(seam, -((span.first - span.last) // span.scale))
         quantum = math.lcm(self.quantum, member.scale.denominator)
-        members, halo = [member, *self.members], max(seam, member.halo)
+        members = [member, *self.members]
         size = max(x.stage.size for x in members)
         most = max(SMALL_BLOCK, min(MAX_BLOCK, size // (BLOCKS_PER_THREAD * self.threads)))
-        rows = max(quantum, MIN_ROWS_PER_HALO * halo)
+        rows = max(quantum, MIN_ROWS_PER_HALO * max(seam, *(x.halo for x in members)))
         if size > SMALL_BLOCK and rows * max(x.row_size for x in members) > most:
+            return False
+        # A block that fails is done again, and must not count a second run that it had ended.
+        if any(x.rows.run and (seam or x.scale * rows != 1) for x in members):
             return False
         self.spans, self.written, self.quantum, self.seam = spans, written, quantum, seam
         self.stages.append(stage)
@@ -212,6 +228,10 @@ class Group:
                 found[x] = range(found[x].start if x in found else turn, turn + 1)
         return found
 
+    @property
+    def only_reduces(self) -> bool:
+        return bool(self.members) and all(x.rows.run for x in self.members)
+
     def end(self, totals: Sequence[int]) -> int:
         """The row after its last, if its members from the first on have so many rows."""
         pairs = zip(reversed(self.members), totals, strict=True)
@@ -221,6 +241,8 @@ class Group:
         """The first block's first row, and the rows in a block."""
         quantum, lives = self.quantum, self.lifetimes()
         origin = quantum * min(-x.first // (x.scale * quantum) for x in self.members)
+        if any(x.rows.run for x in self.members):
+            return origin, quantum
         rows = self.end([x.rows.total for x in reversed(self.members)]) - origin
         scales = {x: float(span.scale) for x, span in self.spans.items() if span}
         turns = range(len(self.stages))
@@ -262,21 +284,28 @@ def group_stages(
     if len(stages) == 1:
         return [Group(stages[0], buffers, set(), 0, {})]
     before, rows = _predecessors(stages, buffers), {x: rows_of(x, buffers) for x in stages}
+    uncrossed = {x: own for x, own in rows.items() if own and not own.run}
     always_whole = {x for x, buffer in buffers.items() if buffer.role is not Role.TEMPORARY}
     left, groups, whole = list(stages), list[Group](), set(always_whole)
 
-    def ready() -> list[Stage]:
-        waiting = set().union(*(before[stage] for stage in left))
-        return [x for x in reversed(left) if x not in waiting and parts.get(x) == part]
+    def ready(taken: Container[Stage] = ()) -> list[Stage]:
+        rest = [x for x in reversed(left) if x not in taken]
+        waiting = set().union(*(before[stage] for stage in rest))
+        return [x for x in rest if x not in waiting and parts.get(x) == part]
+
+    def gather(seed: Stage, rows: Mapping[Stage, Rows | None]) -> Group:
+        group = Group(seed, buffers, whole, threads, rows)
+        while any(map(group.add, ready({*group.stages}))):
+            pass
+        return group
 
     while left:
         part = parts.get(left[-1])
         # Reductions across the rows wait, so that as many as can share their pass.
-        seed = max(ready(), key=lambda stage: not stage.fold or bool(rows[stage]))
-        group = Group(seed, buffers, whole, threads, rows)
-        left.remove(seed)
-        while joined := next(filter(group.add, ready()), None):
-            left.remove(joined)
+        seed = max(ready(), key=lambda stage: not stage.fold or stage in uncrossed)
+        if (group := gather(seed, rows)).only_reduces:  # they do better in one loop
+            group = gather(seed, uncrossed)
+        left = [x for x in left if x not in group.stages]
         groups.append(group)
         # A temporary that is written in parts may turn out to begin in an earlier group.
         earlier = set().union(*(stage.touches for stage in left))

@@ -47,15 +47,18 @@ def unreadable(dtype: np.dtype, shape: Shape, strides: Shape) -> np.ndarray:
     return as_strided(np.zeros(1, dtype), shape, strides)
 
 
-def allocate(shape: Shape, dtype: np.dtype, strides: Shape, zeroed: bool = False) -> np.ndarray:
+def allocate(shape: Shape, dtype: np.dtype, strides: Shape) -> np.ndarray:
     """A dense array that owns its memory."""
-    array = np.ndarray(shape, dtype, None, 0, strides)
-    if zeroed and array.flags.forc:  # the system's fresh pages take no memory until written
+    return np.ndarray(shape, dtype, None, 0, strides)
+
+
+def zeros(shape: Shape, dtype: np.dtype, strides: Shape) -> np.ndarray:
+    array = allocate(shape, dtype, strides)
+    if array.flags.forc:  # the system's fresh pages take no memory until written
         order: Any = "C" if array.flags.c_contiguous else "F"
         del array
         return np.zeros(shape, dtype, order)
-    if zeroed:
-        array[...] = np.zeros((), dtype)
+    array[...] = np.zeros((), dtype)
     return array
 
 

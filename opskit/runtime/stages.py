@@ -97,8 +97,23 @@ def owner_of(buffer: int, buffers: Mapping[int, Buffer]) -> int:
     return alias[0] if alias else buffer
 
 
+# The size of each stage, and the layout of each buffer that is not given.
+Extents = tuple[Sequence[int], Sequence[tuple[Shape, np.dtype, Shape]]]
+
+
+def extents_of(stages: Sequence[Stage], buffers: Mapping[int, Buffer]) -> Extents:
+    """What a plan does not fix. Equal dtypes may yet differ, as in their metadata."""
+    made = (x for x in buffers.values() if x.role is not Role.GIVEN)
+    return tuple(x.size for x in stages), tuple((x.shape, x.dtype, x.strides) for x in made)
+
+
+def size_classes(sizes: Iterable[int]) -> tuple[int, ...]:
+    """A plan suits stages whose sizes differ from its own by less than a factor of two."""
+    return tuple(n.bit_length() for n in sizes)
+
+
 def structure_of(stages: Sequence[Stage], buffers: Mapping[int, Buffer]) -> list[object]:
-    """All that a plan depends on. Of long outermost extents, that is only which are equal."""
+    """All that a plan depends on, beside `size_classes`. It omits the long outermost extents."""
     found: list[object] = [(x, b.dtype, b.role, b.alias) for x, b in buffers.items()]
     extents: list[int] = []
     for stage in stages:
@@ -107,10 +122,11 @@ def structure_of(stages: Sequence[Stage], buffers: Mapping[int, Buffer]) -> list
             if shape[axis] > 1:
                 # Positions are counted over several axes in C order, whatever the walk.
                 is_sorted = fold and fold.name in POSITIONS and len(fold.axes) > 1
-                if shape[axis] > MAX_SHORT and not is_sorted:
+                is_columns = fold and all(stage.shape[k] == 1 for k in fold.axes)
+                if shape[axis] > MAX_SHORT and not (is_sorted or is_columns):
                     extents.append(shape[axis])
                     shape[axis] = -1 - extents.index(shape[axis])
                 break
         found += stage.graph, stage.walk, stage.accesses, stage.cost, fold, stage.copies_back
-        found += tuple(shape), stage.size.bit_length()
+        found.append(tuple(shape))
     return found

@@ -178,6 +178,10 @@ class Phase(NamedTuple):
     frees: list[int]  # temporaries that earlier phases have left
     keeps_order: bool  # of the segments, which then share no launch
 
+    @property
+    def stages(self) -> list[Stage]:
+        return [x.stage for x in self.assemblies]
+
     def parts(self, stages: list[Stage]) -> dict[Stage, int]:
         if not self.keeps_order:
             return {}
@@ -226,7 +230,7 @@ class Lowered(NamedTuple):
 
 
 def _groups(phase: Phase, threads: int) -> Iterator[object]:
-    stages = hint([x.stage for x in phase.assemblies])
+    stages = hint(phase.stages)
     buffers = {x: hint(buffer) for x, buffer in phase.buffers.items()}
     yield from group_stages(stages, buffers, threads, phase.parts(stages))
 

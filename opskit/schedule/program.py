@@ -7,19 +7,21 @@ import numpy as np
 
 from opskit.backends.cuda.arrays import device_arrays
 from opskit.backends.cuda.launcher import as_one_call
-from opskit.backends.execution import Execution, Launch, compile_together
+from opskit.backends.execution import Execution, Runner, compile_together
 from opskit.frontend.explain import Explanation, explain_plan
 from opskit.internals.numpy_internals import error_state
 from opskit.runtime.options import Options
+from opskit.runtime.stages import Extents, extents_of, size_classes, structure_of
 from opskit.schedule.lowering import Phase, Place, lower
 from opskit.schedule.nodes import Goal, Host, Nodes
 from opskit.schedule.placement import phases_of
-from opskit.schedule.sizes import Symbolic, evaluator, symbols_in
+from opskit.schedule.sizes import evaluator, symbols_in
 
-MAX_SIZES = 64  # for which one program keeps its descriptors
+MAX_STRUCTURES = 64  # for which one program keeps its executions
 Memory = list[Any]  # a run's values by position, with the results among them once they exist
 Hosts = list[tuple[int, Host]]  # by position
-Bound = list[tuple[Phase, Execution, Hosts]]
+Sizes = tuple[object, tuple[Extents, ...]]  # all that plans depend on, and each phase's extents
+Bound = list[tuple[int, Phase, Execution, Hosts]]
 Errors = dict[Place, int | Exception]  # a kernel's flags, or what the host met
 
 with np.errstate(all="raise"):
@@ -31,16 +33,13 @@ with np.errstate(all="warn", under="ignore"):
 class Kernel(NamedTuple):
     """One launch, which is one pass over memory, and the names of its steps by position."""
 
-    launch: Launch
+    plan: Runner
     steps: dict[int, str]
-
-    @property
-    def size(self) -> int:
-        return self.launch.size
+    size: int  # of its largest stage
 
     def explain(self) -> Explanation:
         loop = ", ".join(name for _, name in sorted(self.steps.items()))
-        return explain_plan(self.launch.plan, loop or "copy")
+        return explain_plan(self.plan, loop or "copy")
 
 
 class Program:
@@ -52,46 +51,45 @@ class Program:
     def __init__(self, nodes: Nodes, goal: Goal, options: Options, device: int | None) -> None:
         self._options, self._device = options, device
         self._on_gpu = on_gpu = device is not None or options.engine == "cuda"
-        self._phases = lower(nodes, goal, 0 if on_gpu else options.likely_threads)
-        self._hosts: list[Hosts] = [[] for _ in range(len(self._phases) + 1)]
+        self._phases = phases = lower(nodes, goal, 0 if on_gpu else options.likely_threads)
+        self._hosts: list[Hosts] = [[] for _ in range(len(phases) + 1)]
         for position, phase in phases_of(nodes).items():
             if type(node := nodes[position]) is Host:
                 self._hosts[phase].append((position, node))
-        layouts = [
-            ([x.stage for x in phase.assemblies], [*phase.buffers.values()])
-            for phase in self._phases
-        ]
-        self.sizes: tuple[Symbolic, ...] = tuple(
-            {x.source: x for x in symbols_in(layouts)}.values()
-        )
+        layouts = [(x.stages, [*x.buffers.values()]) for x in phases]
+        extents = tuple(extents_of(x.stages, x.buffers) for x in phases)
+        structure: object = layouts
+        if not on_gpu:
+            classes = size_classes({size: None for sizes, _ in extents for size in sizes})
+            structure = classes, [structure_of(x.stages, x.buffers) for x in phases]
+        self.sizes = tuple({x.source: x for x in symbols_in(structure)}.values()), extents
         self._layouts: Callable[[Memory], Any] = evaluator(layouts)
-        self._executions: dict[object, Bound] = {}
+        self._bound: dict[object, Bound] = {}
 
-    def _bind(self, sizes: object, memory: Memory) -> Bound:
-        if len(self._executions) >= MAX_SIZES:
-            self._executions.clear()
+    def _bind(self, structure: object, memory: Memory) -> Bound:
+        if len(self._bound) >= MAX_STRUCTURES:
+            self._bound.clear()
         bound, layouts = [], self._layouts(memory)
-        for phase, (stages, buffers), hosts in zip(
-            self._phases, layouts, self._hosts[1:], strict=True
-        ):
+        for at, (phase, (stages, buffers)) in enumerate(zip(self._phases, layouts, strict=True)):
             numbered, parts = dict(zip(phase.buffers, buffers, strict=True)), phase.parts(stages)
             execution = Execution(stages, numbered, self._options, self._on_gpu, parts)
-            bound.append((phase, execution, hosts))
-        if not self._executions:
-            compile_together(execution for _, execution, _ in bound)
-        self._executions[sizes] = bound
+            bound.append((at, phase, execution, self._hosts[at + 1]))
+        if not self._bound:
+            compile_together(execution for _, _, execution, _ in bound)
+        self._bound[structure] = bound
         return bound
 
-    def run(self, sizes: object, memory: Memory) -> Errors:
+    def run(self, sizes: Sizes, memory: Memory) -> Errors:
         """`sizes` has the present values of `self.sizes`. `memory` has room for two more."""
         errors: Errors = {}
+        structure, extents = sizes
         if self._hosts[0]:
             _compute(self._hosts[0], memory, errors)
-        bound = self._executions.get(sizes) or self._bind(sizes, memory)
+        bound = self._bound.get(structure) or self._bind(structure, memory)
         if self._on_gpu:
             return self._run_on_gpu(bound, memory, errors)
-        for phase, execution, hosts in bound:
-            if any(found := execution.launch(memory, None)):
+        for at, phase, execution, hosts in bound:
+            if any(found := execution.launch(memory, None, extents[at])):
                 _note(phase, execution.errors(found), errors)
             for position in phase.frees:
                 memory[position] = None
@@ -104,8 +102,8 @@ class Program:
         beside, found = None if self._device is None else memory[self._device], []
 
         def launch(_call: object) -> None:
-            for phase, execution, hosts in bound:
-                found.append(execution.launch(memory, beside))
+            for _, phase, execution, hosts in bound:
+                found.append(execution.launch(memory, beside, execution.extents))
                 for position in phase.frees:
                     memory[position] = None
                 if hosts:
@@ -116,17 +114,18 @@ class Program:
             as_one_call([beside, *device_arrays(memory)], launch) if beside else launch(None)
         finally:
             error_state.reset(token)
-        for (phase, execution, _), flags in zip(bound, found, strict=True):
+        for (_, phase, execution, _), flags in zip(bound, found, strict=True):
             _note(phase, execution.errors(flags), errors)
         return errors
 
-    def kernels(self, sizes: object) -> list[Kernel]:
+    def kernels(self, sizes: Sizes) -> list[Kernel]:
         """Those that a run has launched."""
-        return [
-            Kernel(x, {k: v for at in x.stages for k, v in phase.assemblies[at].names.items()})
-            for phase, execution, _ in self._executions[sizes]
-            for x in execution.kernels
-        ]
+        found = []
+        for (_, phase, execution, _), (own, _) in zip(self._bound[sizes[0]], sizes[1], strict=True):
+            for stages, plan in execution.kernels(own):
+                steps = {k: v for at in stages for k, v in phase.assemblies[at].names.items()}
+                found.append(Kernel(plan, steps, max(own[at] for at in stages)))
+        return found
 
 
 def _note(phase: Phase, flags: dict[int, bytes], errors: dict[Place, Any]) -> None:

@@ -279,6 +279,10 @@ class Size(Symbolic):
     def __rsub__(self, other: int) -> "Int":
         return -self + other
 
+    def bit_length(self) -> "Size":
+        source, value = f"{self.source}.bit_length()", self.hint.bit_length()
+        return Size.at(active.get().define(source, value))
+
     def __abs__(self) -> "Int":
         return -self if self < 0 else self
 

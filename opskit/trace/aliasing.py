@@ -50,12 +50,12 @@ def is_writeable(x: Real) -> bool:
 
 def are_same(one: Real, other: Real) -> bool:
     """Whether they are the same view, and so one variable."""
-    x, y = layout_of(one), layout_of(other)
+    x, y = (one, other) if type(one) is type(other) is ndarray else map(layout_of, (one, other))
     return (
         address(x) == address(y)
         and (x.shape, x.strides, type(one)) == (y.shape, y.strides, type(other))
         and x.dtype is y.dtype
-        and is_writeable(x) == is_writeable(y)
+        and not (x.flags.num ^ y.flags.num) & (WRITEABLE | WARN_ON_WRITE)
     )
 
 

@@ -14,7 +14,7 @@ from opskit.backends.cuda.arrays import DeviceArray
 from opskit.frontend.reports import report
 from opskit.internals.lazy import cached_property
 from opskit.schedule.nodes import Goal, Host, Input, Nodes, Reduce, Step
-from opskit.schedule.program import Errors, Memory, Program
+from opskit.schedule.program import Errors, Memory, Program, Sizes
 from opskit.schedule.sizes import MISS, Script, Slot, evaluator, symbols_in
 from opskit.trace.operands import invoke
 from opskit.trace.recording import Recording
@@ -36,7 +36,7 @@ MAX_SELECTIONS = 2  # that outlive a flush, since each takes the memory of the w
 Selected = tuple[Tracer, Any, Any]  # an array and its mask, which are still to be gathered
 
 
-def _sizes(script: Script, program: Program | None) -> Callable[[Memory], object]:
+def _sizes(script: Script, program: Program | None) -> Callable[[Memory], Sizes]:
     return script.compile("v", f"return {script.source(program.sizes if program else ())}")
 
 
@@ -112,7 +112,7 @@ class Plan:
         cuts = _cuts(self.calls, nodes, on_gpu)
         paths = [tuple(x.site for x in self.calls[a:b]) for a, b in pairwise([*cuts, None])]
         self.program: Program | None = None
-        self._trial: tuple[Program, Callable[[Memory], object]] | None = None
+        self._trial: tuple[Program, Callable[[Memory], Sizes]] | None = None
         self._kept, self._delivery = set[int](), Script()
         with script.activated():
             lines, selections = list[str](), list[str]()

@@ -13,7 +13,7 @@ from opskit.internals.cpython_objects import UNSHARED
 from opskit.kernels.errors import OUT_OF_BOUNDS
 from opskit.runtime.error_state import error_state
 from opskit.runtime.options import current
-from opskit.schedule.program import Errors, Memory
+from opskit.schedule.program import Errors, Memory, Sizes
 from opskit.schedule.sizes import MISS
 from opskit.trace import aliasing, tree
 from opskit.trace.edges import derive
@@ -153,7 +153,7 @@ class Recorder:
         if errors:
             plan.report(errors, memory)
 
-    def _complete(self, plan: Plan, sizes: object, memory: Memory) -> Errors | None:
+    def _complete(self, plan: Plan, sizes: Sizes, memory: Memory) -> Errors | None:
         errors = self._run_kernels(plan, sizes, memory)
         if errors is not None:
             self._finish(plan.deliver(memory, self.tracers))
@@ -168,7 +168,7 @@ class Recorder:
                 self._finish(())
         return None
 
-    def _run_kernels(self, plan: Plan, sizes: object, memory: Memory) -> Errors | None:
+    def _run_kernels(self, plan: Plan, sizes: Sizes, memory: Memory) -> Errors | None:
         """None if they have written nothing, and NumPy must make the calls instead."""
         state = self.state
         if not plan.program:

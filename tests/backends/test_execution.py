@@ -145,7 +145,7 @@ def square(builder, x):
 def test_reductions_of_one_array_share_a_loop_and_keep_their_bits_and_errors(axes, target):
     a = ordinary("d", 700 * 300, np.random.default_rng(0)).reshape(700, 300)
     joined = Reductions([a], axes, ("add", first), ("maximum", first), ("add", square))
-    (launch,) = joined.execution.kernels
+    (launch,) = joined.execution.launches
     assert len(launch.plan.loops) == 1
     with np.errstate(over="ignore"):
         for a[5, 5] in (1, 1e200):
@@ -183,6 +183,8 @@ RESIZED = {
     "a sum": (lambda x: (x * x).sum(), ()),
     "columns": (lambda x: x[:, 1:].sum(axis=0), (40,)),
     "rows": (centred, (70,)),
+    "a sum beside a store": (lambda x: (y := x * x - 1) / 1 + y.sum(), ()),
+    "columns beside a store": (lambda x: (y := x * x - 1) / 1 + y.sum(axis=0), (3,)),
     "in place": (smooth, (40,)),
 }
 
@@ -231,7 +233,7 @@ def test_the_channels_of_an_image_are_read_where_they_lie(dtype, channels, targe
 
 def test_kernels_share_the_code_of_what_they_have_in_common(target):
     def parts(array, axes, compute):
-        (launch,) = Reductions([array], axes, ("add", compute)).execution.kernels
+        (launch,) = Reductions([array], axes, ("add", compute)).execution.launches
         return compilation.parts_of(launch.plan.describe()[-1], "parallel").keys()
 
     a = np.ones((700, 600))
@@ -255,11 +257,11 @@ def test_compiling_together_leaves_nothing_to_compile(target):
 def test_many_threads_all_have_work_and_none_has_a_fiftieth_of_it(threads, columns, axes):
     shape = 2**25 // columns, columns
     extents = extents_of(shape, sides_of(shape, (0, 1), axes), 16)
-    cut = cut_for(extents, 1024, threads)
-    assert extents.outer * cut.strips * cut.runs >= 2 * threads
-    merged_by_one = cut.runs * cut.lanes * cut.strip
-    assert merged_by_one <= math.prod(shape) / 50
-    assert cut.partials <= math.prod(shape) / 50
+    strip, run = cut_for(extents, 1024, threads)
+    trees, runs = extents.outer * -(-extents.inner // strip), -(-extents.length // run)
+    assert trees * runs >= 2 * threads
+    merged_by_one = runs * extents.lanes * strip
+    assert merged_by_one * (trees if runs > 1 else 1) <= math.prod(shape) / 50
 
 
 @pytest.mark.parametrize("size", [2**20, 2**24, 2**28])

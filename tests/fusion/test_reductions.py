@@ -176,3 +176,34 @@ def test_a_small_float_reduction_answers_as_it_does_alone(call):
     fused, expected = opskit.fuse(call), outcome(lambda: call(opskit, small()))
     for _ in range(2):
         assert_same_outcome(outcome(lambda: fused(np, small())), expected)
+
+
+def _relax(x, axis):
+    new = np.sin(x) * 3 - 0.5 * x
+    return new, np.add.reduce(new * new, axis), np.argmax(new, axis), np.max(new - x, axis)
+
+
+@pytest.mark.parametrize("engine", ["serial", "parallel"])
+@pytest.mark.parametrize(("dtype", "row"), [("d", ()), ("f", (7,)), ("d", (300,))], ids=str)
+def test_reductions_across_the_rows_share_the_pass_that_stores_their_terms(engine, dtype, row):
+    fused, rng, axis = opskit.fuse(_relax), np.random.default_rng(0), 0
+    for size in (9_000, 2**14, 2**14 + 300, 2**15 + 1, 50_001, 70_000, 131_000, 400_003):
+        x = rng.normal(size=(size // int(np.prod(row)), *row)).astype(dtype)
+        x.flat[-3] = 1e22 if size == 70_000 and dtype == "d" else 1  # which takes the slow path
+        with opskit.options(engine=engine):
+            new, *found = fused(x, axis)
+        assert_array_equal(new, opskit.sin(x) * 3 - 0.5 * x)
+        expected = opskit.sum(new * new, axis), np.argmax(new, axis), np.max(new - x, axis)
+        assert_equal(found, expected)
+    assert len(opskit.explain(fused, x, axis).kernels) == 1
+
+
+def test_a_sum_that_overflows_beside_a_store_warns_once():
+    def function(x, y):
+        y += x * 2
+        return y.sum()
+
+    def arguments():
+        return np.ones(100_000), np.where(np.arange(100_000) % 40_000, 1, 1e308)
+
+    assert_fuses(function, arguments)

@@ -391,7 +391,7 @@ def test_steps_run_one_by_one_if_a_kernel_has_no_memory(monkeypatch):
     def fail(*_):
         raise MemoryError
 
-    monkeypatch.setattr(Execution, "run", fail)
+    monkeypatch.setattr(Execution, "launch", fail)
     assert_fuses(
         function_of("a += 1; t = a * b; t[t > 2] = 0; return np.sort(t), divmod(t, 2)"), pair
     )

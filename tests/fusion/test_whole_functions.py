@@ -281,6 +281,13 @@ def test_random_programs_cut_anywhere(interpreted, tiny_blocks, monkeypatch, cou
     check_programs(range(count))
 
 
+@counts(100, 1000)
+def test_random_programs_whose_reductions_take_many_runs(interpreted, monkeypatch, count):
+    monkeypatch.setattr(blocking, "RUN", 32)
+    monkeypatch.setattr(blocking, "MAX_NARROW_ROW", 16)
+    check_programs(range(count))
+
+
 @counts(300, 3000)
 def test_random_programs_step_by_step(interpreted, one_by_one, count):
     check_programs(range(count))

@@ -104,14 +104,26 @@ def _fold(fold, terms, mask, initial, out, errors):
         reduce(out=out)
 
 
-def _run(stage, memory, origin, errors):
-    """Like a kernel, it reads no operand after it has stored into one."""
-    graph, fold, operands = stage.graph, stage.fold, []
-    for slot, (number, offset, strides) in enumerate(stage.accesses):
-        operands.append(memory[number])
+def _walk(stage):
+    fold = stage.fold
+    return walk_of(stage.shape, fold.order, fold.axes, fold.name) if fold else stage.walk
+
+
+def _operands(stage, memory, slots):
+    operands = {}
+    for slot in slots:
+        number, offset, strides = stage.accesses[slot]
+        operands[slot] = memory[number]
         if strides is not None:
             view = strided_view(memory[number], offset, stage.shape_of(slot), strides)
             operands[slot] = view.view(np.ndarray)
+    return operands
+
+
+def _run(stage, memory, origin, errors):
+    """Like a kernel, it reads no operand after it has stored into one."""
+    graph, fold = stage.graph, stage.fold
+    operands = [*_operands(stage, memory, range(len(stage.accesses))).values()]
     value_of = _evaluate(graph, operands, stage.shape, stage.walk, origin, errors)
     masks = {slot: value_of(mask) for slot, mask in graph.store_masks}
     for slot, value in graph.stores:
@@ -125,12 +137,9 @@ def _run(stage, memory, origin, errors):
 class InterpretedPipeline(Pipeline):
     """Runs the blocks from the last to the first. Each has windows of its own, full of garbage."""
 
-    def compile(self):
-        pass
-
-    def run(self, memory):
-        self.stages = self.group.stages[::-1]
+    def run(self, memory, _sizes):
         self._errors = {stage: bytearray(stage.steps) for stage in self.stages}
+        self._terms = {x.stage: {} for x in self.group.members if x.rows.run}
         if len(self.group.members) > 1:
             self._run_blocks(memory)
         else:
@@ -149,6 +158,17 @@ class InterpretedPipeline(Pipeline):
             self._block(members, memory, end - step, end - seam)
         for end, own in zip(ends, seams, strict=False):
             self._take(members[-1], own, end - seam, end)
+        for stage, runs in self._terms.items():
+            assert sorted(runs) == list(range(len(runs)))
+            pairs = zip(*map(runs.get, sorted(runs)), strict=True)
+            lengths = [stage.shape[axis] for axis in _walk(stage)]
+            terms, mask = (
+                np.concatenate(x).reshape(lengths).transpose(np.argsort(_walk(stage)))
+                for x in pairs
+            )
+            operands = _operands(stage, memory, [*stage.graph.outputs, len(stage.accesses) - 1])
+            out, initial = operands.values()
+            _fold(stage.fold, terms, mask, initial, out, self._errors[stage])
 
     def _block(self, members, memory, start, end):
         memory = list(memory)
@@ -164,16 +184,27 @@ class InterpretedPipeline(Pipeline):
         first, last = max(0, int(scale * start) + first), min(rows.total, int(scale * end) + last)
         if first >= last:
             return
-        fold = stage.fold
-        rest = list(walk_of(stage.shape, fold.order, fold.axes, fold.name) if fold else stage.walk)
-        while np.prod([stage.shape[axis] for axis in rest]) * rows.total > stage.size:
+        fold, rest, run = stage.fold, list(_walk(stage)), rows.run or 1
+        while np.prod([stage.shape[axis] for axis in rest]) * run > rows.size or (
+            rows.run and {*rest} & {*fold.axes}
+        ):
             del rest[0]
         accesses = list(stage.accesses)
         for slot, stride in rows.strides.items():
             number, offset, strides = accesses[slot]
-            strides = stride, *(strides[axis] for axis in rest)
+            strides = stride // run, *(strides[axis] for axis in rest)
             accesses[slot] = Access(number, offset + first * stride, strides)
-        shape = last - first, *(stage.shape[axis] for axis in rest)
+        length = min(last * run, stage.size * run // rows.size) - first * run
+        shape = length, *(stage.shape[axis] for axis in rest)
+        if rows.run:
+            part = Stage(stage.graph, shape, tuple(range(len(shape))), tuple(accesses), 0)
+            operands = _operands(part, memory, stage.inputs)
+            origin, errors = first * rows.size, self._errors[stage]
+            value_of = _evaluate(stage.graph, operands, shape, part.walk, origin, errors)
+            mask = value_of(fold.mask) if fold.mask else np.ones(shape, bool)
+            assert last == first + 1 and first not in self._terms[stage]
+            self._terms[stage][first] = value_of(stage.graph.stores[0][1]).flatten(), mask.flatten()
+            return
         if fold:
             fold = fold._replace(axes=tuple(1 + rest.index(x) for x in fold.axes if x in rest))
         part = Stage(stage.graph, shape, tuple(range(len(shape))), tuple(accesses), 0, fold)
@@ -185,7 +216,7 @@ def interpreting():
     """Also runs the reductions of real arrays, whose plans are kept apart meanwhile."""
     with (
         patch.object(execution, "Pipeline", InterpretedPipeline),
-        patch("opskit.runtime.stages.MAX_SHORT", np.inf),  # so that a group has the very shapes
+        patch("opskit.runtime.stages.MAX_SHORT", 2**62),  # so that a group has the very shapes
         patch.dict(tree.ROOT.edges, clear=True),
         patch.dict(plan_cache.plans, clear=True),
     ):

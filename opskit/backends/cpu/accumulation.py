@@ -18,7 +18,7 @@ from opskit.ir.source import Element, Writer, name_of, type_name
 from opskit.kernels.primitives import isfinite
 from opskit.runtime import accumulation as fields
 from opskit.runtime.accumulation import AccumulationPlan
-from opskit.runtime.descriptor_fields import SIZE, SLOTS, SPAN
+from opskit.runtime.descriptor_fields import SLOTS, SPAN
 from opskit.runtime.elementwise import Description, Operands
 
 TOGETHER = 4  # chains in registers
@@ -133,4 +133,4 @@ class CpuAccumulationPlan(OnCpu, AccumulationPlan):
 
     def run(self, operands: Operands) -> bytes:
         launcher, units = self._launch
-        return launcher.run(operands, {SIZE: units})
+        return launcher.launch(launcher.with_size(units), *operands)

@@ -3,16 +3,19 @@
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain
+from struct import Struct
 
+from opskit.backends.cpu import reduction_units
 from opskit.backends.cpu.block_driver import (
     BLOCKS,
     FIELDS,
     FIRST_FLAG,
+    OFFSET,
+    OPERANDS,
     PLACE_FIELDS,
     PLACES,
     ROWS,
     SCRATCH,
-    STEP,
     TABLE,
     TABLE_BYTES,
 )
@@ -24,9 +27,9 @@ from opskit.ir.loops import divide_up
 from opskit.runtime.blocking import Group, Member
 from opskit.runtime.descriptor import Fields
 from opskit.runtime.descriptor_fields import SIZE, SLOTS, SPAN, STRIDED_COPY
-from opskit.runtime.stages import Stage
 
 MAX_BLOCK, BLOCKS_PER_THREAD = 2**15, 8  # elements in a block of a lone loop, and such blocks
+_CUT = Struct(f"{reduction_units.FIELDS}q")
 
 
 def _lines(size: int) -> int:
@@ -48,6 +51,10 @@ def _first_fit(sizes: Mapping[int, int], lives: Mapping[int, range]) -> dict[int
     return offsets
 
 
+# Each launch's fields, the bytes of scratch memory, and how many of the last must be zero.
+Filled = tuple[list[Fields], int, int]
+
+
 class Blocks:
     """The fields of a group's launches, but for what its stages' outermost extents decide.
 
@@ -57,7 +64,7 @@ class Blocks:
     def __init__(
         self, group: Group, loops: Sequence[Loop], slots: Mapping[int, int], threads: int
     ) -> None:
-        self._group, self._loops, self._slots, self._threads = group, loops, slots, threads
+        self._group, self._loops, self._slots = group, loops, slots
         self._tail = SLOTS + 2 * (len(slots) + 1)
         self.codes = tuple(dict.fromkeys(loop.code for loop in loops))
         *starts, self.flags = accumulate((x.code.steps for x in loops), initial=FIRST_FLAG)
@@ -69,56 +76,52 @@ class Blocks:
         # Each window's offset in the scratch memory, and what a thread and a block add to that.
         self._places: dict[int, tuple[int, int, int]] = {}
         self._thread_bytes = self._seam_bytes = 0
+        self._row_sizes = [x.rows.size for x in group.members[::-1]] if len(loops) > 1 else []
         if len(loops) > 1:
             self._in_turns()
             return
         if isinstance(loop := loops[0], MapLoop):
             loop.stream_if_large(group.buffers)
-        self._add_launch([self._turn(loop, (0, 0, 0, 0, 1))], [0])
+        units, self._step = loop.units, 1
+        if not loop.cut(2 * group.size)[1]:  # or a run might be counted twice, if it is done again
+            wanted = min(MAX_BLOCK, group.size // (BLOCKS_PER_THREAD * threads))
+            self._step = loop.span * (wanted * units // (group.size * loop.span or 1) or 1)
+        self._add_launch([self._turn(loop, (self._step, 0, 0, 0, 1))], [0])
 
-    def fill(self, stages: Sequence[Stage], limit: int) -> tuple[list[Fields], int]:
-        """Each launch's fields, and the bytes of scratch memory for up to `limit` threads."""
-        size, launches = max([x.size for x in stages]), [x[:] for x, _ in self._launches]
-        if len(self._loops) > 1:
-            blocks, scratch = self._fill_turns(stages, launches, limit)
+    def fill(self, sizes: Sequence[int], limit: int) -> Filled:
+        """For stages of these sizes, on up to `limit` threads.
+
+        The seams lie before the address of the scratch memory, and after it come the windows and
+        the partial results.
+        """
+        cuts = [loop.cut(size) for loop, size in zip(self._loops, sizes)]  # noqa: B905
+        if self._row_sizes:
+            totals = [*map(divide_up, sizes, self._row_sizes)]
+            blocks = max(1, divide_up(self._group.end(totals) - self._origin, self._step))
+            windows = self._thread_bytes * (min(limit, pool().limit, blocks) if limit > 1 else 1)
         else:
-            blocks, scratch = self._fill_alone(stages[0], launches[0])
-        for fields in launches:
-            fields[SPAN] = span = divide_up(size, blocks)
-            fields[SIZE], fields[self._tail + BLOCKS] = span * blocks, blocks
+            totals, blocks, windows = [cuts[0][0]], -(-cuts[0][0] // self._step), 0
+        launches, end, span = [], windows, -(-max(sizes) // blocks)
+        for template, turns in self._launches:
+            launches.append(fields := template[:])
+            fields[SPAN], fields[SIZE], fields[self._tail + BLOCKS] = span, span * blocks, blocks
+            fields[SLOTS + 2 * SCRATCH] = blocks * self._seam_bytes
             if self.copies:
                 fields[STRIDED_COPY] = strided_copy_address()
-        return launches, scratch and scratch + CACHE_LINE  # the driver aligns it
-
-    def _fill_alone(self, stage: Stage, fields: Fields) -> tuple[int, int]:
-        loop, step = self._loops[0], 1
-        units, scratch, cut = loop.cut(stage)
-        if not scratch:  # or a run might be counted twice, if its block is done again
-            wanted = min(MAX_BLOCK, stage.size // (BLOCKS_PER_THREAD * self._threads))
-            step = loop.span * (wanted * units // (stage.size * loop.span) or 1)
-        fields[self._table + STEP], fields[self._table + ROWS] = step, units
-        if cut:
-            at = len(fields) - len(loop.fields) + SLOTS + 2 * (len(loop.accesses) + 1)
-            fields[at : at + len(cut)] = array("q", cut)
-        return divide_up(units, step), scratch
-
-    def _fill_turns(
-        self, stages: Sequence[Stage], launches: list[Fields], limit: int
-    ) -> tuple[int, int]:
-        """The seams lie before the address of the scratch memory, and the windows after it."""
-        totals = [x.size // size for x, size in zip(stages, self._row_sizes, strict=True)]
-        blocks = max(1, divide_up(self._group.end(totals) - self._origin, self._step))
-        for fields, (_, turns) in zip(launches, self._launches, strict=True):
-            fields[SLOTS + 2 * SCRATCH] = blocks * self._seam_bytes
             for number, at in turns.items():
-                fields[at + ROWS] = totals[number]
-        threads = min(limit, pool().limit, blocks) if limit > 1 else 1
-        return blocks, blocks * self._seam_bytes + threads * self._thread_bytes
+                fields[at + ROWS], (_, partials, cut) = totals[number], cuts[number]
+                if cut:
+                    own = at + PLACES + PLACE_FIELDS * fields[at + OPERANDS]
+                    fields[own - PLACE_FIELDS + OFFSET] = end  # of its last operand
+                    _CUT.pack_into(fields, 8 * (own + SLOTS + 2 * fields[at + OPERANDS]), *cut)
+                    end += -(-partials // CACHE_LINE) * CACHE_LINE
+        spare = end and CACHE_LINE  # by which the driver aligns it
+        cleared = end - windows + spare if end > windows else 0
+        return launches, blocks * self._seam_bytes + end + spare, cleared
 
     def _in_turns(self) -> None:
         group, members = self._group, self._group.members[::-1]
         self._origin, self._step = origin, step = group.blocks()
-        self._row_sizes = [x.stage.size // x.rows.total for x in members]
         seam, last = group.quantum * divide_up(group.seam, group.quantum), len(members) - 1
 
         def add_launch(start: int, length: int, running: range) -> None:

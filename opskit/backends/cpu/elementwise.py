@@ -12,7 +12,7 @@ from opskit.ir.builder import find_kernel
 from opskit.ir.graph import Apply, Graph
 from opskit.ir.loops import Nest
 from opskit.runtime.descriptor import Descriptor, is_copied
-from opskit.runtime.descriptor_fields import COLUMNS, SIZE, SPAN, STRIDED_COPY
+from opskit.runtime.descriptor_fields import COLUMNS, SPAN, STRIDED_COPY
 from opskit.runtime.elementwise import Description, Operands, Plan
 from opskit.runtime.error_state import warn
 from opskit.runtime.options import Options
@@ -106,4 +106,5 @@ class CpuPlan(OnCpu, Plan):
         return Launcher(Gufunc(source_of(graph), *shape, self.is_paced), descriptor)
 
     def _launch(self, operands: Operands, size: int | None) -> bytes:
-        return self.launcher.run(operands, {SIZE: size} if size else None)
+        launcher = self.launcher
+        return launcher.launch(launcher.with_size(size) if size else launcher.fields, *operands)

@@ -17,6 +17,7 @@ from opskit.backends.cpu import binding, compilation, scheduler
 from opskit.backends.cpu.threads import MOST_THREADS, pool, pool_record
 from opskit.internals.cpython_objects import immortal
 from opskit.runtime.descriptor import Descriptor, Fields
+from opskit.runtime.descriptor_fields import SIZE
 
 _ITEM_NUMBERS = immortal(array("q", range(MOST_THREADS)))
 _METH_FASTCALL, _NAME = 0x80, immortal(array("b", b"compiled\0"))
@@ -136,18 +137,19 @@ class Gufunc:
         self.record[scheduler.LIMIT] = limit
 
 
-def bound(gufunc: Gufunc, descriptor: Descriptor | None = None) -> Callable[..., int]:
+def bound(gufunc: Gufunc, descriptor: Descriptor | None = None) -> Callable[..., bytes]:
     """`binding.bind_and_launch` for them. Without a descriptor, it takes no operands."""
     values = {
         binding.GUFUNC: gufunc.address,
-        binding.GET_ITEM: python_function("PyList_GetItem"),
-        binding.READ_INT: python_function("PyLong_AsVoidPtr"),
-        binding.NEW_INT: python_function("PyLong_FromLongLong"),
+        binding.GET_BUFFER: python_function("PyObject_GetBuffer"),
+        binding.RELEASE_BUFFER: python_function("PyBuffer_Release"),
+        binding.NEW_BYTES: python_function("PyBytes_FromStringAndSize"),
+        binding.NEW_BOOL: python_function("PyBool_FromLong"),
     }
     rest: Iterable[int] = ()
     if descriptor:
-        values |= {binding.OPERANDS: descriptor.slots, binding.OWN_SIZE: descriptor.size}
         values |= {binding.OUTPUTS: len(descriptor.outputs), binding.PAIRS: len(descriptor.pairs)}
+        values[binding.OWN_SIZE] = descriptor.size
         rest = chain(descriptor.outputs, *descriptor.pairs)
     fields = np.frombuffer(record(values, binding.BINDING_FIELDS, rest), np.int64)
     return _new_builtin(address_of(_method_definition()), fields, 0)
@@ -164,20 +166,12 @@ class Launcher:
         self.fields = descriptor.fields + record({}, 0, extra) + record({}, -(-gufunc.steps // 8))
         self._run = bound(gufunc, descriptor)
 
-    def run(self, operands: list[np.ndarray], changes: Mapping[int, int] | None = None) -> bytes:
-        """Each step's error flags, or no bytes if all are zero. `changes` are made to fields."""
-        start = self.fields
-        if changes:
-            start = start[:]
-            for at, value in changes.items():
-                start[at] = value
-        return self.launch(start, operands)
+    def with_size(self, size: int) -> Fields:
+        fields = self.fields[:]
+        fields[SIZE] = size
+        return fields
 
-    def launch(self, start: Fields, operands: list[np.ndarray]) -> bytes:
-        """`run` on a changed copy of `fields`, to which more may have been added."""
-        fields = start[:]
-        flags = self._run(fields.buffer_info()[0], operands)
-        if flags == binding.DECLINED:
-            fields = self._descriptor.bind(operands, start)
-            flags = self._run(address_of(fields))
-        return fields[self.gufunc.length :].tobytes()[: self.gufunc.steps] if flags else b""
+    def launch(self, fields: Fields, *operands: np.ndarray) -> bytes:
+        """Each step's error flags, or no bytes. `fields` may differ from its own, or be more."""
+        flags: bytes | bool = self._run(fields, *operands)
+        return flags if type(flags) is bytes else self._run(self._descriptor.bind(operands, fields))

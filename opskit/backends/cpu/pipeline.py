@@ -1,13 +1,15 @@
 """Runs a group of stages on the CPU, in one launch of one kernel."""
 
 from collections.abc import Container, Sequence
+from copy import copy
+from operator import itemgetter
 
 import numpy as np
 
 from opskit.backends.cpu import block_driver as driver
 from opskit.backends.cpu import compilation
 from opskit.backends.cpu.block_driver import SCRATCH, Code
-from opskit.backends.cpu.block_tables import Blocks
+from opskit.backends.cpu.block_tables import Blocks, Filled
 from opskit.backends.cpu.elementwise import OnCpu, warn_of_missing_fma
 from opskit.backends.cpu.finiteness import can_be_attempted
 from opskit.backends.cpu.launcher import Gufunc, Launcher, sources_to_launch
@@ -16,16 +18,17 @@ from opskit.backends.cpu.strided_copy import copy_tile
 from opskit.internals import HeldSignals
 from opskit.ir.graph import Graph
 from opskit.runtime.blocking import Group
-from opskit.runtime.descriptor import Descriptor, Fields
+from opskit.runtime.descriptor import Descriptor
 from opskit.runtime.elementwise import Description
 from opskit.runtime.layouts import Shape
 from opskit.runtime.options import Options
 from opskit.runtime.plan_cache import plans, remember
-from opskit.runtime.stages import Stage, owner_of
+from opskit.runtime.stages import owner_of
 
 MIN_SHARE = 4_000  # of NumPy's ns for a thread. The work is cut no finer than that needs.
 SKIPPED_ATTEMPTS = 15  # launches after a failed one, since such data tends to go on failing
-_NO_SCRATCH = np.empty(1, np.uint8)
+_BYTE = np.dtype("B")
+_NO_SCRATCH = np.empty(1, _BYTE)
 
 
 class Kernel:
@@ -56,9 +59,14 @@ class Kernel:
 
 
 class Pipeline(OnCpu):
-    """Making one compiles nothing. The `fresh` buffers hold nothing of value before it runs."""
+    """Making one compiles nothing. The `fresh` buffers hold nothing of value before it runs.
 
-    def __init__(self, group: Group, options: Options, fresh: Container[int]) -> None:
+    Its stages have these `numbers` among the sizes that `run` is given.
+    """
+
+    def __init__(
+        self, group: Group, numbers: Sequence[int], options: Options, fresh: Container[int]
+    ) -> None:
         self.group, self.options, self.size = group, options, group.size
         self.stages = stages = group.stages[::-1]
         buffers, windows, work, kept = group.buffers, group.windows, 0.0, []
@@ -73,7 +81,8 @@ class Pipeline(OnCpu):
         self.loops: list[Loop]
         if len(group.members) > 1:
             self.loops = [
-                FoldLoop([x], buffers, 0) if x.fold else MapLoop(x, buffers) for x in stages
+                FoldLoop([x], buffers, 0, rows.run) if x.fold else MapLoop(x, buffers)
+                for x, rows, *_ in group.members[::-1]
             ]
         elif stage.fold:
             self.loops = [FoldLoop(stages, buffers, threads)]
@@ -84,18 +93,20 @@ class Pipeline(OnCpu):
             for x, _, _ in loop.accesses:
                 if x not in slots and x not in windows:
                     slots[x] = len(slots) + 1
-        self._slots, self._blocks = slots, Blocks(group, self.loops, slots, threads)
+        self._blocks = Blocks(group, self.loops, slots, threads)
+        first, *others = slots
+        self._operands = itemgetter(*slots) if others else itemgetter(slice(first, first + 1))
         outputs = tuple(map(slots.__getitem__, kept))
         key = self._blocks.codes, self._blocks.flags, len(slots) + 1, outputs, options
         self._kernel: Kernel = plans.get(key) or remember(key, Kernel(*key))
         self._attempts = self._kernel.can_attempt and (not kept or self._can_run_twice(kept))
-        self._allocate = np.zeros if len(self.loops) == 1 else np.empty  # runs count from zero
-        self._filled: tuple[list[Fields], int] | None = None
+        self._numbers = numbers
+        self._latest: tuple[Sequence[int], Filled] | None = None
 
-    def resized(self, stages: list[Stage], size: int) -> "Pipeline":
-        """For stages that differ from its own only as `stages.structure_of` allows."""
-        twin = object.__new__(type(self))
-        twin.__dict__ = self.__dict__ | {"stages": stages, "size": size, "_filled": None}
+    def resized(self, sizes: Sequence[int]) -> "Pipeline":
+        """One that describes a run at these sizes."""
+        twin = copy(self)
+        twin.size = max(sizes[at] for at in self._numbers)
         return twin
 
     def _can_run_twice(self, kept: Sequence[int]) -> bool:
@@ -122,33 +133,33 @@ class Pipeline(OnCpu):
             sources.append((compilation.source_for(copy_tile), "function"))
         return sources
 
-    def compile(self) -> tuple[list[Fields], int]:
-        """What the first run needs: each launch's fields, and the bytes of scratch memory."""
-        if self._attempts not in self._kernel.launchers:
-            self._kernel.compile(self._attempts, self)
-        self._filled = self._filled or self._blocks.fill(self.stages, self.options.thread_limit)
-        return self._filled
-
-    def run(self, memory: Sequence[np.ndarray]) -> bytes:
+    def run(self, memory: Sequence[np.ndarray], sizes: Sequence[int]) -> bytes:
         """The error flags of all its stages' steps in turn, or no bytes."""
-        filled, kernel, attempts = self._filled or self.compile(), self._kernel, self._attempts
+        kernel, attempts, latest = self._kernel, self._attempts, self._latest
+        if not latest and attempts not in kernel.launchers:
+            kernel.compile(attempts, self)
+        if not latest or latest[0] != sizes:
+            own = [sizes[at] for at in self._numbers]
+            self._latest = latest = sizes, self._blocks.fill(own, self.options.thread_limit)
+        filled = latest[1]
         if kernel.skips > 0 and attempts:
             kernel.skips, attempts = kernel.skips - 1, False
-        flags = self._launch(kernel.launchers[attempts], filled, memory)
-        if flags and flags[driver.FAILED]:
+        if not (flags := _launch(kernel.launchers[attempts], filled, self._operands(memory))):
+            return flags
+        if flags[driver.FAILED]:
             with HeldSignals():  # the attempt may have left an output half written
                 complete = kernel.launchers.get(False) or kernel.compile(False, self)
-                flags = self._launch(complete, filled, memory)
+                flags = _launch(complete, filled, self._operands(memory))
             kernel.skips = SKIPPED_ATTEMPTS
         return flags[driver.FIRST_FLAG :]
 
-    def _launch(
-        self, launcher: Launcher, filled: tuple[list[Fields], int], memory: Sequence[np.ndarray]
-    ) -> bytes:
-        (launches, size), flags = filled, b""
-        operands = [self._allocate(size, np.uint8) if size else _NO_SCRATCH]
-        operands += map(memory.__getitem__, self._slots)
-        for fields in launches:
-            if found := launcher.launch(fields, operands):
-                flags = bytes(map(int.__or__, flags, found)) if flags else found
-        return flags
+
+def _launch(launcher: Launcher, filled: Filled, operands: Sequence[np.ndarray]) -> bytes:
+    (launches, size, cleared), flags = filled, b""
+    scratch = (np.zeros if size == cleared else np.empty)(size, _BYTE) if size else _NO_SCRATCH
+    if 0 < cleared < size:
+        scratch[-cleared:].fill(0)
+    for fields in launches:
+        if found := launcher.launch(fields, scratch, *operands):
+            flags = bytes(map(int.__or__, flags, found)) if flags else found
+    return flags

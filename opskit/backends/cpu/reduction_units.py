@@ -5,8 +5,6 @@ take several runs, each leaves a row of partial results, and the last to end mer
 there is one launch, and different results are merged by different threads.
 """
 
-from typing import NamedTuple
-
 from opskit.backends.cpu.tiles import fetch
 from opskit.backends.memory import field
 from opskit.ir.loops import divide_up
@@ -21,7 +19,8 @@ LEVELS = 8  # rows that may wait for their partners
 MIN_RUN, MAX_RUN = 4, 2 ** (LEVELS - 1)
 UNITS_PER_THREAD = 4  # which evens the threads' shares out
 
-# The fields that follow a reduction's slots. RUN counts indices of the reduced axis.
+# The fields that follow a reduction's slots. RUN counts indices of the reduced axis, and
+# PARTIALS the results in all the rows that runs leave.
 LENGTH, INNER, LANES, STRIP, STRIPS, RUN, RUNS, PARTIALS, FIELDS = range(9)
 
 
@@ -30,22 +29,9 @@ def max_width(reduction: Reduction) -> int:
     return max(MAX_NARROW_ROW, ROW_BYTES // reduction.record_size // MIN_STRIP * MIN_STRIP)
 
 
-class Cut(NamedTuple):
-    """In the order of the fields."""
-
-    length: int
-    inner: int
-    lanes: int
-    strip: int
-    strips: int
-    run: int
-    runs: int
-    partials: int  # in all the rows that runs leave
-
-
-def cut_for(extents: Extents, width: int, threads: int) -> Cut:
-    """With no `threads`, a result is one run."""
-    (outer, length, inner, lanes), blocks = extents, extents.blocks
+def cut_for(extents: Extents, width: int, threads: int) -> tuple[int, int]:
+    """The columns in a strip and the indices in a run. With no `threads`, a result is one run."""
+    (outer, _, inner, lanes), blocks = extents, extents.blocks
     strips, run = divide_up(inner, width), MAX_RUN if threads else blocks
     if threads > 1:
         wanted = divide_up(UNITS_PER_THREAD * threads, outer)
@@ -53,10 +39,7 @@ def cut_for(extents: Extents, width: int, threads: int) -> Cut:
             run //= 2
         if lanes == 1:
             strips = max(strips, divide_up(wanted, divide_up(blocks, run)))
-    strip = min(inner, MIN_STRIP * divide_up(inner, MIN_STRIP * strips))
-    strips, runs = divide_up(inner, strip), divide_up(blocks, run)
-    partials = outer * strips * runs * lanes * strip if runs > 1 else 0
-    return Cut(length, inner, lanes, strip, strips, run * lanes * BLOCK_ROWS, runs, partials)
+    return min(inner, MIN_STRIP * divide_up(inner, MIN_STRIP * strips)), run * lanes * BLOCK_ROWS
 
 
 @inlined

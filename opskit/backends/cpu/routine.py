@@ -10,7 +10,7 @@ from opskit.backends import memory
 from opskit.backends.cpu import scheduler
 from opskit.backends.cpu.codegen import in_runs
 from opskit.backends.cpu.elementwise import OnCpu
-from opskit.backends.cpu.launcher import Gufunc, address_of, bound, record
+from opskit.backends.cpu.launcher import Gufunc, bound, record
 from opskit.ir.loops import Nest
 from opskit.ir.source import HEADER, Writer
 from opskit.runtime.descriptor import address
@@ -57,4 +57,4 @@ class Routine(OnCpu):
         fields = record({SIZE: units, SPAN: 1}, SLOTS, [*numbers, 0])
         gufunc = Gufunc(self.source, len(fields) - 1, 1, self.options.thread_limit, 1)
         gufunc.set_limit(threads)
-        return bound(gufunc)(address_of(fields))
+        return int.from_bytes(bound(gufunc)(fields))

@@ -7,7 +7,7 @@ from opskit.backends.cpu.codegen import MIN_TILE, computes_ahead, tile_size, who
 from opskit.backends.cpu.elementwise import BEYOND_THE_CACHE, streaming_pays
 from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, ReductionSource, ShortRows
 from opskit.backends.cpu.reduction_units import cut_for, max_width
-from opskit.ir.reduction import extents_of
+from opskit.ir.reduction import lanes_down
 from opskit.runtime.descriptor import add_layouts, is_copied, merged_axes
 from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, DIRECT, SLOTS, SPAN, STREAMED
 from opskit.runtime.reduction import Folding
@@ -47,9 +47,9 @@ class MapLoop:
         for at in (SLOTS + 2 * slot + 1 for slot in held):
             fields[at] = BUFFERED if fields[at] == DIRECT else fields[at]
 
-    def cut(self, stage: Stage) -> tuple[int, int, Sequence[int]]:
+    def cut(self, size: int) -> tuple[int, int, Sequence[int]]:
         """The units, the bytes of scratch memory, and the fields that follow the slots."""
-        return stage.size, 0, ()
+        return size, 0, ()
 
     def stream_if_large(self, buffers: Mapping[int, Buffer]) -> None:
         """Not into a fresh output, whose pages the system has just cleared through the cache."""
@@ -66,19 +66,21 @@ class MapLoop:
 
 
 class FoldLoop:
-    """Of reductions that share it. `threads` share their results, or else it is 0."""
+    """Of reductions that share it. With no `threads`, a unit is a `run`, or else a result."""
 
     span = extra_slots = 1
 
     def __init__(
-        self, stages: Sequence[Stage], buffers: Mapping[int, Buffer], threads: int
+        self, stages: Sequence[Stage], buffers: Mapping[int, Buffer], threads: int, run: int = 0
     ) -> None:
         folding = Folding(stages, buffers)
         reduction, extents, shape = folding.exact, folding.extents, folding.shape
         self.accesses = accesses = folding.accesses
-        self._folding, self._width, self._threads = folding, max_width(reduction), threads
+        strip, own = cut_for(extents, max_width(reduction), threads)
+        self._extents, self._cut = extents, (strip, run or own)
+        self._record_size = reduction.record_size
         graph, slots, along_rows = reduction.terms, len(accesses) + 1, extents.inner == 1
-        self.units, _, cut = self.cut(stages[0])
+        self.units, _, cut = self.cut(stages[0].size)
         self.fields = fields = [0] * (SLOTS + 2 * slots) + [*cut]
         arrays = {}
         for slot in graph.loads | graph.outputs:
@@ -100,14 +102,19 @@ class FoldLoop:
         fields[SPAN], speculative = span, folding.speculative
         self.code = FoldCode(reduction, speculative, steady, slots, nest, lanes, folding.steps)
 
-    def cut(self, stage: Stage) -> tuple[int, int, Sequence[int]]:
+    def cut(self, size: int) -> tuple[int, int, Sequence[int]]:
         """Scratch memory has partial results, and then for each tree how many runs have ended."""
-        reduction = self._folding.exact
-        extents = extents_of(stage.shape, self._folding.sides, reduction.lanes)
-        cut = cut_for(extents, self._width, self._threads)
-        trees = extents.outer * cut.strips
-        scratch = cut.partials and cut.partials * reduction.record_size + 8 * (trees + 1)
-        return trees * cut.runs, scratch, cut
+        (outer, length, inner, lanes), (strip, run) = self._extents, self._cut
+        if outer > 1:
+            outer = size // (length * inner)
+        else:
+            length = size // inner
+            lanes = lanes_down(length, inner) if inner > 1 else lanes
+        strips, runs = -(-inner // strip), -(-length // run)
+        trees = outer * strips
+        partials = trees * runs * lanes * strip if runs > 1 else 0
+        scratch = partials and partials * self._record_size + 8 * (trees + 1)
+        return trees * runs, scratch, (length, inner, lanes, strip, strips, run, runs, partials)
 
 
 Loop = MapLoop | FoldLoop
