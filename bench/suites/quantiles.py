@@ -40,6 +40,24 @@ def at(ufunc, table, index, values):
     return table
 
 
+def deposit(index, x, bins):
+    return np.bincount((x * bins).astype(int), x * (1 - x))
+
+
+def spectrum(index, x, bins):
+    return np.histogram(np.sqrt(1 - x * x), bins, (0, 1))[0]
+
+
+def pull(index, x, bins):
+    rows = x.reshape(-1, 4)[:, :3]
+    return at(np.add, np.zeros((bins, 3)), index[: len(rows)], rows * (1 - rows))
+
+
+def _fused(function):
+    fused = opskit.fuse(function)
+    return lambda m, *args: (fused if m is opskit else function)(*args)
+
+
 SCATTERS = {
     "add.at of rows of 3": (
         lambda m, i, x, n: at(m.add, np.zeros((n, 3)), i[: len(i) // 4], x.reshape(-1, 4)[:, :3]),
@@ -52,6 +70,9 @@ SCATTERS = {
     "bincount with weights": (lambda m, i, x, n: m.bincount(i, x), 1.5),
     "histogram": (lambda m, i, x, n: m.histogram(x, n)[0], 4),
     "histogram with weights": (lambda m, i, x, n: m.histogram(x, n, (0, 1), weights=x)[0], 4),
+    "a fused bincount of two formulas": (_fused(deposit), 1.5),
+    "a fused histogram of a formula": (_fused(spectrum), 4),
+    "a fused add.at of rows": (_fused(pull), 4),
     "histogram with uneven bins": (
         lambda m, i, x, n: m.histogram(x, np.geomspace(1e-3, 1, n))[0],
         1,

@@ -7,13 +7,15 @@ import numpy as np
 
 from opskit.backends.cpu import scatter
 from opskit.backends.cpu.routine import Routine
+from opskit.backends.streams import Stream, in_blocks, whole
 from opskit.frontend import methods
 from opskit.frontend.arguments import REFUSALS, Args, Fallback, Keywords, refuse_overrides
 from opskit.frontend.call_graph import Input, call_graph
-from opskit.frontend.jobs import Job, host_array, require_size
+from opskit.frontend.jobs import Job, host_array, host_operand, require_size
 from opskit.frontend.reports import report
 from opskit.ir.graph import Graph
 from opskit.runtime.error_state import watches_underflow
+from opskit.runtime.layouts import broadcast_shape
 from opskit.runtime.options import Options, current
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ def _is_within(index: np.ndarray, extent: int) -> bool:
     return is_usual or -extent <= int(index.min()) <= int(index.max()) < extent
 
 
-def _is_simple(table: np.ndarray, values: np.ndarray) -> bool:
+def _is_simple(table: np.ndarray, values: np.ndarray | Stream) -> bool:
     """NumPy has a quick loop for this case, whose warnings have the ufunc's own name."""
     return table.ndim == 1 and values.ndim <= 1 and table.dtype == values.dtype
 
@@ -55,31 +57,42 @@ def _planned(ufunc: Any, options: Options, a: Any, key: Any, b: Any, /) -> Job:
     if not (isinstance(a, np.ndarray) and a.dtype.isnative and a.flags.writeable):
         raise Fallback("the first argument is no writeable array in native byte order")
     table = host_array(a, "iufc")
-    given = host_array(b, "biufc" if table.dtype.kind == "c" else "biuf")
-    indices = [host_array(x, "iu") for x in (key if isinstance(key, tuple) else (key,))]
+    given = host_operand(b, "biufc" if table.dtype.kind == "c" else "biuf")
+    indices = [host_operand(x, "iu") for x in (key if isinstance(key, tuple) else (key,))]
     if not 0 < len(indices) <= table.ndim:
         raise IndexError("there are too many indices, or none")
-    outer, row = np.broadcast(*indices).shape, table.shape[len(indices) :]
+    outer, row = broadcast_shape(*(x.shape for x in indices)), table.shape[len(indices) :]
     size, is_simple = math.prod(outer + row), _is_simple(table, given)
-    _require_gain(ufunc, options, size, is_simple)
+    if Stream not in map(type, (given, *indices)):
+        _require_gain(ufunc, options, size, is_simple)
     rows = np.reshape(table, (1, *table.shape[: len(indices)], -1), copy=False)
     kind, columns = indices[0].dtype, rows.shape[-1]
     kind = kind if all(x.dtype == kind for x in indices) else np.dtype(np.intp)
-    np.broadcast_to(given, outer + row)
+    if broadcast_shape(given.shape, outer + row) != outer + row:
+        raise ValueError("the values do not fit the indices")
     step = step_of(ufunc, table.dtype, given.dtype)
     source = scatter.source_of(step, scatter.offset_of_index, kind, len(indices), columns, True)
     routine = Routine(source, size, COST, options, max_threads=1)
 
-    def spread(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        return np.broadcast_to(x.copy() if np.may_share_memory(x, table) else x, shape)
+    def spread(x: np.ndarray | Stream, shape: tuple[int, ...]) -> np.ndarray | Stream:
+        if type(x) is Stream and x.size == math.prod(shape):
+            return x
+        array = whole(x)
+        return np.broadcast_to(array.copy() if np.may_share_memory(array, table) else array, shape)
 
     def run() -> Any:
-        if not all(map(_is_within, indices, table.shape)):
-            return NotImplemented
-        flat = [spread(x.astype(kind, copy=False), outer).reshape(-1) for x in indices]
-        values = spread(given, outer + row).reshape(-1, columns)
-        finder = scatter.index_arguments(flat, table)
-        if flags := scatter.scatter(routine, rows, values, len(values), finder):
+        for index, extent in zip(indices, table.shape, strict=False):
+            if not all(
+                _is_within(x, extent)
+                for (x,) in in_blocks(index if index.ndim else index.reshape(-1))
+            ):
+                return NotImplemented
+        flat, flags = [spread(x, outer).reshape(-1) for x in indices], 0
+        for *keys, values in in_blocks(*flat, spread(given, outer + row).reshape(-1, columns)):
+            keys = [x.astype(kind, copy=False) for x in keys]
+            finder = scatter.index_arguments(keys, table)
+            flags |= scatter.scatter(routine, rows, values, len(values), finder)
+        if flags:
             report(ufunc.__name__ if is_simple else "at", flags, "numpy")
         return None
 
@@ -103,4 +116,4 @@ def at(operator: "Operator", args: Args, keywords: Keywords) -> Any:
         job = None
     if job and job() is None:
         return None
-    return methods.in_order(operator, "at", args, keywords)
+    return methods.in_order(operator, "at", (*map(whole, args),), keywords)

@@ -10,6 +10,7 @@ import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray, as_operand
 from opskit.backends.cuda.producers import is_on_device
+from opskit.backends.streams import whole
 from opskit.frontend import formulas
 from opskit.frontend.arguments import WEAK, Fallback
 from opskit.frontend.explain import Explanation, explain_call
@@ -67,8 +68,10 @@ class Function:
         except Fallback as error:
             result, why = NotImplemented, error.__cause__ or error
         try:
-            is_left = result is NotImplemented
-            return fall_back(self._numpy, args, keywords, why) if is_left else result
+            if result is not NotImplemented:
+                return result
+            keywords = {name: whole(x) for name, x in keywords.items()}
+            return fall_back(self._numpy, (*map(whole, args),), keywords, why)
         finally:
             del why  # its traceback holds this frame, and so would keep the arguments in a cycle
 

@@ -7,14 +7,15 @@ import numpy as np
 
 from opskit.backends.cpu import scatter
 from opskit.backends.cpu.routine import Routine
+from opskit.backends.streams import BLOCK, Stream, in_blocks, whole
 from opskit.frontend.arguments import Fallback
 from opskit.frontend.at import COST, step_of
 from opskit.frontend.functions import Call, Function
-from opskit.frontend.jobs import Job, host_array, require_size
+from opskit.frontend.jobs import Job, host_array, host_operand, require_size
 from opskit.frontend.operators import operator_of
 from opskit.ir.loops import divide_up
 from opskit.kernels.primitives import Function as Finder
-from opskit.runtime.options import current
+from opskit.runtime.options import current, options
 
 NUMPY_BLOCK = 65536  # NumPy's histogram sums the weights of so many numbers, and then those sums
 MAX_TABLES = 2**17  # elements that the blocks' sums take at a time
@@ -24,11 +25,18 @@ PAD = 16  # elements, so that no two threads' tables share a pair of cache lines
 THREADS_FOR_A_SEARCH = 4
 FIRST_LOOK = 2**14  # indices, whose greatest is the first guess at a table's length
 MIN_BINCOUNT, MIN_HISTOGRAM = 2**18, 2**15  # elements
-_COUNT, _SUM = np.dtype(np.intp), np.dtype(float)
-_minimum, _maximum = (operator_of(ufunc).reduce for ufunc in (np.minimum, np.maximum))
+_COUNT, _SUM, _ONE = np.dtype(np.intp), np.dtype(float), np.intp(1)
+Operand = np.ndarray | Stream
 
 
-def _routine(finder: Finder, x: np.ndarray, weights: np.ndarray | None, cost: float) -> Routine:
+def _extreme(ufunc: np.ufunc, x: np.ndarray) -> Any:
+    """The threads have just written a stream's block, or are about to read it, so they share it."""
+    is_shared = x.size >= BLOCK and current.get().engine == "auto"
+    with options(engine="parallel" if is_shared else None):
+        return operator_of(ufunc).reduce(x)
+
+
+def _routine(finder: Finder, x: Operand, weights: Operand | None, cost: float) -> Routine:
     if weights is not None and weights.shape != x.shape:
         raise ValueError("the weights have another shape")
     dtypes = (_COUNT, _COUNT) if weights is None else (_SUM, weights.dtype)
@@ -36,37 +44,49 @@ def _routine(finder: Finder, x: np.ndarray, weights: np.ndarray | None, cost: fl
     return Routine(source, x.size, cost, current.get())
 
 
-def _counts(routine: Routine, length: int, finder: scatter.Arguments) -> np.ndarray:
-    units = max(1, min(routine.threads, routine.size // (ELEMENTS_PER_BIN * length)))
-    ones = np.broadcast_to(np.intp(1), (routine.size, 1))
-    if units == 1:
-        scatter.scatter(
-            routine, (counts := np.zeros(length, _COUNT))[None], ones, len(ones), finder
-        )
-        return counts
-    tables = np.zeros((units, length + PAD), _COUNT)
-    scatter.scatter(routine, tables, ones, divide_up(len(ones), units), finder)
-    return tables[:, :length].sum(axis=0)
+def _count(routine: Routine, counts: np.ndarray, size: int, finder: scatter.Arguments) -> None:
+    units = max(1, min(routine.threads, size // (ELEMENTS_PER_BIN * len(counts))))
+    tables = counts[None] if units == 1 else np.zeros((units, len(counts) + PAD), _COUNT)
+    scatter.scatter(
+        routine, tables, np.broadcast_to(_ONE, (size, 1)), divide_up(size, units), finder
+    )
+    if units > 1:
+        counts += tables[:, :-PAD].sum(axis=0)
+
+
+def _grown(table: np.ndarray, length: int) -> np.ndarray:
+    if length <= len(table):
+        return table
+    longer = np.zeros(length, table.dtype)
+    longer[: len(table)] = table
+    return longer
 
 
 def _length_for(indices: np.ndarray) -> int:
     """Of their table. It is 0 if NumPy refuses them."""
-    top = int(_maximum(indices.view(f"u{indices.itemsize}")))  # a negative index is then huge
+    top = int(
+        _extreme(np.maximum, indices.view(f"u{indices.itemsize}"))
+    )  # a negative index is then huge
     return 0 if top > np.iinfo(indices.dtype).max or top >= 2**59 else top + 1
 
 
-def _sums(routine: Routine, x: np.ndarray, weights: np.ndarray, minlength: int) -> Any:
+def _counts(routine: Routine, counts: np.ndarray, x: np.ndarray, _: None) -> Any:
+    if not (length := _length_for(x)):
+        return NotImplemented
+    _count(routine, counts := _grown(counts, length), x.size, (x, x.strides[0]))
+    return counts
+
+
+def _sums(routine: Routine, sums: np.ndarray, x: np.ndarray, weights: np.ndarray) -> Any:
     """A pass for the greatest index would take a third of the time, so the table grows instead."""
-    sums, ahead = np.zeros(minlength), FIRST_LOOK
+    ahead = FIRST_LOOK
     while x.size:
         length = _length_for(x[:ahead])
         if length * ELEMENTS_PER_BIN > x.size:  # growing it again would take longer than that pass
             length = _length_for(x)
         if not length:
             return NotImplemented
-        if length > len(sums):
-            sums, shorter = np.zeros(length), sums
-            sums[: len(shorter)] = shorter
+        sums = _grown(sums, length)
         end, finder = np.array(x.size, np.int64), (x, x.strides[0], len(sums))
         scatter.scatter(routine, sums[None], weights[:, None], x.size, finder, end)
         x, weights, ahead = x[end:], weights[end:], 4 * ahead
@@ -75,7 +95,8 @@ def _sums(routine: Routine, x: np.ndarray, weights: np.ndarray, minlength: int) 
 
 @Function
 def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Call:
-    x, weights = host_array(x, "iu"), None if weights is None else host_array(weights, "biuf")
+    x = host_operand(x, "iu")
+    weights = None if weights is None else host_operand(weights, "biuf")
     require_size(x.size, MIN_BINCOUNT)
     if x.ndim != 1 or not np.can_cast(x.dtype, _COUNT) or operator.index(minlength) < 0:
         raise ValueError("x is no vector of indices, or minlength is negative")
@@ -86,28 +107,28 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Call:
     routine.max_threads = routine.max_threads if weights is None else 1
 
     def run() -> Any:
-        if weights is not None:
-            return _sums(routine, x, weights, operator.index(minlength))
-        if not (length := _length_for(x)):
-            return NotImplemented
-        return _counts(routine, max(length, operator.index(minlength)), (x, x.strides[0]))
+        add: Any = _counts if weights is None else _sums
+        table = np.zeros(operator.index(minlength), _COUNT if weights is None else _SUM)
+        for block in in_blocks(x, weights, min_rows=lambda: len(table)):  # which it may copy
+            if (table := add(routine, table, *block)) is NotImplemented:
+                break
+        return table
 
     return Call(Job(routine, f"bincount {x.dtype}", run))
 
 
 def _weights_in_bins(
-    routine: Routine, numbers: np.ndarray, weights: np.ndarray, edges: np.ndarray
+    routine: Routine, numbers: Operand, weights: Operand, bins: scatter.Bins
 ) -> np.ndarray:
-    bins = scatter.Bins(edges)
-    blocks = max(routine.threads, MAX_TABLES // bins.length)
-    total, tables = np.zeros(len(edges) - 1, weights.dtype), np.empty((blocks, bins.length + PAD))
-    for start in range(0, len(numbers), blocks * NUMPY_BLOCK):
-        part = weights[start : start + blocks * NUMPY_BLOCK, None]
-        tables = tables[: divide_up(len(part), NUMPY_BLOCK)]
-        tables.fill(0)
-        scatter.scatter(routine, tables, part, NUMPY_BLOCK, bins.arguments(numbers[start:]))
-        for sums in tables[:, bins.inner]:
-            total += sums.astype(total.dtype, copy=False)
+    most = max(routine.threads, MAX_TABLES // bins.length)
+    total, tables = np.zeros(bins.count, weights.dtype), np.empty((most, bins.length + PAD))
+    for x, own in in_blocks(numbers, weights):
+        for start in range(0, len(x), most * NUMPY_BLOCK):
+            part = own[start : start + most * NUMPY_BLOCK, None]
+            (used := tables[: divide_up(len(part), NUMPY_BLOCK)]).fill(0)
+            scatter.scatter(routine, used, part, NUMPY_BLOCK, bins.arguments(x[start:]))
+            for sums in used[:, bins.inner]:
+                total += sums.astype(total.dtype, copy=False)
     return total
 
 
@@ -125,7 +146,8 @@ def _rounding_decides(dtype: np.dtype, edges: np.ndarray, are_given: bool) -> bo
 def histogram(
     a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> Call:
-    a, weights = host_array(a, "iuf"), None if weights is None else host_array(weights, "biuf")
+    a, bins, range, density = host_operand(a, "iuf"), *map(whole, (bins, range, density))
+    given, weights = weights, None if weights is None else host_operand(weights, "biuf")
     require_size(a.size, MIN_HISTOGRAM)
     has_edges = not isinstance(bins, str) and np.ndim(bins) > 0
     if has_edges and (weights is not None or host_array(bins, "iuf").size < 2):
@@ -139,19 +161,27 @@ def histogram(
         raise Fallback("on so few threads, NumPy's sort beats a search among uneven edges")
 
     def run() -> Any:
-        is_ordered = weights is not None or isinstance(bins, str)
-        numbers = model = a.reshape(-1) if is_ordered or a.ndim == 1 else a.ravel("K")
-        if not isinstance(bins, str):  # then only the extremes count
-            is_open = range is None and not has_edges
-            model = np.array([_minimum(numbers), _maximum(numbers)]) if is_open else numbers[:1]
+        is_flat = weights is not None or isinstance(bins, str) or a.ndim == 1
+        numbers = a.reshape(-1) if is_flat or isinstance(a, Stream) else a.ravel("K")
+        if isinstance(bins, str):
+            model = numbers = whole(numbers)
+        elif range is None and not has_edges:  # only the extremes count
+            ends = np.minimum, np.maximum
+            model = np.array([_extreme(end, x) for (x,) in in_blocks(numbers) for end in ends])
+        else:
+            model = numbers[:1]
         edges = np.histogram_bin_edges(model, bins, range, None if weights is None else model)
         if _rounding_decides(a.dtype, edges, has_edges):
             return NotImplemented
+        search = scatter.Bins(edges)
         if weights is None:
-            search = scatter.Bins(edges)
-            counts = _counts(routine, search.length, search.arguments(numbers))[search.inner].copy()
+            counts = np.zeros(search.length, _COUNT)
+            for (x,) in in_blocks(numbers):
+                _count(routine, counts, x.size, search.arguments(x))
+            counts = counts[search.inner].copy()
         else:
-            counts = _weights_in_bins(routine, numbers, weights.reshape(-1), edges)
+            counts = _weights_in_bins(routine, numbers, weights.reshape(-1), search)
+            counts = counts.astype(getattr(given, "dtype", counts.dtype), copy=False)  # if swapped
         return counts / np.diff(edges).astype(float) / counts.sum() if density else counts, edges
 
     return Call(Job(routine, f"histogram {a.dtype}", run))

@@ -8,6 +8,7 @@ import numpy as np
 
 from opskit.backends.cpu.routine import Routine
 from opskit.backends.cuda.arrays import has_device_array
+from opskit.backends.streams import Stream, whole
 from opskit.frontend.arguments import Fallback
 from opskit.runtime.options import current
 
@@ -32,6 +33,7 @@ def require_size(size: int, min_size: int) -> None:
 
 def host_array(x: Any, kinds: str) -> np.ndarray:
     """`x` as a plain array of one of these kinds, and in native byte order."""
+    x = whole(x)
     if current.get().engine == "cuda" or has_device_array([x]):
         raise Fallback("quantiles and scatters have no GPU kernel")
     default = np.ndarray.__array_function__
@@ -41,3 +43,9 @@ def host_array(x: Any, kinds: str) -> np.ndarray:
     if array.dtype.kind not in kinds or array.dtype.char in "gG" or not array.size:
         raise Fallback(f"there is no kernel for {array.dtype}, or for an empty array")
     return np.asarray(array, None if array.dtype.isnative else array.dtype.newbyteorder())
+
+
+def host_operand(x: Any, kinds: str) -> np.ndarray | Stream:
+    """The same for an operand that is read `in_blocks`."""
+    is_fit = type(x) is Stream and x.dtype.kind in kinds and x.dtype.isnative
+    return x if is_fit else host_array(x, kinds)

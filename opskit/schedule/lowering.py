@@ -196,7 +196,7 @@ def _phases(placement: Placement, assemblies: list[Assembly], keeps_order: bool)
             lives.setdefault(x, []).append(each.nest.turn.phase)
     lives |= {x: [0] for x in buffers if x not in lives and buffers[x].role is not Role.GIVEN}
     phases = []
-    for turn in range(placement.last_phase + 1):
+    for turn in range(1 + max([placement.last_phase, *(x.turn.phase for x in placement.nests)])):
         own = [x for x in assemblies if x.nest.turn.phase == turn]
         phases.append(phase := Phase(own, {}, [], keeps_order))
         for x, life in lives.items():

@@ -186,6 +186,7 @@ class Goal(NamedTuple):
     kept: frozenset[int]
     stores: tuple[Store, ...]
     cuts: tuple[int, ...]
+    streams: tuple[int, ...] = ()  # values that are computed only later, block by block
 
 
 class Nodes(list[Node | None]):

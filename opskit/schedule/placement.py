@@ -36,6 +36,7 @@ from opskit.schedule.sizes import Shape, active, hint, product
 MAX_COPIES = 64  # steps that reading a value at several places may add to one loop
 MAX_REPEATS = 4  # times that an element may be computed to spare a buffer
 MIN_UNROLLED = 2**13  # terms in all, which repay a kernel for each length of a short reduction
+SPARE = 2  # buffers that follow the nodes' own: a byte on the host, and one on the device
 CHEAP = 0.4  # NumPy's ns for an element of a step that only waits for memory
 
 
@@ -95,6 +96,8 @@ class Placement:
                 self._new_buffer(position, Role.GIVEN)
         for store in goal.stores:
             self._store(store)
+        for number, position in enumerate(goal.streams):
+            self._stream(number, position)
         for position in reversed(range(len(nodes))):
             if isinstance(node := nodes[position], View):
                 self._visit_view(position, node)
@@ -163,12 +166,22 @@ class Placement:
         for other, offset in store.overlaps:
             self.buffers[other] = self.buffers[other]._replace(alias=(store.target, offset))  # type: ignore[arg-type]
 
+    def _stream(self, number: int, position: int) -> None:
+        """It is one stage, in a phase of its own that the program leaves to its reader."""
+        dtype, shape, *_ = self.nodes.form(position)
+        walk, buffer = tuple(range(len(shape))), len(self.nodes) + SPARE + number
+        turn = Turn(self.last_phase + 1 + number, len(self._goal.cuts), 0)
+        (nest := self._new_nest(shape, walk, turn)).counts = True
+        self.buffers[buffer] = Buffer(*dense(dtype, shape, walk), Role.RESULT)  # type: ignore[arg-type]
+        self._write(nest, position, buffer)
+        self._use(position, nest, nest.index, True)
+
     def _turn(self, position: int, uses: Uses, joins: Form | None = None) -> Turn:
         """Before all readers, or with one that reads in place a value of the form `joins`.
 
         A reduction comes as early as it can, so that several of one array share their pass.
         """
-        phase = min((nest.turn.phase for nest, _ in uses), default=self.last_phase)
+        phase = min([self.last_phase, *(nest.turn.phase for nest, _ in uses)])
         if (not joins and type(self.nodes[position]) is Reduce) or position in self._awaited:
             phase = self._phases[position]
         segment, lead = self._segment(position), 0

@@ -8,8 +8,10 @@ import numpy as np
 from opskit.backends.cuda.arrays import device_arrays
 from opskit.backends.cuda.launcher import as_one_call
 from opskit.backends.execution import Execution, Runner, compile_together
+from opskit.backends.streams import Stream
 from opskit.frontend.explain import Explanation, explain_plan
 from opskit.internals.numpy_internals import error_state
+from opskit.runtime.layouts import strided_view
 from opskit.runtime.options import Options
 from opskit.runtime.stages import Extents, extents_of, size_classes, structure_of
 from opskit.schedule.lowering import Phase, Place, lower
@@ -22,7 +24,7 @@ Memory = list[Any]  # a run's values by position, with the results among them on
 Hosts = list[tuple[int, Host]]  # by position
 Sizes = tuple[object, tuple[Extents, ...]]  # all that plans depend on, and each phase's extents
 Bound = list[tuple[int, Phase, Execution, Hosts]]
-Errors = dict[Place, int | Exception]  # a kernel's flags, or what the host met
+Errors = dict[Place, int | str | Exception]  # a kernel's flags, a warning, or what the host met
 
 with np.errstate(all="raise"):
     _TRAPPING = error_state.get()
@@ -52,6 +54,7 @@ class Program:
         self._options, self._device = options, device
         self._on_gpu = on_gpu = device is not None or options.engine == "cuda"
         self._phases = phases = lower(nodes, goal, 0 if on_gpu else options.likely_threads)
+        self._first_stream = len(phases) - len(goal.streams)
         self._hosts: list[Hosts] = [[] for _ in range(len(phases) + 1)]
         for position, phase in phases_of(nodes).items():
             if type(node := nodes[position]) is Host:
@@ -88,7 +91,7 @@ class Program:
         bound = self._bound.get(structure) or self._bind(structure, memory)
         if self._on_gpu:
             return self._run_on_gpu(bound, memory, errors)
-        for at, phase, execution, hosts in bound:
+        for at, phase, execution, hosts in bound[: self._first_stream]:
             if any(found := execution.launch(memory, None, extents[at])):
                 _note(phase, execution.errors(found), errors)
             for position in phase.frees:
@@ -117,6 +120,24 @@ class Program:
         for (_, phase, execution, _), flags in zip(bound, found, strict=True):
             _note(phase, execution.errors(flags), errors)
         return errors
+
+    def streams(self, sizes: Sizes, memory: Memory, errors: Errors) -> list[Stream]:
+        """The goal's, after a run. Each adds to `errors` as it is read."""
+
+        def stream(at: int, phase: Phase, execution: Execution) -> Stream:
+            ((shape, dtype, _),), (stage,) = sizes[1][at][1], phase.stages
+            ((_, plan, ((target, *_),), _),) = execution.launches
+            own: Memory = [*memory, *[None] * (target + 1 - len(memory))]
+
+            def compute(start: int, out: np.ndarray) -> None:
+                own[target] = strided_view(out, -start * out.itemsize, (1,), out.strides)
+                flags = plan.run(own, [start + out.size], start)
+                _note(phase, execution.errors([flags]), errors)
+
+            return Stream(dtype, shape, compute, [memory[x] for x in stage.touches - {target}])
+
+        bound = self._bound.get(sizes[0]) or self._bind(sizes[0], memory)
+        return [stream(*x[:3]) for x in bound[self._first_stream :]]
 
     def kernels(self, sizes: Sizes) -> list[Kernel]:
         """Those that a run has launched."""

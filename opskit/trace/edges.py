@@ -116,7 +116,7 @@ class _Derivation(Recording):
             self.has_work = True
         is_erratic = call.site.is_erratic and not on_device
         self.guard(f"({self._site}.is_erratic and not r.on_device) is {is_erratic}")
-        if is_erratic or state is OBJECTS:
+        if is_erratic or state is OBJECTS or state.is_closed:
             return self._unrecorded() if state is ROOT else self._retried()
         # The edge keeps a copy of the reason, since a traceback would keep the arrays.
         try:

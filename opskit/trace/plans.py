@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray
+from opskit.backends.streams import whole
 from opskit.frontend.reports import report
 from opskit.internals.lazy import cached_property
 from opskit.schedule.nodes import Goal, Host, Input, Nodes, Reduce, Step
 from opskit.schedule.program import Errors, Memory, Program, Sizes
 from opskit.schedule.sizes import MISS, Script, Slot, evaluator, symbols_in
+from opskit.trace import aliasing
 from opskit.trace.operands import invoke
 from opskit.trace.recording import Recording
 from opskit.trace.settings import under
@@ -122,7 +124,8 @@ class Plan:
                 else:
                     lines.append(f"t[{at}].value = {self._result(script, x)}")
             starts = tuple(self._starts[x] for x in cuts[1:])
-            self._goal = Goal(frozenset(self._kept), tuple(facts.stores.values()), starts)
+            streams = self._plan_last_call(script) if state.is_closed else ()
+            self._goal = Goal(frozenset(self._kept), (*facts.stores.values(),), starts, streams)
             if on_gpu or (len(selections) <= MAX_SELECTIONS and _may_compile(paths)):
                 self.program = Program(nodes, self._goal, self._options, self.device)
         # It gives the tracers `t` their values, and returns the selections among them.
@@ -151,6 +154,45 @@ class Plan:
         slot = Slot(x.position)
         return self._delivery.call(_viewed, slot, x.steps) if x.steps else slot.source
 
+    def _plan_last_call(self, script: Recording) -> tuple[int, ...]:
+        """Its streams. An array that must exist anyway is none."""
+        call, streams = self.calls[-1], list[int]()
+        arrays = [x for x in symbols_in(call.args) if type(x) is Array]
+        given = [x for x in arrays if x.position not in script.facts.streams]
+        stored = self._kept | {script.version(x) for x in given}
+
+        def source(x: Any) -> str:
+            if type(x) in (tuple, list):
+                items = "".join(f"{source(item)}, " for item in x)
+                return f"({items})" if type(x) is tuple else f"[{items}]"
+            if type(x) is Array and script.version(x) not in stored:
+                streams.append(script.facts.streams[x.position])
+                return f"s[{len(streams) - 1}]"
+            if type(x) is Array:
+                return self._result(script, x)
+            self._kept.update(y.position for y in symbols_in(x) if isinstance(y, Symbol))
+            return self._delivery.source(x)
+
+        self._arguments = self._delivery.compile("v, s", f"return {source(call.args)}")
+        return tuple(streams)
+
+    def make_last_call(self, sizes: Sizes, memory: Memory, errors: Errors) -> None:
+        """That of a closed trace, after its kernels. What it reports goes into `errors`."""
+        call, messages = self.calls[-1], list[str]()
+        assert self.program and call.rule.own
+        args = self._arguments(memory, streams := self.program.streams(sizes, memory, errors))
+        if call.result is None and streams:  # its first block could change what the next reads
+            read = [*_arrays_in(args[1:]), *(x for each in streams for x in each.operands)]
+            if not isinstance(args[0], np.ndarray) or any(aliasing.sharing(args[0], *read)):
+                args = [*map(whole, args)]
+        last = len(self._nodes) - 1
+        try:
+            with under(call.setting, messages.append):
+                _keep(call, invoke(call.rule.own, args, call.names), memory)
+        except Exception as error:
+            errors[last, len(messages)] = error.with_traceback(None)
+        errors.update({(last, number): x for number, x in enumerate(messages)})
+
     def has_errors(self, state: State, values: list[Any]) -> bool:
         """Whether any step would report one. It computes no result, and writes nothing."""
         trial = self._trial  # which another thread may replace
@@ -171,14 +213,14 @@ class Plan:
         reported = defaultdict[int, int](int)  # by the calls that report under one name
         for (position, number), error in sorted(errors.items()):
             call, node = self.calls[bisect_right(self._starts, position) - 1], self._nodes[position]
-            with under(self._settings[position], call.line) as warn:
+            with under(self._settings.get(position, call.setting), call.warn) as warn:
                 if isinstance(error, int):
                     name = node.fragment.names[number] if type(node) is Step else "reduce"
                     if call.rule.reports_as:
                         name, error = call.rule.reports_as, error & ~reported[call.start]
                         reported[call.start] |= error
                     report(name, error, call.setting.options.zero_division)
-                elif isinstance(error, Warning):
+                elif isinstance(error, str) or (isinstance(error, Warning) and type(node) is Host):
                     warn(str(error))
                 elif isinstance(error, FloatingPointError) and type(node) is Host:
                     node.compute(memory)
@@ -209,15 +251,24 @@ class Plan:
 
 
 def _make(call: Call, args: Sequence[object], memory: Memory) -> None:
-    rule, symbols = call.rule, call.result
+    rule = call.rule
     own = rule.own if rule.prefers_own and rule.prefers_own(_leaves(args)) else None
-    with under(call.setting, call.line):
-        values = invoke(own or rule.function, args, call.names)
+    with under(call.setting, call.warn):
+        _keep(call, invoke(own or rule.function, args, call.names), memory)
+
+
+def _keep(call: Call, values: Any, memory: Memory) -> None:
+    symbols: Any = call.result
     if not isinstance(symbols, tuple | list):
         symbols, values = [symbols], [values]
     for symbol, value in zip(symbols, values, strict=True):
         if isinstance(symbol, Symbol) and symbol.position >= call.start:
             memory[symbol.position] = value
+
+
+def _arrays_in(args: Sequence[object]) -> list[np.ndarray]:
+    items = (y for x in args for y in (x if isinstance(x, tuple | list) else [x]))
+    return [x for x in items if isinstance(x, np.ndarray)]
 
 
 def _leaves(args: Sequence[object]) -> list[object]:

@@ -65,10 +65,10 @@ class Line(NamedTuple):
 
 
 class under:
-    """A block that reports as a step's own line would have. It is given a way to warn."""
+    """A block that reports as a step would have. It is given a way to `warn` once it has ended."""
 
-    def __init__(self, setting: Setting, line: Line | None) -> None:
-        self._setting, self._line, self._messages = setting, line, list[str]()
+    def __init__(self, setting: Setting, warn: Callable[[str], None]) -> None:
+        self._setting, self._warn, self._messages = setting, warn, list[str]()
 
     def write(self, line: str) -> None:
         """NumPy logs what it would warn of, since its warning would name a line of ours."""
@@ -88,7 +88,7 @@ class under:
         self._state.__exit__(None, None, None)
         current.reset(self._token)
         for message in self._messages:
-            (self._line or Line.here()).warn(message)
+            self._warn(message)
 
 
 _verdict: tuple[object, bool] = math.nan, False

@@ -174,6 +174,10 @@ class Selection(Symbol):
     source_mask: Snapshot
 
 
+class Opaque(Symbol):
+    """A result of the call that closes a trace. No rule ever meets one."""
+
+
 def array(x: object) -> Array:
     if type(x) is not Array:
         raise Fallback("an operand is no plain array")

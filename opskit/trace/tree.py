@@ -64,6 +64,9 @@ class Call(NamedTuple):
     setting: Setting
     line: Line | None  # None for whichever line is running when it reports
 
+    def warn(self, message: str) -> None:
+        (self.line or Line.here()).warn(message)
+
 
 @dataclass
 class Facts:
@@ -77,6 +80,7 @@ class Facts:
     calls: dict[int, Call] = field(default_factory=dict)
     shared: dict[object, tuple[int, ...]] = field(default_factory=dict)  # nodes, by what they do
     extents: dict[Size, None] = field(default_factory=dict)  # and strides
+    streams: dict[int, int] = field(default_factory=dict)  # the last call's, by their variables
     guards: dict[str, None] = field(default_factory=dict)
 
     def copy(self) -> "Facts":
@@ -114,6 +118,7 @@ class State:
     hazard_before_store: Hazard = Hazard()  # noqa: RUF009
     borrows: bool = False  # an input's memory may be freed by an object that it does not refer to
     is_large: bool = False  # so that it pays to look for dead variables
+    is_closed: bool = False  # by a call that runs after the kernels, and reads their streams
     calls: int = 0
     inputs: int = 0
     edges: dict[Site, list[Edge]] = field(default_factory=dict)

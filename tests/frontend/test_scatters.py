@@ -165,3 +165,8 @@ def test_a_named_tuple_of_indices_is_a_tuple():
     for module, grid in ((opskit, ours), (np, theirs)):
         module.add.at(grid, collections.namedtuple("Cell", "i j")(rows, columns), 1.0)
     assert np.array_equal(ours, theirs)
+
+
+def test_a_histogram_keeps_the_byte_order_of_its_weights():
+    weights = WEIGHTS.astype(">f8")
+    assert_same_bits(*(m.histogram(X, 9, weights=weights) for m in (opskit, np)))

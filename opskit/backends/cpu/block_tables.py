@@ -9,7 +9,9 @@ from opskit.backends.cpu import reduction_units
 from opskit.backends.cpu.block_driver import (
     BLOCKS,
     FIELDS,
+    FIRST,
     FIRST_FLAG,
+    LAST,
     OFFSET,
     OPERANDS,
     PLACE_FIELDS,
@@ -88,8 +90,8 @@ class Blocks:
             self._step = loop.span * (wanted * units // (group.size * loop.span or 1) or 1)
         self._add_launch([self._turn(loop, (self._step, 0, 0, 0, 1))], [0])
 
-    def fill(self, sizes: Sequence[int], limit: int) -> Filled:
-        """For stages of these sizes, on up to `limit` threads.
+    def fill(self, sizes: Sequence[int], limit: int, start: int) -> Filled:
+        """For stages of these sizes, on up to `limit` threads. A lone one begins at `start`.
 
         The seams lie before the address of the scratch memory, and after it come the windows and
         the partial results.
@@ -100,8 +102,8 @@ class Blocks:
             blocks = max(1, divide_up(self._group.end(totals) - self._origin, self._step))
             windows = self._thread_bytes * (min(limit, pool().limit, blocks) if limit > 1 else 1)
         else:
-            totals, blocks, windows = [cuts[0][0]], -(-cuts[0][0] // self._step), 0
-        launches, end, span = [], windows, -(-max(sizes) // blocks)
+            totals, blocks, windows = [cuts[0][0]], -((start - cuts[0][0]) // self._step), 0
+        launches, end, span = [], windows, -((start - max(sizes)) // blocks)
         for template, turns in self._launches:
             launches.append(fields := template[:])
             fields[SPAN], fields[SIZE], fields[self._tail + BLOCKS] = span, span * blocks, blocks
@@ -110,6 +112,8 @@ class Blocks:
                 fields[STRIDED_COPY] = strided_copy_address()
             for number, at in turns.items():
                 fields[at + ROWS], (_, partials, cut) = totals[number], cuts[number]
+                if start:
+                    fields[at + FIRST] = fields[at + LAST] = start
                 if cut:
                     own = at + PLACES + PLACE_FIELDS * fields[at + OPERANDS]
                     fields[own - PLACE_FIELDS + OFFSET] = end  # of its last operand

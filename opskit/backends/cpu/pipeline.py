@@ -101,7 +101,7 @@ class Pipeline(OnCpu):
         self._kernel: Kernel = plans.get(key) or remember(key, Kernel(*key))
         self._attempts = self._kernel.can_attempt and (not kept or self._can_run_twice(kept))
         self._numbers = numbers
-        self._latest: tuple[Sequence[int], Filled] | None = None
+        self._latest: tuple[Sequence[int], int, Filled] | None = None
 
     def resized(self, sizes: Sequence[int]) -> "Pipeline":
         """One that describes a run at these sizes."""
@@ -133,15 +133,18 @@ class Pipeline(OnCpu):
             sources.append((compilation.source_for(copy_tile), "function"))
         return sources
 
-    def run(self, memory: Sequence[np.ndarray], sizes: Sequence[int]) -> bytes:
-        """The error flags of all its stages' steps in turn, or no bytes."""
+    def run(self, memory: Sequence[np.ndarray], sizes: Sequence[int], start: int = 0) -> bytes:
+        """The error flags of all its stages' steps in turn, or no bytes.
+
+        A lone elementwise stage may leave out the elements before `start`.
+        """
         kernel, attempts, latest = self._kernel, self._attempts, self._latest
         if not latest and attempts not in kernel.launchers:
             kernel.compile(attempts, self)
-        if not latest or latest[0] != sizes:
-            own = [sizes[at] for at in self._numbers]
-            self._latest = latest = sizes, self._blocks.fill(own, self.options.thread_limit)
-        filled = latest[1]
+        if not latest or latest[0] != sizes or latest[1] != start:
+            own, limit = [sizes[at] for at in self._numbers], self.options.thread_limit
+            self._latest = latest = sizes, start, self._blocks.fill(own, limit, start)
+        filled = latest[2]
         if kernel.skips > 0 and attempts:
             kernel.skips, attempts = kernel.skips - 1, False
         if not (flags := _launch(kernel.launchers[attempts], filled, self._operands(memory))):

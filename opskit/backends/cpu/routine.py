@@ -1,6 +1,6 @@
 """Gufuncs that share whole units of work among threads, such as blocks of rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -43,6 +43,7 @@ class Routine(OnCpu):
     cost: float
     options: Options
     max_threads: int = 2**12
+    _launch: tuple[Gufunc, Callable[..., bytes]] | None = None
 
     @property
     def threads(self) -> int:
@@ -55,6 +56,8 @@ class Routine(OnCpu):
         """Returns the error flags. `arguments` follow the header, an array by its address."""
         numbers = [address(x) if isinstance(x, np.ndarray) else x for x in arguments]
         fields = record({SIZE: units, SPAN: 1}, SLOTS, [*numbers, 0])
-        gufunc = Gufunc(self.source, len(fields) - 1, 1, self.options.thread_limit, 1)
-        gufunc.set_limit(threads)
-        return int.from_bytes(bound(gufunc)(fields))
+        if not self._launch:
+            gufunc = Gufunc(self.source, len(fields) - 1, 1, self.options.thread_limit, 1)
+            self._launch = gufunc, bound(gufunc)
+        self._launch[0].set_limit(threads)
+        return int.from_bytes(self._launch[1](fields))

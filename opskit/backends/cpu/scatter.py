@@ -87,7 +87,8 @@ class Bins:
         self.steps = steps = (last - first).bit_length() - 1
         padded = np.concatenate([np.full(-first, -np.inf), edges, np.full(2 << steps, np.nan)])
         self._search = *np.array([origin, scale, bins]).view(np.int64), padded, steps
-        self.length, self.inner = len(padded) + 1, slice(1 - first, 1 - first + bins)
+        self.count, self.length = bins, len(padded) + 1
+        self.inner = slice(1 - first, 1 - first + bins)
 
     def arguments(self, numbers: np.ndarray) -> Arguments:
         return numbers, numbers.strides[0], *self._search

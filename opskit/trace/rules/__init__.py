@@ -5,9 +5,19 @@ from opskit.trace.rules import (
     indexing,
     operators,
     reductions,
+    scatters,
     sources,
     unfused,
     views,
 )
 
-__all__ = ["descriptions", "indexing", "operators", "reductions", "sources", "unfused", "views"]
+__all__ = [
+    "descriptions",
+    "indexing",
+    "operators",
+    "reductions",
+    "scatters",
+    "sources",
+    "unfused",
+    "views",
+]

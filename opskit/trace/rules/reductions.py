@@ -17,6 +17,7 @@ from opskit.schedule.nodes import Reduce
 from opskit.trace.recording import recording
 from opskit.trace.rules.elementwise import BOOL, apply, assign, assigned
 from opskit.trace.rules.operators import UFUNC_METHODS
+from opskit.trace.rules.unfused import HAS_OWN_KERNEL
 from opskit.trace.symbols import Array, Scalar, array, as_dtype, literal
 
 _COMPARING = ("argmin", "argmax", "minimum", "maximum", "fmin", "fmax")
@@ -109,7 +110,7 @@ def outer(own: Operator, a: object, b: object) -> Any:
 
 
 def in_order(own: Operator, *_: object, **__: object) -> NoReturn:
-    raise NoGain("the call has a kernel of its own")
+    raise NoGain(HAS_OWN_KERNEL)
 
 
-UFUNC_METHODS.update(reduce=reduce, outer=outer, accumulate=in_order, at=in_order)
+UFUNC_METHODS.update(reduce=reduce, outer=outer, accumulate=in_order)

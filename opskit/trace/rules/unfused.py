@@ -6,11 +6,13 @@ from typing import NoReturn
 
 import numpy as np
 
-from opskit.frontend import histograms, quantiles
+from opskit.frontend import quantiles
 from opskit.frontend.arguments import Fallback, NoGain
 from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.runtime.options import current
 from opskit.trace.table import Function, rule
+
+HAS_OWN_KERNEL = "the call has a kernel of its own"
 
 
 def _declining(kind: type[Fallback], why: str) -> Function:
@@ -33,10 +35,12 @@ def _may_gain(operands: Sequence[object]) -> bool:
     return any(type(x) is np.ndarray and (is_chosen or x.size >= SMALLEST_GAIN) for x in operands)
 
 
-def has_own_kernel(own: Function, *callables: Function | str, inputs: int = -1) -> None:
+def has_own_kernel(
+    own: Function, *callables: Function | str, inputs: int = -1, record: Function | None = None
+) -> None:
     """opskit's function runs in their place, after the pending steps. That is no graph break."""
     facts = {"inputs": inputs, "own": own, "prefers_own": _may_gain}
-    rule(own, *callables, **facts)(_declining(NoGain, "the call has a kernel of its own"))
+    rule(own, *callables, **facts)(record or _declining(NoGain, HAS_OWN_KERNEL))
 
 
 only_reads(np.eye, np.imag, "item", "view", inputs=2, kind=NoGain)
@@ -49,5 +53,3 @@ only_reads(operator.imatmul, inputs=0)
 
 for _name in ("median", "percentile", "quantile", "nanmedian", "nanpercentile", "nanquantile"):
     has_own_kernel(getattr(quantiles, _name), getattr(np, _name))
-for _name in ("bincount", "histogram"):
-    has_own_kernel(getattr(histograms, _name), getattr(np, _name))
