@@ -14,7 +14,7 @@ from opskit.capture.capture import IDLE_ROUNDS, Capture, running
 from opskit.capture.hooks import COPY, OTHER, Barrier, Hook
 from opskit.trace.operands import ARRAYS, is_pending, real
 from opskit.trace.table import ATTRIBUTES, NATIVE
-from opskit.trace.tree import ROOT, Site, Tracer
+from opskit.trace.tree import MAX_STEPS, ROOT, Site, Tracer
 
 MAX_ROWS = 16  # of a pending array that is iterated over
 _ITERATORS: set[type] = {
@@ -68,12 +68,17 @@ class LoopEntry(Hook):
 class Loop(Hook):
     """The same before each round. A flush here, and not just anywhere, lets traces repeat."""
 
+    _is_long = False  # whether its rounds have been too many for one trace
+
     def __getitem__(self, iterator: Any) -> bool:
         capture = running.capture
         activity, rounds = capture.idle.get(self) or (capture.activity, 0)
         if capture.state is not ROOT:
-            left = operator.length_hint(iterator) if type(iterator) in _ITERATORS else sys.maxsize
-            if capture.state.should_end(capture.activity - activity, left):
+            calls, left = capture.activity - activity, sys.maxsize
+            if type(iterator) in _ITERATORS:
+                left = operator.length_hint(iterator)
+                self._is_long |= 2 * (capture.state.calls + calls * left) > MAX_STEPS
+            if capture.state.should_end(calls, left, self._is_long):
                 capture.flush()
         rounds = rounds + 1 if activity == capture.activity else 0
         capture.idle[self] = capture.activity, rounds

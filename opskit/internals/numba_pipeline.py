@@ -5,6 +5,7 @@ All of it runs under the compiler's lock, and leaves Numba as it was for any oth
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, lru_cache
 from typing import Any
 
 from opskit.internals import private, unsupported
@@ -12,8 +13,6 @@ from opskit.internals.numba_internals import cgutils, cpu_context, ir
 
 # How the names of a gufunc's loops, and of a C function, begin.
 ENTRY_PREFIXES = {"serial": "__gufunc__.", "parallel": ".kernel.", "function": "cfunc."}
-
-_signatures: dict[tuple[object, ...], tuple[Any, Any]] = {}
 
 
 @contextmanager
@@ -24,14 +23,13 @@ def checked(what: str) -> Iterator[None]:
         raise unsupported("numba", f"{what} in another way") from error
 
 
+@lru_cache(4096)
 def builtin(context: Any, function: object, kinds: tuple[Any, ...]) -> tuple[Any, Any]:
     """The signature of one of Python's operators or functions, and what emits it."""
-    if (key := (function, kinds)) not in _signatures:
-        with checked("it types a call"):
-            typing = context.typing_context
-            callee = typing.resolve_value_type(function)
-            _signatures[key] = callee, callee.get_call_type(typing, kinds, {})
-    callee, signature = _signatures[key]
+    with checked("it types a call"):
+        typing = context.typing_context
+        callee = typing.resolve_value_type(function)
+        signature = callee.get_call_type(typing, kinds, {})
     return signature, context.get_function(callee, signature)
 
 
@@ -77,6 +75,12 @@ def _texts(modules: Iterable[Any], library: Any) -> list[str]:
     return [cgutils.normalize_ir_text(str(module)) for module in (*modules, *linked)]
 
 
+@cache
+def _context() -> Any:
+    errors = private("numba.core.callconv", "NumpyErrorModel")(cpu_context("call_conv"))
+    return cpu_context("subtarget")(error_model=errors)
+
+
 def c_function(count: int, emit: Callable[[Any, Any, Sequence[Any]], Any]) -> list[str]:
     """The IR of a C function of `count` int64, without any of Numba's passes.
 
@@ -84,8 +88,7 @@ def c_function(count: int, emit: Callable[[Any, Any, Sequence[Any]], Any]) -> li
     """
     with checked("it sets up its code generator"):
         cpu_context("refresh")()
-        errors = private("numba.core.callconv", "NumpyErrorModel")(cpu_context("call_conv"))
-        context = cpu_context("subtarget")(error_model=errors)
+        context = _context()
         library, module = context.codegen().create_library("opskit"), context.create_module("work")
         scope = context.push_code_library(library)
     word = ir.IntType(64)

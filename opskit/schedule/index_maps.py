@@ -19,6 +19,8 @@ def identity(shape: Shape) -> IndexMap:
 
 def broadcast(index: IndexMap, shape: Shape) -> IndexMap:
     """The map of an operand of `shape`, from that of the result."""
+    if len(index) == len(shape) and not any(map(is_one, shape)):
+        return index
     rows = zip(index[len(index) - len(shape) :], shape, strict=True)
     return tuple((0,) * len(row) if is_one(extent) else row for row, extent in rows)
 
@@ -27,7 +29,9 @@ def combine(start: Int, factors: Sequence[Int], index: IndexMap, loops: int) -> 
     """A sum of the rows. With strides for `factors`, it is an offset and each loop's stride."""
     total = [start, *[0] * loops]
     for factor, row in zip(factors, index, strict=True):
-        total = [so_far + factor * x for so_far, x in zip(total, row, strict=True)]
+        for at, x in enumerate(row):
+            if type(x) is not int or x:
+                total[at] += factor * x
     return tuple(total)
 
 

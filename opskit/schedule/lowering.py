@@ -33,6 +33,7 @@ class Assembly:
         self._placement, self._nodes, self.nest = placement, placement.nodes, nest
         self._builder, self._slots = Builder(), dict[Access, int]()
         self._values: dict[tuple[int, IndexMap], list[Value]] = {}
+        self._sources: dict[tuple[int, IndexMap], tuple[int, IndexMap]] = {}
         self._cost, self._underflow = 0.0, False
         self.names: dict[int, str] = {}  # of the steps that it computes, by position
         self.places: list[Place | None] = []
@@ -105,6 +106,11 @@ class Assembly:
 
     def _source(self, position: int, index: IndexMap) -> tuple[int, IndexMap]:
         """The value that an operand comes from, through views and pieces, and the map into that."""
+        if not (found := self._sources.get(key := (position, index))):
+            found = self._sources[key] = self._find_source(position, index)
+        return found
+
+    def _find_source(self, position: int, index: IndexMap) -> tuple[int, IndexMap]:
         index = index_maps.broadcast(index, self._nodes.form(position).shape)
         node = self._nodes[position]
         if type(node) is View and node.window.index_map is not None:

@@ -5,13 +5,13 @@ that the present values choose, and each comparison leaves a guard in the active
 has worked out then holds for any values that pass those guards.
 """
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import fields
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -166,7 +166,7 @@ def _items(x: Any) -> Sequence[object]:
 
 
 def _varies(x: object) -> bool:
-    return isinstance(x, Symbolic) or any(map(_varies, _items(x)))
+    return type(x) is not int and (isinstance(x, Symbolic) or any(map(_varies, _items(x))))
 
 
 def symbols_in(x: object) -> Iterator[Symbolic]:
@@ -181,7 +181,7 @@ def hint(x: Any) -> Any:
     """`x` with the present value in place of each symbolic one."""
     if isinstance(x, Symbolic):
         return x.hint
-    if not _varies(x):
+    if type(x) is int or not _varies(x):
         return x
     items = map(hint, _items(x))
     return type(x)(items) if type(x) in (tuple, list) else type(x)(*items)
@@ -216,11 +216,7 @@ class Size(Symbolic):
     __slots__ = ("_source", "terms")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
-        products = (
-            "*".join([*([] if factor == 1 and x else [str(factor)]), *(f"v[{at}]" for at in x)])
-            for x, factor in sorted(terms.items())
-        )
-        self.terms, self._source = terms, f"({' + '.join(products)})"
+        self.terms, self._source = terms, _source_of(*terms.items())
 
     @staticmethod
     def at(position: int) -> "Size":
@@ -232,8 +228,12 @@ class Size(Symbolic):
 
     @property
     def hint(self) -> int:
-        values = active.get().values
-        return sum(k * math.prod([values[at] for at in x]) for x, k in self.terms.items())
+        values, total = active.get().values, 0
+        for x, factor in self.terms.items():
+            for at in x:
+                factor *= values[at]
+            total += factor
+        return total
 
     def __repr__(self) -> str:
         return self.source
@@ -262,7 +262,9 @@ class Size(Symbolic):
             return NotImplemented
         if isinstance(other, int) and other in (0, 1):
             return self if other else 0
-        terms = defaultdict[Monomial, int](int)
+        if isinstance(other, int):
+            return Size({x: factor * other for x, factor in self.terms.items()})
+        terms: dict[Monomial, int] = defaultdict(int)
         for x, one in self.terms.items():
             for y, another in _terms(other).items():
                 terms[tuple(sorted(x + y))] += one * another
@@ -328,6 +330,15 @@ def product(factors: Iterable[Int]) -> Int:
     for factor in factors:
         total = total * factor
     return total
+
+
+@lru_cache(4096)
+def _source_of(*terms: tuple[Monomial, int]) -> str:
+    products = (
+        "*".join([*([] if factor == 1 and x else [str(factor)]), *(f"v[{at}]" for at in x)])
+        for x, factor in sorted(terms)
+    )
+    return f"({' + '.join(products)})"
 
 
 def _terms(x: Int) -> dict[Monomial, int]:

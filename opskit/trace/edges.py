@@ -227,7 +227,7 @@ class _Derivation(Recording):
     def _recorded(self, args: tuple[object, ...], is_small: bool) -> Edge:
         """A step that `is_small` runs at once, so that NumPy gets those that follow it."""
         state, following, call = self.state, self.next, self._call
-        if len(self.facts.calls) >= MAX_STEPS or len(self.inputs()) > MAX_INPUTS:
+        if len(self.facts.calls) >= MAX_STEPS or len(self.facts.inputs) > MAX_INPUTS:
             raise Fallback("the trace is full")
         result = invoke(call.rule.record, args, call.names)
         returned = f"return {self._result(result)}"
@@ -241,7 +241,7 @@ class _Derivation(Recording):
         self.facts.calls[self.start] = call._replace(args=args, result=result)
         self.facts.guards.update(dict.fromkeys(self.guards))
         following.added, following.count = self.facts.beyond(state.facts()), len(self.values)
-        following.calls, following.inputs = len(self.facts.calls), len(self.inputs())
+        following.calls, following.inputs = len(self.facts.calls), len(self.facts.inputs)
         new = "".join(f"v[{at}], " for at in range(self.start, following.count))
         # An interrupt between any two of these lines leaves the step either whole or undone.
         lines = [f"v[{self.start}:] = ({new})", f"r.state = {self.constant(following)}"]

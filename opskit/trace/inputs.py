@@ -73,7 +73,7 @@ def enter(source: str, x: np.ndarray | DeviceArray) -> Array:
         lent = f"{slot.source}.base is not None and {script.call(aliasing.is_borrowed, slot)}"
         script.guard(lent if aliasing.is_borrowed(x) else f"not ({lent})")
         script.next.borrows |= aliasing.is_borrowed(x)
-    script.nodes[slot.position] = Input(form, ())
+    script.nodes[slot.position], script.facts.inputs[slot.position] = Input(form, ()), None
     return script.variable(Array(slot.position, form, type(x)))
 
 

@@ -14,7 +14,6 @@ from opskit.schedule.nodes import (
     Checks,
     Fragment,
     Host,
-    Input,
     LaterResult,
     Node,
     Number,
@@ -69,7 +68,7 @@ class Recording(Script):
         return symbol
 
     def inputs(self) -> list[Slot]:
-        return [Slot(at) for at, node in self.nodes.items() if type(node) is Input]
+        return [*map(Slot, self.facts.inputs)]
 
     def extent(self, n: Int) -> Int:
         """0, 1 or else one `Size` for all that are equal, so that their loops can be shared."""

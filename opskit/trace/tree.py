@@ -23,6 +23,9 @@ MAX_EDGES = 2**14  # with the plans; the tree then starts anew
 MAX_VARIANTS = 32  # of one step or flush, which differ in their guards
 MAX_EVICTIONS = 64  # of a site's variants, after which it is erratic
 MAX_STEPS, MAX_INPUTS = 1024, 64  # of a trace. A loop flushes by half of either.
+# If a loop `is_long`, so that it takes several traces anyway, and its rounds have so many steps,
+# those traces are kept short. A ray marcher then compiles in half the time, and runs as fast.
+MIN_LONG_ROUND, MAX_REPEATED = 24, 128
 
 Edge = Callable[..., Any]
 
@@ -73,6 +76,7 @@ class Facts:
     """What rules have worked out, by position. A state holds only what its own step added."""
 
     nodes: dict[int, Node] = field(default_factory=dict)
+    inputs: dict[int, None] = field(default_factory=dict)
     symbols: dict[int, Symbol] = field(default_factory=dict)
     versions: dict[int, int] = field(default_factory=dict)  # of the variables that were written
     stores: dict[int, Store] = field(default_factory=dict)  # by their targets
@@ -124,16 +128,18 @@ class State:
     edges: dict[Site, list[Edge]] = field(default_factory=dict)
     plans: dict[tuple[int, ...], list["Plan"]] = field(default_factory=dict)  # by reference counts
 
-    def should_end(self, calls: int, rounds: int) -> bool:
+    def should_end(self, calls: int, rounds: int, is_long: bool) -> bool:
         """Whether to flush before a loop's next round. It has `rounds` left, of so many calls.
 
         An outer loop's rounds are the longer, so it is the one that flushes, where little is alive.
         A loop that writes flushes each round, unless it only stores what a long trace has computed.
         """
-        is_long = (
+        if is_long and calls >= MIN_LONG_ROUND and self.calls + calls > MAX_REPEATED:
+            return True
+        is_full = (
             2 * (self.calls + min(4, rounds) * calls) > MAX_STEPS or 2 * self.inputs >= MAX_INPUTS
         )
-        return is_long or (bool(self.targets) and (not calls or self.calls < 8 * calls))
+        return is_full or (bool(self.targets) and (not calls or self.calls < 8 * calls))
 
     def facts(self) -> Facts:
         """A copy of all that is known. A new trace asks for those of one state after another."""

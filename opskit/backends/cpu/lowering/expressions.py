@@ -7,9 +7,10 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import pairwise
+from types import FunctionType, ModuleType
 from typing import Any
 
-from opskit.backends.cpu.lowering.flow import RESULT, Flow, Value
+from opskit.backends.cpu.lowering.flow import RESULT, Flow, NumbaType, Value
 from opskit.internals.numba_internals import cgutils, numba, types
 from opskit.internals.numba_pipeline import attribute, builtin
 from opskit.kernels.primitives import PRIMITIVES, Emitter, Function
@@ -47,6 +48,16 @@ def _is_literal(node: ast.expr) -> bool:
     return (
         _is_literal(node.operand) if isinstance(node, ast.UnaryOp) else type(node) is ast.Constant
     )
+
+
+def _type_of(known: object) -> NumbaType | None:
+    """None for a module or a function."""
+    if type(known) in (FunctionType, ModuleType):
+        return None
+    if type(known) is int and -(2**63) < known < 2**63:  # the commonest, and `typeof` is slow
+        return types.int64
+    is_builtin = getattr(known, "__module__", None) == "builtins"
+    return None if is_builtin or inspect.isroutine(known) else numba.typeof(known)
 
 
 class Expressions(Flow):
@@ -117,10 +128,8 @@ class Expressions(Flow):
     def constant(self, known: Any) -> Value:
         if isinstance(known, tuple):
             return self.pack([self.constant(item) for item in known])
-        is_builtin = getattr(known, "__module__", None) == "builtins"
-        if is_builtin or inspect.isroutine(known) or inspect.ismodule(known):
+        if (kind := _type_of(known)) is None:
             return Value(None, None, known)
-        kind = numba.typeof(known)
         return Value(kind, self.context.get_constant_generic(self.builder, kind, known), known)
 
     def pack(self, items: Sequence[Value]) -> Value:

@@ -30,6 +30,8 @@ class Flow:
         self.context, self.builder, self.variables = context, builder, variables
 
     def cast(self, value: Value, kind: NumbaType) -> IrValue:
+        if value.type is kind:
+            return value.ir
         return self.context.cast(self.builder, value.ir, value.type, types.unliteral(kind))
 
     def unify(self, values: Sequence[Value]) -> NumbaType | None:

@@ -1,7 +1,7 @@
 """The statements that a kernel may use: assignments, branches and loops."""
 
 import ast
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from opskit.backends.cpu.lowering.expressions import Expressions
@@ -14,6 +14,16 @@ class _Jumps(NamedTuple):
 
     breaks: list[Path]
     continues: list[Path]
+
+
+def _assigned(nodes: Iterable[ast.AST]) -> Iterator[str]:
+    """The variables of statements' targets. `ast.walk` would take ten times as long."""
+    for node in nodes:
+        if isinstance(node, ast.Name):
+            yield node.id
+        for field in ("target", "targets", "elts", "body", "orelse"):
+            if found := getattr(node, field, None):
+                yield from _assigned(found if type(found) is list else [found])
 
 
 class Body:
@@ -119,10 +129,7 @@ class Body:
     def _loop(self, node: ast.For | ast.While, test: Callable[[], Value], *state: str) -> bool:
         """If a turn widens a variable's type, the loop is written again with that type."""
         code, entry, blocks = self._code, self._code.leave(), self._code.builder.function.blocks
-        written = (
-            x for x in ast.walk(node) if isinstance(x, ast.Name) and type(x.ctx) is ast.Store
-        )
-        names = [*state, *(x.id for x in written if x.id in entry.variables)]
+        names = [*state, *(x for x in _assigned([node]) if x in entry.variables)]
         kinds, marks = (
             {x: entry.variables[x].type for x in names},
             (len(blocks), len(self._returns)),
