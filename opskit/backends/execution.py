@@ -20,10 +20,10 @@ from opskit.runtime.plan_cache import plans, remember
 from opskit.runtime.reduction import without_terms
 from opskit.runtime.stages import (
     Buffer,
-    Extents,
+    Measures,
     Role,
     Stage,
-    extents_of,
+    measures_of,
     size_classes,
     structure_of,
 )
@@ -134,7 +134,7 @@ class Execution:
     """How stages run on any arrays that are laid out as `buffers` says.
 
     Stages of different `parts` keep their order, and share no launch. On the CPU it also runs
-    stages of the same `structure_of` and `size_classes`, given their `extents_of`.
+    stages of the same `structure_of` and `size_classes`, given their `measures_of`.
     """
 
     def __init__(
@@ -147,13 +147,13 @@ class Execution:
     ) -> None:
         self._stages, order = stages, tuple(map(parts.__getitem__, stages)) if parts else ()
         stages = [without_terms(x, buffers) if x.fold and not x.size else x for x in stages]
-        self.extents, key = extents_of(stages, buffers), None
+        self.measures, key = measures_of(stages, buffers), None
         if not on_gpu:
             key = (
                 Execution,
                 options,
                 order,
-                size_classes(self.extents[0]),
+                size_classes(self.measures[0]),
                 *structure_of(stages, buffers),
             )
         known = plans.get(key) or remember(key, _plan(stages, buffers, options, on_gpu, order))
@@ -173,15 +173,15 @@ class Execution:
         Returns the error flags of each stage that has any. Device buffers go on `beside`'s GPU.
         """
         if beside:
-            arrays, extents = [beside, *device_arrays(memory)], self.extents
-            return self.errors(as_one_call(arrays, lambda _: self.launch(memory, beside, extents)))
-        return self.errors(self.launch(memory, None, self.extents))
+            arrays, measures = [beside, *device_arrays(memory)], self.measures
+            return self.errors(as_one_call(arrays, lambda _: self.launch(memory, beside, measures)))
+        return self.errors(self.launch(memory, None, self.measures))
 
     def launch(
-        self, memory: list[Any], beside: DeviceArray | None, extents: Extents
+        self, memory: list[Any], beside: DeviceArray | None, measures: Measures
     ) -> list[bytes]:
         """`run`, but for reading each launch's flags, which a GPU has once its call has ended."""
-        (sizes, layouts), found = extents, []
+        (sizes, layouts), found = measures, []
         for own, plan, allocates, frees in self.launches:
             for x, at, make in allocates:
                 memory[x] = (make or beside.empty)(*layouts[at])  # type: ignore[union-attr]

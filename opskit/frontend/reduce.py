@@ -98,7 +98,7 @@ class ReduceCall:
         self._executions = {
             array.shape: (first := self._execution(array, out, where, out is not None))
         }
-        self.plan, self._identity = first.kernels(first.extents[0])[0][1], identity_of(name, dtype)
+        self.plan, self._identity = first.kernels(first.measures[0])[0][1], identity_of(name, dtype)
         casts = (array.dtype, dtype), (dtype, getattr(out, "dtype", dtype))
         self._discards_imaginary = any(old.kind == "c" and new.kind in "iuf" for old, new in casts)
         self.fewest_threads: float = 1

@@ -27,6 +27,7 @@ BLOCK_ROWS = 16  # as in NumPy's pairwise sum, whose accuracy this matches
 LANE_BYTES, MIN_LANES, MAX_LANES = 128, 16, 64  # where the reduced axis is the innermost
 MAX_NARROW_ROW = 512  # elements; elsewhere, lanes widen a row up to this
 MAX_UNROLLED = 16
+MAX_SHORT = 256  # an extent up to this may decide a reduction's lanes, or a kernel
 POSITION = -1  # the slot from which a term's number is loaded. Partial results have those below.
 
 
@@ -171,8 +172,12 @@ def extents_of(shape: Shape, sides: Sides, lanes: int) -> Extents:
         for axis in side:
             sizes[at] *= shape[axis]
     outer, length, inner = sizes
-    lanes = min(lanes, power_of_two_above(length)) if inner == 1 else lanes_down(length, inner)
-    return Extents(outer, length, inner, lanes)
+    if inner != 1:
+        return Extents(outer, length, inner, lanes_down(length, inner))
+    # Merging the lanes of a short row takes longer than adding its terms.
+    if MAX_UNROLLED < length <= min(MAX_SHORT, lanes // 2 * BLOCK_ROWS):
+        lanes //= 2
+    return Extents(outer, length, inner, min(lanes, power_of_two_above(length)))
 
 
 def lanes_down(length: int, columns: int) -> int:

@@ -11,9 +11,8 @@ import numpy as np
 from opskit.internals.lazy import cached_property
 from opskit.ir.accumulators import POSITIONS
 from opskit.ir.graph import Graph, Value
+from opskit.ir.reduction import MAX_SHORT
 from opskit.runtime.layouts import Shape
-
-MAX_SHORT = 256  # an extent up to this may decide a reduction's lanes, or a kernel
 
 
 class Role(Enum):
@@ -98,10 +97,10 @@ def owner_of(buffer: int, buffers: Mapping[int, Buffer]) -> int:
 
 
 # The size of each stage, and the layout of each buffer that is not given.
-Extents = tuple[Sequence[int], Sequence[tuple[Shape, np.dtype, Shape]]]
+Measures = tuple[Sequence[int], Sequence[tuple[Shape, np.dtype, Shape]]]
 
 
-def extents_of(stages: Sequence[Stage], buffers: Mapping[int, Buffer]) -> Extents:
+def measures_of(stages: Sequence[Stage], buffers: Mapping[int, Buffer]) -> Measures:
     """What a plan does not fix. Equal dtypes may yet differ, as in their metadata."""
     made = (x for x in buffers.values() if x.role is not Role.GIVEN)
     return tuple(x.size for x in stages), tuple((x.shape, x.dtype, x.strides) for x in made)

@@ -13,7 +13,7 @@ from opskit.frontend.explain import Explanation, explain_plan
 from opskit.internals.numpy_internals import error_state
 from opskit.runtime.layouts import strided_view
 from opskit.runtime.options import Options
-from opskit.runtime.stages import Extents, extents_of, size_classes, structure_of
+from opskit.runtime.stages import Measures, measures_of, size_classes, structure_of
 from opskit.schedule.lowering import Phase, Place, lower
 from opskit.schedule.nodes import Goal, Host, Nodes
 from opskit.schedule.placement import phases_of
@@ -22,7 +22,7 @@ from opskit.schedule.sizes import evaluator, symbols_in
 MAX_STRUCTURES = 64  # for which one program keeps its executions
 Memory = list[Any]  # a run's values by position, with the results among them once they exist
 Hosts = list[tuple[int, Host]]  # by position
-Sizes = tuple[object, tuple[Extents, ...]]  # all that plans depend on, and each phase's extents
+Sizes = tuple[object, tuple[Measures, ...]]  # all that plans depend on, and each phase's measures
 Bound = list[tuple[int, Phase, Execution, Hosts]]
 Errors = dict[Place, int | str | Exception]  # a kernel's flags, a warning, or what the host met
 
@@ -60,12 +60,12 @@ class Program:
             if type(node := nodes[position]) is Host:
                 self._hosts[phase].append((position, node))
         layouts = [(x.stages, [*x.buffers.values()]) for x in phases]
-        extents = tuple(extents_of(x.stages, x.buffers) for x in phases)
+        measures = tuple(measures_of(x.stages, x.buffers) for x in phases)
         structure: object = layouts
         if not on_gpu:
-            classes = size_classes({size: None for sizes, _ in extents for size in sizes})
+            classes = size_classes({size: None for sizes, _ in measures for size in sizes})
             structure = classes, [structure_of(x.stages, x.buffers) for x in phases]
-        self.sizes = tuple({x.source: x for x in symbols_in(structure)}.values()), extents
+        self.sizes = tuple({x.source: x for x in symbols_in(structure)}.values()), measures
         self._layouts: Callable[[Memory], Any] = evaluator(layouts)
         self._bound: dict[object, Bound] = {}
 
@@ -85,14 +85,14 @@ class Program:
     def run(self, sizes: Sizes, memory: Memory) -> Errors:
         """`sizes` has the present values of `self.sizes`. `memory` has room for two more."""
         errors: Errors = {}
-        structure, extents = sizes
+        structure, measures = sizes
         if self._hosts[0]:
             _compute(self._hosts[0], memory, errors)
         bound = self._bound.get(structure) or self._bind(structure, memory)
         if self._on_gpu:
             return self._run_on_gpu(bound, memory, errors)
         for at, phase, execution, hosts in bound[: self._first_stream]:
-            if any(found := execution.launch(memory, None, extents[at])):
+            if any(found := execution.launch(memory, None, measures[at])):
                 _note(phase, execution.errors(found), errors)
             for position in phase.frees:
                 memory[position] = None
@@ -106,7 +106,7 @@ class Program:
 
         def launch(_call: object) -> None:
             for _, phase, execution, hosts in bound:
-                found.append(execution.launch(memory, beside, execution.extents))
+                found.append(execution.launch(memory, beside, execution.measures))
                 for position in phase.frees:
                     memory[position] = None
                 if hosts:

@@ -7,7 +7,8 @@ import numpy as np
 
 def lanes_of(length, inner, dtype):
     if inner == 1:
-        return max(16, 128 // np.dtype(dtype).itemsize)
+        lanes = max(16, 128 // np.dtype(dtype).itemsize)
+        return lanes // 2 if 16 < length <= 8 * lanes else lanes
     return 2 ** int(np.log2(max(1, min(512 // inner, length // 16))))
 
 

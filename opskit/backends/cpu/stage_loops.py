@@ -95,6 +95,8 @@ class FoldLoop:
         self.copies, span = is_copied(fields, slots), MAX_SPAN
         nest: type[ReductionSource] = AlongRows if along_rows else DownColumns
         lanes, columns = reduction.lanes, fields[COLUMNS]
+        if along_rows and extents.length > extents.lanes:
+            lanes = extents.lanes
         if along_rows and extents.length <= MIN_TILE and columns % extents.length == 0:
             nest, lanes, columns = ShortRows, max(MIN_SHORT_LANES, extents.lanes), extents.length
         if self.copies or computes_ahead(graph):

@@ -179,7 +179,8 @@ def is_on_device(operand: object) -> bool:
     kind: type = type(operand)
     if kind in PLAIN:
         return False
-    has_dlpack = hasattr(kind, "__dlpack_device__") and not issubclass(kind, np.ndarray)
-    if has_dlpack or hasattr(kind, "__cuda_array_interface__"):
+    if hasattr(kind, "__cuda_array_interface__") or (
+        hasattr(kind, "__dlpack_device__") and not issubclass(kind, np.ndarray)
+    ):
         return producer_of(kind).is_on_device(operand)
     return "__cuda_array_interface__" in getattr(operand, "__dict__", ())
