@@ -74,7 +74,7 @@ def _divided(sums: Any, count: Value, out: Out = None, dtype: Dtype = None) -> A
     return elementwise.cast(quotient, dtype, like(sums.form, dtype))
 
 
-@composition(rounds=True)
+@composition(rounds=True, warns=True)
 def mean(a: Array, axis: Axes, dtype: Dtype, out: Out, keepdims: Flag, where: Mask) -> Value:
     count = _count(a, axis, keepdims, where)
     alarm_if(count == 0, RuntimeWarning, "Mean of empty slice" + ("." if RELEASE < (2, 4) else ""))
@@ -82,7 +82,7 @@ def mean(a: Array, axis: Axes, dtype: Dtype, out: Out, keepdims: Flag, where: Ma
     return _divided(total(a, axis, dtype, out, keepdims, where=where), count, out, narrow)
 
 
-@composition(rounds=True)
+@composition(rounds=True, warns=True)
 def nanmean(a: Array, axis: Axes, dtype: Dtype, out: Out, keepdims: Flag, where: Mask) -> Value:
     if a.dtype.kind not in "fc":
         return mean.record(a, axis, dtype, out, keepdims, where=where)
@@ -108,7 +108,7 @@ def _weighted(a: Array, axis: OptionalAxes, weights: Any, keepdims: bool) -> tup
     return total(np.multiply(a, weights, dtype=dtype), axis, None, None, keepdims) / scale, scale
 
 
-@composition(rounds=True)
+@composition(rounds=True, warns=True)
 def average(
     a: Array, axis: OptionalAxes, weights: OptionalOperand, returned: Flag, keepdims: Flag
 ) -> Value | tuple[Value, Value]:
@@ -185,7 +185,7 @@ def _spread(name: str, skips_nans: bool, is_root: bool) -> object:
         return cast(x, narrow) if narrow else x
 
     body.__name__ = name
-    return composition(rounds=True)(body)
+    return composition(rounds=True, warns=True)(body)
 
 
 var, nanvar = _spread("var", False, False), _spread("nanvar", True, False)

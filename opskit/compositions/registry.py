@@ -71,7 +71,8 @@ class Composition(Counterpart):
     """If it `rounds`, its bits are opskit's own, and so it runs kernels at every size.
 
     One that `grows` may have a large result for small arguments. `is_quick(array, axis)` says
-    whether NumPy goes through a dense array as fast as the cache gives it.
+    whether NumPy goes through a dense array as fast as the cache gives it. One that `warns`, other
+    than through `np.errstate`, never overtakes pending steps.
     """
 
     def __init__(
@@ -81,6 +82,7 @@ class Composition(Counterpart):
         *,
         rounds: bool = False,
         grows: bool = False,
+        warns: bool = False,
         is_quick: Callable[[np.ndarray, Any], bool] | None = None,
     ) -> None:
         super().__init__(body, module)
@@ -88,7 +90,7 @@ class Composition(Counterpart):
         self._sites = defaultdict[object, Site](Site)  # all of a program's calls would crowd one
         self._alone = Rule(self.__name__, self._by_library, self.record)
         names = [*self.__signature__.parameters, "out"]
-        inputs = -1 if "copy" in names else names.index("out")  # `copy=False` writes an input
+        inputs = -1 if warns or "copy" in names else names.index("out")  # `copy=False` writes
         facts: dict[str, Any] = {"inputs": inputs, "own": self}
         facts |= {"prefers_own": _has_elements if rounds else None, "rounds": rounds}
         facts |= {"min_size": ANY_SIZE if grows else None}

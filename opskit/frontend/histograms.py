@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opskit.backends.cpu import scatter
+from opskit.backends.cpu.bins import Bins, offset_of_bin
 from opskit.backends.cpu.routine import Routine
 from opskit.backends.streams import BLOCK, Stream, in_blocks, whole
 from opskit.frontend.arguments import Fallback
@@ -46,12 +47,14 @@ def _routine(finder: Finder, x: Operand, weights: Operand | None, cost: float) -
 
 def _count(routine: Routine, counts: np.ndarray, size: int, finder: scatter.Arguments) -> None:
     units = max(1, min(routine.threads, size // (ELEMENTS_PER_BIN * len(counts))))
-    tables = counts[None] if units == 1 else np.zeros((units, len(counts) + PAD), _COUNT)
-    scatter.scatter(
-        routine, tables, np.broadcast_to(_ONE, (size, 1)), divide_up(size, units), finder
-    )
-    if units > 1:
-        counts += tables[:, :-PAD].sum(axis=0)
+    ones, chunk = np.broadcast_to(_ONE, (size, 1)), divide_up(size, units)
+    if units == 1:
+        scatter.scatter(routine, counts[None], ones, size, finder)
+        return
+    tables = np.empty((divide_up(size, chunk), len(counts) + PAD), _COUNT)
+    scatter.scatter(routine, tables, ones, chunk, finder, clears=True)
+    for own in tables[:, :-PAD]:
+        counts += own
 
 
 def _grown(table: np.ndarray, length: int) -> np.ndarray:
@@ -118,16 +121,16 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Call:
 
 
 def _weights_in_bins(
-    routine: Routine, numbers: Operand, weights: Operand, bins: scatter.Bins
+    routine: Routine, numbers: Operand, weights: Operand, bins: Bins
 ) -> np.ndarray:
     most = max(routine.threads, MAX_TABLES // bins.length)
     total, tables = np.zeros(bins.count, weights.dtype), np.empty((most, bins.length + PAD))
     for x, own in in_blocks(numbers, weights):
         for start in range(0, len(x), most * NUMPY_BLOCK):
             part = own[start : start + most * NUMPY_BLOCK, None]
-            (used := tables[: divide_up(len(part), NUMPY_BLOCK)]).fill(0)
-            scatter.scatter(routine, used, part, NUMPY_BLOCK, bins.arguments(x[start:]))
-            for sums in used[:, bins.inner]:
+            finder = bins.arguments(x[start:])
+            scatter.scatter(routine, tables, part, NUMPY_BLOCK, finder, clears=True)
+            for sums in tables[: divide_up(len(part), NUMPY_BLOCK), bins.inner]:
                 total += sums.astype(total.dtype, copy=False)
     return total
 
@@ -155,9 +158,9 @@ def histogram(
     precisions = {np.result_type(a.dtype, x, 1.0) for x in (() if range is None else range)}
     if a.dtype.char == "e" or len(precisions) > 1:
         raise Fallback("there is no kernel for float16, or for a range of mixed precisions")
-    routine = _routine(scatter.offset_of_bin, a, weights, 2 * COST)
+    routine = _routine(offset_of_bin, a, weights, 2 * COST)
     is_few = routine.options.engine == "auto" and routine.threads < THREADS_FOR_A_SEARCH
-    if has_edges and is_few and scatter.Bins(np.asarray(bins)).steps > 1:
+    if has_edges and is_few and Bins(np.asarray(bins)).steps > 1:
         raise Fallback("on so few threads, NumPy's sort beats a search among uneven edges")
 
     def run() -> Any:
@@ -173,7 +176,7 @@ def histogram(
         edges = np.histogram_bin_edges(model, bins, range, None if weights is None else model)
         if _rounding_decides(a.dtype, edges, has_edges):
             return NotImplemented
-        search = scatter.Bins(edges)
+        search = Bins(edges)
         if weights is None:
             counts = np.zeros(search.length, _COUNT)
             for (x,) in in_blocks(numbers):

@@ -136,6 +136,16 @@ def test_numbers_at_the_edges_of_bins(code, target):
             assert_same_outcome(*(outcome(m.histogram, x, *args) for m in (opskit, np)))
 
 
+@pytest.mark.parametrize("code", "df")
+def test_one_number_near_an_edge_among_many_that_are_not(code, target):
+    for bins, low, high in (7, 0.1, 0.8), (1000, -33.3, 1e3), (50, 1e6, 1e6 + 100):
+        edges = np.histogram_bin_edges(np.zeros(1, code), bins, (low, high))
+        near = around_edges(edges, code)[: 3 * bins + 4]
+        x = np.full((len(near), 300), (edges[2] + edges[3]) / 2, code)
+        x[:, 0], x[:, 1], x[:, 2] = near, -np.inf, 2 * high
+        assert_same_bits(*(m.histogram(x, bins, (low, high)) for m in (opskit, np)))
+
+
 HISTOGRAM = {
     "default": (X, {}),
     "density": (X, {"bins": 50, "density": True}),

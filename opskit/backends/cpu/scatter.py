@@ -1,10 +1,11 @@
 """Scatters: `table[index[i]] = step(table[index[i]], value[i])`, for each `i` in turn.
 
 A unit of work is a chunk of the elements with a table of its own. So what must meet in order is a
-single unit. All is scalar, since SIMD gathers take longer than the loads that they replace.
+single unit. It is scalar, since SIMD gathers take longer than the loads that they replace.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -13,19 +14,20 @@ import numpy as np
 
 from opskit.backends.cpu import machine
 from opskit.backends.cpu.accumulation import note_errors_in_order
+from opskit.backends.cpu.bins import guess_offsets, offset_of_bin
 from opskit.backends.cpu.routine import Routine, for_each_unit
 from opskit.backends.cpu.simd import keep_scalar
-from opskit.backends.memory import load, store
+from opskit.backends.memory import load, scratch, store
 from opskit.ir.graph import Graph
 from opskit.ir.loops import divide_up
 from opskit.ir.source import Element, Writer, name_of, type_name
-from opskit.kernels.primitives import Function, Number, from_bits, inlined, mul, select, to_integer
+from opskit.kernels.primitives import Function, Number, inlined, select
 from opskit.runtime.descriptor_fields import SLOTS
 
 # A launch's arguments. For each axis there follow a vector, its stride, and the further arguments
 # of the finder, which makes an offset into the table of the vector's element.
-_ARGUMENTS = "count chunk tables table_bytes width column values value_row value_column end"
-MAX_UNROLLED = 4
+_ARGUMENTS = "count chunk tables table_bytes cleared width column values value_row value_column end"
+MAX_UNROLLED, TILE = 4, 256
 STOP = -1  # in place of an offset. The loop then ends, and notes where.
 Arguments = Sequence[Any]  # integers and arrays
 
@@ -59,39 +61,31 @@ def index_arguments(indices: Sequence[np.ndarray], table: np.ndarray) -> Argumen
 
 
 @inlined
-def offset_of_bin(x: Number, origin: int, scale: int, top: int, edges: int, steps: int) -> int:
-    """A number's place is how many edges are not above it. A search starts from a guess."""
-    x = np.float64(x)
-    guess = mul(x - from_bits(x, origin), from_bits(x, scale))
-    guess = select(guess > 0, guess, 0)
-    place = to_integer(0, select(guess < from_bits(x, top), guess, from_bits(x, top)))
-    for step in range(steps, 0, -1):  # LLVM would make a branch of a select
-        place += np.int64(load(edges, place + (1 << step) - 1, np.float64) <= x) << step
-    return 8 * (place + np.int64(load(edges, place, np.float64) <= x))
+def clear(table: int, count: int) -> None:
+    for i in range(count):
+        store(table, i, 0)
 
 
-class Bins:
-    """The search among these edges. Of a table of `length` 8-byte sums, the bins are `inner`."""
-
-    def __init__(self, edges: np.ndarray) -> None:
-        edges, bins = edges.astype(float), len(edges) - 1
-        with np.errstate(all="ignore"):
-            # The last bin is closed, and no number is at or above NaN.
-            edges[-1] = np.nextafter(edges[-1], np.inf) if edges[-1] < np.inf else np.nan
-            scale = np.nan_to_num(bins / (edges[-1] - edges[0]), posinf=0)
-            origin = edges[0] - 0.5 / scale
-            guesses = np.fmin(np.fmax((edges - origin) * scale, 0), bins).astype(np.int64)
-        # A number in place p lies between edges p - 1 and p, and its guess between theirs.
-        errors = np.arange(bins + 1) - guesses
-        first, last = min(0, int(errors.min())), max(0, int(errors.max())) + 1
-        self.steps = steps = (last - first).bit_length() - 1
-        padded = np.concatenate([np.full(-first, -np.inf), edges, np.full(2 << steps, np.nan)])
-        self._search = *np.array([origin, scale, bins]).view(np.int64), padded, steps
-        self.count, self.length = bins, len(padded) + 1
-        self.inner = slice(1 - first, 1 - first + bins)
-
-    def arguments(self, numbers: np.ndarray) -> Arguments:
-        return numbers, numbers.strides[0], *self._search
+@contextmanager
+def _each_row(out: Writer, offset: str, numbers: np.dtype | None) -> Iterator[None]:
+    """A load may wait for every earlier store's address, so bins of `numbers` are found first."""
+    out.line("first, last = unit * chunk, min(count, (unit + 1) * chunk)")
+    if numbers is None:
+        with out.block("for i in range(first, last):"):
+            out.line(f"row = table + {offset}")
+            yield
+        return
+    out.line(f"offsets = {out.call(scratch, 8 * TILE)}")
+    with out.block(f"for start in range(first, last, {TILE}):"):
+        out.line(f"stop = min(last, start + {TILE})")
+        tile = "vector0 + start * step0", "stop - start", type_name(numbers), "search0"
+        guessed = f"step0 == {numbers.itemsize} and {out.call(guess_offsets, 'offsets', *tile)}"
+        with out.block(f"if not ({guessed}):"), out.block("for i in range(start, stop):"):
+            out.line(out.call(store, "offsets", "i - start", offset))
+            out.line(out.call(keep_scalar))
+        with out.block("for i in range(start, stop):"):
+            out.line(f"row = table + {out.call(load, 'offsets', 'i - start', 'np.int64')}")
+            yield
 
 
 @lru_cache(256)
@@ -111,9 +105,9 @@ def source_of(
         for at, name in enumerate(chain(_ARGUMENTS.split(), *given), SLOTS):
             out.line(f"{name} = field(plan, {at})")
         out.line("table, found0 = tables + unit * table_bytes, np.uint8(0)")
+        out.line(out.call(clear, "table", "cleared"))
         element.invariants(lambda slot, kind: "")  # constants alone
-        with out.block("for i in range(unit * chunk, min(count, (unit + 1) * chunk)):"):
-            out.line(f"row = table + {' + '.join(offsets)}")
+        with _each_row(out, " + ".join(offsets), kind if finder is offset_of_bin else None):
             if finder is offset_if_within:
                 with out.block(f"if row == table + {STOP}:"):
                     out.line(out.call(store, "end", 0, "i"))
@@ -134,9 +128,21 @@ def scatter(
     chunk: int,
     finder: Arguments,
     end: np.ndarray | int = 0,
+    clears: bool = False,
 ) -> int:
-    """Returns the error flags. `tables` has an axis for the units first, and for columns last."""
+    """Returns the error flags. `tables` has an axis for the units first, and for columns last.
+
+    If it `clears`, each thread first zeroes its table of 8-byte sums, which brings it to its cache.
+    """
     count, columns = values.shape
-    shape = count, chunk, tables, tables.strides[0], columns, tables.strides[-1]
+    shape = (
+        count,
+        chunk,
+        tables,
+        tables.strides[0],
+        tables.shape[1] if clears else 0,
+        columns,
+        tables.strides[-1],
+    )
     units = divide_up(count, chunk)
     return routine.run(units, routine.threads, *shape, values, *values.strides, end, *finder)
