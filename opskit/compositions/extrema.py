@@ -41,7 +41,7 @@ def _extreme(name: str, ufunc: np.ufunc) -> object:
         return result
 
     body.__name__ = name
-    return composition(is_quick=_compares_quickly, warns=name.startswith("nan"))(body)
+    return composition(is_quick=_compares_quickly)(body)
 
 
 min, max = _extreme("min", np.minimum), _extreme("max", np.maximum)

@@ -71,8 +71,7 @@ class Composition(Counterpart):
     """If it `rounds`, its bits are opskit's own, and so it runs kernels at every size.
 
     One that `grows` may have a large result for small arguments. `is_quick(array, axis)` says
-    whether NumPy goes through a dense array as fast as the cache gives it. One that `warns`, other
-    than through `np.errstate`, never overtakes pending steps.
+    whether NumPy goes through a dense array as fast as the cache gives it. `warns` is as for a `Rule`.
     """
 
     def __init__(
@@ -90,8 +89,8 @@ class Composition(Counterpart):
         self._sites = defaultdict[object, Site](Site)  # all of a program's calls would crowd one
         self._alone = Rule(self.__name__, self._by_library, self.record)
         names = [*self.__signature__.parameters, "out"]
-        inputs = -1 if warns or "copy" in names else names.index("out")  # `copy=False` writes
-        facts: dict[str, Any] = {"inputs": inputs, "own": self}
+        inputs = -1 if "copy" in names else names.index("out")  # `copy=False` writes an input
+        facts: dict[str, Any] = {"inputs": inputs, "own": self, "warns": warns}
         facts |= {"prefers_own": _has_elements if rounds else None, "rounds": rounds}
         facts |= {"min_size": ANY_SIZE if grows else None}
         rule(self, *([self.reference] if module.startswith("numpy") else []), **facts)(self.record)

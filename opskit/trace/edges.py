@@ -174,7 +174,8 @@ class _Derivation(Recording):
             if only_reads and not any(x.value.dtype.hasobject for x in arrays):
                 function = self.constant(own or rule.function)
                 read = "".join(f"{x.name}, " for x in arrays if self.state.targets)
-                lines.append(f"result = r.overtake({function}, {plain}, names, ({read}))")
+                given = f"{function}, {plain}, names, ({read}), {rule.warns}"
+                lines.append(f"result = r.overtake({given})")
                 lines.append(f"if result is not {self.constant(NATIVE)}: return result")
             lines.append("r.flush()")
         if not own:

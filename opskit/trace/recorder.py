@@ -73,11 +73,13 @@ class Recorder:
         self._run()
         return self.step(site, rule, args, names)
 
-    def overtake(self, function: Function, args: Args, names: Names, read: Args) -> Any:
+    def overtake(
+        self, function: Function, args: Args, names: Names, read: Args, warns: bool
+    ) -> Any:
         """Make a call ahead of the pending steps. NATIVE if it has to wait for them after all."""
         if read and not self.may_read(read):
             return NATIVE
-        token = error_state.set(self.setting.trapping)
+        token = error_state.set(error_state.get() if warns else self.setting.trapping)
         try:
             return invoke(function, args, names) if names else function(*args)
         except Exception:  # it is made again, so that it reports after the earlier steps

@@ -36,6 +36,7 @@ class Rule:
     prefers_own: Callable[[Sequence[Any]], bool] | None = None
     for_containers: Callable[[], Function] | None = None
     rounds: bool = False  # it takes a kernel at every size, so a small call is recorded too
+    warns: bool = False  # by itself, as of an empty slice, so a call must not be tried twice
 
 
 FUNCTIONS: dict[int, Rule] = {}  # by identity, since hashing a user's callable may run its code

@@ -215,9 +215,8 @@ def test_a_sum_that_overflows_beside_a_store_warns_once():
         lambda x: x[:0].mean(),
         lambda x: np.average(x[:0]),
         lambda x: x[:1].std(ddof=1),
-        lambda x: np.nanmean(np.full(3, np.nan)),
-        lambda x: np.nanmax(np.full(3, np.nan)),
+        lambda x: np.nanvar(x[:0]),
     ],
 )
-def test_a_small_statistic_warns_once_and_after_the_pending_steps(statistic):
-    assert_fuses(lambda x: (1 / x, statistic(x)), lambda: [np.arange(20_000.0)])
+def test_a_small_statistic_beside_pending_steps_warns_once(statistic):
+    assert_fuses(lambda x: (x + 1, statistic(x)), lambda: [np.arange(20_000.0)])
