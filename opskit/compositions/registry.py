@@ -71,7 +71,8 @@ class Composition(Counterpart):
     """If it `rounds`, its bits are opskit's own, and so it runs kernels at every size.
 
     One that `grows` may have a large result for small arguments. `is_quick(array, axis)` says
-    whether NumPy goes through a dense array as fast as the cache gives it. `warns` is as for a `Rule`.
+    whether NumPy goes through a dense array as fast as the cache gives it.
+    `warns` is as for a `Rule`.
     """
 
     def __init__(
