@@ -34,8 +34,8 @@ class Stream:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def reshape(self, _rows: int, *row: int) -> "Stream":
-        return replace(self, shape=(self.size // math.prod(row), *row))
+    def reshape(self, *shape: int) -> "Stream":
+        return replace(self, shape=np.broadcast_to(0, self.size).reshape(shape).shape)
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         """The next such call overwrites its result."""

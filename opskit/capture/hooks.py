@@ -94,7 +94,9 @@ class Identity(Hook):
         x, y = operands
         if x is not None and y is not None and (is_pending(x) or is_pending(y)):
             capture = running.capture
-            if all(is_pending(each) or type(each) in (bool, np.bool) for each in operands):
+            if capture.state.is_closed:  # `histogram` may return the very edges that it was given
+                capture.flush()
+            elif all(is_pending(each) or type(each) in (bool, np.bool) for each in operands):
                 symbols = capture.state.facts().symbols
                 positions = [each.position for each in operands if is_pending(each)]
                 if Scalar in {type(symbols.get(at)) for at in positions}:

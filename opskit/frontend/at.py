@@ -39,6 +39,11 @@ def _is_within(index: np.ndarray, extent: int) -> bool:
     return is_usual or -extent <= int(index.min()) <= int(index.max()) < extent
 
 
+def _flat(x: np.ndarray | Stream) -> np.ndarray | Stream:
+    """Something to cut into blocks. It copies nothing."""
+    return x if isinstance(x, np.ndarray) and x.ndim else x.reshape(-1)
+
+
 def _is_simple(table: np.ndarray, values: np.ndarray | Stream) -> bool:
     """NumPy has a quick loop for this case, whose warnings have the ufunc's own name."""
     return table.ndim == 1 and values.ndim <= 1 and table.dtype == values.dtype
@@ -82,10 +87,7 @@ def _planned(ufunc: Any, options: Options, a: Any, key: Any, b: Any, /) -> Job:
 
     def run() -> Any:
         for index, extent in zip(indices, table.shape, strict=False):
-            if not all(
-                _is_within(x, extent)
-                for (x,) in in_blocks(index if index.ndim else index.reshape(-1))
-            ):
+            if not all(_is_within(x, extent) for (x,) in in_blocks(_flat(index))):
                 return NotImplemented
         flat, flags = [spread(x, outer).reshape(-1) for x in indices], 0
         for *keys, values in in_blocks(*flat, spread(given, outer + row).reshape(-1, columns)):

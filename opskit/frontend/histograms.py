@@ -67,9 +67,8 @@ def _grown(table: np.ndarray, length: int) -> np.ndarray:
 
 def _length_for(indices: np.ndarray) -> int:
     """Of their table. It is 0 if NumPy refuses them."""
-    top = int(
-        _extreme(np.maximum, indices.view(f"u{indices.itemsize}"))
-    )  # a negative index is then huge
+    unsigned = indices.view(f"u{indices.itemsize}")  # a negative index is then huge
+    top = int(_extreme(np.maximum, unsigned))
     return 0 if top > np.iinfo(indices.dtype).max or top >= 2**59 else top + 1
 
 

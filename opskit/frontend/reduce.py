@@ -98,7 +98,8 @@ class ReduceCall:
         self._executions = {
             array.shape: (first := self._execution(array, out, where, out is not None))
         }
-        self.plan, self._identity = first.kernels(first.measures[0])[0][1], identity_of(name, dtype)
+        ((_, self.plan),) = first.kernels(sizes=first.measures[0])
+        self._identity = identity_of(name, dtype)
         casts = (array.dtype, dtype), (dtype, getattr(out, "dtype", dtype))
         self._discards_imaginary = any(old.kind == "c" and new.kind in "iuf" for old, new in casts)
         self.fewest_threads: float = 1

@@ -201,6 +201,9 @@ def _phases(placement: Placement, assemblies: list[Assembly], keeps_order: bool)
         for x in each.stage.touches:
             lives.setdefault(x, []).append(each.nest.turn.phase)
     lives |= {x: [0] for x in buffers if x not in lives and buffers[x].role is not Role.GIVEN}
+    for x, life in lives.items():  # a stream may be the first to touch zeros, but allocates none
+        if life[0] > placement.last_phase and x < len(placement.nodes):
+            life.insert(0, placement.last_phase)
     phases = []
     for turn in range(1 + max([placement.last_phase, *(x.turn.phase for x in placement.nests)])):
         own = [x for x in assemblies if x.nest.turn.phase == turn]

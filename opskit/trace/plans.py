@@ -162,9 +162,6 @@ class Plan:
         stored = self._kept | {script.version(x) for x in given}
 
         def source(x: Any) -> str:
-            if type(x) in (tuple, list):
-                items = "".join(f"{source(item)}, " for item in x)
-                return f"({items})" if type(x) is tuple else f"[{items}]"
             if type(x) is Array and script.version(x) not in stored:
                 streams.append(script.facts.streams[x.position])
                 return f"s[{len(streams) - 1}]"
@@ -173,25 +170,33 @@ class Plan:
             self._kept.update(y.position for y in symbols_in(x) if isinstance(y, Symbol))
             return self._delivery.source(x)
 
-        self._arguments = self._delivery.compile("v, s", f"return {source(call.args)}")
+        def with_items(x: Any) -> str:
+            if type(x) not in (tuple, list):
+                return source(x)
+            return f"{type(x).__name__}([{', '.join(map(source, x))}])"
+
+        arguments = ", ".join(map(with_items, call.args))
+        self._arguments = self._delivery.compile("v, s", f"return [{arguments}]")
         return tuple(streams)
 
-    def make_last_call(self, sizes: Sizes, memory: Memory, errors: Errors) -> None:
-        """That of a closed trace, after its kernels. What it reports goes into `errors`."""
+    def make_last_call(self, sizes: Sizes, memory: Memory, errors: Errors) -> bool:
+        """That of a closed trace, after its kernels. False if it is refused, and wrote nothing."""
         call, messages = self.calls[-1], list[str]()
         assert self.program and call.rule.own
         args = self._arguments(memory, streams := self.program.streams(sizes, memory, errors))
-        if call.result is None and streams:  # its first block could change what the next reads
-            read = [*_arrays_in(args[1:]), *(x for each in streams for x in each.operands)]
-            if not isinstance(args[0], np.ndarray) or any(aliasing.sharing(args[0], *read)):
-                args = [*map(whole, args)]
+        read = (x for each in streams for x in each.operands)
         last = len(self._nodes) - 1
         try:
+            if call.result is None and any(aliasing.sharing(args[0], *read)):
+                args = [*map(whole, args)]  # or its first block could change what the next reads
             with under(call.setting, messages.append):
                 _keep(call, invoke(call.rule.own, args, call.names), memory)
-        except Exception as error:
-            errors[last, len(messages)] = error.with_traceback(None)
+        except MemoryError:  # it may have written some blocks, and so must not be made again
+            errors[last, len(messages)] = MemoryError(f"{call.rule.name} ran out of memory")
+        except Exception:
+            return False
         errors.update({(last, number): x for number, x in enumerate(messages)})
+        return True
 
     def has_errors(self, state: State, values: list[Any]) -> bool:
         """Whether any step would report one. It computes no result, and writes nothing."""
@@ -220,7 +225,7 @@ class Plan:
                         name, error = call.rule.reports_as, error & ~reported[call.start]
                         reported[call.start] |= error
                     report(name, error, call.setting.options.zero_division)
-                elif isinstance(error, str) or (isinstance(error, Warning) and type(node) is Host):
+                elif isinstance(error, str | Warning):
                     warn(str(error))
                 elif isinstance(error, FloatingPointError) and type(node) is Host:
                     node.compute(memory)
@@ -264,11 +269,6 @@ def _keep(call: Call, values: Any, memory: Memory) -> None:
     for symbol, value in zip(symbols, values, strict=True):
         if isinstance(symbol, Symbol) and symbol.position >= call.start:
             memory[symbol.position] = value
-
-
-def _arrays_in(args: Sequence[object]) -> list[np.ndarray]:
-    items = (y for x in args for y in (x if isinstance(x, tuple | list) else [x]))
-    return [x for x in items if isinstance(x, np.ndarray)]
 
 
 def _leaves(args: Sequence[object]) -> list[object]:

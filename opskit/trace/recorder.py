@@ -184,8 +184,8 @@ class Recorder:
             if plan.device is not None:
                 raise
             return None
-        if state.is_closed:
-            plan.make_last_call(sizes, memory, errors)
+        if state.is_closed and not plan.make_last_call(sizes, memory, errors):
+            return None
         if errors and not state.targets and any(map(_is_bad_index, errors.values())):
             # NumPy words the error, from the very index.
             self.values[:] = [copy_to_host(x) if type(x) is DeviceArray else x for x in self.values]

@@ -1,7 +1,10 @@
 """`bincount`, `histogram` and `ufunc.at`, whose pending operands are computed block by block."""
 
+import gc
 import tracemalloc
 import warnings
+import weakref
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -37,6 +40,7 @@ STREAMED = [
     "np.add.at(t, (i - 50, i % 3), x / w)\nreturn t[3, 1] + 1, t.sum(0)[0] > 0",
     "np.maximum.at(t[:, 1], i, w * 3)",
     "g = np.zeros((128, 128))\nnp.subtract.at(g.T, (i, (x * 128).astype(int)), w)\nreturn g * 2",
+    "np.add.at(t[:, 0], i[None] + 1, 1)",
     "k = i % 3\nnp.add.at(t, (k[1:], k[:-1]), 1)",
     "np.add.at(t, i + 1, 0.1)\nnp.add.at(t, i * 1, 0.3)",
 ]
@@ -66,6 +70,14 @@ OTHERS = [
     "try:\n    np.add.at(t, i + 11, 1)\nexcept IndexError:\n    return np.bincount(i * 2)",
     "with np.errstate(divide='raise'):\n    v = 1 / np.floor(x * 1e5)\nnp.add.at(t[:, 0], i, v)",
     "a = np.bincount(i - 1)\nw += 1",
+    "v = np.zeros(len(w))\nreturn np.bincount(i, v + w), v",
+    "g = np.zeros(10_000)\nnp.add.at(g, i, g[i + 1] + w)\nreturn g",
+    "return np.histogram(1 / np.floor(x * 1e3), 4, (1, 0))",
+    "return np.histogram(x + np.nan, 4, weights=t[i + 11, 0])",
+    "return np.histogram([[x * 2, w * 2]], 5)",
+    "return np.histogram(1 / np.floor(x * 1e3) > 1, 2)",
+    "np.add.at(t[:, 0], i, 1 / np.floor(x * 1e3) * 1j)",
+    "edges = np.linspace(0, 2, 5)\nreturn np.histogram(x * 2, edges)[1] is edges",
 ]
 
 
@@ -87,9 +99,20 @@ def test_no_operand_is_stored(lines):
 def test_the_same_outcome_in_small_blocks(lines, interpreted, monkeypatch):
     monkeypatch.setattr(streams, "BLOCK", 2**16 if "histogram" in lines else 2**11)
     size = 8 * streams.BLOCK + 77 * (1 + 64)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assert_fuses(function_of(lines), lambda: arguments(size))
+    assert_fuses(function_of(lines), lambda: arguments(size))
+
+
+@pytest.mark.parametrize("bins", [5, 2.5])
+def test_no_cycle_keeps_an_argument(bins):
+    function, x = opskit.fuse(lambda x: np.histogram(x * 2, bins)), arguments()[0]
+    gc.disable()
+    try:
+        with suppress(TypeError):
+            function(x)
+        x = weakref.ref(x)
+        assert x() is None
+    finally:
+        gc.enable()
 
 
 def test_a_warning_that_is_an_error_leaves_the_table_alone():

@@ -61,7 +61,7 @@ def offset_of_bin(x: Number, search: int, steps: int) -> int:
 @inlined
 def guess_offsets(offsets: int, numbers: int, count: int, dtype: Number, search: int) -> bool:
     """In SIMD lanes, with no look at an edge. False if a guess is as far off as some edge's."""
-    slack, top, doubts = _field(search, SLACK), _field(search, BINS) + 1, 0
+    slack, top, doubts = _field(search, SLACK), _field(search, BINS) + 1, np.int64(0)
     first = np.int64(_field(search, PADDING)) - bits(_ROUNDER)
     for i in range(count if slack > 0 else 0):
         guess = _guess(load_input(numbers, i, dtype), search, top)

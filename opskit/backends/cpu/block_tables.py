@@ -102,8 +102,8 @@ class Blocks:
             blocks = max(1, divide_up(self._group.end(totals) - self._origin, self._step))
             windows = self._thread_bytes * (min(limit, pool().limit, blocks) if limit > 1 else 1)
         else:
-            totals, blocks, windows = [cuts[0][0]], -((start - cuts[0][0]) // self._step), 0
-        launches, end, span = [], windows, -((start - max(sizes)) // blocks)
+            totals, blocks, windows = [cuts[0][0]], divide_up(cuts[0][0] - start, self._step), 0
+        launches, end, span = [], windows, divide_up(max(sizes) - start, blocks)
         for template, turns in self._launches:
             launches.append(fields := template[:])
             fields[SPAN], fields[SIZE], fields[self._tail + BLOCKS] = span, span * blocks, blocks
@@ -118,7 +118,7 @@ class Blocks:
                     own = at + PLACES + PLACE_FIELDS * fields[at + OPERANDS]
                     fields[own - PLACE_FIELDS + OFFSET] = end  # of its last operand
                     _CUT.pack_into(fields, 8 * (own + SLOTS + 2 * fields[at + OPERANDS]), *cut)
-                    end += -(-partials // CACHE_LINE) * CACHE_LINE
+                    end += divide_up(partials, CACHE_LINE) * CACHE_LINE
         spare = end and CACHE_LINE  # by which the driver aligns it
         cleared = end - windows + spare if end > windows else 0
         return launches, blocks * self._seam_bytes + end + spare, cleared

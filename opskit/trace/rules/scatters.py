@@ -1,5 +1,6 @@
 """`bincount`, `histogram` and `ufunc.at`, which end a trace and read pending arrays as streams."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,20 @@ from opskit.trace.symbols import Array, Opaque, Selection
 MIN_BLOCKS = 8  # of a stream; a shorter array stays in the cache anyway
 
 
-def _close(operands: object, results: int, table: object = None) -> list[Opaque]:
+def _arrays(operands: Iterable[object], kinds: str) -> list[Array]:
+    """Of a call that a kernel may take. NumPy's own warnings for others could not wait."""
+    items = [y for x in operands for y in (x if isinstance(x, tuple | list) else [x])]
+    arrays = [x for x in symbols_in(items) if type(x) is Array]
+    is_flat = len(arrays) == sum(type(x) is Array for x in items)
+    if not is_flat or any(x.dtype.kind not in kinds for x in arrays):
+        raise NoGain(HAS_OWN_KERNEL)
+    return arrays
+
+
+def _close(arrays: list[Array], results: int, table: Array | None = None) -> list[Opaque]:
     """Make the call the trace's last. It changes the `table`, if there is one."""
-    script, symbols = recording(), [*symbols_in(operands)]
+    script = recording()
     setting, facts, following = script.setting, script.facts, script.next
-    arrays = [x for x in symbols if type(x) is Array]
     # Reports must be able to wait, and a selection may be gathered only after the flush.
     can_wait = not (setting.raises or Selection in map(type, facts.symbols.values()))
     is_on_gpu = setting.options.engine == "cuda" or any(
@@ -39,7 +49,7 @@ def _close(operands: object, results: int, table: object = None) -> list[Opaque]
     }
     if not facts.streams:
         raise NoGain(HAS_OWN_KERNEL)
-    if type(table) is Array and type(script.nodes[table.root.position]) is Input:
+    if table is not None and type(script.nodes[table.root.position]) is Input:
         following.targets, following.hazard_before_store = (table.root.position,), following.hazard
     following.is_closed, following.steps = True, following.steps + 1
     script.expect(raises=True)
@@ -47,17 +57,18 @@ def _close(operands: object, results: int, table: object = None) -> list[Opaque]
 
 
 def bincount(*args: object, **keywords: object) -> Opaque:
-    return _close((args, [*keywords.values()]), 1)[0]
+    return _close(_arrays([*args, *keywords.values()], "biuf"), 1)[0]
 
 
 def histogram(*args: object, **keywords: object) -> tuple[Opaque, ...]:
-    return tuple(_close((args, [*keywords.values()]), 2))
+    return tuple(_close(_arrays([*args, *keywords.values()], "iuf"), 2))
 
 
 def scatter(own: Operator, table: Any, *operands: object) -> None:
-    if own._reference not in at.OPERATORS:
+    is_fit = type(table) is Array and table.dtype.kind in "iufc"
+    if own._reference not in at.OPERATORS or not is_fit:
         raise NoGain(HAS_OWN_KERNEL)
-    _close(operands, 1, table)
+    _close(_arrays(operands, "biuf" + table.dtype.kind), 1, table)
 
 
 has_own_kernel(histograms.bincount, np.bincount, record=bincount)
