@@ -14,7 +14,7 @@ from opskit.runtime.blocking import WORTH_SHARING, group_stages, whole_lifetimes
 from opskit.runtime.stages import Access, Buffer, Fold, Role, Stage
 from opskit.schedule import index_maps
 from opskit.schedule.index_maps import IndexMap
-from opskit.schedule.nests import Loops
+from opskit.schedule.nests import MAX_PARTS, MAX_UNLIKE_PARTS, Loops
 from opskit.schedule.nodes import Checks, Goal, Host, Nodes, Number, Reduce, Step, Update, View
 from opskit.schedule.placement import Placement, term_maps
 from opskit.schedule.sizes import hint
@@ -279,10 +279,14 @@ def lower(nodes: Nodes, goal: Goal, threads: int) -> list[Phase]:
 def _lower(nodes: Nodes, goal: Goal, threads: int, keeps_order: bool) -> Lowered:
     """A large temporary that cannot stay in the cache is computed again, where that is easy."""
     repeated: set[int] = set()
-    copies_back = any(store.overlaps for store in goal.stores)
+    copies_back, max_parts = any(store.overlaps for store in goal.stores), MAX_PARTS
     for attempt in count(1):
-        placement = Placement(nodes, goal, repeated, copies_back)
-        assemblies = [Assembly(placement, x) for nest in placement.nests for x in nest.parts()]
+        placement = Placement(nodes, goal, repeated, copies_back, max_parts)
+        by_nest = [[Assembly(placement, x) for x in nest.parts()] for nest in placement.nests]
+        if any(len({x.stage.graph for x in parts}) > MAX_UNLIKE_PARTS for parts in by_nest):
+            max_parts = MAX_UNLIKE_PARTS
+            continue
+        assemblies = [x for parts in by_nest for x in parts]
         if not copies_back and any(_overtakes(x.stage) for x in assemblies if x.nest.stores):
             copies_back = True
             continue

@@ -15,6 +15,8 @@ from opskit.schedule.index_maps import IndexMap
 from opskit.schedule.sizes import Int, Shape, hint, product
 
 MAX_PARTS = 27  # as a periodic stencil in three dimensions has
+MAX_UNLIKE_PARTS = 9  # each of which is another loop to compile, as at the edges of a `pad`
+Box = list[tuple[Int, Int] | None]
 Cuts = frozenset[tuple[int, Int]]  # each is a loop, and the turn at which another part begins
 
 
@@ -39,6 +41,7 @@ class Loops:
     stores: bool = False
     counts: bool = False  # a step needs its element's number, as a range or a draw does
     cuts: Cuts = frozenset()
+    unrolled: int = 0  # the steps that its short reductions have added
 
     def __post_init__(self) -> None:
         self.elements: int = hint(product(self.shape))
@@ -48,7 +51,7 @@ class Loops:
         offset, *steps = index_maps.combine(offset, strides, index, len(self.shape))
         return Access(buffer, offset, tuple(steps))  # type: ignore[arg-type]
 
-    def cut(self, cuts: Cuts, index: IndexMap, box: list[tuple[Int, Int] | None]) -> Cuts | None:
+    def cut(self, cuts: Cuts, index: IndexMap, box: Box, most: int) -> Cuts | None:
         """`cuts`, and those where `index` enters or leaves a box. None if it cannot be cut so."""
         if self.reduces is not None or self.counts:
             return None
@@ -63,7 +66,7 @@ class Loops:
                 if 0 < at < self.shape[loop] and not any(x == (loop, at) for x in cuts):
                     cuts |= {(loop, at)}
         counts = (1 + sum(x == loop for x, _ in cuts) for loop in range(len(self.shape)))
-        return cuts if math.prod(counts) <= MAX_PARTS else None
+        return cuts if math.prod(counts) <= most else None
 
     def parts(self) -> Iterator["Loops"]:
         if not self.cuts:

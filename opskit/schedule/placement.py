@@ -34,6 +34,7 @@ from opskit.schedule.nodes import (
 from opskit.schedule.sizes import Shape, active, hint, product
 
 MAX_COPIES = 64  # steps that reading a value at several places may add to one loop
+MAX_UNROLLED_STEPS = 256  # that short reductions may add to one loop in all
 MAX_REPEATS = 4  # times that an element may be computed to spare a buffer
 MIN_UNROLLED = 2**13  # terms in all, which repay a kernel for each length of a short reduction
 SPARE = 2  # buffers that follow the nodes' own: a byte on the host, and one on the device
@@ -74,9 +75,13 @@ class Placement:
     """`repeated` are values to compute again for each reader, as their buffers would be large.
 
     If it `copies_back`, each stored value goes through a buffer, as its target is still being read.
+    No nest is cut into more than `max_parts`.
     """
 
-    def __init__(self, nodes: Nodes, goal: Goal, repeated: Collection[int], copies_back: bool):
+    def __init__(
+        self, nodes: Nodes, goal: Goal, repeated: Collection[int], copies_back: bool, max_parts: int
+    ) -> None:
+        self._max_parts = max_parts
         self.nodes, self.copies_back, self._goal = nodes, copies_back, goal
         self._repeated, self._phases = set(repeated), phases_of(nodes)
         kernels = (phase for x, phase in self._phases.items() if type(nodes[x]) is not Host)
@@ -242,11 +247,16 @@ class Placement:
     def _own_nest(self, position: int, node: Step | Reduce, uses: Uses) -> Loops:
         """One of the value's shape. Each part of a cut nest would count a range from 0 again."""
         nest = self._shared_nest(node.form, self._turn(position, uses, node.form))
-        if nest.cuts and type(node) is Step and node.fragment.graph.has_index:
+        counts = type(node) is Step and node.fragment.graph.has_index
+        if (nest.cuts and counts) or self._is_full(nest, position):
             return self._new_nest(
                 nest.shape, nest.walk, nest.turn._replace(lead=nest.turn.lead - 1)
             )
         return nest
+
+    def _is_full(self, nest: Loops, position: int) -> bool:
+        """Twelve monthly means in one loop take three times as long to compile as in twelve."""
+        return type(self.nodes[position]) is Reduce and nest.unrolled > MAX_UNROLLED_STEPS
 
     def _inline(
         self, position: int, node: Step | Reduce, nest: Loops, index: IndexMap, covers: bool
@@ -254,6 +264,7 @@ class Placement:
         nest.inlined.add(position)
         nest.counts |= type(node) is Step and node.fragment.graph.has_index
         if isinstance(node, Reduce):
+            nest.unrolled += self._cones[position].bit_count()
             for operand, each in combinations(
                 node.operands, term_maps(node, index, len(nest.shape))
             ):
@@ -286,7 +297,8 @@ class Placement:
             return True
         copies, steps = Counter(nest for nest, _ in uses), self._cones[position].bit_count()
         for nest, count in copies.items():
-            if nest.turn.segment != self._segment(position) or (count - 1) * steps > MAX_COPIES:
+            is_long = (count - 1) * steps > MAX_COPIES or self._is_full(nest, position)
+            if is_long or nest.turn.segment != self._segment(position):
                 return False
         work, size = sum(x.elements * count for x, count in copies.items()), node.form.elements
         if position in self._repeated:
@@ -303,7 +315,10 @@ class Placement:
             return False
         cuts = {nest: nest.cuts for nest, _ in uses}
         for nest, index in uses:
-            if index is None or (found := nest.cut(cuts[nest], index, box)) is None:
+            if (
+                index is None
+                or (found := nest.cut(cuts[nest], index, box, self._max_parts)) is None
+            ):
                 return False
             cuts[nest] = found
         for nest, index in uses:

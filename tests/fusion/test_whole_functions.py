@@ -249,6 +249,32 @@ def test_draws_are_nodes(every_target):
     assert any("exp" in loop and "normal" in loop and "add.reduce" in loop for loop in loops)
 
 
+def _loops_of(function, x):
+    """The distinct ones that a call compiles."""
+    assert_fuses(function, lambda: [x])
+    source = opskit.explain(opskit.fuse(function), x).source
+    return re.findall(r"def loop\d+\(.*?return True", source, re.DOTALL)
+
+
+def test_a_wide_filter_on_a_padded_image_compiles_few_loops(interpreted):
+    def erode(image):
+        padded, (height, width) = np.pad(image, 2, "edge"), image.shape
+        for i, j in [(k // 5, k % 5) for k in range(25)]:
+            image = np.minimum(image, padded[i : i + height, j : j + width])
+        return image
+
+    loops = _loops_of(erode, np.arange(10_000).reshape(100, -1) % 97)
+    assert 0 < sum(loop.count("\n") > 60 for loop in loops) <= 9  # the others only copy
+
+
+def test_many_short_reductions_do_not_make_one_huge_loop(interpreted):
+    def monthly(x):
+        return [(x[month::24] * 2 + 1).sum(axis=0) // 10 for month in range(24)]
+
+    loops = _loops_of(monthly, np.arange(240_000).reshape(240, -1))
+    assert 100 < max(loop.count("\n") for loop in loops) < 1200
+
+
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     monkeypatch.setattr(placement, "MIN_UNROLLED", 0)

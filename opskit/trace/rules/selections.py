@@ -138,6 +138,10 @@ _SITE = Site()
 
 def gathered(recorder: "Recorder", tracer: Tracer, x: Any, mask: Any) -> None:
     """Make `tracer` stand for `x[mask]`, now that both have their values."""
+    least = recorder.setting.min_size * mask.size
+    if type(mask) is not DeviceArray and np.count_nonzero(mask) * x.size < least:
+        tracer.value = x[mask]  # in less time than the table would take
+        return
     on_host, count = table_of(copy_to_host(mask))
     table = mask.uploaded(on_host) if type(mask) is DeviceArray else on_host
     result = recorder.step(_SITE, _GATHER, (x, mask, table, count)) if count else None
