@@ -99,6 +99,6 @@ SUITES = [
             for name, (call, target) in SCATTERS.items()
             for bins in (100, 100_000)
         ],
-        about="Each element falls into a random bin.",
+        about="Each element falls into a random bin. The fused rows also compute their operands.",
     ),
 ]

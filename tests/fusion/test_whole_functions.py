@@ -259,12 +259,13 @@ def _loops_of(function, x):
 def test_a_wide_filter_on_a_padded_image_compiles_few_loops(interpreted):
     def erode(image):
         padded, (height, width) = np.pad(image, 2, "edge"), image.shape
-        for i, j in [(k // 5, k % 5) for k in range(25)]:
-            image = np.minimum(image, padded[i : i + height, j : j + width])
+        for i in range(5):
+            for j in range(5):
+                image = np.minimum(image, padded[i : i + height, j : j + width])
         return image
 
     loops = _loops_of(erode, np.arange(10_000).reshape(100, -1) % 97)
-    assert 0 < sum(loop.count("\n") > 60 for loop in loops) <= 9  # the others only copy
+    assert 0 < len(loops) <= 9
 
 
 def test_many_short_reductions_do_not_make_one_huge_loop(interpreted):
