@@ -87,6 +87,8 @@ class Composition(Counterpart):
     ) -> None:
         super().__init__(body, module)
         self._rounds, self._is_quick = rounds, is_quick
+        # An extreme sets no floating-point flag, and its method spares NumPy's own wrapper.
+        self._method = is_quick and vars(np.ndarray).get(self.__name__)
         self._sites = defaultdict[object, Site](Site)  # all of a program's calls would crowd one
         self._alone = Rule(self.__name__, self._by_library, self.record)
         names = [*self.__signature__.parameters, "out"]
@@ -162,8 +164,11 @@ class Composition(Counterpart):
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         least = self.min_size(args, keywords)
         if args and type(args[0]) is np.ndarray and args[0].size < least:
-            is_alone = _SETTINGS.issuperset(map(type, (*args[1:], *keywords.values())))
-            if is_alone and current.get().engine == "auto":  # as the recorder would find, slowly
+            settings = (*args[1:], *keywords.values()) if keywords else args[1:]
+            # The recorder would find the same, slowly.
+            if _SETTINGS.issuperset(map(type, settings)) and current.get().engine == "auto":
+                if self._method and len(settings) <= 1 and (not keywords or "axis" in keywords):
+                    return self._method(*args, **keywords)
                 return call_numpy(self.reference, args, keywords)
         if (result := self.run(recorder := Recorder(least), args, keywords)) is not NATIVE:
             return result
