@@ -5,6 +5,7 @@ what a turn of each loop adds to it. Slices, transposes and broadcasts compose a
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from opskit.schedule.forms import is_one
 from opskit.schedule.sizes import Int, Shape
@@ -38,3 +39,16 @@ def combine(start: Int, factors: Sequence[Int], index: IndexMap, loops: int) -> 
 def compose(view: IndexMap, index: IndexMap, loops: int) -> IndexMap:
     """The map of a view's base, from that of the view."""
     return tuple(combine(start, factors, index, loops) for start, *factors in view)
+
+
+def cover(indices: Sequence[IndexMap], loops: Shape, shape: Shape) -> bool:
+    """Whether they are shifts along one axis that together meet every element of `shape`."""
+    steps = [row[1:] for row in identity(loops)]
+    if any([row[1:] for row in index] != steps for index in indices):
+        return False
+    short = [axis for axis, n in enumerate(loops) if n != shape[axis]]
+    if len(short) != 1:
+        return False
+    starts = sorted(index[short[0]][0] for index in indices)
+    ends = pairwise([*starts, shape[short[0]]])
+    return starts[0] == 0 and all(start + loops[short[0]] >= following for start, following in ends)

@@ -35,6 +35,9 @@ from opskit.schedule.sizes import Shape, active, hint, product
 
 MAX_COPIES = 64  # steps that reading a value at several places may add to one loop
 MAX_UNROLLED_STEPS = 256  # that short reductions may add to one loop in all
+# A loop computes so many steps twice, of up to so many of NumPy's ns each, sooner than it stores
+# them. A difference of fluxes then takes a fifth less.
+MAX_LIGHT, LIGHT = 8, 1.0
 MAX_REPEATS = 4  # times that an element may be computed to spare a buffer
 MIN_UNROLLED = 2**13  # terms in all, which repay a kernel for each length of a short reduction
 SPARE = 2  # buffers that follow the nodes' own: a byte on the host, and one on the device
@@ -95,6 +98,7 @@ class Placement:
         self._uses: dict[int, Uses] = defaultdict(dict)
         self._updates: dict[int, tuple[Loops, Access]] = {}  # the one that replaces a value
         self._pieces: set[int] = set()  # the rest of each chain of updates that is read in pieces
+        self._costly = 0  # the bits of the cones' steps that are not light
         self._cones = self._find_cones()
         for position, node in enumerate(nodes):
             if type(node) in (Input, Number, Host):
@@ -125,6 +129,8 @@ class Placement:
                     cone |= cones.get(self.nodes.owner(x), 0)
             own = _unrolled_steps(node, cone) if type(node) is Reduce else int(type(node) is Step)
             if own or type(node) is View:
+                if own and not (type(node) is Step and node.fragment.cost <= LIGHT):
+                    self._costly |= bit
                 cones[position], bit = cone | bit * ((1 << own) - 1), bit << own
         return cones
 
@@ -226,6 +232,8 @@ class Placement:
             for operand in node.operands:
                 self._use(operand, nest, nest.index, True)
             return
+        if is_checked and self._meet_all_together(uses, node.form):
+            uses = dict.fromkeys(uses, True)
         if stays or not self._is_inlined(position, node, is_checked, uses):
             if type(node) is Step and self._needs_no_stage(position, node.fragment.contents):
                 return
@@ -243,6 +251,15 @@ class Placement:
             self._inline(position, node, nest, index, covers)
         if position in self._repeated:
             self._repeated.update(map(self.nodes.owner, node.operands))
+
+    def _meet_all_together(self, uses: Uses, form: Form) -> bool:
+        """As `f[1:]` and `f[:-1]` do. A loop that reads pieces may skip what it has a map of."""
+        nests, indices = {nest for nest, _ in uses}, [x for _, x in uses if x is not None]
+        if len(nests) != 1 or not 1 < len(indices) == len(uses):
+            return False
+        (nest,) = nests
+        reads_pieces = any(type(self.nodes[x]) is Update for x in nest.inlined)
+        return not reads_pieces and index_maps.cover(indices, nest.shape, form.shape)
 
     def _own_nest(self, position: int, node: Step | Reduce, uses: Uses) -> Loops:
         """One of the value's shape. Each part of a cut nest would count a range from 0 again."""
@@ -306,7 +323,10 @@ class Placement:
         if is_checked and uses and not any(uses.values()):
             return False
         reads_buffers = all(type(x) is Input or x.form.elements < size for x in operands)
-        return work <= size * (2 if is_cheap and reads_buffers else 1)
+        is_light = (
+            len(copies) == 1 and steps <= MAX_LIGHT and not self._cones[position] & self._costly
+        )
+        return work <= size * (2 if (is_cheap and reads_buffers) or is_light else 1)
 
     def _is_read_in_pieces(self, position: int, node: Update, uses: Uses) -> bool:
         """Have the readers of a roll or a concatenation read each piece where it lies."""

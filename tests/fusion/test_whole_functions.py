@@ -268,6 +268,32 @@ def test_a_wide_filter_on_a_padded_image_compiles_few_loops(interpreted):
     assert 0 < len(loops) <= 9
 
 
+def test_a_difference_of_light_fluxes_is_one_loop(interpreted):
+    def step(u):
+        flux = np.where(u[1:] > 0, u[1:], u[:-1]) * u[1:]
+        return flux[1:] - flux[:-1]
+
+    assert len(_loops_of(step, np.arange(-500.0, 500))) == 1
+
+
+@pytest.mark.parametrize(
+    "reading",
+    [
+        lambda f: f[1:] - f[:-1],
+        lambda f: f[2:] - f[1:-1],
+        lambda f: f[1:-1] - f[:-2],
+        lambda f: f[:2] - f[-2:],
+        lambda f: f[1:, 1:] - f[:-1, 1:],
+        lambda f: f[:, 1:] - f[:, :-1],
+    ],
+)
+def test_a_step_that_is_read_at_two_shifts_reports_for_every_element(interpreted, reading):
+    for at in ((0, 0), (2, 0), (4, 3), (2, 2)):
+        x = np.ones((5, 4))
+        x[at] = 1e308
+        assert_fuses(lambda x: reading(x * 10 + 1), lambda x=x: [x])
+
+
 def test_many_short_reductions_do_not_make_one_huge_loop(interpreted):
     def monthly(x):
         return [(x[month::24] * 2 + 1).sum(axis=0) // 10 for month in range(24)]
