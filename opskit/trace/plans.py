@@ -116,6 +116,9 @@ class Plan:
         self.program: Program | None = None
         self._trial: tuple[Program, Callable[[Memory], Sizes]] | None = None
         self._kept, self._delivery = set[int](), Script()
+        read = {at for x in facts.nodes.values() for at in x.operands}
+        overlaps = state.is_closed or any(x.overlaps for x in facts.stores.values())
+        self.can_run_twice = not state.targets or (read.isdisjoint(state.targets) and not overlaps)
         with script.activated():
             lines, selections = list[str](), list[str]()
             for at, position in live.items():

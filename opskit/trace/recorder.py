@@ -147,11 +147,11 @@ class Recorder:
             tree.grow(state.plans, counts, plan := Plan(state, values, live))
             sizes = plan.sizes(values)
         memory = [*values, None, None]
-        if state.targets:
+        if plan.can_run_twice:
+            errors = self._complete(plan, sizes, memory)
+        else:
             with HeldSignals():  # a handler could raise between a store and its being struck off
                 errors = self._complete(plan, sizes, memory)
-        else:
-            errors = self._complete(plan, sizes, memory)
         if errors:
             plan.report(errors, memory)
 

@@ -144,18 +144,21 @@ def test_rarer_forms(interpreted, function):
     assert_fuses(function, lambda: [np.ones(12)])
 
 
-def test_interrupts_lose_no_result_and_no_write():
+@pytest.mark.parametrize(
+    "update", ["u += 1", "u[...] = w + 1", "v = u + 1; u[...] = rounds + 1; w = v - 1"]
+)
+def test_interrupts_lose_no_result_and_no_write(update):
     script = """
         import random, signal, numpy as np, opskit
         signal.signal(signal.SIGALRM, signal.default_int_handler)
 
         @opskit.fuse
         def advance(model, delay):
-            w, rounds = model["u"] * 0, 0
+            w, rounds = (u := model["u"]) * 0, 0
             try:
                 signal.setitimer(signal.ITIMER_REAL, delay)
                 while True:
-                    model["u"] += 1
+                    UPDATE
                     w = w * 1.0 + 1
                     rounds += 1
             except KeyboardInterrupt:
@@ -169,7 +172,7 @@ def test_interrupts_lose_no_result_and_no_write():
                 assert rounds <= x.min() == x.max() <= rounds + 1, (rounds, x)
         print("whole")
     """
-    assert run(script) == "whole"
+    assert run(script.replace("UPDATE", update)) == "whole"
 
 
 def test_neither_a_freed_block_nor_deep_recursion_crashes():
