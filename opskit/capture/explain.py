@@ -24,6 +24,7 @@ from opskit.containers import container_base, library_of
 from opskit.frontend.arguments import Args, Keywords
 from opskit.frontend.explain import Explanation, explain_call
 from opskit.runtime import progress
+from opskit.schedule.program import Kernel
 from opskit.trace.operands import ARRAYS
 
 MAX_LINES, MAX_BREAKS, MIN_SHARE, WIDTH = 8, 3, 0.01, 100  # of a report, which so fits 40 lines
@@ -124,16 +125,22 @@ def _costs(profiler: Profiler) -> tuple[Cost, ...]:
     return tuple(sorted(costs, key=lambda x: -x.share))
 
 
+def _key(kernel: Kernel) -> object:
+    """A loop's rounds launch the same kernel, which is explained once."""
+    return id(kernel.plan), *kernel.steps.items()
+
+
 def _summary(observer: Observer, why_not: str) -> FusedExplanation:
     kernels = [x for x in observer.events if not isinstance(x, Break)]
-    events = tuple(x if isinstance(x, Break) else x.explain() for x in observer.events)
+    explained = {key: x.explain() for key, x in {_key(x): x for x in kernels}.items()}
+    events = tuple(x if isinstance(x, Break) else explained[_key(x)] for x in observer.events)
     breaks = [x for x in events if isinstance(x, Break)]
     if not kernels:
         why = breaks[0].cause if breaks else why_not
         return FusedExplanation("numpy", f"nothing was fused: {why}", events=events)
     reason = f"{_count(len(kernels), 'kernel')}, {_count(len(breaks), 'graph break')}"
-    engine = max(kernels, key=lambda x: x.size).explain().engine
-    source = "\n".join(dict.fromkeys(x.source for x in events if not isinstance(x, Break)))
+    engine = explained[_key(max(kernels, key=lambda x: x.size))].engine
+    source = "\n".join(dict.fromkeys(x.source for x in explained.values()))
     return FusedExplanation(engine, reason, source=source, events=events)
 
 

@@ -12,11 +12,11 @@ from opskit.runtime.stages import Access
 from opskit.schedule import index_maps
 from opskit.schedule.forms import Axes, is_one
 from opskit.schedule.index_maps import IndexMap
+from opskit.schedule.nodes import Box
 from opskit.schedule.sizes import Int, Shape, hint, product
 
 MAX_PARTS = 27  # as a periodic stencil in three dimensions has
 MAX_UNLIKE_PARTS = 9  # each of which is another loop to compile, as at the edges of a `pad`
-Box = list[tuple[Int, Int] | None]
 Cuts = frozenset[tuple[int, Int]]  # each is a loop, and the turn at which another part begins
 
 

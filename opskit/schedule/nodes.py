@@ -18,6 +18,7 @@ from opskit.schedule.index_maps import IndexMap
 from opskit.schedule.sizes import Int
 
 _DIVISIONS_AND_POWER = {"divmod", "floor_divide", "fmod", "remainder", "power"}
+Box = list[tuple[Int, Int] | None]
 
 
 class Checks(IntEnum):
@@ -141,9 +142,9 @@ class Update(Node):
 
     region: Window
 
-    def box(self) -> list[tuple[Int, Int] | None] | None:
+    def box(self) -> Box | None:
         """The region's ends on each axis that it does not span. None if it is no box."""
-        box: list[tuple[Int, Int] | None] = []
+        box: Box = []
         for (start, *steps), n in zip(self.region.index_map or (), self.form.shape, strict=False):
             moves = [
                 (step, m)

@@ -272,7 +272,7 @@ class Placement:
         return nest
 
     def _is_full(self, nest: Loops, position: int) -> bool:
-        """Twelve monthly means in one loop take three times as long to compile as in twelve."""
+        """Twelve monthly means in one loop take longer to compile than in twelve loops."""
         return type(self.nodes[position]) is Reduce and nest.unrolled > MAX_UNROLLED_STEPS
 
     def _inline(

@@ -15,6 +15,7 @@ from opskit.backends.cpu.reduction_units import cut_for
 from opskit.backends.cuda.reduction import plan_passes
 from opskit.backends.execution import Execution
 from opskit.ir.builder import Builder
+from opskit.ir.loops import divide_up
 from opskit.ir.reduction import extents_of, sides_of, walk_of
 from opskit.kernels import errors
 from opskit.runtime import disk_cache
@@ -258,10 +259,12 @@ def test_many_threads_all_have_work_and_none_has_a_fiftieth_of_it(threads, colum
     shape = 2**25 // columns, columns
     extents = extents_of(shape, sides_of(shape, (0, 1), axes), 16)
     strip, run = cut_for(extents, 1024, threads)
-    trees, runs = extents.outer * -(-extents.inner // strip), -(-extents.length // run)
+    trees, runs = extents.outer * divide_up(extents.inner, strip), divide_up(extents.length, run)
     assert trees * runs >= 2 * threads
     merged_by_one = runs * extents.lanes * strip
-    assert merged_by_one * (trees if runs > 1 else 1) <= math.prod(shape) / 50
+    assert merged_by_one <= math.prod(shape) / 50
+    partials = trees * merged_by_one if runs > 1 else 0
+    assert partials <= math.prod(shape) / 50
 
 
 @pytest.mark.parametrize("size", [2**20, 2**24, 2**28])

@@ -17,7 +17,7 @@ class _Jumps(NamedTuple):
 
 
 def _assigned(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    """The variables of statements' targets. `ast.walk` would take ten times as long."""
+    """The variables of statements' targets. `ast.walk` would also visit every expression."""
     for node in nodes:
         if isinstance(node, ast.Name):
             yield node.id
