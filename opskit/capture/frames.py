@@ -41,12 +41,9 @@ def rewritten_frames() -> list[FrameType]:
 
 def _reads_and_writes(instruction: Instruction) -> tuple[set[str], set[str]]:
     name, value = instruction.name, instruction.value
-    names = value if type(value) is tuple else (value,)
-    if name == "STORE_FAST_LOAD_FAST":
-        return {names[1]}, {names[0]}
     if name.startswith("LOAD_FAST"):
-        return set(names), set()
-    return set(), set(names) if name.startswith(("STORE_FAST", "DELETE_FAST")) else set()
+        return {value}, set()
+    return set(), {value} if name in ("STORE_FAST", "DELETE_FAST") else set()
 
 
 @lru_cache(256)

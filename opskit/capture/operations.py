@@ -2,12 +2,10 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from types import MethodType, ModuleType
 from typing import Any
 
-import numpy as np
 from numpy import ndarray
 
 from opskit.backends.cuda.arrays import DeviceArray
@@ -18,16 +16,17 @@ from opskit.capture.capture import Capture, is_inert, running
 from opskit.capture.containers import is_container
 from opskit.capture.helpers import class_attribute
 from opskit.capture.hooks import NULL, STORED, Answer, Hook, Shortcut
-from opskit.trace.operands import ARRAYS, MAX_ITEMS, NUMBERS, is_pending, real
+from opskit.trace.expressions import AS_WRITTEN, CONTAINERS
+from opskit.trace.operands import ARRAYS, BASIC_KEYS, MAX_ITEMS, NUMBERS, is_pending, real
 from opskit.trace.rules.operators import BY_SYMBOL
-from opskit.trace.table import FUNCTIONS, NATIVE, Rule
-from opskit.trace.tree import ROOT, Tracer
+from opskit.trace.table import FUNCTIONS, NATIVE
+from opskit.trace.tree import ROOT, Operation, Tracer
 
 _GETITEM, _SETITEM = FUNCTIONS[id(operator.getitem)], FUNCTIONS[id(operator.setitem)]
 _NUMBERS = NUMBERS | {bool}
 _TRACED = _NUMBERS | ARRAYS | {Tracer}
+_IN_EXPRESSIONS = _TRACED | CONTAINERS
 _COMPARISONS = ("<", "<=", "==", "!=", ">", ">=")
-_BASIC = frozenset({int, slice, str, type(None), type(...), np.int64})
 
 
 class UnaryOperator(Shortcut):
@@ -78,43 +77,46 @@ def _is_array(capture: Capture, x: Any) -> bool:
 
 
 def _is_basic(key: Any) -> bool:
-    return _BASIC.issuperset(map(type, key)) if type(key) is tuple else type(key) in _BASIC
+    return BASIC_KEYS.issuperset(map(type, key)) if type(key) is tuple else type(key) in BASIC_KEYS
 
 
-class Subscript(Shortcut):
-    """If its key `is_literal`, as a stencil's are, a pending array's step has no guards on it."""
+class Expression(Shortcut):
+    """Before several operators and subscripts. In place of real values, it says whether they can
+    run as they were written. If not, each shows its operands to its own hook.
+    """
 
-    def __init__(self, is_literal: bool) -> None:
-        self._is_literal = is_literal
-        self._at_key: Rule | None = None
+    def __init__(self, operations: tuple[Operation, ...]) -> None:
+        self.operations, self._rule = operations, operations[-1].rule
 
-    def _rule_at(self, key: object, general: Rule) -> Rule:
-        def at_key(function: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda x, *value: function(x, key, *value)
+    def __getitem__(self, operands: tuple[Any, ...]) -> Answer:
+        for x in operands:
+            if type(x) not in _NUMBERS:
+                break
+        else:
+            return False, True
+        capture = running.capture
+        if capture.is_watched or not (type(x) in _IN_EXPRESSIONS or capture.on_device):
+            return False, False
+        result = capture.step(self, self._rule, operands, ())
+        if result is NATIVE or result is AS_WRITTEN:
+            return False, result is AS_WRITTEN
+        return True, result
 
-        self._at_key = replace(
-            general, function=at_key(general.function), record=at_key(general.record)
-        )
-        return self._at_key
 
-
-class GetItem(Subscript):
+class GetItem(Shortcut):
     def __getitem__(self, operands: tuple[Any, Any]) -> Answer:
         (x, key), capture = operands, running.capture
         if type(x) is Tracer and type(x.value) is ndarray:
             x = x.value
-        if type(x) in ARRAYS and (self._is_literal or _is_basic(key)):  # a view touches no element
+        if type(x) in ARRAYS and _is_basic(key):  # a view touches no element
             is_element = capture.state.targets and not isinstance(x[key], ndarray)
             if is_element and not capture.may_read([x]):
                 capture.flush()
             return False, (key, x)
-        if type(key) is tuple and not self._is_literal:
+        if type(key) is tuple:
             capture.hold(key)
         if _is_array(capture, x):
-            if self._is_literal:
-                result = capture.step(self, self._at_key or self._rule_at(key, _GETITEM), (x,))
-            else:
-                result = capture.step(self, _GETITEM, (x, key))
+            result = capture.step(self, _GETITEM, (x, key))
         else:
             result = _item_of_object(capture, x, key)
         return (False, (real(key), real(x))) if result is NATIVE else (True, result)
@@ -136,24 +138,21 @@ def _item_of_object(capture: Capture, x: Any, key: object) -> Any:
     return capture.interrupt("a subscript runs other code", (x,) if capture.is_container(x) else ())
 
 
-class SetItem(Subscript):
+class SetItem(Shortcut):
     def __getitem__(self, operands: tuple[Any, Any, Any]) -> Answer:
         (value, x, key), capture = operands, running.capture
         if type(x) is Tracer and type(x.value) is ndarray:
             x = x.value
-        rule = _SETITEM
         args: tuple[object, ...] = x, key, value
-        if type(x) in ARRAYS and (self._is_literal or _is_basic(key)):
+        if type(x) in ARRAYS and _is_basic(key):
             try:  # the trace then sees only the elements that are written
                 args = None if x.dtype.hasobject else x[key], ..., value  # an item is no view
             except (IndexError, KeyError, TypeError, ValueError):  # NumPy words it below
                 args = (None,)
-        elif self._is_literal:
-            rule, args = self._at_key or self._rule_at(key, _SETITEM), (x, value)
         elif type(key) is tuple:
             capture.hold(key)
         if _is_array(capture, args[0]):
-            if capture.step(self, rule, args) is not NATIVE:
+            if capture.step(self, _SETITEM, args) is not NATIVE:
                 return True, None
         elif capture.state is not ROOT:
             is_own = (

@@ -3,6 +3,9 @@
 The hook returns the operands that the instruction is then run on, in the function's own frame. So
 tracebacks, warnings, closures and `super()` work as ever, and no source is needed.
 
+An expression of operators and subscripts first shows all its operands to one hook, which mostly
+spares the others.
+
 Each loop also gets a copy of its original instructions, which takes over once the loop has shown
 that it has nothing to fuse. Code with an instruction that is not listed here is not rewritten.
 
@@ -10,8 +13,6 @@ A module's code is rewritten likewise, but none of its variables ever holds a tr
 """
 
 import inspect
-import operator
-import re
 import sys
 from copy import copy
 from dataclasses import replace
@@ -21,21 +22,33 @@ import numpy as np
 
 from opskit.capture import hooks, iteration, operations
 from opskit.capture.frames import Rewritten
+from opskit.capture.instructions import (
+    CONSTANTS,
+    SUBSCRIPT,
+    UNARY,
+    Span,
+    expressions_in,
+    is_subscript,
+    read_expression,
+    simple_instructions,
+)
 from opskit.internals.cpython_bytecode import (
     ENDS_FLOW,
+    Handler,
     Instruction,
     assemble,
     disassemble,
     is_known_format,
+    stack_depths,
 )
 from opskit.runtime.error_state import PACKAGE
+from opskit.trace.tree import Site
 
 # These only move references within the frame, or take no value that could be an array.
 _UNHOOKED = """
     NOP RESUME NOT_TAKEN POP_TOP COPY SWAP END_FOR POP_ITER MAKE_CELL COPY_FREE_VARS
     LOAD_CONST LOAD_SMALL_INT LOAD_COMMON_CONSTANT LOAD_ASSERTION_ERROR LOAD_BUILD_CLASS
-    LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST
-    STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST
+    LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR STORE_FAST
     DELETE_FAST LOAD_DEREF LOAD_CLOSURE DELETE_DEREF DELETE_GLOBAL MAKE_FUNCTION
     SET_FUNCTION_ATTRIBUTE BUILD_STRING KW_NAMES PRECALL CALL CALL_KW
     JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
@@ -70,21 +83,18 @@ _HOOKS: dict[str, tuple[int, hooks.Hook]] = {
     "IS_OP": (2, hooks.Identity()),
     "BEFORE_WITH": (1, hooks.Enter()),
     "YIELD_VALUE": (1, iteration.Yield()),
-    "UNARY_NEGATIVE": (1, operations.UnaryOperator(operator.neg)),
-    "UNARY_POSITIVE": (1, operations.UnaryOperator(operator.pos)),
-    "UNARY_INVERT": (1, operations.UnaryOperator(operator.invert)),
+    "STORE_SUBSCR": (3, operations.SetItem()),
+    **{name: (1, operations.UnaryOperator(function)) for name, function in UNARY.items()},
 }
 _DISPLAYS = {"BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP"}
 _UNHOOKED_NAMES = frozenset(_UNHOOKED.split())
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _UNARY_POSITIVE = 5  # as an argument of CALL_INTRINSIC_1
 _NULL_FOLLOWS_CALLEE = sys.version_info >= (3, 13)
-_SUBSCRIPT = next(x for x in disassemble((lambda a, b: a[b]).__code__) if "BINARY" in x.name)
 _IF_TRUE = "POP_JUMP_IF_TRUE" if sys.version_info >= (3, 12) else "POP_JUMP_FORWARD_IF_TRUE"
+_IF_FALSE = _IF_TRUE.replace("TRUE", "FALSE")
 _LOAD_CELL = "LOAD_FAST" if sys.version_info >= (3, 13) else "LOAD_CLOSURE"
 _ITERATOR_DEPTH = 2 if sys.version_info >= (3, 15) else 1  # it has an index above it
-_TO_BOOL = 16  # in the argument of COMPARE_OP, from Python 3.13 on
-_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 MAX_FUNCTIONS = 4096
 # By identity, since code from two files may be equal, and hashing it takes a microsecond.
 _known: dict[int, tuple[CodeType, tuple[CodeType, bool] | None]] = {}
@@ -95,16 +105,8 @@ class _UnknownInstructionError(Exception):
     pass
 
 
-def _is_index(x: object, is_whole: bool) -> bool:
-    """A tuple within a tuple would be a gather."""
-    if type(x) is tuple:
-        return is_whole and all(_is_index(item, False) for item in x)
-    return type(x) in (int, slice, type(None), type(...))
-
-
-def _is_subscript(instruction: Instruction) -> bool:
-    is_operator = instruction.name == "BINARY_OP" and instruction.value == "[]"
-    return is_operator or instruction.name in ("BINARY_SUBSCR", "STORE_SUBSCR")
+def _subscript() -> Instruction:
+    return Instruction(SUBSCRIPT.name, SUBSCRIPT.arg)
 
 
 class _Rewriter:
@@ -116,10 +118,9 @@ class _Rewriter:
 
     def __init__(self, code: CodeType) -> None:
         self.code, self.constants = code, list(code.co_consts)
-        self.original = disassemble(code)
-        self._targets = {each.target for each in self.original}
-        for each in self.original:  # a tracer's references are counted, and so must be owned
-            each.name = each.name.replace("_BORROW", "")
+        self.original = simple_instructions(code)
+        self._depths = stack_depths(code, self.original)
+        self._latest = hooks.Hook()  # that was put into the code
 
     def load(self, constant: object) -> Instruction:
         self.constants.append(constant)
@@ -129,9 +130,9 @@ class _Rewriter:
         """Replace the top `count` operands by `hook[operands]`."""
         if count > 1 and type(hook) is hooks.Barrier:
             hook = hooks.Barriers(hook)
-        hook = copy(hook)
+        self._latest = hook = copy(hook)
         hook.is_users = not self.code.co_filename.startswith(PACKAGE)
-        call = [self.load(hook), Instruction("SWAP", 2), replace(_SUBSCRIPT)]
+        call = [self.load(hook), Instruction("SWAP", 2), _subscript()]
         return [Instruction("BUILD_TUPLE", count), *call] if count > 1 else call
 
     def _unless_done(self, count: int, hook: hooks.Hook, done: Instruction) -> list[Instruction]:
@@ -151,7 +152,7 @@ class _Rewriter:
 
     def ask(self, hook: hooks.Hook) -> list[Instruction]:
         """Push the answer of a hook that takes no operand."""
-        return [self.load(hook), Instruction("COPY", 1), replace(_SUBSCRIPT)]
+        return [self.load(hook), Instruction("COPY", 1), _subscript()]
 
     def show(self, loads: list[Instruction], hook: hooks.Hook) -> list[Instruction]:
         """Show a hook what `loads` push, and leave the stack as it was."""
@@ -211,6 +212,8 @@ class _Rewriter:
         name, arg = instruction.name, instruction.arg
         if name in _HOOKS:
             return _HOOKS[name]
+        if is_subscript(instruction):
+            return 2, operations.GetItem()
         if name in ("BINARY_OP", "COMPARE_OP"):
             return 2, operations.BinaryOperator(instruction.value)
         if name == "CALL_INTRINSIC_1":
@@ -227,36 +230,6 @@ class _Rewriter:
             return arg, hooks.OTHER
         raise _UnknownInstructionError(name)
 
-    def _are_literal(self, at: int, count: int) -> bool:
-        """Whether the top operands of an instruction are made of integers, None and `...` alone."""
-        last = at - 1
-        while count and self.original[at] not in self._targets:
-            each = self.original[at := at - 1]
-            is_whole = at == last
-            if each.name == "BUILD_SLICE" or (each.name == "BUILD_TUPLE" and is_whole):
-                count += each.arg - 1
-            elif each.name in _CONSTANTS and _is_index(each.value, is_whole):
-                count -= 1
-            else:
-                break
-        return not count
-
-    def _slice(self, at: int, count: int) -> list[Instruction]:
-        """Literal bounds, which a stencil is full of, need no hook."""
-        after = [] if self._are_literal(at, count) else self.hook(1, hooks.Slice())
-        return [Instruction("BUILD_SLICE", count), *after]
-
-    def _subscript(self, at: int) -> list[Instruction]:
-        name = self.original[at].name
-        before = self._slice(at, 2) if name.endswith("SLICE") else []
-        is_literal = self._are_literal(at, 2 if before else 1)
-        if name.startswith("STORE"):
-            return [
-                *before,
-                *self.hook(3, operations.SetItem(is_literal), Instruction("STORE_SUBSCR")),
-            ]
-        return [*before, *self.hook(2, operations.GetItem(is_literal), replace(_SUBSCRIPT))]
-
     def _release(self, at: int) -> list[Instruction]:
         """Before an object may die. A call that gave its successor has flushed already."""
         name, earlier = self.original[at].name, self.original[at - 1].name
@@ -264,7 +237,7 @@ class _Rewriter:
             if self.code.co_flags & inspect.CO_GENERATOR:
                 return self.show([self.load(None)], iteration.Yield())
             return [*self.ask(hooks.Release(is_return=True)), Instruction("POP_TOP")]
-        is_replaced = name.startswith("STORE_") and earlier.startswith((*_CONSTANTS, "LOAD_FAST"))
+        is_replaced = name.startswith("STORE_") and earlier.startswith((*CONSTANTS, "LOAD_FAST"))
         if is_replaced or name in _RELEASES:
             return [*self.ask(hooks.Release(is_return=False)), Instruction("POP_TOP")]
         return []
@@ -282,23 +255,14 @@ class _Rewriter:
             at -= 1
         return self.original[at].name not in ("END_FOR", "POP_TOP", "POP_ITER")
 
-    def _store_real(self, instruction: Instruction) -> list[Instruction]:
-        """For variables that `f_locals` cannot write, so that a tracer would stay there."""
-        names = re.findall("[A-Z]+_FAST", instruction.name)
-        numbers = divmod(instruction.arg, 16) if len(names) == 2 else [instruction.arg]
-        result = []
-        for each in map(Instruction, names, numbers):
-            result += self.hook(1, hooks.STORE, each) if each.name == "STORE_FAST" else [each]
-        return result
-
     def replacement(self, at: int) -> list[Instruction]:
         instruction = replace(self.original[at])
         name, arg = instruction.name, instruction.arg
         following = self.original[(at + 1) % len(self.original)]
         if name == "RESUME" and not arg & 3:
             return [instruction, *self._parameters()]
-        if self._binds_in_module(at):
-            return self._store_real(instruction)
+        if self._binds_in_module(at):  # `f_locals` cannot write it, so a tracer would stay there
+            return self.hook(1, hooks.STORE, instruction)
         if name in _UNHOOKED_NAMES:
             return [*self._call_hook(at), *self._release(at), instruction]
         if name == "STORE_DEREF" and instruction.value in self.code.co_cellvars:
@@ -306,11 +270,6 @@ class _Rewriter:
         if name == "FOR_ITER":
             next_item = iteration.NextItem(following.name == "UNPACK_SEQUENCE")
             return [*self.show([Instruction("COPY", _ITERATOR_DEPTH)], next_item), instruction]
-        if name == "COMPARE_OP" and _NULL_FOLLOWS_CALLEE and arg & _TO_BOOL:
-            compare = self.hook(
-                *self._hook_for(instruction), replace(instruction, arg=arg ^ _TO_BOOL)
-            )
-            return [*compare, *self.hook(1, hooks.TRUTH), Instruction("TO_BOOL")]
         if name == "PUSH_NULL":
             if following.name == "FOR_ITER":  # it stands for the index
                 return [instruction]
@@ -336,12 +295,10 @@ class _Rewriter:
             return [*self.hook(1, hooks.SpecialMethod(arg)), *self._below_callee()]
         if name == "CALL_FUNCTION_EX":
             return self._starred_call(at)
-        if name in ("BINARY_SLICE", "STORE_SLICE") or _is_subscript(instruction):
-            return self._subscript(at)
         if name == "BUILD_SLICE":
-            return self._slice(at, arg)
+            return [instruction, *self.hook(1, hooks.Slice())]
         if name in _DISPLAYS:  # a subscript's hook looks into its key by itself
-            is_key = name == "BUILD_TUPLE" and _is_subscript(following)
+            is_key = name == "BUILD_TUPLE" and is_subscript(following)
             keys = self.hook(2 * arg, hooks.Keys()) if arg and name == "BUILD_MAP" else []
             after = self.hook(1, hooks.Display()) if arg and not is_key else []
             return [*keys, instruction, *after]
@@ -349,6 +306,31 @@ class _Rewriter:
             return [instruction, *self.show([Instruction("COPY", arg)], hooks.Append())]
         count, hook = self._hook_for(instruction)
         return self.hook(count, hook, instruction) if count else [instruction]
+
+    def _join(self, span: Span, parts: list[list[Instruction]], sites: list[Site]) -> int:
+        """Put one hook before an expression's `parts`. Returns how many operands that takes."""
+        first, last, taken = span
+        loads, found = read_expression(self.original, span, sites.__getitem__)
+        unbound, undone, by_parts, plain, done = (Instruction("NOP") for _ in range(5))
+        # The error of an unbound variable is raised again, after the operations before it.
+        handler = Handler(unbound, self._depths[self.original[first]], False)
+        before = [Instruction("COPY", taken) for _ in range(taken)]
+        before += [replace(x, handler=handler) for x in loads]
+        before += [Instruction("BUILD_TUPLE", taken + len(loads))]
+        before += [*self._ask_about(1, operations.Expression(found))]
+        before += [Instruction("UNPACK_SEQUENCE", 2), Instruction(_IF_FALSE, target=undone)]
+        has_result = self.original[last].name != "STORE_SUBSCR"
+        before += [Instruction("SWAP", taken + 1) for _ in range(has_result and taken > 0)]
+        before += [Instruction("POP_TOP") for _ in range(taken + 1 - has_result)]
+        before += [Instruction("JUMP_FORWARD", target=done), unbound]
+        before += [Instruction("POP_TOP"), Instruction("JUMP_FORWARD", target=by_parts), undone]
+        before += [Instruction(_IF_TRUE, target=plain), by_parts]
+        for each in before:
+            each.position = each.position or self.original[last].position
+        parts[first][:0] = before
+        parts[last] += [Instruction("JUMP_FORWARD", target=done), plain]
+        parts[last] += [*map(replace, self.original[first : last + 1]), done]
+        return taken + len(loads)
 
     def loops(self) -> dict[int, int]:
         """Each loop's last instruction, by its first. The way back from a handler is no loop."""
@@ -390,8 +372,12 @@ class _Rewriter:
         return [*copies.values(), *exits]
 
     def rewritten(self) -> CodeType:
-        loops = self.loops()
-        parts = [self.replacement(at) for at in range(len(self.original))]
+        loops, parts, sites = self.loops(), [], list[Site]()
+        for at in range(len(self.original)):
+            parts.append(self.replacement(at))
+            sites.append(self._latest)
+        spans = [x for x in expressions_in(self.original) if self.original[x.first] in self._depths]
+        room = max([0, *(self._join(span, parts, sites) for span in reversed(spans))])
         exits, rounds = dict[int, list[Instruction]](), dict[Instruction, Instruction]()
         for first in loops:  # a test on the way in and one for each round, which jump to the copy
             loop, exits[first] = iteration.Loop(), [Instruction(_IF_TRUE), Instruction(_IF_TRUE)]
@@ -404,7 +390,10 @@ class _Rewriter:
         instructions = []
         for each, part in zip(self.original, parts, strict=True):
             for new in part:
-                new.position, new.handler = each.position, each.handler
+                new.position, new.handler = (
+                    new.position or each.position,
+                    new.handler or each.handler,
+                )
                 if new.target in rounds and "BACKWARD" in new.name:
                     new.target = rounds[new.target]
                 _relink(new, labels)
@@ -419,7 +408,7 @@ class _Rewriter:
             self.code,
             instructions,
             co_consts=tuple(self.constants),
-            co_stacksize=self.code.co_stacksize + 4,
+            co_stacksize=self.code.co_stacksize + 4 + room,
         )
         is_generator = loops and code.co_flags & inspect.CO_GENERATOR
         mark = Rewritten(disassemble(code)[hooked].offset if is_generator else len(code.co_code))

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import groupby
+from inspect import CO_GENERATOR
+from itertools import groupby, pairwise
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -58,6 +59,28 @@ def disassemble(code: CodeType) -> list[Instruction]:
             if offset in at:
                 at[offset].handler = handler
     return instructions
+
+
+def stack_depths(code: CodeType, instructions: list[Instruction]) -> dict[Instruction, int]:
+    """The values on the stack before each instruction that can be reached."""
+    following = dict(pairwise(instructions))
+    is_resumed = sys.version_info < (3, 13) and code.co_flags & CO_GENERATOR  # with a value sent
+    depths, unvisited = dict[Instruction, int](), [(instructions[0], int(bool(is_resumed)))]
+    while unvisited:
+        each, depth = unvisited.pop()
+        if each in depths:
+            continue
+        depths[each], number = depth, dis.opmap[each.name]
+        arg = each.arg if number >= dis.HAVE_ARGUMENT else None
+        if each.handler:
+            unvisited.append(
+                (each.handler.target, each.handler.depth + 1 + each.handler.pushes_offset)
+            )
+        if each.target:
+            unvisited.append((each.target, depth + dis.stack_effect(number, arg, jump=True)))
+        if not each.name.startswith(ENDS_FLOW):
+            unvisited.append((following[each], depth + dis.stack_effect(number, arg, jump=False)))
+    return depths
 
 
 def _caches(name: str) -> int:

@@ -23,6 +23,7 @@ TIMES: frozenset[type] = frozenset({np.datetime64, np.timedelta64})
 CONSTANTS: frozenset[type] = frozenset(
     {bool, str, type, NoneType, EllipsisType, UnionType, type(NO_VALUE), Method}
 )
+BASIC_KEYS = frozenset({int, slice, str, NoneType, EllipsisType, np.int64})  # they give views
 MAX_ITEMS = 64  # of a list or a tuple
 MAX_OPERANDS = 128  # of a call, with the items at every depth
 _KNOWN = ARRAYS | NUMBERS | TIMES | CONSTANTS | {Tracer, DeviceArray}

@@ -16,17 +16,24 @@ from opskit.runtime.options import current
 from opskit.schedule.program import Errors, Memory, Sizes
 from opskit.schedule.sizes import MISS
 from opskit.trace import aliasing, tree
-from opskit.trace.edges import derive
+from opskit.trace.edges import CallDerivation
+from opskit.trace.expressions import ExpressionDerivation
 from opskit.trace.operands import ARRAYS, foreign_type, invoke
 from opskit.trace.plans import Plan, Selected
 from opskit.trace.rules.selections import gathered
 from opskit.trace.settings import Line, Setting, setting_for, warnings_raise
 from opskit.trace.table import NATIVE, Function, Rule
-from opskit.trace.tree import ROOT, Call, Hazard, Site, Tracer
+from opskit.trace.tree import ROOT, Call, Edge, Hazard, Site, State, Tracer
 
 T = TypeVar("T")
 _errors_now, _options_now = error_state.get, current.get  # bound once: each step asks
 Names = tuple[str, ...]  # of a call's last arguments
+
+
+def derive(state: State, values: list[Any], call: Call, on_device: bool) -> Edge:
+    kind = ExpressionDerivation if call.site.operations else CallDerivation
+    with (script := kind(state, values, call, on_device)).activated():
+        return script.edge()
 
 
 class Recorder:

@@ -43,10 +43,24 @@ class Tracer:
         return "<opskit tracer of a pending value>" if self.value is None else repr(self.value)
 
 
+class Reference(int):
+    """To an expression's operand, or to the result of one of its operations."""
+
+
+class Operation(NamedTuple):
+    """One of an expression's. Its arguments are literals and references, in tuples and slices."""
+
+    site: "Site"
+    rule: Rule
+    args: tuple[object, ...]
+    line: int
+
+
 class Site:
     """An operation in a program. If it `is_erratic`, it keeps producing new structures."""
 
     is_erratic, is_users, evictions = False, False, 0
+    operations: tuple[Operation, ...] = ()  # if it is a whole expression
     paths: tuple[tuple["Site", ...], ...] = ()  # of the kernels that it has had a part in
     lengths: frozenset[tuple[int, int]] = frozenset()  # of traces that it began, by their sites
 

@@ -24,7 +24,9 @@ def write(target: Array, value: Array, mask: int | None = None) -> None:
             return
     elif target.window:
         # In `u[t + 1] = f(u[t])`, each row's update would copy the other rows.
-        is_read = root < script.start and any(old in x.operands for x in script.nodes.values())
+        is_read = root < script.state.count and any(
+            old in x.operands for x in script.nodes.values()
+        )
         if is_read and 2 * target.form.elements < target.root.form.elements:
             raise Fallback("a small part is replaced in an array that pending steps read")
         new = script.add(Update(target.root.form, (old, new), region))

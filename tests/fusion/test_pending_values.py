@@ -1,6 +1,7 @@
 """Pending scalars, selections, views and gathers, in the places where Python lets a value stand."""
 
 import weakref
+from functools import partial
 from itertools import cycle
 
 import numpy as np
@@ -11,7 +12,7 @@ import opskit
 from opskit.backends import execution
 from opskit.schedule import lowering
 from tests.support.array_programs import array_program
-from tests.support.fused import assert_fuses
+from tests.support.fused import assert_fuses, defined
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -21,10 +22,7 @@ def arguments():
     return x, x[::-1].reshape(4, 3).copy(), np.array([10, 3, 0, 0, 9, 8, 11, 2, 1, 5, 7, 4])
 
 
-def function_of(lines):
-    namespace = {"np": np, "pd": pd}
-    exec("def f(x, table, i):\n    " + lines.replace("\n", "\n    "), namespace)
-    return namespace["f"]
+function_of = partial(defined, "x, table, i", names={"np": np, "pd": pd})
 
 
 def attempt(line):

@@ -18,6 +18,7 @@ import sys  # noqa: F401
 import textwrap
 import traceback
 import types
+from functools import partial
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ import opskit
 from opskit.capture import calls, helpers, rewriting
 from opskit.internals import cpython_bytecode
 from opskit.trace.tree import Tracer
-from tests.support.fused import assert_fuses
+from tests.support.fused import assert_fuses, defined
 from tests.support.processes import run
 
 pytestmark = [pytest.mark.usefixtures("interpreted"), pytest.mark.filterwarnings("always")]
@@ -102,10 +103,7 @@ class Child(Box):
         return x * by, look(more, named)
 
 
-def function_of(source):
-    namespace = dict(globals())
-    exec("def function(a, b):\n" + textwrap.indent(source.replace("; ", "\n"), "    "), namespace)
-    return namespace["function"]
+function_of = partial(defined, "a, b", names=globals())
 
 
 WAYS_OUT = [

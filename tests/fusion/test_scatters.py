@@ -5,22 +5,20 @@ import tracemalloc
 import warnings
 import weakref
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
 
 import opskit
 from opskit.backends import streams
-from tests.support.fused import assert_fuses
+from tests.support.fused import assert_fuses, defined
 from tests.support.oracle import assert_same_bits
 
 SIZE = 2**20 + 77
 
 
-def function_of(lines):
-    namespace = {"np": np, "opskit": opskit}
-    exec("def function(x, w, i, t):\n    " + lines.replace("\n", "\n    "), namespace)
-    return namespace["function"]
+function_of = partial(defined, "x, w, i, t", names={"np": np, "opskit": opskit})
 
 
 def arguments(size=SIZE):

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-import copy
+import copy  # noqa: F401  for the sources below
 import dataclasses
 import gc
 import inspect
@@ -12,6 +12,7 @@ import sys
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numba
 import numpy as np
@@ -20,7 +21,7 @@ from numpy.testing import assert_array_equal
 
 import opskit
 from opskit.backends.execution import Execution
-from tests.support.fused import assert_fuses
+from tests.support.fused import assert_fuses, defined
 from tests.support.processes import ROOT
 
 pytestmark = [pytest.mark.usefixtures("interpreted"), pytest.mark.filterwarnings("always")]
@@ -31,10 +32,7 @@ def pair(size=12):
     return np.arange(size) - 3.0, np.arange(size) % 4 * 0.5
 
 
-def function_of(source):
-    namespace = globals() | {"copy": copy}
-    exec("def function(a, b):\n    " + source.replace("; ", "\n    "), namespace)
-    return namespace["function"]
+function_of = partial(defined, "a, b", names=globals())
 
 
 def counts(function, *args):
@@ -133,7 +131,7 @@ FAILING = [
     "t = a.astype(int); t[t > 0] = np.nan",
     "t = 2 ** a.astype(int); a += 1",
     "with np.errstate(all='raise'):\n        a += 1\n        a / b\n        b += 1",
-    "with np.errstate(all='raise'):\n        t = a / b\n    return a[99]",
+    "with np.errstate(all='raise'):\n    t = a / b\nreturn a[99]",
     "with np.errstate(all='raise'):\n        a /= b\n        b += 1",
     "warnings.simplefilter('error'); a / b; a += 1",
     "raw = np.asarray(a); 2 ** (b - 1).astype(int); raw += 1",

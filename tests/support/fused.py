@@ -1,11 +1,19 @@
 """Compares a fused function with the plain one."""
 
+import textwrap
 import warnings
 
 import numpy as np
 
 import opskit
 from tests.support.oracle import assert_same_bits
+
+
+def defined(parameters, source, names=()):
+    """A function with `names` as its globals. `; ` in the source stands for a new line."""
+    namespace, body = dict(names), textwrap.indent(source.replace("; ", "\n"), "    ")
+    exec(f"def function({parameters}):\n{body}", namespace)
+    return namespace["function"]
 
 
 def _observe(function, args):

@@ -13,8 +13,7 @@ from opskit.runtime.error_state import PACKAGE, error_state
 from opskit.runtime.options import current
 from opskit.schedule.nodes import Input, Number, Reduce, Step, Update, View
 from opskit.schedule.sizes import MISS, Script, hint
-from opskit.trace.edges import derive
-from opskit.trace.recorder import Recorder
+from opskit.trace.recorder import Recorder, derive
 from opskit.trace.settings import setting_for
 from opskit.trace.tree import Call, Tracer
 
@@ -37,7 +36,7 @@ def _operand(nodes, values, position):
 
 
 def _records(edge):
-    return "state" in edge.__code__.co_names
+    return "state" in edge.__code__.co_names and "flush" not in edge.__code__.co_names
 
 
 def _outcome(edge, recorder, rule, args, names):

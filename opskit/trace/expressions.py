@@ -1,0 +1,173 @@
+"""Derives one edge for all the operations of an expression, such as `a[1:] * 2 + b`.
+
+It records what their own edges would record in turn, but makes no tracer for a part. If any part
+would do something else, such as a flush, it returns NATIVE, and each then takes its own edge.
+"""
+
+from operator import getitem, mul, pow, setitem
+from typing import Any
+
+import numpy as np
+
+from opskit.frontend.arguments import Args, Fallback
+from opskit.runtime.error_state import error_state
+from opskit.schedule.sizes import hint, symbols_in
+from opskit.trace.edges import DECLINES, Derivation
+from opskit.trace.guards import Leaf, guarded, leaves_in
+from opskit.trace.operands import ARRAYS, BASIC_KEYS, NUMBERS, foreign_type, items_of
+from opskit.trace.symbols import Symbol
+from opskit.trace.table import FUNCTIONS, NATIVE, Function
+from opskit.trace.tree import OBJECTS, ROOT, Edge, Operation, Reference, Tracer
+
+AS_WRITTEN: Any = object()  # in place of a result: no operation needs its hook
+CONTAINERS = frozenset({list, tuple, dict})  # of which an expression may take items
+_NUMBERS = NUMBERS | {bool}
+
+
+def _trapped(trapping: object, function: Function, *args: object) -> object:
+    """NumPy's scalars report errors, which is for the user's own line to do."""
+    token = error_state.set(trapping)
+    try:
+        return function(*args)
+    finally:
+        error_state.reset(token)
+
+
+def _is_below(least: int, *arrays: np.ndarray) -> bool:
+    return np.broadcast(*arrays).size < least
+
+
+def _is_basic(key: object) -> bool:
+    """A tuple in a variable is not, since no guard has looked at its items."""
+    if type(key) in (tuple, slice):
+        return all(map(_is_basic, items_of(key) or ()))
+    return type(hint(key)) in BASIC_KEYS
+
+
+def _has_own_bits(each: Operation, operands: list[object]) -> bool:
+    """`x ** 2` is a product."""
+    is_square = each.rule.function is pow and type(each.args[1]) is int and each.args[1] == 2
+    test = (FUNCTIONS[id(mul)] if is_square else each.rule).prefers_own
+    return bool(test and test(operands))
+
+
+class ExpressionDerivation(Derivation):
+    """`_parts` has what each `Reference` stands for: a leaf, a symbol, or None so far."""
+
+    def edge(self) -> Edge:
+        site, args = self.call_made.site, self.call_made.args
+        if not (self.state is OBJECTS or self.state.is_closed or site.is_erratic):
+            names = [self.variable_name() for _ in args]
+            self.line(f"[{', '.join(names)}] = args")
+            self._computed: dict[str, Any] = {}  # by their sources
+            try:
+                self._parts: list[Any] = [*map(self._leaf, names, args)]
+                return self._joined(site.operations)
+            except DECLINES:
+                pass
+        return self.ending(f"return {self.constant(NATIVE)}")
+
+    def _leaf(self, name: str, x: object) -> Any:
+        if type(x) in CONTAINERS:
+            self.guard(f"type({name}) is {self.constant(type(x))}")
+            return Leaf(name, x)
+        if foreign_type([x], self.on_device):
+            self.guard(f"{self.constant(foreign_type)}([{name}], r.on_device)")
+            raise Fallback("an operand is of a type that no rule knows")
+        return guarded(self, name, x)
+
+    def _given(self, x: Any) -> Any:
+        """An operation's arguments. A part that has no value yet stays a reference."""
+        if type(x) is slice:
+            return slice(*self._given((x.start, x.stop, x.step)))
+        if type(x) is tuple:
+            return tuple(map(self._given, x))
+        has_value = type(x) is Reference and self._parts[x] is not None
+        return self._parts[x] if has_value else x
+
+    def _joined(self, operations: tuple[Operation, ...]) -> Edge:
+        parts, left = self._parts, dict[int, Operation]()
+        for each in operations:
+            parts.append(self._at_once(each.rule.function, self._given(each.args)))
+            if parts[-1] is None:
+                left[len(parts) - 1] = each
+        if self._needs_no_hook([*left.values()]):
+            return self.ending(f"return {self.constant(AS_WRITTEN)}")
+        if not left and type(hint(parts[-1])) not in _NUMBERS | ARRAYS:
+            raise Fallback("a guard may have replaced the item")
+        if self.is_erratic(*(x.site for x in operations)):
+            raise Fallback("a site is erratic")
+        for at, each in left.items():
+            found = self._at_once(each.rule.function, self._given(each.args), may_report=True)
+            parts[at] = self._step(each) if found is None else found
+        return self.recorded(parts[-1])
+
+    def _at_once(self, function: Function, args: Args, may_report: bool = False) -> Any:
+        """The script itself takes items and views of what exists, and computes with numbers."""
+        if any(type(x) is not Leaf or not x.exists for x in symbols_in(args)):
+            return None
+        kinds = [*map(type, hint(args))]
+        if function is getitem:
+            is_item = type(args[0]) is Leaf and kinds[0] in CONTAINERS and kinds[1] in (int, str)
+            if not (is_item or (kinds[0] in ARRAYS and _is_basic(args[1]))):
+                return None
+        elif function is setitem or not _NUMBERS.issuperset(kinds):
+            return None
+        elif any(issubclass(kind, np.generic) for kind in kinds):
+            if not may_report:
+                return None
+            function, args = _trapped, (self.setting.trapping, function, *args)
+        if (source := self.call(function, *args)) not in self._computed:
+            value, name = self.evaluate(function, *args), self.variable_name()
+            self.line(f"{name} = {source}")
+            self._computed[source] = self._leaf(name, value)
+        found = self._computed[source]
+        if kinds[0] in ARRAYS and self.state.targets and type(hint(found)) not in ARRAYS:
+            raise Fallback("the element may be due to be written")
+        return found
+
+    def _arguments(self, each: Operation) -> Args:
+        """A store's target is the view that it writes, so that the trace sees no other element."""
+        args = self._given(each.args)
+        if any(type(x.value) in CONTAINERS for x in leaves_in(args)):
+            raise Fallback("a container is an operand")
+        target: Any = args[0].value if type(args[0]) is Leaf else None
+        if each.rule.function is not setitem or type(target) not in ARRAYS:
+            return args
+        if target.dtype.hasobject:
+            raise Fallback("an item of an array of objects is no view")
+        view = self._at_once(getitem, args[:2])
+        return args if view is None else (view, ..., args[2])
+
+    def _needs_no_hook(self, left: list[Operation]) -> bool:
+        """Whether nothing is pending, and NumPy would get each of the operations that are left."""
+        leaves = [x for part in self._parts for x in leaves_in(part)]
+        if self.state is not ROOT or not all(x.exists for x in leaves):
+            return False
+        operands: list[Any] = []
+        for each in left:
+            operands += (args := self._arguments(each))
+            if each.rule.function in (getitem, setitem) and args[1] is not ...:
+                return False  # a gather, or a view of a part, is no broadcast of the operands
+        if any(_has_own_bits(each, hint(operands)) for each in left):
+            return False
+        arrays = [*dict.fromkeys(x for x in operands if type(hint(x)) in ARRAYS)]
+        least = self.setting.min_size
+        are_short = all(x.value.size < least for x in arrays)
+        if not (self.are_small(arrays) or (are_short and self.fact(_is_below, least, *arrays))):
+            return False
+        # The instructions would be given a tracer, and not its value.
+        has_tracer = Tracer in map(type, self.call_made.args)
+        self.guard(f"{self.constant(Tracer)} {'in' if has_tracer else 'not in'} map(type, args)")
+        return not has_tracer
+
+    def _step(self, each: Operation) -> object:
+        args, call = self._arguments(each), self.call_made
+        leaves, has_part = [*leaves_in(args)], any(isinstance(x, Symbol) for x in symbols_in(args))
+        self.has_work = has_part or not all(x.exists for x in leaves)
+        if not self.has_work and self.are_small(leaves):
+            raise Fallback("a part is small")
+        line = call.line and call.line._replace(number=each.line)
+        return self.record(
+            call._replace(site=each.site, rule=each.rule, args=self.symbols(args), line=line)
+        )

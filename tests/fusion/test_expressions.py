@@ -1,0 +1,172 @@
+"""One edge for a whole expression does what the edges of its operations would do in turn."""
+
+import argparse
+import difflib
+import inspect
+import random
+import sys
+import types
+import warnings
+
+import numpy as np
+import pytest
+
+import opskit
+from opskit.capture import instructions, rewriting
+from opskit.internals import cpython_bytecode
+from opskit.trace.recorder import Recorder
+from tests.support.fused import assert_fuses, defined
+
+SIZES = [5, 9000]
+# `p` and `d` may be pending, and `m` is a reduction. The others are arguments and globals.
+ARRAYS = [
+    "a",
+    "b",
+    "p",
+    "d",
+    "i",
+    "L[0]",
+    "L[1]",
+    "T[1][0]",
+    "D['k']",
+    "rows[1]",
+    "rows[k]",
+    "rows[-k]",
+    "G",
+    "masked",
+    "objects",
+]
+ARRAYS += ["a[::-1]", "p[::-1]", "a[:]", "p[...]", "a[whole]", "a[key]", "b[i]", "np.abs(a)"]
+NUMBERS = ["2", "0", "0.5", "-1", "True", "k", "s", "z", "m", "K"]
+NUMBERS += ["a[k]", "p[k]", "T[0]", "rows[0, k]", "L[k]"]
+RARE = ["1j", "None", "'text'", "L", "a[1:]", "a[10**6]", "unbound", "UNDEFINED", "rows[:, :1]"]
+OPERATORS = ["+", "+", "-", "-", "*", "*", "/", "//", "%", "<", "=="]
+TARGETS = ["a", "p", "d", "s", "a[:]", "p[::-1]", "rows[k]", "rows[k, :]", "a[k]", "L[0]", "D['k']"]
+START = """
+    if k > 5: unbound = 0
+    d = a * 3; m = (a * 0 + 1).sum()
+    if k > 0: str(d[:1])
+    p = a + b
+    L, T, D = [a, b * 2], (s, [p]), {"k": b}
+    whole, key = slice(None), (i,) if s > 1 else (slice(None, None, -1),)
+"""
+
+
+def _expression(chance, depth):
+    if not depth or chance.random() < 0.15:
+        return chance.choice(chance.choices([ARRAYS, NUMBERS, RARE], [30, 20, 1])[0])
+    left, right = (_expression(chance, depth - 1) for _ in range(2))
+    form = chance.choices(["({} {} {})", "(-{})", "({} ** 2)", "({} * a)[::-1]"], [12, 1, 1, 1])[0]
+    return form.format(left, chance.choice(OPERATORS), right)
+
+
+def _program(seed):
+    chance, lines = random.Random(seed), inspect.cleandoc(START).splitlines()
+    lines += chance.choice([[], ["str(p[:1])"], ["rows[1] += 1"]])
+    for name in "xyw":
+        target = chance.choice([name] * 11 + TARGETS)
+        sign = "=" if target == name else chance.choice(["=", "+=", "*="])
+        lines.append(f"{name} = 0; {target} {sign} {_expression(chance, chance.randint(1, 3))}")
+    return "\n".join([*lines, "return x, y, w, p, d, s, L, D"])
+
+
+def _arguments(size, k, s):
+    a = np.arange(size) % 7 - 2.0
+    rows, others = np.stack([a, a + 1, a * 2]), (np.ma.array(a + 1), (a + 5).astype(object)[:1])
+    return [a, a[::-1] % 3, np.arange(size)[::-1] % 4, rows, k, s, np.float64(0), *others]
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(100), pytest.param(range(100, 1500), marks=pytest.mark.exhaustive)]
+)
+@pytest.mark.parametrize("size", SIZES)
+def test_random_expressions(interpreted, size, seeds):
+    def outcome(function, *values):
+        arguments = _arguments(size, *values)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                result = function(*arguments)
+            except Exception as error:
+                result = repr(error)
+        said = sorted((x.lineno, str(x.message)) for x in caught if "numpy" not in x.filename)
+        return repr(summary([result, arguments[:4]])), said
+
+    def summary(x):
+        if isinstance(x, list | tuple | dict):
+            return [*map(summary, x.values() if isinstance(x, dict) else x)]
+        if not isinstance(x, np.ndarray):
+            return x
+        numbers = np.ma.filled(x, 7).astype(complex)
+        return type(x), x.dtype, x.shape, hash(np.where(np.isnan(numbers), 9, numbers).tobytes())
+
+    for seed in seeds:
+        names = {"np": np, "K": 3, "G": np.full(size, 0.25)}
+        source = _program(seed)
+        function = defined("a, b, i, rows, k, s, z, masked, objects", source, names)
+        fused = opskit.fuse(function)
+        with opskit.options(engine="auto"):
+            for values in [(1, 0.5), (1, 0.25), (0, 2), (1, np.float32(4)), (1, 0.5)]:
+                assert outcome(fused, *values) == outcome(function, *values), (source, values)
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize(
+    "source",
+    [
+        "return (a - b) * 0.5 + a * (3.0 - 2.0 * b) ** 2",
+        "a[1:-1] += 0.1 * (b[2:] - 2 * b[1:-1] + b[:-2])",
+        "return -P[0] / P[1] * a + P[2]['k'] * b",
+    ],
+)
+def test_an_expression_takes_one_step(interpreted, source, size, monkeypatch):
+    function = defined("a, b", source, {"P": (1, np.float64(3), {"k": 4})})
+    steps, step = [], Recorder.step
+    monkeypatch.setattr(Recorder, "step", lambda *x: steps.append(1) or step(*x))
+    with opskit.options(engine="auto"):
+        assert_fuses(function, lambda: [np.arange(size) / 3, np.ones(size)])
+    assert len(steps) == 1
+
+
+@pytest.mark.parametrize("name", ["unbound", "UNDEFINED"])
+def test_operations_run_before_a_later_variable_is_missed(name):
+    class Noisy:
+        def __mul__(self, other):
+            heard.append(other)
+            return other
+
+    source = f"""
+        if not a: unbound = 0
+        for k in range(2):
+            try: [k, (a * k + {name}) * {name}]
+            except NameError as error: b.append(repr(error))
+    """
+    function, found = defined("a, b", inspect.cleandoc(source)), []
+    for call in (function, opskit.fuse(function)):
+        call(Noisy(), heard := [])
+        found.append(heard)
+    assert found[0] == found[1] and len(found[0]) == 4
+
+
+def test_each_operation_warns_at_its_own_line(interpreted):
+    function = defined("a", "return (a / 0\n + a\n * 1e308 * 9)")
+    with pytest.warns(RuntimeWarning) as plain:
+        function(np.ones(9))
+    with pytest.warns(RuntimeWarning) as fused:
+        opskit.fuse(function)(np.ones(9))
+    assert [x.lineno for x in fused] == [x.lineno for x in plain] == [2, 3]
+
+
+@pytest.mark.parametrize("module", [argparse, difflib, inspect, sys.modules[__name__]])
+def test_stack_depths_are_the_compilers(module):
+    unvisited, compared = [compile(inspect.getsource(module), "module", "exec")], 0
+    while unvisited:
+        code = unvisited.pop()
+        unvisited += [x for x in code.co_consts if type(x) is types.CodeType]
+        if code.co_flags & rewriting._SUSPENDS and code.co_name != "<genexpr>":
+            continue
+        depths = cpython_bytecode.stack_depths(code, instructions.simple_instructions(code))
+        returns = {depth for x, depth in depths.items() if x.name == "RETURN_VALUE"}
+        assert returns <= {1} and max(depths.values()) <= code.co_stacksize, code
+        compared += bool(returns)
+    assert compared > 5
