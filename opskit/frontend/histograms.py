@@ -19,7 +19,7 @@ from opskit.kernels.primitives import Function as Finder
 from opskit.runtime.options import current, options
 
 NUMPY_BLOCK = 65536  # NumPy's histogram sums the weights of so many numbers, and then those sums
-MAX_TABLES = 2**17  # elements that the blocks' sums take at a time
+MAX_TABLES = 2**20  # elements that the blocks' sums take at a time
 ELEMENTS_PER_BIN = 8  # that a thread must count, to repay clearing and merging its table
 MIN_BIN = 16  # ULP; in a narrower bin, NumPy's rounding errors decide where a number goes
 PAD = 16  # elements, so that no two threads' tables share a pair of cache lines
@@ -59,6 +59,9 @@ def _count(routine: Routine, counts: np.ndarray, size: int, finder: scatter.Argu
 
 def _grown(table: np.ndarray, length: int) -> np.ndarray:
     if length <= len(table):
+        return table
+    if length < 2 * len(table):  # which spares a copy, and faulting its pages in
+        table.resize(length, refcheck=False)
         return table
     longer = np.zeros(length, table.dtype)
     longer[: len(table)] = table
@@ -122,7 +125,9 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Call:
 def _weights_in_bins(
     routine: Routine, numbers: Operand, weights: Operand, bins: Bins
 ) -> np.ndarray:
-    most = max(routine.threads, MAX_TABLES // bins.length)
+    most = min(
+        max(routine.threads, MAX_TABLES // bins.length), divide_up(len(numbers), NUMPY_BLOCK)
+    )
     total, tables = np.zeros(bins.count, weights.dtype), np.empty((most, bins.length + PAD))
     for x, own in in_blocks(numbers, weights):
         for start in range(0, len(x), most * NUMPY_BLOCK):
@@ -136,7 +141,7 @@ def _weights_in_bins(
 
 def _rounding_decides(dtype: np.dtype, edges: np.ndarray, are_given: bool) -> bool:
     """Whether NumPy may put a number elsewhere than comparisons in float64 do."""
-    largest = np.abs(edges.astype(float)).max()
+    largest = np.abs(np.array([edges.min(), edges.max()], float)).max()
     if np.isnan(largest) or edges.dtype.char == "g":
         return True
     if 2**53 <= largest < np.inf and not dtype.kind == edges.dtype.kind == "f":

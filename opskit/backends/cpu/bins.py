@@ -14,18 +14,21 @@ class Bins:
     """The search among these edges. Of a table of `length` 8-byte sums, the bins are `inner`."""
 
     def __init__(self, edges: np.ndarray) -> None:
-        edges, bins, places = edges.astype(float), len(edges) - 1, np.arange(len(edges))
+        edges, bins, places = edges.astype(float), len(edges) - 1, np.arange(0.5, len(edges))
         with np.errstate(all="ignore"):
             # The last bin is closed, and no number is at or above NaN.
             edges[-1] = np.nextafter(edges[-1], np.inf) if edges[-1] < np.inf else np.nan
             scale = np.nan_to_num(bins / (edges[-1] - edges[0]), posinf=0)
             origin = edges[0] - 0.5 / scale
-            guesses = np.fmin(np.fmax((edges - origin) * scale, 0), bins + 1)
-        # A number in place p lies between edges p - 1 and p, and its guess between theirs.
-        errors = places - np.minimum(guesses.astype(np.int64), bins)
-        first, last = min(0, int(errors.min())), max(0, int(errors.max())) + 1
+            guesses = (edges - origin) * scale
+        np.fmin(np.fmax(guesses, 0, out=guesses), bins + 1, out=guesses)
+        misses = np.subtract(guesses, places, out=places)
+        margin, first, last = max(misses.max(), -misses.min()), 0, 1  # exact, if below a quarter
+        if margin >= 0.25:
+            # A number in place p lies between edges p - 1 and p, and its guess between theirs.
+            errors = np.arange(len(edges)) - np.minimum(guesses.astype(np.int64), bins)
+            first, last = min(0, int(errors.min())), max(0, int(errors.max())) + 1
         self.steps = (last - first).bit_length() - 1
-        margin = np.abs(guesses - (places + 0.5)).max()  # exact, if it is below a quarter
         fields = origin, scale, bins, 0.5 - margin if margin < 0.25 else 0, -first
         ends = np.full(-first, -np.inf), edges, np.full(2 << self.steps, np.nan)
         self._search = np.concatenate([fields, *ends])
