@@ -7,7 +7,7 @@ import numpy as np
 
 from opskit.backends.cpu import compilation
 from opskit.backends.cpu.pipeline import Pipeline
-from opskit.backends.cuda.arrays import DeviceArray, device_arrays
+from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.epilogues import join_epilogues
 from opskit.backends.cuda.launcher import as_one_call, forget
 from opskit.backends.cuda.reduction import DeviceReduction, StagedReduction
@@ -173,7 +173,7 @@ class Execution:
         Returns the error flags of each stage that has any. Device buffers go on `beside`'s GPU.
         """
         if beside:
-            arrays, measures = [beside, *device_arrays(memory)], self.measures
+            arrays, measures = [beside, *memory], self.measures
             return self.errors(as_one_call(arrays, lambda _: self.launch(memory, beside, measures)))
         return self.errors(self.launch(memory, None, self.measures))
 

@@ -66,6 +66,7 @@ class Capture(Recorder):
     """
 
     is_watched = False  # whether it wants to hear of graph breaks with nothing pending
+    entry: CodeType | None = None  # the code that has called the function, while that runs
 
     def __init__(self, rewrite: Rewrite, package: str = "") -> None:
         super().__init__()
@@ -143,8 +144,8 @@ class Capture(Recorder):
             for key in [key for key, pair in methods.items() if not references_to(pair, 0)]:
                 del methods[key]
         counts = [*map(sys.getrefcount, self.tracers)]
-        if self.state.is_large and max(counts, default=0) > UNSHARED:
-            dead = in_dead_variables(rewritten_frames(), holders)
+        if self.state.is_large and self.entry and max(counts, default=0) > UNSHARED:
+            dead = in_dead_variables(rewritten_frames(self.entry), holders)
             for key in reversed(holders):  # the outer ones were mostly made later
                 if references_to(holders, key) <= dead.count(key):
                     dead += map(id, _items(holders[key]).values())

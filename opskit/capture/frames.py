@@ -29,9 +29,10 @@ def is_rewritten(code: CodeType) -> bool:
     return bool(code.co_consts) and type(code.co_consts[-1]) is Rewritten
 
 
-def rewritten_frames() -> list[FrameType]:
+def rewritten_frames(entry: CodeType | None = None) -> list[FrameType]:
+    """From the innermost, and as far as the nearest frame of the `entry`."""
     frames, frame = [], sys._getframe().f_back
-    while frame:
+    while frame and frame.f_code is not entry:
         constants = frame.f_code.co_consts
         if constants and type(constants[-1]) is Rewritten:
             frames.append(frame)

@@ -81,7 +81,7 @@ class Fused(Wrapper, Generic[P, R]):
         if not _ON_HOST.issuperset(map(type, values)):
             capture.on_device = any(map(is_on_device, leaves(values)))
         function: Any = self.__wrapped__
-        outer, running.capture = running.capture, capture
+        outer, running.capture, capture.entry = running.capture, capture, Fused.run.__code__
         try:
             if self._is_plain and (helper := rewritten(capture, function)):
                 result = helper(*args, **keywords)
@@ -89,6 +89,7 @@ class Fused(Wrapper, Generic[P, R]):
                 result = calls.result_of(capture, self._site, self, values, (*keywords,))
         finally:
             try:
+                capture.entry = None
                 capture.flush()
             finally:
                 running.capture = outer

@@ -10,7 +10,6 @@ import opskit
 from opskit.backends.cuda.arrays import DeviceArray, cuda
 from opskit.backends.cuda.elementwise import copy_to_host
 from opskit.cli.timing import best_times
-from opskit.runtime.descriptor import address
 
 SHAPE, GPU_SHAPE = (1024, 1024), (4096, 4096)
 QUEUED = 10  # calls on the GPU before each wait, so that it is kept busy
@@ -64,7 +63,7 @@ def _queued(call: Callable[[], object]) -> None:
 def _on_gpu(name: str, arrays: list[np.ndarray]) -> tuple[str, str]:
     (work, matrices), stream = WORK[name], cuda.stream()
     moved = [stream.numba_array(x.shape, x.dtype, x.strides) for x in arrays]
-    places = [address(DeviceArray(x).layout) for x in moved]
+    places = [DeviceArray(x).address for x in moved]
     for place, values in zip(places, arrays, strict=True):
         stream.upload(place, values)
     call = partial(work, opskit, *moved)

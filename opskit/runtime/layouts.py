@@ -17,6 +17,7 @@ class OffHostArray:
     dtype: np.dtype
     shape: Shape
     strides: Shape
+    key: object  # equal for arrays that differ only in their addresses
     layout: np.ndarray  # over its memory, and so not to be read
 
 

@@ -46,7 +46,12 @@ def key_of(
     key: list[object] = [subject, options, watches_underflow(), is_in_place, *keywords]
     first_keyword, dense, shape = len(key) + len(operands), None, None
     for x in values:
-        if type(x) is ndarray and (code := _CODE_BY_ID.get(id(x.dtype))) and x.flags.c_contiguous:
+        if type(x) is not ndarray:
+            if isinstance(x, OffHostArray):
+                key.append(x.key)
+                is_elastic = is_elastic and not x.shape
+                continue
+        elif (code := _CODE_BY_ID.get(id(x.dtype))) and x.flags.c_contiguous:
             if dense is None and x.ndim:
                 dense, shape = x, x.shape
             if x is dense or x.shape == shape:
@@ -75,10 +80,12 @@ def _part(x: Any, by_value: bool) -> object:
         return (kind, x) if by_value else kind
     if kind in SETTINGS:
         return kind, x
+    if isinstance(x, OffHostArray):
+        return x.key
     if kind is tuple and by_value:
         parts = tuple(_part(item, by_value) for item in x)
         return None if None in parts else parts
-    is_array = kind is ndarray or isinstance(x, OffHostArray)
+    is_array = kind is ndarray
     dtype = x.dtype if is_array or kind in (np.datetime64, np.timedelta64) else x
     if not isinstance(dtype, np.dtype) or dtype.metadata is not None:  # equality overlooks it
         return None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import device_arrays
+from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.launcher import as_one_call
 from opskit.backends.execution import Execution, Runner, compile_together
 from opskit.backends.streams import Stream
@@ -47,12 +47,12 @@ class Kernel(NamedTuple):
 class Program:
     """Make it while a script is active, which takes its guards.
 
-    `device` is the position of an input beside which results are allocated, if any is on a GPU.
+    `on_device` has the positions of the inputs on a GPU. Results are allocated beside the first.
     """
 
-    def __init__(self, nodes: Nodes, goal: Goal, options: Options, device: int | None) -> None:
-        self._options, self._device = options, device
-        self._on_gpu = on_gpu = device is not None or options.engine == "cuda"
+    def __init__(self, nodes: Nodes, goal: Goal, options: Options, on_device: list[int]) -> None:
+        self._options, self._on_device = options, on_device
+        self._on_gpu = on_gpu = bool(on_device) or options.engine == "cuda"
         self._phases = phases = lower(nodes, goal, 0 if on_gpu else options.likely_threads)
         self._first_stream = len(phases) - len(goal.streams)
         self._hosts: list[Hosts] = [[] for _ in range(len(phases) + 1)]
@@ -102,23 +102,15 @@ class Program:
 
     def _run_on_gpu(self, bound: Bound, memory: Memory, errors: Errors) -> Errors:
         """All phases are one call, so that a wait for a value also reads the error flags."""
-        beside, found = None if self._device is None else memory[self._device], []
-
-        def launch(_call: object) -> None:
-            for _, phase, execution, hosts in bound:
-                found.append(execution.launch(memory, beside, execution.measures))
-                for position in phase.frees:
-                    memory[position] = None
-                if hosts:
-                    _compute(hosts, memory, errors)
-
-        token = error_state.set(_WARNING)  # the flags are read only if they would be heard
-        try:
-            as_one_call([beside, *device_arrays(memory)], launch) if beside else launch(None)
+        arrays, token = [*map(memory.__getitem__, self._on_device)], error_state.set(_WARNING)
+        try:  # the flags are read only if they would be heard
+            given = bound, memory, errors, arrays[0] if arrays else None
+            found = as_one_call(arrays, _launch, *given) if arrays else _launch(None, *given)
         finally:
             error_state.reset(token)
-        for (_, phase, execution, _), flags in zip(bound, found, strict=True):
-            _note(phase, execution.errors(flags), errors)
+        for at, flags in enumerate(found):
+            if any(flags):
+                _note(bound[at][1], bound[at][2].errors(flags), errors)
         return errors
 
     def streams(self, sizes: Sizes, memory: Memory, errors: Errors) -> list[Stream]:
@@ -147,6 +139,20 @@ class Program:
                 steps = {k: v for at in stages for k, v in phase.assemblies[at].names.items()}
                 found.append(Kernel(plan, steps, max(own[at] for at in stages)))
         return found
+
+
+def _launch(
+    _call: object, bound: Bound, memory: Memory, errors: Errors, beside: DeviceArray | None
+) -> list[list[bytes]]:
+    """The flags of each phase's launches on the GPU."""
+    found = []
+    for _, phase, execution, hosts in bound:
+        found.append(execution.launch(memory, beside, execution.measures))
+        for position in phase.frees:
+            memory[position] = None
+        if hosts:
+            _compute(hosts, memory, errors)
+    return found
 
 
 def _note(phase: Phase, flags: dict[int, bytes], errors: dict[Place, Any]) -> None:

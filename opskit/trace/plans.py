@@ -108,9 +108,8 @@ class Plan:
         facts, self._options = script.facts, script.setting.options
         self._settings = facts.settings
         self._nodes = nodes = Nodes(map(facts.nodes.get, range(state.count)))
-        devices = (at for at, x in facts.nodes.items() if type(x) is Input and x.form.on_device)
-        self.device = next(devices, None)  # an input beside which results are allocated
-        on_gpu = self.device is not None or self._options.engine == "cuda"
+        self.on_device = [at for at in facts.inputs if nodes.form(at).on_device]
+        on_gpu = bool(self.on_device) or self._options.engine == "cuda"
         cuts = _cuts(self.calls, nodes, on_gpu)
         paths = [tuple(x.site for x in self.calls[a:b]) for a, b in pairwise([*cuts, None])]
         self.program: Program | None = None
@@ -130,7 +129,7 @@ class Plan:
             streams = self._plan_last_call(script) if state.is_closed else ()
             self._goal = Goal(frozenset(self._kept), (*facts.stores.values(),), starts, streams)
             if on_gpu or (len(selections) <= MAX_SELECTIONS and _may_compile(paths)):
-                self.program = Program(nodes, self._goal, self._options, self.device)
+                self.program = Program(nodes, self._goal, self._options, self.on_device)
         # It gives the tracers `t` their values, and returns the selections among them.
         self.deliver: Callable[[Memory, list[Tracer]], Sequence[Selected]] = self._delivery.compile(
             "v, t", *lines, f"return ({''.join(selections)})"
@@ -208,7 +207,7 @@ class Plan:
             script = Recording(state, values, self.calls[-1].setting)
             with script.activated():
                 goal = Goal(frozenset(), (), self._goal.cuts)
-                program = Program(self._nodes, goal, self._options, self.device)
+                program = Program(self._nodes, goal, self._options, self.on_device)
             trial = self._trial = program, _sizes(script, program)
         program, sizes = trial
         return bool(program.run(sizes(values), [*values, None, None]))

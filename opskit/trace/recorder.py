@@ -188,7 +188,7 @@ class Recorder:
                 return None
             errors = plan.program.run(sizes, memory)
         except MemoryError:  # the steps before the one that fails must still take effect
-            if plan.device is not None:
+            if plan.on_device:
                 raise
             return None
         if state.is_closed and not plan.make_last_call(sizes, memory, errors):

@@ -7,13 +7,12 @@ from opskit.backends import memory
 from opskit.backends.cuda import device_memory
 from opskit.backends.cuda.arrays import DeviceArray, cuda
 from opskit.backends.cuda.codegen import Form, GridSource, grid_nest, grid_prefix
-from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, as_one_call
+from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, are_aligned, as_one_call
 from opskit.ir.accumulation import OUT, RUNNING, Accumulation
 from opskit.ir.loops import Nest
 from opskit.ir.source import HEADER, name_of, type_name
 from opskit.kernels.primitives import div
 from opskit.runtime.accumulation import FIELDS, INNER, LENGTH, START, AccumulationPlan
-from opskit.runtime.descriptor import address
 from opskit.runtime.elementwise import Description, Operands
 from opskit.runtime.layouts import layout_of
 
@@ -76,15 +75,15 @@ class GpuAccumulationPlan(AccumulationPlan):
         source, target = (
             DeviceArray(stream.numba_array(x.shape, x.dtype, x.strides)) for x in operands
         )
-        stream.upload(address(source.layout), operands[0])
+        stream.upload(source.address, operands[0])
         errors = as_one_call([], self._queue, [source, target], bytearray())
-        stream.download(operands[OUT], address(target.layout))
+        stream.download(operands[OUT], target.address)
         return errors
 
     def _queue(self, call: Call, operands: list[Any], flags: PendingFlags | None) -> PendingFlags:
         views = list(map(layout_of, operands))
-        source = source_of(self.accumulation, all(view.flags.aligned for view in views))
+        source = source_of(self.accumulation, are_aligned(operands))
         fields = self.descriptor.bind(views) + self.fields()
         call.stream.launch(source, [grid_prefix(self.chains)], fields, 1, flags)
-        call.used(operands, [operands[OUT]])
+        call.used(operands, [OUT])
         return b"" if flags is None else flags

@@ -32,45 +32,39 @@ def _layout_attributes(view: np.ndarray) -> dict[str, Any]:
     if not view.dtype.isnative:
         raise NotOnGpuError(f"there is no GPU kernel for dtype {view.dtype}: swap its bytes")
     names = "dtype", "itemsize", "shape", "strides", "ndim", "size", "nbytes"
-    own = {"layout": view, "aligned": view.flags.aligned}
+    own = {"layout": view, "address": address(view), "aligned": view.flags.aligned}
+    own |= {"is_writeable": view.flags.writeable, "key": (view.dtype.str, view.shape, view.strides)}
     return own | {name: getattr(view, name) for name in names}
 
 
 @lru_cache(256)  # A pool hands out the same addresses again and again. A layout owns no memory.
-def _attributes_at(*description: Any) -> dict[str, Any]:
-    return _layout_attributes(layout_view(*description))
+def _attributes_at(start: int, shape: Shape, dtype: Any, *rest: Any) -> dict[str, Any]:
+    return _layout_attributes(layout_view(start, shape, np.dtype(dtype).str, *rest))
 
 
 class DeviceArray(OffHostArray):
     """An array in a GPU's memory. It has a layout like an ndarray, but no values on the host."""
 
     __array_ufunc__ = None
+    address: int
     itemsize: int
     ndim: int
     size: int
     nbytes: int
     aligned: bool
+    is_writeable: bool
     is_view = False
     makers: tuple[Callable[[Any], Any], ...] = ()  # of the views that lead here from `original`
 
     def __init__(self, original: LibraryArray, ordinal: int | None = None) -> None:
         producer = producer_of(original.__class__)
-        said = producer.describe(original)
-        if said.get("mask") is not None:
-            raise NotOnGpuError("a device array with a mask is not supported: pass it as where=")
-        (start, read_only), strides, stream = (
-            said["data"],
-            said.get("strides"),
-            said.get("stream"),
-        )
-        layout = tuple(said["shape"]), said["typestr"], tuple(strides) if strides else None
-        self.__dict__ = _attributes_at(start, *layout, read_only).copy()
-        self.original, self.producer, self.names_stream = original, producer, bool(stream)
-        # From version 3, no stream means that no work is queued. Before, it meant nothing.
-        self.may_be_busy = not stream and said.get("version", 0) < 3
-        if ordinal is None and (ordinal := said.get("device")) is None:
+        start, shape, dtype, strides, read_only, stream, busy, device = producer.describe(original)
+        if ordinal is None and (ordinal := device) is None:
             # An empty array may have no address.
             ordinal = cuda.device_holding(start) if start else cuda.current_device()
+        self.__dict__ = _attributes_at(start, shape, dtype, strides, read_only).copy()
+        self.original, self.producer = original, producer
+        self.names_stream, self.may_be_busy = bool(stream), busy
         # The device, and the handle of the stream on which the producer queues work.
         self.place: tuple[int, int] = ordinal, stream or DEFAULT_STREAM
 
@@ -89,8 +83,8 @@ class DeviceArray(OffHostArray):
         return self._view(_layout_attributes(view_of(self.layout)))
 
     def strided(self, offset: int, shape: Shape, strides: Shape) -> "DeviceArray":
-        start, read_only = address(self.layout) + offset, not self.layout.flags.writeable
-        return self._view(_attributes_at(start, shape, self.dtype.str, strides, read_only))
+        start, read_only = self.address + offset, not self.is_writeable
+        return self._view(_attributes_at(start, shape, self.dtype, strides, read_only))
 
     def _view(self, attributes: dict[str, Any]) -> "DeviceArray":
         view = object.__new__(DeviceArray)
@@ -115,7 +109,7 @@ class DeviceArray(OffHostArray):
     def uploaded(self, values: np.ndarray) -> "DeviceArray":
         """A host array's copy, beside this array."""
         copy = self.empty(values.shape, values.dtype)
-        self.stream.upload(address(copy.layout), np.ascontiguousarray(values))
+        self.stream.upload(copy.address, np.ascontiguousarray(values))
         return copy
 
     def item(self) -> Any:
@@ -123,7 +117,7 @@ class DeviceArray(OffHostArray):
         value, stream = np.empty((), self.dtype), self.stream
         if self.may_be_busy:
             self.producer.wait_for(self.original, stream)
-        stream.download(value, address(self.layout))
+        stream.download(value, self.address)
         return value[()]
 
 

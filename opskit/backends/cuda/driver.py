@@ -26,6 +26,7 @@ from opskit.backends.cuda.internals import (
     current_context,
     driver,
     is_reached,
+    numba_context,
     numba_stream,
     parameters,
 )
@@ -172,7 +173,9 @@ class Device:
     def allocating(self, size: int, call: Callable[..., T], *args: object) -> T:
         """Make a call, on the driver or a library, that takes `size` bytes of this device."""
         try:
-            with self.current():
+            if active.stream and active.stream.device is self:
+                return call(*args)
+            with self._pushed():
                 return call(*args)
         except CudaAPIError as error:
             if error.code != binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
@@ -254,6 +257,12 @@ class Device:
         return memory
 
     @cached_property
+    def numbas_allocator(self) -> Callable[[int], object]:
+        """Numba would look its context up for each array, which takes a third of the time."""
+        with self.current():
+            return numba_context().memalloc
+
+    @cached_property
     def item_numbers(self) -> "Memory":
         """The gufunc's loop operand: 0, 1, 2 and so on, for the largest grid."""
         return self._uploaded(np.arange(MAX_BLOCKS * THREADS, dtype=np.int64))
@@ -319,8 +328,11 @@ class Stream:
         """
         if not own or self.handle == DEFAULT_STREAM:
             own = self._numbas
-        size = math.prod(shape) * dtype.itemsize
-        return self.device.allocating(size, DeviceNDArray, shape, strides, dtype, own)
+        size, owner = math.prod(shape) * dtype.itemsize, self.device
+        if not size:
+            return owner.allocating(size, DeviceNDArray, shape, strides, dtype, own)
+        memory = owner.allocating(size, owner.numbas_allocator, size)
+        return DeviceNDArray(shape, strides, dtype, own, memory)
 
     def upload(self, to: int, values: np.ndarray) -> None:
         """Queue a copy of a contiguous array."""
@@ -336,10 +348,11 @@ class Stream:
     def synchronize(self) -> None:
         """Wait for the work queued so far, and read its error flags."""
         if active.stream is not self:
-            return on_stream(self.place, lambda _: self._wait())
-        self._wait()
+            return on_stream(self.place, lambda _: self.wait())
+        self.wait()
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
+        """The same, within `on_stream`."""
         unread, self.unread, copied = self.unread, [], None
         for page, start, _, _ in unread:
             if page is not copied:  # its descriptors come back unchanged

@@ -8,14 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays
+from opskit.backends.cuda.arrays import DeviceArray, cuda
 from opskit.backends.cuda.codegen import PREFIX, Grid
-from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, as_one_call, place_scalars
+from opskit.backends.cuda.launcher import (
+    Call,
+    Listener,
+    PendingFlags,
+    are_aligned,
+    as_one_call,
+    placed,
+)
 from opskit.backends.cuda.producers import NotOnGpuError
 from opskit.backends.cuda.strides import Axes, describe_strides
 from opskit.ir.builder import Builder
 from opskit.ir.graph import Graph, Load, Scalar
-from opskit.runtime.descriptor import OverlapError, address
+from opskit.runtime.descriptor import OverlapError
 from opskit.runtime.descriptor_fields import SLOTS
 from opskit.runtime.elementwise import Description, Operands, Plan
 from opskit.runtime.layouts import fresh_layout, layout_of, layout_view
@@ -83,31 +90,38 @@ class DevicePlan(Plan):
             self._fields += fields
         self.grid = Grid(graph, max(1, self.size), self._axes)
         self._listener = Listener(options, graph)
+        slots = [slot for slot, x in enumerate(operands) if type(x) is DeviceArray]
+        given = {SLOTS + 2 * slot for slot in slots}
+        self._beside, pairs = slots[0], self.descriptor.pairs
+        self._pairs = [x for x in pairs if x.out in given and x.other in given]  # that may overlap
 
     def describe(self) -> Description:
         return _describe(self.grid, f"{self.size} elements that lie on")
 
     def run(self, operands: Operands) -> bytes:
-        arrays = device_arrays(operands)
-        return as_one_call(arrays, self._queue, operands, arrays)
+        return as_one_call(operands, self._queue, operands)
 
-    def _queue(self, call: Call, operands: Operands, arrays: list[DeviceArray]) -> PendingFlags:
+    def _queue(self, call: Call, operands: Operands) -> PendingFlags:
+        graph, grid = self.graph, self.grid
         for slot, shape, dtype, strides in self._layouts:
-            operands[slot] = arrays[0].empty(shape, dtype, strides)
-            arrays.append(operands[slot])
+            operands[slot] = operands[self._beside].empty(shape, dtype, strides)
         if not self.size:
             return b""
-        graph, grid, views = self.graph, self.grid, list(map(layout_of, operands))
+        fields, is_usual = placed(self._fields, operands, graph.scalars), True
+        for slot in graph.outputs:
+            is_usual &= operands[slot].is_writeable
+        for out, other, low, high, _ in self._pairs:
+            is_usual &= not low < fields[out] - fields[other] < high
         try:
-            fields = self.descriptor.bind(views, self._fields)
+            if not is_usual:
+                self.descriptor.bind([*map(layout_of, operands)])
         except OverlapError as overlap:
             return self._run_on_copies(operands, [overlap.slot])
-        place_scalars(fields, graph.scalars, views)
-        if not all(x.aligned for x in arrays):
+        if not are_aligned(operands):
             grid = Grid(graph, self.size, self._axes, aligned=False)
         flags = self._listener.flags()
         call.stream.launch(grid.source, [grid.prefix], fields, graph.steps, flags)
-        call.used(arrays, [operands[slot] for slot in graph.outputs])
+        call.used(operands, graph.outputs)
         return b"" if flags is None else flags
 
     def _run_on_copies(self, operands: Operands, slots: Sequence[int]) -> bytes:
@@ -137,7 +151,7 @@ def copy_to_host(array: Any) -> np.ndarray:
         return np.asarray(array)
     dense = copy_on_device(array, array.empty(array.shape, array.dtype), DEFAULTS)
     values = np.empty(array.shape, array.dtype)
-    (cuda.active.stream or dense.stream).download(values, address(dense.layout))
+    (cuda.active.stream or dense.stream).download(values, dense.address)
     return values
 
 
@@ -196,8 +210,7 @@ class StagedPlan(Plan):
         self, call: Call, operands: Operands, length: int, buffers: Buffers
     ) -> PendingFlags:
         graph, stream = self.graph, call.stream
-        fields = array("q", bytes(8 * (SLOTS + 2 * len(operands))))
-        place_scalars(fields, graph.scalars, operands)
+        fields = placed(array("q", bytes(8 * (SLOTS + 2 * len(operands)))), operands, graph.scalars)
         for slot in buffers:
             fields[SLOTS + 2 * slot] = buffers[slot].address
         tables = {slot: stream.allocate(operands[slot].nbytes) for slot in graph.tables}

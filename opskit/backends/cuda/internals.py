@@ -53,6 +53,7 @@ CudaSupportError = _private("cudadrv.error", "CudaSupportError")
 # `cuda.device_array` and `cuda.external_stream` would leave a context current on the thread.
 DeviceNDArray = _private("cudadrv.devicearray", "DeviceNDArray")
 _Stream = _private("cudadrv.driver", "Stream")
+numba_context = numba.cuda.current_context
 
 # The public `compile_ptx` takes no gufunc, and `guvectorize` no option against contraction.
 _compile_ir = _private("cudadrv.nvvm", "compile_ir")

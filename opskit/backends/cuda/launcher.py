@@ -1,7 +1,6 @@
 """Launches kernels on the GPU: on which stream, with which descriptor, and whether to wait."""
 
-from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -10,6 +9,7 @@ from opskit.backends.cuda.arrays import DeviceArray, cuda
 from opskit.ir.graph import Graph
 from opskit.ir.source import Element, Writer
 from opskit.kernels.errors import ZERO_DIVISOR
+from opskit.runtime.descriptor import Fields
 from opskit.runtime.descriptor_fields import SLOTS
 from opskit.runtime.error_state import error_modes
 from opskit.runtime.options import Options
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from opskit.backends.cuda.driver import Stream
 
 T = TypeVar("T")
+_SILENT = dict.fromkeys(np.geterr(), "ignore")
 # A bytearray that stands for bytes. It stays empty unless an error flag is set, and that is known
 # only once the outermost call has ended.
 PendingFlags: TypeAlias = Any
@@ -35,18 +36,28 @@ class Listener:
 
     def flags(self) -> PendingFlags | None:
         """A place for the error flags, if they must be read."""
-        if self._may_raise or (self._may_flag and {*error_modes().values()} != {"ignore"}):
+        if self._may_raise or (self._may_flag and error_modes() != _SILENT):
             return bytearray()
         return None
 
 
-def place_scalars(
-    fields: "array[int]", scalars: Mapping[int, np.dtype], operands: Sequence[np.ndarray]
-) -> None:
-    """The device cannot read a scalar on the host, so its two descriptor fields hold its value."""
-    for slot, dtype in scalars.items():
-        value = operands[slot].astype(dtype, copy=False).tobytes()  # in native byte order
-        fields[SLOTS + 2 * slot : SLOTS + 2 * slot + 2] = array("q", value.ljust(16, b"\0"))
+def placed(unbound: Fields, operands: Sequence[Any], scalars: Mapping[int, np.dtype]) -> Fields:
+    """A descriptor with the addresses of the device arrays, and the values of the `scalars`.
+
+    The device cannot read a scalar on the host, so that lies in its slot's two fields.
+    """
+    fields, at = unbound[:], SLOTS
+    for x in operands:
+        if type(x) is DeviceArray:
+            fields[at] += x.address
+        at += 2
+    if scalars:
+        with memoryview(fields).cast("B") as raw:
+            for slot, dtype in scalars.items():
+                x, at = operands[slot], 8 * (SLOTS + 2 * slot)
+                x = x if x.dtype is dtype else x.astype(dtype)  # in native byte order
+                raw[at : at + x.itemsize] = x.tobytes()
+    return fields
 
 
 class Call:
@@ -60,10 +71,12 @@ class Call:
         self._others: dict[tuple[int, int], Stream] = {}
         self._waited_for: set[int] = set()
 
-    def admit(self, arrays: Sequence[DeviceArray]) -> None:
-        """Have the next launch come after whatever fills these arrays."""
+    def admit(self, operands: Sequence[Any]) -> None:
+        """Have the next launch come after whatever fills the device arrays among these."""
         stream, others = self.stream, self._others
-        for x in arrays:
+        for x in operands:
+            if type(x) is not DeviceArray:
+                continue
             if x.place != stream.place and x.size and x.place not in others:
                 if x.place[0] != stream.place[0]:
                     raise ValueError(
@@ -76,31 +89,36 @@ class Call:
                 self._waited_for.add(id(x.original))
                 self._must_wait = True  # there is no stream to tell of this work
 
-    def used(self, arrays: Sequence[DeviceArray], outputs: Sequence[DeviceArray]) -> None:
+    def used(self, operands: Sequence[Any], outputs: Iterable[int]) -> None:
         """After a launch. A memory pool would reuse an array as soon as it is dropped."""
         owners = self.stream.owners
-        for x in arrays:
-            owners[id(x.original)] = x.original, x.nbytes
-        for x in outputs:
+        for x in operands:
+            if type(x) is DeviceArray:
+                owners[id(x.original)] = x.original, x.nbytes
+        for slot in outputs:
+            x = operands[slot]
             x.producer.written(x.original)
             self._must_wait |= not x.names_stream
 
     def end(self) -> None:
         stream = self.stream
         if stream.owners and (self._must_wait or stream.unread):
-            stream.synchronize()
+            stream.wait()
         elif stream.owners:
             for other in self._others.values():
                 other.follow(stream)
             stream.hold()
 
 
-def as_one_call(arrays: Sequence[DeviceArray], work: Callable[..., T], *args: Any) -> T:
-    """`work(call, *args)`, as part of the call under way, or else on the first array's stream."""
+def as_one_call(operands: Sequence[Any], work: Callable[..., T], *args: Any) -> T:
+    """`work(call, *args)`, within the call under way, or on the first device array's stream."""
     if (stream := cuda.active.stream) and (call := stream.call):
-        call.admit(arrays)
+        call.admit(operands)
         return work(call, *args)
-    return cuda.on_stream(arrays[0].place if arrays else None, _new_call, arrays, work, args)
+    for x in operands:
+        if type(x) is DeviceArray:
+            return cuda.on_stream(x.place, _new_call, operands, work, args)
+    return cuda.on_stream(None, _new_call, operands, work, args)
 
 
 def forget(temporary: DeviceArray) -> None:
@@ -110,10 +128,15 @@ def forget(temporary: DeviceArray) -> None:
         stream.owners.pop(id(temporary.original), None)
 
 
-def _new_call(
-    stream: "Stream", arrays: Sequence[DeviceArray], work: Callable[..., T], args: Any
-) -> T:
-    (call := Call(stream)).admit(arrays)
+def are_aligned(operands: Sequence[Any]) -> bool:
+    for x in operands:  # noqa: SIM110
+        if type(x) is DeviceArray and not x.aligned:
+            return False
+    return True
+
+
+def _new_call(stream: "Stream", operands: Sequence[Any], work: Callable[..., T], args: Any) -> T:
+    (call := Call(stream)).admit(operands)
     try:
         stream.call = call
         return work(call, *args)

@@ -12,7 +12,9 @@ from opskit.runtime.layouts import Shape
 if TYPE_CHECKING:
     from opskit.backends.cuda.driver import Stream
 
-Interface = dict[str, Any]
+# An array's address, shape, dtype and strides, and whether it is read-only. Then come its stream or
+# None, whether work may be queued on a stream that it does not name, and its device or None.
+Described = tuple[int, Shape, Any, Shape | None, bool, int | None, bool, int | None]
 LibraryArray = Any  # as the caller knows it: a CuPy array, a tensor and so on
 
 DEFAULT_STREAM = 1  # CUDA's legacy stream, as `__cuda_array_interface__` numbers it
@@ -26,19 +28,28 @@ class NotOnGpuError(TypeError):
     """A call that is meant for the GPU cannot run there. The message names the cure."""
 
 
-def _interface(array: LibraryArray) -> Interface:
+def _described(array: LibraryArray, device: int | None = None, stream: int = 0) -> Described:
+    """From its interface, and what the library tells besides."""
     try:
-        return dict(array.__cuda_array_interface__)
+        said = array.__cuda_array_interface__
+        (start, read_only), shape, dtype = said["data"], tuple(said["shape"]), said["typestr"]
     except Exception as error:  # each library raises another kind
         raise NotOnGpuError(
             f"this {type(array).__name__} is on a device, but has no usable CUDA array interface "
             f"({error}): pass cupy.from_dlpack(array), or copy it to the host"
         ) from error
+    if said.get("mask") is not None:
+        raise NotOnGpuError("a device array with a mask is not supported: pass it as where=")
+    strides, stream = tuple(said.get("strides") or ()) or None, stream or said.get("stream")
+    # From version 3, no stream means that no work is queued. Before, it meant nothing.
+    may_be_busy = not stream and said.get("version", 0) < 3
+    return start, shape, dtype, strides, read_only, stream, may_be_busy, device
 
 
 class Producer:
     """Any library. Results are Numba's device arrays, which all the others accept."""
 
+    has_host_arrays = True  # of the same class
     has_ordered_pool = False  # memory that is freed goes only to later work on the same stream
 
     def is_on_device(self, array: LibraryArray) -> bool:
@@ -60,9 +71,8 @@ class Producer:
         except Exception:  # as PyArrow's does for an array with nulls
             return hasattr(kind, "__cuda_array_interface__")
 
-    def describe(self, array: LibraryArray) -> Interface:
-        """The array's interface, with the ordinal of its "device" if the library tells."""
-        return _interface(array)
+    def describe(self, array: LibraryArray) -> Described:
+        return _described(array)
 
     def wait_for(self, array: LibraryArray, stream: "Stream") -> None:
         """Wait until an array is complete, whose interface does not say which stream fills it."""
@@ -79,12 +89,13 @@ class Producer:
 
 
 class Numba(Producer):
-    def is_on_device(self, array: LibraryArray) -> bool:
-        return True
+    has_host_arrays = False
 
-    def describe(self, array: LibraryArray) -> Interface:
-        (said := _interface(array))["strides"] = array.strides  # None for a broadcast array
-        return said
+    def describe(self, array: LibraryArray) -> Described:
+        """Its interface is slow, and has no strides for a broadcast array."""
+        start, stream = array.device_ctypes_pointer.value or 0, array.stream
+        stream = None if stream == 0 else int(stream)
+        return start, array.shape, array.dtype, array.strides, False, stream, False, None
 
     def empty(
         self, model: LibraryArray, stream: "Stream", shape: Shape, dtype: np.dtype, strides: Shape
@@ -93,14 +104,11 @@ class Numba(Producer):
 
 
 class CuPy(Producer):
-    has_ordered_pool = True
+    has_host_arrays, has_ordered_pool = False, True
 
-    def is_on_device(self, array: LibraryArray) -> bool:
-        return True
-
-    def describe(self, array: LibraryArray) -> Interface:
+    def describe(self, array: LibraryArray) -> Described:
         with array.device as device:  # or it would name the current stream of another device
-            return _interface(array) | {"device": device.id}
+            return _described(array, device.id)
 
     def empty(
         self, model: LibraryArray, stream: "Stream", shape: Shape, dtype: np.dtype, strides: Shape
@@ -117,7 +125,7 @@ class PyTorch(Producer):
     def is_on_device(self, array: LibraryArray) -> bool:
         return bool(array.is_cuda)
 
-    def describe(self, array: LibraryArray) -> Interface:
+    def describe(self, array: LibraryArray) -> Described:
         if array.requires_grad:
             raise NotOnGpuError(
                 "the tensor requires gradients, and opskit's operators have none: pass "
@@ -131,10 +139,7 @@ class PyTorch(Producer):
         if str(array.dtype).removeprefix("torch.") not in _TORCH_DTYPES:
             raise NotOnGpuError(f"there is no kernel for {array.dtype}: cast the tensor")
         stream = sys.modules["torch"].cuda.current_stream(array.device).cuda_stream
-        return _interface(array) | {
-            "device": array.device.index,
-            "stream": stream or DEFAULT_STREAM,
-        }
+        return _described(array, array.device.index, stream or DEFAULT_STREAM)
 
     def empty(
         self, model: LibraryArray, stream: "Stream", shape: Shape, dtype: np.dtype, strides: Shape
@@ -182,5 +187,6 @@ def is_on_device(operand: object) -> bool:
     if hasattr(kind, "__cuda_array_interface__") or (
         hasattr(kind, "__dlpack_device__") and not issubclass(kind, np.ndarray)
     ):
-        return producer_of(kind).is_on_device(operand)
+        producer = producer_of(kind)
+        return not producer.has_host_arrays or producer.is_on_device(operand)
     return "__cuda_array_interface__" in getattr(operand, "__dict__", ())

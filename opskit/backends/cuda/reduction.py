@@ -7,18 +7,25 @@ from dataclasses import replace
 import numpy as np
 
 from opskit.backends.cuda import reduction_codegen as codegen
-from opskit.backends.cuda.arrays import DeviceArray, cuda, device_arrays
+from opskit.backends.cuda.arrays import DeviceArray, cuda
 from opskit.backends.cuda.codegen import Form, grid_prefix
 from opskit.backends.cuda.elementwise import placed_graph
 from opskit.backends.cuda.epilogues import append_epilogue
-from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, as_one_call, place_scalars
+from opskit.backends.cuda.launcher import (
+    Call,
+    Listener,
+    PendingFlags,
+    are_aligned,
+    as_one_call,
+    placed,
+)
 from opskit.backends.cuda.strides import Axes, describe_strides, reciprocal_of
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import BLOCK_ROWS, Extents, power_of_two_above
-from opskit.runtime.descriptor import address, merged_axes
+from opskit.runtime.descriptor import merged_axes
 from opskit.runtime.descriptor_fields import SLOTS
 from opskit.runtime.elementwise import Description, Operands
-from opskit.runtime.layouts import layout_of, strided_view
+from opskit.runtime.layouts import strided_view
 from opskit.runtime.options import Options
 from opskit.runtime.reduction import Folding
 from opskit.runtime.stages import Access, Buffer, Role, Stage
@@ -55,7 +62,7 @@ def plan_passes(extents: Extents) -> list[codegen.Pass]:
     return passes
 
 
-def _placed(stage: Stage, buffers: Mapping[int, Buffer]) -> Stage:
+def _on_device(stage: Stage, buffers: Mapping[int, Buffer]) -> Stage:
     own = (buffers[access.buffer] for access in stage.accesses)
     models = [None if x.on_device else np.empty((0,) * len(x.shape)) for x in own]
     return replace(stage, graph=placed_graph(stage.graph, models))
@@ -67,7 +74,7 @@ class DeviceReduction:
     def __init__(
         self, stage: Stage, buffers: Mapping[int, Buffer], options: Options, *epilogue: Stage
     ) -> None:
-        self.size, self._folding = stage.size, Folding([_placed(stage, buffers)], buffers)
+        self.size, self._folding = (stage.size, Folding([_on_device(stage, buffers)], buffers))
         for following in epilogue:
             append_epilogue(self._folding, following, buffers)
         folding, graph, shape = self._folding, self._folding.exact.terms, stage.shape
@@ -109,20 +116,15 @@ class DeviceReduction:
 
     def run(self, memory: Operands, _sizes: object = ()) -> bytes:
         operands = [memory[x.buffer] for x in self._folding.accesses]
-        arrays = device_arrays(operands)
-        return as_one_call(arrays, self._queue, operands, arrays)
+        return as_one_call(operands, self._queue, operands)
 
-    def _queue(self, call: Call, operands: Operands, arrays: list[DeviceArray]) -> PendingFlags:
-        reduction, flags = self._folding.exact, self._listener.flags()
-        views, placed = list(map(layout_of, operands)), self._fields[:]
-        for slot, view in enumerate(views):
-            placed[SLOTS + 2 * slot] += address(view)
-        place_scalars(placed, self._scalars, views)
-        source = self._source(self._is_regular and all(x.aligned for x in arrays))
-        placed.append((scratch := call.stream.scratch(self._scratch)).address)
-        call.stream.launch(source, self._prefixes, placed, self._folding.steps, flags)
+    def _queue(self, call: Call, operands: Operands) -> PendingFlags:
+        fields, flags = placed(self._fields, operands, self._scalars), self._listener.flags()
+        source = self._source(self._is_regular and are_aligned(operands))
+        fields.append((scratch := call.stream.scratch(self._scratch)).address)
+        call.stream.launch(source, self._prefixes, fields, self._folding.steps, flags)
         call.stream.owners[id(scratch)] = scratch, scratch.size  # a launch may have waited
-        call.used(arrays, [operands[slot] for slot in reduction.terms.outputs])
+        call.used(operands, self._folding.exact.terms.outputs)
         return b"" if flags is None else flags
 
 
@@ -161,10 +163,10 @@ class StagedReduction:
             if slot == out:
                 result = view, dense, copy
             else:
-                stream.upload(address(copy.layout), dense)
+                stream.upload(copy.address, dense)
         stage = replace(stage, accesses=tuple(accesses))
         errors = DeviceReduction(stage, buffers, self._options).run(staged)
         view, dense, copy = result
-        stream.download(dense, address(copy.layout))
+        stream.download(dense, copy.address)
         view[...] = dense
         return errors
