@@ -3,7 +3,7 @@
 import operator
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from types import CodeType
 from typing import NamedTuple
@@ -57,7 +57,7 @@ def _operator(each: Instruction) -> tuple[Function, int] | None:
     return (UNARY[each.name], 1) if each.name in UNARY else None
 
 
-def _is_variable(each: Instruction) -> bool:
+def is_variable(each: Instruction) -> bool:
     return each.name in _VARIABLES or (each.name == "LOAD_GLOBAL" and not each.arg & 1)
 
 
@@ -71,7 +71,7 @@ def _effect(each: Instruction, following: Instruction) -> tuple[int, int] | None
     """What it takes from the stack and what it leaves there, if it may be within an expression."""
     if found := _operator(each):
         return None if each.name == "STORE_SUBSCR" else (found[1], 1)
-    if _is_variable(each) or (each.name in CONSTANTS and _is_literal(each.value)):
+    if is_variable(each) or (each.name in CONSTANTS and _is_literal(each.value)):
         return 0, 1
     is_key = is_subscript(following) or following.name == "COPY"
     if each.name == "BUILD_SLICE" or (each.name == "BUILD_TUPLE" and is_key):
@@ -79,67 +79,45 @@ def _effect(each: Instruction, following: Instruction) -> tuple[int, int] | None
     return (each.arg, each.arg + (each.name == "COPY")) if each.name in ("COPY", "SWAP") else None
 
 
-class Span(NamedTuple):
-    """The instructions of an expression. It takes its first `operands` from the stack."""
-
-    first: int
-    last: int
-    operands: int
-
-
-def _span(instructions: list[Instruction], last: int, entries: set[Instruction | None]) -> Span:
-    first, (_, operands) = last, _operator(instructions[last]) or (None, 0)
-    while operands and instructions[first] not in entries:
-        effect = _effect(instructions[first - 1], instructions[first])
-        if not effect or effect[1] > operands:
-            break
-        first, operands = first - 1, operands + effect[0] - effect[1]
-    return Span(first, last, operands)
-
-
-def _work(each: Instruction) -> bool:
+def _is_work(each: Instruction) -> bool:
     """A slice takes as long to guard as an operator takes to record."""
     is_key = each.name in CONSTANTS and type(each.value) in (slice, tuple)
     return is_key or each.name == "BUILD_SLICE" or bool(_operator(each))
 
 
-def expressions_in(instructions: list[Instruction]) -> Iterator[Span]:
-    """From the last. One that ends in a store comes before those of its value and its key."""
-    entries = {y for x in instructions for y in (x.target, x.handler and x.handler.target)}
-    end = len(instructions)
-    for last, each in reversed([*enumerate(instructions)]):
-        if last < end and _operator(each):
-            span = _span(instructions, last, entries)
-            if sum(map(_work, instructions[span.first : last + 1])) > 1:
-                end = last if each.name == "STORE_SUBSCR" else span.first
-                yield span
+class Expression(NamedTuple):
+    """Its operands are so many values `taken` from the stack, and then its distinct variables.
 
-
-def read_expression(
-    instructions: list[Instruction], span: Span, site_at: Callable[[int], Site]
-) -> tuple[list[Instruction], tuple[Operation, ...]]:
-    """The loads of its distinct variables, and its operations.
-
-    References count the operands from the stack, then the variables, and then the operations.
+    References count those, and then the operations.
     """
-    own = instructions[span.first : span.last + 1]
+
+    first: int
+    last: int
+    taken: int
+    loads: list[Instruction]
+    operations: tuple[Operation, ...]
+
+
+def _read(
+    instructions: list[Instruction], sites: Sequence[Site], span: range, taken: int
+) -> Expression:
     loads: dict[str, Instruction] = {}
-    for each in filter(_is_variable, own):
+    for each in filter(is_variable, map(instructions.__getitem__, span)):
         loads.setdefault(each.value, each)  # only the first checks that it is bound
-    stack: list[object] = [*map(Reference, range(span.operands))]
+    stack: list[object] = [*map(Reference, range(taken))]
     operations: list[Operation] = []
 
     def popped(count: int) -> tuple[object, ...]:
         return tuple(stack.pop() for _ in range(count))[::-1]
 
-    for at, each in enumerate(own, span.first):
-        if found := _operator(each):
+    for at in span:
+        if found := _operator(each := instructions[at]):
             (function, count), line = found, (each.position and each.position.lineno) or 0
-            args = popped(count) if function is not operator.setitem else popped(2) + popped(1)
-            operations.append(Operation(site_at(at), FUNCTIONS[id(function)], args, line))
-            stack.append(Reference(span.operands + len(loads) + len(operations) - 1))
-        elif _is_variable(each):
-            stack.append(Reference(span.operands + [*loads].index(each.value)))
+            args = popped(2) + popped(1) if function is operator.setitem else popped(count)
+            stack.append(Reference(taken + len(loads) + len(operations)))
+            operations.append(Operation(sites[at], FUNCTIONS[id(function)], args, line))
+        elif is_variable(each):
+            stack.append(Reference(taken + [*loads].index(each.value)))
         elif each.name == "SWAP":
             stack[-1], stack[-each.arg] = stack[-each.arg], stack[-1]
         elif each.name.startswith("BUILD"):
@@ -147,4 +125,22 @@ def read_expression(
             stack.append(slice(*items) if each.name == "BUILD_SLICE" else items)
         else:
             stack.append(stack[-each.arg] if each.name == "COPY" else each.value)
-    return [*loads.values()], tuple(operations)
+    return Expression(span[0], span[-1], taken, [*loads.values()], tuple(operations))
+
+
+def expressions_in(instructions: list[Instruction], sites: Sequence[Site]) -> Iterator[Expression]:
+    """From the last. One that ends in a store comes before those of its value and its key."""
+    entries = {y for x in instructions for y in (x.target, x.handler and x.handler.target)}
+    end = len(instructions)
+    for last, each in reversed([*enumerate(instructions)]):
+        if last >= end or not (found := _operator(each)):
+            continue
+        first, taken = last, found[1]
+        while taken and instructions[first] not in entries:
+            effect = _effect(instructions[first - 1], instructions[first])
+            if not effect or effect[1] > taken:
+                break
+            first, taken = first - 1, taken + effect[0] - effect[1]
+        if sum(map(_is_work, instructions[first : last + 1])) > 1:
+            end = last if each.name == "STORE_SUBSCR" else first
+            yield _read(instructions, sites, range(first, last + 1), taken)

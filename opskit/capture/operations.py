@@ -16,7 +16,7 @@ from opskit.capture.capture import Capture, is_inert, running
 from opskit.capture.containers import is_container
 from opskit.capture.helpers import class_attribute
 from opskit.capture.hooks import NULL, STORED, Answer, Hook, Shortcut
-from opskit.trace.expressions import AS_WRITTEN, CONTAINERS
+from opskit.trace.expressions import CONTAINERS
 from opskit.trace.operands import ARRAYS, BASIC_KEYS, MAX_ITEMS, NUMBERS, is_pending, real
 from opskit.trace.rules.operators import BY_SYMBOL
 from opskit.trace.table import FUNCTIONS, NATIVE
@@ -80,27 +80,26 @@ def _is_basic(key: Any) -> bool:
     return BASIC_KEYS.issuperset(map(type, key)) if type(key) is tuple else type(key) in BASIC_KEYS
 
 
-class Expression(Shortcut):
-    """Before several operators and subscripts. In place of real values, it says whether they can
-    run as they were written. If not, each shows its operands to its own hook.
+class Expression(Hook):
+    """Before several operators and subscripts. It answers for them all, as a `Shortcut` does.
+
+    With None, each shows its operands to its own hook.
     """
 
     def __init__(self, operations: tuple[Operation, ...]) -> None:
         self.operations, self._rule = operations, operations[-1].rule
 
-    def __getitem__(self, operands: tuple[Any, ...]) -> Answer:
+    def __getitem__(self, operands: tuple[Any, ...]) -> Answer | None:
         for x in operands:
             if type(x) not in _NUMBERS:
                 break
         else:
-            return False, True
+            return False, operands
         capture = running.capture
         if capture.is_watched or not (type(x) in _IN_EXPRESSIONS or capture.on_device):
-            return False, False
+            return None
         result = capture.step(self, self._rule, operands, ())
-        if result is NATIVE or result is AS_WRITTEN:
-            return False, result is AS_WRITTEN
-        return True, result
+        return None if result is NATIVE else (type(result) is not tuple, result)
 
 
 class GetItem(Shortcut):

@@ -26,10 +26,10 @@ from opskit.capture.instructions import (
     CONSTANTS,
     SUBSCRIPT,
     UNARY,
-    Span,
+    Expression,
     expressions_in,
     is_subscript,
-    read_expression,
+    is_variable,
     simple_instructions,
 )
 from opskit.internals.cpython_bytecode import (
@@ -40,6 +40,7 @@ from opskit.internals.cpython_bytecode import (
     disassemble,
     is_known_format,
     stack_depths,
+    stack_effect,
 )
 from opskit.runtime.error_state import PACKAGE
 from opskit.trace.tree import Site
@@ -92,7 +93,7 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 _UNARY_POSITIVE = 5  # as an argument of CALL_INTRINSIC_1
 _NULL_FOLLOWS_CALLEE = sys.version_info >= (3, 13)
 _IF_TRUE = "POP_JUMP_IF_TRUE" if sys.version_info >= (3, 12) else "POP_JUMP_FORWARD_IF_TRUE"
-_IF_FALSE = _IF_TRUE.replace("TRUE", "FALSE")
+_IF_NONE = _IF_TRUE.replace("TRUE", "NONE")
 _LOAD_CELL = "LOAD_FAST" if sys.version_info >= (3, 13) else "LOAD_CLOSURE"
 _ITERATOR_DEPTH = 2 if sys.version_info >= (3, 15) else 1  # it has an index above it
 MAX_FUNCTIONS = 4096
@@ -107,6 +108,12 @@ class _UnknownInstructionError(Exception):
 
 def _subscript() -> Instruction:
     return Instruction(SUBSCRIPT.name, SUBSCRIPT.arg)
+
+
+def _drop(count: int) -> list[Instruction]:
+    """So many values from below the top one."""
+    pops = [Instruction("POP_TOP") for _ in range(count)]
+    return [Instruction("SWAP", count + 1), *pops] if count else []
 
 
 class _Rewriter:
@@ -307,30 +314,39 @@ class _Rewriter:
         count, hook = self._hook_for(instruction)
         return self.hook(count, hook, instruction) if count else [instruction]
 
-    def _join(self, span: Span, parts: list[list[Instruction]], sites: list[Site]) -> int:
-        """Put one hook before an expression's `parts`. Returns how many operands that takes."""
-        first, last, taken = span
-        loads, found = read_expression(self.original, span, sites.__getitem__)
-        unbound, undone, by_parts, plain, done = (Instruction("NOP") for _ in range(5))
+    def _on_operands(self, expression: Expression) -> list[Instruction]:
+        """Its own instructions, which take the operands from a tuple that stays below them."""
+        found, (first, last, taken, loads, _) = list[Instruction](), expression
+        numbers, depth = {x.value: number for number, x in enumerate(loads, taken)}, 1 + taken
+        for number in range(taken):
+            found += Instruction("COPY", 1 + number), self.load(number), _subscript()
+        for each in self.original[first : last + 1]:
+            if is_variable(each):
+                found += Instruction("COPY", depth), self.load(numbers[each.value]), _subscript()
+            else:
+                found.append(replace(each))
+            depth += stack_effect(each)
+        return found
+
+    def _join(self, expression: Expression, parts: list[list[Instruction]]) -> None:
+        """Put one hook before the `parts` that replace an expression's instructions."""
+        first, last, taken, loads, _ = expression
+        is_store, by_parts = self.original[last].name == "STORE_SUBSCR", Instruction("POP_TOP")
+        done = Instruction("POP_TOP" if is_store else "NOP")
         # The error of an unbound variable is raised again, after the operations before it.
-        handler = Handler(unbound, self._depths[self.original[first]], False)
+        handler = Handler(by_parts, self._depths[self.original[first]], False)
         before = [Instruction("COPY", taken) for _ in range(taken)]
         before += [replace(x, handler=handler) for x in loads]
         before += [Instruction("BUILD_TUPLE", taken + len(loads))]
-        before += [*self._ask_about(1, operations.Expression(found))]
-        before += [Instruction("UNPACK_SEQUENCE", 2), Instruction(_IF_FALSE, target=undone)]
-        has_result = self.original[last].name != "STORE_SUBSCR"
-        before += [Instruction("SWAP", taken + 1) for _ in range(has_result and taken > 0)]
-        before += [Instruction("POP_TOP") for _ in range(taken + 1 - has_result)]
-        before += [Instruction("JUMP_FORWARD", target=done), unbound]
-        before += [Instruction("POP_TOP"), Instruction("JUMP_FORWARD", target=by_parts), undone]
-        before += [Instruction(_IF_TRUE, target=plain), by_parts]
+        before += self._ask_about(1, operations.Expression(expression.operations))
+        before += [Instruction("COPY", 1), Instruction(_IF_NONE, target=by_parts), *_drop(taken)]
+        before += [Instruction("UNPACK_SEQUENCE", 2), Instruction(_IF_TRUE, target=done)]
+        before += [*self._on_operands(expression), *_drop(0 if is_store else 1)]
+        before += [Instruction("JUMP_FORWARD", target=done), by_parts]
         for each in before:
             each.position = each.position or self.original[last].position
         parts[first][:0] = before
-        parts[last] += [Instruction("JUMP_FORWARD", target=done), plain]
-        parts[last] += [*map(replace, self.original[first : last + 1]), done]
-        return taken + len(loads)
+        parts[last] += [self.load(None), done] if is_store else [done]
 
     def loops(self) -> dict[int, int]:
         """Each loop's last instruction, by its first. The way back from a handler is no loop."""
@@ -376,8 +392,11 @@ class _Rewriter:
         for at in range(len(self.original)):
             parts.append(self.replacement(at))
             sites.append(self._latest)
-        spans = [x for x in expressions_in(self.original) if self.original[x.first] in self._depths]
-        room = max([0, *(self._join(span, parts, sites) for span in reversed(spans))])
+        found = [*expressions_in(self.original, sites)]
+        for expression in reversed(found):
+            if self.original[expression.first] in self._depths:  # or it is never reached
+                self._join(expression, parts)
+        room = max([0, *(x.taken + len(x.loads) for x in found)])
         exits, rounds = dict[int, list[Instruction]](), dict[Instruction, Instruction]()
         for first in loops:  # a test on the way in and one for each round, which jump to the copy
             loop, exits[first] = iteration.Loop(), [Instruction(_IF_TRUE), Instruction(_IF_TRUE)]

@@ -61,6 +61,11 @@ def disassemble(code: CodeType) -> list[Instruction]:
     return instructions
 
 
+def stack_effect(each: Instruction, jumps: bool = False) -> int:
+    number = dis.opmap[each.name]
+    return dis.stack_effect(number, each.arg if number >= dis.HAVE_ARGUMENT else None, jump=jumps)
+
+
 def stack_depths(code: CodeType, instructions: list[Instruction]) -> dict[Instruction, int]:
     """The values on the stack before each instruction that can be reached."""
     following = dict(pairwise(instructions))
@@ -70,16 +75,15 @@ def stack_depths(code: CodeType, instructions: list[Instruction]) -> dict[Instru
         each, depth = unvisited.pop()
         if each in depths:
             continue
-        depths[each], number = depth, dis.opmap[each.name]
-        arg = each.arg if number >= dis.HAVE_ARGUMENT else None
+        depths[each] = depth
         if each.handler:
             unvisited.append(
                 (each.handler.target, each.handler.depth + 1 + each.handler.pushes_offset)
             )
         if each.target:
-            unvisited.append((each.target, depth + dis.stack_effect(number, arg, jump=True)))
+            unvisited.append((each.target, depth + stack_effect(each, jumps=True)))
         if not each.name.startswith(ENDS_FLOW):
-            unvisited.append((following[each], depth + dis.stack_effect(number, arg, jump=False)))
+            unvisited.append((following[each], depth + stack_effect(each)))
     return depths
 
 

@@ -1,7 +1,8 @@
 """Derives one edge for all the operations of an expression, such as `a[1:] * 2 + b`.
 
 It records what their own edges would record in turn, but makes no tracer for a part. If any part
-would do something else, such as a flush, it returns NATIVE, and each then takes its own edge.
+would do something else, such as a flush, it returns NATIVE, and each then takes its own edge. If
+the interpreter is to run them all, it returns a tuple of the real operands.
 """
 
 from operator import getitem, mul, pow, setitem
@@ -17,9 +18,8 @@ from opskit.trace.guards import Leaf, guarded, leaves_in
 from opskit.trace.operands import ARRAYS, BASIC_KEYS, NUMBERS, foreign_type, items_of
 from opskit.trace.symbols import Symbol
 from opskit.trace.table import FUNCTIONS, NATIVE, Function
-from opskit.trace.tree import OBJECTS, ROOT, Edge, Operation, Reference, Tracer
+from opskit.trace.tree import OBJECTS, ROOT, Edge, Operation, Reference
 
-AS_WRITTEN: Any = object()  # in place of a result: no operation needs its hook
 CONTAINERS = frozenset({list, tuple, dict})  # of which an expression may take items
 _NUMBERS = NUMBERS | {bool}
 
@@ -62,7 +62,7 @@ class ExpressionDerivation(Derivation):
             self._computed: dict[str, Any] = {}  # by their sources
             try:
                 self._parts: list[Any] = [*map(self._leaf, names, args)]
-                return self._joined(site.operations)
+                return self._joined(site.operations, names)
             except DECLINES:
                 pass
         return self.ending(f"return {self.constant(NATIVE)}")
@@ -85,21 +85,21 @@ class ExpressionDerivation(Derivation):
         has_value = type(x) is Reference and self._parts[x] is not None
         return self._parts[x] if has_value else x
 
-    def _joined(self, operations: tuple[Operation, ...]) -> Edge:
+    def _joined(self, operations: tuple[Operation, ...], names: list[str]) -> Edge:
         parts, left = self._parts, dict[int, Operation]()
         for each in operations:
             parts.append(self._at_once(each.rule.function, self._given(each.args)))
             if parts[-1] is None:
                 left[len(parts) - 1] = each
-        if self._needs_no_hook([*left.values()]):
-            return self.ending(f"return {self.constant(AS_WRITTEN)}")
-        if not left and type(hint(parts[-1])) not in _NUMBERS | ARRAYS:
-            raise Fallback("a guard may have replaced the item")
+        if not left or self._are_all_small([*left.values()]):
+            return self.ending(f"return ({', '.join(names)},)")
         if self.is_erratic(*(x.site for x in operations)):
             raise Fallback("a site is erratic")
         for at, each in left.items():
             found = self._at_once(each.rule.function, self._given(each.args), may_report=True)
             parts[at] = self._step(each) if found is None else found
+        if not isinstance(parts[-1], Symbol | None) and type(hint(parts[-1])) not in _NUMBERS:
+            raise Fallback("a guard may have replaced the item")
         return self.recorded(parts[-1])
 
     def _at_once(self, function: Function, args: Args, may_report: bool = False) -> Any:
@@ -139,7 +139,7 @@ class ExpressionDerivation(Derivation):
         view = self._at_once(getitem, args[:2])
         return args if view is None else (view, ..., args[2])
 
-    def _needs_no_hook(self, left: list[Operation]) -> bool:
+    def _are_all_small(self, left: list[Operation]) -> bool:
         """Whether nothing is pending, and NumPy would get each of the operations that are left."""
         leaves = [x for part in self._parts for x in leaves_in(part)]
         if self.state is not ROOT or not all(x.exists for x in leaves):
@@ -154,12 +154,7 @@ class ExpressionDerivation(Derivation):
         arrays = [*dict.fromkeys(x for x in operands if type(hint(x)) in ARRAYS)]
         least = self.setting.min_size
         are_short = all(x.value.size < least for x in arrays)
-        if not (self.are_small(arrays) or (are_short and self.fact(_is_below, least, *arrays))):
-            return False
-        # The instructions would be given a tracer, and not its value.
-        has_tracer = Tracer in map(type, self.call_made.args)
-        self.guard(f"{self.constant(Tracer)} {'in' if has_tracer else 'not in'} map(type, args)")
-        return not has_tracer
+        return self.are_small(arrays) or (are_short and self.fact(_is_below, least, *arrays))
 
     def _step(self, each: Operation) -> object:
         args, call = self._arguments(each), self.call_made
