@@ -11,15 +11,17 @@ UNKNOWN = 2  # beside 0 and 1, for whether two arrays share memory
 Real = ndarray | OffHostArray
 
 
-def _is_numpys(x: ndarray) -> bool:
+def _numpys_owner(x: object) -> ndarray | None:
     """A quick test for the commonest arrays: those that NumPy has allocated, and their views."""
+    if not isinstance(x, ndarray):
+        return None
     owner = x if x.base is None else x.base
-    return type(owner) is ndarray and owner.flags.owndata
+    return owner if type(owner) is ndarray and owner.flags.owndata else None
 
 
 def _lender(x: object) -> object:
     """What lends an array its memory. None if NumPy has allocated that, or it is a device's."""
-    if not isinstance(x, ndarray) or _is_numpys(x):
+    if not isinstance(x, ndarray):
         return None
     while (base := getattr(x, "base", None)) is not None:
         x = base
@@ -28,18 +30,25 @@ def _lender(x: object) -> object:
 
 def is_borrowed(x: ndarray) -> bool:
     """`SharedMemory` unmaps its block when it dies, whatever arrays lie there. A memmap cannot."""
-    return not _is_numpys(x) and _lender(x) is not None and np.memmap not in (type(x), type(x.base))
+    is_lent = _numpys_owner(x) is None and _lender(x) is not None
+    return is_lent and np.memmap not in (type(x), type(x.base))
+
+
+def _differ(one: object, other: object) -> bool:
+    return one is not None and other is not None and one is not other
 
 
 def sharing(x: Real, *others: Real) -> list[int]:
     """With each of the others. Addresses do not show that one file is mapped twice."""
-    lender, ours, found = _lender(x), layout_of(x), []
+    owner, found = _numpys_owner(x), []
+    lender = _lender(x) if owner is None else None
     for other in others:
-        if lender is not None and (theirs := _lender(other)) is not None and theirs is not lender:
+        if _differ(owner, _numpys_owner(other)):
+            found.append(0)
+        elif lender is not None and _differ(lender, _lender(other)):
             found.append(UNKNOWN)
         else:
-            theirs = other if type(other) is ndarray else layout_of(other)
-            found.append(int(may_share_memory(ours, theirs, OVERLAP_EFFORT)))
+            found.append(int(may_share_memory(layout_of(x), layout_of(other), OVERLAP_EFFORT)))
     return found
 
 
