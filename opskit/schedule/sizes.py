@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import fields
 from functools import lru_cache
+from types import CodeType, FunctionType
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from opskit.runtime.stages import Stage
 T = TypeVar("T")
 Monomial = tuple[int, ...]  # the positions of the values that are multiplied
 MISS: Any = object()  # what a script returns when a guard fails
+_GLOBALS = {"MISS": MISS, "__builtins__": __builtins__}
 _FILE = f"{PACKAGE}<script>"  # so that a warning passes over it, to the user's line
 
 
@@ -132,18 +134,30 @@ class Script:
         return found
 
     def compile(self, parameters: str, *ending: str) -> Callable[..., Any]:
-        """New values are local variables, until `ending` stores them."""
+        """New values are local variables, until `ending` stores them. `@7` is the position 7.
 
-        def localised(match: re.Match[str]) -> str:
-            return f"v{match[1]}" if self.start <= int(match[1]) < len(self.values) else match[0]
+        Constants and positions are default arguments, so the rounds of a loop share their code.
+        """
+        defaults, positions = dict(self._constants.values()), dict[int, str]()
+
+        def named(match: re.Match[str]) -> str:
+            at = int(match[1] or match[2])
+            if match[1] and self.start <= at < len(self.values):
+                return f"v{at - self.start}"
+            defaults[name := positions.setdefault(at, f"p{len(positions)}")] = at
+            return f"v[{name}]" if match[1] else name
 
         # A value on which the script fails is one that it was not made for.
         checks = ["try:", *(f"    {x}" for x in self._lines), "except Exception: return MISS"]
         body = "\n    ".join([*(checks if self._lines else []), *ending])
-        source = f"def script({parameters}):\n    " + re.sub(r"\bv\[(\d+)\]", localised, body)
-        namespace: dict[str, Any] = dict(self._constants.values(), MISS=MISS)
-        exec(compile(source, _FILE, "exec"), namespace)
-        return namespace.pop("script")
+        body = re.sub(r"\bv\[(\d+)\]|@(\d+)", named, body)
+        code = _compiled(f"def script({', '.join([parameters, *defaults])}):\n    {body}")
+        return FunctionType(code, _GLOBALS, None, (*defaults.values(),))
+
+
+@lru_cache(4096)
+def _compiled(source: str) -> CodeType:
+    return next(x for x in compile(source, _FILE, "exec").co_consts if type(x) is CodeType)
 
 
 active: ContextVar[Script] = ContextVar("opskit.script")

@@ -101,7 +101,7 @@ class Derivation(Recording):
         if is_constant(x):
             return x
         if type(x) is Tracer:
-            self.guard(f"{name}.position == {x.position}")
+            self.guard(f"{name}.position == @{x.position}")
             symbol = copy(self.facts.symbols[x.position])
         elif isinstance(x, np.ndarray | DeviceArray):
             symbol = enter(name, x)
@@ -144,8 +144,8 @@ class Derivation(Recording):
             return f"r.hold(({items}))" if type(x) is tuple else f"r.hold([{items}])"
         if not self._is_pending(x):
             return self.source(x)
-        name = f"t{x.position}"
-        self._tracers.append(f"{name} = {self.constant(Tracer)}(); {name}.position = {x.position}")
+        name = f"t{len(self._tracers)}"
+        self._tracers.append(f"{name} = {self.constant(Tracer)}(); {name}.position = @{x.position}")
         self._tracers.append(f"{name}.value = None; r.tracers.append({name})")
         return name
 
@@ -159,7 +159,7 @@ class Derivation(Recording):
         state.calls, state.inputs = len(self.facts.calls), len(self.facts.inputs)
         new = "".join(f"v[{at}], " for at in range(self.start, state.count))
         # An interrupt between any two of these lines leaves the step either whole or undone.
-        lines = [f"v[{self.start}:] = ({new})", f"r.state = {self.constant(state)}"]
+        lines = [f"v[@{self.start}:] = ({new})", f"r.state = {self.constant(state)}"]
         lines += [*self._tracers, f"r.activity += {state.calls - origin.calls}"]
         if at_once:
             return self.ending(*lines, "r.flush()", f"return {self.constant(real)}({returned})")

@@ -165,7 +165,7 @@ def test_a_repeated_step_takes_few_python_calls():
 def test_the_tree_keeps_to_its_bound(monkeypatch):
     def size(state):
         following = (
-            x for edges in state.edges.values() for edge in edges for x in edge.__globals__.values()
+            x for edges in state.edges.values() for edge in edges for x in edge.__defaults__
         )
         own = sum(map(len, [*state.edges.values(), *state.plans.values()]))
         return own + sum(size(x) for x in following if type(x) is tree.State)

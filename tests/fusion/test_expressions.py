@@ -19,23 +19,8 @@ from tests.support.fused import assert_fuses, defined
 
 SIZES = [5, 9000]
 # `p` and `d` may be pending, and `m` is a reduction. The others are arguments and globals.
-ARRAYS = [
-    "a",
-    "b",
-    "p",
-    "d",
-    "i",
-    "L[0]",
-    "L[1]",
-    "T[1][0]",
-    "D['k']",
-    "rows[1]",
-    "rows[k]",
-    "rows[-k]",
-    "G",
-    "masked",
-    "objects",
-]
+ARRAYS = ["a", "b", "p", "d", "i", "G", "masked", "objects", "L[0]", "L[1]", "T[1][0]", "D['k']"]
+ARRAYS += ["rows[1]", "rows[k]", "rows[-k]", "a[:1]", "rows[1, k : k + 1]"]
 ARRAYS += ["a[::-1]", "p[::-1]", "a[:]", "p[...]", "a[whole]", "a[key]", "b[i]", "np.abs(a)"]
 NUMBERS = ["2", "0", "0.5", "-1", "True", "k", "s", "z", "m", "K"]
 NUMBERS += ["a[k]", "p[k]", "T[0]", "rows[0, k]", "L[k]"]
