@@ -14,7 +14,7 @@ from opskit.trace.table import FUNCTIONS, Function
 from opskit.trace.tree import Operation, Reference, Site
 
 SUBSCRIPT = next(x for x in disassemble((lambda a, b: a[b]).__code__) if "BINARY" in x.name)
-CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
+CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 UNARY: dict[str, Function] = {"UNARY_NEGATIVE": operator.neg, "UNARY_POSITIVE": operator.pos}
 UNARY |= {"UNARY_INVERT": operator.invert}
 _VARIABLES = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_NAME")
@@ -57,7 +57,7 @@ def _operator(each: Instruction) -> tuple[Function, int] | None:
     return (UNARY[each.name], 1) if each.name in UNARY else None
 
 
-def is_variable(each: Instruction) -> bool:
+def _is_variable(each: Instruction) -> bool:
     return each.name in _VARIABLES or (each.name == "LOAD_GLOBAL" and not each.arg & 1)
 
 
@@ -71,7 +71,7 @@ def _effect(each: Instruction, following: Instruction) -> tuple[int, int] | None
     """What it takes from the stack and what it leaves there, if it may be within an expression."""
     if found := _operator(each):
         return None if each.name == "STORE_SUBSCR" else (found[1], 1)
-    if is_variable(each) or (each.name in CONSTANTS and _is_literal(each.value)):
+    if _is_variable(each) or (each.name in CONSTANT_LOADS and _is_literal(each.value)):
         return 0, 1
     is_key = is_subscript(following) or following.name == "COPY"
     if each.name == "BUILD_SLICE" or (each.name == "BUILD_TUPLE" and is_key):
@@ -81,12 +81,12 @@ def _effect(each: Instruction, following: Instruction) -> tuple[int, int] | None
 
 def _is_work(each: Instruction) -> bool:
     """A slice takes as long to guard as an operator takes to record."""
-    is_key = each.name in CONSTANTS and type(each.value) in (slice, tuple)
+    is_key = each.name in CONSTANT_LOADS and type(each.value) in (slice, tuple)
     return is_key or each.name == "BUILD_SLICE" or bool(_operator(each))
 
 
-class Expression(NamedTuple):
-    """Its operands are so many values `taken` from the stack, and then its distinct variables.
+class Span(NamedTuple):
+    """An expression. Its operands are values `taken` from the stack, and then its variables.
 
     References count those, and then the operations.
     """
@@ -98,11 +98,9 @@ class Expression(NamedTuple):
     operations: tuple[Operation, ...]
 
 
-def _read(
-    instructions: list[Instruction], sites: Sequence[Site], span: range, taken: int
-) -> Expression:
+def _read(instructions: list[Instruction], sites: Sequence[Site], span: range, taken: int) -> Span:
     loads: dict[str, Instruction] = {}
-    for each in filter(is_variable, map(instructions.__getitem__, span)):
+    for each in filter(_is_variable, map(instructions.__getitem__, span)):
         loads.setdefault(each.value, each)  # only the first checks that it is bound
     stack: list[object] = [*map(Reference, range(taken))]
     operations: list[Operation] = []
@@ -116,7 +114,7 @@ def _read(
             args = popped(2) + popped(1) if function is operator.setitem else popped(count)
             stack.append(Reference(taken + len(loads) + len(operations)))
             operations.append(Operation(sites[at], FUNCTIONS[id(function)], args, line))
-        elif is_variable(each):
+        elif _is_variable(each):
             stack.append(Reference(taken + [*loads].index(each.value)))
         elif each.name == "SWAP":
             stack[-1], stack[-each.arg] = stack[-each.arg], stack[-1]
@@ -125,10 +123,10 @@ def _read(
             stack.append(slice(*items) if each.name == "BUILD_SLICE" else items)
         else:
             stack.append(stack[-each.arg] if each.name == "COPY" else each.value)
-    return Expression(span[0], span[-1], taken, [*loads.values()], tuple(operations))
+    return Span(span[0], span[-1], taken, [*loads.values()], tuple(operations))
 
 
-def expressions_in(instructions: list[Instruction], sites: Sequence[Site]) -> Iterator[Expression]:
+def expressions_in(instructions: list[Instruction], sites: Sequence[Site]) -> Iterator[Span]:
     """From the last. One that ends in a store comes before those of its value and its key."""
     entries = {y for x in instructions for y in (x.target, x.handler and x.handler.target)}
     end = len(instructions)

@@ -17,7 +17,7 @@ from opskit.capture.containers import is_container
 from opskit.capture.helpers import class_attribute
 from opskit.capture.hooks import NULL, STORED, Answer, Hook, Shortcut
 from opskit.trace.expressions import CONTAINERS
-from opskit.trace.operands import ARRAYS, BASIC_KEYS, MAX_ITEMS, NUMBERS, is_pending, real
+from opskit.trace.operands import ARRAYS, MAX_ITEMS, NUMBERS, is_basic_key, is_pending, real
 from opskit.trace.rules.operators import BY_SYMBOL
 from opskit.trace.table import FUNCTIONS, NATIVE
 from opskit.trace.tree import ROOT, Operation, Tracer
@@ -76,10 +76,6 @@ def _is_array(capture: Capture, x: Any) -> bool:
     return type(x) in ARRAYS or (capture.on_device and is_on_device(x))
 
 
-def _is_basic(key: Any) -> bool:
-    return BASIC_KEYS.issuperset(map(type, key)) if type(key) is tuple else type(key) in BASIC_KEYS
-
-
 class Expression(Hook):
     """Before several operators and subscripts. It answers for them all, as a `Shortcut` does.
 
@@ -98,8 +94,8 @@ class Expression(Hook):
         capture = running.capture
         if capture.is_watched or not (type(x) in _IN_EXPRESSIONS or capture.on_device):
             return None
-        result = capture.step(self, self._rule, operands, ())
-        return None if result is NATIVE else (type(result) is not tuple, result)
+        answer = capture.step(self, self._rule, operands, ())
+        return None if answer is NATIVE else answer
 
 
 class GetItem(Shortcut):
@@ -107,7 +103,7 @@ class GetItem(Shortcut):
         (x, key), capture = operands, running.capture
         if type(x) is Tracer and type(x.value) is ndarray:
             x = x.value
-        if type(x) in ARRAYS and _is_basic(key):  # a view touches no element
+        if type(x) in ARRAYS and is_basic_key(key):  # a view touches no element
             is_element = capture.state.targets and not isinstance(x[key], ndarray)
             if is_element and not capture.may_read([x]):
                 capture.flush()
@@ -143,7 +139,7 @@ class SetItem(Shortcut):
         if type(x) is Tracer and type(x.value) is ndarray:
             x = x.value
         args: tuple[object, ...] = x, key, value
-        if type(x) in ARRAYS and _is_basic(key):
+        if type(x) in ARRAYS and is_basic_key(key):
             try:  # the trace then sees only the elements that are written
                 args = None if x.dtype.hasobject else x[key], ..., value  # an item is no view
             except (IndexError, KeyError, TypeError, ValueError):  # NumPy words it below

@@ -23,13 +23,12 @@ import numpy as np
 from opskit.capture import hooks, iteration, operations
 from opskit.capture.frames import Rewritten
 from opskit.capture.instructions import (
-    CONSTANTS,
+    CONSTANT_LOADS,
     SUBSCRIPT,
     UNARY,
-    Expression,
+    Span,
     expressions_in,
     is_subscript,
-    is_variable,
     simple_instructions,
 )
 from opskit.internals.cpython_bytecode import (
@@ -244,8 +243,8 @@ class _Rewriter:
             if self.code.co_flags & inspect.CO_GENERATOR:
                 return self.show([self.load(None)], iteration.Yield())
             return [*self.ask(hooks.Release(is_return=True)), Instruction("POP_TOP")]
-        is_replaced = name.startswith("STORE_") and earlier.startswith((*CONSTANTS, "LOAD_FAST"))
-        if is_replaced or name in _RELEASES:
+        follows_load = earlier.startswith((*CONSTANT_LOADS, "LOAD_FAST"))
+        if (name.startswith("STORE_") and follows_load) or name in _RELEASES:
             return [*self.ask(hooks.Release(is_return=False)), Instruction("POP_TOP")]
         return []
 
@@ -314,23 +313,23 @@ class _Rewriter:
         count, hook = self._hook_for(instruction)
         return self.hook(count, hook, instruction) if count else [instruction]
 
-    def _on_operands(self, expression: Expression) -> list[Instruction]:
-        """Its own instructions, which take the operands from a tuple that stays below them."""
-        found, (first, last, taken, loads, _) = list[Instruction](), expression
+    def _on_operands(self, span: Span) -> list[Instruction]:
+        """Its own instructions. A tuple that stays below them has the values of any tracers."""
+        found, (first, last, taken, loads, _) = list[Instruction](), span
         numbers, depth = {x.value: number for number, x in enumerate(loads, taken)}, 1 + taken
         for number in range(taken):
             found += Instruction("COPY", 1 + number), self.load(number), _subscript()
         for each in self.original[first : last + 1]:
-            if is_variable(each):
+            if each.name.startswith("LOAD_FAST"):  # no other variable keeps a tracer past a flush
                 found += Instruction("COPY", depth), self.load(numbers[each.value]), _subscript()
             else:
                 found.append(replace(each))
             depth += stack_effect(each)
         return found
 
-    def _join(self, expression: Expression, parts: list[list[Instruction]]) -> None:
+    def _join(self, span: Span, parts: list[list[Instruction]]) -> None:
         """Put one hook before the `parts` that replace an expression's instructions."""
-        first, last, taken, loads, _ = expression
+        first, last, taken, loads, _ = span
         is_store, by_parts = self.original[last].name == "STORE_SUBSCR", Instruction("POP_TOP")
         done = Instruction("POP_TOP" if is_store else "NOP")
         # The error of an unbound variable is raised again, after the operations before it.
@@ -338,10 +337,10 @@ class _Rewriter:
         before = [Instruction("COPY", taken) for _ in range(taken)]
         before += [replace(x, handler=handler) for x in loads]
         before += [Instruction("BUILD_TUPLE", taken + len(loads))]
-        before += self._ask_about(1, operations.Expression(expression.operations))
+        before += self._ask_about(1, operations.Expression(span.operations))
         before += [Instruction("COPY", 1), Instruction(_IF_NONE, target=by_parts), *_drop(taken)]
         before += [Instruction("UNPACK_SEQUENCE", 2), Instruction(_IF_TRUE, target=done)]
-        before += [*self._on_operands(expression), *_drop(0 if is_store else 1)]
+        before += [*self._on_operands(span), *_drop(0 if is_store else 1)]
         before += [Instruction("JUMP_FORWARD", target=done), by_parts]
         for each in before:
             each.position = each.position or self.original[last].position
@@ -393,9 +392,9 @@ class _Rewriter:
             parts.append(self.replacement(at))
             sites.append(self._latest)
         found = [*expressions_in(self.original, sites)]
-        for expression in reversed(found):
-            if self.original[expression.first] in self._depths:  # or it is never reached
-                self._join(expression, parts)
+        for span in reversed(found):
+            if self.original[span.first] in self._depths:  # or it is never reached
+                self._join(span, parts)
         room = max([0, *(x.taken + len(x.loads) for x in found)])
         exits, rounds = dict[int, list[Instruction]](), dict[Instruction, Instruction]()
         for first in loops:  # a test on the way in and one for each round, which jump to the copy

@@ -15,7 +15,7 @@ def _numpys_owner(x: object) -> ndarray | None:
     """A quick test for the commonest arrays: those that NumPy has allocated, and their views."""
     if not isinstance(x, ndarray):
         return None
-    owner = x if x.base is None else x.base
+    owner = x if x.base is None or x.flags.owndata else x.base  # a write-back copy has both
     return owner if type(owner) is ndarray and owner.flags.owndata else None
 
 

@@ -28,7 +28,17 @@ from opskit.trace.operands import (
 from opskit.trace.recording import Recording
 from opskit.trace.symbols import Scalar, Symbol
 from opskit.trace.table import NATIVE, PENDING_ONLY, Rule
-from opskit.trace.tree import MAX_INPUTS, MAX_STEPS, OBJECTS, ROOT, Call, Edge, State, Tracer
+from opskit.trace.tree import (
+    MAX_INPUTS,
+    MAX_STEPS,
+    OBJECTS,
+    ROOT,
+    SHARED,
+    Call,
+    Edge,
+    State,
+    Tracer,
+)
 
 MAX_SMALL_STEPS = 48  # on pending values, which NumPy would run sooner than they are recorded
 DECLINES = (Fallback, *REFUSALS, ArithmeticError, AttributeError, LookupError)  # if a rule raises
@@ -36,6 +46,9 @@ DECLINES = (Fallback, *REFUSALS, ArithmeticError, AttributeError, LookupError)  
 
 class Derivation(Recording):
     """The script of an edge that may record calls. `call` has the real arguments."""
+
+    answer = "{}"  # what the edge returns for a recorded result
+    is_shared = False  # it depends on the state no more than `State.shared` does
 
     def __init__(self, state: State, values: list[Any], call: Call, on_device: bool) -> None:
         super().__init__(state, values, call.setting)
@@ -149,19 +162,20 @@ class Derivation(Recording):
         self._tracers.append(f"{name}.value = None; r.tracers.append({name})")
         return name
 
-    def recorded(self, result: object, at_once: bool = False) -> Edge:
-        """The edge to the present state. It may run that `at_once`."""
-        origin, state, returned = self._origin, self.state, self._result(result)
+    def recorded(self, result: object, flushes: bool = False) -> Edge:
+        """The edge to the present state. If it `flushes`, its result is real."""
+        origin, state, returned = self._origin, self.state, self.answer.format(self._result(result))
         if state is origin:
             return self.ending(f"return {returned}")
         self.facts.guards.update(dict.fromkeys(self.guards))
         state.added, state.count = self.facts.beyond(origin.facts()), len(self.values)
+        state.shared = SHARED[bool(state.targets)]
         state.calls, state.inputs = len(self.facts.calls), len(self.facts.inputs)
         new = "".join(f"v[{at}], " for at in range(self.start, state.count))
         # An interrupt between any two of these lines leaves the step either whole or undone.
         lines = [f"v[@{self.start}:] = ({new})", f"r.state = {self.constant(state)}"]
         lines += [*self._tracers, f"r.activity += {state.calls - origin.calls}"]
-        if at_once:
+        if flushes:
             return self.ending(*lines, "r.flush()", f"return {self.constant(real)}({returned})")
         if any(state.hazard):
             is_heard = "r.has_handlers or r.is_exposed" if state.hazard.raises else "r.has_handlers"
@@ -178,6 +192,7 @@ class CallDerivation(Derivation):
         on_objects = f"return r.on_objects({self._again})"
         if foreign_type(call.args, self.on_device):
             self.guard(f"{self.constant(foreign_type)}(args, r.on_device)")
+            self.is_shared = True
             return self.ending(on_objects)
         if call.site.is_erratic and not self.on_device and has_sequence(call.args):
             # One edge for every length, as in a loop that takes the mean of a growing list.
@@ -190,6 +205,7 @@ class CallDerivation(Derivation):
             return self.ending(on_objects)
         is_small = self.are_small(leaves, call.rule)
         if is_small and not (call.rule.rounds and state is ROOT):
+            self.is_shared = True
             return self._unrecorded()
         if self.is_erratic(call.site) or state is OBJECTS or state.is_closed:
             return self._unrecorded() if state is ROOT else self._retried()

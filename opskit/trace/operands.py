@@ -23,9 +23,9 @@ TIMES: frozenset[type] = frozenset({np.datetime64, np.timedelta64})
 CONSTANTS: frozenset[type] = frozenset(
     {bool, str, type, NoneType, EllipsisType, UnionType, type(NO_VALUE), Method}
 )
-BASIC_KEYS = frozenset({int, slice, str, NoneType, EllipsisType, np.int64})  # they give views
 MAX_ITEMS = 64  # of a list or a tuple
 MAX_OPERANDS = 128  # of a call, with the items at every depth
+_BASIC_KEYS = frozenset({int, slice, str, NoneType, EllipsisType, np.int64})
 _KNOWN = ARRAYS | NUMBERS | TIMES | CONSTANTS | {Tracer, DeviceArray}
 
 
@@ -35,6 +35,13 @@ def is_constant(x: object) -> bool:
 
 def is_pending(x: object) -> bool:
     return type(x) is Tracer and x.value is None
+
+
+def is_basic_key(key: Any) -> bool:
+    """Whether it gives a view or an element. A tuple within a tuple would be a gather."""
+    if type(key) is tuple:
+        return _BASIC_KEYS.issuperset(map(type, key))
+    return type(key) in _BASIC_KEYS
 
 
 def items_of(x: Any) -> Sequence[Any] | None:

@@ -30,10 +30,11 @@ _errors_now, _options_now = error_state.get, current.get  # bound once: each ste
 Names = tuple[str, ...]  # of a call's last arguments
 
 
-def derive(state: State, values: list[Any], call: Call, on_device: bool) -> Edge:
+def derive(state: State, values: list[Any], call: Call, on_device: bool) -> tuple[Edge, bool]:
+    """With whether the edge is to be shared."""
     kind = ExpressionDerivation if call.site.operations else CallDerivation
     with (script := kind(state, values, call, on_device)).activated():
-        return script.edge()
+        return script.edge(), script.is_shared
 
 
 class Recorder:
@@ -62,13 +63,16 @@ class Recorder:
         for edge in self.state.edges.get(site, ()):
             if (result := edge(self, self.values, rule, args, names)) is not MISS:
                 return result
+        for edge in self.state.shared.get(site, ()):
+            if (result := edge(self, self.values, rule, args, names)) is not MISS:
+                return result
         return self._miss(site, rule, args, names)
 
     def _miss(self, site: Site, rule: Rule, args: Args, names: Names) -> Any:
         state, line = self.state, Line.here() if site.is_users else None
         call = Call(state.count, site, rule, args, names, None, self.setting, line)
-        edge = derive(state, self.values, call, self.on_device)
-        if tree.grow(state.edges, site, edge):
+        edge, is_shared = derive(state, self.values, call, self.on_device)
+        if tree.grow(state.shared if is_shared else state.edges, site, edge):
             site.note_eviction()
         if (result := edge(self, self.values, rule, args, names)) is MISS:
             return self.interrupt("an operand changed while it was looked at")

@@ -140,6 +140,8 @@ class State:
     calls: int = 0
     inputs: int = 0
     edges: dict[Site, list[Edge]] = field(default_factory=dict)
+    # Edges that record nothing. In a long loop, each state would else have its own of each.
+    shared: dict[Site, list[Edge]] = field(default_factory=dict)
     plans: dict[tuple[int, ...], list["Plan"]] = field(default_factory=dict)  # by reference counts
 
     def should_end(self, calls: int, rounds: int, is_long: bool) -> bool:
@@ -171,6 +173,8 @@ class State:
 
 ROOT = State()
 OBJECTS = State(hazard=Hazard(warns=True))  # while steps on containers are pending, and no others
+ROOT.shared = ROOT.edges
+SHARED: tuple[dict[Site, list[Edge]], ...] = {}, {}  # by whether a state has targets
 _size, _latest = 0, (ROOT, Facts())
 
 
@@ -188,5 +192,5 @@ def grow(table: dict[Any, list[Any]], key: object, variant: object) -> bool:
 def clear() -> None:
     global _size
     _size = 0
-    ROOT.edges.clear()
-    OBJECTS.edges.clear()
+    for edges in (ROOT.edges, OBJECTS.edges, OBJECTS.shared, *SHARED):
+        edges.clear()

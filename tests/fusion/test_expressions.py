@@ -14,6 +14,7 @@ import pytest
 import opskit
 from opskit.capture import instructions, rewriting
 from opskit.internals import cpython_bytecode
+from opskit.trace import tree
 from opskit.trace.recorder import Recorder
 from tests.support.fused import assert_fuses, defined
 
@@ -111,6 +112,52 @@ def test_an_expression_takes_one_step(interpreted, source, size, monkeypatch):
     with opskit.options(engine="auto"):
         assert_fuses(function, lambda: [np.arange(size) / 3, np.ones(size)])
     assert len(steps) == 1
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "m[:, (0, 2)] *= 2",
+        "m[:, (0, 2)] = m[:, :2] * 2 + 1",
+        "m += 1; return m[:, (0, 2)] * 2",
+        "t = a + 1; a[0] = 2 * 3; a[1] += a[2] * 2; return t",
+        "a += 1; return a[0] * 2 + a[1]",
+        "i = np.int32(3); a[i] += 250; return a[i] / 0 + a",
+        "k = a.argmax(); str(k); return m[0 if not len(a) else (k, 1)] * 2 + 1",
+        "flag = True; return m * ~flag + 1",
+    ],
+)
+def test_keys_and_elements(interpreted, source):
+    function = defined("a, m", source, {"np": np})
+    with opskit.options(engine="auto"):
+        for _ in range(2):
+            assert_fuses(function, lambda: [np.full(9000, 9, "B"), np.ones((9000, 3))])
+
+
+def test_a_global_is_read_after_the_code_that_changes_it():
+    class Counting:
+        def __mul__(self, other):
+            function.__globals__["count"] += 1
+            return other
+
+    function = defined("a", "return a * 2 + count", {"count": 0})
+    assert opskit.fuse(function)(np.array([Counting()])) == 3
+
+
+def test_an_error_that_is_caught_names_its_own_line(interpreted):
+    source = "try:\n return (a / 0\n + a * 2)\nexcept ArithmeticError as e: return e.__traceback__"
+    with np.errstate(all="raise"):
+        assert opskit.fuse(defined("a", source))(np.ones(9)).tb_lineno == 3
+
+
+@pytest.mark.parametrize("line", ["c = P[0][1] * k", "c = y[0] * k + y[1]", "c = y * k + y"])
+def test_the_rounds_of_a_loop_share_the_edges_that_record_nothing(interpreted, line, monkeypatch):
+    source = f"for k in range(50):\n    x = x + 1\n    {line}\nreturn x, c"
+    grown, grow = [], tree.grow
+    monkeypatch.setattr(tree, "grow", lambda *args: grown.append(1) or grow(*args))
+    with opskit.options(engine="auto"):
+        assert_fuses(defined("x, y", source, {"P": [(1, 2)]}), lambda: [np.ones(9000), np.ones(2)])
+    assert len(grown) < 60
 
 
 @pytest.mark.parametrize("name", ["unbound", "UNDEFINED"])

@@ -356,3 +356,14 @@ def test_a_loop_of_ever_new_lengths_soon_compiles_nothing(target, monkeypatch):
         for n in range(1, 40):
             assert np.array_equal(fused(x, n), chebyshev(x, n))
     assert len(graphs) < 16
+
+
+def test_a_write_back_copy_shares_memory_with_its_views(interpreted):
+    def function(x, y):
+        x += 1
+        return y * 2
+
+    access = [["readwrite", "updateifcopy"]]
+    with np.nditer(np.ones(9, "f"), [], access, "d", casting="same_kind") as walk:
+        (x,) = walk.operands
+        assert opskit.fuse(function)(x, x[::-1]).tolist() == [4] * 9

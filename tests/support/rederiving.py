@@ -76,7 +76,7 @@ def rederiving():
         for edge in self.state.edges.get(site, ()):
             if _records(edge) and (hit := _outcome(edge, self, rule, args, names)):
                 call = Call(self.state.count, site, rule, args, names, None, self.setting, None)
-                again = derive(self.state, self.values, call, self.on_device)
+                again, _ = derive(self.state, self.values, call, self.on_device)
                 assert _records(again)
                 np.testing.assert_equal(repr(hit), repr(_outcome(again, self, rule, args, names)))
                 compared.append(rule.name)

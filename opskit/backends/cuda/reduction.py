@@ -74,7 +74,7 @@ class DeviceReduction:
     def __init__(
         self, stage: Stage, buffers: Mapping[int, Buffer], options: Options, *epilogue: Stage
     ) -> None:
-        self.size, self._folding = (stage.size, Folding([_on_device(stage, buffers)], buffers))
+        self.size, self._folding = stage.size, Folding([_on_device(stage, buffers)], buffers)
         for following in epilogue:
             append_epilogue(self._folding, following, buffers)
         folding, graph, shape = self._folding, self._folding.exact.terms, stage.shape
