@@ -25,7 +25,7 @@ ARRAYS += ["rows[1]", "rows[k]", "rows[-k]", "a[:1]", "rows[1, k : k + 1]"]
 ARRAYS += ["a[::-1]", "p[::-1]", "a[:]", "p[...]", "a[whole]", "a[key]", "b[i]", "np.abs(a)"]
 NUMBERS = ["2", "0", "0.5", "-1", "True", "k", "s", "z", "m", "K"]
 NUMBERS += ["a[k]", "p[k]", "T[0]", "rows[0, k]", "L[k]"]
-RARE = ["1j", "None", "'text'", "L", "a[1:]", "a[10**6]", "unbound", "UNDEFINED", "rows[:, :1]"]
+RARE = ["T", "None", "'text'", "L", "a[1:]", "a[10**6]", "unbound", "UNDEFINED", "rows[:, :1]"]
 OPERATORS = ["+", "+", "-", "-", "*", "*", "/", "//", "%", "<", "=="]
 TARGETS = ["a", "p", "d", "s", "a[:]", "p[::-1]", "rows[k]", "rows[k, :]", "a[k]", "L[0]", "D['k']"]
 START = """
@@ -124,6 +124,8 @@ def test_an_expression_takes_one_step(interpreted, source, size, monkeypatch):
         "a += 1; return a[0] * 2 + a[1]",
         "i = np.int32(3); a[i] += 250; return a[i] / 0 + a",
         "k = a.argmax(); str(k); return m[0 if not len(a) else (k, 1)] * 2 + 1",
+        "return [a, a] ** 2",
+        "return 2 ** (m * 1, m)",
         "flag = True; return m * ~flag + 1",
     ],
 )

@@ -50,6 +50,7 @@ _ARITHMETIC = {
 }
 _OTHERS = {operator.neg: np.negative, operator.pos: np.positive, operator.invert: np.invert}
 _OTHERS |= {abs: np.absolute, operator.abs: np.absolute, divmod: np.divmod}  # type: ignore[dict-item]
+_NO_ARRAYS = NUMBERS | {bool, list, tuple}
 BY_SYMBOL: dict[str, Function] = {"@": operator.matmul, "@=": operator.imatmul}
 BY_SYMBOL |= {symbol: row[0] for symbol, row in _ARITHMETIC.items()}
 BY_SYMBOL |= {f"{symbol}=": row[1] for symbol, row in _ARITHMETIC.items() if row[1]}
@@ -115,7 +116,8 @@ def _enter_operator(function: Function, ufunc: np.ufunc, plain: Function | None 
     def by_operator(*args: Any) -> Any:
         first, own = args[0], operator_of(ufunc)
         if type(first) not in ARRAYS:
-            if plain and type(first) is list:
+            # A list of arrays is one only to an array: `[a, b] ** 2` is an error.
+            if (plain and type(first) is list) or _NO_ARRAYS.issuperset(map(type, args)):
                 return function(*args)
             is_array = plain and type(first) not in NUMBERS and hasattr(first, "shape")
             return own(*args, out=first) if is_array else own(*args)
