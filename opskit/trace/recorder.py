@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
 from opskit.backends.cuda.arrays import DeviceArray
@@ -154,8 +155,7 @@ class Recorder:
             if (sizes := plan.sizes(values)) is not MISS:
                 break
         else:
-            live = {at: x.position for at, x in enumerate(self.tracers) if counts[at] > UNSHARED}
-            tree.grow(state.plans, counts, plan := Plan(state, values, live))
+            tree.grow(state.plans, counts, plan := self._plan_for(counts))
             sizes = plan.sizes(values)
         memory = [*values, None, None]
         if plan.can_run_twice:
@@ -165,6 +165,14 @@ class Recorder:
                 errors = self._complete(plan, sizes, memory)
         if errors:
             plan.report(errors, memory)
+
+    def _plan_for(self, counts: tuple[int, ...]) -> Plan:
+        """The same tracers have other counts once the interpreter has specialised the code."""
+        live = {at: x.position for at, x in enumerate(self.tracers) if counts[at] > UNSHARED}
+        for plan in chain(*self.state.plans.values()):
+            if plan.live == live and plan.sizes(self.values) is not MISS:
+                return plan
+        return Plan(self.state, self.values, live)
 
     def _complete(self, plan: Plan, sizes: Sizes, memory: Memory) -> Errors | None:
         errors = self._run_kernels(plan, sizes, memory)

@@ -111,6 +111,16 @@ def test_a_loop_of_many_formulas_is_compiled_whole_by_the_first_call(monkeypatch
     assert not replays and not misses
 
 
+def test_only_the_first_call_plans(monkeypatch):
+    fused = opskit.fuse(lambda x: [x * 2 for _ in range(3) if (x - 1).max() < 5])
+    with interpreting():
+        fused(X[::16])
+        planned = counting(monkeypatch, plans.Plan, "__init__")
+        for _ in range(20):
+            fused(X[::16])
+    assert not planned
+
+
 @opskit.fuse
 def differences(x):
     return (x[1:] - x[:-1]) * x.size + 1
