@@ -220,3 +220,30 @@ def test_a_sum_that_overflows_beside_a_store_warns_once():
 )
 def test_a_small_statistic_beside_pending_steps_warns_once(statistic):
     assert_fuses(lambda x: (x + 1, statistic(x)), lambda: [np.arange(20_000.0)])
+
+
+@pytest.mark.parametrize("axis", [None, 1])
+@pytest.mark.parametrize(
+    "planted",
+    [
+        {},
+        {5: np.nan},
+        {70_000: 1e200},  # a term overflows
+        {7: 1e154, 23: 1e154},  # a lane's sum does
+        {7: 1e154, 99_999: 1e154},  # only the total does, if it is of all
+        {50_000: np.inf},
+    ],
+)
+def test_a_reduction_that_shares_its_pass_with_an_update_in_place(target, axis, planted):
+    def function(x, y):
+        x -= 2 * y
+        return (x * x).sum(axis)
+
+    def arguments():
+        x, y = whole_numbers(shape=(100, 1000))()
+        x.flat[list(planted)] = list(planted.values())
+        return [x, y]
+
+    assert_fuses(function, arguments)
+    (kernel,) = opskit.explain(function, *whole_numbers(shape=(100, 1000))()).kernels
+    assert "hopeful" in kernel.source

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from opskit.backends import memory
 from opskit.backends.cpu import machine, scheduler
 from opskit.backends.cpu.codegen import Path, StageSource, in_runs
+from opskit.backends.cpu.finiteness import can_be_attempted
 from opskit.backends.cpu.reduction_codegen import ReductionSource
 from opskit.backends.cpu.scheduler import put
 from opskit.backends.memory import CACHE_LINE, field
@@ -55,6 +56,7 @@ class FoldCode(NamedTuple):
     nest: Callable[..., ReductionSource]
     lanes: int
     steps: int
+    runs_once: bool = False  # its launch cannot be attempted first, and so the loop tries by itself
 
     @property
     def graph(self) -> Graph:
@@ -96,6 +98,8 @@ def _define(out: Writer, name: str, code: Code, only_attempts: bool) -> list[str
         paths = {name: Path.SLOW}
     elif not only_attempts:
         paths = {name: Path.FAST} | ({f"{name}_slow": Path.SLOW} if element.has_slow_path else {})
+        if code.runs_once and can_be_attempted(code.graph):  # the rules take three times as long
+            paths = {f"{name}_hopeful": Path.HOPEFUL} | paths
     for each, path in paths.items():
         reduction = code.speculative if path is Path.ATTEMPT else code.exact
         code.nest(out, each, reduction, code.strides, code.slots, code.lanes, path).define()

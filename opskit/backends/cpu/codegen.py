@@ -74,6 +74,7 @@ class Path(Enum):
     """How a loop computes. Where one does not hold, the next takes over."""
 
     ATTEMPT = "only tests that no error can have happened"
+    HOPEFUL = "attempts a reduction's terms, but has the rules for merging its partial results"
     FAST = "has the rules for errors, and tests the kernels' preconditions"
     SLOW = "has the rules, and takes the kernels' slow paths"
 

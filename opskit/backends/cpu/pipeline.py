@@ -88,8 +88,10 @@ class Pipeline(OnCpu):
             self.loops = [FoldLoop(stages, buffers, threads)]
         else:
             self.loops = [MapLoop(stage, buffers)]
-        slots: dict[int, int] = {}
+        slots, can_run_twice = dict[int, int](), not kept or self._can_run_twice(kept)
         for loop in self.loops:
+            if type(loop) is FoldLoop and not can_run_twice:
+                loop.code = loop.code._replace(runs_once=True)
             for x, _, _ in loop.accesses:
                 if x not in slots and x not in windows:
                     slots[x] = len(slots) + 1
@@ -99,7 +101,7 @@ class Pipeline(OnCpu):
         outputs = tuple(map(slots.__getitem__, kept))
         key = self._blocks.codes, self._blocks.flags, len(slots) + 1, outputs, options
         self._kernel: Kernel = plans.get(key) or remember(key, Kernel(*key))
-        self._attempts = self._kernel.can_attempt and (not kept or self._can_run_twice(kept))
+        self._attempts = self._kernel.can_attempt and can_run_twice
         self._numbers = numbers
         self._latest: tuple[Sequence[int], int, Filled] | None = None
 

@@ -206,7 +206,7 @@ class ReductionSource(TiledSource):
                 evaluate(
                     self.step,
                     lambda x, kind: known.get(x) or self._read(x, kind),
-                    self.path,
+                    Path.ATTEMPT if self.path is Path.HOPEFUL else self.path,
                     proven,
                 )
                 out.line(f"{', '.join(partials)} = {', '.join(map(name_of, stored))}")
