@@ -52,7 +52,7 @@ class Script:
         self.values, self.start = list(values), len(values)
         self.guards, self._guarded = list[str](), set(guarded)
         self._lines, self._constants = list[str](), dict[int, tuple[str, object]]()
-        self._variables = 0
+        self._variables, self._aliases = 0, dict[int, str]()
         self.compared: dict[tuple[str, str, str], bool] = {}  # each has its guard already
 
     @contextmanager
@@ -102,7 +102,10 @@ class Script:
 
     def define(self, source: str, value: object) -> int:
         """The position of a new value."""
-        self._lines.append(f"v[{len(self.values)}] = {source}")
+        if source.isidentifier():  # a constant, or a variable that is not assigned again
+            self._aliases[len(self.values)] = source
+        else:
+            self._lines.append(f"v[{len(self.values)}] = {source}")
         self.values.append(value)
         return len(self.values) - 1
 
@@ -143,7 +146,7 @@ class Script:
         def named(match: re.Match[str]) -> str:
             at = int(match[1] or match[2])
             if match[1] and self.start <= at < len(self.values):
-                return f"v{at - self.start}"
+                return self._aliases.get(at) or f"v{at - self.start}"
             defaults[name := positions.setdefault(at, f"p{len(positions)}")] = at
             return f"v[{name}]" if match[1] else name
 

@@ -113,7 +113,7 @@ class DevicePlan(Plan):
         for out, other, low, high, _ in self._pairs:
             is_usual &= not low < fields[out] - fields[other] < high
         try:
-            if not is_usual:
+            if not is_usual:  # the exact tests take ten times as long
                 self.descriptor.bind([*map(layout_of, operands)])
         except OverlapError as overlap:
             return self._run_on_copies(operands, [overlap.slot])
