@@ -23,6 +23,7 @@ from opskit.trace.table import FUNCTIONS, NATIVE, Function
 from opskit.trace.tree import OBJECTS, ROOT, Edge, Operation, Reference
 
 CONTAINERS = frozenset({list, tuple, dict})  # of which an expression may take items
+MAX_AXES = 32  # of np.broadcast
 _NUMBERS = NUMBERS | {bool}
 
 
@@ -91,12 +92,15 @@ class ExpressionDerivation(Derivation):
         self.is_shared = False
         if self.state is OBJECTS or self.state.is_closed:
             raise Fallback("the trace takes no more steps")
-        if self.setting.raises and len({x.line for x in remaining.values()}) > 1:
-            raise Fallback("a traceback would name the last line")
+        if self.setting.calls_back:
+            raise Fallback("other code may run between two operations")
         if self.is_erratic(*(x.site for x in remaining.values())):
             raise Fallback("a site is erratic")
         for at, each in remaining.items():
             parts[at] = self._number(each) or self._step(each)
+        if any(hazard := self.state.hazard):  # a traceback must show the operation that failed
+            may_raise = f"r.may_raise({self.constant(hazard)})"
+            self.line(f"if r.has_handlers and {may_raise}: return {self.constant(NATIVE)}")
         return self.recorded(parts[-1])
 
     # Operands
@@ -201,7 +205,7 @@ class ExpressionDerivation(Derivation):
         if any(_has_own_bits(each, operands) for each in operations):
             return False
         least = self.setting.min_size
-        are_short = all(x.value.size < least for x in arrays)
+        are_short = all(x.value.size < least and x.value.ndim <= MAX_AXES for x in arrays)
         return self.are_small(arrays) or (are_short and self.fact(_is_below, least, *arrays))
 
     def _step(self, each: Operation) -> object:

@@ -25,7 +25,8 @@ CONSTANTS: frozenset[type] = frozenset(
 )
 MAX_ITEMS = 64  # of a list or a tuple
 MAX_OPERANDS = 128  # of a call, with the items at every depth
-_BASIC_KEYS = frozenset({int, slice, str, NoneType, EllipsisType, np.int64})
+_BASIC_KEYS = frozenset({int, str, NoneType, EllipsisType, np.int64})
+_BOUNDS = NUMBERS | {bool, NoneType}
 _KNOWN = ARRAYS | NUMBERS | TIMES | CONSTANTS | {Tracer, DeviceArray}
 
 
@@ -38,10 +39,14 @@ def is_pending(x: object) -> bool:
 
 
 def is_basic_key(key: Any) -> bool:
-    """Whether it gives a view or an element. A tuple within a tuple would be a gather."""
-    if type(key) is tuple:
-        return _BASIC_KEYS.issuperset(map(type, key))
-    return type(key) in _BASIC_KEYS
+    """Whether it gives a view or an element, and reads no array. An inner tuple is a gather."""
+    for x in key if type(key) is tuple else (key,):
+        if type(x) is slice:
+            if not _BOUNDS.issuperset((type(x.start), type(x.stop), type(x.step))):
+                return False
+        elif type(x) not in _BASIC_KEYS:
+            return False
+    return True
 
 
 def items_of(x: Any) -> Sequence[Any] | None:

@@ -124,6 +124,9 @@ def test_an_expression_takes_one_step(interpreted, source, size, monkeypatch):
         "a += 1; return a[0] * 2 + a[1]",
         "i = np.int32(3); a[i] += 250; return a[i] / 0 + a",
         "k = a.argmax(); str(k); return m[0 if not len(a) else (k, 1)] * 2 + 1",
+        "k = a[0, ...]; a += 1; t = m[k:] * 2; a += 1; m[k:] = 3; return t, m[:k]",
+        "part = slice(a[0, ...], None); a += 1; return m[part], a[part] + 1",
+        "return m[:2, 0].reshape(2, *[1] * 40) * m[:2, 0] + np.ones(5000)[:, None]",
         "return [a, a] ** 2",
         "return 2 ** (m * 1, m)",
         "flag = True; return m * ~flag + 1",
@@ -146,10 +149,19 @@ def test_a_global_is_read_after_the_code_that_changes_it():
     assert opskit.fuse(function)(np.array([Counting()])) == 3
 
 
-def test_an_error_that_is_caught_names_its_own_line(interpreted):
-    source = "try:\n return (a / 0\n + a * 2)\nexcept ArithmeticError as e: return e.__traceback__"
-    with np.errstate(all="raise"):
-        assert opskit.fuse(defined("a", source))(np.ones(9)).tb_lineno == 3
+@pytest.mark.parametrize("failing", ["a / 0", "a[a + 99]", "a ** -a"])
+@pytest.mark.parametrize("mode", ["raise", "warn"])
+@pytest.mark.filterwarnings("error")
+def test_an_error_that_is_caught_names_its_own_line(target, failing, mode):
+    source = f"try:\n return ({failing}\n + a * 2)\nexcept Exception as e: return e.__traceback__"
+    with np.errstate(all=mode):
+        assert opskit.fuse(defined("a", source))(np.ones(9, int)).tb_lineno == 3
+
+
+def test_a_callback_runs_before_the_next_operation(interpreted):
+    a, b = np.zeros(9), np.zeros(9)
+    with np.errstate(all="call", call=lambda *_: b.fill(np.nan)):
+        assert np.isnan(opskit.fuse(lambda a, b: 1 / a + b)(a, b)).all()
 
 
 @pytest.mark.parametrize("line", ["c = P[0][1] * k", "c = y[0] * k + y[1]", "c = y * k + y"])
