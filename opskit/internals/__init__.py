@@ -29,8 +29,8 @@ class HeldSignals:
         self._held: list[tuple[int, FrameType | None]] = []
         self._handlers: dict[int, Callable[..., object]] = {}
         if threading.get_ident() == threading.main_thread().ident:
-            for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
-                self._handlers[number] = _signal.getsignal(number)
+            handlers = [*map(_signal.getsignal, _SIGNALS)]
+            self._handlers = dict(compress(enumerate(handlers, 1), map(callable, handlers)))
             for number in self._handlers:
                 _signal.signal(number, self._hold)
         return self

@@ -46,12 +46,7 @@ def key_of(
     key: list[object] = [subject, options, watches_underflow(), is_in_place, *keywords]
     first_keyword, dense, shape = len(key) + len(operands), None, None
     for x in values:
-        if type(x) is not ndarray:
-            if isinstance(x, OffHostArray):
-                key.append(x.key)
-                is_elastic = is_elastic and not x.shape
-                continue
-        elif (code := _CODE_BY_ID.get(id(x.dtype))) and x.flags.c_contiguous:
+        if type(x) is ndarray and (code := _CODE_BY_ID.get(id(x.dtype))) and x.flags.c_contiguous:
             if dense is None and x.ndim:
                 dense, shape = x, x.shape
             if x is dense or x.shape == shape:

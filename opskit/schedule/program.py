@@ -108,9 +108,9 @@ class Program:
             found = as_one_call(arrays, _launch, *given) if arrays else _launch(None, *given)
         finally:
             error_state.reset(token)
-        for at, flags in enumerate(found):
+        for (_, phase, execution, _), flags in zip(bound, found, strict=True):
             if any(flags):
-                _note(bound[at][1], bound[at][2].errors(flags), errors)
+                _note(phase, execution.errors(flags), errors)
         return errors
 
     def streams(self, sizes: Sizes, memory: Memory, errors: Errors) -> list[Stream]:

@@ -184,7 +184,8 @@ def test_the_tree_keeps_to_its_bound(monkeypatch):
     with interpreting():
         for k in range(30):
             assert opskit.fuse(eval(f"lambda x: x * x + {k}"))(X[::16])[0] == k
-            assert size(tree.ROOT) <= 21
+            shared = sum(len(edges) for table in tree.SHARED for edges in table.values())
+            assert size(tree.ROOT) + shared <= 21
 
 
 def test_small_arrays_are_not_recorded_but_keep_opskits_bits(monkeypatch):

@@ -173,9 +173,7 @@ class Device:
     def allocating(self, size: int, call: Callable[..., T], *args: object) -> T:
         """Make a call, on the driver or a library, that takes `size` bytes of this device."""
         try:
-            if active.stream and active.stream.device is self:
-                return call(*args)
-            with self._pushed():
+            with self.current():
                 return call(*args)
         except CudaAPIError as error:
             if error.code != binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY:

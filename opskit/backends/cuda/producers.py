@@ -49,7 +49,6 @@ def _described(array: LibraryArray, device: int | None = None, stream: int = 0) 
 class Producer:
     """Any library. Results are Numba's device arrays, which all the others accept."""
 
-    has_host_arrays = True  # of the same class
     has_ordered_pool = False  # memory that is freed goes only to later work on the same stream
 
     def is_on_device(self, array: LibraryArray) -> bool:
@@ -89,7 +88,8 @@ class Producer:
 
 
 class Numba(Producer):
-    has_host_arrays = False
+    def is_on_device(self, array: LibraryArray) -> bool:
+        return True
 
     def describe(self, array: LibraryArray) -> Described:
         """Its interface is slow, and has no strides for a broadcast array."""
@@ -104,7 +104,10 @@ class Numba(Producer):
 
 
 class CuPy(Producer):
-    has_host_arrays, has_ordered_pool = False, True
+    has_ordered_pool = True
+
+    def is_on_device(self, array: LibraryArray) -> bool:
+        return True
 
     def describe(self, array: LibraryArray) -> Described:
         with array.device as device:  # or it would name the current stream of another device
@@ -187,6 +190,5 @@ def is_on_device(operand: object) -> bool:
     if hasattr(kind, "__cuda_array_interface__") or (
         hasattr(kind, "__dlpack_device__") and not issubclass(kind, np.ndarray)
     ):
-        producer = producer_of(kind)
-        return not producer.has_host_arrays or producer.is_on_device(operand)
+        return producer_of(kind).is_on_device(operand)
     return "__cuda_array_interface__" in getattr(operand, "__dict__", ())
