@@ -19,7 +19,7 @@ from opskit.capture.hooks import NULL, STORED, Answer, Hook, Shortcut
 from opskit.trace.expressions import CONTAINERS
 from opskit.trace.operands import ARRAYS, MAX_ITEMS, NUMBERS, is_basic_key, is_pending, real
 from opskit.trace.rules.operators import BY_SYMBOL
-from opskit.trace.table import FUNCTIONS, NATIVE
+from opskit.trace.table import FUNCTIONS, NATIVE, Rule
 from opskit.trace.tree import ROOT, Operation, Tracer
 
 _GETITEM, _SETITEM = FUNCTIONS[id(operator.getitem)], FUNCTIONS[id(operator.setitem)]
@@ -30,21 +30,25 @@ _COMPARISONS = ("<", "<=", "==", "!=", ">", ">=")
 
 
 class UnaryOperator(Shortcut):
+    rule: Rule
+
     def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._rule, self._name = FUNCTIONS[id(function)], f"__{function.__name__}__"
+        self.rule, self._name = FUNCTIONS[id(function)], f"__{function.__name__}__"
 
     def __getitem__(self, x: Any) -> Answer:
         if type(x) in _NUMBERS:
             return False, x
         capture = running.capture
         if type(x) in _TRACED or (result := objects.apply_method(capture, self._name, x)) is NATIVE:
-            result = capture.step(self, self._rule, (x,))
+            result = capture.step(self, self.rule, (x,))
         return (False, real(x)) if result is NATIVE else (True, result)
 
 
 class BinaryOperator(Shortcut):
+    rule: Rule
+
     def __init__(self, symbol: str) -> None:
-        self._rule, self._symbol = FUNCTIONS[id(BY_SYMBOL[symbol])], symbol
+        self.rule, self._symbol = FUNCTIONS[id(BY_SYMBOL[symbol])], symbol
 
     def __getitem__(self, operands: tuple[Any, Any]) -> Answer:
         x, y = operands
@@ -54,13 +58,13 @@ class BinaryOperator(Shortcut):
         if (type(x) in _TRACED and type(y) in _TRACED) or (
             result := self._on_objects(x, y)
         ) is NATIVE:
-            result = capture.step(self, self._rule, operands, ())
+            result = capture.step(self, self.rule, operands, ())
         if result is not NATIVE:
             return True, result
         return False, (real(y) if type(y) is Tracer else y, real(x) if type(x) is Tracer else x)
 
     def _on_objects(self, x: Any, y: Any) -> Any:
-        capture, function, symbol = running.capture, self._rule.function, self._symbol
+        capture, function, symbol = running.capture, self.rule.function, self._symbol
         if type(x) in (list, tuple) and symbol in ("+", "*") and type(y) in (type(x), int):
             return capture.hold(function(x, y))
         if symbol in _COMPARISONS or type(x) is str:
@@ -82,8 +86,10 @@ class Expression(Hook):
     With None, each shows its operands to its own hook.
     """
 
+    rule: Rule
+
     def __init__(self, operations: tuple[Operation, ...]) -> None:
-        self.operations, self._rule = operations, operations[-1].rule
+        self.operations, self.rule = operations, operations[-1].rule
 
     def __getitem__(self, operands: tuple[Any, ...]) -> Answer | None:
         for x in operands:
@@ -94,7 +100,7 @@ class Expression(Hook):
         capture = running.capture
         if capture.is_watched or not (type(x) in _IN_EXPRESSIONS or capture.on_device):
             return None
-        answer = capture.step(self, self._rule, operands, ())
+        answer = capture.step(self, self.rule, operands, ())
         return None if answer is NATIVE else answer
 
 

@@ -5,12 +5,14 @@ that the present values choose, and each comparison leaves a guard in the active
 has worked out then holds for any values that pass those guards.
 """
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import fields
+from fractions import Fraction
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any, TypeAlias, TypeVar
@@ -22,7 +24,9 @@ from opskit.runtime.stages import Stage
 
 T = TypeVar("T")
 Monomial = tuple[int, ...]  # the positions of the values that are multiplied
+Bounds = tuple[float, float]  # the least and the greatest value, which may be infinite
 MISS: Any = object()  # what a script returns when a guard fails
+_UNBOUNDED: Bounds = -math.inf, math.inf
 _GLOBALS = {"MISS": MISS, "__builtins__": __builtins__}
 _FILE = f"{PACKAGE}<script>"  # so that a warning passes over it, to the user's line
 
@@ -48,9 +52,10 @@ class Script:
     Objects enter it by name, so no text of a user's becomes code.
     """
 
-    def __init__(self, values: Sequence[Any] = (), guarded: Iterable[str] = ()) -> None:
+    def __init__(self, values: Sequence[Any] = (), bounds: dict[str, Bounds] | None = None) -> None:
         self.values, self.start = list(values), len(values)
-        self.guards, self._guarded = list[str](), set(guarded)
+        self.bounds = {} if bounds is None else bounds  # of polynomials, by their sources
+        self._earlier, self._bounded_at = dict(self.bounds), dict[str, int]()
         self._lines, self._constants = list[str](), dict[int, tuple[str, object]]()
         self._variables, self._aliases = 0, dict[int, str]()
         self.compared: dict[tuple[str, str, str], bool] = {}  # each has its guard already
@@ -89,12 +94,12 @@ class Script:
     def line(self, statement: str) -> None:
         self._lines.append(statement)
 
-    def is_unchanged(self, *args: object) -> str:
-        """A test that the scalars in `args` are the present objects, as a literal always is."""
+    def is_unchanged(self, *args: object) -> str | None:
+        """A test that `args` has the present scalars, as a literal does. None if it has arrays."""
         tests = []
         for x in symbols_in(args):
             if not isinstance(value := x.hint, int | float | complex | np.generic):
-                return "False"
+                return None
             tests.append(
                 f"{x.source} {'==' if type(value) is int else 'is'} {self.constant(value)}"
             )
@@ -109,15 +114,42 @@ class Script:
         self.values.append(value)
         return len(self.values) - 1
 
-    def guard(self, condition: str) -> None:
-        self._lines.append(f"if not ({condition}): return MISS")
+    def guard(self, condition: str, replacing: Sequence[int] = ()) -> int:
+        """Its line's number. It takes the place of the guards on these lines, which it implies."""
+        at = replacing[0] if replacing else len(self._lines)
+        for number in replacing:
+            self._lines[number] = ""
+        self._lines[at : at + 1] = [f"if not ({condition}): return MISS"]
+        return at
 
-    def require(self, condition: str) -> None:
-        """A guard on the values alone, which later scripts of the trace need not repeat."""
-        if condition not in self._guarded:
-            self._guarded.add(condition)
-            self.guards.append(condition)
-            self.guard(condition)
+    def compare(self, x: "Int", relation: str) -> bool:
+        """Whether `x == 0` or `x > 0`. A trace's guards on one polynomial narrow one interval."""
+        holds = bool(hint(x) == 0 if relation == "==" else hint(x) > 0)
+        if not isinstance(x, Size):
+            return holds
+        terms = {each: factor for each, factor in x.terms.items() if each}
+        scale = math.gcd(*terms.values()) * (1 if terms[min(terms)] > 0 else -1)
+        source = _source_of(*((each, factor // scale) for each, factor in terms.items()))
+        root = Fraction(-x.terms.get((), 0), scale)  # where `x` is 0
+        known = low, high = self.bounds.get(source, _UNBOUNDED)
+        if relation == "==" and holds:
+            low = high = int(root)
+        elif relation == "==":
+            if low <= root <= high:
+                self.guard(f"{x.source} != 0")
+        elif holds == (scale > 0):
+            low = max(low, math.floor(root) + 1 if holds else math.ceil(root))
+        else:
+            high = min(high, math.ceil(root) - 1 if holds else math.floor(root))
+        if (low, high) != known:
+            self._narrow(source, low, high)
+        return holds
+
+    def _narrow(self, source: str, low: float, high: float) -> None:
+        self.bounds[source], (least, most) = (low, high), self._earlier.get(source, _UNBOUNDED)
+        sides = f"{low} <= " if low > least else "", f" <= {high}" if high < most else ""
+        own = [self._bounded_at[source]] if source in self._bounded_at else []
+        self._bounded_at[source] = self.guard(source.join(sides), own)
 
     def evaluate(self, function: Callable[..., T], *args: object) -> T:
         """For the present values. If that raises, the script holds only for values that do too."""
@@ -133,7 +165,7 @@ class Script:
         found = self.evaluate(function, *args)
         if _varies(args):
             again = f"{self.call(function, *args)} == {self.constant(found)}"
-            self.guard(f"{self.is_unchanged(*args)} or {again}")
+            self.guard(f"{test} or {again}" if (test := self.is_unchanged(*args)) else again)
         return found
 
     def compile(self, parameters: str, *ending: str) -> Callable[..., Any]:
@@ -151,7 +183,7 @@ class Script:
             return f"v[{name}]" if match[1] else name
 
         # A value on which the script fails is one that it was not made for.
-        checks = ["try:", *(f"    {x}" for x in self._lines), "except Exception: return MISS"]
+        checks = ["try:", *(f"    {x}" for x in self._lines if x), "except Exception: return MISS"]
         body = "\n    ".join([*(checks if self._lines else []), *ending])
         body = re.sub(r"\bv\[(\d+)\]|@(\d+)", named, body)
         code = _compiled(f"def script({', '.join([parameters, *defaults])}):\n    {body}")
@@ -261,7 +293,7 @@ class Size(Symbolic):
 
     def __index__(self) -> int:
         """Whatever needs a real int gets one, for this value alone."""
-        active.get().require(f"{self.source} == {self.hint}")
+        active.get().compare(self - self.hint, "==")
         return self.hint
 
     def __add__(self, other: "Int") -> "Int":
@@ -371,11 +403,7 @@ def _holds(left: Int, relation: str, right: Int) -> bool:
     """The relation is `==` or `>`."""
     script, key = active.get(), (repr(left), relation, repr(right))
     if key not in script.compared:
-        value = hint(difference := left - right)
-        script.compared[key] = holds = bool(value == 0 if relation == "==" else value > 0)
-        if isinstance(difference, Size):
-            opposite = "!=" if relation == "==" else "<="
-            script.require(f"{difference.source} {relation if holds else opposite} 0")
+        script.compared[key] = script.compare(left - right, relation)
     return script.compared[key]
 
 

@@ -11,17 +11,16 @@ UNKNOWN = 2  # beside 0 and 1, for whether two arrays share memory
 Real = ndarray | OffHostArray
 
 
-def _numpys_owner(x: object) -> ndarray | None:
-    """A quick test for the commonest arrays: those that NumPy has allocated, and their views."""
-    if not isinstance(x, ndarray):
-        return None
-    owner = x if x.base is None or x.flags.owndata else x.base  # a write-back copy has both
-    return owner if type(owner) is ndarray and owner.flags.owndata else None
+def numpys_owner(x: ndarray) -> ndarray | None:
+    """That of the commonest arrays: those that NumPy has allocated, and their views."""
+    if x.flags.owndata:  # a write-back copy also has a base
+        return x
+    return x.base if type(x.base) is ndarray and x.base.flags.owndata else None
 
 
 def _lender(x: object) -> object:
     """What lends an array its memory. None if NumPy has allocated that, or it is a device's."""
-    if not isinstance(x, ndarray):
+    if not isinstance(x, ndarray) or x.flags.owndata:
         return None
     while (base := getattr(x, "base", None)) is not None:
         x = base
@@ -30,26 +29,15 @@ def _lender(x: object) -> object:
 
 def is_borrowed(x: ndarray) -> bool:
     """`SharedMemory` unmaps its block when it dies, whatever arrays lie there. A memmap cannot."""
-    is_lent = _numpys_owner(x) is None and _lender(x) is not None
-    return is_lent and np.memmap not in (type(x), type(x.base))
+    return _lender(x) is not None and np.memmap not in (type(x), type(x.base))
 
 
-def _differ(one: object, other: object) -> bool:
-    return one is not None and other is not None and one is not other
-
-
-def sharing(x: Real, *others: Real) -> list[int]:
-    """With each of the others. Addresses do not show that one file is mapped twice."""
-    owner, found = _numpys_owner(x), []
-    lender = _lender(x) if owner is None else None
-    for other in others:
-        if _differ(owner, _numpys_owner(other)):
-            found.append(0)
-        elif lender is not None and _differ(lender, _lender(other)):
-            found.append(UNKNOWN)
-        else:
-            found.append(int(may_share_memory(layout_of(x), layout_of(other), OVERLAP_EFFORT)))
-    return found
+def sharing(x: Real, other: Real) -> int:
+    """Addresses do not show that one file is mapped twice."""
+    ours, theirs = _lender(x), _lender(other)
+    if ours is not None and theirs is not None and ours is not theirs:
+        return UNKNOWN
+    return int(may_share_memory(layout_of(x), layout_of(other), OVERLAP_EFFORT))
 
 
 def is_writeable(x: Real) -> bool:

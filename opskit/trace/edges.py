@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -40,6 +40,9 @@ from opskit.trace.tree import (
     Tracer,
 )
 
+if TYPE_CHECKING:
+    from opskit.trace.recorder import Recorder
+
 MAX_SMALL_STEPS = 48  # on pending values, which NumPy would run sooner than they are recorded
 DECLINES = (Fallback, *REFUSALS, ArithmeticError, AttributeError, LookupError)  # if a rule raises
 
@@ -50,9 +53,10 @@ class Derivation(Recording):
     answer = "{}"  # what the edge returns for a recorded result
     is_shared = False  # it depends on the state no more than `State.shared` does
 
-    def __init__(self, state: State, values: list[Any], call: Call, on_device: bool) -> None:
-        super().__init__(state, values, call.setting)
-        self.call_made, self.on_device, self._origin = call, on_device, state
+    def __init__(self, recorder: "Recorder", call: Call) -> None:
+        super().__init__(recorder.state, recorder.values, call.setting)
+        self.call_made, self.on_device, self._origin = call, recorder.on_device, recorder.state
+        self._pending = {id(x): number for number, x in enumerate(recorder.tracers)}
         self._symbols: dict[Leaf, object] = {}
         self._operands: dict[int, str] = {}  # the source of each, by its symbol's identity
         self._tracers: list[str] = []  # the lines that make those of the results
@@ -66,10 +70,10 @@ class Derivation(Recording):
 
     def is_erratic(self, *sites: Any) -> bool:
         """NumPy cannot take over on a device."""
-        is_erratic = any(site.is_erratic for site in sites) and not self.on_device
-        test = " or ".join(f"{self.constant(site)}.is_erratic" for site in sites)
-        self.guard(f"{'' if is_erratic else 'not '}(({test}) and not r.on_device)")
-        return is_erratic
+        if not any(site.is_erratic for site in sites):
+            return False
+        self.guard("r.on_device" if self.on_device else "not r.on_device")
+        return not self.on_device
 
     def are_small(self, leaves: Sequence[Leaf], rule: Rule | None = None) -> bool:
         """Whether they all exist, and broadcast to too few elements to be recorded."""
@@ -101,10 +105,11 @@ class Derivation(Recording):
         if type(x) in (tuple, list):
             return type(x)(map(self.symbols, x))
         if type(x) is Leaf and x not in self._symbols:
-            self._symbols[x] = self._symbol(x.name, x.value)
+            self._symbols[x] = self._symbol(x)
         return self._symbols[x] if type(x) is Leaf else x
 
-    def _symbol(self, name: str, x: Any) -> object:
+    def _symbol(self, leaf: Leaf) -> object:
+        name, x = leaf.name, leaf.value
         if isinstance(x, np.dtype):
             guard_dtype(self, name, x)
             if x.metadata is not None:
@@ -114,10 +119,10 @@ class Derivation(Recording):
         if is_constant(x):
             return x
         if type(x) is Tracer:
-            self.guard(f"{name}.position == @{x.position}")
+            self.guard(f"{name} is r.tracers[@{self._pending[id(x)]}]", leaf.guards)
             symbol = copy(self.facts.symbols[x.position])
         elif isinstance(x, np.ndarray | DeviceArray):
-            symbol = enter(name, x)
+            symbol = enter(name, x, leaf.guards)
         else:
             symbol = self.scalar(name, x)
         is_wrapped = type(x) is DeviceArray
@@ -167,7 +172,6 @@ class Derivation(Recording):
         origin, state, returned = self._origin, self.state, self.answer.format(self._result(result))
         if state is origin:
             return self.ending(f"return {returned}")
-        self.facts.guards.update(dict.fromkeys(self.guards))
         state.added, state.count = self.facts.beyond(origin.facts()), len(self.values)
         state.shared = SHARED[bool(state.targets)]
         state.calls, state.inputs = len(self.facts.calls), len(self.facts.inputs)
@@ -188,7 +192,8 @@ class CallDerivation(Derivation):
     def edge(self) -> Edge:
         call, state = self.call_made, self.state
         self._again = f"{self.constant(call.site)}, rule, args, names"
-        self.guard(f"rule is {self.constant(call.rule)} and names == {self.constant(call.names)}")
+        if call.rule is not call.site.rule:
+            self.guard(f"rule is {self.constant(call.rule)} and names == {self.constant(call.names)}")
         on_objects = f"return r.on_objects({self._again})"
         if foreign_type(call.args, self.on_device):
             self.guard(f"{self.constant(foreign_type)}(args, r.on_device)")

@@ -14,10 +14,10 @@ from opskit.trace.tree import Tracer
 
 
 class Leaf(Symbolic):
-    """An operand whose type is guarded, and the script's variable for it."""
+    """An operand, the script's variable for it, and the lines that guard its type and dtype."""
 
-    def __init__(self, name: str, value: Any) -> None:
-        self.name, self.value = name, value
+    def __init__(self, name: str, value: Any, guards: Sequence[int] = ()) -> None:
+        self.name, self.value, self.guards = name, value, guards
 
     @property
     def source(self) -> str:
@@ -52,14 +52,13 @@ def guarded(script: Script, name: str, x: Any) -> Any:
     """A tracer that has its value takes the same edges as that value."""
     tracer = script.constant(Tracer)
     if is_pending(x):
-        script.guard(f"type({name}) is {tracer} and {name}.value is None")
-        return Leaf(name, x)
+        return Leaf(name, x, [script.guard(f"type({name}) is {tracer} and {name}.value is None")])
     if type(x) is Tracer or type(x) in ARRAYS or isinstance(x, np.generic):
         kind = script.constant(type(x := x.value if type(x) is Tracer else x))
         has_one = f"type({name}) is {tracer} and type({name} := {name}.value) is {kind}"
-        script.guard(f"type({name}) is {kind} or {has_one}")
+        line = script.guard(f"type({name}) is {kind} or {has_one}")
     else:
-        script.guard(f"type({name}) is {script.constant(type(x))}")
+        line = script.guard(f"type({name}) is {script.constant(type(x))}")
     if type(x) is slice:
         return slice(*unpacked(script, f"{name}.start, {name}.stop, {name}.step", items_of(x)))
     if type(x) in (tuple, list):
@@ -69,6 +68,8 @@ def guarded(script: Script, name: str, x: Any) -> Any:
         script.guard(f"r.on_device and {script.constant(is_on_device)}({name})")
         script.line(f"{name} = {script.constant(described)}({name}, v)")
         x = described(x, script.values)
-    if type(x) in (*ARRAYS, *TIMES, DeviceArray):
+    if type(x) in ARRAYS:
+        return Leaf(name, x, [line, guard_dtype(script, f"{name}.dtype", x.dtype)])
+    if type(x) in (*TIMES, DeviceArray):
         guard_dtype(script, f"{name}.dtype", x.dtype)
     return Leaf(name, x)

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from copy import copy
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -94,7 +94,8 @@ def _may_compile(paths: list[tuple[Site, ...]]) -> bool:
     erratic = [path for path in paths if spent.issuperset(path)]
     for site, known in found.items():
         site.paths = known[: MAX_PATHS + 1]
-        site.is_erratic |= any(site in path for path in erratic)
+    for site in chain(*erratic):
+        site.give_up()
     return not erratic
 
 
@@ -189,7 +190,7 @@ class Plan:
         read = (x for each in streams for x in each.operands)
         last = len(self._nodes) - 1
         try:
-            if call.result is None and any(aliasing.sharing(args[0], *read)):
+            if call.result is None and any(aliasing.sharing(args[0], x) for x in read):
                 args = [*map(whole, args)]  # or its first block could change what the next reads
             with under(call.setting, messages.append):
                 _keep(call, invoke(call.rule.own, args, call.names), memory)

@@ -24,17 +24,17 @@ from opskit.trace.plans import Plan, Selected
 from opskit.trace.rules.selections import gathered
 from opskit.trace.settings import Line, Setting, setting_for, warnings_raise
 from opskit.trace.table import NATIVE, Function, Rule
-from opskit.trace.tree import ROOT, Call, Edge, Hazard, Site, State, Tracer
+from opskit.trace.tree import ROOT, Call, Edge, Hazard, Site, Tracer
 
 T = TypeVar("T")
 _errors_now, _options_now = error_state.get, current.get  # bound once: each step asks
 Names = tuple[str, ...]  # of a call's last arguments
 
 
-def derive(state: State, values: list[Any], call: Call, on_device: bool) -> tuple[Edge, bool]:
+def derive(recorder: "Recorder", call: Call) -> tuple[Edge, bool]:
     """With whether the edge is to be shared."""
     kind = ExpressionDerivation if call.site.operations else CallDerivation
-    with (script := kind(state, values, call, on_device)).activated():
+    with (script := kind(recorder, call)).activated():
         return script.edge(), script.is_shared
 
 
@@ -72,7 +72,7 @@ class Recorder:
     def _miss(self, site: Site, rule: Rule, args: Args, names: Names) -> Any:
         state, line = self.state, Line.here() if site.is_users else None
         call = Call(state.count, site, rule, args, names, None, self.setting, line)
-        edge, is_shared = derive(state, self.values, call, self.on_device)
+        edge, is_shared = derive(self, call)
         if tree.grow(state.shared if is_shared else state.edges, site, edge):
             site.note_eviction()
         if (result := edge(self, self.values, rule, args, names)) is MISS:
@@ -127,7 +127,7 @@ class Recorder:
         """Whether NumPy can read these without running other code, or missing a pending write."""
         targets = [self.values[at] for at in self.state.targets]
         return not any(
-            x.dtype.hasobject or (targets and any(aliasing.sharing(x, *targets)))
+            x.dtype.hasobject or any(aliasing.sharing(x, target) for target in targets)
             for x in operands
             if type(x) in ARRAYS
         )

@@ -52,7 +52,7 @@ class Recording(Script):
 
     def __init__(self, state: State, values: Sequence[object], setting: Setting) -> None:
         self.state, self.setting, self.facts = state, setting, state.facts()
-        super().__init__(values[: state.count], self.facts.guards)
+        super().__init__(values[: state.count], self.facts.bounds)
         self.nodes, self.next = self.facts.nodes, replace(state, parent=state, edges={}, plans={})
         self.has_work = False  # whether the step is large, or takes a value that is pending
 
@@ -74,7 +74,7 @@ class Recording(Script):
         """0, 1 or else one `Size` for all that are equal, so that their loops can be shared."""
         if type(n) is not Size or abs(n.hint) <= 1:
             return operator.index(n)
-        self.require(f"{n.source} {'> 1' if n.hint > 0 else '< -1'}")
+        self.compare((n if n.hint > 0 else -n) - 1, ">")
         known = next((x for x in self.facts.extents if x.hint == n.hint and x == n), n)
         self.facts.extents[known] = None
         return known
@@ -120,9 +120,10 @@ class Recording(Script):
         else:
             always_fits = dtype == np.float64 and isinstance(hint(x), float)
             anew = self.call(np.array if always_fits else convert, x, dtype)
-            known = f"{self.constant(value)} if {self.is_unchanged(x)}"
+            known = f"{self.constant(value)} if {self.is_unchanged(x) or False}"
             position = self.define(f"{known} else {anew}", value)
-            self.guard(f"v[{position}] is not None")
+            if not always_fits:
+                self.guard(f"v[{position}] is not None")
         self.nodes[position] = Number(Form(dtype), ())
         return position
 

@@ -11,7 +11,7 @@ from operator import is_not
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opskit.schedule.nodes import Node, Store
-from opskit.schedule.sizes import Size
+from opskit.schedule.sizes import Bounds, Size
 from opskit.trace.settings import Line, Setting
 from opskit.trace.symbols import Symbol
 from opskit.trace.table import Rule
@@ -60,13 +60,21 @@ class Site:
     """An operation in a program. If it `is_erratic`, it keeps producing new structures."""
 
     is_erratic, is_users, evictions = False, False, 0
+    rule: Rule | None = None  # if it always has the same one, and no named arguments
     operations: tuple[Operation, ...] = ()  # if it is a whole expression
     paths: tuple[tuple["Site", ...], ...] = ()  # of the kernels that it has had a part in
     lengths: frozenset[tuple[int, int]] = frozenset()  # of traces that it began, by their sites
 
     def note_eviction(self) -> None:
         self.evictions += 1
-        self.is_erratic |= self.is_users and self.evictions > MAX_EVICTIONS
+        if self.is_users and self.evictions > MAX_EVICTIONS:
+            self.give_up()
+
+    def give_up(self) -> None:
+        """No edge checks that its sites are not erratic, so the tree starts anew."""
+        if not self.is_erratic:
+            self.is_erratic = True
+            clear()
 
 
 class Call(NamedTuple):
@@ -90,7 +98,7 @@ class Facts:
     """What rules have worked out, by position. A state holds only what its own step added."""
 
     nodes: dict[int, Node] = field(default_factory=dict)
-    inputs: dict[int, None] = field(default_factory=dict)
+    inputs: dict[int, bool] = field(default_factory=dict)  # whether NumPy has allocated each
     symbols: dict[int, Symbol] = field(default_factory=dict)
     versions: dict[int, int] = field(default_factory=dict)  # of the variables that were written
     stores: dict[int, Store] = field(default_factory=dict)  # by their targets
@@ -99,7 +107,7 @@ class Facts:
     shared: dict[object, tuple[int, ...]] = field(default_factory=dict)  # nodes, by what they do
     extents: dict[Size, None] = field(default_factory=dict)  # and strides
     streams: dict[int, int] = field(default_factory=dict)  # the last call's, by their variables
-    guards: dict[str, None] = field(default_factory=dict)
+    bounds: dict[str, Bounds] = field(default_factory=dict)  # that the guards so far have checked
 
     def copy(self) -> "Facts":
         return Facts(*map(dict.copy, vars(self).values()))

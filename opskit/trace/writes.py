@@ -5,6 +5,7 @@ from opskit.schedule import index_maps
 from opskit.schedule.nodes import Input, Store, Update, Window
 from opskit.schedule.sizes import Size, Slot
 from opskit.trace import aliasing
+from opskit.trace.inputs import sharing
 from opskit.trace.recording import recording
 from opskit.trace.symbols import Array
 
@@ -53,8 +54,8 @@ def _overlaps(store: Store) -> tuple[tuple[int, Size], ...]:
     if not script.fact(aliasing.is_writeable, target):
         raise Fallback("the output is read-only")
     others = [x for x in script.inputs() if x.position != store.target]
-    found = script.fact(aliasing.sharing, target, *others) if others else []
-    shared = [x for x, sharing in zip(others, found, strict=True) if sharing]
+    found = [sharing(target, x) for x in others]
+    shared = [x for x, does in zip(others, found, strict=True) if does]
     taken = {at for x in script.facts.stores.values() for at in (x.target, *dict(x.overlaps))}
     if aliasing.UNKNOWN in found or any(x.position in taken for x in shared):
         raise Fallback("the output may share memory with another array")

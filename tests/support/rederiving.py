@@ -43,7 +43,7 @@ def _outcome(edge, recorder, rule, args, names):
     """What an edge does, in terms of the present values. None if its guards fail."""
     before, values = recorder.state, recorder.values[: recorder.state.count]
     scratch = SimpleNamespace(**vars(recorder))
-    vars(scratch).update(tracers=[], has_handlers=False, hold=lambda x: x)
+    vars(scratch).update(tracers=[*recorder.tracers], has_handlers=False, hold=lambda x: x)
     scratch.flush_if_it_may_raise = lambda: None
     result = edge(scratch, values, rule, args, names)
     if result is MISS:
@@ -76,7 +76,7 @@ def rederiving():
         for edge in self.state.edges.get(site, ()):
             if _records(edge) and (hit := _outcome(edge, self, rule, args, names)):
                 call = Call(self.state.count, site, rule, args, names, None, self.setting, None)
-                again, _ = derive(self.state, self.values, call, self.on_device)
+                again, _ = derive(self, call)
                 assert _records(again)
                 np.testing.assert_equal(repr(hit), repr(_outcome(again, self, rule, args, names)))
                 compared.append(rule.name)
