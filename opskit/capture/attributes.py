@@ -78,7 +78,7 @@ def get_attribute(capture: Capture, site: Site, x: Any, name: str, is_called: bo
         capture.interrupt("local variables are looked at")
         capture.show_locals(rewritten_frames())
     found = class_attribute(kind, name)
-    is_field = found is ABSENT and class_attribute(kind, "__getattr__") is ABSENT
+    is_field = found is ABSENT and not hasattr(kind, "__getattr__")
     if (is_field or type(found) is FunctionType) and kind.__getattribute__ is _OBJECTS_LOOKUP:
         return NATIVE  # the commonest case, which is decided first
     # An AttributeError in a getter would lead on to `__getattr__`.

@@ -41,7 +41,8 @@ _INERT = {*NUMBERS, *TIMES, *CONSTANTS, range, bytes, np.longdouble, np.clongdou
 
 def is_inert(x: Any) -> bool:
     """Whether using `x` surely runs no other code, and reaches no array's memory."""
-    kind = type(x := x.value if type(x) is Tracer and x.value is not None else x)
+    if (kind := type(x)) is Tracer:
+        return x.value is not None and is_inert(x.value)
     if kind is tuple:
         return len(x) <= MAX_ITEMS and all(map(is_inert, x))
     if kind is slice:
@@ -69,7 +70,7 @@ class Capture(Recorder):
     entry: CodeType | None = None  # the code that has called the function, while that runs
 
     def __init__(self, rewrite: Rewrite, package: str = "") -> None:
-        super().__init__()
+        Recorder.__init__(self)  # `super()` takes as long as a call
         self.rewrite, self.package = rewrite, package
         self.has_results = False  # whether variables may hold tracers that have their values
         self.containers: PendingContainers | None = None
@@ -179,7 +180,7 @@ class Capture(Recorder):
 
     def _run(self) -> None:
         if self.state is not OBJECTS:
-            return Recorder._run(self)  # `super()` takes as long as a call
+            return Recorder._run(self)
         containers, counts = self.containers, self._references()
         assert containers
         live = [x for x, count in zip(self.tracers, counts, strict=True) if count > UNSHARED]

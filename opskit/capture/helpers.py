@@ -80,9 +80,11 @@ def helper_for(capture: Capture, function: Any, args: Iterable[Any]) -> Callable
     if kind is FunctionType:
         if not _is_users(capture, function, code := function.__code__):
             return None
-        largest = max([x.size for x in args if type(x) in ARRAYS], default=0)
-        is_idle = capture.is_idle((id(code), largest >= capture.min_size))
-        return None if is_idle and capture.state is ROOT else rewritten(capture, function)
+        if capture.state is ROOT:
+            largest = max([x.size for x in args if type(x) in ARRAYS], default=0)
+            if capture.is_idle((id(code), largest >= capture.min_size)):
+                return None
+        return rewritten(capture, function)
     if kind is MethodType:
         unbound = helper_for(capture, function.__func__, args)
         return unbound and MethodType(unbound, function.__self__)

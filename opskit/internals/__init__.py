@@ -7,15 +7,24 @@ import _signal
 import platform
 import signal
 import sys
-import threading
 from collections.abc import Callable
 from importlib import import_module
-from itertools import compress
 from operator import attrgetter
 from types import FrameType, ModuleType
 from typing import Any
 
 _SIGNALS = range(1, min(signal.NSIG, 32))  # those with names
+
+
+_latest: tuple[tuple[Any, ...], dict[int, Callable[..., object]]] = (), {}
+
+
+def _in_python(handlers: tuple[Any, ...]) -> dict[int, Callable[..., object]]:
+    """By their signals' numbers. A loop that writes in place asks in every round."""
+    global _latest
+    if (known := _latest)[0] != handlers:
+        known = _latest = handlers, {at: x for at, x in enumerate(handlers, 1) if callable(x)}
+    return known[1]
 
 
 class HeldSignals:
@@ -27,12 +36,12 @@ class HeldSignals:
 
     def __enter__(self) -> "HeldSignals":
         self._held: list[tuple[int, FrameType | None]] = []
-        self._handlers: dict[int, Callable[..., object]] = {}
-        if threading.get_ident() == threading.main_thread().ident:
-            handlers = [*map(_signal.getsignal, _SIGNALS)]
-            self._handlers = dict(compress(enumerate(handlers, 1), map(callable, handlers)))
+        self._handlers = _in_python((*map(_signal.getsignal, _SIGNALS),))
+        try:
             for number in self._handlers:
                 _signal.signal(number, self._hold)
+        except ValueError:  # only the main thread has handlers
+            self._handlers = {}
         return self
 
     def _hold(self, number: int, frame: FrameType | None) -> None:

@@ -1,7 +1,7 @@
 """Turns a trace's nodes into stages over buffers, in phases between which the host computes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate, count, product
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from opskit.ir.builder import Builder
 from opskit.ir.graph import UNWATCHED, Value
 from opskit.ir.reduction import unrolled
 from opskit.runtime.blocking import WORTH_SHARING, group_stages, whole_lifetimes
-from opskit.runtime.stages import Access, Buffer, Fold, Role, Stage
+from opskit.runtime.stages import Access, Buffer, Fold, Role, Stage, owner_of
 from opskit.schedule import index_maps
 from opskit.schedule.index_maps import IndexMap
 from opskit.schedule.nests import MAX_PARTS, MAX_UNLIKE_PARTS, Loops
@@ -244,10 +244,11 @@ def _groups(phase: Phase, threads: int) -> Iterator[object]:
     yield from group_stages(stages, buffers, threads, phase.parts(stages))
 
 
-def _overtakes(stage: Stage) -> bool:
+def _overtakes(stage: Stage, buffers: Mapping[int, Buffer]) -> bool:
     """Whether it reads other elements of an array than the one that it is storing."""
     outputs = [stage.accesses[slot] for slot in stage.graph.outputs]
-    return any(x.buffer in stage.writes and x not in outputs for x in stage.accesses)
+    written = (x for x in stage.accesses if owner_of(x.buffer, buffers) in stage.writes)
+    return any(x not in outputs for x in written)
 
 
 def _plain_peak(nodes: Nodes) -> int:
@@ -279,7 +280,7 @@ def lower(nodes: Nodes, goal: Goal, threads: int) -> list[Phase]:
 def _lower(nodes: Nodes, goal: Goal, threads: int, keeps_order: bool) -> Lowered:
     """A large temporary that cannot stay in the cache is computed again, where that is easy."""
     repeated: set[int] = set()
-    copies_back, max_parts = any(store.overlaps for store in goal.stores), MAX_PARTS
+    copies_back, max_parts = False, MAX_PARTS
     for attempt in count(1):
         placement = Placement(nodes, goal, repeated, copies_back, max_parts)
         by_nest = [[Assembly(placement, x) for x in nest.parts()] for nest in placement.nests]
@@ -287,7 +288,8 @@ def _lower(nodes: Nodes, goal: Goal, threads: int, keeps_order: bool) -> Lowered
             max_parts = MAX_UNLIKE_PARTS
             continue
         assemblies = [x for parts in by_nest for x in parts]
-        if not copies_back and any(_overtakes(x.stage) for x in assemblies if x.nest.stores):
+        storing = (x.stage for x in assemblies if x.nest.stores)
+        if not copies_back and any(_overtakes(x, placement.buffers) for x in storing):
             copies_back = True
             continue
         phases, buffers = _phases(placement, assemblies, keeps_order), placement.buffers

@@ -38,6 +38,7 @@ MAX_UNROLLED_STEPS = 256  # that short reductions may add to one loop in all
 # A loop computes so many steps twice, of up to so many of NumPy's ns each, sooner than it stores
 # them. A difference of fluxes then takes a fifth less.
 MAX_LIGHT, LIGHT = 8, 1.0
+MAX_ACCUMULATED = 4  # updates that become one formula: the neighbours in two dimensions
 MAX_REPEATS = 4  # times that an element may be computed to spare a buffer
 MIN_UNROLLED = 2**13  # terms in all, which repay a kernel for each length of a short reduction
 SPARE = 2  # buffers that follow the nodes' own: a byte on the host, and one on the device
@@ -98,6 +99,7 @@ class Placement:
         self._uses: dict[int, Uses] = defaultdict(dict)
         self._updates: dict[int, tuple[Loops, Access]] = {}  # the one that replaces a value
         self._pieces: set[int] = set()  # the rest of each chain of updates that is read in pieces
+        self._readers = Counter(at for x in nodes if x for at in x.operands)
         self._costly = 0  # the bits of the cones' steps that are not light
         self._cones = self._find_cones()
         for position, node in enumerate(nodes):
@@ -112,7 +114,8 @@ class Placement:
                 self._visit_view(position, node)
             elif isinstance(node, Step | Reduce | Update):
                 self._visit(position, node)
-        self.nests.sort(key=lambda nest: (nest.turn, nest.stores))
+        busy = (x for x in self.nests if x.outputs or x.checked or x.reduces is not None)
+        self.nests = sorted(busy, key=lambda nest: (nest.turn, nest.stores))
 
     def _segment(self, position: int) -> int:
         return bisect_right(self._goal.cuts, position)
@@ -221,7 +224,8 @@ class Placement:
         if not (uses or stays or is_checked):
             return
         if isinstance(node, Update):
-            if stays or not self._is_read_in_pieces(position, node, uses):
+            is_piece = position in self._pieces or self._only_rearranges(position)
+            if stays or not (is_piece and self._read_in_pieces(position, node, uses)):
                 self._update(position, node, uses)
             return
         if type(node) is Reduce and position not in self._cones:
@@ -317,7 +321,8 @@ class Placement:
             is_long = (count - 1) * steps > MAX_COPIES or self._is_full(nest, position)
             if is_long or nest.turn.segment != self._segment(position):
                 return False
-        work, size = sum(x.elements * count for x, count in copies.items()), node.form.elements
+        size = node.form.elements
+        work = sum(_reads(nest, index, size) for nest, index in uses)
         if position in self._repeated:
             return work <= MAX_REPEATS * size
         if is_checked and uses and not any(uses.values()):
@@ -328,10 +333,9 @@ class Placement:
         )
         return work <= size * (2 if (is_cheap and reads_buffers) or is_light else 1)
 
-    def _is_read_in_pieces(self, position: int, node: Update, uses: Uses) -> bool:
-        """Have the readers of a roll or a concatenation read each piece where it lies."""
-        box = node.box()
-        if box is None or not (position in self._pieces or self._only_rearranges(position)):
+    def _read_in_pieces(self, position: int, node: Update, uses: Uses) -> bool:
+        """Cut its readers, so that each part reads one piece. False if they cannot be cut so."""
+        if (box := node.box()) is None:
             return False
         cuts = {nest: nest.cuts for nest, _ in uses}
         for nest, index in uses:
@@ -341,12 +345,12 @@ class Placement:
             ):
                 return False
             cuts[nest] = found
-        for nest, index in uses:
+        for (nest, index), covers in uses.items():
             assert index is not None
             nest.cuts = cuts[nest]
             nest.inlined.add(position)
-            self._use(node.operands[0], nest, index, False)
-            self._use(node.operands[1], nest, node.within(index), False)
+            self._use(node.operands[0], nest, index, covers and self._accumulates(node))
+            self._use(node.operands[1], nest, node.within(index), covers)
         self._pieces.add(node.operands[0])
         return True
 
@@ -366,8 +370,30 @@ class Placement:
             n > 1 or type(self.nodes[x]) in given or x in self._kept for x, n in sources.items()
         )
 
+    def _accumulates(self, node: Update) -> bool:
+        """Whether its new elements are computed from those that they replace, as by `+=`."""
+        new = self.nodes.at(node.operands[1])
+        return type(new) is Step and any(
+            type(x) is View and x.operands == node.operands[:1] and x.window == node.region
+            for x in (self.nodes[new.operands[slot]] for slot in new.fragment.reads)
+        )
+
+    def _is_one_formula(self, position: int) -> bool:
+        """As `y = 2 * x; y[1:] -= x[:-1]; y[:-1] -= x[1:]` is, apart from its two ends."""
+        for _ in range(MAX_ACCUMULATED + 1):
+            if type(node := self.nodes[position]) is not Update:
+                return type(node) is Step
+            position, is_most = node.operands[0], 2 * node.region.form.elements > node.form.elements
+            if not (is_most and self._accumulates(node)) or self._readers[position] > 2:
+                return False
+        return False
+
     def _update(self, position: int, node: Update, uses: Uses) -> None:
         (old, new), region = node.operands, node.region.form
+        if self._is_one_formula(position):
+            nest = self._shared_nest(node.form, self._turn(position, uses))
+            if self._read_in_pieces(position, node, {(nest, nest.index): True}):
+                return self._write(nest, position, self._home(position))
         nest = self._shared_nest(region, self._turn(position, uses))
         access = nest.access(self._home(position), node.region.offset, region.strides, nest.index)
         nest.outputs.append((new, access))
@@ -396,6 +422,15 @@ class Placement:
             nest = self._shared_nest(form, self._turn(position, {(update, None): False}, form))
             self._write(nest, position, region.buffer)
             self._use(position, nest, nest.index, True)
+
+
+def _reads(nest: Loops, index: IndexMap | None, size: int) -> int:
+    """The elements that it reads of a value. Of a piece, only one of its parts reads any."""
+    moves = [
+        any(type(k) is not int or k for k in steps) for steps in zip(*index or (), strict=True)
+    ]
+    repeats = any(not (does or is_one(n)) for does, n in zip(moves[1:], nest.shape, strict=False))
+    return nest.elements if repeats or not moves else min(size, nest.elements)
 
 
 def _unrolled_steps(node: Reduce, cone: int) -> int:

@@ -193,7 +193,9 @@ class CallDerivation(Derivation):
         call, state = self.call_made, self.state
         self._again = f"{self.constant(call.site)}, rule, args, names"
         if call.rule is not call.site.rule:
-            self.guard(f"rule is {self.constant(call.rule)} and names == {self.constant(call.names)}")
+            self.guard(
+                f"rule is {self.constant(call.rule)} and names == {self.constant(call.names)}"
+            )
         on_objects = f"return r.on_objects({self._again})"
         if foreign_type(call.args, self.on_device):
             self.guard(f"{self.constant(foreign_type)}(args, r.on_device)")

@@ -34,7 +34,9 @@ def guard_dtype(script: Script, source: str, dtype: np.dtype) -> int:
     known = script.constant(dtype)
     is_alike = f"type({source}) is type({known}) and {source} == {known}"
     is_alike += f" and {source}.metadata is None"
-    return script.guard(f"{source} is {known}" + (f" or {is_alike}" if dtype.metadata is None else ""))
+    return script.guard(
+        f"{source} is {known}" + (f" or {is_alike}" if dtype.metadata is None else "")
+    )
 
 
 def _form(x: np.ndarray | DeviceArray, name: str) -> Form:
@@ -92,7 +94,9 @@ def enter(source: str, x: np.ndarray | DeviceArray, guards: Sequence[int] = ()) 
     script = recording()
     for other in script.inputs():
         if x is other.hint:
-            is_held = f"type({source}) is {script.constant(Tracer)} and ({source} := {source}.value)"
+            is_held = (
+                f"type({source}) is {script.constant(Tracer)} and ({source} := {source}.value)"
+            )
             is_same = f"{source} is {other.source} or ({is_held}) is {other.source}"
             script.guard(is_same, guards if other.position < script.start else ())
             return cast(Array, copy(script.facts.symbols[other.position]))

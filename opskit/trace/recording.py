@@ -111,7 +111,9 @@ class Recording(Script):
         if isinstance(x, Scalar) and not x.is_known:
             if not np.can_cast(x.dtype, dtype):
                 raise Fallback(NEEDS_REDUCTION)
-            return self.on_host(np.array, (x, dtype), Form(dtype))
+            if (key := (Host, x.position, dtype)) not in self.facts.shared:
+                self.facts.shared[key] = (self.on_host(np.array, (x, dtype), Form(dtype)),)
+            return self.facts.shared[key][0]
         if (value := convert(hint(x), dtype)) is None:
             self.guard(f"{self.call(convert, x, dtype)} is None")
             raise Fallback("a scalar does not fit the dtype of its step")

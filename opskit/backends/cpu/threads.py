@@ -109,7 +109,7 @@ class Pool:
         # The workqueue aborts if two threads enter it, and other libraries enter it unasked.
         self.starts_threads = self.layer == "workqueue" and os.name == "posix"
         # The least work, in nanoseconds, that pays for waking or starting a thread.
-        self.grain = 60_000 if self.starts_threads else 6_000
+        self.grain = 60_000 if self.starts_threads else 9_000
         limit, cause = limit_from_environment()
         if self.layer in _lost_layers:
             limit, cause = 1, _LOST
