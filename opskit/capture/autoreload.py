@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from opskit.capture.helpers import Wrapper
+from opskit.trace.lookups import Wrapper
 
 _MODULE = "IPython.extensions.autoreload"
 

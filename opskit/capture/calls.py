@@ -13,12 +13,13 @@ from opskit.capture import objects
 from opskit.capture.attributes import get_attribute
 from opskit.capture.capture import Capture, Method, is_inert
 from opskit.capture.frames import is_rewritten, rewritten_frames
-from opskit.capture.helpers import Wrapper, helper_for, is_library_file, python_sum
+from opskit.capture.helpers import helper_for, is_library_file, python_sum
 from opskit.frontend.arguments import Args
 from opskit.frontend.operators import Operator
 from opskit.internals.cpython_objects import records_warnings
 from opskit.random.deferred import Draw, defer, is_elementwise
 from opskit.runtime.options import options
+from opskit.trace.lookups import Wrapper
 from opskit.trace.operands import ARRAYS, MAX_ITEMS, NUMBERS, invoke, is_pending, real
 from opskit.trace.recorder import Names
 from opskit.trace.rules.sources import DRAW

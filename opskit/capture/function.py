@@ -12,7 +12,7 @@ from opskit.backends.cuda.producers import PLAIN, is_on_device
 from opskit.capture import calls
 from opskit.capture.autoreload import follow_autoreload
 from opskit.capture.capture import Capture, running
-from opskit.capture.helpers import Wrapper, rewritten
+from opskit.capture.helpers import rewritten
 from opskit.capture.observer import Strict
 from opskit.capture.rewriting import rewrite
 from opskit.frontend.arguments import Args, Keywords
@@ -20,6 +20,7 @@ from opskit.frontend.pickling import by_value, named
 from opskit.internals.cpython_bytecode import is_known_format
 from opskit.internals.lazy import cached_property
 from opskit.runtime.error_state import warn
+from opskit.trace.lookups import Wrapper
 from opskit.trace.operands import MAX_ITEMS, real
 from opskit.trace.table import rule_for
 from opskit.trace.tree import Site

@@ -11,30 +11,16 @@ import numpy as np
 
 from opskit.capture.capture import Capture
 from opskit.runtime.error_state import PACKAGE
+from opskit.trace.lookups import Wrapper, class_attribute
 from opskit.trace.operands import ARRAYS
 from opskit.trace.tree import ROOT
 
 _LIBRARY_FOLDERS = ("<frozen", PACKAGE, sysconfig.get_path("stdlib"))
-ABSENT = object()
-
-
-class Wrapper:
-    """What `fuse` returns. Rewritten code calls the function within."""
-
-    __wrapped__: Callable[..., Any]
 
 
 @lru_cache(1024)
 def is_library_file(path: str) -> bool:
     return "-packages" in path or path.startswith(_LIBRARY_FOLDERS)
-
-
-def class_attribute(kind: type, name: str) -> Any:
-    """It is looked up each time, since a class may be changed."""
-    for base in kind.__mro__:
-        if name in (namespace := base.__dict__):
-            return namespace[name]
-    return ABSENT
 
 
 def rewritten(capture: Capture, function: FunctionType) -> FunctionType | None:

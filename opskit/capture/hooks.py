@@ -17,8 +17,8 @@ import numpy as np
 from opskit.capture import calls
 from opskit.capture.calls import SEQUENCES
 from opskit.capture.capture import Capture, is_inert, running
-from opskit.capture.helpers import ABSENT, class_attribute
 from opskit.internals.cpython_objects import references_to
+from opskit.trace.lookups import ABSENT, class_attribute
 from opskit.trace.operands import MAX_ITEMS, is_pending, real
 from opskit.trace.symbols import NEEDS_REDUCTION, Scalar
 from opskit.trace.tree import ROOT, Site, Tracer

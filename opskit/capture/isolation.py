@@ -32,12 +32,13 @@ from numpy.lib.array_utils import byte_bounds
 
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.producers import is_on_device
-from opskit.capture.helpers import ABSENT, Wrapper, is_library_file
+from opskit.capture.helpers import is_library_file
 from opskit.capture.observer import owner_of
 from opskit.containers import adapter_for, library_of
 from opskit.frontend import functions
 from opskit.frontend.operators import Operator
 from opskit.random.generator import Generator
+from opskit.trace.lookups import ABSENT, Wrapper
 from opskit.trace.operands import ARRAYS, CONSTANTS, NUMBERS
 
 Named = tuple[str, Any]  # an object, and what the user would call it

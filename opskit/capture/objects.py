@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from opskit.capture.capture import Capture
-from opskit.capture.helpers import ABSENT, Wrapper, class_attribute, helper_for
+from opskit.capture.helpers import helper_for
+from opskit.trace.lookups import ABSENT, Wrapper, class_attribute
 from opskit.trace.operands import ARRAYS, NUMBERS, is_pending, real
 from opskit.trace.table import NATIVE
 from opskit.trace.tree import Tracer

@@ -14,18 +14,16 @@ from opskit.capture import attributes, calls, objects
 from opskit.capture.calls import SEQUENCES, Redirect
 from opskit.capture.capture import Capture, is_inert, running
 from opskit.capture.containers import is_container
-from opskit.capture.helpers import class_attribute
 from opskit.capture.hooks import NULL, STORED, Answer, Hook, Shortcut
-from opskit.trace.expressions import CONTAINERS
+from opskit.trace.lookups import class_attribute
 from opskit.trace.operands import ARRAYS, MAX_ITEMS, NUMBERS, is_basic_key, is_pending, real
 from opskit.trace.rules.operators import BY_SYMBOL
 from opskit.trace.table import FUNCTIONS, NATIVE, Rule
-from opskit.trace.tree import ROOT, Operation, Tracer
+from opskit.trace.tree import ROOT, Operation, Reference, Tracer
 
 _GETITEM, _SETITEM = FUNCTIONS[id(operator.getitem)], FUNCTIONS[id(operator.setitem)]
 _NUMBERS = NUMBERS | {bool}
 _TRACED = _NUMBERS | ARRAYS | {Tracer}
-_IN_EXPRESSIONS = _TRACED | CONTAINERS
 _COMPARISONS = ("<", "<=", "==", "!=", ">", ">=")
 
 
@@ -81,15 +79,15 @@ def _is_array(capture: Capture, x: Any) -> bool:
 
 
 class Expression(Hook):
-    """Before several operators and subscripts. It answers for them all, as a `Shortcut` does.
+    """Before a span of operations. It answers for them all, as a `Shortcut` does.
 
     With None, each shows its operands to its own hook.
     """
 
     rule: Rule
 
-    def __init__(self, operations: tuple[Operation, ...]) -> None:
-        self.operations, self.rule = operations, operations[-1].rule
+    def __init__(self, operations: tuple[Operation, ...], results: tuple[Reference, ...]) -> None:
+        self.operations, self.results, self.rule = operations, results, operations[-1].rule
 
     def __getitem__(self, operands: tuple[Any, ...]) -> Answer | None:
         for x in operands:
@@ -97,8 +95,7 @@ class Expression(Hook):
                 break
         else:
             return False, operands
-        capture = running.capture
-        if capture.is_watched or not (type(x) in _IN_EXPRESSIONS or capture.on_device):
+        if (capture := running.capture).is_watched:
             return None
         answer = capture.step(self, self.rule, operands, ())
         return None if answer is NATIVE else answer

@@ -3,8 +3,7 @@
 The hook returns the operands that the instruction is then run on, in the function's own frame. So
 tracebacks, warnings, closures and `super()` work as ever, and no source is needed.
 
-An expression of operators and subscripts first shows all its operands to one hook, which mostly
-spares the others.
+A span of straight code first shows all its operands to one hook, which mostly spares the others.
 
 Each loop also gets a copy of its original instructions, which takes over once the loop has shown
 that it has nothing to fuse. Code with an instruction that is not listed here is not rewritten.
@@ -16,6 +15,7 @@ import inspect
 import sys
 from copy import copy
 from dataclasses import replace
+from itertools import pairwise
 from types import CodeType
 
 import numpy as np
@@ -23,14 +23,13 @@ import numpy as np
 from opskit.capture import hooks, iteration, operations
 from opskit.capture.frames import Rewritten
 from opskit.capture.instructions import (
-    CONSTANT_LOADS,
     SUBSCRIPT,
     UNARY,
-    Span,
-    expressions_in,
     is_subscript,
+    overwrites,
     simple_instructions,
 )
+from opskit.capture.spans import Reach, Span, Spans, pads_a_call
 from opskit.internals.cpython_bytecode import (
     ENDS_FLOW,
     Handler,
@@ -238,13 +237,11 @@ class _Rewriter:
 
     def _release(self, at: int) -> list[Instruction]:
         """Before an object may die. A call that gave its successor has flushed already."""
-        name, earlier = self.original[at].name, self.original[at - 1].name
-        if name in ("RETURN_VALUE", "RETURN_CONST"):
+        if (name := self.original[at].name) in ("RETURN_VALUE", "RETURN_CONST"):
             if self.code.co_flags & inspect.CO_GENERATOR:
                 return self.show([self.load(None)], iteration.Yield())
             return [*self.ask(hooks.Release(is_return=True)), Instruction("POP_TOP")]
-        follows_load = earlier.startswith((*CONSTANT_LOADS, "LOAD_FAST"))
-        if (name.startswith("STORE_") and follows_load) or name in _RELEASES:
+        if overwrites(self.original[at - 1], self.original[at]) or name in _RELEASES:
             return [*self.ask(hooks.Release(is_return=False)), Instruction("POP_TOP")]
         return []
 
@@ -286,7 +283,7 @@ class _Rewriter:
             return [replace(instruction, arg=arg & ~1), *(self._below_callee() if arg & 1 else [])]
         if name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
             has_flag = sys.version_info >= (3, 12)
-            is_method = bool(arg & 1) if has_flag else name == "LOAD_METHOD"
+            is_method = bool(arg & 1) if name == "LOAD_SUPER_ATTR" else pads_a_call(instruction)
             reading: hooks.Hook = operations.GetAttribute(instruction.value, is_method)
             if name == "LOAD_SUPER_ATTR":
                 reading = operations.Super(instruction.value)
@@ -313,39 +310,54 @@ class _Rewriter:
         count, hook = self._hook_for(instruction)
         return self.hook(count, hook, instruction) if count else [instruction]
 
-    def _on_operands(self, span: Span) -> list[Instruction]:
+    def _as_written(self, span: Span) -> list[Instruction]:
         """Its own instructions. A tuple that stays below them has the values of any tracers."""
-        found, (first, last, taken, loads, _) = list[Instruction](), span
-        numbers, depth = {x.value: number for number, x in enumerate(loads, taken)}, 1 + taken
-        for number in range(taken):
-            found += Instruction("COPY", 1 + number), self.load(number), _subscript()
-        for each in self.original[first : last + 1]:
-            if each.name.startswith("LOAD_FAST"):  # no other variable keeps a tracer past a flush
-                found += Instruction("COPY", depth), self.load(numbers[each.value]), _subscript()
+        found, depth = list[Instruction](), 1
+        numbers = {getattr(x, "value", x): number for number, x in enumerate(span.operands)}
+
+        def operand(key: object) -> list[Instruction]:
+            return [Instruction("COPY", depth), self.load(numbers[key]), _subscript()]
+
+        for taken in [x for x in reversed(span.operands) if type(x) is int]:
+            found, depth = found + operand(taken), depth + 1
+        for each in self.original[span.first : span.last + 1]:
+            if each.name.startswith("LOAD_FAST") and each.value in numbers:
+                found += operand(each.value)  # no other variable keeps a tracer past a flush
             else:
                 found.append(replace(each))
+            if each.name == "STORE_FAST":
+                numbers.pop(each.value, None)
             depth += stack_effect(each)
-        return found
+        return found + ([Instruction("POP_TOP")] if depth == 1 else _drop(1))
 
     def _join(self, span: Span, parts: list[list[Instruction]]) -> None:
-        """Put one hook before the `parts` that replace an expression's instructions."""
-        first, last, taken, loads, _ = span
-        is_store, by_parts = self.original[last].name == "STORE_SUBSCR", Instruction("POP_TOP")
-        done = Instruction("POP_TOP" if is_store else "NOP")
+        """Put one hook before the `parts` that replace a span's instructions."""
+        by_parts, done, first = (
+            Instruction("POP_TOP"),
+            Instruction("NOP"),
+            self.original[span.first],
+        )
+        recorded = Instruction("UNPACK_SEQUENCE", len(span.results))
         # The error of an unbound variable is raised again, after the operations before it.
-        handler = Handler(by_parts, self._depths[self.original[first]], False)
-        before = [Instruction("COPY", taken) for _ in range(taken)]
-        before += [replace(x, handler=handler) for x in loads]
-        before += [Instruction("BUILD_TUPLE", taken + len(loads))]
-        before += self._ask_about(1, operations.Expression(span.operations))
-        before += [Instruction("COPY", 1), Instruction(_IF_NONE, target=by_parts), *_drop(taken)]
-        before += [Instruction("UNPACK_SEQUENCE", 2), Instruction(_IF_TRUE, target=done)]
-        before += [*self._on_operands(span), *_drop(0 if is_store else 1)]
-        before += [Instruction("JUMP_FORWARD", target=done), by_parts]
-        for each in before:
-            each.position = each.position or self.original[last].position
-        parts[first][:0] = before
-        parts[last] += [self.load(None), done] if is_store else [done]
+        handler, before = Handler(by_parts, self._depths[first], False), list[Instruction]()
+        for x in span.operands:
+            if isinstance(x, int):
+                before.append(Instruction("COPY", x + len(before)))
+            else:
+                before.append(Instruction(x.name, x.arg - pads_a_call(x), x.value, None, handler))
+        before += [Instruction("BUILD_TUPLE", len(span.operands))]
+        before += self._ask_about(1, operations.Expression(span.operations, span.results))
+        before += [Instruction("COPY", 1), Instruction(_IF_NONE, target=by_parts)]
+        before += _drop(sum(type(x) is int for x in span.operands))
+        before += [Instruction("UNPACK_SEQUENCE", 2), Instruction(_IF_TRUE, target=recorded)]
+        for each in (*before, by_parts):
+            each.position = first.position
+        before += [*self._as_written(span), Instruction("JUMP_FORWARD", target=done), recorded]
+        before += [*map(replace, span.sinks), Instruction("JUMP_FORWARD", target=done), by_parts]
+        for earlier, each in pairwise(before):  # so that a debugger sees the lines in turn
+            each.position = each.position or (first if each is recorded else earlier).position
+        parts[span.first][:0] = before
+        parts[span.last].append(done)
 
     def loops(self) -> dict[int, int]:
         """Each loop's last instruction, by its first. The way back from a handler is no loop."""
@@ -391,11 +403,13 @@ class _Rewriter:
         for at in range(len(self.original)):
             parts.append(self.replacement(at))
             sites.append(self._latest)
-        found = [*expressions_in(self.original, sites)]
-        for span in reversed(found):
+        has_locals = self.code.co_flags & inspect.CO_OPTIMIZED
+        spans = Spans(self.original, sites, self.code.co_consts)
+        found = spans.nested(Reach.STATEMENTS if has_locals else Reach.CALLS)
+        for span in found:
             if self.original[span.first] in self._depths:  # or it is never reached
                 self._join(span, parts)
-        room = max([0, *(x.taken + len(x.loads) for x in found)])
+        room = max([0, *(len(x.operands) + len(x.results) for x in found)])
         exits, rounds = dict[int, list[Instruction]](), dict[Instruction, Instruction]()
         for first in loops:  # a test on the way in and one for each round, which jump to the copy
             loop, exits[first] = iteration.Loop(), [Instruction(_IF_TRUE), Instruction(_IF_TRUE)]

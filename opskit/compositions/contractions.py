@@ -17,7 +17,7 @@ from opskit.schedule.forms import is_one
 from opskit.schedule.sizes import Int, product
 from opskit.trace.operands import ARRAYS, real
 from opskit.trace.recorder import Recorder
-from opskit.trace.recording import ignoring
+from opskit.trace.recording import ignoring, recording
 from opskit.trace.rules.reductions import total
 from opskit.trace.symbols import Array
 from opskit.trace.table import NATIVE, Function, Rule, rule
@@ -79,13 +79,11 @@ def _may_be_ours(operands: Sequence[Any]) -> bool:
     return bool(product(x.size for x in operands if type(x) in ARRAYS) >= SMALLEST_GAIN)
 
 
-def _contraction(
-    name: str, function: Function, *aliases: Function | str
-) -> Callable[[Function], None]:
-    """Its errors are reported under `name`. Where it is not recorded, it runs as a trace alone."""
+def _contraction(function: Function, *aliases: Function | str) -> Callable[[Function], Function]:
+    """Where it is not recorded, it runs as a trace alone."""
 
-    def enter(record: Function) -> None:
-        alone, site = Rule(name, function, record, reports_as=name), Site()
+    def enter(record: Function) -> Function:
+        alone, site = Rule(function.__name__, function, record), Site()
 
         def own(*args: Any, **keywords: Any) -> Any:
             recorder = Recorder()
@@ -93,14 +91,15 @@ def _contraction(
             recorder.flush()
             return call_numpy(function, args, keywords) if result is NATIVE else real(result)
 
-        facts = {"inputs": 2, "reports_as": name, "own": own, "prefers_own": _may_be_ours}
-        rule(function, *aliases, **facts)(record)
+        return rule(function, *aliases, inputs=2, own=own, prefers_own=_may_be_ours)(record)
 
     return enter
 
 
-def _matrix_product(a: Any, b: Any) -> Value:
-    a, b = plain(a), plain(b)
+@_contraction(np.matmul)
+@_contraction(operator.matmul)
+def matmul(a: Any, b: Any) -> Value:
+    a, b, recording().reports_as = plain(a), plain(b), "matmul"
     stacks = [string.ascii_uppercase[: max(0, x.ndim - 2)][::-1] for x in (a, b)]
     if max(a.ndim, b.ndim) > 2 and not (a.form.is_c_contiguous and b.form.is_c_contiguous):
         raise Fallback("a stack of matrices is not in C order")
@@ -109,19 +108,17 @@ def _matrix_product(a: Any, b: Any) -> Value:
     return contracted(terms, max(stacks, key=len) + rows + columns, (a, b), has_blas=True)
 
 
-_contraction("matmul", np.matmul)(_matrix_product)
-_contraction("matmul", operator.matmul)(_matrix_product)
-
-
-@_contraction("dot", np.dot, "dot")
+@_contraction(np.dot, "dot")
 def dot(a: Any, b: Any) -> Value:
     if plain(b).ndim > 2:
         raise Fallback("the second array has more than two axes")
     with ignoring(*(_ALL_ERRORS if RELEASE < (2, 3) else ())):
-        return _matrix_product(a, b)
+        result = matmul(a, b)
+    recording().reports_as = "dot"
+    return result
 
 
-@_contraction("einsum", np.einsum)
+@_contraction(np.einsum)
 def einsum(subscripts: Any, *operands: Any) -> Value:
     given, arrow, result = str.replace(subscripts, " ", "").partition("->")
     terms = given.split(",")

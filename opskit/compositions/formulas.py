@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opskit.compositions.common import Value, cast, holds, in_c_order, known, squared
+from opskit.compositions.contractions import dot
 from opskit.compositions.parameters import (
     Anything,
     Array,
@@ -72,9 +73,21 @@ def polyval(p: Array, x: Plain) -> Any:
     return y
 
 
+def _length_of_all(x: Array) -> Any:
+    """NumPy takes the dot product of the elements with themselves."""
+    flat: Any = (x.T if x.form.is_f_contiguous else x).ravel()
+    flat = flat if x.dtype.kind in "fc" else flat.astype(np.float64)
+    return np.sqrt(dot(flat, flat))
+
+
 @composition("numpy.linalg", rounds=True)
 def norm(x: Array, ord: Anything, axis: OptionalAxes, keepdims: Flag) -> Any:
-    orders = {1: (None, 2, 1, np.inf, -np.inf), 2: (None, "fro")}.get(len(axis or ()), ())
+    if axis is None and any(holds(_is_order, ord, y) for y in (None, {1: 2, 2: "fro"}.get(x.ndim))):
+        if keepdims:
+            raise Fallback("a scalar is to be given axes")
+        return _length_of_all(x)
+    axis = tuple(range(x.ndim)) if axis is None else axis
+    orders = {1: (None, 2, 1, np.inf, -np.inf), 2: (None, "fro")}.get(len(axis), ())
     found = [each for each in orders if (holds(_is_order, ord, each))]
     if not found:
         raise Fallback("the norm is not a sum or an extreme along its axes")

@@ -116,10 +116,13 @@ class Script:
 
     def guard(self, condition: str, replacing: Sequence[int] = ()) -> int:
         """Its line's number. It takes the place of the guards on these lines, which it implies."""
+        line = f"if not ({condition}): return MISS"
+        if not replacing and line in self._lines:
+            return self._lines.index(line)
         at = replacing[0] if replacing else len(self._lines)
         for number in replacing:
             self._lines[number] = ""
-        self._lines[at : at + 1] = [f"if not ({condition}): return MISS"]
+        self._lines[at : at + 1] = [line]
         return at
 
     def compare(self, x: "Int", relation: str) -> bool:

@@ -28,17 +28,7 @@ from opskit.trace.operands import (
 from opskit.trace.recording import Recording
 from opskit.trace.symbols import Scalar, Symbol
 from opskit.trace.table import NATIVE, PENDING_ONLY, Rule
-from opskit.trace.tree import (
-    MAX_INPUTS,
-    MAX_STEPS,
-    OBJECTS,
-    ROOT,
-    SHARED,
-    Call,
-    Edge,
-    State,
-    Tracer,
-)
+from opskit.trace.tree import MAX_INPUTS, MAX_STEPS, OBJECTS, ROOT, SHARED, Call, Edge, Tracer
 
 if TYPE_CHECKING:
     from opskit.trace.recorder import Recorder
@@ -50,12 +40,11 @@ DECLINES = (Fallback, *REFUSALS, ArithmeticError, AttributeError, LookupError)  
 class Derivation(Recording):
     """The script of an edge that may record calls. `call` has the real arguments."""
 
-    answer = "{}"  # what the edge returns for a recorded result
     is_shared = False  # it depends on the state no more than `State.shared` does
 
     def __init__(self, recorder: "Recorder", call: Call) -> None:
         super().__init__(recorder.state, recorder.values, call.setting)
-        self.call_made, self.on_device, self._origin = call, recorder.on_device, recorder.state
+        self.call_made, self.on_device, self.origin = call, recorder.on_device, recorder.state
         self._pending = {id(x): number for number, x in enumerate(recorder.tracers)}
         self._symbols: dict[Leaf, object] = {}
         self._operands: dict[int, str] = {}  # the source of each, by its symbol's identity
@@ -67,6 +56,10 @@ class Derivation(Recording):
 
     def ending(self, *lines: str) -> Edge:
         return self.compile("r, v, rule, args, names", *lines)
+
+    def retried(self, *first: str) -> Edge:
+        site = self.constant(self.call_made.site)
+        return self.ending(*first, f"return r.retry({site}, rule, args, names)")
 
     def is_erratic(self, *sites: Any) -> bool:
         """NumPy cannot take over on a device."""
@@ -141,7 +134,9 @@ class Derivation(Recording):
         state, following = self.state, self.next
         if len(self.facts.calls) >= MAX_STEPS or len(self.facts.inputs) > MAX_INPUTS:
             raise Fallback("the trace is full")
+        self.reports_as = ""
         result = invoke(call.rule.record, call.args, call.names)
+        call = call._replace(start=state.count, result=result, reports_as=self.reports_as)
         if not self._is_pending(result) and following.steps == state.steps:  # such as `x.shape`
             return result
         self.require_work(0)
@@ -149,27 +144,28 @@ class Derivation(Recording):
             raise NoGain("this processor has no FMA instruction, which the kernels are built on")
         if following.small_steps > state.small_steps >= MAX_SMALL_STEPS:
             raise Fallback("the trace is full")
-        self.facts.calls[state.count] = call._replace(start=state.count, result=result)
+        self.facts.calls[state.count] = call
         following.count = len(self.values)
         self.state, self.next = following, replace(following, edges={}, plans={})
         return result
 
-    def _result(self, x: Any) -> str:
+    def answer(self, x: Any) -> str:
+        """The source of what the edge returns for a result."""
         if id(x) in self._operands:
             return self._operands[id(x)]
         if type(x) in (tuple, list) and any(isinstance(item, Symbol) for item in x):
-            items = "".join(f"{self._result(item)}, " for item in x)
+            items = "".join(f"{self.answer(item)}, " for item in x)
             return f"r.hold(({items}))" if type(x) is tuple else f"r.hold([{items}])"
         if not self._is_pending(x):
             return self.source(x)
-        name = f"t{len(self._tracers)}"
+        self._operands[id(x)] = name = f"t{len(self._tracers)}"
         self._tracers.append(f"{name} = {self.constant(Tracer)}(); {name}.position = @{x.position}")
         self._tracers.append(f"{name}.value = None; r.tracers.append({name})")
         return name
 
-    def recorded(self, result: object, flushes: bool = False) -> Edge:
+    def recorded(self, returned: str, flushes: bool = False) -> Edge:
         """The edge to the present state. If it `flushes`, its result is real."""
-        origin, state, returned = self._origin, self.state, self.answer.format(self._result(result))
+        origin, state = self.origin, self.state
         if state is origin:
             return self.ending(f"return {returned}")
         state.added, state.count = self.facts.beyond(origin.facts()), len(self.values)
@@ -191,12 +187,11 @@ class Derivation(Recording):
 class CallDerivation(Derivation):
     def edge(self) -> Edge:
         call, state = self.call_made, self.state
-        self._again = f"{self.constant(call.site)}, rule, args, names"
         if call.rule is not call.site.rule:
             self.guard(
                 f"rule is {self.constant(call.rule)} and names == {self.constant(call.names)}"
             )
-        on_objects = f"return r.on_objects({self._again})"
+        on_objects = f"return r.on_objects({self.constant(call.site)}, rule, args, names)"
         if foreign_type(call.args, self.on_device):
             self.guard(f"{self.constant(foreign_type)}(args, r.on_device)")
             self.is_shared = True
@@ -215,7 +210,7 @@ class CallDerivation(Derivation):
             self.is_shared = True
             return self._unrecorded()
         if self.is_erratic(call.site) or state is OBJECTS or state.is_closed:
-            return self._unrecorded() if state is ROOT else self._retried()
+            return self._unrecorded() if state is ROOT else self.retried()
         self.has_work = is_small or not all(x.exists for x in leaves)
         return self._attempted(args, is_small)
 
@@ -229,17 +224,14 @@ class CallDerivation(Derivation):
         except DECLINES as error:
             declined, is_refused = Fallback(f"the call is left to NumPy to refuse: {error}"), True
         else:
-            return self.recorded(result, is_small)
+            return self.recorded(self.answer(result), is_small)
         declined.__cause__ = ValueError(str(declined)) if is_refused else None
         return self._unrecorded() if is_small else self._declined(declined)
-
-    def _retried(self, *first: str) -> Edge:
-        return self.ending(*first, f"return r.retry({self._again})")
 
     def _declined(self, why: Fallback) -> Edge:
         note = f"r.declined = {self.constant(why)}"
         if self.state is not ROOT and not (type(why) is NoGain and self.are_small(self._leaves)):
-            return self._retried(note)
+            return self.retried(note)
         if type(why) is NoGain:
             return self._unrecorded(note)
         return self._unrecorded(note, f"r.interrupt({self.constant(str(why))}, args)")

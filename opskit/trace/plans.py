@@ -224,8 +224,8 @@ class Plan:
             with under(self._settings.get(position, call.setting), call.warn) as warn:
                 if isinstance(error, int):
                     name = node.fragment.names[number] if type(node) is Step else "reduce"
-                    if call.rule.reports_as:
-                        name, error = call.rule.reports_as, error & ~reported[call.start]
+                    if call.reports_as:
+                        name, error = call.reports_as, error & ~reported[call.start]
                         reported[call.start] |= error
                     report(name, error, call.setting.options.zero_division)
                 elif isinstance(error, str | Warning):

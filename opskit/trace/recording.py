@@ -55,6 +55,7 @@ class Recording(Script):
         super().__init__(values[: state.count], self.facts.bounds)
         self.nodes, self.next = self.facts.nodes, replace(state, parent=state, edges={}, plans={})
         self.has_work = False  # whether the step is large, or takes a value that is pending
+        self.reports_as = ""  # a rule may set it, for the `Call`
 
     def add(self, node: Node | None) -> int:
         """The position of a value that is still to be computed."""

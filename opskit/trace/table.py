@@ -31,7 +31,6 @@ class Rule:
     record: Function
     inputs: int = sys.maxsize  # later arguments may be written, as may `out`; with -1, any may
     min_size: int | None = None  # of the operands, where the usual limit does not fit the rule
-    reports_as: str = ""  # the name under which all its steps report floating-point errors
     own: Function | None = None
     prefers_own: Callable[[Sequence[Any]], bool] | None = None
     for_containers: Callable[[], Function] | None = None

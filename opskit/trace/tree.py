@@ -44,7 +44,7 @@ class Tracer:
 
 
 class Reference(int):
-    """To an expression's operand, or to the result of one of its operations."""
+    """To the result of one of an expression's operations, or if negative, to an operand."""
 
 
 class Operation(NamedTuple):
@@ -53,6 +53,7 @@ class Operation(NamedTuple):
     site: "Site"
     rule: Rule
     args: tuple[object, ...]
+    names: tuple[str, ...]  # of the last arguments
     line: int
 
 
@@ -62,6 +63,7 @@ class Site:
     is_erratic, is_users, evictions = False, False, 0
     rule: Rule | None = None  # if it always has the same one, and no named arguments
     operations: tuple[Operation, ...] = ()  # if it is a whole expression
+    results: tuple[Reference, ...] = ()  # what the program keeps of that
     paths: tuple[tuple["Site", ...], ...] = ()  # of the kernels that it has had a part in
     lengths: frozenset[tuple[int, int]] = frozenset()  # of traces that it began, by their sites
 
@@ -88,6 +90,7 @@ class Call(NamedTuple):
     result: object
     setting: Setting
     line: Line | None  # None for whichever line is running when it reports
+    reports_as: str = ""  # the name under which all its steps report floating-point errors
 
     def warn(self, message: str) -> None:
         (self.line or Line.here()).warn(message)

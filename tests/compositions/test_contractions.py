@@ -5,12 +5,14 @@ import warnings
 
 import numpy as np
 import pytest
+from numpy.linalg import norm
 
 import opskit
 from tests.support.fused import assert_fuses
 from tests.support.oracle import assert_same_bits
 
 N = 9000
+DOT_WARNS = np.lib.NumpyVersion(np.__version__) >= "2.3.0"
 THIN = {
     "vectors": (lambda a, b: (np.dot(a, b), a @ b, a.dot(b)), (N,), (N,)),
     "rows": (lambda a, b: (a @ b, np.dot(a, b)), (N, 3), (3,)),
@@ -22,8 +24,10 @@ THIN = {
     "implicit": (lambda a, b: (np.einsum("ij, j", a, b), np.einsum("ij->j", a)), (N, 3), (3,)),
     "three operands": (lambda a, b: np.einsum("nd,de,ne->n", a, b, a), (N, 2), (2, 2)),
     "two axes kept": (lambda a, b: np.einsum("nkd,nk->nk", a, b), (N, 2, 3), (N, 2)),
+    "norms": (lambda a, b: (norm(a), norm(a, "fro"), norm(b, 2), norm(b, np.inf)), (N, 3), (N,)),
 }
 OTHERS = {
+    "other norms": (lambda a, b: (norm(a, 1), norm(a, keepdims=True), norm(b[::2])), (N, 3), (N,)),
     "a Gram matrix": (lambda a, b: (a.T @ b, np.einsum("ni,nj", a, b)), (N, 2), (N, 3)),
     "a wide matrix and a vector": (np.matmul, (100, 90), (90,)),
     "wide": (np.matmul, (100, 100), (100, 100)),
@@ -80,6 +84,11 @@ def test_an_overflow_is_reported_once_under_the_products_name(interpreted):
         warnings.simplefilter("always")
         assert opskit.fuse(lambda x: (x @ x, np.einsum("i,i", x, x)))(x) == (np.inf, np.inf)
     assert [str(each.message) for each in caught] == ["overflow encountered in matmul"]
+    for function in (norm, opskit.fuse(lambda x: norm(x))):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert function(x) == np.inf
+        assert [str(each.message) for each in caught] == ["overflow encountered in dot"] * DOT_WARNS
 
 
 def test_products_and_pieces_on_the_gpu(gpu):

@@ -1,12 +1,14 @@
-"""One edge for a whole expression does what the edges of its operations would do in turn."""
+"""One edge for a whole span does what the edges of its operations would do in turn."""
 
 import argparse
 import difflib
 import inspect
+import math
 import random
 import sys
 import types
 import warnings
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -26,14 +28,23 @@ ARRAYS += ["a[::-1]", "p[::-1]", "a[:]", "p[...]", "a[whole]", "a[key]", "b[i]",
 NUMBERS = ["2", "0", "0.5", "-1", "True", "k", "s", "z", "m", "K"]
 NUMBERS += ["a[k]", "p[k]", "T[0]", "rows[0, k]", "L[k]"]
 RARE = ["T", "None", "'text'", "L", "a[1:]", "a[10**6]", "unbound", "UNDEFINED", "rows[:, :1]"]
+ARRAYS += ["O.u", "O.p", "O.doubled", "O.rows[k]", "rows.T[:, 1]", "x", "x", "y", "y"]
+NUMBERS += ["O.k", "a.shape[0]", "p.size", "np.pi", "np.sqrt(s)", "math.sqrt(k)", "x[0]", "y[k]"]
+RARE += ["O.missing", "p.value", "p.sum", "O", "np.missing(a)"]
+FORMS = {"({} {} {})": 24, "(-{})": 2, "({} ** 2)": 2, "({} * a)[::-1]": 2, "abs({})": 1}
+FORMS |= {"np.minimum({0}, {2})": 2, "np.where(b > 1, {0}, {2})": 1, "np.sqrt({})": 1}
+FORMS |= {"({} * b).max()": 1, "np.sum({} > a, axis=0)": 1, "({} + a).copy()": 1, "({} + a).T": 1}
+FORMS |= {"np.negative({}, out=d)": 1, "O.halve({})": 1, "np.sort({} + a)": 1}
 OPERATORS = ["+", "+", "-", "-", "*", "*", "/", "//", "%", "<", "=="]
 TARGETS = ["a", "p", "d", "s", "a[:]", "p[::-1]", "rows[k]", "rows[k, :]", "a[k]", "L[0]", "D['k']"]
+TARGETS += ["O.u", "p[1:]", "v = w"]
 START = """
     if k > 5: unbound = 0
     d = a * 3; m = (a * 0 + 1).sum()
     if k > 0: str(d[:1])
     p = a + b
     L, T, D = [a, b * 2], (s, [p]), {"k": b}
+    O, x, y, v, w = Owner(a, p, rows, k), b, p, 0, 0
     whole, key = slice(None), (i,) if s > 1 else (slice(None, None, -1),)
 """
 
@@ -42,18 +53,33 @@ def _expression(chance, depth):
     if not depth or chance.random() < 0.15:
         return chance.choice(chance.choices([ARRAYS, NUMBERS, RARE], [30, 20, 1])[0])
     left, right = (_expression(chance, depth - 1) for _ in range(2))
-    form = chance.choices(["({} {} {})", "(-{})", "({} ** 2)", "({} * a)[::-1]"], [12, 1, 1, 1])[0]
+    (form,) = chance.choices([*FORMS], [*FORMS.values()])
     return form.format(left, chance.choice(OPERATORS), right)
 
 
 def _program(seed):
     chance, lines = random.Random(seed), inspect.cleandoc(START).splitlines()
     lines += chance.choice([[], ["str(p[:1])"], ["rows[1] += 1"]])
-    for name in "xyw":
-        target = chance.choice([name] * 11 + TARGETS)
-        sign = "=" if target == name else chance.choice(["=", "+=", "*="])
-        lines.append(f"{name} = 0; {target} {sign} {_expression(chance, chance.randint(1, 3))}")
-    return "\n".join([*lines, "return x, y, w, p, d, s, L, D"])
+    for name in chance.choices("xyw", k=4):
+        target = chance.choice([name] * 14 + TARGETS)
+        sign = chance.choice(["="] * 4 + ["+=", "*="] * (target != "v = w"))
+        value = _expression(chance, chance.randint(1, 2))
+        value = f"({value} + a)[1:]" if target == "p[1:]" else value
+        forms = ["{} {} {}", "x, y = y, {2}", "{2}"]
+        lines.append(chance.choices(forms, [10, 1, 1])[0].format(target, sign, value))
+    return "\n".join([*lines, "return x, y, w, p, d, s, L, D, O.u, x is y, v is w, x is p"])
+
+
+class Owner:
+    def __init__(self, u, p, rows, k):
+        self.u, self.p, self.rows, self.k = u, p, rows, k
+
+    @property
+    def doubled(self):
+        return self.u * 2
+
+    def halve(self, x):
+        return x / 2
 
 
 def _arguments(size, k, s):
@@ -63,7 +89,7 @@ def _arguments(size, k, s):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(100), pytest.param(range(100, 1500), marks=pytest.mark.exhaustive)]
+    "seeds", [range(100), pytest.param(range(100, 600), marks=pytest.mark.exhaustive)]
 )
 @pytest.mark.parametrize("size", SIZES)
 def test_random_expressions(interpreted, size, seeds):
@@ -82,12 +108,12 @@ def test_random_expressions(interpreted, size, seeds):
         if isinstance(x, list | tuple | dict):
             return [*map(summary, x.values() if isinstance(x, dict) else x)]
         if not isinstance(x, np.ndarray):
-            return x
+            return type(x) if callable(x) or type(x) is Owner else x
         numbers = np.ma.filled(x, 7).astype(complex)
         return type(x), x.dtype, x.shape, hash(np.where(np.isnan(numbers), 9, numbers).tobytes())
 
     for seed in seeds:
-        names = {"np": np, "K": 3, "G": np.full(size, 0.25)}
+        names = {"np": np, "math": math, "Owner": Owner, "K": 3, "G": np.full(size, 0.25)}
         source = _program(seed)
         function = defined("a, b, i, rows, k, s, z, masked, objects", source, names)
         fused = opskit.fuse(function)
@@ -103,10 +129,13 @@ def test_random_expressions(interpreted, size, seeds):
         "return (a - b) * 0.5 + a * (3.0 - 2.0 * b) ** 2",
         "a[1:-1] += 0.1 * (b[2:] - 2 * b[1:-1] + b[:-2])",
         "return -P[0] / P[1] * a + P[2]['k'] * b",
+        "t = np.sqrt(a + O.k); b += t; u = np.where(t > 1, b, np.sqrt(O.k)); return abs(u - t)",
     ],
 )
-def test_an_expression_takes_one_step(interpreted, source, size, monkeypatch):
-    function = defined("a, b", source, {"P": (1, np.float64(3), {"k": 4})})
+def test_a_span_takes_one_step(interpreted, source, size, monkeypatch):
+    function = defined(
+        "a, b", source, {"P": (1, np.float64(3), {"k": 4}), "O": Owner(0, 0, 0, 2), "np": np}
+    )
     steps, step = [], Recorder.step
     monkeypatch.setattr(Recorder, "step", lambda *x: steps.append(1) or step(*x))
     with opskit.options(engine="auto"):
@@ -130,6 +159,10 @@ def test_an_expression_takes_one_step(interpreted, source, size, monkeypatch):
         "return [a, a] ** 2",
         "return 2 ** (m * 1, m)",
         "flag = True; return m * ~flag + 1",
+        "a += 1; first = a[0]; a *= 2; return first, a[0] * 1",
+        "u = a[1:]; v = a[1:]; w = u + v; return u is v, w",
+        "u = v = a * 2 + 1; u += 1; return u is v, v",
+        "t = a + 1; str(1); total = t.sum; n = len(a) * 2 + 1; k = n * n + 1; return total(), k",
     ],
 )
 def test_keys_and_elements(interpreted, source):
@@ -137,6 +170,36 @@ def test_keys_and_elements(interpreted, source):
     with opskit.options(engine="auto"):
         for _ in range(2):
             assert_fuses(function, lambda: [np.full(9000, 9, "B"), np.ones((9000, 3))])
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_trace_function_sees_the_statements_in_turn(interpreted, size):
+    def note(frame, event, _):
+        if event == "line" and frame.f_globals is function.__globals__:
+            seen.append(frame.f_lineno)
+        return note
+
+    function, seen = defined("a", "b = a + 1\nb = b * a\nc = b - a\nreturn c"), []
+    sys.settrace(note)
+    try:
+        with opskit.options(engine="auto"):
+            opskit.fuse(function)(np.ones(size))
+    finally:
+        sys.settrace(None)
+    assert seen == [2, 3, 4, 5]
+
+
+def test_a_statement_that_must_wait_for_a_write_stores_no_part(interpreted):
+    def update(u, v):
+        u[1:] -= 0.5 * (v[1:] - v[:-1])
+        v[:-2] -= 0.5 * (v[2:] * 3 - u[:-2])
+
+    run = Recorder._run
+    with opskit.options(engine="auto"), patch.object(Recorder, "_run", autospec=True) as flush:
+        kept = []
+        flush.side_effect = lambda self: kept.append(len(self.tracers)) or run(self)
+        assert_fuses(update, lambda: [np.arange(9000.0), np.arange(9000.0) ** 2])
+    assert kept == [0, 0]
 
 
 def test_a_global_is_read_after_the_code_that_changes_it():

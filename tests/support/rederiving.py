@@ -35,6 +35,10 @@ def _operand(nodes, values, position):
     return _form(node.form), getattr(node, "fragment", None)
 
 
+def _flat(x):
+    return [y for item in x for y in _flat(item)] if type(x) in (tuple, list) else [x]
+
+
 def _records(edge):
     return "state" in edge.__code__.co_names and "flush" not in edge.__code__.co_names
 
@@ -50,7 +54,7 @@ def _outcome(edge, recorder, rule, args, names):
         return None
     facts, found = scratch.state.facts(), []
     with Script(values).activated():
-        for x in result if type(result) in (tuple, list) else [result]:
+        for x in _flat(result):
             symbol = facts.symbols[x.position] if type(x) is Tracer else x
             is_array = hasattr(symbol, "form")
             found.append(_form(symbol.form) if is_array else type(symbol))
