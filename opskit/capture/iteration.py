@@ -14,7 +14,7 @@ from opskit.capture.capture import IDLE_ROUNDS, Capture, running
 from opskit.capture.hooks import COPY, OTHER, Barrier, Hook
 from opskit.trace.operands import ARRAYS, is_pending, real
 from opskit.trace.table import ATTRIBUTES, NATIVE
-from opskit.trace.tree import MAX_STEPS, ROOT, Site, Tracer
+from opskit.trace.tree import MAX_STEPS, MIN_LONG_ROUND, ROOT, Site, Tracer
 
 MAX_ROWS = 16  # of a pending array that is iterated over
 _ITERATORS: set[type] = {
@@ -73,14 +73,15 @@ class Loop(Hook):
     def __getitem__(self, iterator: Any) -> bool:
         capture = running.capture
         activity, rounds = capture.idle.get(self) or (capture.activity, 0)
-        if capture.state is not ROOT:
-            calls, left = capture.activity - activity, sys.maxsize
+        state, calls = capture.state, capture.activity - activity
+        if state.may_end or (calls >= MIN_LONG_ROUND and state is not ROOT):
+            left = sys.maxsize
             if type(iterator) in _ITERATORS:
                 left = operator.length_hint(iterator)
-                self._is_long |= 2 * (capture.state.calls + calls * left) > MAX_STEPS
-            if capture.state.should_end(calls, left, self._is_long):
+                self._is_long |= 2 * (state.calls + calls * left) > MAX_STEPS
+            if state.should_end(calls, left, self._is_long):
                 capture.flush()
-        rounds = rounds + 1 if activity == capture.activity else 0
+        rounds = 0 if calls else rounds + 1
         capture.idle[self] = capture.activity, rounds
         if rounds < IDLE_ROUNDS:
             return False

@@ -23,8 +23,9 @@ from opskit.trace.symbols import Array
 from opskit.trace.table import NATIVE, Function, Rule, rule
 from opskit.trace.tree import Site
 
-# Where BLAS is 2 to 15 times as fast, and so keeps a product of floats:
-MAX_REUSE = 1.5  # beyond so many terms for each element that is read or written,
+# Where BLAS is 1.5 to 5 times as fast, and so keeps a product of floats:
+MAX_REUSE = 2  # beyond so many terms for each element that is read or written,
+MAX_REUSED_SUM = 8  # or beyond one such term, if each sum has more terms than this,
 MAX_THIN = 32  # if two axes of the largest operand are longer than this,
 SHORT_ROW = 16  # and for a sum down rows that are shorter than this.
 _ALL_ERRORS = ("divide", "over", "under", "invalid")
@@ -58,7 +59,9 @@ def contracted(
         raise NoGain("the arrays are too small to gain")
     if has_blas and dtype.kind == "f" and not arrays[0].form.on_device:
         moved = sum(sizes) + product(extents[label] for label in result)
-        is_reused = 2 * product(extents.values()) > int(2 * MAX_REUSE) * moved
+        length = product(n for label, n in extents.items() if label not in result)
+        reuse = MAX_REUSE if length <= MAX_REUSED_SUM else 1
+        is_reused = product(extents.values()) > reuse * moved
         is_wide = sum(extents[label] > MAX_THIN for label in inward) > 1
         is_down_rows = inward[0] in result and inward[-1] not in result
         if is_reused or is_wide or (is_down_rows and extents[inward[0]] < SHORT_ROW):

@@ -185,7 +185,9 @@ def lanes_down(length: int, columns: int) -> int:
 
 
 def is_unrollable(name: str, dtype: np.dtype, length: int) -> bool:
-    return 0 < length <= MAX_UNROLLED and type(accumulator_for(name, dtype)) is Accumulator
+    """Not a product of floats, whose scaled steps take longer than a loop's plain attempt."""
+    is_plain = name in POSITIONS or type(accumulator_for(name, dtype)) is Accumulator
+    return 0 < length <= MAX_UNROLLED and is_plain
 
 
 def unrolled(
@@ -197,11 +199,13 @@ def unrolled(
     masks: Sequence[Value] = (),
 ) -> Value:
     """One result as elementwise steps, with the loop's bits. `layout` is as for `walk_of`."""
-    accumulator = Accumulator(name, initial.dtype)
+    accumulator = accumulator_for(name, initial.dtype, is_long=False)
     level = [accumulator.enter(builder, builder.cast(term, initial.dtype)) for term in terms]
+    for at in range(len(terms) if name in POSITIONS else 0):
+        level[at] += (builder.constant(at, accumulator.parts[1].dtype),)
     for at, mask in enumerate(masks):
         level[at] = _masked(builder, mask, level[at], accumulator.parts)
-    if extents_of(layout[0], sides_of(*layout), MIN_LANES).lanes == 1:
+    if name in POSITIONS or extents_of(layout[0], sides_of(*layout), MIN_LANES).lanes == 1:
         while len(level) > 1:
             level[:2] = [accumulator.step(builder, *level[:2])]
     while len(level) > 1:

@@ -26,7 +26,7 @@ from opskit.runtime.descriptor_fields import (
 Fields: TypeAlias = "array[int]"
 Strides = tuple[tuple[int, int], ...]  # slots, each with a stride in elements that is not 1
 MAX_EXTENT = 2**63
-MAX_STRIDE = 4  # elements from one to the next, which shuffles still take quicker than a copy
+MAX_STRIDE = 16  # elements from one to the next, which a loop loads in half the time of a copy
 MIN_ROW_BYTES = 256  # a shorter row spends more on its start and end than a copy takes
 OVERLAP_EFFORT: Any = 1000  # steps that NumPy may spend on proving interleaved arrays apart
 

@@ -167,7 +167,8 @@ class Assembly:
             terms, initial, *masks = ([self._operand(x, at) for at in maps] for x in node.operands)
             self._begin(position, node)
             layout = hint(node.terms.shape), list(node.order), node.axes
-            return [unrolled(self._builder, node.name, layout, terms, initial[0], *masks)]
+            result = unrolled(self._builder, node.name, layout, terms, initial[0], *masks)
+            return [self._builder.cast(result, node.form.dtype)]
         assert type(node) is Step
         fragment, homes, operands = node.fragment, self._placement.homes, node.operands
         values = {slot: self._operand(operands[slot], index) for slot in fragment.reads}

@@ -28,7 +28,17 @@ from opskit.trace.operands import (
 from opskit.trace.recording import Recording
 from opskit.trace.symbols import Scalar, Symbol
 from opskit.trace.table import NATIVE, PENDING_ONLY, Rule
-from opskit.trace.tree import MAX_INPUTS, MAX_STEPS, OBJECTS, ROOT, SHARED, Call, Edge, Tracer
+from opskit.trace.tree import (
+    MAX_INPUTS,
+    MAX_STEPS,
+    MIN_LONG_ROUND,
+    OBJECTS,
+    ROOT,
+    SHARED,
+    Call,
+    Edge,
+    Tracer,
+)
 
 if TYPE_CHECKING:
     from opskit.trace.recorder import Recorder
@@ -171,6 +181,7 @@ class Derivation(Recording):
         state.added, state.count = self.facts.beyond(origin.facts()), len(self.values)
         state.shared = SHARED[bool(state.targets)]
         state.calls, state.inputs = len(self.facts.calls), len(self.facts.inputs)
+        state.may_end = bool(state.targets) or state.should_end(MIN_LONG_ROUND, MAX_STEPS, False)
         new = "".join(f"v[{at}], " for at in range(self.start, state.count))
         # An interrupt between any two of these lines leaves the step either whole or undone.
         lines = [f"v[@{self.start}:] = ({new})", f"r.state = {self.constant(state)}"]

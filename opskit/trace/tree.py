@@ -150,6 +150,7 @@ class State:
     is_closed: bool = False  # by a call that runs after the kernels, and reads their streams
     calls: int = 0
     inputs: int = 0
+    may_end: bool = False  # before a short round, as `should_end` then tells
     edges: dict[Site, list[Edge]] = field(default_factory=dict)
     # Edges that record nothing. In a long loop, each state would else have its own of each.
     shared: dict[Site, list[Edge]] = field(default_factory=dict)

@@ -18,6 +18,7 @@ THIN = {
     "rows": (lambda a, b: (a @ b, np.dot(a, b)), (N, 3), (3,)),
     "columns": (lambda a, b: (a @ b, b.T @ a), (N,), (N, 16)),
     "a small matrix": (lambda a, b: (a @ b, b @ a.T), (N, 2), (2, 2)),
+    "a transform": (lambda a, b: (a @ b, b @ a.T), (N, 4), (4, 4)),
     "a stack": (np.matmul, (N, 3, 3), (N, 3, 1)),
     "a stack and a vector": (np.dot, (N, 2, 3), (3,)),
     "row by row": (lambda a, b: np.einsum("ij,ij->i", a, b), (N, 3), (N, 3)),

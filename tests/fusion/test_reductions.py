@@ -198,6 +198,19 @@ def test_reductions_across_the_rows_share_the_pass_that_stores_their_terms(engin
     assert len(opskit.explain(fused, x, axis).kernels) == 1
 
 
+@pytest.mark.parametrize(("dtype", "width"), [("d", 7), ("f", 16), ("h", 2), ("M8[s]", 3)])
+def test_the_search_of_short_rows_is_part_of_a_formula(target, dtype, width):
+    x = np.random.default_rng(0).integers(0, 3, (5000, width)).astype(dtype)
+    if x.dtype.kind != "i":
+        x[::3, 1] = x[::5, -1] = "nan" if x.dtype.kind == "f" else "NaT"
+
+    def function(x):
+        return x.argmin(axis=1) * 2 + np.argmax(x[:, ::-1], 1, keepdims=True)[:, 0]
+
+    assert_fuses(function, lambda: [x])
+    assert len(opskit.explain(opskit.fuse(function), x).kernels) == 1
+
+
 def test_a_sum_that_overflows_beside_a_store_warns_once():
     def function(x, y):
         y += x * 2

@@ -103,7 +103,7 @@ class Pipeline(OnCpu):
         self._kernel: Kernel = plans.get(key) or remember(key, Kernel(*key))
         self._attempts = self._kernel.can_attempt and can_run_twice
         self._numbers = numbers
-        self._latest: tuple[Sequence[int], int, Filled] | None = None
+        self._latest: tuple[Sequence[int] | None, Filled] = None, ([], 0, 0)
 
     def resized(self, sizes: Sequence[int]) -> "Pipeline":
         """One that describes a run at these sizes."""
@@ -140,13 +140,10 @@ class Pipeline(OnCpu):
 
         A lone elementwise stage may leave out the elements before `start`.
         """
-        kernel, attempts, latest = self._kernel, self._attempts, self._latest
-        if not latest and attempts not in kernel.launchers:
-            kernel.compile(attempts, self)
-        if not latest or latest[0] != sizes or latest[1] != start:
-            own, limit = [sizes[at] for at in self._numbers], self.options.thread_limit
-            self._latest = latest = sizes, start, self._blocks.fill(own, limit, start)
-        filled = latest[2]
+        known, filled = self._latest
+        if start or sizes != known:
+            filled = self._fill(sizes, start)
+        kernel, attempts = self._kernel, self._attempts
         if kernel.skips > 0 and attempts:
             kernel.skips, attempts = kernel.skips - 1, False
         if not (flags := _launch(kernel.launchers[attempts], filled, self._operands(memory))):
@@ -158,13 +155,26 @@ class Pipeline(OnCpu):
             kernel.skips = SKIPPED_ATTEMPTS
         return flags[driver.FIRST_FLAG :]
 
+    def _fill(self, sizes: Sequence[int], start: int) -> Filled:
+        if self._attempts not in self._kernel.launchers:
+            self._kernel.compile(self._attempts, self)
+        own = [sizes[at] for at in self._numbers]
+        filled = self._blocks.fill(own, self.options.thread_limit, start)
+        self._latest = None if start else sizes, filled
+        return filled
+
 
 def _launch(launcher: Launcher, filled: Filled, operands: Sequence[np.ndarray]) -> bytes:
     (launches, size, cleared), flags = filled, b""
-    scratch = (np.zeros if size == cleared else np.empty)(size, _BYTE) if size else _NO_SCRATCH
-    if 0 < cleared < size:
-        scratch[-cleared:].fill(0)
+    if size == cleared:
+        scratch = np.zeros(size, _BYTE) if size else _NO_SCRATCH
+    else:
+        scratch = np.empty(size, _BYTE)
+        if cleared:
+            scratch[-cleared:].fill(0)
     for fields in launches:
-        if found := launcher.launch(fields, scratch, *operands):
+        if (found := launcher.try_launch(fields, scratch, *operands)) is False:
+            found = launcher.launch(fields, scratch, *operands)
+        if found:
             flags = bytes(map(int.__or__, flags, found)) if flags else found
     return flags
