@@ -79,13 +79,12 @@ class _Reader:
         self.steps = 0  # the sinks, and the operations other than attributes
         self.slices = 0  # each takes as long to guard as an operator takes to record
         self._variables: dict[str, Reference] = {}
-        self._taken: list[Reference] = []
+        self._taken, self._unused = 0, set[Reference]()  # from the stack below the span
         self._names: tuple[str, ...] = ()  # of the next call's last arguments
 
     def is_closed(self) -> bool:
         """A value from the stack that no operation takes might be NULL."""
-        used = {x for each in self.operations for x in references_in(each.args)}
-        return [*map(type, self.stack)] in ([], [Reference]) and used.issuperset(self._taken)
+        return not self._unused and [*map(type, self.stack)] in ([], [Reference])
 
     def is_worthwhile(self) -> bool:
         return self.steps > len(self.sinks) and len(self.operations) + self.slices > 1
@@ -96,8 +95,9 @@ class _Reader:
 
     def _reach_down(self, count: int) -> None:
         while len(self.stack) < count:
-            self._taken.append(self._operand(1 + len(self._taken)))
-            self.stack.insert(0, self._taken[-1])
+            self._taken += 1
+            self.stack.insert(0, taken := self._operand(self._taken))
+            self._unused.add(taken)
 
     def _pop(self, count: int) -> tuple[object, ...]:
         self._reach_down(count)
@@ -106,6 +106,8 @@ class _Reader:
     def _operate(self, site: Site, each: Instruction, rule: Rule, args: tuple[object, ...]) -> None:
         line = (each.position and each.position.lineno) or 0
         self.stack.append(Reference(len(self.operations)))
+        if self._unused:
+            self._unused.difference_update(references_in(args))
         self.operations.append(Operation(site, rule, args, self._names, line))
         self.steps, self._names = self.steps + (rule is not ATTRIBUTE), ()
 

@@ -8,7 +8,7 @@ import opcode
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from inspect import CO_GENERATOR
 from itertools import groupby, pairwise
 from types import CodeType
@@ -87,6 +87,7 @@ def stack_depths(code: CodeType, instructions: list[Instruction]) -> dict[Instru
     return depths
 
 
+@cache
 def _caches(name: str) -> int:
     """The units that follow an instruction, for the interpreter to specialise it in."""
     table = vars(opcode)["_inline_cache_entries"]
@@ -102,19 +103,29 @@ def _continued(digits: list[int]) -> list[int]:
     return [*(digit | 64 for digit in digits[:-1]), digits[-1]]
 
 
-def _line_table(first_line: int, spans: list[tuple[Instruction, int]]) -> Iterator[int]:
+@lru_cache(4096)
+def _line_entry(length: int, step: int | None, lines: int, *columns: int | None) -> bytes:
+    """In the long form, or with no `step` from the line before, in the form for no place."""
+    if step is None:
+        return bytes([128 | 15 << 3 | length - 1])
+    numbers = abs(step) << 1 | (step < 0), lines, *(0 if x is None else x + 1 for x in columns)
+    return bytes(
+        [128 | 14 << 3 | length - 1, *(y for x in numbers for y in _continued(_digits(x)))]
+    )
+
+
+def _line_table(first_line: int, spans: list[tuple[Instruction, int]]) -> Iterator[bytes]:
     line = first_line
     for instruction, units in spans:
         start, end, *columns = instruction.position or (None,) * 4
-        for length in (min(8, units - done) for done in range(0, units, 8)):
-            yield (
-                128 | (15 if start is None else 14) << 3 | length - 1
-            )  # no place, or the long form
-            if start is not None:
-                step, line = start - line, start
-                numbers = [abs(step) << 1 | (step < 0), (end or start) - start]
-                for number in (*numbers, *(0 if x is None else x + 1 for x in columns)):
-                    yield from _continued(_digits(number))
+        for done in range(0, units, 8):
+            if start is None:
+                yield _line_entry(min(8, units - done), None, 0)
+            else:
+                yield _line_entry(
+                    min(8, units - done), start - line, (end or start) - start, *columns
+                )
+                line = start
 
 
 def _exception_table(
@@ -156,7 +167,7 @@ def assemble(model: CodeType, instructions: list[Instruction], **changes: Any) -
         code += bytes((dis.opmap[each.name], low)) + bytes(2 * _caches(each.name))
     return model.replace(
         co_code=bytes(code),
-        co_linetable=bytes(_line_table(model.co_firstlineno, spans)),
+        co_linetable=b"".join(_line_table(model.co_firstlineno, spans)),
         co_exceptiontable=bytes(_exception_table(spans, starts)),
         **changes,
     )

@@ -10,8 +10,8 @@ import json
 import math
 import re
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from typing import Any, Literal
 
@@ -154,8 +154,8 @@ def _length(part: Source) -> float:
     return len(part[0]) if "\n" in part[0] else math.inf
 
 
-def _start(module: Module, cores: threading.Semaphore, ending: ExitStack) -> None:
-    """A thread pool would refuse work once the main thread has ended."""
+def _start(module: Module, cores: threading.Semaphore) -> Callable[[], None]:
+    """Returns what waits for it. A thread pool would refuse work once the main thread has ended."""
 
     def run() -> None:
         with cores:
@@ -164,22 +164,30 @@ def _start(module: Module, cores: threading.Semaphore, ending: ExitStack) -> Non
     try:
         (thread := threading.Thread(target=run)).start()
     except RuntimeError:  # Python is exiting, or the system has no more threads
-        return run()
-    ending.callback(thread.join)
+        return run
+    return thread.join
 
 
 def _compile(parts: Iterable[Source], held: HeldSignals) -> None:
     """LLVM takes more than half of the time, so other threads run it while this one lowers."""
-    modules, cores = {}, threading.Semaphore(Controller.threads())
-    with _collecting_by_hand(), keeping_interleaved(), ExitStack() as ending:
-        for part in parts:
-            held.deliver()
-            modules[part] = lowered(*part)
-            _start(modules[part], cores, ending)
-            gc.collect(0)
-    for part, module in modules.items():
+    cores = threading.Semaphore(Controller.threads())
+
+    def store(part: Source, module: Module, wait: Callable[[], None]) -> None:
+        wait()
         _code[part] = json.dumps(module.entries).encode() + b"\n" + module.object_file()
         disk_cache.write(_key(*part), _code[part])
+
+    started = []
+    with _collecting_by_hand(), keeping_interleaved():
+        try:
+            for part in parts:
+                held.deliver()
+                module = lowered(*part)
+                started.append((part, module, _start(module, cores)))
+                gc.collect(0)
+        finally:
+            while started:  # each is freed, too, while LLVM is at the others
+                store(*started.pop(0))
 
 
 def prepare(kernels: Iterable[Source]) -> None:

@@ -5,7 +5,7 @@ It is compiled once and called by address, so that one kernel serves every layou
 
 import numpy as np
 
-from opskit.backends.cpu.simd import unroll_scalar
+from opskit.backends.cpu.simd import interleave, unroll_scalar
 from opskit.backends.memory import copy_bytes, field, load, offset_of, store, swap_bytes
 from opskit.internals.numba_internals import ir, types
 from opskit.kernels.primitives import Emitter, Number, div, inlined, out_of_line, primitive
@@ -26,6 +26,7 @@ def _copy_as(dtype: Number, size: int, to: Side, source: Side, count: int, runs:
         if to_step == size and step == -size:  # which vectorises
             for i in range(count):
                 store(here, i, load(there, -i, dtype))
+                interleave(1, 0)
         else:
             for i in range(count):
                 store(here + i * to_step, 0, load(there + i * step, 0, dtype))
@@ -96,12 +97,15 @@ def _swap(unit: int, buffer: int, size: int) -> None:
     if unit == 8:
         for i in range(size >> 3):
             store(buffer, i, swap_bytes(load(buffer, i, np.uint64)))
+            interleave(1, 0)
     elif unit == 4:
         for i in range(size >> 2):
             store(buffer, i, swap_bytes(load(buffer, i, np.uint32)))
+            interleave(1, 0)
     else:
         for i in range(size >> 1):
             store(buffer, i, swap_bytes(load(buffer, i, np.uint16)))
+            interleave(1, 0)
 
 
 @inlined

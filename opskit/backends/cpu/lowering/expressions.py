@@ -11,7 +11,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from opskit.backends.cpu.lowering.flow import RESULT, Flow, NumbaType, Value
-from opskit.internals.numba_internals import cgutils, numba, types
+from opskit.internals.numba_internals import cgutils, ir, numba, types
 from opskit.internals.numba_pipeline import attribute, builtin
 from opskit.kernels.primitives import PRIMITIVES, Emitter, Function
 
@@ -54,8 +54,6 @@ def _type_of(known: object) -> NumbaType | None:
     """None for a module or a function."""
     if type(known) in (FunctionType, ModuleType):
         return None
-    if type(known) is int and -(2**63) < known < 2**63:  # the commonest, and `typeof` is slow
-        return types.int64
     is_builtin = getattr(known, "__module__", None) == "builtins"
     return None if is_builtin or inspect.isroutine(known) else numba.typeof(known)
 
@@ -128,6 +126,10 @@ class Expressions(Flow):
     def constant(self, known: Any) -> Value:
         if isinstance(known, tuple):
             return self.pack([self.constant(item) for item in known])
+        if (
+            type(known) is int and -(2**63) < known < 2**63
+        ):  # the commonest, and Numba's way is slow
+            return Value(types.int64, ir.IntType(64)(known), known)
         if (kind := _type_of(known)) is None:
             return Value(None, None, known)
         return Value(kind, self.context.get_constant_generic(self.builder, kind, known), known)
