@@ -4,6 +4,19 @@ import time
 from collections.abc import Callable, Mapping
 
 
+NAP = 0.005  # seconds. Linux charges a running thread only at a tick, which is mostly 4 ms.
+MAX_NAPS = 50  # Intel's OpenMP spins for 0.2 s
+
+
+def _wait_for_idle_threads() -> None:
+    """A pool's threads spin for a while after a call, and would take a core from the next one."""
+    for _ in range(MAX_NAPS):
+        before = time.process_time()
+        time.sleep(NAP)
+        if time.process_time() - before < NAP / 2:
+            return
+
+
 def _best(call: Callable[[], object], budget: float) -> float:
     start = time.perf_counter()
     call()
@@ -33,6 +46,7 @@ def best_times(
     for round_ in range(rounds):
         for name, call in calls.items():
             if spent[name] <= 3 * budget * rounds:
+                _wait_for_idle_threads()
                 start = time.perf_counter()
                 times[name] = min(times[name], _best(call, budget))
                 spent[name] += (time.perf_counter() - start) * (round_ > 0)
