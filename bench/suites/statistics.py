@@ -58,23 +58,24 @@ def rows(*names):
 
 
 ABOUT = "A table of 2048 x 4096."
+# The three targets make 2.5 over all rows. A plain sum is bound by memory, for the peers too.
 SUITES = [
     Suite(
         "Statistics",
         rows("sum", "mean", "std", "max", "argmax", "count_nonzero"),
-        mean_over_best=2.5,
+        mean_over_best=2,
         about=f"{ABOUT} Bottleneck and numbagg run their forms that skip NaNs.",
     ),
     Suite(
         "Statistics that skip NaNs",
         rows(*_SKIPPING),
-        mean_over_best=2.5,
+        mean_over_best=3,
         about=f"{ABOUT} A tenth of it is NaN.",
     ),
     Suite(
         "Running sums and softmax",
         rows("cumsum", "softmax", "logsumexp"),
-        mean_over_best=2.5,
+        mean_over_best=3,
         about=f"{ABOUT} SciPy stands in NumPy's place for softmax and logsumexp.",
     ),
 ]

@@ -6,7 +6,7 @@ import numpy as np
 
 from opskit.ir.builder import DOUBLE, HALF, INT64, SINGLE, Builder
 from opskit.ir.graph import UNWATCHED, NoKernelError, Value
-from opskit.kernels.classification import is_finite
+from opskit.kernels.classification import is_finite, is_number
 from opskit.kernels.primitives import Function, isfinite
 from opskit.kernels.record import record_of
 from opskit.kernels.scaled_products import is_nonzero_number
@@ -176,6 +176,22 @@ class _Position(Accumulator):
         return total[1]
 
 
+class _UncheckedPosition(_Position):
+    """One comparison finds it among numbers. A NaN still spreads to the extreme."""
+
+    def __init__(self, name: str, dtype: np.dtype, is_long: bool) -> None:
+        super().__init__(name, dtype, is_long)
+        self.parts = self.parts[0]._replace(proof=is_number), self.parts[1]
+
+    def _beats(self, builder: Builder, x: Value, y: Value) -> Value:
+        builder.step = UNWATCHED
+        return builder.call("less" if self.name == "minimum" else "greater", BOOL, x, y)
+
+    def pair(self, builder: Builder, left: Partial, right: Partial) -> Partial:
+        position = super().pair(builder, left, right)[1]
+        return builder.call(self.name, self.wide, left[0], right[0]), position
+
+
 class _Optional(Accumulator):
     """A value, and a 1 if there is any. A user's function may not survive its own identity.
 
@@ -215,7 +231,8 @@ def accumulator_for(
 ) -> Accumulator:
     """Unless it `is_long`, an int32 can count the terms."""
     if name in POSITIONS:
-        return _Position(name, dtype, is_long)
+        kind = _UncheckedPosition if speculative and dtype.kind == "f" else _Position
+        return kind(name, dtype, is_long)
     if record_of(name).variant:
         return _Optional(name, dtype)
     if name == "multiply" and dtype.kind in "fc":

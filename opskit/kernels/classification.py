@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opskit.kernels.primitives import Number, isfinite, isinf, isnan, lowest
+from opskit.kernels.primitives import Number, inlined, isfinite, isinf, isnan, lowest
 from opskit.kernels.record import COMPLEXES, FLOATS, INTEGERS, TIMES, kernel, loops
 
 INTEGER, REAL, COMPLEX, TIME = (
@@ -24,6 +24,11 @@ def always(x: Number) -> Number:
 @kernel("isnan", REAL)
 def real_isnan(x: Number) -> bool:
     return isnan(x)
+
+
+@inlined
+def is_number(x: Number) -> bool:
+    return not isnan(x)
 
 
 @kernel("isinf", REAL)

@@ -35,7 +35,7 @@ def stack_bytes(e: Emitter, size: Number) -> Number:
 @primitive(lambda address: types.void(types.int64))
 def prefetch(e: Emitter, address: Number) -> None:
     """Ask for a line in the second-level cache, or on Zen 5 the first. Any address will do."""
-    # On Zen 5, 2 is slower than none. On Zen 4, 3 is: eight rows fill its first-level cache.
+    # On Zen 5, 2 is slower than none. On Zen 4, 3 is: the rows fill its first-level cache.
     locality = 3 if processor().name == "znver5" else 2
     line = e.builder.inttoptr(address, e.i8.as_pointer())
     e.call("llvm.prefetch.p0", ir.VoidType(), line, e.i32(0), e.i32(locality), e.i32(1))

@@ -20,7 +20,7 @@ from opskit.kernels.primitives import add, apart, popcount, select, trailing_zer
 from opskit.runtime.descriptor import Strides
 from opskit.runtime.descriptor_fields import SLOTS
 
-MAX_HEIGHT = 8  # rows that are read side by side down the columns
+MAX_HEIGHT = 4  # rows side by side. As many are prefetched, and all may share a set of the cache
 # Each lane's number, as wide as its elements. LLVM would compare the loop's own counter as int64,
 # and with AVX2 packing that mask takes longer than a short row's sum.
 NUMBERS = "numbers"
@@ -327,7 +327,7 @@ class DownColumns(ReductionSource):
             yield
 
     def _prefetch(self) -> None:
-        """The next piece. The processor's own prefetcher is slow to follow eight short rows."""
+        """The next piece. The processor's own prefetcher is slow to follow several short rows."""
         for slot, dtype in self.graph.loads.items():
             for line in range(0, 0 if slot in self.steady else self.lanes * dtype.itemsize, 64):
                 ahead = f"in{slot} + height * in{slot}_pitch + {dtype.itemsize} * at + {line}"
