@@ -1,6 +1,7 @@
 """Launches kernels on the GPU: on which stream, with which descriptor, and whether to wait."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from struct import Struct
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from opskit.backends.cuda.driver import Stream
 
 T = TypeVar("T")
+_pack_scalar = Struct("16s").pack_into
 _SILENT = dict.fromkeys(np.geterr(), "ignore")
 # A bytearray that stands for bytes. It stays empty unless an error flag is set, and that is known
 # only once the outermost call has ended.
@@ -51,12 +53,10 @@ def placed(unbound: Fields, operands: Sequence[Any], scalars: Mapping[int, np.dt
         if type(x) is DeviceArray:
             fields[at] += x.address
         at += 2
-    if scalars:
-        with memoryview(fields).cast("B") as raw:
-            for slot, dtype in scalars.items():
-                x, at = operands[slot], 8 * (SLOTS + 2 * slot)
-                x = x if x.dtype is dtype else x.astype(dtype)  # in native byte order
-                raw[at : at + x.itemsize] = x.tobytes()
+    for slot, dtype in scalars.items():
+        x = operands[slot]
+        x = x if x.dtype is dtype else x.astype(dtype)  # in native byte order
+        _pack_scalar(fields, 8 * (SLOTS + 2 * slot), x.tobytes())
     return fields
 
 
