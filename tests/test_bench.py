@@ -10,6 +10,15 @@ from bench import publish
 from bench.machine_code import cost_of
 from bench.measure import check
 from bench.rows import Contest
+from opskit.cli import timing
+
+
+def test_a_turn_waits_until_the_last_ones_threads_stop_spinning(monkeypatch):
+    naps, began = [], []
+    monkeypatch.setattr(timing.time, "sleep", naps.append)
+    monkeypatch.setattr(timing.time, "process_time", lambda: sum(naps[:3]))
+    timing.best_times({"call": lambda: began.append(len(naps))}, 1e-4, rounds=1)
+    assert began[0] == 4
 
 
 @pytest.mark.parametrize("tolerance", [0, 1e-9])

@@ -211,6 +211,26 @@ def test_the_search_of_short_rows_is_part_of_a_formula(target, dtype, width):
     assert len(opskit.explain(opskit.fuse(function), x).kernels) == 1
 
 
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("dtype", ["f", "d"])
+def test_the_first_nan_or_tie_is_the_position(target, dtype, axis):
+    rng = np.random.default_rng(0)
+    for planted in (np.nan, np.inf, -np.inf, -0.0):
+        x = rng.integers(0, 50, (301, 299)).astype(dtype)
+        x.flat[[-1, *rng.integers(0, x.size, 3)]] = planted
+        assert_fuses(lambda x: (x.argmin(axis), x.argmax(axis)), lambda x=x: [x])
+
+
+@pytest.mark.parametrize("width", [5, 11, 16, 17])
+def test_rows_of_interleaved_columns(target, width):
+    def function(x):
+        return x.sum(axis=1) + x[:, ::-1].max(axis=1) * x[:, 1] - x[:, -1]
+
+    x = np.random.default_rng(0).integers(-9, 9, (5003, width)).astype("f")
+    assert_fuses(function, lambda: [x], strict=True)
+    assert_fuses(function, lambda: [x[::-1, 1:]], strict=True)
+
+
 def test_a_sum_that_overflows_beside_a_store_warns_once():
     def function(x, y):
         y += x * 2

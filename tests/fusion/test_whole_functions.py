@@ -294,6 +294,55 @@ def test_a_step_that_is_read_at_two_shifts_reports_for_every_element(interpreted
         assert_fuses(lambda x: reading(x * 10 + 1), lambda x=x: [x])
 
 
+def second_difference(x):
+    y = 2 * x
+    y[1:] -= x[:-1]
+    y[:-1] -= x[1:]
+    return y
+
+
+def five_points(x):
+    y = second_difference(x)
+    y[:, 1:] -= x[:, :-1]
+    y[:, :-1] -= x[:, 1:]
+    return y
+
+
+@pytest.mark.parametrize("function", [second_difference, five_points])
+@pytest.mark.parametrize("planted", [1.0, 1e308, np.inf])
+def test_updates_of_most_of_a_value_report_at_its_edges_too(interpreted, function, planted):
+    for at in ((0, 0), (0, 2), (3, 3), (6, 5)):
+        x = uniform((7, 6))[0]
+        x[at], x[at[0] - 1, at[1]] = planted, planted
+        assert_fuses(function, lambda x=x: [x.copy()])
+        assert_fuses(function, lambda x=x: [x.T.copy().T])
+
+
+def test_updates_of_most_of_a_value_are_one_formula(target):
+    def energy(x):
+        return np.max(x * second_difference(x))
+
+    (x,) = uniform(50_000)
+    assert_fuses(energy, lambda: [x])
+    loops = [each.loop for each in opskit.explain(opskit.fuse(energy), x).kernels]
+    assert any(loop.count("subtract") == 2 and "multiply" in loop for loop in loops)
+
+
+@pytest.mark.parametrize("shift", [-3, -1, 0, 1, 4000, 30_000])
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_store_beside_another_view_of_its_memory(target, shift, step):
+    def function(out, x, whole):
+        out[1:] += x[1:] * 2
+        out[:] = out - x
+        return x + 1
+
+    def arguments():
+        (whole,) = uniform(70_000)
+        return whole[10:20_010], whole[10 + shift : 20_010 + shift][::step], whole
+
+    assert_fuses(function, arguments)
+
+
 def test_many_short_reductions_do_not_make_one_huge_loop(interpreted):
     def monthly(x):
         return [(x[month::24] * 2 + 1).sum(axis=0) // 10 for month in range(24)]
