@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Mapping
 
-
 NAP = 0.005  # seconds. Linux charges a running thread only at a tick, which is mostly 4 ms.
 MAX_NAPS = 50  # Intel's OpenMP spins for 0.2 s
 
