@@ -322,7 +322,7 @@ class _Rewriter:
             found, depth = found + operand(taken), depth + 1
         for each in self.original[span.first : span.last + 1]:
             if each.name.startswith("LOAD_FAST") and each.value in numbers:
-                found += operand(each.value)  # no other variable keeps a tracer past a flush
+                found += operand(each.value)  # only a local can keep a tracer past a flush
             else:
                 found.append(replace(each))
             if each.name == "STORE_FAST":

@@ -35,7 +35,7 @@ class Reach(IntEnum):
 
 
 class Span(NamedTuple):
-    """An operand is the load of a variable, or else a value so far down the stack.
+    """An operand is the load of a variable, or else the depth of a value on the stack.
 
     Each of the `sinks` takes one of the `results` in turn. A further one stays on the stack.
     """
@@ -68,7 +68,7 @@ def _is_numpys(name: str) -> bool:
 
 
 class _Reader:
-    """Runs instructions on references. Operations count from 0, and operands from -1."""
+    """Runs instructions on references. Operations count up from 0, and operands down from -1."""
 
     def __init__(self, reach: Reach) -> None:
         self.reach, self.stack = reach, list[object]()
@@ -190,7 +190,9 @@ class _Reader:
     ) -> None:
         _require(self.reach >= Reach.CALLS)
         if each.name in ("LOAD_ATTR", "LOAD_METHOD"):
-            self._operate(site, each, ATTRIBUTE, (*self._pop(1), each.value))
+            (owner,) = self._pop(1)
+            _require(type(owner) is Reference)  # and no literal, as in `", ".join`
+            self._operate(site, each, ATTRIBUTE, (owner, each.value))
         elif each.name == "KW_NAMES":
             self._names = constants[each.arg]  # type: ignore[assignment]
         elif each.name in ("CALL", "CALL_KW"):

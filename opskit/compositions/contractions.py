@@ -102,7 +102,8 @@ def _contraction(function: Function, *aliases: Function | str) -> Callable[[Func
 @_contraction(np.matmul)
 @_contraction(operator.matmul)
 def matmul(a: Any, b: Any) -> Value:
-    a, b, recording().reports_as = plain(a), plain(b), "matmul"
+    recording().reports_as = "matmul"
+    a, b = plain(a), plain(b)
     stacks = [string.ascii_uppercase[: max(0, x.ndim - 2)][::-1] for x in (a, b)]
     if max(a.ndim, b.ndim) > 2 and not (a.form.is_c_contiguous and b.form.is_c_contiguous):
         raise Fallback("a stack of matrices is not in C order")

@@ -99,7 +99,7 @@ class ExpressionDerivation(Derivation):
                 names = [self.variable_name() for _ in args]
                 self.line(f"[{', '.join(names)}] = args")
                 self._parts = {-1 - k: x for k, x in enumerate(map(self._leaf, names, args))}
-                return self._joined(self._take_items(site.operations))
+                return self._joined(self._look_up(site.operations))
         except DECLINES as why:
             # One of the operations would flush, and those before it would be stored for nothing.
             if self._is_recording and self.origin.targets and type(why) is not NoGain:
@@ -175,8 +175,8 @@ class ExpressionDerivation(Derivation):
 
     # What the script computes among its guards. It may be done again, so it must be cheap.
 
-    def _take_items(self, operations: tuple[Operation, ...]) -> dict[int, Operation]:
-        """Those of what exists, and the arithmetic in their keys. Returns the other operations."""
+    def _look_up(self, operations: tuple[Operation, ...]) -> dict[int, Operation]:
+        """The items, attributes and callees that exist, with their keys. Returns what remains."""
         in_keys, remaining = set[int](), {}
         for at, each in reversed([*enumerate(operations)]):
             if at in in_keys or _is_subscript(each):
@@ -222,13 +222,13 @@ class ExpressionDerivation(Derivation):
         return self._computed[source]
 
     def _attribute(self, each: Operation) -> tuple[object, Operation]:
-        """Its value if that exists, or else the operation with its rule."""
+        """Its value, or None if that is still to be recorded, and the operation with its rule."""
         (x,), (owner, name) = self._resolved(each.args[:1]), each.args
         assert type(owner) is Reference and type(name) is str
         if type(x) is Leaf and x in self._objects:
-            if x.value is np:
+            if is_numpys := x.value is np and name in vars(np):  # any other name may warn
                 self.guard(f"{x.name} is {self.constant(np)}")
-            return self._computed_by(getattr if x.value is np else _plain_attribute, x, name), each
+            return self._computed_by(getattr if is_numpys else _plain_attribute, x, name), each
         if type(x) is not Reference and type(hint(x)) not in (*ARRAYS, Tracer, DeviceArray):
             raise Fallback("the attribute is no array's")
         if name in METHODS:
@@ -257,7 +257,7 @@ class ExpressionDerivation(Derivation):
             return self._computed_by(getitem, x, key)
         return None
 
-    def _number(self, each: Operation) -> Leaf | None:
+    def _number(self, each: Operation) -> Any:
         args, function = self._resolved(each.args), each.rule.function
         is_known = _is_elementwise(each) and _are_on_host(args)
         kinds = {*map(type, hint(args))} if is_known else {object}
@@ -266,7 +266,10 @@ class ExpressionDerivation(Derivation):
             return None
         if function in _OPERATORS and not any(issubclass(kind, np.generic) for kind in kinds):
             return self._computed_by(function, *args)
-        return self._computed_by(_trapped, self.setting.trapping, function, *args)
+        found = self._computed_by(_trapped, self.setting.trapping, function, *args)
+        if type(hint(found)) in ARRAYS:  # equal calls must not share it
+            raise Fallback("numbers give an array, as in `np.where`")
+        return found
 
     # Whether to record
 

@@ -46,5 +46,9 @@ def is_plain_attribute(x: object, kind: type, name: str) -> bool:
     found = class_attribute(kind, name)
     if found is ABSENT and (hasattr(kind, "__getattr__") or kind is ModuleType):
         return name in getattr(x, "__dict__", ()) and id(kind.__getattribute__) in PLAIN_LOOKUPS
+    if type(found) is MemberDescriptorType and hasattr(
+        kind, "__getattr__"
+    ):  # the slot may be unset
+        return False
     is_value = type(found) in _PLAIN_DESCRIPTORS or not hasattr(type(found), "__get__")
     return (is_value or isinstance(found, Wrapper)) and id(kind.__getattribute__) in PLAIN_LOOKUPS

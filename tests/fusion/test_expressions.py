@@ -31,6 +31,7 @@ RARE = ["T", "None", "'text'", "L", "a[1:]", "a[10**6]", "unbound", "UNDEFINED",
 ARRAYS += ["O.u", "O.p", "O.doubled", "O.rows[k]", "rows.T[:, 1]", "x", "x", "y", "y"]
 NUMBERS += ["O.k", "a.shape[0]", "p.size", "np.pi", "np.sqrt(s)", "math.sqrt(k)", "x[0]", "y[k]"]
 RARE += ["O.missing", "p.value", "p.sum", "O", "np.missing(a)"]
+NUMBERS += ["(2j).imag", "len('a b'.split())", "np.where(k > 0, 1.0, 2.0)"]
 FORMS = {"({} {} {})": 24, "(-{})": 2, "({} ** 2)": 2, "({} * a)[::-1]": 2, "abs({})": 1}
 FORMS |= {"np.minimum({0}, {2})": 2, "np.where(b > 1, {0}, {2})": 1, "np.sqrt({})": 1}
 FORMS |= {"({} * b).max()": 1, "np.sum({} > a, axis=0)": 1, "({} + a).copy()": 1, "({} + a).T": 1}
@@ -162,6 +163,8 @@ def test_a_span_takes_one_step(interpreted, source, size, monkeypatch):
         "a += 1; first = a[0]; a *= 2; return first, a[0] * 1",
         "u = a[1:]; v = a[1:]; w = u + v; return u is v, w",
         "u = v = a * 2 + 1; u += 1; return u is v, v",
+        "t = a * 2; names = 'x y'.split(); find = (1, 2).index; return t, names, find(2)",
+        "p = np.where(True, 1, 2); q = np.where(True, 1, 2); a *= 2; str(1); p += 1; return q",
         "t = a + 1; str(1); total = t.sum; n = len(a) * 2 + 1; k = n * n + 1; return total(), k",
     ],
 )
@@ -170,6 +173,24 @@ def test_keys_and_elements(interpreted, source):
     with opskit.options(engine="auto"):
         for _ in range(2):
             assert_fuses(function, lambda: [np.full(9000, 9, "B"), np.ones((9000, 3))])
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_an_attribute_that_runs_code_is_read_once(interpreted, size, monkeypatch):
+    class Lazy:
+        __slots__ = ("unset",)
+
+        def __getattr__(self, name):
+            return reads.append(name) or 2
+
+    reads, lazy = [], Lazy()
+    monkeypatch.setattr(np, "__getattr__", lazy.__getattr__)
+    source = "t = a * lazy.unset + 1; str(1); u = a * np.absent + 1; return t, u"
+    function = opskit.fuse(defined("a", source, {"np": np, "lazy": lazy}))
+    with opskit.options(engine="auto"):
+        for _ in range(2):
+            function(np.ones(size))
+    assert [x for x in reads if x in ("unset", "absent")] == ["unset", "absent"] * 2
 
 
 @pytest.mark.parametrize("size", SIZES)

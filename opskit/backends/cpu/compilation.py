@@ -186,7 +186,7 @@ def _compile(parts: Iterable[Source], held: HeldSignals) -> None:
                 started.append((part, module, _start(module, cores)))
                 gc.collect(0)
         finally:
-            while started:  # each is freed, too, while LLVM is at the others
+            while started:  # a stored module is freed while LLVM is at the others
                 store(*started.pop(0))
 
 

@@ -126,9 +126,7 @@ class Expressions(Flow):
     def constant(self, known: Any) -> Value:
         if isinstance(known, tuple):
             return self.pack([self.constant(item) for item in known])
-        if (
-            type(known) is int and -(2**63) < known < 2**63
-        ):  # the commonest, and Numba's way is slow
+        if type(known) is int and -(2**63) < known < 2**63:  # Numba's way is slow
             return Value(types.int64, ir.IntType(64)(known), known)
         if (kind := _type_of(known)) is None:
             return Value(None, None, known)
