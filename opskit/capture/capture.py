@@ -67,6 +67,7 @@ class Capture(Recorder):
     """
 
     is_watched = False  # whether it wants to hear of graph breaks with nothing pending
+    has_finalisers = False  # whether it has made an object whose death runs Python code
     entry: CodeType | None = None  # the code that has called the function, while that runs
 
     def __init__(self, rewrite: Rewrite, package: str = "") -> None:

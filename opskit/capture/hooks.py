@@ -177,5 +177,13 @@ class Release(Hook):
 
     def __getitem__(self, _: object) -> None:
         state = (capture := running.capture).state
-        if state.borrows or (self._is_return and state.targets):
+        if state.borrows or capture.has_finalisers or (self._is_return and state.targets):
             capture.flush()
+
+
+class Rebind(Hook):
+    """Before a variable gets a computed value. Its old one's finaliser may write an input."""
+
+    def __getitem__(self, _: object) -> None:
+        if running.capture.has_finalisers:
+            running.capture.flush()

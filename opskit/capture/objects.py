@@ -1,6 +1,7 @@
 """The constructors and operator methods of users' classes, such as a vector of three arrays."""
 
 import operator
+import weakref
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType, MemberDescriptorType
@@ -39,6 +40,8 @@ def is_named_tuple(kind: type) -> bool:
 
 def constructor_for(capture: Capture, kind: type, args: Any) -> Callable[..., Any] | None:
     """What makes an instance that may hold tracers. None if other code has a part in that."""
+    if kind is weakref.finalize or type(class_attribute(kind, "__del__")) is FunctionType:
+        capture.has_finalisers = True
     if class_attribute(type(kind), "__call__") is not _CONSTRUCT:
         return None
     if issubclass(kind, tuple):

@@ -95,7 +95,7 @@ class Expression(Hook):
                 break
         else:
             return False, operands
-        if (capture := running.capture).is_watched:
+        if (capture := running.capture).is_watched or capture.has_finalisers:
             return None
         answer = capture.step(self, self.rule, operands, ())
         return None if answer is NATIVE else answer

@@ -13,6 +13,7 @@ A module's code is rewritten likewise, but none of its variables ever holds a tr
 
 import inspect
 import sys
+from collections import Counter
 from copy import copy
 from dataclasses import replace
 from itertools import pairwise
@@ -97,6 +98,7 @@ _ITERATOR_DEPTH = 2 if sys.version_info >= (3, 15) else 1  # it has an index abo
 MAX_FUNCTIONS = 4096
 # By identity, since code from two files may be equal, and hashing it takes a microsecond.
 _known: dict[int, tuple[CodeType, tuple[CodeType, bool] | None]] = {}
+_BINDINGS = ("STORE_FAST", "STORE_DEREF")
 _RELEASES = ("DELETE_FAST", "DELETE_DEREF", "DELETE_GLOBAL", "DELETE_NAME")
 
 
@@ -125,6 +127,8 @@ class _Rewriter:
         self.code, self.constants = code, list(code.co_consts)
         self.original = simple_instructions(code)
         self._depths = stack_depths(code, self.original)
+        self._bindings = Counter(x.value for x in self.original if x.name in _BINDINGS)
+        self._bindings.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
         self._latest = hooks.Hook()  # that was put into the code
 
     def load(self, constant: object) -> Instruction:
@@ -236,13 +240,15 @@ class _Rewriter:
         raise _UnknownInstructionError(name)
 
     def _release(self, at: int) -> list[Instruction]:
-        """Before an object may die. A call that gave its successor has flushed already."""
+        """Before an object may die."""
         if (name := self.original[at].name) in ("RETURN_VALUE", "RETURN_CONST"):
             if self.code.co_flags & inspect.CO_GENERATOR:
                 return self.show([self.load(None)], iteration.Yield())
             return [*self.ask(hooks.Release(is_return=True)), Instruction("POP_TOP")]
         if overwrites(self.original[at - 1], self.original[at]) or name in _RELEASES:
             return [*self.ask(hooks.Release(is_return=False)), Instruction("POP_TOP")]
+        if name in _BINDINGS and self._bindings[self.original[at].value] > 1:
+            return [*self.ask(hooks.Rebind()), Instruction("POP_TOP")]
         return []
 
     def _binds_in_module(self, at: int) -> bool:

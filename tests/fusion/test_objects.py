@@ -1,5 +1,6 @@
 """The constructors and operator methods of users' classes fuse, and mean what they meant."""
 
+import weakref
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import opskit
-from tests.support.fused import assert_fuses
+from tests.support.fused import assert_fuses, defined
 
 
 class Arithmetic:
@@ -146,3 +147,35 @@ def painted(image, mask):
 
 def test_a_mask_on_the_leading_axes(interpreted):
     assert_fuses(painted, lambda: [np.ones((5, 4, 3)), np.arange(20).reshape(5, 4) % 3 == 0])
+
+
+class Lease:
+    def __init__(self, a):
+        self.a = a
+
+    def __del__(self):
+        self.a[:] = 0
+
+
+def doubled_under_a_lease(a):
+    lease = Lease(a)
+    return lease.a * 2 + 1
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "o = Lease(a); y = a * 2 + 1; del o; return y, a + 1",
+        "o = Lease(a); y = a * 2 + 1; o = None; return y, a + 1",
+        "o = Lease(a); y = a * 2 + 1; o = y * 2; return o, a + 1",
+        "o = Lease(a); o = np.ones(9000) * 2; return a[0] * o",
+        "o = Lease(a); p = o; o = 0; y = a + 1; p = np.sqrt(y); return p + a",
+        "return doubled(a) + a",
+        "o = {1}; finalize(o, a.fill, 0); y = a * 2; o = y + 1; return o + a",
+    ],
+)
+def test_a_finaliser_writes_in_its_turn(interpreted, source):
+    names = {"np": np, "Lease": Lease, "doubled": doubled_under_a_lease}
+    function = defined("a", source, names | {"finalize": weakref.finalize})
+    with opskit.options(engine="auto"):
+        assert_fuses(function, lambda: [np.ones(9000)])
