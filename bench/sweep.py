@@ -99,7 +99,9 @@ def _sized(name: str, codes: str, kernel: Kernel, manner: Manner, least: float) 
     intervals = kernel.domain or [(0.5, 100)] * len(inputs)
     while True:
         call = manner(*map(_operand, inputs, [size] * 2, intervals, range(2)))
-        time = best_times({"numpy": partial(call, getattr(np, name))}, 3e-4, 2)["numpy"]
+        time = best_times({"numpy": partial(call, getattr(np, name))}, 3e-4, 2, rests=False)[
+            "numpy"
+        ]
         if time > least:
             return size, call
         size *= 8 if 8 * time < least else 2
@@ -110,7 +112,7 @@ def _ratio(name: str, call: Call) -> float:
     calls = {m.__name__: partial(call, getattr(m, name)) for m in (opskit, np)}
     calls["opskit"]()
     for budget, rounds in ((0, 2), (0.002, 4), (0.005, 16)):
-        times = best_times(calls, budget, rounds)
+        times = best_times(calls, budget, rounds, rests=False)
         if times["numpy"] >= FLOOR * times["opskit"]:
             break
     return times["numpy"] / times["opskit"]

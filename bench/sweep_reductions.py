@@ -55,7 +55,7 @@ def _calls(name, code, columns, axis, arrange, least):
         calls = {
             m.__name__: partial(getattr(m, name).reduce, a, axis, **keywords) for m in (opskit, np)
         }
-        time = best_times({"numpy": calls["numpy"]}, 3e-4, 2)["numpy"]
+        time = best_times({"numpy": calls["numpy"]}, 3e-4, 2, rests=False)["numpy"]
         if time > least:
             return rows, calls
         rows *= 8 if 8 * time < least else 2
@@ -66,7 +66,7 @@ def _ratio(calls):
     """How many times faster opskit is. A loss is timed again with more care."""
     calls["opskit"]()
     for budget, rounds in ((0, 2), (0.001, 4), (0.002, 16)):
-        times = best_times(calls, budget, rounds)
+        times = best_times(calls, budget, rounds, rests=False)
         if times["numpy"] >= FLOOR * times["opskit"]:
             break
     return times["numpy"] / times["opskit"]

@@ -35,17 +35,19 @@ def _best(call: Callable[[], object], budget: float) -> float:
 
 
 def best_times(
-    calls: Mapping[str, Callable[[], object]], budget: float, rounds: int = 3
+    calls: Mapping[str, Callable[[], object]], budget: float, rounds: int = 3, rests: bool = True
 ) -> dict[str, float]:
     """Each call's least time in seconds, over rounds in which they take turns for `budget` each.
 
-    A slow call has fewer turns: two at least, since the first may compile.
+    A slow call has fewer turns: two at least, since the first may compile. If it `rests`, each turn
+    waits for the last one's threads, which takes milliseconds.
     """
     times, spent = dict.fromkeys(calls, float("inf")), dict.fromkeys(calls, 0.0)
     for round_ in range(rounds):
         for name, call in calls.items():
             if spent[name] <= 3 * budget * rounds:
-                _wait_for_idle_threads()
+                if rests:
+                    _wait_for_idle_threads()
                 start = time.perf_counter()
                 times[name] = min(times[name], _best(call, budget))
                 spent[name] += (time.perf_counter() - start) * (round_ > 0)
