@@ -6,7 +6,7 @@ import numpy as np
 
 from opskit.ir.builder import DOUBLE, HALF, INT64, SINGLE, Builder
 from opskit.ir.graph import UNWATCHED, NoKernelError, Value
-from opskit.kernels.classification import is_finite, is_number
+from opskit.kernels.classification import is_number
 from opskit.kernels.primitives import Function, isfinite
 from opskit.kernels.record import record_of
 from opskit.kernels.scaled_products import is_nonzero_number
@@ -65,18 +65,31 @@ class Accumulator:
         return builder.cast(result, initial.dtype)
 
 
-class _UncheckedSum(Accumulator):
-    """A sum that is once infinite or NaN stays so."""
+class _FloatSum(Accumulator):
+    """A complex one has two parts, or each step would shuffle them in and out of its registers.
 
-    def __init__(self, dtype: np.dtype) -> None:
+    A `speculative` one flags no errors, since a sum that is once infinite or NaN stays so.
+    """
+
+    def __init__(self, dtype: np.dtype, speculative: bool) -> None:
         super().__init__("add", dtype)
-        self.parts = (self.parts[0]._replace(proof=is_finite if dtype.kind == "c" else isfinite),)
+        self._real, self._speculative = np.finfo(self.wide).dtype, speculative
+        part = Part(self._real, neutral("add", self._real), isfinite if speculative else None)
+        self.parts = (part,) * (1 + (dtype.kind == "c"))
+
+    def enter(self, builder: Builder, term: Value) -> Partial:
+        return tuple(x for x in builder.parts(builder.cast(term, self.wide)) if x)
 
     def pair(self, builder: Builder, left: Partial, right: Partial) -> Partial:
-        step, builder.step = builder.step, UNWATCHED
-        total = super().pair(builder, left, right)
+        step, builder.step = builder.step, UNWATCHED if self._speculative else builder.step
+        total = tuple(builder.call("add", self._real, *x) for x in zip(left, right, strict=True))
         builder.step = step
         return total
+
+    def finish(self, builder: Builder, initial: Value, total: Partial) -> Value:
+        if self.wide.kind == "c":
+            total = (builder.call("from_parts", self.wide, *total),)
+        return super().finish(builder, initial, total)
 
 
 class _RealProduct(Accumulator):
@@ -238,6 +251,6 @@ def accumulator_for(
     if name == "multiply" and dtype.kind in "fc":
         scaled = _RealProduct() if dtype.kind == "f" else _ComplexProduct()
         return _PlainProduct(scaled) if speculative else scaled
-    if name == "add" and dtype.kind in "fc" and speculative:
-        return _UncheckedSum(dtype)
+    if name == "add" and dtype.kind in "fc":
+        return _FloatSum(dtype, speculative)
     return Accumulator(name, dtype)

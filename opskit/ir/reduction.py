@@ -186,7 +186,7 @@ def lanes_down(length: int, columns: int) -> int:
 
 def is_unrollable(name: str, dtype: np.dtype, length: int) -> bool:
     """Not a product of floats, whose scaled steps take longer than a loop's plain attempt."""
-    is_plain = name in POSITIONS or type(accumulator_for(name, dtype)) is Accumulator
+    is_plain = name in (*POSITIONS, "add") or type(accumulator_for(name, dtype)) is Accumulator
     return 0 < length <= MAX_UNROLLED and is_plain
 
 
