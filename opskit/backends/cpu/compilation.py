@@ -11,7 +11,7 @@ import math
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from typing import Any, Literal
 
@@ -154,7 +154,7 @@ def _length(part: Source) -> float:
     return len(part[0]) if "\n" in part[0] else math.inf
 
 
-def _start(module: Module, cores: threading.Semaphore) -> Callable[[], None]:
+def _start(module: Module, cores: threading.Semaphore, ending: ExitStack) -> Callable[[], None]:
     """Returns what waits for it. A thread pool would refuse work once the main thread has ended."""
 
     def run() -> None:
@@ -165,29 +165,24 @@ def _start(module: Module, cores: threading.Semaphore) -> Callable[[], None]:
         (thread := threading.Thread(target=run)).start()
     except RuntimeError:  # Python is exiting, or the system has no more threads
         return run
-    return thread.join
+    return ending.callback(thread.join)
 
 
 def _compile(parts: Iterable[Source], held: HeldSignals) -> None:
     """LLVM takes more than half of the time, so other threads run it while this one lowers."""
     cores = threading.Semaphore(Controller.threads())
-
-    def store(part: Source, module: Module, wait: Callable[[], None]) -> None:
-        wait()
-        _code[part] = json.dumps(module.entries).encode() + b"\n" + module.object_file()
-        disk_cache.write(_key(*part), _code[part])
-
     started = []
-    with _collecting_by_hand(), keeping_interleaved():
-        try:
-            for part in parts:
-                held.deliver()
-                module = lowered(*part)
-                started.append((part, module, _start(module, cores)))
-                gc.collect(0)
-        finally:
-            while started:  # a stored module is freed while LLVM is at the others
-                store(*started.pop(0))
+    with _collecting_by_hand(), keeping_interleaved(), ExitStack() as ending:
+        for part in parts:
+            held.deliver()
+            module = lowered(*part)
+            started.append((part, module, _start(module, cores, ending)))
+            gc.collect(0)
+        while started:  # a stored module is freed while LLVM is at the others
+            part, module, wait = started.pop(0)
+            wait()
+            _code[part] = json.dumps(module.entries).encode() + b"\n" + module.object_file()
+            disk_cache.write(_key(*part), _code[part])
 
 
 def prepare(kernels: Iterable[Source]) -> None:
