@@ -78,6 +78,7 @@ class _Reader:
         self.results: list[Reference] = []
         self.steps = 0  # the sinks, and the operations other than attributes
         self.slices = 0  # each takes as long to guard as an operator takes to record
+        self._called_attributes = 0
         self._variables: dict[str, Reference] = {}
         self._taken, self._unused = 0, set[Reference]()  # from the stack below the span
         self._names: tuple[str, ...] = ()  # of the next call's last arguments
@@ -87,7 +88,9 @@ class _Reader:
         return not self._unused and [*map(type, self.stack)] in ([], [Reference])
 
     def is_worthwhile(self) -> bool:
-        return self.steps > len(self.sinks) and len(self.operations) + self.slices > 1
+        """`np.exp(x)` alone takes one hook anyway, and two if its span declines."""
+        spared = len(self.operations) + self.slices - self._called_attributes
+        return self.steps > len(self.sinks) and spared > 1
 
     def _operand(self, x: Instruction | int) -> Reference:
         self.operands.append(x)
@@ -136,6 +139,7 @@ class _Reader:
         args, pair = self._pop(each.arg), self._pop(2)
         callees = [x for x in pair if x is not _NULL]
         _require(len(callees) == 1 and self._has_a_rule(callees[0]))
+        self._called_attributes += callees[0] >= 0  # type: ignore[operator]
         self._operate(site, each, CALL, (*callees, *args))
 
     def _sink(self, each: Instruction) -> None:

@@ -144,6 +144,13 @@ def test_a_span_takes_one_step(interpreted, source, size, monkeypatch):
     assert len(steps) == 1
 
 
+def test_a_lone_call_asks_no_span_first(monkeypatch):
+    function, steps, step = defined("a", "w = np.exp(a); return w", {"np": np}), [], Recorder.step
+    monkeypatch.setattr(Recorder, "step", lambda *x: steps.append(1) or step(*x))
+    opskit.fuse(function)(np.ones(3))
+    assert len(steps) == 1
+
+
 @pytest.mark.parametrize(
     "source",
     [
