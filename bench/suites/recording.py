@@ -191,5 +191,7 @@ SUITE = Suite(
             {10**6: 0.5},
         ),
     ],
-    about="Each function runs unchanged under `fuse`, and the statistics are opskit's own.",
+    about="Each function runs unchanged under `fuse`, and the statistics are opskit's own. "
+    "NumPy's time for conjugate gradients varies twofold from run to run. Beside its quicker "
+    "runs, those two rows are at about 0.6x and 1.1x.",
 )
