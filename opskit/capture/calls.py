@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, GeneratorType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -27,31 +27,19 @@ from opskit.trace.table import FUNCTIONS, METHODS, NATIVE, rule_for
 from opskit.trace.tree import ROOT, Site, Tracer
 
 SEQUENCES = (list, tuple, dict)
-
-
-def _by_identity(*functions: object) -> dict[int, object]:
-    return {id(x): x for x in functions}
-
-
-# Pending work survives these, if their arguments are inert,
-_PURE = _by_identity(range, slice, int, float, complex, bool, str, min, max, round, pow, options)
-_PURE |= _by_identity(np.dtype, np.errstate, np.finfo, np.iinfo, *np.ScalarType)
-_PURE |= _by_identity(*filter(callable, vars(math).values()))
-# and these, which only look at a sequence or move its items.
-_OVER_SEQUENCES = _by_identity(zip, enumerate, reversed, iter, map, tuple, list)
-_LOOKING = _by_identity(len, isinstance, type)
-_READ_VALUES = _by_identity(print, repr, str, format, bytes, bool, int, float, complex, min, max)
-_READ_VALUES |= _by_identity(any, all, sorted, range, list)
-_READ_LOCALS = _by_identity(locals, vars, eval, exec, breakpoint)
-_UNKNOWN = object()
+Handler = Callable[[Capture, Site, Any, Args, Names], Any]  # as `call` is
+# By the identity of a callable, and of its type, since hashing either may run a user's code.
+_HANDLERS: dict[int, Handler] = {}
+_BY_TYPE: dict[int, Handler] = {}
+_READ_VALUES = {*map(id, (print, repr, str, format, bytes, bool, int, float, complex, min, max))}
+_READ_VALUES |= {*map(id, (any, all, sorted, range, list))}
+_READ_LOCALS = {*map(id, (locals, vars, eval, exec, breakpoint))}
 _GeneratorContext = type(contextlib.contextmanager(iter)(()))
 _OPTIONS_CODE = vars(options)["__wrapped__"].__code__
 
 
-class Redirect(NamedTuple):
+class Redirect(tuple[Callable[..., Any]]):
     """The function to call instead, with the arguments as they are."""
-
-    function: Callable[..., Any]
 
 
 def is_rewritten_generator(x: object) -> bool:
@@ -74,46 +62,14 @@ def enter(capture: Capture, context: object) -> None:
         capture.counts_warnings |= bool(records_warnings(context))
 
 
-def _looked_at(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
-    """`len`, `isinstance` or `type`."""
-    if len(args) != 1 + (function is isinstance) or names:
-        return _call_other_code(capture, function, args)
-    x, *classes = args
-    are_plain = all(type(y) is type or is_inert(y) for y in classes)
-    if is_pending(x) and capture.containers and function is not len and are_plain:
-        return function(capture.containers.terms[x.position].shadow, *classes)
-    if is_pending(x):
-        return capture.step(site, FUNCTIONS[id(function)], args)
-    is_known = type(real(x)) in (*ARRAYS, *SEQUENCES) or is_inert(x)
-    # A metaclass may have its own test, and a proxy its own `__class__`.
-    is_known = is_known or (function is isinstance and type(type(x)) is type)
-    if function is type or (are_plain and is_known):
-        return NATIVE
-    return _call_other_code(capture, function, args)
-
-
-def _is_harmless(capture: Capture, function: Any, args: Args) -> bool:
-    owner: Any = function.__self__ if type(function) in (BuiltinFunctionType, MethodType) else None
+def _is_harmless_method(owner: Any, name: str, args: Args) -> bool:
     if type(owner) is dict:
-        is_reading = function.__name__ in ("get", "items", "keys", "values")
+        is_reading = name in ("get", "items", "keys", "values")
         return is_reading and is_inert(args[:1]) and not any(map(is_pending, args))
     if type(owner) in (list, tuple):
-        is_search = function.__name__ in ("index", "count") and len(owner) <= MAX_ITEMS
+        is_search = name in ("index", "count") and len(owner) <= MAX_ITEMS
         return is_search and is_inert((*owner,)) and is_inert(args)
-    return _is_harmless_context(owner) or (type(owner) in (*NUMBERS, str) and is_inert(args))
-
-
-def _moves_items(capture: Capture, function: Any, args: Args, names: Names) -> Any:
-    """The result of a builtin that only moves references, or None."""
-    if id(function) not in _OVER_SEQUENCES or any(map(is_pending, args)):
-        return None
-    is_lazy = function not in (tuple, list)
-    for x in args[1:] if function is map else args:
-        is_walked = is_lazy and (type(x) in ARRAYS or is_rewritten_generator(x))
-        if not (is_walked or type(x) in SEQUENCES or is_inert(x)):
-            return None
-    made = invoke(function, [*map(real, args)], names)
-    return made if is_lazy else capture.hold(made)
+    return (type(owner) in NUMBERS or type(owner) is str) and is_inert(args)
 
 
 def _append(capture: Capture, items: Any, x: object) -> bool:
@@ -124,21 +80,6 @@ def _append(capture: Capture, items: Any, x: object) -> bool:
     return True
 
 
-def _draw(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
-    """One of a generator's elementwise draws. It takes its place in the stream at once."""
-    plain = (is_inert(x) or (type(x) in ARRAYS and capture.may_read([x])) for x in args)
-    is_fresh = "out" not in names and not any(type(x) in ARRAYS for x in args[2:])
-    if not (is_fresh and all(plain)) or capture.may_raise(capture.state.hazard):
-        capture.flush()
-    found = invoke(partial(defer, function), [*map(real, args)], names)
-    if type(found) is not Draw:
-        return found
-    shape, dtype, method, given = found
-    operands = method, shape, dtype, *(x if x.ndim else x[()] for x in given)
-    result = capture.step(site, DRAW, operands)
-    return DRAW.function(*operands) if result is NATIVE else result
-
-
 def _method_of(function: Any) -> tuple[object, str]:
     """The owner and the name of a tracer's method, or of one that is written in C."""
     if type(function) is BuiltinFunctionType:
@@ -146,7 +87,16 @@ def _method_of(function: Any) -> tuple[object, str]:
     return function if type(function) is Method else (None, "")
 
 
-def _call_other_code(capture: Capture, function: Any, args: Args) -> Any:
+def _name_of(function: object) -> str:
+    """Without running the code of a user's `__getattr__`."""
+    kind = type(function)
+    is_named = kind.__module__ in ("builtins", "numpy") or "cython" in kind.__name__
+    if is_named or issubclass(kind, type):
+        return str(getattr(function, "__name__", kind.__name__))
+    return kind.__name__
+
+
+def _other_code(capture: Capture, function: Any, args: Args) -> Any:
     if capture.state is not ROOT or capture.is_watched:
         owner, name = _method_of(function)
         name = name or _name_of(function)
@@ -164,73 +114,163 @@ def _call_other_code(capture: Capture, function: Any, args: Args) -> Any:
     return NATIVE
 
 
-def _name_of(function: object) -> str:
-    """Without running the code of a user's `__getattr__`."""
-    kind = type(function)
-    is_named = kind.__module__ in ("builtins", "numpy") or "cython" in kind.__name__
-    if is_named or issubclass(kind, type):
-        return str(getattr(function, "__name__", kind.__name__))
-    return kind.__name__
-
-
 def call(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
     """The result, a `Redirect`, or NATIVE if the interpreter is to make the call."""
-    if rule := FUNCTIONS.get(key := id(function)):
-        if key in _LOOKING:
-            return _looked_at(capture, site, function, args, names)
+    if handler := _HANDLERS.get(id(function)):
+        return handler(capture, site, function, args, names)
+    if rule := FUNCTIONS.get(id(function)):
         return capture.step(site, rule, args, names)
-    kind, is_busy = type(function), capture.state is not ROOT
-    if key in _PURE and (not (is_busy or capture.is_watched) or is_inert(args)):
+    return _BY_TYPE.get(id(type(function)), _object)(capture, site, function, args, names)
+
+
+def _handles(table: dict[int, Handler], *keys: object) -> Callable[[Handler], Handler]:
+    def enter(handler: Handler) -> Handler:
+        table.update(dict.fromkeys(map(id, keys), handler))
+        return handler
+
+    return enter
+
+
+# Callables that are known by identity
+
+
+@_handles(_HANDLERS, range, slice, int, float, complex, bool, str, min, max, round, pow, options)
+@_handles(_HANDLERS, np.dtype, np.errstate, np.finfo, np.iinfo, *np.ScalarType)
+@_handles(_HANDLERS, *filter(callable, vars(math).values()))
+def _pure(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
+    if (capture.state is ROOT and not capture.is_watched) or is_inert(args):
         return NATIVE
-    if kind is Method or kind is BuiltinFunctionType:
-        owner, name = _method_of(function)
-        if (kind is Method or type(owner) in ARRAYS) and (rule := METHODS.get(name)):
-            return capture.step(site, rule, (owner, *args), names)
-        is_append = is_busy and type(owner) is list and name == "append" and not names
-        if is_append and len(args) == 1 and _append(capture, owner, args[0]):
-            return None
-    plain = function.__func__ if kind is MethodType else function
-    is_users = type(plain) is FunctionType and not is_library_file(plain.__code__.co_filename)
-    result = _UNKNOWN if is_users else _call_known(capture, site, function, args, names)
-    if result is not _UNKNOWN:
-        return result
-    find = objects.constructor_for if issubclass(kind, type) else helper_for
-    if helper := find(capture, function, args):
-        return Redirect(helper)
-    return _call_other_code(capture, function, args)
+    return _other_code(capture, function, args)
 
 
-def _call_known(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
-    """The few callables of Python's and opskit's that are neither in the table nor other code."""
-    kind, is_busy = type(function), capture.state is not ROOT
-    if kind is Tracer:
-        method = capture.methods.get(id(function))
-        if not method and function.value is None:
-            capture.interrupt("an array is called")
-        return call(capture, site, method[1] if method else real(function), args, names)
-    if function is getattr and len(args) == 2 and type(args[1]) is str and not names:
+@_handles(_HANDLERS, len, isinstance, type)
+def _look(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
+    if capture.state is ROOT and not capture.is_watched:
+        return NATIVE
+    if len(args) != 1 + (function is isinstance) or names:
+        return _other_code(capture, function, args)
+    x, *classes = args
+    are_plain = all(type(y) is type or is_inert(y) for y in classes)
+    if is_pending(x) and capture.containers and function is not len and are_plain:
+        return function(capture.containers.terms[x.position].shadow, *classes)
+    if is_pending(x):
+        return capture.step(site, FUNCTIONS[id(function)], args)
+    is_known = type(real(x)) in (*ARRAYS, *SEQUENCES) or is_inert(x)
+    # A metaclass may have its own test, and a proxy its own `__class__`.
+    is_known = is_known or (function is isinstance and type(type(x)) is type)
+    if function is type or (are_plain and is_known):
+        return NATIVE
+    return _other_code(capture, function, args)
+
+
+@_handles(_HANDLERS, zip, enumerate, reversed, iter, map, tuple, list)
+def _move_items(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
+    if capture.state is ROOT or any(map(is_pending, args)):
+        return _other_code(capture, function, args)
+    is_lazy = function not in (tuple, list)
+    for x in args[1:] if function is map else args:
+        is_walked = is_lazy and (type(x) in ARRAYS or is_rewritten_generator(x))
+        if not (is_walked or type(x) in SEQUENCES or is_inert(x)):
+            return _other_code(capture, function, args)
+    made = invoke(function, [*map(real, args)], names)
+    return made if is_lazy else capture.hold(made)
+
+
+@_handles(_HANDLERS, getattr)
+def _get_attribute(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
+    if len(args) == 2 and type(args[1]) is str and not names:
         return get_attribute(capture, site, *args, False)
-    if function is object.__setattr__ and is_busy and len(args) == 3 and not names:
-        x, name, value = args  # as in a frozen dataclass
+    return _other_code(capture, function, args)
+
+
+@_handles(_HANDLERS, object.__setattr__)  # as in a frozen dataclass
+def _set_attribute(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
+    if capture.state is not ROOT and len(args) == 3 and not names:
+        x, name, value = args
         if type(name) is str and objects.assign(capture, x, name, value, function):
             return None
-    if rule := rule_for(function):
-        owner = function.__self__ if kind is MethodType else function
-        if type(owner) is Operator:
-            capture.pinned[id(owner)] = owner
+    return _other_code(capture, function, args)
+
+
+@_handles(_HANDLERS, sum)
+def _sum(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
+    if args and (type(args[0]) in (list, tuple) or is_rewritten_generator(args[0])):
+        return _python(capture, site, python_sum, args, names)
+    return _other_code(capture, function, args)
+
+
+# The others, by their types
+
+
+@_handles(_BY_TYPE, BuiltinFunctionType, Method)
+def _builtin(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
+    owner, name = _method_of(function)
+    if (type(owner) in ARRAYS or type(function) is Method) and (rule := METHODS.get(name)):
+        return capture.step(site, rule, (owner, *args), names)
+    if type(owner) is np.ufunc and (rule := rule_for(function)):
         return capture.step(site, rule, args, names)
-    if is_busy and _is_harmless(capture, function, args):
-        return NATIVE
-    if is_busy and (made := _moves_items(capture, function, args, names)) is not None:
-        return made
-    if is_elementwise(function):
-        return _draw(capture, site, function, args, names)
-    terms = args[0] if function is sum and args else None
-    if type(terms) in (list, tuple) or is_rewritten_generator(terms):
-        return call(capture, site, python_sum, args, names)
+    if capture.state is not ROOT and type(function) is not Method:
+        is_append = type(owner) is list and name == "append" and len(args) == 1 and not names
+        if is_append and _append(capture, owner, args[0]):
+            return None
+        if _is_harmless_method(owner, name, args):
+            return NATIVE
+    return _other_code(capture, function, args)
+
+
+@_handles(_BY_TYPE, FunctionType, MethodType)
+def _python(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
+    plain = function if type(function) is FunctionType else function.__func__
+    if type(plain) is not FunctionType or is_library_file(plain.__code__.co_filename):
+        owner = None if plain is function else function.__self__
+        if rule := rule_for(function):
+            if type(owner) is Operator:
+                capture.pinned[id(owner)] = owner
+            return capture.step(site, rule, args, names)
+        if is_elementwise(function):
+            return _draw(capture, site, function, args, names)
+        if capture.state is not ROOT and _is_harmless_context(owner):
+            return NATIVE
+    if helper := helper_for(capture, function, args):
+        return Redirect((helper,))
+    return _other_code(capture, function, args)
+
+
+def _draw(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
+    """One of a generator's elementwise draws. It takes its place in the stream at once."""
+    plain = (is_inert(x) or (type(x) in ARRAYS and capture.may_read([x])) for x in args)
+    is_fresh = "out" not in names and not any(type(x) in ARRAYS for x in args[2:])
+    if not (is_fresh and all(plain)) or capture.may_raise(capture.state.hazard):
+        capture.flush()
+    found = invoke(partial(defer, function), [*map(real, args)], names)
+    if type(found) is not Draw:
+        return found
+    shape, dtype, method, given = found
+    operands = method, shape, dtype, *(x if x.ndim else x[()] for x in given)
+    result = capture.step(site, DRAW, operands)
+    return DRAW.function(*operands) if result is NATIVE else result
+
+
+@_handles(_BY_TYPE, Tracer)
+def _tracer(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
+    method = capture.methods.get(id(function))
+    if not method and function.value is None:
+        capture.interrupt("an array is called")
+    return call(capture, site, method[1] if method else real(function), args, names)
+
+
+def _object(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
+    kind = type(function)
+    if rule := rule_for(function):
+        if kind is Operator:
+            capture.pinned[id(function)] = function
+        return capture.step(site, rule, args, names)
     if issubclass(kind, Wrapper) and rule_for(function.__wrapped__):
         return call(capture, site, function.__wrapped__, args, names)
-    return _UNKNOWN
+    find = objects.constructor_for if issubclass(kind, type) else helper_for
+    if helper := find(capture, function, args):
+        return Redirect((helper,))
+    return _other_code(capture, function, args)
 
 
 def result_of(capture: Capture, site: Site, function: Any, args: Args, names: Names = ()) -> Any:
@@ -239,4 +279,4 @@ def result_of(capture: Capture, site: Site, function: Any, args: Args, names: Na
     if result is NATIVE:
         plain = function.__wrapped__ if isinstance(function, Wrapper) else function
         return invoke(plain, [*map(real, args)], names)
-    return invoke(result.function, args, names) if type(result) is Redirect else result
+    return invoke(result[0], args, names) if type(result) is Redirect else result

@@ -1,6 +1,7 @@
 """The recorder of a fused call. It knows where rewritten code has put the tracers."""
 
 import gc
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -137,7 +138,7 @@ class Capture(Recorder):
         for frame in frames if self.has_results else ():
             replace_locals(frame, Tracer, lambda x: x if x.value is None else real(x))
 
-    def _references(self) -> list[int]:
+    def _references(self) -> tuple[int, ...]:
         if holders := self.holders:
             for key in reversed([*holders]):  # a dead one must not keep its tracers alive
                 if not references_to(holders, key):
@@ -145,15 +146,15 @@ class Capture(Recorder):
         if methods := self.methods:
             for key in [key for key, pair in methods.items() if not references_to(pair, 0)]:
                 del methods[key]
-        counts = [*map(sys.getrefcount, self.tracers)]
-        if self.state.is_large and self.entry and max(counts, default=0) > UNSHARED:
-            dead = in_dead_variables(rewritten_frames(self.entry), holders)
-            for key in reversed(holders):  # the outer ones were mostly made later
-                if references_to(holders, key) <= dead.count(key):
-                    dead += map(id, _items(holders[key]).values())
-            for position, key in enumerate(map(id, self.tracers) if dead else ()):
-                counts[position] -= dead.count(key)
-        return counts
+        counts = (*map(sys.getrefcount, self.tracers),)
+        if not (self.state.is_large and self.entry and counts and max(counts) > UNSHARED):
+            return counts
+        if not (dead := in_dead_variables(rewritten_frames(self.entry), holders)):
+            return counts
+        for key in reversed(holders):  # the outer ones were mostly made later
+            if references_to(holders, key) <= dead.count(key):
+                dead += map(id, _items(holders[key]).values())
+        return (*map(operator.sub, counts, map(dead.count, map(id, self.tracers))),)
 
     def _finish(self, selections: Sequence[Selected]) -> None:
         self.has_results = True
@@ -179,10 +180,8 @@ class Capture(Recorder):
 
     # Objects that no rule knows
 
-    def _run(self) -> None:
-        if self.state is not OBJECTS:
-            return Recorder._run(self)
-        containers, counts = self.containers, self._references()
+    def _run_containers(self, counts: tuple[int, ...]) -> None:
+        containers = self.containers
         assert containers
         live = [x for x, count in zip(self.tracers, counts, strict=True) if count > UNSHARED]
         self.state, self.containers, self.tracers = ROOT, None, live

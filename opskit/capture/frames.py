@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 
 from opskit.internals.cpython_bytecode import ENDS_FLOW, Instruction, disassemble
 from opskit.internals.cpython_objects import local_values
-from opskit.trace.operands import is_pending
+from opskit.trace.tree import Tracer
 
 MAX_FORMULA = 10_000  # characters
 # Code that uses one of these may read any variable by its name.
@@ -86,8 +86,10 @@ def in_dead_variables(frames: Iterable[FrameType], holders: Container[int]) -> l
         offsets, dead = mark.liveness = mark.liveness or _analysed(code)
         if (names := dead[bisect_right(offsets, frame.f_lasti) - 1]) and not frame.f_trace:
             values = local_values(frame)
-            holding = [x for x in names if is_pending(y := values.get(x)) or id(y) in holders]
-            if holding:
-                named = _named_in([*values.values(), *map(frame.f_globals.get, code.co_names)])
-                found += [id(values[name]) for name in holding if name not in named]
+            visible = *values.values(), *map(frame.f_globals.get, code.co_names)
+            if str in map(type, visible):
+                names -= _named_in(visible)
+            for x in map(values.get, names):
+                if type(x) is Tracer or id(x) in holders:
+                    found.append(id(x))
     return found

@@ -4,7 +4,7 @@ import sysconfig
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from itertools import chain
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -51,10 +51,10 @@ def python_sum(terms: Iterable[Any], /, start: Any = 0) -> Any:
     return start
 
 
-def _is_users(capture: Capture, function: FunctionType, code: CodeType) -> bool:
-    if not is_library_file(code.co_filename) or function is python_sum:
-        return True
-    return str(function.__module__).partition(".")[0] == capture.package != "opskit"
+def _is_chosen(capture: Capture, function: FunctionType) -> bool:
+    """Whether a library's function belongs to the package of the one that was fused."""
+    package = str(function.__module__).partition(".")[0]
+    return package == capture.package != "opskit" or function is python_sum
 
 
 def helper_for(capture: Capture, function: Any, args: Iterable[Any]) -> Callable[..., Any] | None:
@@ -64,11 +64,15 @@ def helper_for(capture: Capture, function: Any, args: Iterable[Any]) -> Callable
     """
     kind = type(function)
     if kind is FunctionType:
-        if not _is_users(capture, function, code := function.__code__):
+        code = function.__code__
+        if is_library_file(code.co_filename) and not _is_chosen(capture, function):
             return None
         if capture.state is ROOT:
-            largest = max([x.size for x in args if type(x) in ARRAYS], default=0)
-            if capture.is_idle((id(code), largest >= capture.min_size)):
+            is_large = False
+            for x in args:
+                if type(x) in ARRAYS and x.size >= capture.min_size:
+                    is_large = True
+            if capture.is_idle((id(code), is_large)):
                 return None
         return rewritten(capture, function)
     if kind is MethodType:
@@ -79,8 +83,8 @@ def helper_for(capture: Capture, function: Any, args: Iterable[Any]) -> Callable
         return inner and partial(inner, *function.args, **function.keywords)
     if kind is staticmethod or issubclass(kind, Wrapper):
         inner = function.__wrapped__
-        is_chosen = kind is not staticmethod and type(inner) is FunctionType
-        return rewritten(capture, inner) if is_chosen else helper_for(capture, inner, args)
+        is_fused = kind is not staticmethod and type(inner) is FunctionType
+        return rewritten(capture, inner) if is_fused else helper_for(capture, inner, args)
     method = class_attribute(kind, "__call__")
     if type(method) is staticmethod:
         return helper_for(capture, method, args)

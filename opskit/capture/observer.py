@@ -143,10 +143,10 @@ class Observer(Capture):
     def on_break(self, event: Break, matters: bool) -> None:
         self.events.append(event)
 
-    def _run_kernels(self, plan: Plan, sizes: Sizes, memory: Memory) -> Errors | None:
-        errors = super()._run_kernels(plan, sizes, memory)
+    def _complete(self, plan: Plan, sizes: Sizes, memory: Memory) -> Errors | None:
+        at, errors = len(self.events), super()._complete(plan, sizes, memory)
         if errors is not None and plan.program:
-            self.events += [_with_names(x, plan) for x in plan.program.kernels(sizes)]
+            self.events[at:at] = [_with_names(x, plan) for x in plan.program.kernels(sizes)]
         return errors
 
 

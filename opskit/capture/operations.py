@@ -212,11 +212,10 @@ class Call(Shortcut):
         function, args = operands[first - 1], operands[first:]
         result = calls.call(capture := running.capture, self, function, args, self._names)
         if result is NATIVE:
-            if capture.has_results:
-                function = real(function) if type(function) is Tracer else function
-                args = tuple(map(real, args)) if Tracer in map(type, args) else args
+            if capture.has_results and Tracer in map(type, operands):
+                function, args = real(function), (*map(real, args),)
         elif type(result) is Redirect:
-            function = result.function
+            (function,) = result
         else:
             return True, result
         if first == 1:
@@ -237,5 +236,5 @@ class StarredCall(Shortcut):
             keywords = {name: real(x) for name, x in keywords.items()}
             return False, ((keywords, (*map(real, args),)), real(function))
         if type(result) is Redirect:
-            return False, ((keywords, args), result.function)
+            return False, ((keywords, args), result[0])
         return True, result

@@ -26,7 +26,7 @@ from opskit.trace.operands import ARRAYS, real
 from opskit.trace.recorder import Recorder
 from opskit.trace.recording import recording
 from opskit.trace.symbols import Array
-from opskit.trace.table import ANY_SIZE, FINDERS, FUNCTIONS, METHODS, NATIVE, Function, Rule, rule
+from opskit.trace.table import ANY_SIZE, FUNCTIONS, METHODS, NATIVE, Function, Rule, finder, rule
 from opskit.trace.tree import Site
 
 MIN_ALONE = 2**17  # elements of an exact call that repay a trace which nothing else joins
@@ -198,13 +198,11 @@ def composition(module: str = "numpy", **facts: Any) -> Callable[[Function], Com
     return partial(Composition, module=module, **facts)
 
 
-def _find_scipys(function: Any) -> Rule | None:
+@finder(FunctionType)
+def _find_scipys(function: FunctionType) -> Rule | None:
     """SciPy is imported late, if at all."""
-    own = BY_NAME.get(function.__name__) if type(function) is FunctionType else None
+    own = BY_NAME.get(function.__name__)
     if not own or "scipy" not in function.__code__.co_filename:
         return None
     is_scipys = function is getattr(sys.modules.get("scipy.special"), function.__name__, None)
     return FUNCTIONS[id(own)] if is_scipys else None
-
-
-FINDERS.append(_find_scipys)

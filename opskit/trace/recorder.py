@@ -1,8 +1,8 @@
 """Walks the trace tree. A step that was seen before is one look-up, and a flush is another."""
 
-import sys
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from sys import getrefcount
 from typing import Any, TypeVar
 
 from opskit.backends.cuda.arrays import DeviceArray
@@ -24,7 +24,7 @@ from opskit.trace.plans import Plan, Selected
 from opskit.trace.rules.selections import gathered
 from opskit.trace.settings import Line, Setting, setting_for, warnings_raise
 from opskit.trace.table import NATIVE, Function, Rule
-from opskit.trace.tree import ROOT, Call, Edge, Hazard, Site, Tracer
+from opskit.trace.tree import OBJECTS, ROOT, Call, Edge, Hazard, Site, Tracer
 
 T = TypeVar("T")
 _errors_now, _options_now = error_state.get, current.get  # bound once: each step asks
@@ -139,22 +139,22 @@ class Recorder:
     # Flushing
 
     def flush(self) -> None:
-        if self.state is not ROOT:
+        while self.state is not ROOT:  # a second time for the gathers of selections
             self._run()
-            if self.state is not ROOT:  # the gathers of selections
-                self._run()
 
-    def _references(self) -> list[int]:
+    def _references(self) -> tuple[int, ...]:
         """The reference count of each tracer. One that has `UNSHARED` is not needed."""
-        return [*map(sys.getrefcount, self.tracers)]
+        return (*map(getrefcount, self.tracers),)
 
     def _run(self) -> None:
-        state, values, counts = self.state, self.values, tuple(self._references())
+        state, values, counts = self.state, self.values, self._references()
         del values[state.count :]
         for plan in state.plans.get(counts, ()):
             if (sizes := plan.sizes(values)) is not MISS:
                 break
         else:
+            if state is OBJECTS:
+                return self._run_containers(counts)
             tree.grow(state.plans, counts, plan := self._plan_for(counts))
             sizes = plan.sizes(values)
         memory = [*values, None, None]
@@ -166,6 +166,9 @@ class Recorder:
         if errors:
             plan.report(errors, memory)
 
+    def _run_containers(self, counts: tuple[int, ...]) -> None:
+        raise NotImplementedError
+
     def _plan_for(self, counts: tuple[int, ...]) -> Plan:
         """The same tracers have other counts once the interpreter has specialised the code."""
         live = {at: x.position for at, x in enumerate(self.tracers) if counts[at] > UNSHARED}
@@ -175,10 +178,25 @@ class Recorder:
         return Plan(self.state, self.values, live)
 
     def _complete(self, plan: Plan, sizes: Sizes, memory: Memory) -> Errors | None:
-        errors = self._run_kernels(plan, sizes, memory)
-        if errors is not None:
-            self._finish(plan.deliver(memory, self.tracers))
-            return errors
+        """None if the kernels have written nothing, and NumPy has made the calls instead."""
+        state, program, errors = self.state, plan.program, None
+        try:
+            is_risky = state.targets and self.may_raise(state.hazard_before_store)
+            if program and not (is_risky and plan.has_errors(state, self.values)):
+                errors = program.run(sizes, memory)
+        except MemoryError:  # the steps before the one that fails must still take effect
+            if plan.on_device:
+                raise
+        if errors is None or (state.is_closed and not plan.make_last_call(sizes, memory, errors)):
+            return self._replay(plan)
+        if errors and not state.targets and any(map(_is_bad_index, errors.values())):
+            # NumPy words the error, from the very index.
+            self.values[:] = [copy_to_host(x) if type(x) is DeviceArray else x for x in self.values]
+            return self._replay(plan)
+        self._finish(plan.deliver(memory, self.tracers))
+        return errors
+
+    def _replay(self, plan: Plan) -> None:
         with HeldSignals():
             memory, self.values = self.values, []
             try:
@@ -187,29 +205,6 @@ class Recorder:
                 for at, position in plan.live.items():
                     self.tracers[at].value = memory[position]
                 self._finish(())
-        return None
-
-    def _run_kernels(self, plan: Plan, sizes: Sizes, memory: Memory) -> Errors | None:
-        """None if they have written nothing, and NumPy must make the calls instead."""
-        state = self.state
-        if not plan.program:
-            return None
-        try:
-            is_risky = state.targets and self.may_raise(state.hazard_before_store)
-            if is_risky and plan.has_errors(state, self.values):
-                return None
-            errors = plan.program.run(sizes, memory)
-        except MemoryError:  # the steps before the one that fails must still take effect
-            if plan.on_device:
-                raise
-            return None
-        if state.is_closed and not plan.make_last_call(sizes, memory, errors):
-            return None
-        if errors and not state.targets and any(map(_is_bad_index, errors.values())):
-            # NumPy words the error, from the very index.
-            self.values[:] = [copy_to_host(x) if type(x) is DeviceArray else x for x in self.values]
-            return None
-        return errors
 
     def _finish(self, selections: Sequence[Selected]) -> None:
         """The tracers have their values, apart from these."""

@@ -41,6 +41,7 @@ class Rule:
 FUNCTIONS: dict[int, Rule] = {}  # by identity, since hashing a user's callable may run its code
 METHODS: dict[str, Rule] = {}  # of arrays
 ATTRIBUTES: dict[str, Rule] = {}
+Finder = Callable[[Any], Rule | None]
 
 
 def _method(name: str) -> Function:
@@ -67,13 +68,19 @@ def rule(*callables: Function | str, **facts: Any) -> Callable[[F], F]:
     return enter
 
 
-# For the callables that are too many to list, such as ufuncs' methods. Each gives None for others.
-FINDERS: list[Callable[[Any], Rule | None]] = []
+# For the callables that are too many to list, such as ufuncs' methods, by their type's identity.
+_FINDERS: dict[int, Finder] = {}
+
+
+def finder(*kinds: type) -> Callable[[Finder], Finder]:
+    def enter(find: Finder) -> Finder:
+        _FINDERS.update(dict.fromkeys(map(id, kinds), find))
+        return find
+
+    return enter
 
 
 def rule_for(function: object) -> Rule | None:
-    found = FUNCTIONS.get(id(function))
-    for find in () if found else FINDERS:
-        if found := find(function):
-            break
-    return found
+    if found := FUNCTIONS.get(id(function)):
+        return found
+    return find(function) if (find := _FINDERS.get(id(type(function)))) else None

@@ -46,7 +46,7 @@ def _bind(plan: int, binding: int, operands: int, count: int) -> bool:
 def bind_and_launch(bound: int, arguments: int, count: int) -> int:
     """Python calls it with the fields, and then the operands unless their addresses are in those.
 
-    It returns each step's error flags, or no bytes if all are zero, or False if it declines.
+    It returns each step's error flags, or no bytes if all are zero, or True if it declines.
     """
     binding, view = field(bound + DATA_OFFSET, 0), scratch(BUFFER_BYTES)
     if np.int32(call_address(field(binding, GET_BUFFER), (field(arguments, 0), view, 0))):
@@ -55,6 +55,6 @@ def bind_and_launch(bound: int, arguments: int, count: int) -> int:
     copy_bytes(plan, field(view, BUFFER_START), field(view, BUFFER_LENGTH))
     call_address(field(binding, RELEASE_BUFFER), (view,))
     if count > 1 and not _bind(plan, binding, arguments + 8, count - 1):
-        return call_address(field(binding, NEW_BOOL), (0,))
+        return call_address(field(binding, NEW_BOOL), (1,))
     steps = field(gufunc, STEPS) if run_on_threads(plan, gufunc, True) else 0
     return call_address(field(binding, NEW_BYTES), (plan + 8 * field(gufunc, LENGTH), steps))

@@ -1,9 +1,12 @@
 """Cuts a group's loops into blocks, places its windows, and writes the driver's tables."""
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, chain
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, chain, repeat
 from struct import Struct
+
+import numpy as np
 
 from opskit.backends.cpu import reduction_units
 from opskit.backends.cpu.block_driver import (
@@ -31,6 +34,10 @@ from opskit.runtime.descriptor import Fields
 from opskit.runtime.descriptor_fields import SIZE, SLOTS, SPAN, STRIDED_COPY
 
 MAX_BLOCK, BLOCKS_PER_THREAD = 2**15, 8  # elements in a block of a lone loop, and such blocks
+_SCRATCH_OFFSET = SLOTS + 2 * SCRATCH
+_BYTE = np.dtype("B")
+NO_SCRATCH = np.empty(1, _BYTE)
+_no_scratch = repeat(NO_SCRATCH).__next__
 _CUT = Struct(f"{reduction_units.FIELDS}q")
 
 
@@ -53,8 +60,12 @@ def _first_fit(sizes: Mapping[int, int], lives: Mapping[int, range]) -> dict[int
     return offsets
 
 
-# Each launch's fields, the bytes of scratch memory, and how many of the last must be zero.
-Filled = tuple[list[Fields], int, int]
+def _scratch(size: int, cleared: int) -> np.ndarray:
+    (scratch := np.empty(size, _BYTE))[-cleared:] = 0
+    return scratch
+
+
+Filled = tuple[list[Fields], Callable[[], np.ndarray]]  # each launch's fields, and new scratch
 
 
 class Blocks:
@@ -73,8 +84,9 @@ class Blocks:
         self._first_flags = dict(zip(loops, starts, strict=True))
         self._table = self._tail + FIELDS + divide_up(self.flags, 8)
         self.copies = any(loop.copies for loop in loops)
-        # Each launch's fields, and for each loop that it runs, the position of its turn.
-        self._launches: list[tuple[Fields, dict[int, int]]] = []
+        # Each launch's fields. For each loop that it runs: its number, and the positions of its
+        # turn, of its last operand's offset and of its cut.
+        self._launches: list[tuple[Fields, list[tuple[int, int, int, int]]]] = []
         # Each window's offset in the scratch memory, and what a thread and a block add to that.
         self._places: dict[int, tuple[int, int, int]] = {}
         self._thread_bytes = self._seam_bytes = 0
@@ -96,32 +108,38 @@ class Blocks:
         The seams lie before the address of the scratch memory, and after it come the windows and
         the partial results.
         """
-        cuts = [loop.cut(size) for loop, size in zip(self._loops, sizes)]  # noqa: B905
         if self._row_sizes:
+            cuts = [loop.cut(size) for loop, size in zip(self._loops, sizes)]  # noqa: B905
             totals = [*map(divide_up, sizes, self._row_sizes)]
             blocks = max(1, divide_up(self._group.end(totals) - self._origin, self._step))
             windows = self._thread_bytes * (min(limit, pool().limit, blocks) if limit > 1 else 1)
         else:
-            totals, blocks, windows = [cuts[0][0]], divide_up(cuts[0][0] - start, self._step), 0
-        launches, end, span = [], windows, divide_up(max(sizes) - start, blocks)
+            cuts = [cut := self._loops[0].cut(sizes[0])]
+            totals, blocks, windows = [cut[0]], -((start - cut[0]) // self._step), 0
+        launches, end, span = [], windows, -((start - max(sizes)) // blocks)
+        seams = blocks * self._seam_bytes
         for template, turns in self._launches:
             launches.append(fields := template[:])
             fields[SPAN], fields[SIZE], fields[self._tail + BLOCKS] = span, span * blocks, blocks
-            fields[SLOTS + 2 * SCRATCH] = blocks * self._seam_bytes
+            fields[_SCRATCH_OFFSET] = seams
             if self.copies:
                 fields[STRIDED_COPY] = strided_copy_address()
-            for number, at in turns.items():
-                fields[at + ROWS], (_, partials, cut) = totals[number], cuts[number]
+            for number, at, last_offset, cut_at in turns:
+                fields[at + ROWS], (_, partials, own) = totals[number], cuts[number]
                 if start:
                     fields[at + FIRST] = fields[at + LAST] = start
-                if cut:
-                    own = at + PLACES + PLACE_FIELDS * fields[at + OPERANDS]
-                    fields[own - PLACE_FIELDS + OFFSET] = end  # of its last operand
-                    _CUT.pack_into(fields, 8 * (own + SLOTS + 2 * fields[at + OPERANDS]), *cut)
-                    end += divide_up(partials, CACHE_LINE) * CACHE_LINE
-        spare = end and CACHE_LINE  # by which the driver aligns it
-        cleared = end - windows + spare if end > windows else 0
-        return launches, blocks * self._seam_bytes + end + spare, cleared
+                if own:
+                    fields[last_offset] = end
+                    _CUT.pack_into(fields, 8 * cut_at, *own)
+                    end += partials + -partials % CACHE_LINE
+        if not (end or seams):
+            return launches, _no_scratch
+        size = seams + end + CACHE_LINE  # by which the driver aligns it
+        if end == windows:
+            return launches, partial(np.empty, size, _BYTE)
+        if seams or windows:
+            return launches, partial(_scratch, size, end - windows + CACHE_LINE)
+        return launches, partial(np.zeros, size, _BYTE)
 
     def _in_turns(self) -> None:
         group, members = self._group, self._group.members[::-1]
@@ -177,4 +195,9 @@ class Blocks:
         fields = array("q", chain([0] * self._table, *turns))
         fields[self._tail + TABLE] = self._table
         fields[self._tail + TABLE_BYTES] = 8 * (len(fields) - self._table)
-        self._launches.append((fields, {number: starts[number] for number in running}))
+        places = []
+        for number in running:
+            operands = fields[(at := starts[number]) + OPERANDS]
+            own = at + PLACES + PLACE_FIELDS * operands
+            places.append((number, at, own - PLACE_FIELDS + OFFSET, own + SLOTS + 2 * operands))
+        self._launches.append((fields, places))

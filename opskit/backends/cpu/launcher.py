@@ -164,7 +164,7 @@ class Launcher:
     def __init__(self, gufunc: Gufunc, descriptor: Descriptor, extra: Iterable[int] = ()) -> None:
         self.gufunc, self._descriptor = gufunc, descriptor
         self.fields = descriptor.fields + record({}, 0, extra) + record({}, -(-gufunc.steps // 8))
-        self.try_launch: Callable[..., Any] = bound(gufunc, descriptor)  # False if it declines
+        self.try_launch: Callable[..., Any] = bound(gufunc, descriptor)  # True if it declines
 
     def with_size(self, size: int) -> Fields:
         fields = self.fields[:]
@@ -173,6 +173,6 @@ class Launcher:
 
     def launch(self, fields: Fields, *operands: np.ndarray) -> bytes:
         """Each step's error flags, or no bytes. `fields` may differ from its own, or be more."""
-        if (flags := self.try_launch(fields, *operands)) is False:
+        if (flags := self.try_launch(fields, *operands)) is True:
             return self.try_launch(self._descriptor.bind(operands, fields))
         return flags

@@ -1,15 +1,16 @@
 """Runs a group of stages on the CPU, in one launch of one kernel."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from copy import copy
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
 from opskit.backends.cpu import block_driver as driver
 from opskit.backends.cpu import compilation
 from opskit.backends.cpu.block_driver import SCRATCH, Code
-from opskit.backends.cpu.block_tables import Blocks, Filled
+from opskit.backends.cpu.block_tables import NO_SCRATCH, Blocks, Filled
 from opskit.backends.cpu.elementwise import OnCpu, warn_of_missing_fma
 from opskit.backends.cpu.finiteness import can_be_attempted
 from opskit.backends.cpu.launcher import Gufunc, Launcher, sources_to_launch
@@ -18,7 +19,7 @@ from opskit.backends.cpu.strided_copy import copy_tile
 from opskit.internals import HeldSignals
 from opskit.ir.graph import Graph
 from opskit.runtime.blocking import Group
-from opskit.runtime.descriptor import Descriptor
+from opskit.runtime.descriptor import Descriptor, Fields
 from opskit.runtime.elementwise import Description
 from opskit.runtime.layouts import Shape
 from opskit.runtime.options import Options
@@ -27,8 +28,11 @@ from opskit.runtime.stages import owner_of
 
 MIN_SHARE = 4_000  # of NumPy's ns for a thread. The work is cut no finer than that needs.
 SKIPPED_ATTEMPTS = 15  # launches after a failed one, since such data tends to go on failing
-_BYTE = np.dtype("B")
-_NO_SCRATCH = np.empty(1, _BYTE)
+
+
+def _items_at(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    first, *others = places
+    return itemgetter(*places) if others else itemgetter(slice(first, first + 1))
 
 
 class Kernel:
@@ -38,24 +42,40 @@ class Kernel:
     """
 
     def __init__(
-        self, codes: tuple[Code, ...], flags: int, slots: int, outputs: Shape, options: Options
+        self,
+        codes: tuple[Code, ...],
+        flags: int,
+        slots: int,
+        outputs: Shape,
+        options: Options,
+        can_run_twice: bool,
     ) -> None:
         self.codes, self._flags, self._slots, self._outputs = codes, flags, slots, outputs
-        self._options = options
-        self.can_attempt, self.skips = all(can_be_attempted(code.graph) for code in codes), 0
+        self._options, self._skips = options, 0
+        self.attempts = can_run_twice and all(can_be_attempted(code.graph) for code in codes)
         self.launchers: dict[bool, Launcher] = {}
+        self.try_launch: Callable[..., bytes | bool]  # of the form whose turn it is
 
-    def compile(self, only_attempts: bool, plan: OnCpu) -> Launcher:
+    def compile(self, only_attempts: bool, plan: OnCpu) -> None:
         for code in self.codes:
             warn_of_missing_fma(code.graph)
-        models = [_NO_SCRATCH] * self._slots
-        descriptor = Descriptor(Graph((), (), ()), models, {SCRATCH: _NO_SCRATCH})
+        models = [NO_SCRATCH] * self._slots
+        descriptor = Descriptor(Graph((), (), ()), models, {SCRATCH: NO_SCRATCH})
         descriptor.outputs = list(self._outputs)
         length = len(descriptor.fields) + driver.FIELDS
         source, limit = driver.source_of(self.codes, only_attempts), self._options.thread_limit
         gufunc = Gufunc(source, length, self._flags, limit, plan.grain, plan.is_paced)
-        self.launchers[only_attempts] = Launcher(gufunc, descriptor)
-        return self.launchers[only_attempts]
+        launcher = Launcher(gufunc, descriptor)
+        self.try_launch, self.launchers[only_attempts] = launcher.try_launch, launcher
+
+    def skip_attempts(self) -> None:
+        self._skips, self.try_launch = SKIPPED_ATTEMPTS, self._skipping
+
+    def _skipping(self, *arguments: object) -> bytes | bool:
+        self._skips -= 1
+        if self._skips <= 0:
+            self.try_launch = self.launchers[True].try_launch
+        return self.launchers[False].try_launch(*arguments)
 
 
 class Pipeline(OnCpu):
@@ -96,19 +116,17 @@ class Pipeline(OnCpu):
                 if x not in slots and x not in windows:
                     slots[x] = len(slots) + 1
         self._blocks = Blocks(group, self.loops, slots, threads)
-        first, *others = slots
-        self._operands = itemgetter(*slots) if others else itemgetter(slice(first, first + 1))
+        self._operands = _items_at([*slots])
         outputs = tuple(map(slots.__getitem__, kept))
-        key = self._blocks.codes, self._blocks.flags, len(slots) + 1, outputs, options
+        key = self._blocks.codes, self._blocks.flags, len(slots) + 1, outputs, options, can_run_twice
         self._kernel: Kernel = plans.get(key) or remember(key, Kernel(*key))
-        self._attempts = self._kernel.can_attempt and can_run_twice
-        self._numbers = numbers
-        self._latest: tuple[Sequence[int] | None, Filled] = None, ([], 0, 0)
+        self._sizes, self._limit = _items_at(numbers), options.thread_limit
+        self._latest: tuple[Sequence[int] | None, Filled] = None, ([], NO_SCRATCH.view)
 
     def resized(self, sizes: Sequence[int]) -> "Pipeline":
         """One that describes a run at these sizes."""
         twin = copy(self)
-        twin.size = max(sizes[at] for at in self._numbers)
+        twin.size = max(self._sizes(sizes))
         return twin
 
     def _can_run_twice(self, kept: Sequence[int]) -> bool:
@@ -122,14 +140,14 @@ class Pipeline(OnCpu):
         )
 
     def describe(self) -> Description:
-        source = driver.source_of(self._kernel.codes, self._attempts)
+        source = driver.source_of(self._kernel.codes, self._kernel.attempts)
         return self._describe(driver.block_nest(), source)
 
     def sources(self) -> list[compilation.Source]:
         """The sources that its first run would compile."""
-        if not self.size or self._attempts in self._kernel.launchers:
+        if not self.size or self._kernel.launchers:
             return []
-        source = driver.source_of(self._kernel.codes, self._attempts)
+        source = driver.source_of(self._kernel.codes, self._kernel.attempts)
         sources = sources_to_launch(source, self.options.thread_limit)
         if self._blocks.copies:
             sources.append((compilation.source_for(copy_tile), "function"))
@@ -141,40 +159,34 @@ class Pipeline(OnCpu):
         A lone elementwise stage may leave out the elements before `start`.
         """
         known, filled = self._latest
-        if start or sizes != known:
-            filled = self._fill(sizes, start)
-        kernel, attempts = self._kernel, self._attempts
-        if kernel.skips > 0 and attempts:
-            kernel.skips, attempts = kernel.skips - 1, False
-        if not (flags := _launch(kernel.launchers[attempts], filled, self._operands(memory))):
-            return flags
-        if flags[driver.FAILED]:
+        if sizes != known or start:
+            if not self._kernel.launchers:
+                self._kernel.compile(self._kernel.attempts, self)
+            filled = self._blocks.fill(self._sizes(sizes), self._limit, start)
+            self._latest = None if start else sizes, filled
+        launches, new_scratch = filled
+        operands, found = (new_scratch(), *self._operands(memory)), b""
+        for fields in launches:
+            if flags := self._kernel.try_launch(fields, *operands):
+                flags = self._completed(flags, fields, new_scratch, operands)
+                found = bytes(map(int.__or__, found, flags)) if found and flags else found or flags
+        return found
+
+    def _completed(
+        self,
+        flags: bytes | bool,
+        fields: Fields,
+        new_scratch: Callable[[], np.ndarray],
+        operands: Sequence[np.ndarray],
+    ) -> bytes:
+        """The flags of a launch, which may have been declined, or be a failed attempt."""
+        kernel = self._kernel
+        if isinstance(flags, bool):
+            flags = kernel.launchers[kernel.attempts].launch(fields, *operands)
+        if flags and flags[driver.FAILED]:
             with HeldSignals():  # the attempt may have left an output half written
-                complete = kernel.launchers.get(False) or kernel.compile(False, self)
-                flags = _launch(complete, filled, self._operands(memory))
-            kernel.skips = SKIPPED_ATTEMPTS
+                if False not in kernel.launchers:
+                    kernel.compile(False, self)
+                flags = kernel.launchers[False].launch(fields, new_scratch(), *operands[1:])
+            kernel.skip_attempts()
         return flags[driver.FIRST_FLAG :]
-
-    def _fill(self, sizes: Sequence[int], start: int) -> Filled:
-        if self._attempts not in self._kernel.launchers:
-            self._kernel.compile(self._attempts, self)
-        own = [sizes[at] for at in self._numbers]
-        filled = self._blocks.fill(own, self.options.thread_limit, start)
-        self._latest = None if start else sizes, filled
-        return filled
-
-
-def _launch(launcher: Launcher, filled: Filled, operands: Sequence[np.ndarray]) -> bytes:
-    (launches, size, cleared), flags = filled, b""
-    if size == cleared:
-        scratch = np.zeros(size, _BYTE) if size else _NO_SCRATCH
-    else:
-        scratch = np.empty(size, _BYTE)
-        if cleared:
-            scratch[-cleared:].fill(0)
-    for fields in launches:
-        if (found := launcher.try_launch(fields, scratch, *operands)) is False:
-            found = launcher.launch(fields, scratch, *operands)
-        if found:
-            flags = bytes(map(int.__or__, flags, found)) if flags else found
-    return flags

@@ -26,7 +26,7 @@ from opskit.trace.operands import ARRAYS, NUMBERS
 from opskit.trace.recording import recording
 from opskit.trace.rules.elementwise import apply, cast, example_of, kind_of, on_scalars, operand
 from opskit.trace.symbols import Array, Scalar, Selection, array, as_dtype, integer, literal
-from opskit.trace.table import FINDERS, FUNCTIONS, Function, Rule, rule
+from opskit.trace.table import FUNCTIONS, Function, Rule, finder, rule
 
 _ARITHMETIC = {
     "+": (operator.add, operator.iadd, np.add),
@@ -212,15 +212,15 @@ def _has_an_array(operands: Sequence[object]) -> bool:
     return not ARRAYS.isdisjoint(map(type, operands))
 
 
-def _find(function: Any) -> Rule | None:
-    kind = type(function)
-    if kind is np.ufunc or kind is Operator:
-        return _ufunc_rule(function, "__call__")
-    owner = function.__self__ if kind in (BuiltinFunctionType, MethodType) else None
-    return _ufunc_rule(owner, function.__name__) if type(owner) in (np.ufunc, Operator) else None
+@finder(np.ufunc, Operator)
+def _find_ufunc(function: object) -> Rule | None:
+    return _ufunc_rule(function, "__call__")
 
 
-FINDERS.append(_find)
+@finder(BuiltinFunctionType, MethodType)
+def _find_method(method: MethodType) -> Rule | None:
+    owner = method.__self__
+    return _ufunc_rule(owner, method.__name__) if type(owner) in (np.ufunc, Operator) else None
 
 
 # NumPy's elementwise functions
