@@ -74,7 +74,6 @@ class Capture(Recorder):
     def __init__(self, rewrite: Rewrite, package: str = "") -> None:
         Recorder.__init__(self)  # `super()` takes as long as a call
         self.rewrite, self.package = rewrite, package
-        self.has_results = False  # whether variables may hold tracers that have their values
         self.containers: PendingContainers | None = None
         self.holders: dict[int, Any] = {}  # the containers and cells that have pending tracers
         self.methods: dict[int, tuple[Tracer, Method]] = {}  # that are not called at once
@@ -157,7 +156,6 @@ class Capture(Recorder):
         return (*map(operator.sub, counts, map(dead.count, map(id, self.tracers))),)
 
     def _finish(self, selections: Sequence[Selected]) -> None:
-        self.has_results = True
         if not (self.methods or self.holders):
             return Recorder._finish(self, selections)
         # The gather of one selection may flush and forget them, while the next is still to come.

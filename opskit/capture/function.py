@@ -8,6 +8,7 @@ from itertools import islice
 from types import CodeType, FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
+from opskit.backends.cpu import recycling
 from opskit.backends.cuda.producers import PLAIN, is_on_device
 from opskit.capture import calls
 from opskit.capture.autoreload import follow_autoreload
@@ -81,6 +82,7 @@ class Fused(Wrapper, Generic[P, R]):
         values = (*args, *keywords.values()) if keywords else args
         if not _ON_HOST.issuperset(map(type, values)):
             capture.on_device = any(map(is_on_device, leaves(values)))
+        capture.may_recycle = not capture.on_device
         function: Any = self.__wrapped__
         outer, running.capture, capture.entry = running.capture, capture, Fused.run.__code__
         try:
@@ -94,6 +96,8 @@ class Fused(Wrapper, Generic[P, R]):
                 capture.flush()
             finally:
                 running.capture = outer
+                if capture.recycles:
+                    recycling.stop()
         return real(result)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

@@ -15,6 +15,7 @@ from types import FunctionType
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from opskit.backends.cuda.arrays import DeviceArray, has_device_array, wants_gpu
 from opskit.frontend.arguments import Args, Fallback, Keywords
@@ -149,21 +150,19 @@ class Composition(Counterpart):
 
     def run(self, recorder: Recorder, args: Args, keywords: Keywords) -> Any:
         """A call on its own. Returns NATIVE if it is left to NumPy."""
-        values = (*args, *keywords.values()) if keywords else args
+        values, names = ((*args, *keywords.values()), (*keywords,)) if keywords else (args, ())
         if not _PLAIN.issuperset(map(type, values)):
             recorder.on_device = has_device_array(values)
             values = (*map(_as_array, values[:1], [True]), *map(_as_array, values[1:]))
         first = values[0] if values else None
-        kind = (first.dtype.num, first.ndim, len(values)) if type(first) is np.ndarray else None
-        result = recorder.step(self._sites[kind], self._alone, values, (*keywords,))
-        if result is NATIVE:
-            return result
+        kind = (first.dtype.num, first.ndim, len(values)) if type(first) is ndarray else None
+        result = recorder.step(self._sites[kind], self._alone, values, names)
         recorder.flush()
         return tuple(map(real, result)) if type(result) is tuple else real(result)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         least = self.min_size(args, keywords)
-        if args and type(args[0]) is np.ndarray and args[0].size < least:
+        if args and type(args[0]) is ndarray and args[0].size < least:
             settings = (*args[1:], *keywords.values()) if keywords else args[1:]
             # The recorder would find the same, slowly.
             if _SETTINGS.issuperset(map(type, settings)) and current.get().engine == "auto":

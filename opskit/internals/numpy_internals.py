@@ -40,26 +40,30 @@ def check_array_layout() -> None:
             raise unsupported("numpy", "its arrays have another layout in memory")
 
 
-def _c_function(table: str, slot: int) -> int:
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def c_function(table: str, slot: int) -> int:
     if np.__version__.partition(".")[0] != _MAJOR_VERSION:
         raise unsupported("numpy", "its C API may have other slots")
-    unwrap = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
-    return int(
-        unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(private(_CORE, table), None)[slot]
-    )
+    return ctypes.c_size_t.from_address(
+        capsule_pointer(private(_CORE, table), None) + 8 * slot
+    ).value
 
 
 @cache
 def ufunc_api(name: str) -> int:
     """The address of the C function `PyUFunc_<name>`."""
-    return _c_function("_UFUNC_API", _UFUNC_API[name])
+    return c_function("_UFUNC_API", _UFUNC_API[name])
 
 
 @cache
 def sort_function(dtype: np.dtype) -> int:
     """The address of `sort(start, length, NULL)`, which needs no GIL for numbers."""
     functions_of = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object)
-    if not (sort := functions_of(_c_function("_ARRAY_API", _GET_ARR_FUNCS))(dtype)[_QUICKSORT]):
+    if not (sort := functions_of(c_function("_ARRAY_API", _GET_ARR_FUNCS))(dtype)[_QUICKSORT]):
         raise unsupported("numpy", "its dtypes have no sort function")
     return int(sort)
 

@@ -268,14 +268,14 @@ def _plain_peak(nodes: Nodes) -> int:
     return max(accumulate(changes))
 
 
-def lower(nodes: Nodes, goal: Goal, threads: int) -> list[Phase]:
+def lower(nodes: Nodes, goal: Goal, threads: int) -> Lowered:
     """If many temporaries would exist at once, the steps keep their order at each of them."""
     free = _lower(nodes, goal, threads, False)
     if free.peak() <= MAX_TEMPORARIES * free.largest + _plain_peak(nodes):
-        return free.phases
+        return free
     ends = (nodes.results(nodes.owner(x))[-1] + 1 for x in free.large() if x < len(nodes))
     ordered = _lower(nodes, goal._replace(cuts=tuple(sorted({*goal.cuts, *ends}))), threads, True)
-    return ordered.phases if ordered.peak() + free.largest < free.peak() else free.phases
+    return ordered if ordered.peak() + free.largest < free.peak() else free
 
 
 def _lower(nodes: Nodes, goal: Goal, threads: int, keeps_order: bool) -> Lowered:

@@ -53,7 +53,9 @@ class Program:
     def __init__(self, nodes: Nodes, goal: Goal, options: Options, on_device: list[int]) -> None:
         self._options, self._on_device = options, on_device
         self._on_gpu = on_gpu = bool(on_device) or options.engine == "cuda"
-        self._phases = phases = lower(nodes, goal, 0 if on_gpu else options.likely_threads)
+        lowered = lower(nodes, goal, 0 if on_gpu else options.likely_threads)
+        self._phases = phases = lowered.phases
+        self.has_temporaries = bool(lowered.large())  # that exist whole
         self._first_stream = len(phases) - len(goal.streams)
         self._hosts: list[Hosts] = [[] for _ in range(len(phases) + 1)]
         for position, phase in phases_of(nodes).items():

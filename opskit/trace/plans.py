@@ -131,6 +131,7 @@ class Plan:
             self._goal = Goal(frozenset(self._kept), (*facts.stores.values(),), starts, streams)
             if on_gpu or (len(selections) <= MAX_SELECTIONS and _may_compile(paths)):
                 self.program = Program(nodes, self._goal, self._options, self.on_device)
+        self.has_temporaries = bool(self.program and self.program.has_temporaries)
         # It gives the tracers `t` their values, and returns the selections among them.
         self.deliver: Callable[[Memory, list[Tracer]], Sequence[Selected]] = self._delivery.compile(
             "v, t", *lines, f"return ({''.join(selections)})"

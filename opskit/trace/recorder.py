@@ -5,6 +5,7 @@ from itertools import chain
 from sys import getrefcount
 from typing import Any, TypeVar
 
+from opskit.backends.cpu import recycling
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.elementwise import copy_to_host
 from opskit.frontend.arguments import Args, Fallback
@@ -41,12 +42,15 @@ def derive(recorder: "Recorder", call: Call) -> tuple[Edge, bool]:
 class Recorder:
     """The pending work of one call. Always `flush` it in the end."""
 
+    may_recycle = recycles = False  # the memory of large arrays. Whoever allows that must stop it.
+
     def __init__(self, min_size: int = SMALLEST_GAIN) -> None:
         self.min_size = min_size  # elements of a step that is worth recording
         self.state = ROOT
         self.values: list[Any] = []
         self.tracers: list[Tracer] = []
         self.on_device = False  # whether device arrays are traced, or are their library's objects
+        self.has_results = False  # whether variables may hold tracers that have their values
         self.has_handlers = False  # whether code is running that could catch an exception
         self.is_exposed = False  # whether a tracer is in a list that would outlive an exception
         self.counts_warnings = False  # a warning is then as visible as an exception
@@ -157,6 +161,9 @@ class Recorder:
                 return self._run_containers(counts)
             tree.grow(state.plans, counts, plan := self._plan_for(counts))
             sizes = plan.sizes(values)
+        if state.is_large and self.may_recycle and (self.has_results or plan.has_temporaries):
+            self.recycles = True
+            recycling.start()
         memory = [*values, None, None]
         if plan.can_run_twice:
             errors = self._complete(plan, sizes, memory)
@@ -187,13 +194,20 @@ class Recorder:
         except MemoryError:  # the steps before the one that fails must still take effect
             if plan.on_device:
                 raise
-        if errors is None or (state.is_closed and not plan.make_last_call(sizes, memory, errors)):
-            return self._replay(plan)
+        if (
+            errors is not None
+            and state.is_closed
+            and not plan.make_last_call(sizes, memory, errors)
+        ):
+            errors = None
         if errors and not state.targets and any(map(_is_bad_index, errors.values())):
             # NumPy words the error, from the very index.
             self.values[:] = [copy_to_host(x) if type(x) is DeviceArray else x for x in self.values]
-            return self._replay(plan)
-        self._finish(plan.deliver(memory, self.tracers))
+            errors = None
+        if errors is None:
+            self._replay(plan)
+        else:
+            self._finish(plan.deliver(memory, self.tracers))
         return errors
 
     def _replay(self, plan: Plan) -> None:
@@ -209,6 +223,7 @@ class Recorder:
     def _finish(self, selections: Sequence[Selected]) -> None:
         """The tracers have their values, apart from these."""
         self.state, self.values, self.tracers, self.is_exposed = ROOT, [], [], False
+        self.has_results = True
         for each in selections:
             gathered(self, *each)
 

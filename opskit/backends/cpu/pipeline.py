@@ -118,7 +118,14 @@ class Pipeline(OnCpu):
         self._blocks = Blocks(group, self.loops, slots, threads)
         self._operands = _items_at([*slots])
         outputs = tuple(map(slots.__getitem__, kept))
-        key = self._blocks.codes, self._blocks.flags, len(slots) + 1, outputs, options, can_run_twice
+        key = (
+            self._blocks.codes,
+            self._blocks.flags,
+            len(slots) + 1,
+            outputs,
+            options,
+            can_run_twice,
+        )
         self._kernel: Kernel = plans.get(key) or remember(key, Kernel(*key))
         self._sizes, self._limit = _items_at(numbers), options.thread_limit
         self._latest: tuple[Sequence[int] | None, Filled] = None, ([], NO_SCRATCH.view)
