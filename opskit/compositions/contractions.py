@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from opskit.compositions.common import Value, in_c_order
-from opskit.compositions.parameters import plain
+from opskit.compositions.matrices import thin_product
+from opskit.compositions.parameters import table
 from opskit.frontend.arguments import Fallback, NoGain
 from opskit.frontend.fallback import call_numpy
 from opskit.frontend.policy import SMALLEST_GAIN
+from opskit.ir.builder import native
 from opskit.kernels.installed_numpy import RELEASE
 from opskit.schedule.forms import is_one
 from opskit.schedule.sizes import Int, product
@@ -23,11 +25,12 @@ from opskit.trace.symbols import Array
 from opskit.trace.table import NATIVE, Function, Rule, rule
 from opskit.trace.tree import Site
 
-# Where BLAS is 1.5 to 5 times as fast, and so keeps a product of floats:
+# Where BLAS is 1.5 to 5 times as fast, and so keeps any other product of floats:
 MAX_REUSE = 2  # beyond so many terms for each element that is read or written,
 MAX_REUSED_SUM = 8  # or beyond one such term, if each sum has more terms than this,
 MAX_THIN = 32  # if two axes of the largest operand are longer than this,
 SHORT_ROW = 16  # and for a sum down rows that are shorter than this.
+_OF_MATRICES = "ij", "jk"
 _ALL_ERRORS = ("divide", "over", "under", "invalid")
 
 
@@ -46,9 +49,9 @@ def contracted(
     terms: Sequence[str], result: str, operands: Sequence[object], has_blas: bool
 ) -> Value:
     """In Einstein's notation. The shapes alone decide whose order the sum takes, on any engine."""
-    arrays = [*map(plain, operands)]
-    extents, dtype = _extents(terms, arrays), np.result_type(*arrays)
-    if dtype.char not in "iIlLqQfd":
+    arrays = [*map(table, operands)]
+    extents, dtype = _extents(terms, arrays), native(np.result_type(*arrays))
+    if dtype.char not in "iIlLqQfd" or any(x.dtype.metadata for x in arrays):
         raise Fallback(f"a product of dtype {dtype} is not fused")
     sizes = [x.size for x in arrays]
     # The terms lie as the largest operand does, so that its rows are read in turn.
@@ -57,6 +60,8 @@ def contracted(
     labels = [*(x for x in extents if x not in inward), *inward[::-1]]
     if not arrays[0].form.on_device and sizes[chief] < SMALLEST_GAIN:
         raise NoGain("the arrays are too small to gain")
+    if terms == _OF_MATRICES and (thin := thin_product(*arrays)) is not None:
+        return thin
     if has_blas and dtype.kind == "f" and not arrays[0].form.on_device:
         moved = sum(sizes) + product(extents[label] for label in result)
         length = product(n for label, n in extents.items() if label not in result)
@@ -70,7 +75,7 @@ def contracted(
     for own, x in zip(terms, arrays, strict=True):
         x = x.transpose(sorted(range(x.ndim), key=lambda axis: labels.index(own[axis])))
         x = x[tuple(slice(None) if label in own else None for label in labels)]
-        found = x.astype(dtype, copy=False) if found is None else found * x
+        found = x if found is None else np.multiply(found, x, dtype=dtype)
     found = total(found, tuple(k for k, label in enumerate(labels) if label not in result), dtype)
     kept = [label for label in labels if label in result]
     if kept == [*result]:
@@ -90,7 +95,8 @@ def _contraction(function: Function, *aliases: Function | str) -> Callable[[Func
 
         def own(*args: Any, **keywords: Any) -> Any:
             recorder = Recorder()
-            result = NATIVE if keywords else recorder.step(site, alone, args)
+            arrays = (*(np.asarray(x) if type(x) is list else x for x in args),)
+            result = NATIVE if keywords else recorder.step(site, alone, arrays)
             recorder.flush()
             return call_numpy(function, args, keywords) if result is NATIVE else real(result)
 
@@ -103,7 +109,7 @@ def _contraction(function: Function, *aliases: Function | str) -> Callable[[Func
 @_contraction(operator.matmul)
 def matmul(a: Any, b: Any) -> Value:
     recording().reports_as = "matmul"
-    a, b = plain(a), plain(b)
+    a, b = table(a), table(b)
     stacks = [string.ascii_uppercase[: max(0, x.ndim - 2)][::-1] for x in (a, b)]
     if max(a.ndim, b.ndim) > 2 and not (a.form.is_c_contiguous and b.form.is_c_contiguous):
         raise Fallback("a stack of matrices is not in C order")
@@ -114,8 +120,10 @@ def matmul(a: Any, b: Any) -> Value:
 
 @_contraction(np.dot, "dot")
 def dot(a: Any, b: Any) -> Value:
-    if plain(b).ndim > 2:
+    if table(b).ndim > 2:
         raise Fallback("the second array has more than two axes")
+    if table(a).kind is b.kind is np.memmap and a.ndim + b.ndim > 2:
+        raise Fallback("NumPy makes a memmap of the product of two")
     with ignoring(*(_ALL_ERRORS if RELEASE < (2, 3) else ())):
         result = matmul(a, b)
     recording().reports_as = "dot"
@@ -133,7 +141,7 @@ def einsum(subscripts: Any, *operands: Any) -> Value:
         raise Fallback("the subscripts have an ellipsis, or are not valid")
     if letters == set(result):
         raise Fallback("einsum sums over no axis")
-    arrays = [*map(plain, operands)]
+    arrays = [*map(table, operands)]
     kept = [[x for x in labels if x in result] for labels in terms]
     is_ordered = all(labels == sorted(labels, key=result.index) for labels in kept)
     if len(result) > 1 and not (

@@ -37,7 +37,7 @@ def _array(x: object, _: object = None, codes: str = NUMBERS) -> symbols.Array:
     return x
 
 
-def _table(x: object, _: object, codes: str = NUMBERS) -> symbols.Array:
+def table(x: object, _: object = None, codes: str = NUMBERS) -> symbols.Array:
     if not (x := _array(x, None, codes)).ndim:
         raise Fallback("the array has no axes")
     return x
@@ -45,7 +45,7 @@ def _table(x: object, _: object, codes: str = NUMBERS) -> symbols.Array:
 
 def plain(x: object, _: object = None) -> symbols.Array:
     """One of which NumPy's `empty_like` is as a ufunc's result."""
-    x = _table(x, None)
+    x = table(x)
     if x.kind is np.memmap or not x.dtype.isnative or x.dtype.metadata is not None:
         raise Fallback("an array is memory-mapped or byte-swapped, or has metadata")
     return x
@@ -120,10 +120,10 @@ def _or_else(default: object, reader: Reader) -> Reader:
     return lambda x, a: default if x is NO_VALUE or x is default else reader(x, a)
 
 
-Array = Annotated[symbols.Array, _table]  # of numbers, with an axis at least
-Reals = Annotated[symbols.Array, partial(_table, codes=REALS)]
-Ordered = Annotated[symbols.Array, partial(_table, codes=REALS + "mM")]
-Summable = Annotated[symbols.Array, partial(_table, codes=NUMBERS + "m")]
+Array = Annotated[symbols.Array, table]  # of numbers, with an axis at least
+Reals = Annotated[symbols.Array, partial(table, codes=REALS)]
+Ordered = Annotated[symbols.Array, partial(table, codes=REALS + "mM")]
+Summable = Annotated[symbols.Array, partial(table, codes=NUMBERS + "m")]
 Plain = Annotated[symbols.Array, plain]
 Plains = Annotated[list[symbols.Array], _list_of(plain)]
 Operands = Annotated[list[Any], _list_of(_operand)]

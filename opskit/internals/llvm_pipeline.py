@@ -52,10 +52,23 @@ def _keep_only(prefixes: Mapping[str, str], module: Any) -> dict[str, str]:
     return entries
 
 
-class Module:
-    """The texts of LLVM IR, linked. `prefixes` begin the names of the entry points to keep."""
+def _brief_passes() -> Any:
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_instruction_combine_pass()
+    return passes
 
-    def __init__(self, texts: Iterable[str], prefixes: Mapping[str, str]) -> None:
+
+class Module:
+    """The texts of LLVM IR, linked. `prefixes` begin the names of the entry points to keep.
+
+    One that `is_brief` is only inlined and tidied.
+    """
+
+    def __init__(self, texts: Iterable[str], prefixes: Mapping[str, str], is_brief: bool) -> None:
         context, config = llvm.create_context(), numba.config
         self.ir, *others = (llvm.parse_assembly(text, context) for text in texts)
         for other in others:
@@ -67,7 +80,7 @@ class Module:
             self._builder = private("numba.core.llvm_bindings", "create_pass_builder")(
                 self._machine, config.OPT, config.LOOP_VECTORIZE, config.SLP_VECTORIZE
             )
-            self._passes = self._builder.getModulePassManager()
+            self._passes = _brief_passes() if is_brief else self._builder.getModulePassManager()
         self._calls = _unlocked("RunNewModulePassManager"), _unlocked("TargetMachineEmitToMemory")
 
     def compile(self) -> None:

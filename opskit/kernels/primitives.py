@@ -32,6 +32,7 @@ IrType: TypeAlias = Any
 IS_INLINED: dict[Function, bool] = {}
 PRIMITIVES: dict[Function, Function] = {}
 APART: set[Function] = set()
+BOOKKEEPING: set[Function] = set()
 
 
 @cache  # stacked decorators must not register a function twice
@@ -53,6 +54,12 @@ def apart(function: Function) -> Function:
     """`out_of_line` for a function of int64 that generated source calls. Kernels share its code."""
     APART.add(function)
     return out_of_line(function)
+
+
+def bookkeeping(function: Function) -> Function:
+    """Mark a function with no loop worth vectorising. It compiles in a third of the time."""
+    BOOKKEEPING.add(function)
+    return function
 
 
 class Emitter:

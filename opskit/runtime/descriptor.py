@@ -76,6 +76,7 @@ def add_layouts(
     in_place: Container[int],
     min_steady: float = math.inf,
     interleaved: Container[int] = (),
+    min_row_bytes: int = MIN_ROW_BYTES,
 ) -> Strides:
     """Describe the slots that are not dense. Some that may be used `in_place` need no buffer.
 
@@ -95,7 +96,7 @@ def add_layouts(
         is_near = slot in interleaved and stride in range(size, (MAX_STRIDE + 1) * size, size)
         if not stride and extent >= min_steady:
             strides.append((slot, 0))
-        elif not (stride == size or is_near) or extent * size < MIN_ROW_BYTES:
+        elif not (stride == size or is_near) or extent * size < min_row_bytes:
             continue
         elif stride != size:
             strides.append((slot, stride // size))

@@ -46,7 +46,9 @@ class Fragment:
         names: tuple[str, ...] = (),
         cost: float = 0,
         contents: Contents | None = None,
+        is_stored: bool = False,
     ) -> None:
+        self.is_stored = is_stored  # even where its readers could compute it
         self.name, self.names, self.cost, self.contents = name, names, cost, contents
         nodes = (_specialised(x, graph) if type(x) is Apply else x for x in graph.nodes)
         self.graph = replace(graph, nodes=tuple(nodes))

@@ -126,6 +126,8 @@ class Placement:
         for position, node in enumerate(self.nodes):
             if not isinstance(node, Step | Reduce | View):
                 continue
+            if type(node) is Step and node.fragment.is_stored:
+                continue
             cone = 0
             for x in node.operands:
                 if self._segment(x) == self._segment(position):
@@ -309,6 +311,8 @@ class Placement:
     def _is_inlined(self, position: int, node: Step | Reduce, is_checked: bool, uses: Uses) -> bool:
         has_index = type(node) is Step and node.fragment.graph.has_index
         if any(x is None or (has_index and not _counts(nest, x, node.form)) for nest, x in uses):
+            return False
+        if type(node) is Step and node.fragment.is_stored:
             return False
         operands = [self.nodes.at(x) for x in node.operands]
         is_cheap = type(node) is Step and node.fragment.cost <= CHEAP

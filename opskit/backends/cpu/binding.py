@@ -9,7 +9,7 @@ from opskit.backends.cpu.machine import stack_bytes
 from opskit.backends.cpu.scheduler import LENGTH, STEPS, put, run_on_threads
 from opskit.backends.memory import call_address, copy_bytes, field, load, scratch
 from opskit.internals.numpy_internals import DATA_OFFSET, FLAGS_OFFSET, WARN_ON_WRITE, WRITEABLE
-from opskit.kernels.primitives import inlined
+from opskit.kernels.primitives import bookkeeping, inlined
 from opskit.runtime.descriptor_fields import BUFFERED, SIZE, SLOTS
 
 # The record of a binding. It ends with the output slots, and then with the pairs that may overlap.
@@ -43,6 +43,7 @@ def _bind(plan: int, binding: int, operands: int, count: int) -> bool:
     return True
 
 
+@bookkeeping
 def bind_and_launch(bound: int, arguments: int, count: int) -> int:
     """Python calls it with the fields, and then the operands unless their addresses are in those.
 

@@ -15,6 +15,7 @@ from opskit.backends.cpu.codegen import Path, StageSource, in_runs
 from opskit.backends.cpu.finiteness import can_be_attempted
 from opskit.backends.cpu.reduction_codegen import ReductionSource
 from opskit.backends.cpu.scheduler import put
+from opskit.backends.cpu.short_rows import RowLayout, ShortRowSource
 from opskit.backends.memory import CACHE_LINE, field
 from opskit.ir.graph import Graph
 from opskit.ir.loops import Nest
@@ -40,6 +41,7 @@ class MapCode(NamedTuple):
 
     graph: Graph
     strides: Strides
+    short_rows: RowLayout | None = None
 
     @property
     def steps(self) -> int:
@@ -91,7 +93,10 @@ def block_nest() -> Nest:
 def _define(out: Writer, name: str, code: Code, only_attempts: bool) -> list[str]:
     """The names of a loop's functions. Each takes over where the one before does not hold."""
     if isinstance(code, MapCode):
-        StageSource(out, name, *code, only_attempts).define()
+        if code.short_rows:
+            ShortRowSource(out, name, code.graph, code.short_rows, only_attempts).define()
+        else:
+            StageSource(out, name, code.graph, code.strides, only_attempts).define()
         return [name]
     element, paths = Element(code.graph, out), {name: Path.ATTEMPT}
     if any(kernel.host_only for kernel in element.kernels.values()):  # it must not run twice

@@ -11,7 +11,7 @@ from opskit.backends import memory
 from opskit.backends.cpu import machine, scheduler, tiles
 from opskit.backends.cpu.finiteness import finiteness_check_pays, write_finiteness_check
 from opskit.backends.cpu.lockstep import write_locksteps
-from opskit.backends.cpu.rare_branches import sparing_rare_branches
+from opskit.backends.cpu.rare_branches import has_rare_branches, sparing_rare_branches
 from opskit.backends.cpu.rejection import write_rejections
 from opskit.backends.cpu.simd import (
     MIN_LONG,
@@ -110,6 +110,12 @@ def computes_ahead(graph: Graph) -> bool:
     return has_lists or any(kernel.tries or kernel.lockstep for kernel in kernels)
 
 
+@lru_cache(4096)
+def has_own_buffers(graph: Graph) -> bool:
+    """Whether a piece must fit a tile even if every operand is used where it lies."""
+    return computes_ahead(graph) or has_rare_branches(Element(graph, Writer()))
+
+
 class TiledSource:
     """The gufunc of an elementwise graph. An input of stride 0 is read once for a row."""
 
@@ -183,12 +189,17 @@ class TiledSource:
             out.line(f"start, count, height = {out.call(tiles.piece_of, 'cursor')}")
             for number, name in enumerate(self.arrays):
                 out.line(f"{name}, {name}_pitch = {out.call(tiles.rows_of, 'cursor', number)}")
-            with out.block("for row in range(height):"):
-                self._read_steady()
+            with self._rows():
                 yield
-                out.line("start += count")
-                for name in self.arrays:
-                    out.line(f"{name} += {name}_pitch")
+
+    @contextmanager
+    def _rows(self) -> Iterator[None]:
+        with self.out.block("for row in range(height):"):
+            self._read_steady()
+            yield
+            self.out.line("start += count")
+            for name in self.arrays:
+                self.out.line(f"{name} += {name}_pitch")
 
     def _read_steady(self) -> None:
         for slot in self.steady:

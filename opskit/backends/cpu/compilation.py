@@ -38,7 +38,7 @@ from opskit.internals.numba_internals import (
 from opskit.internals.numba_pipeline import ENTRY_PREFIXES, WrappedGufunc, c_function
 from opskit.internals.numpy_internals import first_loop
 from opskit.ir.source import LAYOUT, SIGNATURE
-from opskit.kernels.primitives import Function
+from opskit.kernels.primitives import BOOKKEEPING, Function
 from opskit.runtime import disk_cache
 from opskit.runtime.progress import announcing
 
@@ -108,7 +108,8 @@ def lowered(source: str, target: Target) -> Module:
     with compiling(source) as work:
         is_plain = target == "function"
         texts = _function_ir(work, source) if is_plain else _gufunc_ir(work, source, target)
-        return Module(texts, {entry: ENTRY_PREFIXES[entry] for entry in _ENTRIES[target]})
+        prefixes = {entry: ENTRY_PREFIXES[entry] for entry in _ENTRIES[target]}
+        return Module(texts, prefixes, work in BOOKKEEPING)
 
 
 def stock_entry(source: str, target: Target) -> int:

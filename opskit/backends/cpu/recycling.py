@@ -15,7 +15,7 @@ from opskit.backends.cpu.scheduler import put
 from opskit.backends.memory import call_address, field
 from opskit.internals import numpy_allocators
 from opskit.internals.cpython_objects import immortal
-from opskit.kernels.primitives import inlined
+from opskit.kernels.primitives import bookkeeping, inlined
 
 MIN_BYTES, MAX_BLOCKS = 2**17, 32  # glibc keeps smaller blocks by itself
 # The pool: NumPy's own functions, and then its state. A thread that is not the only one of its
@@ -42,6 +42,7 @@ def _make_room(pool: int, size: int) -> None:
         size -= freed
 
 
+@bookkeeping
 def allocate(pool: int, size: int) -> int:
     block = 0
     if size >= MIN_BYTES:
@@ -55,6 +56,7 @@ def allocate(pool: int, size: int) -> int:
     return block if block else call_address(field(pool, MALLOC), (0, size))
 
 
+@bookkeeping
 def allocate_zeros(pool: int, count: int, itemsize: int) -> int:
     """Fresh pages take no memory until they are written."""
     if count * itemsize >= MIN_BYTES:
@@ -64,6 +66,7 @@ def allocate_zeros(pool: int, count: int, itemsize: int) -> int:
     return call_address(field(pool, CALLOC), (0, count, itemsize))
 
 
+@bookkeeping
 def free(pool: int, block: int, size: int) -> int:
     """A pool that is closed is emptied too."""
     is_kept = False

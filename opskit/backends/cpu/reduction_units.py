@@ -9,7 +9,7 @@ from opskit.backends.cpu.tiles import fetch
 from opskit.backends.memory import field
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import BLOCK_ROWS, MAX_NARROW_ROW, Extents, Reduction
-from opskit.kernels.primitives import apart, div, inlined
+from opskit.kernels.primitives import apart, bookkeeping, div, inlined
 from opskit.runtime.descriptor_fields import COLUMNS, ROWS, SPAN
 
 ROW_BYTES = 8192  # of accumulators down the columns, which stay in the first-level cache
@@ -68,6 +68,7 @@ def terms_of(cut: int, unit: int, last: int) -> tuple[int, int, int, int, int, i
 
 
 @apart
+@bookkeeping
 def next_rows(
     plan: int, cursor: int, corner: int, column: int, width: int, pitch: int, left: int, most: int
 ) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 
 from opskit.backends.cpu.machine import fetch_add, restore_fp_state, save_fp_state, stack_bytes
 from opskit.backends.memory import call_address, field, load, scratch, store
-from opskit.kernels.primitives import div, inlined, out_of_line
+from opskit.kernels.primitives import bookkeeping, div, inlined, out_of_line
 from opskit.runtime.descriptor_fields import SHARE, SIZE, SPAN, TEAM
 
 # A gufunc's record. GRAIN is the fewest elements for a thread. If MIN_WORK is not 0, each launch
@@ -61,6 +61,7 @@ def next_run(plan: int, item: int) -> int:
     return call_address(field(team, CLAIM), (team, item))
 
 
+@bookkeeping
 def claim(team: int, item: int) -> int:
     own, threads = _block(team, item), field(team, THREADS)
     if not field(own, TILES_DONE) and threads > 1:
@@ -140,6 +141,7 @@ def _call(loop: int, operands: int, extents: int, frame: int) -> None:
     call_address(loop, (operands, extents, frame + 8 * STRIDES, 0))
 
 
+@bookkeeping
 def run_item(block: int) -> int:
     """What a thread does that a launch has started."""
     frame, own = field(block, FRAME), scratch(FRAME_BYTES)

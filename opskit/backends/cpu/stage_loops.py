@@ -3,10 +3,18 @@
 from collections.abc import Mapping, Sequence
 
 from opskit.backends.cpu.block_driver import FoldCode, MapCode
-from opskit.backends.cpu.codegen import MIN_TILE, computes_ahead, tile_size, whole_rows
+from opskit.backends.cpu.codegen import (
+    MAX_TILE,
+    MIN_TILE,
+    computes_ahead,
+    has_own_buffers,
+    tile_size,
+    whole_rows,
+)
 from opskit.backends.cpu.elementwise import BEYOND_THE_CACHE, streaming_pays
 from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, ReductionSource, ShortRows
 from opskit.backends.cpu.reduction_units import cut_for, max_width
+from opskit.backends.cpu.short_rows import row_layout
 from opskit.ir.reduction import lanes_down
 from opskit.runtime.descriptor import add_layouts, is_copied, merged_axes
 from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, DIRECT, SLOTS, SPAN, STREAMED
@@ -38,12 +46,20 @@ class MapLoop:
         # An output that is also read is stored only once its piece is final.
         held = {x for x in graph.outputs if owner_of(accesses[x].buffer, buffers) in read}
         held.update(slot for slot, _ in graph.store_masks)
-        # Inputs of one layout, such as a table's columns, are worth a kernel for their stride.
-        layouts = [arrays[slot] for slot in graph.loads]
-        alike = [slot for slot in graph.loads if layouts.count(arrays[slot]) > 1]
-        known = add_layouts(fields, arrays, arrays.keys() - held, MIN_STEADY, alike)
-        self.code, self.copies = MapCode(graph, known), is_copied(fields, len(accesses))
-        fields[SPAN] = self.span = whole_rows(fields[COLUMNS], tile_size(graph))
+        if short_rows := row_layout(stage, buffers):
+            add_layouts(fields, arrays, arrays.keys() - held, 0, graph.loads, 0)
+            self.code = MapCode(graph, (), short_rows)
+        else:
+            # Inputs of one layout, such as a table's columns, are worth a kernel for their stride.
+            layouts = [arrays[slot] for slot in graph.loads]
+            alike = [slot for slot in graph.loads if layouts.count(arrays[slot]) > 1]
+            known = add_layouts(fields, arrays, arrays.keys() - held, MIN_STEADY, alike)
+            self.code = MapCode(graph, known)
+        self.copies = is_copied(fields, len(accesses))
+        self.span = whole_rows(fields[COLUMNS], tile_size(graph))
+        # Without buffers a piece may be longer, and finding one takes 5 ns for each array.
+        has_buffers = self.copies or held or has_own_buffers(graph)
+        fields[SPAN] = self.span if has_buffers else whole_rows(fields[COLUMNS], MAX_TILE)
         for at in (SLOTS + 2 * slot + 1 for slot in held):
             fields[at] = BUFFERED if fields[at] == DIRECT else fields[at]
 

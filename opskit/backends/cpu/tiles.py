@@ -21,7 +21,7 @@ from opskit.backends.memory import (
     store_output,
     stream_bytes,
 )
-from opskit.kernels.primitives import Number, apart, div, inlined, select
+from opskit.kernels.primitives import Number, apart, bookkeeping, div, inlined, select
 from opskit.runtime.descriptor_fields import (
     AXES,
     COLUMNS,
@@ -162,6 +162,7 @@ def _flush(plan: int, array: int, start: int, count: int) -> None:
 
 
 @apart
+@bookkeeping
 def next_piece(plan: int, cursor: int) -> bool:
     """Store this piece, and move to the largest that follows in which each array has one pitch."""
     start, width, height = piece_of(cursor)

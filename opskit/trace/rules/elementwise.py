@@ -268,6 +268,21 @@ def cast(x: object, dtype: np.dtype, form: Form | None = None) -> Any:
 
 
 @cache
+def _packing(dtype: np.dtype) -> Fragment:
+    builder = Builder()
+    builder.store(1, builder.load(0, dtype))
+    return Fragment("astype", builder.finish(), is_stored=True)
+
+
+def packed(x: Array) -> Array:
+    """A copy in C order that is really made, for a loop that reads it again and again."""
+    if x.form.on_device:  # whose threads share what they read
+        return x
+    dtype = native(x.dtype)
+    return recording().step(_packing(dtype), [x], like(x.form, dtype, "C"))[0]
+
+
+@cache
 def _filling(dtype: np.dtype, contents: Contents | None) -> Fragment:
     builder = Builder()
     builder.store(1, builder.scalar(0, dtype))
