@@ -229,8 +229,11 @@ class Lowered(NamedTuple):
     temporaries: dict[int, tuple[int, range]]
     largest: int  # stage
 
+    def is_large(self, elements: int) -> bool:
+        return elements * WORTH_SHARING > self.largest
+
     def large(self) -> set[int]:
-        return {x for x, (n, _) in self.temporaries.items() if n * WORTH_SHARING > self.largest}
+        return {x for x, (n, _) in self.temporaries.items() if self.is_large(n)}
 
     def peak(self) -> int:
         """The most elements that temporaries have at once."""
@@ -303,11 +306,17 @@ def _lower(nodes: Nodes, goal: Goal, threads: int, keeps_order: bool) -> Lowered
         lowered = Lowered(
             phases, temporaries, max((x.elements for x in placement.nests), default=0)
         )
+        # What a stage reads from a window has several readers, and would be repeated for each.
+        dear = {
+            x
+            for x, buffer in buffers.items()
+            if buffer.role is Role.TEMPORARY and lowered.is_large(math.prod(hint(buffer.shape)))
+        }
         large = lowered.large()
         easy = {
             nodes.owner(x)
             for stage in (x.stage for x in assemblies)
-            if not stage.fold and large.isdisjoint(stage.touches - stage.writes)
+            if not stage.fold and dear.isdisjoint(stage.touches - stage.writes)
             for x in stage.writes & large
         }
         if easy <= repeated or attempt >= MAX_ATTEMPTS:
