@@ -30,7 +30,7 @@ def combine(start: Int, factors: Sequence[Int], index: IndexMap, loops: int) -> 
     """A sum of the rows. With strides for `factors`, it is an offset and each loop's stride."""
     total = [start, *[0] * loops]
     for factor, row in zip(factors, index, strict=True):
-        for at, x in enumerate(row):
+        for at, x in enumerate(row if type(factor) is not int or factor else ()):
             if type(x) is not int or x:
                 total[at] += factor * x
     return tuple(total)

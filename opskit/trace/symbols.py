@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, SupportsIndex
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -193,9 +193,9 @@ def integer(x: object) -> Int:
         return Size.at(
             x.position if x.kind is int else active.get().define(f"int({x.source})", value)
         )
-    if isinstance(x, bool | np.bool | Symbol) or not isinstance(x, SupportsIndex):
+    if isinstance(x, bool | np.bool | Symbol) or not hasattr(type(x), "__index__"):
         raise TypeError("an integer is required")
-    return x if isinstance(x, Size) else operator.index(x)
+    return x if isinstance(x, Size) else operator.index(x)  # type: ignore[arg-type]
 
 
 def as_dtype(x: object) -> np.dtype:

@@ -186,11 +186,17 @@ class TiledSource:
         out = self.out
         out.line(out.call(tiles.seek, "cursor", start, end))
         with out.block(f"while {out.call(tiles.next_piece, 'plan', 'cursor')}:"):
-            out.line(f"start, count, height = {out.call(tiles.piece_of, 'cursor')}")
-            for number, name in enumerate(self.arrays):
-                out.line(f"{name}, {name}_pitch = {out.call(tiles.rows_of, 'cursor', number)}")
+            self._read_cursor("start", "")
             with self._rows():
                 yield
+
+    def _read_cursor(self, start: str, suffix: str) -> None:
+        """Into variables: `start`, the extents, and each array's address and pitch."""
+        places = {start: tiles.START, "count": tiles.WIDTH, "height": tiles.HEIGHT}
+        for number, name in enumerate(self.arrays):
+            places[name + suffix], places[f"{name}_pitch"] = tiles.rows_at(number)
+        for name, at in places.items():
+            self.out.line(f"{name} = {self.out.call(memory.field, 'cursor', at)}")
 
     @contextmanager
     def _rows(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from opskit.backends import memory
-from opskit.backends.cpu import machine, tiles
+from opskit.backends.cpu import machine
 from opskit.backends.cpu import reduction_units as units
 from opskit.backends.cpu.codegen import Path, TiledSource, computes_ahead, evaluate
 from opskit.backends.cpu.reduction_results import BATCH, ResultsSource
@@ -296,9 +296,7 @@ class DownColumns(ReductionSource):
             most = 1 if computes_ahead(self.graph) else MAX_HEIGHT
             room = "corner", "column", "width", "pitch", "limit - position", most
             out.line(out.call(units.next_rows, "plan", "cursor", *room))
-            out.line(f"corner, count, height = {out.call(tiles.piece_of, 'cursor')}")
-            for number, name in enumerate(self.arrays):
-                out.line(f"{name}_top, {name}_pitch = {out.call(tiles.rows_of, 'cursor', number)}")
+            self._read_cursor("corner", "_top")
             self._enter_row("0")
             self._compute_ahead()
             with out.block(f"for at in range(0, count, {self.lanes}):"):

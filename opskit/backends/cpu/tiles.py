@@ -75,14 +75,10 @@ def seek(cursor: int, start: int, end: int) -> None:
     put(cursor, END, end)
 
 
-@inlined
-def piece_of(cursor: int) -> tuple[int, int, int]:
-    return field(cursor, START), field(cursor, WIDTH), field(cursor, HEIGHT)
-
-
-@inlined
-def rows_of(cursor: int, number: int) -> tuple[int, int]:
-    return field(_array(cursor, number), ADDRESS), field(_array(cursor, number), STEP)
+def rows_at(number: int) -> tuple[int, int]:
+    """The cursor's fields that have an array's address and its pitch."""
+    first = CURSOR_FIELDS + ARRAY_FIELDS * number
+    return first + ADDRESS, first + STEP
 
 
 @inlined
@@ -165,7 +161,7 @@ def _flush(plan: int, array: int, start: int, count: int) -> None:
 @bookkeeping
 def next_piece(plan: int, cursor: int) -> bool:
     """Store this piece, and move to the largest that follows in which each array has one pitch."""
-    start, width, height = piece_of(cursor)
+    start, width, height = field(cursor, START), field(cursor, WIDTH), field(cursor, HEIGHT)
     if height:
         for number in range(field(cursor, INPUTS), field(cursor, ARRAYS)):
             _flush(plan, _array(cursor, number), start, width * height)

@@ -118,10 +118,14 @@ class Expressions(Flow):
         found = []
         for node in nodes:
             if isinstance(node, ast.Starred):
-                found += self.unpack(self.value(node.value))
+                found += self.items(node.value)
             else:
                 found.append(self.value(node))
         return found
+
+    def items(self, node: ast.expr) -> list[Value]:
+        """Of a tuple, which is not built only to be taken apart."""
+        return self.values(node.elts) if type(node) is ast.Tuple else self.unpack(self.value(node))
 
     def constant(self, known: Any) -> Value:
         if isinstance(known, tuple):

@@ -3,7 +3,8 @@
 import ast
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -17,34 +18,51 @@ from opskit.kernels.primitives import APART, IS_INLINED, Function, IrValue
 from opskit.runtime.disk_cache import SOURCES
 
 
-def _functions_in(statements: Sequence[ast.stmt]) -> Iterator[tuple[int, ast.FunctionDef]]:
-    """Each with its first line, which is a decorator's if it has one."""
-    for node in statements:
-        if isinstance(node, ast.FunctionDef):
-            yield min([node.lineno, *(x.lineno for x in node.decorator_list)]), node
-        yield from _functions_in(getattr(node, "body", ()))
+def _functions_in(source: str) -> dict[int, ast.FunctionDef]:
+    """By their first lines, which are a decorator's if they have one."""
+    found = (node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef))
+    return {min([x.lineno, *(y.lineno for y in x.decorator_list)]): x for x in found}
 
 
 @cache
-def _definitions(module: str) -> dict[int, ast.FunctionDef]:
-    source = SOURCES.get(module) or inspect.getsource(sys.modules[module])
-    return dict(_functions_in(ast.parse(source).body))
+def _definition_of(module: str, first_line: int) -> ast.FunctionDef:
+    """The whole module would take many times as long to parse."""
+    lines = (SOURCES.get(module) or inspect.getsource(sys.modules[module])).splitlines(True)
+    return _functions_in(textwrap.dedent("".join(inspect.getblock(lines[first_line - 1 :]))))[1]
+
+
+def _is_one_step(definition: ast.FunctionDef) -> bool:
+    """A call of it would be more instructions than its body."""
+    *before, last = definition.body
+    is_step = type(getattr(last, "value", None)) in (ast.Call, ast.BinOp)
+    return is_step and len(before) == bool(ast.get_docstring(definition, False))
 
 
 class Functions:
     """Those of one module. `source` is the text of any that are generated."""
 
     def __init__(self, context: Any, source: str) -> None:
-        self._context, self._generated = context, dict(_functions_in(ast.parse(source).body))
+        self._context, self._generated = context, _functions_in(source)
         self._defined: dict[tuple[Function, tuple[NumbaType, ...]], tuple[IrValue, NumbaType]] = {}
 
     def call(self, builder: Any, function: Function, operands: Sequence[Value]) -> Value:
+        module, line = function.__module__, function.__code__.co_firstlineno
+        definition = self._generated[line] if module == GENERATED else _definition_of(module, line)
+        if IS_INLINED.get(function) and _is_one_step(definition):
+            return self._body(builder, function, definition, [Value(*x[:2]) for x in operands])
         key = function, tuple(operand.type for operand in operands)
         if key not in self._defined:
-            self._defined[key] = self._define(builder, *key)
+            self._defined[key] = self._define(builder, definition, *key)
         callee, kind = self._defined[key]
         result = self._context.get_value_type(kind)
         return Value(kind, call_function(builder, callee, result, [x.ir for x in operands]))
+
+    def _body(
+        self, builder: Any, function: Function, definition: ast.FunctionDef, given: Sequence[Value]
+    ) -> Value:
+        variables = dict(zip((name.arg for name in definition.args.args), given, strict=True))
+        code = Expressions(Flow(self._context, builder, variables), function, self._call_helper)
+        return Body(code).run(definition.body)
 
     def _call_helper(self, builder: Any, callee: Function, given: Sequence[Value]) -> Value | None:
         if callee in APART:
@@ -56,19 +74,19 @@ class Functions:
         return self.call(builder, callee, given) if callee in IS_INLINED else None
 
     def _define(
-        self, caller: Any, function: Function, kinds: Sequence[NumbaType]
+        self,
+        caller: Any,
+        definition: ast.FunctionDef,
+        function: Function,
+        kinds: Sequence[NumbaType],
     ) -> tuple[IrValue, NumbaType]:
-        module, context = function.__module__, self._context
-        definitions = self._generated if module == GENERATED else _definitions(module)
-        definition = definitions[function.__code__.co_firstlineno]
-        callee, operands = new_function(caller, definition.name, map(context.get_value_type, kinds))
+        shapes = map(self._context.get_value_type, kinds)
+        callee, operands = new_function(caller, definition.name, shapes)
         if function not in IS_INLINED:  # `work`, whose attributes would be lost in a wrapper
             callee.attributes.add("noinline")
         elif IS_INLINED[function]:
             callee.attributes.add("alwaysinline")
-        names = (name.arg for name in definition.args.args)
-        variables = dict(zip(names, map(Value, kinds, operands), strict=True))
-        flow = Flow(context, ir.IRBuilder(callee.append_basic_block()), variables)
-        result = Body(Expressions(flow, function, self._call_helper)).run(definition.body)
-        return_from_function(flow.builder, result.ir)
+        builder = ir.IRBuilder(callee.append_basic_block())
+        result = self._body(builder, function, definition, [*map(Value, kinds, operands)])
+        return_from_function(builder, result.ir)
         return callee, result.type

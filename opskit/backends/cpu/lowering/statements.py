@@ -44,6 +44,9 @@ class Body:
     def _statement(self, node: ast.stmt) -> bool:
         code = self._code
         match node:
+            case ast.Assign([ast.Tuple(targets)], expression):
+                for pair in zip(targets, code.items(expression), strict=True):
+                    self._assign(*pair)
             case ast.Assign(targets, expression):
                 value = code.value(expression)
                 for target in targets:
@@ -72,11 +75,11 @@ class Body:
                 return self._loop(node, lambda: code.value(test))
             case ast.For(_, ast.Call(ast.Name("range"), bounds, []), _, []):
                 return self._count(node, code.values(bounds))
-            case ast.For(_, ast.Call(ast.Name("enumerate"), [items], []), _, []):
-                pairs = enumerate(code.unpack(code.value(items)))
-                return self._unroll(node, [code.pack([code.constant(k), x]) for k, x in pairs])
-            case ast.For(_, items, _, []):
-                return self._unroll(node, code.unpack(code.value(items)))
+            case ast.For(ast.Tuple(targets), ast.Call(ast.Name("enumerate"), [items], []), _, []):
+                pairs = [(code.constant(k), x) for k, x in enumerate(code.items(items))]
+                return self._unroll(node, targets, pairs)
+            case ast.For(target, items, _, []):
+                return self._unroll(node, [target], [(x,) for x in code.items(items)])
             case _:
                 raise code.refuse(node)
         return True
@@ -97,10 +100,13 @@ class Body:
             jumps.continues.append(self._code.leave())
         return self._loops.pop()
 
-    def _unroll(self, node: ast.For, items: Sequence[Value]) -> bool:
+    def _unroll(
+        self, node: ast.For, targets: Sequence[ast.expr], turns: Iterable[Sequence[Value]]
+    ) -> bool:
         exits = []
-        for item in items:
-            self._assign(node.target, item)
+        for values in turns:
+            for pair in zip(targets, values, strict=True):
+                self._assign(*pair)
             breaks, continues = self._turn(node.body)
             exits += breaks
             if not self._code.join(continues):
@@ -120,6 +126,9 @@ class Body:
             at = code.variables[counter].ir
             code.variables[counter] = Value(types.int64, builder.add(at, step, flags=["nsw"]))
             code.variables[RESULT] = Value(types.int64, at)
+            if given[2].known is not None:
+                order = "<" if given[2].known > 0 else ">"
+                return Value(types.boolean, builder.icmp_signed(order, at, stop))
             below, above = (builder.icmp_signed(order, at, stop) for order in "<>")
             rises = builder.icmp_signed(">", step, zero.ir)
             return Value(types.boolean, builder.select(rises, below, above))
