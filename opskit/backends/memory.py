@@ -146,11 +146,6 @@ def fence(e: Emitter) -> None:
     e.builder.fence("seq_cst")
 
 
-@primitive(lambda x: x(x))
-def swap_bytes(e: Emitter, x: Number) -> Number:
-    return e.builder.bswap(x)
-
-
 @primitive(lambda function, operands: types.int64(types.int64, operands))
 def call_address(e: Emitter, function: Number, operands: Number) -> Number:
     """Call a C function that takes and returns int64."""

@@ -59,6 +59,8 @@ def _brief_passes() -> Any:
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.add_instruction_combine_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_loop_unroll_pass()  # where a hint asks for it
     return passes
 
 

@@ -57,7 +57,7 @@ def apart(function: Function) -> Function:
 
 
 def bookkeeping(function: Function) -> Function:
-    """Mark a function with no loop worth vectorising. It compiles in a third of the time."""
+    """Mark a function that leaves LLVM no loop to vectorise. It compiles in a third of the time."""
     BOOKKEEPING.add(function)
     return function
 

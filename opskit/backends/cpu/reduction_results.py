@@ -12,6 +12,7 @@ from opskit.backends.cpu import machine, tiles
 from opskit.backends.cpu import reduction_units as units
 from opskit.backends.cpu.codegen import Path, evaluate, read_scalar
 from opskit.backends.cpu.simd import interleave
+from opskit.backends.cpu.strided_copy import OVERRUN
 from opskit.backends.cpu.tallies import tallying_loop
 from opskit.ir.graph import Graph
 from opskit.ir.reduction import Reduction
@@ -109,7 +110,7 @@ class ResultsSource:
                 self._merge_lanes()
             out.line(f"start = outer * inner + strip * {self.of_cut(units.STRIP)}")
             for slot, dtype in graph.outputs.items():
-                buffer = out.call(memory.scratch, (BATCH + self.width) * dtype.itemsize)
+                buffer = out.call(memory.scratch, (BATCH + self.width) * dtype.itemsize + OVERRUN)
                 place = out.call(tiles.reserve, "plan", slot, dtype.itemsize, "start", buffer)
                 out.line(f"out{slot} = {place}")
             self._finish()

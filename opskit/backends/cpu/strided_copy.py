@@ -1,37 +1,84 @@
 """Gathers and scatters tiles of strided, broadcast and byte-swapped operands on the CPU.
 
-It is compiled once and called by address, so that one kernel serves every layout.
+It is compiled once and called by address, so that one kernel serves every layout. Its vectors are
+spelt out, since LLVM would take five times as long to find them.
 """
 
 import numpy as np
 
-from opskit.backends.cpu.simd import interleave, unroll_scalar
-from opskit.backends.memory import copy_bytes, field, load, offset_of, store, swap_bytes
+from opskit.backends.cpu.simd import unroll_scalar
+from opskit.backends.memory import copy_bytes, field, load, offset_of, store
 from opskit.internals.numba_internals import ir, types
-from opskit.kernels.primitives import Emitter, Number, div, inlined, out_of_line, primitive
+from opskit.kernels.primitives import (
+    Emitter,
+    Number,
+    bookkeeping,
+    div,
+    inlined,
+    out_of_line,
+    primitive,
+)
 from opskit.runtime.descriptor_fields import AXES, ITEMSIZE, RANK, SWAP
 
 NARROW = 16  # a block with fewer columns is walked column by column
-OVERRUN = 32  # bytes after a tile that may be overwritten in a buffer
+VECTOR = OVERRUN = 32  # bytes. So many after a tile may be overwritten in a buffer.
 
 
 # A side of a copy: an address, the bytes from element to element, and from run to run.
 Side = tuple[int, int, int]
 
 
+def _by_unit(to: object, source: object, unit: object) -> object:
+    is_known = isinstance(unit, types.IntegerLiteral)
+    return types.void(types.int64, types.int64, unit) if is_known else None
+
+
+def _copy_vector(e: Emitter, to: Number, source: Number, order: list[int]) -> None:
+    b, kind = e.builder, ir.VectorType(e.i8, VECTOR)
+    found = b.load(b.inttoptr(source, kind.as_pointer()), align=1)
+    moved = b.shuffle_vector(found, found, ir.VectorType(e.i32, VECTOR)(order))
+    b.store(moved, b.inttoptr(to, kind.as_pointer()), align=1)
+
+
+@primitive(_by_unit)
+def _copy_reversed(e: Emitter, to: Number, source: Number, unit: int) -> None:
+    """A vector, with its units in the opposite order."""
+    _copy_vector(e, to, source, [at ^ VECTOR - e.types[2].literal_value for at in range(VECTOR)])
+
+
+@primitive(_by_unit)
+def _copy_swapped(e: Emitter, to: Number, source: Number, unit: int) -> None:
+    """A vector, with the bytes of each unit in the opposite order."""
+    _copy_vector(e, to, source, [at ^ e.types[2].literal_value - 1 for at in range(VECTOR)])
+
+
 @inlined
-def _copy_as(dtype: Number, size: int, to: Side, source: Side, count: int, runs: int) -> None:
+def _copy_as(dtype: Number, to: Side, source: Side, count: int, runs: int) -> None:
     (here, to_step, to_apart), (there, step, apart) = to, source
     for _ in range(runs):
-        if to_step == size and step == -size:  # which vectorises
-            for i in range(count):
-                store(here, i, load(there, -i, dtype))
-                interleave(1, 0)
-        else:
-            for i in range(count):
-                store(here + i * to_step, 0, load(there + i * step, 0, dtype))
-                unroll_scalar()
+        for i in range(count):
+            store(here + i * to_step, 0, load(there + i * step, 0, dtype))
+            unroll_scalar()
         here, there = here + to_apart, there + apart
+
+
+@inlined
+def _reverse(size: int, here: int, there: int, count: int) -> int:
+    """As many elements as fill whole vectors, from `there` downwards. Returns their number."""
+    total = count * size & -VECTOR
+    for at in range(0, total, VECTOR):
+        to, source = here + at, there + size - VECTOR - at
+        if size == 8:
+            _copy_reversed(to, source, 8)
+        elif size == 4:
+            _copy_reversed(to, source, 4)
+        elif size == 2:
+            _copy_reversed(to, source, 2)
+        elif size == 1:
+            _copy_reversed(to, source, 1)
+        else:
+            _copy_reversed(to, source, 16)
+    return div(total, size)
 
 
 @primitive(lambda address, word: types.void(types.int64, types.uint64))
@@ -80,32 +127,33 @@ def _copy_runs(size: int, to: Side, source: Side, count: int, runs: int) -> None
     if to[1] == size and source[1] == size:
         for run in range(runs):
             copy_bytes(to[0] + run * to[2], source[0] + run * source[2], count * size)
-    elif size == 8:
-        _copy_as(np.uint64, 8, to, source, count, runs)
+        return
+    if to[1] == size and source[1] == -size:
+        done = 0
+        for run in range(runs):
+            done = _reverse(size, to[0] + run * to[2], source[0] + run * source[2], count)
+        to, source = (to[0] + done * size, size, to[2]), (source[0] - done * size, -size, source[2])
+        count -= done
+    if size == 8:
+        _copy_as(np.uint64, to, source, count, runs)
     elif size == 4:
-        _copy_as(np.uint32, 4, to, source, count, runs)
+        _copy_as(np.uint32, to, source, count, runs)
     elif size == 2:
-        _copy_as(np.uint16, 2, to, source, count, runs)
+        _copy_as(np.uint16, to, source, count, runs)
     elif size == 1:
-        _copy_as(np.uint8, 1, to, source, count, runs)
+        _copy_as(np.uint8, to, source, count, runs)
     else:
-        _copy_as(np.complex128, 16, to, source, count, runs)
+        _copy_as(np.complex128, to, source, count, runs)
 
 
 @out_of_line
 def _swap(unit: int, buffer: int, size: int) -> None:
-    if unit == 8:
-        for i in range(size >> 3):
-            store(buffer, i, swap_bytes(load(buffer, i, np.uint64)))
-            interleave(1, 0)
-    elif unit == 4:
-        for i in range(size >> 2):
-            store(buffer, i, swap_bytes(load(buffer, i, np.uint32)))
-            interleave(1, 0)
-    else:
-        for i in range(size >> 1):
-            store(buffer, i, swap_bytes(load(buffer, i, np.uint16)))
-            interleave(1, 0)
+    for at in range(buffer, buffer + size if unit == 8 else 0, VECTOR):
+        _copy_swapped(at, at, 8)
+    for at in range(buffer, buffer + size if unit == 4 else 0, VECTOR):
+        _copy_swapped(at, at, 4)
+    for at in range(buffer, buffer + size if unit == 2 else 0, VECTOR):
+        _copy_swapped(at, at, 2)
 
 
 @inlined
@@ -115,6 +163,7 @@ def _scatter_masked(size: int, to: int, step: int, source: int, count: int, mask
             _copy_runs(size, (to + i * step, 0, 0), (source + i * size, 0, 0), 1, 1)
 
 
+@bookkeeping
 def copy_tile(
     layout: int, base: int, start: int, count: int, buffer: int, inward: int, mask: int
 ) -> int:
