@@ -5,6 +5,7 @@ import sys
 from bisect import bisect_right
 from collections.abc import Container, Iterable
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType, FrameType
 
 from opskit.internals.cpython_bytecode import ENDS_FLOW, Instruction, disassemble
@@ -40,13 +41,6 @@ def rewritten_frames(entry: CodeType | None = None) -> list[FrameType]:
     return frames
 
 
-def _reads_and_writes(instruction: Instruction) -> tuple[set[str], set[str]]:
-    name, value = instruction.name, instruction.value
-    if name.startswith("LOAD_FAST"):
-        return {value}, set()
-    return set(), {value} if name in ("STORE_FAST", "DELETE_FAST") else set()
-
-
 @lru_cache(256)
 def _words(text: str) -> list[str]:
     return re.findall(r"\w+", text)
@@ -60,22 +54,26 @@ def _named_in(values: Iterable[object]) -> set[str]:
 def _analysed(code: CodeType) -> tuple[list[int], list[frozenset[str]]]:
     """The offsets of the instructions, and the variables that are dead before each."""
     instructions = disassemble(code)
-    live = {each: set[str]() for each in instructions}
-    effects = list(map(_reads_and_writes, instructions))
-    steps = list(zip(instructions, [*instructions[1:], None], effects, strict=True))
+    names = set(() if _INSPECTING & set(code.co_names) else code.co_varnames)
+    names -= {*code.co_varnames[:1]} if "super" in code.co_names else set()  # which reads `self`
+    names -= {*code.co_cellvars, *_named_in(code.co_consts)}
+    bits = {name: 1 << number for number, name in enumerate(names)}
+    live: dict[Instruction | None, int] = dict.fromkeys([*instructions, None], 0)
     has_changed = True
     while has_changed:
         has_changed = False
-        for each, following, (reads, writes) in reversed(steps):
-            successors = [each.target, None if each.name.startswith(ENDS_FLOW) else following]
-            found = set().union(*(live[x] for x in successors if x)) - writes | reads
-            found |= live[each.handler.target] if each.handler else set()
+        for each, following in reversed([*pairwise([*instructions, None])]):
+            assert each
+            found = live[each.target] | (0 if each.name.startswith(ENDS_FLOW) else live[following])
+            if each.name.startswith("LOAD_FAST"):
+                found |= bits.get(each.value, 0)
+            elif each.name in ("STORE_FAST", "DELETE_FAST"):
+                found &= ~bits.get(each.value, 0)
+            found |= live[each.handler.target] if each.handler else 0
             has_changed |= found != live[each]
             live[each] = found
-    names = frozenset(() if _INSPECTING & set(code.co_names) else code.co_varnames)
-    names -= {*code.co_varnames[:1]} if "super" in code.co_names else set()  # which reads `self`
-    names -= {*code.co_cellvars, *_named_in(code.co_consts)}
-    return [each.offset for each in instructions], [names - live[each] for each in instructions]
+    dead = {mask: frozenset(x for x in names if not bits[x] & mask) for mask in {*live.values()}}
+    return [each.offset for each in instructions], [dead[live[each]] for each in instructions]
 
 
 def in_dead_variables(frames: Iterable[FrameType], holders: Container[int]) -> list[int]:

@@ -1,9 +1,11 @@
 """The few things that opskit does to CPython's objects which the language has no words for."""
 
 import ctypes
+import gc
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from inspect import CO_OPTIMIZED
 from types import FrameType
 from typing import Any, TypeVar
@@ -25,6 +27,18 @@ def immortal(x: T) -> T:
     """
     _incref(x)
     return x
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """For work that builds many objects. They would set off a full collection, of 50 ms or more."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def replace_in_tuple(items: tuple[object, ...], index: int, new: object) -> None:

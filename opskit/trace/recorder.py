@@ -11,7 +11,7 @@ from opskit.backends.cuda.elementwise import copy_to_host
 from opskit.frontend.arguments import Args, Fallback
 from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.internals import HeldSignals
-from opskit.internals.cpython_objects import UNSHARED
+from opskit.internals.cpython_objects import UNSHARED, without_collections
 from opskit.kernels.errors import OUT_OF_BOUNDS
 from opskit.runtime.error_state import error_state
 from opskit.runtime.options import current
@@ -35,7 +35,7 @@ Names = tuple[str, ...]  # of a call's last arguments
 def derive(recorder: "Recorder", call: Call) -> tuple[Edge, bool]:
     """With whether the edge is to be shared."""
     kind = ExpressionDerivation if call.site.operations else CallDerivation
-    with (script := kind(recorder, call)).activated():
+    with without_collections(), (script := kind(recorder, call)).activated():
         return script.edge(), script.is_shared
 
 
@@ -182,7 +182,8 @@ class Recorder:
         for plan in chain(*self.state.plans.values()):
             if plan.live == live and plan.sizes(self.values) is not MISS:
                 return plan
-        return Plan(self.state, self.values, live)
+        with without_collections():
+            return Plan(self.state, self.values, live)
 
     def _complete(self, plan: Plan, sizes: Sizes, memory: Memory) -> Errors | None:
         """None if the kernels have written nothing, and NumPy has made the calls instead."""

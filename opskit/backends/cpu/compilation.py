@@ -7,11 +7,10 @@ If a release of Numba fails a check of that short way, its stock compiler takes 
 
 import gc
 import json
-import math
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing, suppress
 from functools import cache
 from typing import Any, Literal
 
@@ -20,6 +19,7 @@ from opskit.backends.cpu.lowering.functions import Functions
 from opskit.backends.cpu.lowering.parts import Part, source_for, split
 from opskit.backends.cpu.threads import Controller
 from opskit.internals import HeldSignals, UnsupportedError
+from opskit.internals.cpython_objects import without_collections
 from opskit.internals.llvm_pipeline import Module, keeping_interleaved
 from opskit.internals.numba_internals import (
     GENERATED,
@@ -138,23 +138,6 @@ def is_cached(source: str, target: Target) -> bool:
     return disk_cache.read(_key(source, target)) is not None
 
 
-@contextmanager
-def _collecting_by_hand() -> Iterator[None]:
-    """A part's IR is cyclic garbage. Were it to grow old first, a full collection would follow."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def _length(part: Source) -> float:
-    """The longest start first. One of opskit's own functions is long, though its source is not."""
-    return len(part[0]) if "\n" in part[0] else math.inf
-
-
 def _start(module: Module, cores: threading.Semaphore, ending: ExitStack) -> Callable[[], None]:
     """Returns what waits for it. A thread pool would refuse work once the main thread has ended."""
 
@@ -173,12 +156,12 @@ def _compile(parts: Iterable[Source], held: HeldSignals) -> None:
     """LLVM takes more than half of the time, so other threads run it while this one lowers."""
     cores = threading.Semaphore(Controller.threads())
     started = []
-    with _collecting_by_hand(), keeping_interleaved(), ExitStack() as ending:
+    with without_collections(), keeping_interleaved(), ExitStack() as ending:
         for part in parts:
             held.deliver()
             module = lowered(*part)
             started.append((part, module, _start(module, cores, ending)))
-            gc.collect(0)
+            gc.collect(0)  # the part's IR is cyclic garbage, which must not grow old
         while started:  # a stored module is freed while LLVM is at the others
             part, module, wait = started.pop(0)
             wait()
@@ -195,7 +178,8 @@ def prepare(kernels: Iterable[Source]) -> None:
                 _code[part] = stored
         if missing := [part for part in parts if part not in _code]:
             with announcing(work_in(max((source for source, _ in missing), key=len))):
-                _compile(sorted(missing, key=_length, reverse=True), held)
+                # LLVM starts on the longest, while the others are lowered.
+                _compile(sorted(missing, key=lambda part: -len(part[0])), held)
 
 
 def link(assembly: str = "", code: bytes = b"") -> Any:

@@ -13,6 +13,7 @@ from opskit.internals.numba_internals import GENERATED
 from opskit.kernels.primitives import APART
 
 _GAP = "\n\n\n"  # after the imports and after each function
+_CALLED = re.compile(r"\b(\w++)\(")
 
 
 class Part(NamedTuple):
@@ -47,7 +48,7 @@ def split(source: str) -> Part:
     }
     if "@apart" not in source:
         return Part(source, shared)
-    texts = {re.findall(r"def (\w+)", text)[0]: text for text in sections}
+    texts = {text.partition("def ")[2].partition("(")[0]: text for text in sections}
 
     def part(root: str) -> Part:
         names, own, callees = [root], [], {}
@@ -57,11 +58,11 @@ def split(source: str) -> Part:
                 callees[symbol_of(f"helper{number}")] = part(name)
                 continue
             own.append(texts[name].removeprefix("@apart\n"))
-            called = dict.fromkeys(re.findall(r"(\w+)\(", texts[name]))
+            called = dict.fromkeys(_CALLED.findall(texts[name]))
             names += [x for x in called if x in texts and x not in names]
         new = {name: f"helper{number}" for number, name in enumerate(names)} | {root: "work"}
         text = re.sub(rf"\b({'|'.join(new)})(?=\()", lambda x: new[x[1]], _GAP.join(own[::-1]))
-        called = dict.fromkeys(map(symbol_of, re.findall(r"(\w+)\(", text)))
+        called = dict.fromkeys(map(symbol_of, _CALLED.findall(text)))
         callees |= {symbol: shared[symbol] for symbol in called if symbol in shared}
         return Part(_imports(header, text) + _GAP + text, callees)
 
