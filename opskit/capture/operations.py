@@ -16,14 +16,20 @@ from opskit.capture.capture import Capture, is_inert, running
 from opskit.capture.containers import is_container
 from opskit.capture.hooks import NULL, STORED, Answer, Hook, Shortcut
 from opskit.trace.lookups import class_attribute
-from opskit.trace.operands import ARRAYS, MAX_ITEMS, NUMBERS, is_basic_key, is_pending, real
+from opskit.trace.operands import (
+    ARRAYS,
+    MAX_ITEMS,
+    NUMBERS_AND_BOOL,
+    is_basic_key,
+    is_pending,
+    real,
+)
 from opskit.trace.rules.operators import BY_SYMBOL
 from opskit.trace.table import FUNCTIONS, NATIVE, Rule
 from opskit.trace.tree import ROOT, Operation, Reference, Tracer
 
 _GETITEM, _SETITEM = FUNCTIONS[id(operator.getitem)], FUNCTIONS[id(operator.setitem)]
-_NUMBERS = NUMBERS | {bool}
-_TRACED = _NUMBERS | ARRAYS | {Tracer}
+_TRACED = NUMBERS_AND_BOOL | ARRAYS | {Tracer}
 _COMPARISONS = ("<", "<=", "==", "!=", ">", ">=")
 
 
@@ -34,7 +40,7 @@ class UnaryOperator(Shortcut):
         self.rule, self._name = FUNCTIONS[id(function)], f"__{function.__name__}__"
 
     def __getitem__(self, x: Any) -> Answer:
-        if type(x) in _NUMBERS:
+        if type(x) in NUMBERS_AND_BOOL:
             return False, x
         capture = running.capture
         if type(x) in _TRACED or (result := objects.apply_method(capture, self._name, x)) is NATIVE:
@@ -50,7 +56,7 @@ class BinaryOperator(Shortcut):
 
     def __getitem__(self, operands: tuple[Any, Any]) -> Answer:
         x, y = operands
-        if type(x) in _NUMBERS and type(y) in _NUMBERS:
+        if type(x) in NUMBERS_AND_BOOL and type(y) in NUMBERS_AND_BOOL:
             return False, (y, x)
         capture = running.capture
         if (type(x) in _TRACED and type(y) in _TRACED) or (
@@ -91,7 +97,7 @@ class Expression(Hook):
 
     def __getitem__(self, operands: tuple[Any, ...]) -> Answer | None:
         for x in operands:
-            if type(x) not in _NUMBERS:
+            if type(x) not in NUMBERS_AND_BOOL:
                 break
         else:
             return False, operands

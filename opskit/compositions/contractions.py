@@ -22,7 +22,7 @@ from opskit.trace.recorder import Recorder
 from opskit.trace.recording import ignoring, recording
 from opskit.trace.rules.reductions import total
 from opskit.trace.symbols import Array
-from opskit.trace.table import NATIVE, Function, Rule, rule
+from opskit.trace.table import FUNCTIONS, METHODS, NATIVE, Function, Rule, rule
 from opskit.trace.tree import Site
 
 # Where BLAS is 1.5 to 5 times as fast, and so keeps any other product of floats:
@@ -87,20 +87,21 @@ def _may_be_ours(operands: Sequence[Any]) -> bool:
     return bool(product(x.size for x in operands if type(x) in ARRAYS) >= SMALLEST_GAIN)
 
 
-def _contraction(function: Function, *aliases: Function | str) -> Callable[[Function], Function]:
+def _contraction(called: Function | str) -> Callable[[Function], Function]:
     """Where it is not recorded, it runs as a trace alone."""
 
     def enter(record: Function) -> Function:
-        alone, site = Rule(function.__name__, function, record), Site()
-
         def own(*args: Any, **keywords: Any) -> Any:
             recorder = Recorder()
             arrays = (*(np.asarray(x) if type(x) is list else x for x in args),)
             result = NATIVE if keywords else recorder.step(site, alone, arrays)
             recorder.flush()
-            return call_numpy(function, args, keywords) if result is NATIVE else real(result)
+            return call_numpy(alone.function, args, keywords) if result is NATIVE else real(result)
 
-        return rule(function, *aliases, inputs=2, own=own, prefers_own=_may_be_ours)(record)
+        rule(called, inputs=2, own=own, prefers_own=_may_be_ours)(record)
+        entered = METHODS[called] if isinstance(called, str) else FUNCTIONS[id(called)]
+        alone, site = Rule(entered.name, entered.function, record), Site()
+        return record
 
     return enter
 
@@ -118,7 +119,8 @@ def matmul(a: Any, b: Any) -> Value:
     return contracted(terms, max(stacks, key=len) + rows + columns, (a, b), has_blas=True)
 
 
-@_contraction(np.dot, "dot")
+@_contraction(np.dot)
+@_contraction("dot")
 def dot(a: Any, b: Any) -> Value:
     if table(b).ndim > 2:
         raise Fallback("the second array has more than two axes")

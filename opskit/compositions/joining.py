@@ -129,7 +129,9 @@ def array(object: Any, dtype: Any = None, *, copy: bool | None = True) -> Array:
 
 
 @rule(np.asarray, np.asanyarray, inputs=2)
-def asarray(a: Any, dtype: Any = None) -> Array:
+def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Array:
+    if copy is not None or order not in (None, "K"):
+        raise Fallback("a copy or an order is asked for")
     is_plain = type(a) is Array and a.kind is np.ndarray and not a.form.on_device
     return a if is_plain and dtype is None else _converted(a, dtype, False)
 

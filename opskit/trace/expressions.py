@@ -19,7 +19,7 @@ from opskit.schedule.sizes import hint, symbols_in
 from opskit.trace.edges import DECLINES, Derivation
 from opskit.trace.guards import Leaf, guarded, leaves_in
 from opskit.trace.lookups import is_plain_attribute
-from opskit.trace.operands import ARRAYS, NUMBERS, foreign_type, is_basic_key, items_of
+from opskit.trace.operands import ARRAYS, NUMBERS_AND_BOOL, foreign_type, is_basic_key, items_of
 from opskit.trace.recording import IS_BEING_WRITTEN
 from opskit.trace.rules.operators import BY_SYMBOL
 from opskit.trace.symbols import Scalar, Symbol
@@ -31,7 +31,6 @@ ATTRIBUTE, CALL = (Rule(x.__name__, x, x) for x in (getattr, operator.call))
 MAX_AXES = 32  # of np.broadcast
 
 _CONTAINERS = frozenset({list, tuple, dict})  # of which an expression may take items
-_NUMBERS = NUMBERS | {bool}
 _OPERATORS = {function for symbol, function in BY_SYMBOL.items() if "@" not in symbol}
 
 
@@ -262,7 +261,7 @@ class ExpressionDerivation(Derivation):
         is_known = _is_elementwise(each) and _are_on_host(args)
         kinds = {*map(type, hint(args))} if is_known else {object}
         # `~True` warns that it is deprecated.
-        if not kinds <= _NUMBERS or (function is invert and bool in kinds):
+        if not kinds <= NUMBERS_AND_BOOL or (function is invert and bool in kinds):
             return None
         if function in _OPERATORS and not any(issubclass(kind, np.generic) for kind in kinds):
             return self._computed_by(function, *args)

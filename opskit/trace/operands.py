@@ -18,6 +18,7 @@ ARRAYS: frozenset[type] = frozenset({np.ndarray, np.memmap})
 NUMBERS: frozenset[type] = frozenset(
     {int, float, complex, *(np.dtype(x).type for x in "?bBhHiIlLqQefdFD")}
 )
+NUMBERS_AND_BOOL = NUMBERS | {bool}
 TIMES: frozenset[type] = frozenset({np.datetime64, np.timedelta64})
 # An edge holds for one of these alone, as it does for one dtype.
 CONSTANTS: frozenset[type] = frozenset(
@@ -26,7 +27,7 @@ CONSTANTS: frozenset[type] = frozenset(
 MAX_ITEMS = 64  # of a list or a tuple
 MAX_OPERANDS = 128  # of a call, with the items at every depth
 _BASIC_KEYS = frozenset({int, str, NoneType, EllipsisType, np.int64})
-_BOUNDS = NUMBERS | {bool, NoneType}
+_BOUNDS = NUMBERS_AND_BOOL | {NoneType}
 _KNOWN = ARRAYS | NUMBERS | TIMES | CONSTANTS | {Tracer, DeviceArray}
 
 

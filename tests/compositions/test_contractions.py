@@ -38,6 +38,7 @@ OTHERS = {
     "no broadcasting in the sum": (np.matmul, (N, 3), (1,)),
     "a broadcast stack": (np.matmul, (N, 3, 3), (1, 3, 1)),
     "a scalar": (lambda a, b: (np.dot(a, 2), np.dot(a, b[0])), (N,), (1,)),
+    "a method that scalars lack": (lambda a, b: a.max().dot(a), (N,), (1,)),
     "a diagonal": (lambda a, b: np.einsum("nii,i->n", a, b), (N, 2, 2), (2,)),
     "an ellipsis": (lambda a, b: np.einsum("...j,j", a, b), (N, 2), (2,)),
     "turned": (lambda a, b: np.einsum("nkd,d->kn", a, b), (N, 2, 3), (3,)),
