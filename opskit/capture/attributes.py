@@ -9,7 +9,7 @@ from opskit.capture.capture import Capture, Method, is_inert
 from opskit.capture.containers import is_container, is_harmless_attribute
 from opskit.capture.frames import rewritten_frames
 from opskit.capture.helpers import helper_for
-from opskit.trace.lookups import ABSENT, PLAIN_LOOKUPS, class_attribute, is_plain_attribute
+from opskit.trace.lookups import PLAIN_LOOKUPS, class_attribute, defines_none, is_plain_attribute
 from opskit.trace.operands import ARRAYS, is_pending, real
 from opskit.trace.table import ATTRIBUTES, METHODS, NATIVE
 from opskit.trace.tree import ROOT, Site, Tracer
@@ -52,10 +52,11 @@ def get_attribute(capture: Capture, site: Site, x: Any, name: str, is_called: bo
     if name == "f_locals":
         capture.interrupt("local variables are looked at")
         capture.show_locals(rewritten_frames())
+    if defines_none(kind, name, "__getattr__", "__getattribute__"):
+        return NATIVE  # the commonest cases, a field and a method, are decided first
     found = class_attribute(kind, name)
-    is_field = found is ABSENT and not hasattr(kind, "__getattr__")
-    if (is_field or type(found) is FunctionType) and kind.__getattribute__ is _OBJECTS_LOOKUP:
-        return NATIVE  # the commonest case, which is decided first
+    if type(found) is FunctionType and kind.__getattribute__ is _OBJECTS_LOOKUP:
+        return NATIVE
     # An AttributeError in a getter would lead on to `__getattr__`.
     is_property = type(found) is property and not hasattr(kind, "__getattr__")
     if (

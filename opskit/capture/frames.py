@@ -85,7 +85,7 @@ def in_dead_variables(frames: Iterable[FrameType], holders: Container[int]) -> l
         if (names := dead[bisect_right(offsets, frame.f_lasti) - 1]) and not frame.f_trace:
             values = local_values(frame)
             visible = *values.values(), *map(frame.f_globals.get, code.co_names)
-            if str in map(type, visible):
+            if id(str) in map(id, map(type, visible)):  # a metaclass may have its own `==`
                 names -= _named_in(visible)
             for x in map(values.get, names):
                 if type(x) is Tracer or id(x) in holders:

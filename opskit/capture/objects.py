@@ -11,12 +11,12 @@ import numpy as np
 
 from opskit.capture.capture import Capture
 from opskit.capture.helpers import helper_for
-from opskit.trace.lookups import ABSENT, Wrapper, class_attribute
+from opskit.trace.lookups import ABSENT, Wrapper, class_attribute, defines_none
 from opskit.trace.operands import ARRAYS, NUMBERS, is_pending, real
 from opskit.trace.table import NATIVE
 from opskit.trace.tree import Tracer
 
-_ALLOCATE, _ASSIGN = vars(object)["__new__"], vars(object)["__setattr__"]
+_ASSIGN = vars(object)["__setattr__"]
 _CONSTRUCT, _READ = vars(type)["__call__"], vars(object)["__getattribute__"]
 _HEAP_TYPE = 1 << 9
 
@@ -40,16 +40,16 @@ def is_named_tuple(kind: type) -> bool:
 
 def constructor_for(capture: Capture, kind: type, args: Any) -> Callable[..., Any] | None:
     """What makes an instance that may hold tracers. None if other code has a part in that."""
-    if kind is weakref.finalize or type(class_attribute(kind, "__del__")) is FunctionType:
-        capture.has_finalisers = True
-    if class_attribute(type(kind), "__call__") is not _CONSTRUCT:
-        return None
-    if issubclass(kind, tuple):
-        return partial(_construct_tuple, capture, kind) if is_named_tuple(kind) else None
-    if class_attribute(kind, "__new__") is not _ALLOCATE or any(
-        hasattr(kind, x) for x in ("__del__", "__getattr__")
+    is_ordinary = defines_none(kind, "__new__", "__del__", "__getattr__")
+    if kind is weakref.finalize or (
+        not is_ordinary and type(class_attribute(kind, "__del__")) is FunctionType
     ):
+        capture.has_finalisers = True
+    if type(kind) is not type and class_attribute(type(kind), "__call__") is not _CONSTRUCT:
         return None
+    if not is_ordinary:
+        is_tuple = issubclass(kind, tuple) and is_named_tuple(kind)
+        return partial(_construct_tuple, capture, kind) if is_tuple else None
     initialise = class_attribute(kind, "__init__")
     is_python = type(initialise) is FunctionType or isinstance(initialise, Wrapper)
     helper = helper_for(capture, initialise, args) if is_python else None
@@ -82,14 +82,13 @@ def assign(capture: Capture, x: Any, name: str, value: object, setter: object = 
     """
     if not (capture.unfinished and x is capture.unfinished[-1]):
         return False
-    kind, found = type(x), class_attribute(type(x), name)
-    if (
-        found is not ABSENT
-        and type(found) is not MemberDescriptorType
-        and hasattr(type(found), "__set__")
-    ):
-        return False
-    if (setter or kind.__setattr__) is not _ASSIGN or kind.__getattribute__ is not _READ:
+    if not defines_none(kind := type(x), name, "__setattr__", "__getattribute__"):
+        found = class_attribute(kind, name)
+        if type(found) is not MemberDescriptorType and hasattr(type(found), "__set__"):
+            return False
+        if (setter or kind.__setattr__) is not _ASSIGN or kind.__getattribute__ is not _READ:
+            return False
+    elif name == "__class__":
         return False
     object.__setattr__(x, name, capture.item_for(x, value))
     return True

@@ -218,7 +218,7 @@ class Call(Shortcut):
         function, args = operands[first - 1], operands[first:]
         result = calls.call(capture := running.capture, self, function, args, self._names)
         if result is NATIVE:
-            if capture.has_results and Tracer in map(type, operands):
+            if capture.has_results and id(Tracer) in map(id, map(type, operands)):
                 function, args = real(function), (*map(real, args),)
         elif type(result) is Redirect:
             (function,) = result

@@ -28,8 +28,9 @@ from opskit.trace.tree import Site
 # Where BLAS is 1.5 to 5 times as fast, and so keeps any other product of floats:
 MAX_REUSE = 2  # beyond so many terms for each element that is read or written,
 MAX_REUSED_SUM = 8  # or beyond one such term, if each sum has more terms than this,
-MAX_THIN = 32  # if two axes of the largest operand are longer than this,
-SHORT_ROW = 16  # and for a sum down rows that are shorter than this.
+MAX_THIN = 32  # for a sum down rows that are longer than this,
+SHORT_ROW = 16  # or shorter than this, and for sums along many longer ones.
+MIN_THIN_ELEMENTS = 2**16  # for fewer, BLAS is done before a thin product's kernels have started
 _OF_MATRICES = "ij", "jk"
 _ALL_ERRORS = ("divide", "over", "under", "invalid")
 
@@ -60,17 +61,19 @@ def contracted(
     labels = [*(x for x in extents if x not in inward), *inward[::-1]]
     if not arrays[0].form.on_device and sizes[chief] < SMALLEST_GAIN:
         raise NoGain("the arrays are too small to gain")
-    if terms == _OF_MATRICES and (thin := thin_product(*arrays)) is not None:
+    is_large = sizes[chief] >= MIN_THIN_ELEMENTS or arrays[0].form.on_device
+    if terms == _OF_MATRICES and is_large and (thin := thin_product(*arrays)) is not None:
         return thin
     if has_blas and dtype.kind == "f" and not arrays[0].form.on_device:
         moved = sum(sizes) + product(extents[label] for label in result)
         length = product(n for label, n in extents.items() if label not in result)
         reuse = MAX_REUSE if length <= MAX_REUSED_SUM else 1
         is_reused = product(extents.values()) > reuse * moved
-        is_wide = sum(extents[label] > MAX_THIN for label in inward) > 1
+        most = MAX_THIN if inward[0] in result else SHORT_ROW
+        is_wide = sum(extents[label] > most for label in inward) > 1
         is_down_rows = inward[0] in result and inward[-1] not in result
         if is_reused or is_wide or (is_down_rows and extents[inward[0]] < SHORT_ROW):
-            raise Fallback("BLAS is faster for a product of these shapes")
+            raise (Fallback if is_large else NoGain)("BLAS is faster for a product of these shapes")
     found: Any = None
     for own, x in zip(terms, arrays, strict=True):
         x = x.transpose(sorted(range(x.ndim), key=lambda axis: labels.index(own[axis])))
@@ -116,7 +119,8 @@ def matmul(a: Any, b: Any) -> Value:
         raise Fallback("a stack of matrices is not in C order")
     rows, columns = "i" if a.ndim > 1 else "", "k" if b.ndim > 1 else ""
     terms = f"{stacks[0]}{rows}j", f"{stacks[1]}j{columns}"
-    return contracted(terms, max(stacks, key=len) + rows + columns, (a, b), has_blas=True)
+    with ignoring("under"):  # BLAS rounds no product by itself, so a tiny one goes unreported
+        return contracted(terms, max(stacks, key=len) + rows + columns, (a, b), has_blas=True)
 
 
 @_contraction(np.dot)

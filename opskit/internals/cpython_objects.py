@@ -32,8 +32,8 @@ def immortal(x: T) -> T:
 @contextmanager
 def without_collections() -> Iterator[None]:
     """For work that builds many objects. They would set off a full collection, of 50 ms or more."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # or another thread may be about to enable it
+        gc.disable()
     try:
         yield
     finally:

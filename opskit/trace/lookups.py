@@ -41,8 +41,18 @@ def class_attribute(kind: type, name: str) -> Any:
     return ABSENT
 
 
+def defines_none(kind: type, *names: str) -> bool:
+    """Whether no class but `object` has any of them. `hasattr` is slow to say no."""
+    for base in kind.__mro__[:-1]:  # noqa: SIM110
+        if not base.__dict__.keys().isdisjoint(names):
+            return False
+    return True
+
+
 def is_plain_attribute(x: object, kind: type, name: str) -> bool:
     """Whether reading the attribute, as `kind` has it, runs no code of anyone's."""
+    if defines_none(kind, name, "__getattr__", "__getattribute__"):
+        return True
     found = class_attribute(kind, name)
     if found is ABSENT and (hasattr(kind, "__getattr__") or kind is ModuleType):
         return name in getattr(x, "__dict__", ()) and id(kind.__getattribute__) in PLAIN_LOOKUPS

@@ -20,7 +20,7 @@ THIN = {
     "a small matrix": (lambda a, b: (a @ b, b @ a.T), (N, 2), (2, 2)),
     "a transform": (lambda a, b: (a @ b, b @ a.T), (N, 4), (4, 4)),
     "many rows": (lambda a, b: (a @ b, np.dot(a, b[:, :2]), a @ b[:, :16].T), (N, 16), (16, 16)),
-    "long sums": (lambda a, b: (a.T @ b, np.dot(b.T, b), a[1:].T @ a[:-1]), (N, 2), (N, 16)),
+    "long sums": (lambda a, b: (a.T @ b, np.dot(b.T, b), b[1:].T @ a[:-1]), (N, 2), (N, 16)),
     "a stack": (np.matmul, (N, 3, 3), (N, 3, 1)),
     "a stack and a vector": (np.dot, (N, 2, 3), (3,)),
     "row by row": (lambda a, b: np.einsum("ij,ij->i", a, b), (N, 3), (N, 3)),
@@ -109,12 +109,12 @@ LAYOUTS = [
 @pytest.mark.parametrize(
     ("left", "right", "code"),
     [
-        ((N, 3), (3, 2), "d"),
-        ((N, 5), (5, 7), "f"),
-        ((2000, 16), (16, 8), "d"),
-        ((N, 4), (4, 12), "i"),
-        ((3, 4000), (4000, 5), "d"),
-        ((16, 512), (512, 16), "f"),
+        ((22_000, 3), (3, 2), "d"),
+        ((14_000, 5), (5, 7), "f"),
+        ((4100, 16), (16, 8), "d"),
+        ((17_000, 4), (4, 12), "i"),
+        ((3, 14_000), (14_000, 5), "d"),
+        ((16, 4096), (4096, 16), "f"),
     ],
 )
 def test_a_thin_product_has_the_same_bits_however_its_operands_come(left, right, code, target):
@@ -128,7 +128,7 @@ def test_a_thin_product_has_the_same_bits_however_its_operands_come(left, right,
         assert_same_bits(opskit.fuse(np.matmul)(arrange(a), arrange(b)), found)
 
 
-@pytest.mark.parametrize("length", [512, 513, 767, 768, 769, 1024, 5000])
+@pytest.mark.parametrize("length", [4096, 4097, 4351, 4352, 5000])
 def test_long_sums_of_any_length(interpreted, length):
     assert_fuses(lambda a, b: a.T @ b, lambda: whole_numbers([(length, 16), (length, 3)]))
 
@@ -148,6 +148,13 @@ def test_short_rows_report_errors_update_in_place_and_stream(columns, target):
     assert "_lanes" in opskit.explain(opskit.fuse(function), *arguments([])).source
     for bad_row in ([], 0, 777, -1):
         assert_fuses(function, lambda row=bad_row: arguments(row))
+
+
+def test_a_tiny_term_is_no_underflow(interpreted):
+    a, b = whole_numbers([(N, 8), (8, 8)])
+    a[5, 1] = b[1, 2] = 1e-300
+    with np.errstate(all="raise"):
+        assert_same_bits(opskit.fuse(np.matmul)(a, b)[6:], a[6:] @ b)
 
 
 def test_an_overflow_is_reported_once_under_the_products_name(interpreted):
@@ -175,7 +182,7 @@ def test_products_and_pieces_on_the_gpu(gpu):
 
 
 def test_long_sums_on_the_gpu(gpu):
-    x = np.random.default_rng(0).normal(size=(2800, 3))
+    x = np.random.default_rng(0).normal(size=(22_000, 3))
     ours = opskit.fuse(lambda x: x.T @ x)(gpu.to_device(x))
     with opskit.options(engine="serial"):
         assert_same_bits(gpu.to_host(ours), opskit.fuse(lambda x: x.T @ x)(x))

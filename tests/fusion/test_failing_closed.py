@@ -367,3 +367,25 @@ def test_a_write_back_copy_shares_memory_with_its_views(interpreted):
     with np.nditer(np.ones(9, "f"), [], access, "d", casting="same_kind") as walk:
         (x,) = walk.operands
         assert opskit.fuse(function)(x, x[::-1]).tolist() == [4] * 9
+
+
+class Keyed(type):
+    __hash__ = type.__hash__
+
+    def __eq__(cls, other):
+        return cls.key == other.key
+
+
+class Unit(metaclass=Keyed):
+    key, scale = 1, 2.0
+
+
+def test_the_search_for_dead_variables_runs_no_metaclass():
+    def function(x, unit):
+        y = x * unit.scale
+        return float((y + 1).sum())
+
+    assert opskit.fuse(lambda x: function(x, UNIT))(np.ones(2**16)) == 3 * 2**16
+
+
+UNIT = Unit()

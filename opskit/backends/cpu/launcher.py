@@ -22,7 +22,7 @@ from opskit.runtime.descriptor_fields import SIZE
 _ITEM_NUMBERS = immortal(array("q", range(MOST_THREADS)))
 _METH_FASTCALL, _NAME = 0x80, immortal(array("b", b"compiled\0"))
 _new_builtin = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_size_t, ctypes.py_object, ctypes.c_size_t
+    ctypes.py_object, ctypes.c_size_t, ctypes.py_object, ctypes.py_object
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
@@ -152,7 +152,7 @@ def bound(gufunc: Gufunc, descriptor: Descriptor | None = None) -> Callable[...,
         values[binding.OWN_SIZE] = descriptor.size
         rest = chain(descriptor.outputs, *descriptor.pairs)
     fields = np.frombuffer(record(values, binding.BINDING_FIELDS, rest), np.int64)
-    return _new_builtin(address_of(_method_definition()), fields, 0)
+    return _new_builtin(address_of(_method_definition()), fields, gufunc)  # which holds both
 
 
 class Launcher:

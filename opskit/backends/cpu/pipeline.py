@@ -116,6 +116,7 @@ class Pipeline(OnCpu):
                 if x not in slots and x not in windows:
                     slots[x] = len(slots) + 1
         self._blocks = Blocks(group, self.loops, slots, threads)
+        assert not (can_run_twice and group.seam)  # a failed attempt repeats only its own launch
         self._operands = _items_at([*slots])
         outputs = tuple(map(slots.__getitem__, kept))
         key = (

@@ -64,6 +64,25 @@ def test_only_so_many_blocks_are_kept(started):
     assert len(kept()) == recycling.MAX_BLOCKS
 
 
+def test_only_so_many_bytes_are_kept(started):
+    blocks = [np.empty(recycling.MAX_BYTES // 3, "B") for _ in range(5)]
+    del blocks
+    np.empty(recycling.MAX_BYTES + 1, "B")
+    assert not kept()
+    blocks = [np.empty(recycling.MAX_BYTES // 3, "B") for _ in range(5)]
+    del blocks
+    assert len(kept()) == 3
+
+
+def test_small_arrays_make_room_as_they_add_up(started):
+    np.empty(2**20)
+    for _ in range(1000):
+        np.empty(2**12)
+    assert kept() == [2**23]
+    small = [np.empty(2**12) for _ in range(100)]
+    assert small and not kept()
+
+
 def test_an_array_can_be_resized(started):
     x = np.arange(2.0**17)
     x.resize(2**18, refcheck=False)
@@ -116,6 +135,26 @@ def test_threads_share_the_pool():
     for result, start in zip(results, starts, strict=True):
         assert_array_equal(result, relax(start))
     assert not kept()
+
+
+def test_threads_may_make_the_first_call_together():
+    code = """
+        import gc, sys, threading, numpy as np, opskit
+        from tests.backends.cpu.test_recycling import get_handler_name, relax
+        sys.setswitchinterval(1e-5)
+        x, barrier, names = np.linspace(0, 1, 2**21), threading.Barrier(4), set()
+
+        def work():
+            for k in range(8):
+                barrier.wait()
+                assert opskit.fuse(relax)(x[k:: k + 1]).size
+            names.add(get_handler_name())
+
+        threads = [threading.Thread(target=work) for _ in range(4)]
+        [each.start() for each in threads], [each.join() for each in threads]
+        print(*names, gc.isenabled())
+    """
+    assert run(code, PYTHONMALLOC="debug") == f"{DEFAULT} True"
 
 
 def test_an_array_may_outlive_the_package():
