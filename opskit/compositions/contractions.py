@@ -28,8 +28,8 @@ from opskit.trace.tree import Site
 # Where BLAS is 1.5 to 5 times as fast, and so keeps any other product of floats:
 MAX_REUSE = 2  # beyond so many terms for each element that is read or written,
 MAX_REUSED_SUM = 8  # or beyond one such term, if each sum has more terms than this,
-MAX_THIN = 32  # for a sum down rows that are longer than this,
-SHORT_ROW = 16  # or shorter than this, and for sums along many longer ones.
+MAX_THIN = 32  # if two axes of the largest operand are longer than this,
+SHORT_ROW = 16  # and for a sum down rows that are shorter than this.
 MIN_THIN_ELEMENTS = 2**16  # for fewer, BLAS is done before a thin product's kernels have started
 _OF_MATRICES = "ij", "jk"
 _ALL_ERRORS = ("divide", "over", "under", "invalid")
@@ -69,8 +69,7 @@ def contracted(
         length = product(n for label, n in extents.items() if label not in result)
         reuse = MAX_REUSE if length <= MAX_REUSED_SUM else 1
         is_reused = product(extents.values()) > reuse * moved
-        most = MAX_THIN if inward[0] in result else SHORT_ROW
-        is_wide = sum(extents[label] > most for label in inward) > 1
+        is_wide = sum(extents[label] > MAX_THIN for label in inward) > 1
         is_down_rows = inward[0] in result and inward[-1] not in result
         if is_reused or is_wide or (is_down_rows and extents[inward[0]] < SHORT_ROW):
             raise (Fallback if is_large else NoGain)("BLAS is faster for a product of these shapes")

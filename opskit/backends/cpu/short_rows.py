@@ -17,7 +17,9 @@ from opskit.ir.source import Element, Writer, name_of
 from opskit.runtime.stages import Buffer, Stage
 
 MIN_SPARED, MIN_ELEMENTS = 2, 2**13  # copies, and of so many elements, that repay such a kernel
+MIN_LANES = 4  # a shorter row has no vectors, which takes one more spared copy to repay
 MAX_PITCH = 256  # bytes from row to row; each is another kernel
+STEPS_PER_COPY = 3  # whose narrower vectors cost as much as a copy that is spared
 MAX_COST = 1.0  # NumPy's ns for a step. Dearer ones gain more from whole vectors.
 
 
@@ -40,11 +42,15 @@ def row_layout(stage: Stage, buffers: Mapping[int, Buffer]) -> RowLayout | None:
         if not (is_near and buffers[number].dtype.isnative):
             return None
         steps.append((slot, stride // dtype.itemsize, pitch))
-    if sum(pitch > 0 and not stride for _, stride, pitch in steps) < MIN_SPARED:
+    spared = sum(pitch > 0 and not stride for _, stride, pitch in steps)
+    if spared < MIN_SPARED + (stage.shape[axes[-1]] < MIN_LANES):
         return None
     if graph.has_index or graph.store_masks or graph.tables or computes_ahead(graph):
         return None
-    for x in Element(graph, Writer()).kernels.values():
+    kernels = Element(graph, Writer()).kernels.values()
+    if len(kernels) >= STEPS_PER_COPY * spared:
+        return None
+    for x in kernels:
         if x.ulp or x.slow_path or x.is_scalar or x.returns_flags or (x.cost or 0) > MAX_COST:
             return None
     return RowLayout(stage.shape[axes[-1]], tuple(steps))
@@ -60,8 +66,9 @@ class ShortRowSource(StageSource):
         self, out: Writer, name: str, graph: Graph, layout: RowLayout, only_attempts: bool
     ) -> None:
         super().__init__(out, name, graph, (), only_attempts)
-        self._length, self._steps = layout.length, {slot: x for slot, *x in layout.steps}
-        self._lanes = 1 if layout.length < 4 else max(4, layout.length & -layout.length)
+        length = layout.length
+        self._length, self._steps = length, {slot: x for slot, *x in layout.steps}
+        self._lanes = 1 if length < MIN_LANES else max(MIN_LANES, length & -length)
         self._kind = lane_type(graph)
         self.strides = dict.fromkeys(self._steps, 1)  # so that they get no buffers
 

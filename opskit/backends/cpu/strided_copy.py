@@ -81,37 +81,39 @@ def _reverse(size: int, here: int, there: int, count: int) -> int:
     return div(total, size)
 
 
-@primitive(lambda address, word: types.void(types.int64, types.uint64))
+@primitive(lambda address, word: types.void(types.int64, word))
 def _store_copies(e: Emitter, address: Number, word: Number) -> None:
-    b, kind = e.builder, ir.VectorType(e.i64, OVERRUN // 8)
+    b, kind = e.builder, ir.VectorType(word.type, 8 * OVERRUN // word.type.width)
     one = b.insert_element(kind(None), word, e.i32(0))
     copies = b.shuffle_vector(one, one, ir.VectorType(e.i32, kind.count)(None))
     b.store(copies, b.inttoptr(address, kind.as_pointer()), align=1)
 
 
 @inlined
-def _spread_as(dtype: Number, ones: int, here: int, width: int, source: Side, rows: int) -> None:
+def _spread_as(dtype: Number, here: int, width: int, source: Side, rows: int) -> None:
     """Fill each row of `width` bytes with one value. The next row overwrites what runs over."""
-    for row in range(rows if width <= OVERRUN else 0):
-        word = np.uint64(load(source[0] + row * source[2], 0, dtype)) * np.uint64(ones)
-        _store_copies(here + row * width, word)
-        unroll_scalar()
-    for row in range(0 if width <= OVERRUN else rows):
-        word = np.uint64(load(source[0] + row * source[2], 0, dtype)) * np.uint64(ones)
-        for at in range(0, width, OVERRUN):
-            _store_copies(here + row * width + at, word)
+    (there, _, step), end = source, here + rows * width
+    if width <= OVERRUN:
+        while here < end:
+            _store_copies(here, load(there, 0, dtype))
+            here, there = here + width, there + step
+    while here < end:
+        word = load(there, 0, dtype)
+        for at in range(here, here + width, OVERRUN):
+            _store_copies(at, word)
+        here, there = here + width, there + step
 
 
 @inlined
 def _spread(size: int, here: int, width: int, source: Side, rows: int) -> None:
     if size == 8:
-        _spread_as(np.uint64, 1, here, width, source, rows)
+        _spread_as(np.uint64, here, width, source, rows)
     elif size == 4:
-        _spread_as(np.uint32, 0x1_00000001, here, width, source, rows)
+        _spread_as(np.uint32, here, width, source, rows)
     elif size == 2:
-        _spread_as(np.uint16, 0x1_0001_0001_0001, here, width, source, rows)
+        _spread_as(np.uint16, here, width, source, rows)
     else:
-        _spread_as(np.uint8, 0x01010101_01010101, here, width, source, rows)
+        _spread_as(np.uint8, here, width, source, rows)
 
 
 @inlined
