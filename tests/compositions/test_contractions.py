@@ -133,15 +133,25 @@ def test_long_sums_of_any_length(interpreted, length):
     assert_fuses(lambda a, b: a.T @ b, lambda: whole_numbers([(length, 16), (length, 3)]))
 
 
+def test_a_longer_formula_over_short_rows_keeps_whole_vectors():
+    def blend(front, back, opacity):
+        alpha = opacity[:, None]
+        return np.clip(front * alpha + back * (1 - alpha) + 0.5, 0, 255).astype(np.uint8)
+
+    arguments = whole_numbers([(30_000, 4), (30_000, 4), (30_000,)], "BBf")
+    report = opskit.explain(opskit.fuse(blend), *arguments)
+    assert report.source and "_lanes" not in report.source
+
+
 @pytest.mark.parametrize("columns", [3, 7, 8])
 def test_short_rows_report_errors_update_in_place_and_stream(columns, target):
     def function(x, u, w):
-        x += u[:, :1] * w[0] / u[:, 1:]
-        return np.bincount((u[:, :1] * w[0] + u[:, 1:]).astype(int).ravel())
+        x += u[:, :1] * w[0] / u[:, 1:2] + u[:, 2:]
+        return np.bincount((u[:, :1] * w[0] + u[:, 1:2] + u[:, 2:]).astype(int).ravel())
 
     def arguments(bad_row):
         rows = 2**20 // columns + 1
-        x, u, w = whole_numbers([(rows, columns), (rows, 2), (1, columns)], "ddd")
+        x, u, w = whole_numbers([(rows, columns), (rows, 3), (1, columns)], "ddd")
         u[bad_row, 1] = 0
         return x, u, w
 
