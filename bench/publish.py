@@ -37,7 +37,7 @@ python -m bench --avx2 "^Exact"         # masks AVX-512, for opskit and the peer
   row, red for a loss.
 - **Caveats:** the peers' answers are not always NumPy's. NumPy's float `fmod` and `remainder` call
   the C library, which is faster from glibc 2.38 on. On a virtual machine, a row moves by 10 to 20%
-  between runs, and up to twofold if it is bound by memory or by page faults.
+  between runs, and up to threefold if it is bound by memory or by page faults.
 """
 
 
