@@ -115,8 +115,8 @@ class Blocks:
             windows = self._thread_bytes * (min(limit, pool().limit, blocks) if limit > 1 else 1)
         else:
             cuts = [cut := self._loops[0].cut(sizes[0])]
-            totals, blocks, windows = [cut[0]], -((start - cut[0]) // self._step), 0
-        launches, end, span = [], windows, -((start - max(sizes)) // blocks)
+            totals, blocks, windows = [cut[0]], divide_up(cut[0] - start, self._step), 0
+        launches, end, span = [], windows, divide_up(max(sizes) - start, blocks)
         seams = blocks * self._seam_bytes
         for template, turns in self._launches:
             launches.append(fields := template[:])
@@ -131,7 +131,7 @@ class Blocks:
                 if own:
                     fields[last_offset] = end
                     _CUT.pack_into(fields, 8 * cut_at, *own)
-                    end += partials + -partials % CACHE_LINE
+                    end += divide_up(partials, CACHE_LINE) * CACHE_LINE
         if not (end or seams):
             return launches, _no_scratch
         size = seams + end + CACHE_LINE  # by which the driver aligns it

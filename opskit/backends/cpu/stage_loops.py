@@ -15,6 +15,7 @@ from opskit.backends.cpu.elementwise import BEYOND_THE_CACHE, streaming_pays
 from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, ReductionSource, ShortRows
 from opskit.backends.cpu.reduction_units import cut_for, max_width
 from opskit.backends.cpu.short_rows import row_layout
+from opskit.ir.loops import divide_up
 from opskit.ir.reduction import lanes_down
 from opskit.runtime.descriptor import add_layouts, is_copied, merged_axes
 from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, DIRECT, SLOTS, SPAN, STREAMED
@@ -128,7 +129,7 @@ class FoldLoop:
         else:
             length = size // inner
             lanes = lanes_down(length, inner) if inner > 1 else lanes
-        strips, runs = -(-inner // strip), -(-length // run)
+        strips, runs = divide_up(inner, strip), divide_up(length, run)
         trees = outer * strips
         partials = trees * runs * lanes * strip if runs > 1 else 0
         scratch = partials and partials * self._record_size + 8 * (trees + 1)

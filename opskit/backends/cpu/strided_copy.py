@@ -150,6 +150,7 @@ def _copy_runs(size: int, to: Side, source: Side, count: int, runs: int) -> None
 
 @out_of_line
 def _swap(unit: int, buffer: int, size: int) -> None:
+    """A loop for each unit, since no pass takes a branch out of a `bookkeeping` loop."""
     for at in range(buffer, buffer + size if unit == 8 else 0, VECTOR):
         _copy_swapped(at, at, 8)
     for at in range(buffer, buffer + size if unit == 4 else 0, VECTOR):
