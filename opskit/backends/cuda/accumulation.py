@@ -7,7 +7,7 @@ from opskit.backends import memory
 from opskit.backends.cuda import device_memory
 from opskit.backends.cuda.arrays import DeviceArray, cuda
 from opskit.backends.cuda.codegen import Form, GridSource, grid_nest, grid_prefix
-from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, are_aligned, as_one_call
+from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, as_one_call
 from opskit.ir.accumulation import OUT, RUNNING, Accumulation
 from opskit.ir.loops import Nest
 from opskit.ir.source import HEADER, name_of, type_name
@@ -82,7 +82,7 @@ class GpuAccumulationPlan(AccumulationPlan):
 
     def _queue(self, call: Call, operands: list[Any], flags: PendingFlags | None) -> PendingFlags:
         views = list(map(layout_of, operands))
-        source = source_of(self.accumulation, are_aligned(operands))
+        source = source_of(self.accumulation, all(x.aligned for x in operands))
         fields = self.descriptor.bind(views) + self.fields()
         call.stream.launch(source, [grid_prefix(self.chains)], fields, 1, flags)
         call.used(operands, [OUT])

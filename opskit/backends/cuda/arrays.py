@@ -12,8 +12,10 @@ import numpy as np
 from opskit.backends.cuda.producers import (
     DEFAULT_STREAM,
     PLAIN,
+    Described,
     LibraryArray,
     NotOnGpuError,
+    Producer,
     is_on_device,
     producer_of,
 )
@@ -42,6 +44,18 @@ def _attributes_at(start: int, shape: Shape, dtype: Any, *rest: Any) -> dict[str
     return _layout_attributes(layout_view(start, shape, np.dtype(dtype).str, *rest))
 
 
+@lru_cache(256)
+def _attributes_of(producer: Producer, described: Described) -> dict[str, Any]:
+    """With no `place` if there are several GPUs, since a freed address may move to another."""
+    *layout, stream, may_be_busy, ordinal = described
+    own = {"producer": producer, "names_stream": bool(stream), "may_be_busy": may_be_busy}
+    if ordinal is None and cuda.device_count() == 1:
+        ordinal = cuda.device_holding(described[0])
+    if ordinal is not None:
+        own["place"] = ordinal, stream or DEFAULT_STREAM
+    return _attributes_at(*layout) | own
+
+
 class DeviceArray(OffHostArray):
     """An array in a GPU's memory. It has a layout like an ndarray, but no values on the host."""
 
@@ -53,20 +67,19 @@ class DeviceArray(OffHostArray):
     nbytes: int
     aligned: bool
     is_writeable: bool
+    producer: Producer
+    names_stream: bool
+    may_be_busy: bool
+    place: tuple[int, int]  # the device, and the stream on which the producer queues work
     is_view = False
     makers: tuple[Callable[[Any], Any], ...] = ()  # of the views that lead here from `original`
 
-    def __init__(self, original: LibraryArray, ordinal: int | None = None) -> None:
+    def __init__(self, original: LibraryArray, place: tuple[int, int] | None = None) -> None:
         producer = producer_of(original.__class__)
-        start, shape, dtype, strides, read_only, stream, busy, device = producer.describe(original)
-        if ordinal is None and (ordinal := device) is None:
-            # An empty array may have no address.
-            ordinal = cuda.device_holding(start) if start else cuda.current_device()
-        self.__dict__ = _attributes_at(start, shape, dtype, strides, read_only).copy()
-        self.original, self.producer = original, producer
-        self.names_stream, self.may_be_busy = bool(stream), busy
-        # The device, and the handle of the stream on which the producer queues work.
-        self.place: tuple[int, int] = ordinal, stream or DEFAULT_STREAM
+        self.__dict__ = own = _attributes_of(producer, said := producer.describe(original)).copy()
+        self.original = original
+        if place or "place" not in own:
+            self.place = place or (cuda.device_holding(self.address), said[5] or DEFAULT_STREAM)
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise NotOnGpuError("this call has no GPU kernel: copy the device array to the host first")
@@ -102,9 +115,7 @@ class DeviceArray(OffHostArray):
         if strides is None:
             strides = layout_view(1, shape, dtype.str, None, False).strides
         made = self.producer.empty(self.original, self.stream, shape, dtype, strides)
-        fresh = DeviceArray(made, self.place[0])
-        fresh.place = self.place
-        return fresh
+        return DeviceArray(made, self.place)
 
     def uploaded(self, values: np.ndarray) -> "DeviceArray":
         """A host array's copy, beside this array."""

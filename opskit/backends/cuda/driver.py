@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import lru_cache
 from operator import or_
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from opskit.backends.cuda.codegen import MAX_BLOCKS, THREADS
 from opskit.backends.cuda.compilation import OLDEST_GPU, assemble, entry_of, ptx_of
 from opskit.backends.cuda.internals import (
+    FRAME_BYTES,
     CudaAPIError,
     CudaDriverError,
     CudaSupportError,
@@ -28,7 +29,7 @@ from opskit.backends.cuda.internals import (
     is_reached,
     numba_context,
     numba_stream,
-    parameters,
+    set_parameters,
 )
 from opskit.backends.cuda.producers import DEFAULT_STREAM
 from opskit.backends.tables import tables
@@ -88,7 +89,14 @@ def current_device() -> int:
     return int(driver.cuCtxGetDevice()) if int(driver.cuCtxGetCurrent()) else 0
 
 
+def device_count() -> int:
+    require_gpu()
+    return int(driver.cuDeviceGetCount())
+
+
 def device_holding(pointer: int) -> int:
+    if not pointer:  # an empty array may have no address
+        return current_device()
     try:
         return int(driver.cuPointerGetAttribute(_ORDINAL, pointer))
     except (CudaDriverError, CudaSupportError):
@@ -101,12 +109,18 @@ def _refuse_capture(error: Any) -> None:
         raise RuntimeError(CAPTURED) from error
 
 
+class Owner(Protocol):
+    """Keeps memory alive."""
+
+    nbytes: int
+
+
 class HeldCall(NamedTuple):
     """What queued work reads and writes. A memory pool would reuse it as soon as it is dropped."""
 
     event: object
     size: int  # in bytes
-    owners: tuple[object, ...]
+    owners: list[Owner]
 
 
 class Device:
@@ -270,7 +284,7 @@ class Memory:
     """Bytes on a device. They are freed with this object, which must outlive the work on them."""
 
     def __init__(self, owner: Device, size: int) -> None:
-        self.address, self.size = int(owner.allocating(size, driver.cuMemAlloc, size or 1)), size
+        self.address, self.nbytes = int(owner.allocating(size, driver.cuMemAlloc, size or 1)), size
         weakref.finalize(self, owner.free, self.address).atexit = False
 
 
@@ -279,6 +293,8 @@ class Page:
 
     A copy reads the host's bytes when the stream gets to it, so whatever is queued holds its page.
     """
+
+    nbytes = 0  # as far as the limit on held calls goes: many of them share it
 
     def __init__(self, owner: Device, size: int) -> None:
         try:
@@ -297,13 +313,13 @@ class Stream:
     def __init__(self, owner: Device, handle: int) -> None:
         self.device, self.handle, self.place = owner, handle, (owner.ordinal, handle)
         self.call: Any = None  # the launcher's, while there is one
-        # By id, what the work since the last wait or `hold` uses, with its size in bytes.
-        self.owners: dict[int, tuple[object, int]] = {}
+        self.owners: dict[int, Owner] = {}  # by id, what the work since a wait or `hold` uses
         # The error flags that the next wait reads: where they lie, how many, and where they go.
         self.unread: list[tuple[Page, int, int, bytearray]] = []
-        self.own, frame = binding.CUstream(handle), array("q", parameters(0, 0, 0, 0, 0))
-        first, self._parameters = frame.buffer_info()[0], memoryview(frame).cast("B")
-        self._pointers = array("q", range(first, first + 8 * len(frame), 8))
+        self.own, self._frame = binding.CUstream(handle), array("q", bytes(FRAME_BYTES))
+        first = self._frame.buffer_info()[0]
+        self._pointers = array("q", range(first, first + FRAME_BYTES, 8))  # to each parameter
+        self._pointers_at = self._pointers.buffer_info()[0]
         self._numbas = numba_stream(handle)
         self._page: Page | None = None
         self._scratch: Memory | None = None
@@ -312,7 +328,7 @@ class Stream:
         """For partial results, until the next call of this. A stream does one thing at a time."""
         if size > MAX_KEPT_SCRATCH:
             return self.allocate(size)
-        if not self._scratch or self._scratch.size < size:
+        if not self._scratch or self._scratch.nbytes < size:
             self._scratch = self.allocate(size)
         return self._scratch
 
@@ -381,9 +397,8 @@ class Stream:
 
     def hold(self) -> None:
         """Keep the owners alive until the work queued so far is done."""
-        owners, sizes = zip(*self.owners.values(), strict=True)
-        self.device.hold(HeldCall(self._event(), sum(sizes), owners))
-        self.owners = {}
+        owners, self.owners = [*self.owners.values()], {}
+        self.device.hold(HeldCall(self._event(), sum(x.nbytes for x in owners), owners))
 
     def launch(
         self, source: str, prefixes: Sequence[Fields], fields: Fields, steps: int, flags: Any
@@ -393,23 +408,21 @@ class Stream:
         All threads share a byte of error flags for each of the `steps`. If any is set, the next
         wait merges them into the bytearray `flags`.
         """
-        function, numbers = self.device.function(source), self.device.item_numbers.address
-        message, page = bytes(steps + -steps % 8), self._page
-        at, length = len(message), len(prefixes[0]) + len(fields)
-        for prefix in prefixes:
-            message = b"".join((message, prefix, fields))
+        owner, page, own, pointers = self.device, self._page, self.own, self._pointers_at
+        function, numbers = owner.function(source), owner.item_numbers.address
+        at, length = steps + -steps % 8, len(prefixes[0]) + len(fields)
+        message = bytes(at) + (body := fields.tobytes()).join(prefixes) + body
         if not page or page.used + len(message) > page.size:
-            size = max(PAGE_BYTES, 1 << len(message).bit_length())
-            page = self._page = Page(self.device, size)
-        start, errors = page.used, page.address + page.used
-        page.used += len(message)
+            page = self._page = Page(owner, max(PAGE_BYTES, 1 << len(message).bit_length()))
+        start = page.used
+        page.used, errors = start + len(message), page.address + start
         page.bytes[start : page.used] = message
-        self.owners[id(page)] = page, 0
-        driver.cuMemcpyHtoDAsync(errors, page.host + start, len(message), self.own)
+        self.owners[id(page)] = page
+        driver.cuMemcpyHtoDAsync(errors, page.host + start, len(message), own)
         for prefix in prefixes:
-            blocks, pointers = prefix[0], self._pointers.buffer_info()[0]
-            self._parameters[:] = parameters(THREADS * blocks, numbers, errors + at, length, errors)
-            driver.cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, self.own, pointers, 0)
+            blocks = prefix[0]
+            set_parameters(self._frame, THREADS * blocks, numbers, errors + at, length, errors)
+            driver.cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, own, pointers, 0)
             at += 8 * length
         if flags is not None:
             self.unread.append((page, start, steps, flags))

@@ -10,14 +10,7 @@ import numpy as np
 
 from opskit.backends.cuda.arrays import DeviceArray, cuda
 from opskit.backends.cuda.codegen import PREFIX, Grid
-from opskit.backends.cuda.launcher import (
-    Call,
-    Listener,
-    PendingFlags,
-    are_aligned,
-    as_one_call,
-    placed,
-)
+from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, as_one_call, placed
 from opskit.backends.cuda.producers import NotOnGpuError
 from opskit.backends.cuda.strides import Axes, describe_strides
 from opskit.ir.builder import Builder
@@ -107,7 +100,7 @@ class DevicePlan(Plan):
             operands[slot] = operands[self._beside].empty(shape, dtype, strides)
         if not self.size:
             return b""
-        fields, is_usual = placed(self._fields, operands, graph.scalars), True
+        (fields, are_aligned), is_usual = placed(self._fields, operands, graph.scalars), True
         for slot in graph.outputs:
             is_usual &= operands[slot].is_writeable
         for out, other, low, high, _ in self._pairs:
@@ -117,7 +110,7 @@ class DevicePlan(Plan):
                 self.descriptor.bind([*map(layout_of, operands)])
         except OverlapError as overlap:
             return self._run_on_copies(operands, [overlap.slot])
-        if not are_aligned(operands):
+        if not are_aligned:
             grid = Grid(graph, self.size, self._axes, aligned=False)
         flags = self._listener.flags()
         call.stream.launch(grid.source, [grid.prefix], fields, graph.steps, flags)
@@ -210,7 +203,8 @@ class StagedPlan(Plan):
         self, call: Call, operands: Operands, length: int, buffers: Buffers
     ) -> PendingFlags:
         graph, stream = self.graph, call.stream
-        fields = placed(array("q", bytes(8 * (SLOTS + 2 * len(operands)))), operands, graph.scalars)
+        empty = array("q", bytes(8 * (SLOTS + 2 * len(operands))))
+        fields, _ = placed(empty, operands, graph.scalars)
         for slot in buffers:
             fields[SLOTS + 2 * slot] = buffers[slot].address
         tables = {slot: stream.allocate(operands[slot].nbytes) for slot in graph.tables}

@@ -63,6 +63,7 @@ _compiler_lock = _private("core.compiler_lock", "global_compiler_lock")
 # Numba passes an array as two owners, its size, item size, address, shape and strides. Here the
 # owners, and the strides by which items share an operand, are the padding of zeros.
 _FRAME = struct.Struct("16x5q 16x5q8xq 16x4q8x")
+FRAME_BYTES = _FRAME.size
 
 
 class _DefaultStream(_Stream):  # type: ignore[misc, valid-type]
@@ -83,8 +84,7 @@ class _Driver:
         function = getattr(binding, name)
 
         def call(*args: Any) -> Any:
-            returned = function(*args)
-            if returned[0]:
+            if (returned := function(*args))[0]:
                 _raise_status(name, returned)
             return returned[1] if len(returned) == 2 else returned[1:]
 
@@ -175,20 +175,24 @@ def compile_gufunc(source: str, capability: tuple[int, int], options: dict[str, 
         code = _compile_ir(modules, arch="compute_{}{}".format(*capability), **options)
     ptx = code.decode().rstrip("\0")
     declared = re.findall(r"\.param (\S+)", ptx.partition(".entry")[2].partition(")")[0])
-    if declared != [".u64"] * (_FRAME.size // 8):
+    if declared != [".u64"] * (FRAME_BYTES // 8):
         raise _changed("its kernels take arrays in another way")
     return ptx
 
 
-def parameters(items: int, numbers: int, descriptor: int, length: int, errors: int) -> bytes:
+def set_parameters(
+    frame: Any, items: int, numbers: int, descriptor: int, length: int, errors: int
+) -> None:
     """A gufunc's launch parameters. All items share a descriptor and the error flags.
 
     Calling the gufunc itself would choose the grid, and copy the operands to the device.
     """
-    size = items * length
-    return _FRAME.pack(
-        items, 8, numbers, items, 8, size, 8, descriptor, items, length, 8, items, 1, errors, items
-    )
+    _FRAME.pack_into(
+        frame, 0,
+        items, 8, numbers, items, 8,
+        items * length, 8, descriptor, items, length, 8,
+        items, 1, errors, items,
+    )  # fmt: skip
 
 
 def link(ptx: str, capability: tuple[int, int], registers: int | None) -> bytes:

@@ -43,21 +43,24 @@ class Listener:
         return None
 
 
-def placed(unbound: Fields, operands: Sequence[Any], scalars: Mapping[int, np.dtype]) -> Fields:
-    """A descriptor with the addresses of the device arrays, and the values of the `scalars`.
+def placed(
+    unbound: Fields, operands: Sequence[Any], scalars: Mapping[int, np.dtype]
+) -> tuple[Fields, bool]:
+    """A descriptor for these operands, and whether all their device arrays are aligned.
 
     The device cannot read a scalar on the host, so that lies in its slot's two fields.
     """
-    fields, at = unbound[:], SLOTS
+    fields, at, are_aligned = unbound[:], SLOTS, True
     for x in operands:
         if type(x) is DeviceArray:
             fields[at] += x.address
+            are_aligned &= x.aligned
         at += 2
     for slot, dtype in scalars.items():
         x = operands[slot]
         x = x if x.dtype is dtype else x.astype(dtype)  # in native byte order
         _pack_scalar(fields, 8 * (SLOTS + 2 * slot), x.tobytes())
-    return fields
+    return fields, are_aligned
 
 
 class Call:
@@ -73,28 +76,31 @@ class Call:
 
     def admit(self, operands: Sequence[Any]) -> None:
         """Have the next launch come after whatever fills the device arrays among these."""
-        stream, others = self.stream, self._others
+        place = self.stream.place
         for x in operands:
-            if type(x) is not DeviceArray:
-                continue
-            if x.place != stream.place and x.size and x.place not in others:
-                if x.place[0] != stream.place[0]:
-                    raise ValueError(
-                        f"the operands are on GPUs {stream.place[0]} and {x.place[0]}: move them "
-                        "to one device"
-                    )
-                stream.follow(others.setdefault(x.place, cuda.stream(*x.place)))
-            if x.may_be_busy and id(x.original) not in self._waited_for:
-                x.producer.wait_for(x.original, stream)
-                self._waited_for.add(id(x.original))
-                self._must_wait = True  # there is no stream to tell of this work
+            if type(x) is DeviceArray and (x.place != place or x.may_be_busy):
+                self._follow(x)
+
+    def _follow(self, x: DeviceArray) -> None:
+        stream, others = self.stream, self._others
+        if x.place != stream.place and x.size and x.place not in others:
+            if x.place[0] != stream.place[0]:
+                raise ValueError(
+                    f"the operands are on GPUs {stream.place[0]} and {x.place[0]}: move them "
+                    "to one device"
+                )
+            stream.follow(others.setdefault(x.place, cuda.stream(*x.place)))
+        if x.may_be_busy and id(x.original) not in self._waited_for:
+            x.producer.wait_for(x.original, stream)
+            self._waited_for.add(id(x.original))
+            self._must_wait = True  # there is no stream to tell of this work
 
     def used(self, operands: Sequence[Any], outputs: Iterable[int]) -> None:
         """After a launch. A memory pool would reuse an array as soon as it is dropped."""
         owners = self.stream.owners
         for x in operands:
             if type(x) is DeviceArray:
-                owners[id(x.original)] = x.original, x.nbytes
+                owners[id(x.original)] = x
         for slot in outputs:
             x = operands[slot]
             x.producer.written(x.original)
@@ -126,13 +132,6 @@ def forget(temporary: DeviceArray) -> None:
     stream = cuda.active.stream
     if stream and temporary.producer.has_ordered_pool and temporary.place == stream.place:
         stream.owners.pop(id(temporary.original), None)
-
-
-def are_aligned(operands: Sequence[Any]) -> bool:
-    for x in operands:  # noqa: SIM110
-        if type(x) is DeviceArray and not x.aligned:
-            return False
-    return True
 
 
 def _new_call(stream: "Stream", operands: Sequence[Any], work: Callable[..., T], args: Any) -> T:

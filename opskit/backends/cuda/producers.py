@@ -93,8 +93,7 @@ class Numba(Producer):
 
     def describe(self, array: LibraryArray) -> Described:
         """Its interface is slow, and has no strides for a broadcast array."""
-        start, stream = array.device_ctypes_pointer.value or 0, array.stream
-        stream = None if stream == 0 else int(stream)
+        start, stream = array.device_ctypes_pointer.value or 0, int(array.stream) or None
         return start, array.shape, array.dtype, array.strides, False, stream, False, None
 
     def empty(

@@ -11,14 +11,7 @@ from opskit.backends.cuda.arrays import DeviceArray, cuda
 from opskit.backends.cuda.codegen import Form, grid_prefix
 from opskit.backends.cuda.elementwise import placed_graph
 from opskit.backends.cuda.epilogues import append_epilogue
-from opskit.backends.cuda.launcher import (
-    Call,
-    Listener,
-    PendingFlags,
-    are_aligned,
-    as_one_call,
-    placed,
-)
+from opskit.backends.cuda.launcher import Call, Listener, PendingFlags, as_one_call, placed
 from opskit.backends.cuda.strides import Axes, describe_strides, reciprocal_of
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import BLOCK_ROWS, Extents, power_of_two_above
@@ -119,11 +112,11 @@ class DeviceReduction:
         return as_one_call(operands, self._queue, operands)
 
     def _queue(self, call: Call, operands: Operands) -> PendingFlags:
-        fields, flags = placed(self._fields, operands, self._scalars), self._listener.flags()
-        source = self._source(self._is_regular and are_aligned(operands))
+        fields, are_aligned = placed(self._fields, operands, self._scalars)
+        source, flags = self._source(self._is_regular and are_aligned), self._listener.flags()
         fields.append((scratch := call.stream.scratch(self._scratch)).address)
         call.stream.launch(source, self._prefixes, fields, self._folding.steps, flags)
-        call.stream.owners[id(scratch)] = scratch, scratch.size  # a launch may have waited
+        call.stream.owners[id(scratch)] = scratch  # a launch may have waited
         call.used(operands, self._folding.exact.terms.outputs)
         return b"" if flags is None else flags
 
