@@ -8,8 +8,8 @@ NumPy's own loop.
 import numpy as np
 
 from opskit.backends.cpu.machine import merge_errors, restore_fp_state, save_fp_state
-from opskit.backends.cpu.scheduler import next_run, put, run_on_threads
-from opskit.backends.memory import address_of, call_address, field, load, scratch, store
+from opskit.backends.cpu.scheduler import next_run, run_on_threads
+from opskit.backends.memory import address_of, call_address, field, load, put, scratch, store
 from opskit.kernels.errors import DIVIDE, NEGATIVE_POWER, ZERO_DIVISOR
 from opskit.kernels.primitives import inlined, out_of_line, select
 from opskit.runtime.descriptor_fields import (

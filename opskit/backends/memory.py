@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from opskit.internals.numba_internals import cgutils, freeze, ir, types
 from opskit.kernels.primitives import Emitter, IrType, IrValue, Number, div, inlined, primitive
 from opskit.runtime.descriptor_fields import AXES, RANK
@@ -103,6 +105,11 @@ def load_output(e: Emitter, address: Number, index: Number, dtype: Number, slot:
 @primitive(lambda address, index: types.int64(types.int64, types.int64))
 def field(e: Emitter, address: Number, index: Number) -> Number:
     return e.builder.load(_pointer(e, address, e.i64, index))
+
+
+@inlined
+def put(address: int, index: int, value: int) -> None:
+    store(address, index, np.int64(value))
 
 
 @primitive(lambda array: types.int64(array))

@@ -150,6 +150,11 @@ def pool_function(name: str) -> int:
     return int(address)
 
 
+def tbb_pool(name: str) -> int:
+    """The address of a C function of the TBB layer. Nothing public adds a task to an arena."""
+    return int(private("numba.np.ufunc.tbbpool", name))
+
+
 def openmp_pool(name: str) -> Any:
     """An attribute of the OpenMP layer's extension module."""
     return private("numba.np.ufunc.omppool", name)

@@ -100,7 +100,8 @@ def simulating(cores):
         ):
             for at, fake in fakes.items():
                 pool_record[at] = launcher.address_of(fake)
-            pool_record[scheduler.POOL_LIMIT], pool_record[scheduler.RUN_ITEM] = cores, 0
+            pool_record[scheduler.POOL_LIMIT] = cores
+            pool_record[scheduler.RUN_THREAD] = pool_record[scheduler.STANDBY] = 0
             forget_losses()
             yield machine
     finally:

@@ -6,8 +6,8 @@ It does the usual case of `Descriptor.bind` in a twentieth of the time, and decl
 import numpy as np
 
 from opskit.backends.cpu.machine import stack_bytes
-from opskit.backends.cpu.scheduler import LENGTH, STEPS, put, run_on_threads
-from opskit.backends.memory import call_address, copy_bytes, field, load, scratch
+from opskit.backends.cpu.scheduler import LENGTH, STEPS, run_on_threads
+from opskit.backends.memory import call_address, copy_bytes, field, load, put, scratch
 from opskit.internals.numpy_internals import DATA_OFFSET, FLAGS_OFFSET, WARN_ON_WRITE, WRITEABLE
 from opskit.kernels.primitives import bookkeeping, inlined
 from opskit.runtime.descriptor_fields import BUFFERED, SIZE, SLOTS

@@ -14,9 +14,8 @@ from opskit.backends.cpu import machine, scheduler
 from opskit.backends.cpu.codegen import Path, StageSource, in_runs
 from opskit.backends.cpu.finiteness import can_be_attempted
 from opskit.backends.cpu.reduction_codegen import ReductionSource
-from opskit.backends.cpu.scheduler import put
 from opskit.backends.cpu.short_rows import RowLayout, ShortRowSource
-from opskit.backends.memory import CACHE_LINE, field
+from opskit.backends.memory import CACHE_LINE, field, put
 from opskit.ir.graph import Graph
 from opskit.ir.loops import Nest
 from opskit.ir.reduction import Reduction

@@ -330,7 +330,7 @@ class StageSource(TiledSource):
         with out.function(apart, f"{self.name}(plan, first, last, errors)"):
             self._prologue(self._word(SKIPS))
             self._range("first", "last")
-            out.line(out.call(scheduler.put, "plan", SKIPS, "skips"))
+            out.line(out.call(memory.put, "plan", SKIPS, "skips"))
             self._report("errors")
             out.line("return True")
 

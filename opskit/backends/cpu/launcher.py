@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from opskit.backends.cpu import binding, compilation, scheduler
+from opskit.backends.cpu import binding, compilation, scheduler, standby
 from opskit.backends.cpu.threads import MOST_THREADS, pool, pool_record
 from opskit.internals.cpython_objects import immortal
+from opskit.internals.numba_internals import tbb_pool
 from opskit.runtime.descriptor import Descriptor, Fields
 from opskit.runtime.descriptor_fields import SIZE
 
@@ -52,14 +53,14 @@ def python_function(name: str) -> int:
 @cache
 def _method_definition() -> Fields:
     """Python calls a builtin in a fifth of the time that ctypes takes."""
-    entry = compilation.function(compilation.source_for(binding.bind_and_launch))
+    entry = _compiled(binding.bind_and_launch)
     return immortal(array("q", [address_of(_NAME), entry, _METH_FASTCALL, 0]))
 
 
 @cache
 def _pool_address() -> int:
     for at, address in {
-        scheduler.CLAIM: compilation.function(compilation.source_for(scheduler.claim)),
+        scheduler.CLAIM: _compiled(scheduler.claim),
         scheduler.CLOCK: c_function("timespec_get", "_timespec64_get"),
         scheduler.RELEASE_GIL: python_function("PyEval_SaveThread"),
         scheduler.TAKE_GIL: python_function("PyEval_RestoreThread"),
@@ -69,13 +70,36 @@ def _pool_address() -> int:
     return address_of(pool_record)
 
 
+def _compiled(function: Callable[..., int]) -> int:
+    return compilation.function(compilation.source_for(function))
+
+
+def _standby_record() -> int:
+    values = {
+        standby.CLOCK: c_function("timespec_get"),
+        standby.YIELD: c_function("sched_yield"),
+        standby.ADD_TASK: tbb_pool("add_task"),
+        standby.SLOT_IN_ARENA: tbb_pool("get_thread_id"),
+        standby.SERVE: _compiled(standby.serve),
+    }
+    return address_of(immortal(record(values, MOST_THREADS * standby.MAILBOX_BYTES // 8)))
+
+
 @cache
 def _connect_pool() -> None:
     if pool().starts_threads:
-        run_item = compilation.function(compilation.source_for(scheduler.run_item))
         pool_record[scheduler.START_THREAD] = c_function("pthread_create")
         pool_record[scheduler.JOIN_THREAD] = c_function("pthread_join")
-        pool_record[scheduler.RUN_ITEM] = run_item
+        pool_record[scheduler.RUN_THREAD] = _compiled(scheduler.run_thread)
+    if pool().has_standby:
+        pool_record[scheduler.STANDBY] = _standby_record()
+
+
+def threads_functions() -> list[Callable[..., int]]:
+    """What other threads run, beside a gufunc's own loop."""
+    if pool().starts_threads:
+        return [scheduler.run_thread]
+    return [standby.serve] if pool().has_standby else []
 
 
 def sources_to_launch(
@@ -85,8 +109,8 @@ def sources_to_launch(
     shared: list[Callable[..., int]] = [scheduler.claim]
     if from_python:
         shared.append(binding.bind_and_launch)
-    if limit > 1 and pool().starts_threads:
-        shared.append(scheduler.run_item)
+    if limit > 1:
+        shared += threads_functions()
     own: compilation.Source = source, "parallel" if limit > 1 else "cpu"
     return [own, *((compilation.source_for(x), "function") for x in shared)]
 

@@ -1,6 +1,8 @@
-"""Primitives that only the CPU has: atomics, prefetches, the stack, and floating-point modes."""
+"""The CPU's own primitives: atomics, prefetches, the stack, the clock and floating-point modes."""
 
-from opskit.backends.memory import CACHE_LINE
+import numpy as np
+
+from opskit.backends.memory import CACHE_LINE, call_address, field, load, scratch
 from opskit.internals.numba_internals import ir, processor, types
 from opskit.kernels.primitives import Emitter, IrValue, Number, inlined, primitive
 
@@ -8,8 +10,23 @@ from opskit.kernels.primitives import Emitter, IrValue, Number, inlined, primiti
 @primitive(lambda address, index, step: types.int64(types.int64, types.int64, types.int64))
 def fetch_add(e: Emitter, address: Number, index: Number, step: Number) -> Number:
     """Add to an int64 field atomically, and return what it held."""
-    cell = e.builder.gep(e.builder.inttoptr(address, e.i64.as_pointer()), [index])
+    cell = e.builder.gep(_word(e, address), [index])
     return e.builder.atomic_rmw("add", cell, step, "seq_cst")
+
+
+def _word(e: Emitter, address: IrValue) -> IrValue:
+    return e.builder.inttoptr(address, e.i64.as_pointer())
+
+
+@primitive(lambda address: types.int64(types.int64))
+def load_atomic(e: Emitter, address: Number) -> Number:
+    return e.builder.load_atomic(_word(e, address), "acquire", 8)
+
+
+@primitive(lambda address, old, new: types.boolean(types.int64, types.int64, types.int64))
+def compare_exchange(e: Emitter, address: Number, old: Number, new: Number) -> Number:
+    """Store `new` if `old` is there. Returns whether it was."""
+    return e.builder.extract_value(e.builder.cmpxchg(_word(e, address), old, new, "seq_cst"), 1)
 
 
 @primitive(lambda address, flags: types.void(types.int64, types.uint8))
@@ -22,6 +39,14 @@ def merge_errors(errors: int, step: int, flags: int) -> None:
     """Add to a step's error flags, which all threads share."""
     if flags:
         _atomic_or(errors + step, flags)
+
+
+@inlined
+def now(timespec_get: int) -> int:
+    """In nanoseconds, by the C function at that address."""
+    stamp = scratch(16)
+    call_address(timespec_get, (stamp, 1))  # TIME_UTC
+    return field(stamp, 0) * 10**9 + load(stamp + 8, 0, np.int32)
 
 
 @primitive(lambda size: types.int64(types.int64))

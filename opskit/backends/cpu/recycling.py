@@ -11,8 +11,7 @@ from collections.abc import Callable
 from opskit.backends.cpu import compilation
 from opskit.backends.cpu.launcher import address_of, record
 from opskit.backends.cpu.machine import fetch_add
-from opskit.backends.cpu.scheduler import put
-from opskit.backends.memory import call_address, field
+from opskit.backends.memory import call_address, field, put
 from opskit.internals import numpy_allocators
 from opskit.internals.cpython_objects import immortal
 from opskit.kernels.primitives import bookkeeping, inlined

@@ -11,8 +11,10 @@ when half as many threads would have been faster, calls use half as many for a w
 
 import numpy as np
 
-from opskit.backends.cpu.machine import fetch_add, restore_fp_state, save_fp_state, stack_bytes
-from opskit.backends.memory import call_address, field, load, scratch, store
+from opskit.backends.cpu.loop_frame import FRAME_BYTES, run_item, run_items
+from opskit.backends.cpu.machine import fetch_add, now, restore_fp_state, save_fp_state, stack_bytes
+from opskit.backends.cpu.standby import are_waiting, dismiss, run_on_standby, stay
+from opskit.backends.memory import call_address, field, load, put, scratch
 from opskit.kernels.primitives import bookkeeping, div, inlined, out_of_line
 from opskit.runtime.descriptor_fields import SHARE, SIZE, SPAN, TEAM
 
@@ -22,31 +24,25 @@ from opskit.runtime.descriptor_fields import SHARE, SIZE, SPAN, TEAM
 SERIAL, PARALLEL, GRAIN, MIN_WORK, LIMIT, LENGTH, STEPS, POOL, GUFUNC_FIELDS = range(9)
 # The pool's record: C functions, and then its state.
 CLAIM, CLOCK, RELEASE_GIL, TAKE_GIL, GET_THREADS, SET_THREADS, ITEM_NUMBERS = range(7)
-RUN_ITEM, START_THREAD, JOIN_THREAD = range(7, 10)  # all 0, unless launches start their threads
-POOL_LIMIT, CREDIT, CEILING, PAUSE, RESUME_AT, POOL_FIELDS = range(10, 16)
+RUN_THREAD, START_THREAD, JOIN_THREAD = range(7, 10)  # all 0, unless launches start their threads
+STANDBY = 10  # the record of the workers that wait, or 0 unless the layer is TBB
+POOL_LIMIT, CREDIT, CEILING, PAUSE, RESUME_AT, POOL_FIELDS = range(11, 17)
 # A launch's team is a block for what all share, which starts with CLAIM, and one for each thread.
 TEAM_POOL, THREADS, TILES, RUN_LENGTH = range(1, 5)
+TEAM_STANDBY = 5  # where its workers are to wait afterwards, or 0
 NEXT_RUN, END_RUN, VICTIM, TILES_DONE, TIME, HANDLE, ITEM, FRAME = range(8)
 BLOCK_BYTES, FP_STATE_OFFSET = 128, 64  # no two threads' counters share a pair of cache lines
-# A frame has what a gufunc's loop takes: three operands, two extents and four strides.
-EXTENTS, STRIDES, SERIAL_LOOP, FRAME_BYTES = 3, 5, 9, 80
 
 RUNS_PER_THREAD = 8
+SHORT_LAUNCH = 64  # grains for each thread, or about 0.5 ms. A longer one repays an arena.
 # In nanoseconds. What launches have saved may be spent on stalls, up to a few time slices.
 MAX_CREDIT, TRIAL_CREDIT = 8_000_000, 200_000
 PAUSE_PER_LOSS, MAX_PAUSE = 16, 250_000_000
 
 
 @inlined
-def put(address: int, index: int, value: int) -> None:
-    store(address, index, np.int64(value))
-
-
-@inlined
 def _now(pool: int) -> int:
-    stamp = scratch(16)
-    call_address(field(pool, CLOCK), (stamp, 1))  # C's timespec_get, with TIME_UTC
-    return field(stamp, 0) * 10**9 + load(stamp + 8, 0, np.int32)
+    return now(field(pool, CLOCK))
 
 
 @inlined
@@ -82,6 +78,8 @@ def claim(team: int, item: int) -> int:
     if threads > 1:
         put(own, TIME, _now(field(team, TEAM_POOL)) - field(own, TIME))
         restore_fp_state(own + FP_STATE_OFFSET)
+    if field(team, TEAM_STANDBY):
+        stay(field(team, TEAM_STANDBY))
     return -1
 
 
@@ -91,7 +89,7 @@ def _form_team(team: int, plan: int, pool: int, threads: int, tiles: int) -> Non
     runs = div(tiles + length - 1, length)
     put(plan, TEAM, team)
     put(plan, SHARE, length)
-    for at, value in enumerate((field(pool, CLAIM), pool, threads, tiles, length)):
+    for at, value in enumerate((field(pool, CLAIM), pool, threads, tiles, length, 0)):
         put(team, at, value)
     for thread in range(threads):
         first, end = div(runs * thread, threads), div(runs * (thread + 1), threads)
@@ -110,20 +108,20 @@ def _time_alone(team: int) -> int:
 
 
 @inlined
-def _set_ceiling(pool: int, threads: int, pause: int, now: int) -> None:
+def _set_ceiling(pool: int, threads: int, pause: int, time: int) -> None:
     put(pool, CEILING, threads)
     put(pool, PAUSE, pause)
-    put(pool, RESUME_AT, now + pause)
+    put(pool, RESUME_AT, time + pause)
 
 
 @inlined
-def _ceiling(pool: int, now: int) -> int:
+def _ceiling(pool: int, time: int) -> int:
     """The most threads that pay at present. It doubles after each pause, and is 0 if lifted."""
     ceiling = field(pool, CEILING)
-    if ceiling and not 0 < field(pool, RESUME_AT) - now <= MAX_PAUSE:  # the clock may be set back
-        is_stale = abs(now - field(pool, RESUME_AT)) > field(pool, PAUSE)
+    if ceiling and not 0 < field(pool, RESUME_AT) - time <= MAX_PAUSE:  # the clock may be set back
+        is_stale = abs(time - field(pool, RESUME_AT)) > field(pool, PAUSE)
         ceiling = 0 if is_stale or 2 * ceiling >= field(pool, POOL_LIMIT) else 2 * ceiling
-        _set_ceiling(pool, ceiling, field(pool, PAUSE) >> 1, now)
+        _set_ceiling(pool, ceiling, field(pool, PAUSE) >> 1, time)
     return ceiling
 
 
@@ -136,21 +134,10 @@ def _settle_account(pool: int, threads: int, alone: int, start: int, end: int) -
     put(pool, CREDIT, credit)  # a race only loses one launch's entry
 
 
-@inlined
-def _call(loop: int, operands: int, extents: int, frame: int) -> None:
-    call_address(loop, (operands, extents, frame + 8 * STRIDES, 0))
-
-
 @bookkeeping
-def run_item(block: int) -> int:
+def run_thread(block: int) -> int:
     """What a thread does that a launch has started."""
-    frame, own = field(block, FRAME), scratch(FRAME_BYTES)
-    operands = block + 8 * ITEM, field(frame, 1), field(frame, 2)
-    for at, value in enumerate(operands):
-        put(own, at, value)
-    for at, value in enumerate((1, field(frame, EXTENTS + 1))):
-        put(own, EXTENTS + at, value)
-    _call(field(frame, SERIAL_LOOP), own, own + 8 * EXTENTS, frame)
+    run_item(field(block, FRAME), field(block, ITEM))
     return 0
 
 
@@ -158,16 +145,15 @@ def run_item(block: int) -> int:
 def _run_on_new_threads(pool: int, team: int, frame: int) -> None:
     """If the system refuses a thread, the others take its runs."""
     threads, started = field(team, THREADS), 1
-    for item in range(threads):
-        put(_block(team, item), ITEM, item)
-        put(_block(team, item), FRAME, frame)
     while started < threads:
         block = _block(team, started)
-        request = block + 8 * HANDLE, 0, field(pool, RUN_ITEM), block
+        put(block, ITEM, started)
+        put(block, FRAME, frame)
+        request = block + 8 * HANDLE, 0, field(pool, RUN_THREAD), block
         if np.int32(call_address(field(pool, START_THREAD), request)):
             break
         started += 1
-    call_address(field(pool, RUN_ITEM), (_block(team, 0),))
+    run_item(frame, 0)
     for item in range(1, started):
         call_address(field(pool, JOIN_THREAD), (field(_block(team, item), HANDLE), 0))
 
@@ -194,17 +180,25 @@ def run_on_threads(plan: int, gufunc: int, holds_gil: bool) -> int:
         put(frame, at, value)
     if threads > 1:
         save_fp_state(team + FP_STATE_OFFSET)
-    if threads > 1 and not field(pool, RUN_ITEM):
+    standby = field(pool, STANDBY) if threads > 1 else 0
+    is_short = size < field(gufunc, GRAIN) * threads * SHORT_LAUNCH
+    is_awaited = standby != 0 and is_short and are_waiting(standby, threads)
+    if threads > 1 and not is_awaited and not field(pool, RUN_THREAD):
+        if standby:
+            dismiss(standby, start)
+            put(team, TEAM_STANDBY, standby if is_short else 0)
         call_address(field(pool, SET_THREADS), (threads,))
-        _call(field(gufunc, PARALLEL), frame, frame + 8 * EXTENTS, frame)  # it releases the GIL
+        run_items(field(gufunc, PARALLEL), frame)  # it releases the GIL
         call_address(field(pool, SET_THREADS), (available,))
         end = _now(pool)
     else:
         state = call_address(field(pool, RELEASE_GIL), (0,)) if tiles > 1 and holds_gil else 0
-        if threads > 1:
+        if is_awaited:
+            run_on_standby(standby, threads, frame)
+        elif threads > 1:
             _run_on_new_threads(pool, team, frame)
         else:
-            _call(serial, frame, frame + 8 * EXTENTS, frame)
+            run_items(serial, frame)
         end = _now(pool) if limit > 1 else 0
         if state:
             call_address(field(pool, TAKE_GIL), (state,))

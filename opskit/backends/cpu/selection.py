@@ -12,8 +12,7 @@ from itertools import chain
 import numpy as np
 
 from opskit.backends.cpu.routine import Routine, for_each_unit
-from opskit.backends.cpu.scheduler import put
-from opskit.backends.memory import call_address, field, load, offset_of, scratch, store
+from opskit.backends.memory import call_address, field, load, offset_of, put, scratch, store
 from opskit.internals.numpy_internals import sort_function
 from opskit.ir.loops import divide_up
 from opskit.ir.source import Writer, type_name

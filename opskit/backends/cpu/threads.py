@@ -108,6 +108,7 @@ class Pool:
         self._mask = ctypes.PYFUNCTYPE(ctypes.c_int)(pool_record[scheduler.GET_THREADS])
         # The workqueue aborts if two threads enter it, and other libraries enter it unasked.
         self.starts_threads = self.layer == "workqueue" and os.name == "posix"
+        self.has_standby = self.layer == "tbb" and os.name == "posix"
         # The least work, in nanoseconds, that pays for waking or starting a thread.
         self.grain = 60_000 if self.starts_threads else 9_000
         limit, cause = limit_from_environment()

@@ -6,7 +6,6 @@ So the loop has no code for layouts, which would take longer to compile than its
 
 import numpy as np
 
-from opskit.backends.cpu.scheduler import put
 from opskit.backends.cpu.simd import has_masked_stores, unroll_scalar
 from opskit.backends.cpu.strided_copy import OVERRUN
 from opskit.backends.memory import (
@@ -17,6 +16,7 @@ from opskit.backends.memory import (
     load,
     load_input,
     offset_of,
+    put,
     store,
     store_output,
     stream_bytes,
