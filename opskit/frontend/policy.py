@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 SMALLEST_GAIN = 8192  # elements; below it no operator repays a compilation
 TINY = 90  # two arrays of so many broadcast to fewer than that
-LEAST_WORK = 16_000  # nanoseconds of NumPy's that repay a launch
+LEAST_WORK = 8_000  # nanoseconds of NumPy's that repay a launch
 NANOSECONDS_PER_BYTE = 0.0125  # of a memory-bound operator, within the cache
 WORK_WITHIN_THE_CACHE = 800_000  # nanoseconds of that, for 64 MB
 SHORT_ROW = 32  # elements; NumPy starts its loop anew for each row, or copies the rows

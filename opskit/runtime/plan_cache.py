@@ -15,7 +15,7 @@ _CODES = "?bBhHiIlLqQefdFD"
 SCALARS: set[type] = {bool, int, float, complex, *(np.dtype(code).type for code in _CODES)}
 SETTINGS: set[type] = {str, type, type(None), type(...)}
 # NumPy has one object for each of these. Its identity tells long from long long, which are equal.
-_CODE_BY_ID = {id(np.dtype(code)): code for code in _CODES}
+_code_by_id = {id(np.dtype(code)): code for code in _CODES}.get
 
 # A key ends with whether it stands for dense arrays of any shape within a class of sizes.
 Key = tuple[object, ...]
@@ -42,29 +42,26 @@ def key_of(
     one shape count by their class of sizes alone.
     """
     values = (*operands, *keywords.values()) if keywords else operands
-    is_in_place = len(values) > 2 and (values[-1] is values[0] or values[-1] is values[1])
-    key: list[object] = [subject, options, watches_underflow(), is_in_place, *keywords]
-    first_keyword, dense, shape = len(key) + len(operands), None, None
+    parts: list[object] = []
+    shape, size = None, 0
     for x in values:
-        if type(x) is ndarray and (code := _CODE_BY_ID.get(id(x.dtype))) and x.flags.c_contiguous:
-            if dense is None and x.ndim:
-                dense, shape = x, x.shape
-            if x is dense or x.shape == shape:
-                key.append(code)
+        if type(x) is ndarray and (code := _code_by_id(id(x.dtype))) and x.flags.c_contiguous:
+            if not shape:
+                shape, size = x.shape, x.size
+            elif x.shape != shape:
+                code = None
+            if code and shape:
+                parts.append(code)
                 continue
-        if (part := _part(x, len(key) >= first_keyword)) is None:
+        if (part := _part(x, len(parts) >= len(operands))) is None:
             return None
-        key.append(part)
-        is_elastic = (
-            is_elastic and type(x) is not tuple and (type(x) is type or not getattr(x, "ndim", 0))
-        )
-    if dense is None:
-        key.append(False)
-    elif is_elastic and dense.size > 1:
-        key += size_class(dense.size), True
-    else:
-        key += shape, False
-    return tuple(key)
+        parts.append(part)
+        if is_elastic:
+            is_elastic = type(x) is type or not (type(x) is tuple or getattr(x, "ndim", 0))
+    is_in_place = len(values) > 2 and (x is values[0] or x is values[1])
+    is_elastic = is_elastic and size > 1
+    form = size_class(size) if is_elastic else shape
+    return subject, options, watches_underflow(), is_in_place, form, *keywords, *parts, is_elastic
 
 
 def _part(x: Any, by_value: bool) -> object:

@@ -110,7 +110,7 @@ class Pool:
         self.starts_threads = self.layer == "workqueue" and os.name == "posix"
         self.has_standby = self.layer == "tbb" and os.name == "posix"
         # The least work, in nanoseconds, that pays for waking or starting a thread.
-        self.grain = 60_000 if self.starts_threads else 9_000
+        self.grain = 60_000 if self.starts_threads else 4_000 if self.has_standby else 9_000
         limit, cause = limit_from_environment()
         if self.layer in _lost_layers:
             limit, cause = 1, _LOST
