@@ -10,7 +10,7 @@ import numpy as np
 from opskit.compositions.common import Value, in_c_order
 from opskit.compositions.matrices import thin_product
 from opskit.compositions.parameters import table
-from opskit.frontend.arguments import Fallback, NoGain
+from opskit.frontend.arguments import Fallback, LeftToNumpy
 from opskit.frontend.fallback import call_numpy
 from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.ir.builder import native
@@ -60,7 +60,7 @@ def contracted(
     inward = [terms[chief][axis] for axis in arrays[chief].form.long_axes]
     labels = [*(x for x in extents if x not in inward), *inward[::-1]]
     if not arrays[0].form.on_device and sizes[chief] < SMALLEST_GAIN:
-        raise NoGain("the arrays are too small to gain")
+        raise LeftToNumpy("the arrays are too small to gain")
     is_large = sizes[chief] >= MIN_THIN_ELEMENTS or arrays[0].form.on_device
     if terms == _OF_MATRICES and is_large and (thin := thin_product(*arrays)) is not None:
         return thin
@@ -72,7 +72,9 @@ def contracted(
         is_wide = sum(extents[label] > MAX_THIN for label in inward) > 1
         is_down_rows = inward[0] in result and inward[-1] not in result
         if is_reused or is_wide or (is_down_rows and extents[inward[0]] < SHORT_ROW):
-            raise (Fallback if is_large else NoGain)("BLAS is faster for a product of these shapes")
+            raise (Fallback if is_large else LeftToNumpy)(
+                "BLAS is faster for a product of these shapes"
+            )
     found: Any = None
     for own, x in zip(terms, arrays, strict=True):
         x = x.transpose(sorted(range(x.ndim), key=lambda axis: labels.index(own[axis])))

@@ -24,6 +24,10 @@ class NoGain(Fallback):
     """NumPy is faster for this call. That is no graph break."""
 
 
+class LeftToNumpy(NoGain):
+    """By opskit's own counterpart too, which therefore need not be asked."""
+
+
 def overrides(operand: object) -> bool:
     """Whether `operand` takes ufunc calls over through `__array_ufunc__`."""
     kind, default = type(operand), np.ndarray.__array_ufunc__

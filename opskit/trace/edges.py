@@ -13,7 +13,7 @@ import numpy as np
 
 from opskit.backends.cpu.compilation import has_fma
 from opskit.backends.cuda.arrays import DeviceArray, as_result
-from opskit.frontend.arguments import REFUSALS, Args, Fallback, NoGain
+from opskit.frontend.arguments import REFUSALS, Args, Fallback, LeftToNumpy, NoGain
 from opskit.trace.guards import Leaf, leaves_in, unpacked
 from opskit.trace.inputs import enter, guard_dtype
 from opskit.trace.operands import (
@@ -196,6 +196,8 @@ class Derivation(Recording):
 
 
 class CallDerivation(Derivation):
+    _may_be_own = True
+
     def edge(self) -> Edge:
         call, state = self.call_made, self.state
         if call.rule is not call.site.rule:
@@ -237,13 +239,14 @@ class CallDerivation(Derivation):
         else:
             return self.recorded(self.answer(result), is_small)
         declined.__cause__ = ValueError(str(declined)) if is_refused else None
+        self._may_be_own = type(declined) is not LeftToNumpy
         return self._unrecorded() if is_small else self._declined(declined)
 
     def _declined(self, why: Fallback) -> Edge:
-        note = f"r.declined = {self.constant(why)}"
-        if self.state is not ROOT and not (type(why) is NoGain and self.are_small(self._leaves)):
+        note, is_no_gain = f"r.declined = {self.constant(why)}", isinstance(why, NoGain)
+        if self.state is not ROOT and not (is_no_gain and self.are_small(self._leaves)):
             return self.retried(note)
-        if type(why) is NoGain:
+        if is_no_gain:
             return self._unrecorded(note)
         return self._unrecorded(note, f"r.interrupt({self.constant(str(why))}, args)")
 
@@ -251,8 +254,8 @@ class CallDerivation(Derivation):
         """A call on real operands. If it only reads, it may overtake the pending steps."""
         _, _, rule, args, names, *_ = self.call_made
         values = [x.value for x in self._leaves if not is_constant(x.value)]
-        is_own = DeviceArray in map(type, values) or (rule.prefers_own and rule.prefers_own(values))
-        own, lines = rule.own if is_own else None, [*first]
+        is_own = self._may_be_own and rule.prefers_own and rule.prefers_own(values)
+        own, lines = rule.own if is_own or DeviceArray in map(type, values) else None, [*first]
         plain = f"({''.join(f'{x}, ' for x in self._arguments)})"
         if DeviceArray in map(type, values):
             plain = f"(*map({self.constant(real)}, args),)"

@@ -101,7 +101,7 @@ class ExpressionDerivation(Derivation):
                 return self._joined(self._look_up(site.operations))
         except DECLINES as why:
             # One of the operations would flush, and those before it would be stored for nothing.
-            if self._is_recording and self.origin.targets and type(why) is not NoGain:
+            if self._is_recording and self.origin.targets and not isinstance(why, NoGain):
                 return self.retried()
         return self.ending(f"return {self.constant(NATIVE)}")
 
