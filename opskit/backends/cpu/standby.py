@@ -46,7 +46,7 @@ def _is_wanted(standby: int, since: int) -> bool:
 @inlined
 def _slot(standby: int) -> int:
     """0 on the thread that has launched."""
-    return np.int64(np.int32(call_address(field(standby, SLOT_IN_ARENA), (0,))))
+    return int(np.int32(call_address(field(standby, SLOT_IN_ARENA), (0,))))
 
 
 @inlined
