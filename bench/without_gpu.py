@@ -73,6 +73,11 @@ def formula(a: Any, b: Any) -> Any:
 
 
 @opskit.fuse
+def formula_into(out: Any, a: Any, b: Any) -> None:
+    out[:] = (2 * a + 3 * b) / (a * b + 4.1)
+
+
+@opskit.fuse
 def stencil(u: Any) -> Any:
     return (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) * 0.25
 
@@ -85,6 +90,7 @@ def main() -> None:
     calls = {
         "add, with out=": partial(opskit.add, a, b, out=out),
         "add": partial(opskit.add, a, b),
+        "a fused formula, into an array": partial(formula_into, out, a, b),
         "a fused formula": partial(formula, a, b),
         "a matrix plus a row": partial(opskit.add, a, empty(SIDE), out=out),
         "a four-point stencil": partial(stencil, grid),

@@ -185,7 +185,7 @@ def run_on_threads(plan: int, gufunc: int, holds_gil: bool) -> int:
     is_awaited = standby != 0 and is_short and are_waiting(standby, threads)
     if threads > 1 and not is_awaited and not field(pool, RUN_THREAD):
         if standby:
-            dismiss(standby, start)
+            dismiss(standby)
             put(team, TEAM_STANDBY, standby if is_short else 0)
         call_address(field(pool, SET_THREADS), (threads,))
         run_items(field(gufunc, PARALLEL), frame)  # it releases the GIL

@@ -86,9 +86,9 @@ def are_waiting(standby: int, threads: int) -> bool:
 
 
 @inlined
-def dismiss(standby: int, time: int) -> None:
+def dismiss(standby: int) -> None:
     """Numba's loop is about to need the workers."""
-    put(standby, DISMISSED_AT, time)
+    put(standby, DISMISSED_AT, now(field(standby, CLOCK)))
 
 
 @inlined

@@ -9,7 +9,7 @@ from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from operator import or_
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -89,6 +89,7 @@ def current_device() -> int:
     return int(driver.cuCtxGetDevice()) if int(driver.cuCtxGetCurrent()) else 0
 
 
+@cache
 def device_count() -> int:
     require_gpu()
     return int(driver.cuDeviceGetCount())
