@@ -148,7 +148,10 @@ class UfuncCall:
     ) -> Any:
         """The arguments are plain. If the caller's were not, they are `given` too."""
         operator, count = self.operator, self._count
-        operands = [*args[:count], *outputs_of(operator.nin, operator.nout, args, keywords)]
+        if type(out := keywords.get("out")) is np.ndarray:  # the usual case, with no call
+            operands = [*args[:count], out]
+        else:
+            operands = [*args[:count], *outputs_of(operator.nin, operator.nout, args, keywords)]
         if self.conversions:
             try:
                 self._converted(operands)

@@ -107,4 +107,6 @@ class CpuPlan(OnCpu, Plan):
 
     def _launch(self, operands: Operands, size: int | None) -> bytes:
         launcher = self.launcher
-        return launcher.launch(launcher.with_size(size) if size else launcher.fields, *operands)
+        fields = launcher.with_size(size) if size else launcher.fields
+        flags: bytes | bool = launcher.try_launch(fields, *operands)
+        return launcher.launch(fields, *operands) if flags is True else flags
