@@ -178,9 +178,10 @@ class Capture(Recorder):
 
     # Objects that no rule knows
 
-    def _run_containers(self, counts: tuple[int, ...]) -> None:
-        containers = self.containers
-        assert containers
+    def _run(self) -> None:
+        if not (containers := self.containers):
+            return Recorder._run(self)
+        counts = self._references()
         live = [x for x, count in zip(self.tracers, counts, strict=True) if count > UNSHARED]
         self.state, self.containers, self.tracers = ROOT, None, live
         for tracer, value in zip(live, containers.evaluate(live, self.nested), strict=True):

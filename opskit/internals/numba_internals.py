@@ -151,7 +151,7 @@ def pool_function(name: str) -> int:
 
 
 def tbb_pool(name: str) -> int:
-    """The address of a C function of the TBB layer. Nothing public adds a task to an arena."""
+    """The address of a C function of the TBB layer. Nothing public adds or awaits a task."""
     return int(private("numba.np.ufunc.tbbpool", name))
 
 

@@ -25,7 +25,7 @@ from opskit.trace.plans import Plan, Selected
 from opskit.trace.rules.selections import gathered
 from opskit.trace.settings import Line, Setting, setting_for, warnings_raise
 from opskit.trace.table import NATIVE, Function, Rule
-from opskit.trace.tree import OBJECTS, ROOT, Call, Edge, Hazard, Site, Tracer
+from opskit.trace.tree import ROOT, Call, Edge, Hazard, Site, Tracer
 
 T = TypeVar("T")
 _errors_now, _options_now = error_state.get, current.get  # bound once: each step asks
@@ -157,8 +157,6 @@ class Recorder:
             if (sizes := plan.sizes(values)) is not MISS:
                 break
         else:
-            if state is OBJECTS:
-                return self._run_containers(counts)
             tree.grow(state.plans, counts, plan := self._plan_for(counts))
             sizes = plan.sizes(values)
         if state.is_large and self.may_recycle and (self.has_results or plan.has_temporaries):
@@ -172,9 +170,6 @@ class Recorder:
                 errors = self._complete(plan, sizes, memory)
         if errors:
             plan.report(errors, memory)
-
-    def _run_containers(self, counts: tuple[int, ...]) -> None:
-        raise NotImplementedError
 
     def _plan_for(self, counts: tuple[int, ...]) -> Plan:
         """The same tracers have other counts once the interpreter has specialised the code."""

@@ -127,7 +127,7 @@ def test_it_returns_without_numba_and_compiles_only_what_is_used(tmp_path):
     print(np.array_equal(x % 7, expected), sys.modules["numba"].get_num_threads())
     """
     assert run(code, OPSKIT_CACHE_DIR=tmp_path).split() == ["False", "interrupted", "True", "1"]
-    assert 0 < len(list(tmp_path.iterdir())) < 6
+    assert 0 < len(list(tmp_path.iterdir())) < 7
 
 
 def test_a_split_loop_changes_no_byte():

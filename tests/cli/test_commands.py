@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from opskit.backends.cpu.launcher import threads_functions
 from opskit.cli import check
 from tests.support.processes import finish, start
 
@@ -43,12 +44,13 @@ def test_warm_info_and_clear(tmp_path):
         return finish(start("-m", "opskit", *words, OPSKIT_CACHE_DIR=tmp_path))
 
     (tmp_path / "mine.txt").touch()
-    assert command("warm", "cbrt").startswith("Compiled 3 kernels; 7 are in")
+    kept = 7 + len(threads_functions())
+    assert command("warm", "cbrt").startswith(f"Compiled 3 kernels; {kept} are in")
     assert command("warm", "cbrt").startswith("Compiled 0 kernels")
     facts = dict(line.split(maxsplit=1) for line in command("info").splitlines())
     assert {"NumPy", "Numba", "threads", "vectors", "GPU"} <= facts.keys()
-    assert facts["cache"].startswith(f"{tmp_path} (7 kernels")
-    assert command("cache", "clear").startswith("Removed 7 kernels")
+    assert facts["cache"].startswith(f"{tmp_path} ({kept} kernels")
+    assert command("cache", "clear").startswith(f"Removed {kept} kernels")
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
 
 

@@ -108,5 +108,5 @@ class CpuPlan(OnCpu, Plan):
     def _launch(self, operands: Operands, size: int | None) -> bytes:
         launcher = self.launcher
         fields = launcher.with_size(size) if size else launcher.fields
-        flags: bytes | bool = launcher.try_launch(fields, *operands)
+        flags = launcher.try_launch(fields, *operands)
         return launcher.launch(fields, *operands) if flags is True else flags

@@ -5,6 +5,7 @@ NumPy's way into a gufunc costs 3 µs, and reports the stray flags that a fast p
 
 import ctypes
 import os
+import threading
 from array import array
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
@@ -80,6 +81,8 @@ def _standby_record() -> int:
         standby.YIELD: c_function("sched_yield"),
         standby.ADD_TASK: tbb_pool("add_task"),
         standby.SLOT_IN_ARENA: tbb_pool("get_thread_id"),
+        standby.THIS_THREAD: python_function("PyThread_get_thread_ident"),
+        standby.MAIN_THREAD: threading.main_thread().ident or 0,
         standby.SERVE: _compiled(standby.serve),
     }
     return address_of(immortal(record(values, MOST_THREADS * standby.MAILBOX_BYTES // 8)))

@@ -13,7 +13,13 @@ import numpy as np
 
 from opskit.backends.cpu.loop_frame import FRAME_BYTES, run_item, run_items
 from opskit.backends.cpu.machine import fetch_add, now, restore_fp_state, save_fp_state, stack_bytes
-from opskit.backends.cpu.standby import are_waiting, dismiss, run_on_standby, stay
+from opskit.backends.cpu.standby import (
+    are_waiting,
+    dismiss,
+    is_on_main_thread,
+    run_on_standby,
+    stay,
+)
 from opskit.backends.memory import call_address, field, load, put, scratch
 from opskit.kernels.primitives import bookkeeping, div, inlined, out_of_line
 from opskit.runtime.descriptor_fields import SHARE, SIZE, SPAN, TEAM
@@ -182,11 +188,12 @@ def run_on_threads(plan: int, gufunc: int, holds_gil: bool) -> int:
         save_fp_state(team + FP_STATE_OFFSET)
     standby = field(pool, STANDBY) if threads > 1 else 0
     is_short = size < field(gufunc, GRAIN) * threads * SHORT_LAUNCH
-    is_awaited = standby != 0 and is_short and are_waiting(standby, threads)
+    may_stay = standby != 0 and is_short and is_on_main_thread(standby)
+    is_awaited = may_stay and are_waiting(standby, threads)
     if threads > 1 and not is_awaited and not field(pool, RUN_THREAD):
         if standby:
             dismiss(standby)
-            put(team, TEAM_STANDBY, standby if is_short else 0)
+            put(team, TEAM_STANDBY, standby if may_stay else 0)
         call_address(field(pool, SET_THREADS), (threads,))
         run_items(field(gufunc, PARALLEL), frame)  # it releases the GIL
         call_address(field(pool, SET_THREADS), (available,))

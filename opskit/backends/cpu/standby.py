@@ -4,7 +4,8 @@ Numba's parallel loop makes an arena for each launch, and moves the workers ther
 cores that takes 4 µs if they share a cache, and 14 if not. So a worker that has run an item stays
 in its arena for a moment, and watches a mailbox for the next launch.
 
-Only workers add tasks, and nobody waits for a task. So it does no harm if TBB has no workers.
+Only workers add tasks, so none is left over where TBB has no workers. Only the main thread's
+launches take part, since at exit Numba waits for all tasks and then frees their group.
 """
 
 import numpy as np
@@ -14,8 +15,8 @@ from opskit.backends.cpu.machine import compare_exchange, load_atomic, now
 from opskit.backends.memory import call_address, field, put
 from opskit.kernels.primitives import bookkeeping, inlined
 
-# The record has C functions and a time. Then each worker's slot in an arena has a mailbox.
-CLOCK, YIELD, ADD_TASK, SLOT_IN_ARENA, SERVE, DISMISSED_AT = range(6)
+# The record has C functions, a thread and a time. A mailbox for each slot of an arena follows.
+CLOCK, YIELD, ADD_TASK, SLOT_IN_ARENA, SERVE, THIS_THREAD, MAIN_THREAD, DISMISSED_AT = range(8)
 MAILBOX_BYTES = 128
 # What a mailbox holds, or else a launch's frame. The worker adds TAKEN to that while it runs it.
 ABSENT, WAITING, TAKEN = 0, 2, 1
@@ -75,6 +76,11 @@ def serve(standby: int, since: int) -> int:
             compare_exchange(mailbox, frame + TAKEN, WAITING)
             since = now(field(standby, CLOCK))
     return 0
+
+
+@inlined
+def is_on_main_thread(standby: int) -> bool:
+    return call_address(field(standby, THIS_THREAD), (0,)) == field(standby, MAIN_THREAD)
 
 
 @inlined

@@ -20,7 +20,13 @@ import threadpoolctl
 from opskit.backends.cpu import scheduler
 from opskit.internals import HeldSignals, LazyModule
 from opskit.internals.cpython_objects import immortal
-from opskit.internals.numba_internals import numba, openmp_pool, pool_function, started_layer
+from opskit.internals.numba_internals import (
+    numba,
+    openmp_pool,
+    pool_function,
+    started_layer,
+    tbb_pool,
+)
 from opskit.runtime.plan_cache import plans
 
 metadata, multiprocessing = map(LazyModule, ("importlib.metadata", "multiprocessing"))
@@ -86,6 +92,10 @@ def _start_numba() -> None:
     method, counts = multiprocessing.get_start_method(allow_none=True), _openmp_threads()
     numba.get_num_threads()
     multiprocessing.set_start_method(method, force=True)
+    if numba.threading_layer() == "tbb":
+        # Numba has queued a first task. With no worker to run it, a fork would lose it, and the
+        # exit would wait for it for ever.
+        ctypes.CFUNCTYPE(None)(tbb_pool("synchronize"))()
     if numba.threading_layer() == "omp":
         # If Numba has only now loaded the runtime, a new thread still has its default.
         defaults: dict[str, int] = {}

@@ -79,7 +79,7 @@ class DeviceArray(OffHostArray):
         self.__dict__ = own = _attributes_of(producer, said := producer.describe(original)).copy()
         self.original = original
         if place or "place" not in own:
-            self.place = place or (cuda.device_holding(self.address), said[5] or DEFAULT_STREAM)
+            self.place = place or (cuda.device_holding(said[0]), said[5] or DEFAULT_STREAM)
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise NotOnGpuError("this call has no GPU kernel: copy the device array to the host first")

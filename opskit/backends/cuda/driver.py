@@ -398,8 +398,9 @@ class Stream:
 
     def hold(self) -> None:
         """Keep the owners alive until the work queued so far is done."""
-        owners, self.owners = [*self.owners.values()], {}
+        owners = [*self.owners.values()]
         self.device.hold(HeldCall(self._event(), sum(x.nbytes for x in owners), owners))
+        self.owners = {}
 
     def launch(
         self, source: str, prefixes: Sequence[Fields], fields: Fields, steps: int, flags: Any

@@ -10,6 +10,7 @@ import pytest
 
 import opskit
 from opskit.backends.cpu import compilation
+from opskit.backends.cpu.launcher import threads_functions
 from opskit.internals import numpy_internals
 from opskit.runtime import progress
 from tests.support.processes import run
@@ -204,6 +205,7 @@ def test_a_failed_check_of_the_short_way_leads_to_stock_numba(change, cached, tm
     print(np.array_equal(opskit.fmod(x, 7), x % 7))
     """
     assert run(code, OPSKIT_CACHE_DIR=tmp_path) == "True"
+    cached += len(threads_functions()) if cached else 0
     assert len(list(tmp_path.iterdir())) == cached  # only the short way caches
 
 

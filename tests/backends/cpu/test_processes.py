@@ -135,6 +135,18 @@ os._exit(other.is_alive())
     run(PRELUDE + code, NUMBA_NUM_THREADS=len(os.sched_getaffinity(0)))
 
 
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_a_process_on_one_core_ends_after_a_fork():
+    code = """
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+assert right()
+if not (child := os.fork()):
+    os._exit(0)
+print(os.waitpid(child, 0)[1])
+"""
+    assert run(PRELUDE + code) == "0"
+
+
 def test_the_workqueue_is_left_to_other_numba_code():
     code = """
 import numba

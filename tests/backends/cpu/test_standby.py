@@ -77,6 +77,8 @@ def test_short_launches_make_no_arena(waiting):
 def test_a_long_launch_takes_the_workers_back(waiting):
     with opskit.options(engine="parallel"):  # whose grain is a single element
         opskit.add(X, X)
+        forget_losses()
+        opskit.add(X, X)
     assert waiting.launches > 0
     until(waiting.has_left)
 
@@ -87,7 +89,7 @@ def test_a_worker_leaves_in_time_or_if_the_clock_is_set_back(waiting, jump):
     until(waiting.has_left)
 
 
-def test_callers_share_the_waiting_workers():
+def test_other_threads_launch_beside_the_main_one():
     def check(seed):
         rng = np.random.default_rng(seed)
         for size in rng.integers(10_000, X.size, 200):
@@ -96,7 +98,9 @@ def test_callers_share_the_waiting_workers():
             assert opskit.sum(opskit.fmod(x, seed + 2.0)) == (np.arange(size) % (seed + 2)).sum()
 
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(check, range(8)))
+        others = threads.map(check, range(8))
+        check(8)
+        list(others)
 
 
 def test_a_process_forks_and_ends_while_its_workers_wait():
@@ -113,3 +117,27 @@ def test_a_process_forks_and_ends_while_its_workers_wait():
     print(burst())
     """
     assert run(code) == "True"
+
+
+def test_exit_does_not_wait_for_a_daemon_threads_launch():
+    code = """
+    import threading, time, numpy as np, opskit
+    @opskit.vectorize
+    def work(n):
+        total = 0.0
+        for k in range(n):
+            total = (total + k) ** 0.5
+        return total
+    def job():
+        for _ in range(1000):
+            work(np.full(2**14, 3))
+        is_ready.set()
+        work(np.full(2**14, 10**12))  # which the earlier calls' pace takes for short
+    work(np.full(2**14, 3))
+    is_ready = threading.Event()
+    threading.Thread(target=job, daemon=True).start()
+    is_ready.wait()
+    time.sleep(0.2)
+    print("done")
+    """
+    assert run(code) == "done"

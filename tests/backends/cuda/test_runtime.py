@@ -3,6 +3,7 @@
 import gc
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from traceback import TracebackException
 from types import SimpleNamespace
 
@@ -242,6 +243,27 @@ def test_an_unknown_library_gets_a_numba_array_on_its_stream(emulated):
     result = opskit.remainder(described(x, stream=55), described(x, stream=55))
     assert type(result) is type(x)
     assert result.__cuda_array_interface__["stream"] == emulated.emulator.launches[-1][0] == 55
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_an_empty_array_may_have_no_address(devices, emulated, monkeypatch):
+    from opskit.backends.cuda import driver as cuda
+
+    monkeypatch.setattr(cuda, "device_count", lambda: devices)
+    x = described(emulated.to_device(X), shape=(0, devices), data=(0, False))
+    assert opskit.add(x, x).shape == (0, devices)
+
+
+def test_the_only_gpu_is_not_asked_again_where_an_array_lies(emulated, monkeypatch):
+    from opskit.backends.cuda import arrays
+    from opskit.backends.cuda import driver as cuda
+
+    monkeypatch.setattr(cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(arrays, "_attributes_of", cache(arrays._attributes_of.__wrapped__))
+    x, out = emulated.to_device(X), emulated.to_device(Y)
+    opskit.add(x, x, out=out)
+    monkeypatch.setattr(cuda, "device_holding", None)
+    assert_same_bits(emulated.to_host(opskit.multiply(x, out, out=out)), X * (X + X))
 
 
 def test_a_broadcast_numba_array(gpu):
