@@ -169,6 +169,11 @@ def _compile(parts: Iterable[Source], held: HeldSignals) -> None:
             disk_cache.write(_key(*part), _code[part])
 
 
+def _length(part: Source) -> int:
+    """One line imports one of opskit's own functions, which take as long as a middling loop."""
+    return len(part[0]) if "\n" in part[0] else 4000
+
+
 def prepare(kernels: Iterable[Source]) -> None:
     """Read or compile the machine code of all their parts. That is faster than one at a time."""
     parts = dict.fromkeys(part for kernel in kernels for part in parts_of(*kernel).items())
@@ -179,7 +184,7 @@ def prepare(kernels: Iterable[Source]) -> None:
         if missing := [part for part in parts if part not in _code]:
             with announcing(work_in(max((source for source, _ in missing), key=len))):
                 # LLVM starts on the longest, while the others are lowered.
-                _compile(sorted(missing, key=lambda part: -len(part[0])), held)
+                _compile(sorted(missing, key=_length, reverse=True), held)
 
 
 def link(assembly: str = "", code: bytes = b"") -> Any:

@@ -5,10 +5,12 @@ import builtins
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import cache, reduce
 from itertools import pairwise
 from types import FunctionType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from opskit.backends.cpu.lowering.flow import RESULT, Flow, NumbaType, Value
 from opskit.internals.numba_internals import cgutils, ir, numba, types
@@ -50,10 +52,17 @@ def _is_literal(node: ast.expr) -> bool:
     )
 
 
+@cache
+def _number_class(kind: type) -> NumbaType:
+    return numba.typeof(kind)
+
+
 def _type_of(known: object) -> NumbaType | None:
     """None for a module or a function."""
     if type(known) in (FunctionType, ModuleType):
         return None
+    if type(known) is type and issubclass(known, np.generic):
+        return _number_class(known)
     is_builtin = getattr(known, "__module__", None) == "builtins"
     return None if is_builtin or inspect.isroutine(known) else numba.typeof(known)
 

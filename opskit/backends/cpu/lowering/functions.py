@@ -28,6 +28,8 @@ def _functions_in(source: str) -> dict[int, ast.FunctionDef]:
 def _definition_of(module: str, first_line: int) -> ast.FunctionDef:
     """The whole module would take many times as long to parse."""
     lines = (SOURCES.get(module) or inspect.getsource(sys.modules[module])).splitlines(True)
+    if module in SOURCES and not (rest := lines[first_line - 1 :])[0].startswith(" "):
+        return _functions_in("".join(rest).partition("\n\n\n")[0])[1]  # as it is formatted
     return _functions_in(textwrap.dedent("".join(inspect.getblock(lines[first_line - 1 :]))))[1]
 
 
