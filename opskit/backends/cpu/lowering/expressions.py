@@ -40,6 +40,7 @@ _OPERATORS: dict[type[ast.AST], Function] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_number_class = cache(lambda kind: numba.typeof(kind))  # which is slow to find
 # Emits a call of a helper, at the builder. It gives None for any other function.
 HelperCall = Callable[[Any, Function, Sequence[Value]], Value | None]
 
@@ -52,16 +53,11 @@ def _is_literal(node: ast.expr) -> bool:
     )
 
 
-@cache
-def _number_class(kind: type) -> NumbaType:
-    return numba.typeof(kind)
-
-
 def _type_of(known: object) -> NumbaType | None:
     """None for a module or a function."""
     if type(known) in (FunctionType, ModuleType):
         return None
-    if type(known) is type and issubclass(known, np.generic):
+    if type(known) is type and np.generic in known.__mro__:
         return _number_class(known)
     is_builtin = getattr(known, "__module__", None) == "builtins"
     return None if is_builtin or inspect.isroutine(known) else numba.typeof(known)
