@@ -13,16 +13,16 @@ from opskit.compositions.common import (
 from opskit.compositions.parameters import Axes, Flag, Initial, Mask, OptionalAxis, Ordered, Out
 from opskit.compositions.registry import composition
 from opskit.frontend.arguments import Fallback
-from opskit.frontend.reduce import LONG_ROW
 from opskit.ir.builder import native
 from opskit.trace.rules.reductions import fold, reduce_by
 
-MIN_SEARCHED_ROW = 64  # elements; `argmax` starts a row sooner than `max` does
+# Elements, beside which NumPy's start of a row counts for little. `argmax` starts one sooner.
+MIN_COMPARED_ROW, MIN_SEARCHED_ROW = 1024, 64
 _SIMD = "bBhHiIlLqQfd"
 
 
 def _compares_quickly(a: np.ndarray, axis: object) -> bool:
-    return a.dtype.char in _SIMD and (axis is None or a.shape[-1] >= LONG_ROW)
+    return a.dtype.char in _SIMD and (axis is None or a.shape[-1] >= MIN_COMPARED_ROW)
 
 
 def _searches_quickly(a: np.ndarray, axis: object) -> bool:

@@ -1,6 +1,5 @@
 """Runs a schedule on any values that pass its guards. A new size only fills in descriptors."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from opskit.runtime.stages import Measures, measures_of, size_classes, structure
 from opskit.schedule.lowering import Phase, Place, lower
 from opskit.schedule.nodes import Goal, Host, Nodes
 from opskit.schedule.placement import phases_of
-from opskit.schedule.sizes import evaluator, symbols_in
+from opskit.schedule.sizes import Script, hint, symbols_in
 
 MAX_STRUCTURES = 64  # for which one program keeps its executions
 Memory = list[Any]  # a run's values by position, with the results among them once they exist
@@ -68,13 +67,14 @@ class Program:
             classes = size_classes({size: None for sizes, _ in measures for size in sizes})
             structure = classes, [structure_of(x.stages, x.buffers) for x in phases]
         self.sizes = tuple({x.source: x for x in symbols_in(structure)}.values()), measures
-        self._layouts: Callable[[Memory], Any] = evaluator(layouts)
+        self._layouts = layouts
         self._bound: dict[object, Bound] = {}
 
     def _bind(self, structure: object, memory: Memory) -> Bound:
         if len(self._bound) >= MAX_STRUCTURES:
             self._bound.clear()
-        bound, layouts = [], self._layouts(memory)
+        with Script(memory).activated():
+            bound, layouts = [], hint(self._layouts)
         for at, (phase, (stages, buffers)) in enumerate(zip(self._phases, layouts, strict=True)):
             numbered, parts = dict(zip(phase.buffers, buffers, strict=True)), phase.parts(stages)
             execution = Execution(stages, numbered, self._options, self._on_gpu, parts)
