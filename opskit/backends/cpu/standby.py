@@ -1,7 +1,7 @@
 """Compiled code that keeps TBB's workers at hand from one short launch to the next.
 
 Numba's parallel loop makes an arena for each launch, and moves the workers there. On two Zen 3
-cores that takes 4 µs if they share a cache, and 14 if not. So a worker that has run an item stays
+cores that takes 4 µs at some times, and 14 at others. So a worker that has run an item stays
 in its arena for a moment, and watches a mailbox for the next launch.
 
 Only workers add tasks, so none is left over where TBB has no workers. Only the main thread's
