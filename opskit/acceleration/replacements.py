@@ -85,11 +85,11 @@ class Replacement:
         if not compilation.has_fma():
             own[fields.LEAST] = sys.maxsize
         elif field == fields.RUN_LOOP:
-            own[field] = compilation.function(compilation.source_for(fields.run_loop))
+            own[field] = compilation.own_function(fields.run_loop)
         elif field == fields.SCALAR_LOOP:
             own[field] = compilation.function(loop.scalar_source())
         elif field == fields.COPY_TILE:
-            own[field] = compilation.function(compilation.source_for(strided_copy.copy_tile))
+            own[field] = compilation.own_function(strided_copy.copy_tile)
         elif field == fields.KERNEL:
             own[fields.TILE] = tile_size(loop.graph)
             grain = max(own[fields.TILE], int(pool().grain / loop.cost))

@@ -148,10 +148,7 @@ class UfuncCall:
     ) -> Any:
         """The arguments are plain. If the caller's were not, they are `given` too."""
         operator, count = self.operator, self._count
-        if type(out := keywords.get("out")) is np.ndarray:  # the usual case, with no call
-            operands = [*args[:count], out]
-        else:
-            operands = [*args[:count], *outputs_of(operator.nin, operator.nout, args, keywords)]
+        operands = [*args[:count], *outputs_of(operator.nin, operator.nout, args, keywords)]
         if self.conversions:
             try:
                 self._converted(operands)

@@ -18,7 +18,7 @@ from opskit.internals.lazy import cached_property
 from opskit.internals.numpy_internals import error_state
 from opskit.kernels.record import record_of
 from opskit.runtime.options import Options, current
-from opskit.runtime.plan_cache import key_of, plans
+from opskit.runtime.plan_cache import Key, key_of, plans
 
 
 class Operator:
@@ -82,8 +82,7 @@ class Operator:
         if not is_small(args, keywords, options, self._limits, self._own_bits):
             if args and type(args[0]) is not np.ndarray and is_on_device(args[0]):
                 return self._call_on_device(args, keywords, options)
-            subject = self._subject(args) if self._has_shortcuts else self  # which spares a call
-            if (key := key_of(subject, options, args, keywords, True)) is None:
+            if (key := self._key(args, keywords, options)) is None:
                 return self._call_on_objects(args, keywords, options)
             call = self._plans.get(key) or plan_once(key, plan_call, self, args, keywords, options)
             if type(call) is UfuncCall:
@@ -101,17 +100,17 @@ class Operator:
             return self, args, keywords
         return self._reference.with_defaults(args, keywords)  # type: ignore[attr-defined]
 
-    def _subject(self, args: Args) -> object:
-        """Of a call's key. An exponent's value may choose another kernel."""
-        return (self, *map(scalar_value, args[1:2])) if self._has_shortcuts else self
+    def _key(self, args: Args, keywords: Keywords, options: Options) -> Key | None:
+        subject = (self, *map(scalar_value, args[1:2])) if self._has_shortcuts else self
+        is_elastic = "order" not in keywords and options.engine != "cuda"
+        return key_of(subject, options, args, keywords, is_elastic)
 
     def _call_on_device(self, args: Args, keywords: Keywords, options: Options) -> Any:
         """A repeated call on device arrays and weak scalars has nothing else to look for."""
         plain = [DeviceArray(x) if is_on_device(x) else x for x in (*args, *keywords.values())]
         named = dict(zip(keywords, plain[len(args) :], strict=True)) if keywords else keywords
         given = tuple(plain[: len(args)])
-        key = key_of(self._subject(given), options, given, named)
-        if type(call := self._plans.get(key)) is UfuncCall:
+        if type(call := self._plans.get(self._key(given, named, options))) is UfuncCall:
             return call.run(given, named, (args, keywords))
         return self._call_on_objects(args, keywords, options)
 
@@ -127,7 +126,7 @@ class Operator:
         except (Fallback, *REFUSALS) as error:
             call: Any = error
         else:
-            key = key_of(self._subject(plain[0]), options, *plain, True)
+            key = self._key(*plain, options)
             call = self._plans.get(key) or plan_once(key, plan_call, self, *plain, options)
             if type(call) is UfuncCall:
                 return call.run(*plain, (args, keywords))

@@ -59,7 +59,7 @@ def key_of(
         if is_elastic:
             is_elastic = type(x) is type or (type(x) is not tuple and getattr(x, "ndim", 0) == 0)
     is_in_place = len(values) > 2 and (x is values[0] or x is values[1])
-    is_elastic = is_elastic and size > 1 and "order" not in keywords and options.engine != "cuda"
+    is_elastic = is_elastic and size > 1
     form = size_class(size) if is_elastic else shape
     return subject, options, watches_underflow(), is_in_place, form, *keywords, *parts, is_elastic
 

@@ -196,8 +196,6 @@ class Derivation(Recording):
 
 
 class CallDerivation(Derivation):
-    _may_be_own = True
-
     def edge(self) -> Edge:
         call, state = self.call_made, self.state
         if call.rule is not call.site.rule:
@@ -239,22 +237,21 @@ class CallDerivation(Derivation):
         else:
             return self.recorded(self.answer(result), is_small)
         declined.__cause__ = ValueError(str(declined)) if is_refused else None
-        self._may_be_own = type(declined) is not LeftToNumpy
-        return self._unrecorded() if is_small else self._declined(declined)
+        return self._unrecorded(why=declined) if is_small else self._declined(declined)
 
     def _declined(self, why: Fallback) -> Edge:
         note, is_no_gain = f"r.declined = {self.constant(why)}", isinstance(why, NoGain)
         if self.state is not ROOT and not (is_no_gain and self.are_small(self._leaves)):
             return self.retried(note)
         if is_no_gain:
-            return self._unrecorded(note)
+            return self._unrecorded(note, why=why)
         return self._unrecorded(note, f"r.interrupt({self.constant(str(why))}, args)")
 
-    def _unrecorded(self, *first: str) -> Edge:
+    def _unrecorded(self, *first: str, why: Fallback | None = None) -> Edge:
         """A call on real operands. If it only reads, it may overtake the pending steps."""
         _, _, rule, args, names, *_ = self.call_made
         values = [x.value for x in self._leaves if not is_constant(x.value)]
-        is_own = self._may_be_own and rule.prefers_own and rule.prefers_own(values)
+        is_own = type(why) is not LeftToNumpy and rule.prefers_own and rule.prefers_own(values)
         own, lines = rule.own if is_own or DeviceArray in map(type, values) else None, [*first]
         plain = f"({''.join(f'{x}, ' for x in self._arguments)})"
         if DeviceArray in map(type, values):

@@ -10,6 +10,7 @@ import scipy.special
 
 import opskit
 from opskit.acceleration.selection import chosen_loops, split_loops
+from opskit.backends.cpu.launcher import threads_functions
 from tests.support.loops import sampled
 from tests.support.oracle import assert_same_bits, assert_same_outcome, error_flags, outcome
 from tests.support.processes import finish, run, start
@@ -127,7 +128,7 @@ def test_it_returns_without_numba_and_compiles_only_what_is_used(tmp_path):
     print(np.array_equal(x % 7, expected), sys.modules["numba"].get_num_threads())
     """
     assert run(code, OPSKIT_CACHE_DIR=tmp_path).split() == ["False", "interrupted", "True", "1"]
-    assert 0 < len(list(tmp_path.iterdir())) < 7
+    assert 0 < len(list(tmp_path.iterdir())) < 6 + len(threads_functions())
 
 
 def test_a_split_loop_changes_no_byte():

@@ -228,3 +228,8 @@ def entries(source: str, target: Target) -> dict[str, int]:
 
 def function(source: str) -> int:
     return entries(source, "function")["function"]
+
+
+def own_function(work: Callable[..., object]) -> int:
+    """The address of one of opskit's own functions, compiled as it stands."""
+    return function(source_for(work))

@@ -48,7 +48,7 @@ def warn_of_missing_fma(graph: Graph) -> None:
 
 @cache
 def strided_copy_address() -> int:
-    return compilation.function(compilation.source_for(strided_copy.copy_tile))
+    return compilation.own_function(strided_copy.copy_tile)
 
 
 def link_strided_copy(descriptor: Descriptor) -> None:
@@ -107,6 +107,4 @@ class CpuPlan(OnCpu, Plan):
 
     def _launch(self, operands: Operands, size: int | None) -> bytes:
         launcher = self.launcher
-        fields = launcher.with_size(size) if size else launcher.fields
-        flags = launcher.try_launch(fields, *operands)
-        return launcher.launch(fields, *operands) if flags is True else flags
+        return launcher.launch(launcher.with_size(size) if size else launcher.fields, *operands)

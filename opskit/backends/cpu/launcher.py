@@ -17,7 +17,7 @@ import numpy as np
 from opskit.backends.cpu import binding, compilation, scheduler, standby
 from opskit.backends.cpu.threads import MOST_THREADS, pool, pool_record
 from opskit.internals.cpython_objects import immortal
-from opskit.internals.numba_internals import tbb_pool
+from opskit.internals.numba_internals import pool_function, tbb_pool
 from opskit.runtime.descriptor import Descriptor, Fields
 from opskit.runtime.descriptor_fields import SIZE
 
@@ -54,14 +54,14 @@ def python_function(name: str) -> int:
 @cache
 def _method_definition() -> Fields:
     """Python calls a builtin in a fifth of the time that ctypes takes."""
-    entry = _compiled(binding.bind_and_launch)
+    entry = compilation.own_function(binding.bind_and_launch)
     return immortal(array("q", [address_of(_NAME), entry, _METH_FASTCALL, 0]))
 
 
 @cache
 def _pool_address() -> int:
     for at, address in {
-        scheduler.CLAIM: _compiled(scheduler.claim),
+        scheduler.CLAIM: compilation.own_function(scheduler.claim),
         scheduler.CLOCK: c_function("timespec_get", "_timespec64_get"),
         scheduler.RELEASE_GIL: python_function("PyEval_SaveThread"),
         scheduler.TAKE_GIL: python_function("PyEval_RestoreThread"),
@@ -71,19 +71,15 @@ def _pool_address() -> int:
     return address_of(pool_record)
 
 
-def _compiled(function: Callable[..., int]) -> int:
-    return compilation.function(compilation.source_for(function))
-
-
 def _standby_record() -> int:
     values = {
         standby.CLOCK: c_function("timespec_get"),
         standby.YIELD: c_function("sched_yield"),
         standby.ADD_TASK: tbb_pool("add_task"),
-        standby.SLOT_IN_ARENA: tbb_pool("get_thread_id"),
+        standby.SLOT_IN_ARENA: pool_function("get_thread_id"),
         standby.THIS_THREAD: python_function("PyThread_get_thread_ident"),
         standby.MAIN_THREAD: threading.main_thread().ident or 0,
-        standby.SERVE: _compiled(standby.serve),
+        standby.SERVE: compilation.own_function(standby.serve),
     }
     return address_of(immortal(record(values, MOST_THREADS * standby.MAILBOX_BYTES // 8)))
 
@@ -93,7 +89,7 @@ def _connect_pool() -> None:
     if pool().starts_threads:
         pool_record[scheduler.START_THREAD] = c_function("pthread_create")
         pool_record[scheduler.JOIN_THREAD] = c_function("pthread_join")
-        pool_record[scheduler.RUN_THREAD] = _compiled(scheduler.run_thread)
+        pool_record[scheduler.RUN_THREAD] = compilation.own_function(scheduler.run_thread)
     if pool().has_standby:
         pool_record[scheduler.STANDBY] = _standby_record()
 

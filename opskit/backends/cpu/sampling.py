@@ -18,7 +18,7 @@ AHEAD = 32  # items between a prefetch and its use
 def _compiled(function: Function, holds_gil: bool) -> Function:
     kind = ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE
     prototype = kind(ctypes.c_int64, *[ctypes.c_int64] * function.__code__.co_argcount)
-    return prototype(compilation.function(compilation.source_for(function)))
+    return prototype(compilation.own_function(function))
 
 
 def run(function: Function, *operands: int | np.ndarray, holds_gil: bool = False) -> None:

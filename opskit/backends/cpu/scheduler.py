@@ -40,7 +40,7 @@ NEXT_RUN, END_RUN, VICTIM, TILES_DONE, TIME, HANDLE, ITEM, FRAME = range(8)
 BLOCK_BYTES, FP_STATE_OFFSET = 128, 64  # no two threads' counters share a pair of cache lines
 
 RUNS_PER_THREAD = 8
-SHORT_LAUNCH = 64  # grains for each thread, or about 0.5 ms. A longer one repays an arena.
+SHORT_LAUNCH = 64  # grains for each thread, or about 0.25 ms. A longer one repays an arena.
 # In nanoseconds. What launches have saved may be spent on stalls, up to a few time slices.
 MAX_CREDIT, TRIAL_CREDIT = 8_000_000, 200_000
 PAUSE_PER_LOSS, MAX_PAUSE = 16, 250_000_000

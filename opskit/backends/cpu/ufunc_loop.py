@@ -35,4 +35,4 @@ def _run(args: int, dimensions: int, steps: int, data: int) -> int:
 def ufunc_loop(graph: Graph) -> tuple[int, bytes]:
     """The address of the C function, and its data."""
     data = array("q", [compilation.function(scalar_source(graph)), address_of(_note)]).tobytes()
-    return compilation.function(compilation.source_for(_run)), data
+    return compilation.own_function(_run), data

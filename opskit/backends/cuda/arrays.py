@@ -78,8 +78,11 @@ class DeviceArray(OffHostArray):
         producer = producer_of(original.__class__)
         self.__dict__ = own = _attributes_of(producer, said := producer.describe(original)).copy()
         self.original = original
-        if place or "place" not in own:
-            self.place = place or (cuda.device_holding(said[0]), said[5] or DEFAULT_STREAM)
+        if place:
+            self.place = place
+        elif "place" not in own:
+            start, *_, stream, _, _ = said
+            self.place = cuda.device_holding(start), stream or DEFAULT_STREAM
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise NotOnGpuError("this call has no GPU kernel: copy the device array to the host first")
