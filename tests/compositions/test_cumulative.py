@@ -70,7 +70,7 @@ OUTPUTS = {
     "shifted": lambda a: (a[1:], a[:-1]),
     "transposed": lambda a: (a, a.T),
     "byte-swapped": lambda a: (a, np.empty(a.shape, ">f8")),
-    "narrower": lambda a: (a, np.empty(a.shape, "f")),
+    "narrower": lambda a: (a, np.zeros(a.shape, "f")),  # NumPy casts what it held, and may warn
     "too short": lambda a: (a, np.zeros(a.shape)[1:]),
     "read-only": lambda a: (a, np.broadcast_to(np.zeros_like(a), a.shape)),
 }
