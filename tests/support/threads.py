@@ -71,7 +71,7 @@ class Machine:
 
 
 @contextmanager
-def simulating(cores):
+def simulating(cores, has_standby=False):
     """The real scheduler on a `Machine` of so many cores, whose items run in turn."""
     real, machine, word = pool(), Machine(), ctypes.c_int64
     launcher._pool_address(), launcher._connect_pool()
@@ -101,7 +101,8 @@ def simulating(cores):
             for at, fake in fakes.items():
                 pool_record[at] = launcher.address_of(fake)
             pool_record[scheduler.POOL_LIMIT] = cores
-            pool_record[scheduler.RUN_THREAD] = pool_record[scheduler.STANDBY] = 0
+            pool_record[scheduler.RUN_THREAD] = 0
+            pool_record[scheduler.STANDBY] *= has_standby
             forget_losses()
             yield machine
     finally:

@@ -14,6 +14,7 @@ import numpy as np
 from opskit.backends.cpu.loop_frame import FRAME_BYTES, run_item, run_items
 from opskit.backends.cpu.machine import fetch_add, now, restore_fp_state, save_fp_state, stack_bytes
 from opskit.backends.cpu.standby import (
+    MAX_WAIT,
     are_waiting,
     dismiss,
     is_on_main_thread,
@@ -32,7 +33,7 @@ SERIAL, PARALLEL, GRAIN, MIN_WORK, LIMIT, LENGTH, STEPS, POOL, GUFUNC_FIELDS = r
 CLAIM, CLOCK, RELEASE_GIL, TAKE_GIL, GET_THREADS, SET_THREADS, ITEM_NUMBERS = range(7)
 RUN_THREAD, START_THREAD, JOIN_THREAD = range(7, 10)  # all 0, unless launches start their threads
 STANDBY = 10  # the record of the workers that wait, or 0 unless the layer is TBB
-POOL_LIMIT, CREDIT, CEILING, PAUSE, RESUME_AT, POOL_FIELDS = range(11, 17)
+POOL_LIMIT, CREDIT, CEILING, PAUSE, RESUME_AT, LAST_END, POOL_FIELDS = range(11, 18)
 # A launch's team is a block for what all share, which starts with CLAIM, and one for each thread.
 TEAM_POOL, THREADS, TILES, RUN_LENGTH = range(1, 5)
 TEAM_STANDBY = 5  # where its workers are to wait afterwards, or 0
@@ -40,7 +41,7 @@ NEXT_RUN, END_RUN, VICTIM, TILES_DONE, TIME, HANDLE, ITEM, FRAME = range(8)
 BLOCK_BYTES, FP_STATE_OFFSET = 128, 64  # no two threads' counters share a pair of cache lines
 
 RUNS_PER_THREAD = 8
-SHORT_LAUNCH = 64  # grains for each thread, or about 0.25 ms. A longer one repays an arena.
+SHORT_LAUNCH = 32  # grains for each thread, or about 0.25 ms. A longer one repays an arena.
 # In nanoseconds. What launches have saved may be spent on stalls, up to a few time slices.
 MAX_CREDIT, TRIAL_CREDIT = 8_000_000, 200_000
 PAUSE_PER_LOSS, MAX_PAUSE = 16, 250_000_000
@@ -140,6 +141,20 @@ def _settle_account(pool: int, threads: int, alone: int, start: int, end: int) -
     put(pool, CREDIT, credit)  # a race only loses one launch's entry
 
 
+@inlined
+def _grain(gufunc: int, pool: int, time: int, has_standby: bool) -> int:
+    """On Zen 5 a waiting worker starts in under 1 µs, an idle one in 4, and a sleeping one in 13.
+
+    One that is woken soon after a launch will mostly wait for more, and so counts as waiting.
+    """
+    grain = field(gufunc, GRAIN)
+    if not field(gufunc, MIN_WORK) or field(pool, RUN_THREAD):
+        return grain
+    if not 0 <= time - field(pool, LAST_END) < MAX_WAIT:
+        return 2 * grain
+    return (grain + 1) >> 1 if has_standby else grain
+
+
 @bookkeeping
 def run_thread(block: int) -> int:
     """What a thread does that a launch has started."""
@@ -171,7 +186,9 @@ def run_on_threads(plan: int, gufunc: int, holds_gil: bool) -> int:
     tiles, available = div(size + span - 1, span), np.int64(1)
     limit = min(tiles, field(gufunc, LIMIT), field(pool, POOL_LIMIT))
     start = _now(pool) if limit > 1 else 0
-    threads = max(1, min(limit, div(size, field(gufunc, GRAIN))))
+    standby = field(pool, STANDBY) if limit > 1 else 0
+    has_standby = standby != 0 and is_on_main_thread(standby)
+    threads = max(1, min(limit, div(size, _grain(gufunc, pool, start, has_standby))))
     if threads > 1:
         available = np.int64(np.int32(call_address(field(pool, GET_THREADS), (0,))))
         ceiling = _ceiling(pool, start)
@@ -186,9 +203,8 @@ def run_on_threads(plan: int, gufunc: int, holds_gil: bool) -> int:
         put(frame, at, value)
     if threads > 1:
         save_fp_state(team + FP_STATE_OFFSET)
-    standby = field(pool, STANDBY) if threads > 1 else 0
     is_short = size < field(gufunc, GRAIN) * threads * SHORT_LAUNCH
-    may_stay = standby != 0 and is_short and is_on_main_thread(standby)
+    may_stay = has_standby and threads > 1 and is_short
     is_awaited = may_stay and are_waiting(standby, threads)
     if threads > 1 and not is_awaited and not field(pool, RUN_THREAD):
         if standby:
@@ -210,6 +226,8 @@ def run_on_threads(plan: int, gufunc: int, holds_gil: bool) -> int:
         if state:
             call_address(field(pool, TAKE_GIL), (state,))
     alone = _time_alone(team) if threads > 1 else end - start
+    if limit > 1:
+        put(pool, LAST_END, end)
     if threads > 1:
         _settle_account(pool, threads, alone, start, end)
     if alone > 0 and field(gufunc, MIN_WORK):

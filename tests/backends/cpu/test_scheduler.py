@@ -7,7 +7,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import opskit
-from opskit.backends.cpu import scheduler
+from opskit.backends.cpu import scheduler, standby
 from opskit.backends.cpu.threads import pool
 from tests.support.threads import forget_losses, simulating, spying_on
 
@@ -79,6 +79,21 @@ def test_threads_follow_the_kernels_own_time(call, cores):
             paying = min(wakings, cores, machine.tiles)
             assert 0.6 * paying < machine.threads <= paying
             assert machine.tiles >= min(cores, 50)  # no part that is one thread's is large
+
+
+@pytest.mark.parametrize("cores", [8, 64, 256])
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_thread_that_may_be_asleep_needs_more_work(call, cores):
+    x, found = np.ones((256, 4096)), []
+    with opskit.options(engine="auto"), simulating(cores, pool().has_standby) as machine:
+        machine.work = 4.2 * pool().grain
+        for pause in (0, 0, standby.MAX_WAIT, 0, -(10**6)):
+            machine.now += pause
+            forget_losses()
+            call(x)
+            found.append(machine.threads)
+    at_hand = 8 if pool().has_standby else 4
+    assert found[1:] == [at_hand, 2, at_hand, 2]
 
 
 def test_stalls_halve_the_threads_and_calm_doubles_them():
