@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opskit.backends.cpu import dense_keys
 from opskit.backends.cuda.arrays import DeviceArray, is_on_device
 from opskit.containers import adapter_for
 from opskit.frontend import accumulate, at, methods, reduce
@@ -17,8 +18,11 @@ from opskit.frontend.reports import with_warnings_redirected
 from opskit.internals.lazy import cached_property
 from opskit.internals.numpy_internals import error_state
 from opskit.kernels.record import record_of
+from opskit.runtime.error_state import watches_underflow
 from opskit.runtime.options import Options, current
-from opskit.runtime.plan_cache import Key, key_of, plans
+from opskit.runtime.plan_cache import Key, key_of, plans, remember
+
+MAX_NUMBERED = 2**19  # elements; a longer call gains too little to wait for `dense_keys` to compile
 
 
 class Operator:
@@ -79,14 +83,13 @@ class Operator:
         if self._has_defaults and (form := self._with_defaults(args, keywords))[0] is not self:
             return form[0](*form[1], **form[2])
         options = current.get()
-        if not is_small(args, keywords, options, self._limits, self._own_bits):
-            if args and type(args[0]) is not np.ndarray and is_on_device(args[0]):
-                return self._call_on_device(args, keywords, options)
-            if (key := self._key(args, keywords, options)) is None:
-                return self._call_on_objects(args, keywords, options)
-            call = self._plans.get(key) or plan_once(key, plan_call, self, args, keywords, options)
-            if type(call) is UfuncCall:
-                return call.run(args, keywords)
+        number = dense_keys.number(args, keywords)
+        alias = (self, options, watches_underflow(), number) if number else None
+        call = self._plans.get(alias) or self._find_call(args, keywords, options, alias)
+        if type(call) is UfuncCall:
+            return call.run(args, keywords)
+        if call is None:
+            return self._call_on_objects(args, keywords, options)
         # `call_numpy`, whose frame would be a fifth of a tiny call.
         token = error_state.set(with_warnings_redirected(error_state.get()))
         try:
@@ -105,17 +108,30 @@ class Operator:
         is_elastic = "order" not in keywords and options.engine != "cuda"
         return key_of(subject, options, args, keywords, is_elastic)
 
-    def _call_on_device(self, args: Args, keywords: Keywords, options: Options) -> Any:
-        """A repeated call on device arrays and weak scalars has nothing else to look for."""
-        plain = [DeviceArray(x) if is_on_device(x) else x for x in (*args, *keywords.values())]
-        named = dict(zip(keywords, plain[len(args) :], strict=True)) if keywords else keywords
-        given = tuple(plain[: len(args)])
-        if type(call := self._plans.get(self._key(given, named, options))) is UfuncCall:
-            return call.run(given, named, (args, keywords))
-        return self._call_on_objects(args, keywords, options)
+    def _find_call(
+        self, args: Args, keywords: Keywords, options: Options, alias: Key | None
+    ) -> UfuncCall | str | None:
+        """Or why NumPy runs it, or None if an argument is not plain. `alias` will find it too."""
+        if is_small(args, keywords, options, self._limits, self._own_bits):
+            return remember(alias, "it is too small to gain", self._plans)
+        if (key := self._key(args, keywords, options)) is None:
+            return None
+        call = self._plans.get(key) or plan_once(key, plan_call, self, args, keywords, options)
+        has_value = self._has_shortcuts and any(type(x) is not np.ndarray for x in args[1:2])
+        if key[-1] and key in self._plans and not has_value:  # of an exponent, which a number lacks
+            remember(alias, call, self._plans)
+            if type(call) is UfuncCall and call.plan.size < MAX_NUMBERED:
+                dense_keys.start()
+        return call
 
     def _call_on_objects(self, args: Args, keywords: Keywords, options: Options) -> Any:
         """Containers and overrides take a call over. Other objects are replaced by their arrays."""
+        if args and is_on_device(args[0]):  # a repeated call has nothing else to look for
+            own = [DeviceArray(x) if is_on_device(x) else x for x in (*args, *keywords.values())]
+            named = dict(zip(keywords, own[len(args) :], strict=True)) if keywords else keywords
+            given = tuple(own[: len(args)])
+            if type(known := self._plans.get(self._key(given, named, options))) is UfuncCall:
+                return known.run(given, named, (args, keywords))
         adapter = adapter_for(args)
         if adapter and len(args) == self.nin and keywords.keys() <= {"dtype", "casting"}:
             result = adapter.call(self, args, keywords)

@@ -15,9 +15,11 @@ error_state = private(_CORE, "_extobj_contextvar")
 # The default of `initial=`, which wrappers pass on.
 NO_VALUE = private("numpy", "_NoValue")
 
-# Where PyArrayObject has two of its fields, after CPython's own.
-DATA_OFFSET, FLAGS_OFFSET = (object.__basicsize__ + 8 * word for word in (0, 6))
-WRITEABLE, WARN_ON_WRITE = 0x400, 1 << 31
+# Where PyArrayObject has its fields, after CPython's own, of which the type is the last.
+TYPE_OFFSET, DATA_OFFSET, RANK_OFFSET, SHAPE_OFFSET, DTYPE_OFFSET, FLAGS_OFFSET = (
+    object.__basicsize__ + 8 * word for word in (-1, 0, 1, 2, 5, 6)
+)
+C_CONTIGUOUS, WRITEABLE, WARN_ON_WRITE = 1, 0x400, 1 << 31
 # Indexed by id(array) >> 3, this is an array's address. `.ctypes.data` costs 25 times as much.
 DATA_POINTERS = (ctypes.c_int64 * 2**59).from_address(DATA_OFFSET)
 
@@ -35,6 +37,9 @@ def check_array_layout() -> None:
             np.ndarray.__basicsize__ < FLAGS_OFFSET + 4
             or DATA_POINTERS[id(array) >> 3] != array.ctypes.data
             or ctypes.c_int.from_address(id(array) + FLAGS_OFFSET).value != array.flags.num
+            or ctypes.c_int.from_address(id(array) + RANK_OFFSET).value != array.ndim
+            or ctypes.c_size_t.from_address(id(array) + DTYPE_OFFSET).value != id(array.dtype)
+            or ctypes.c_size_t.from_address(id(array) + TYPE_OFFSET).value != id(np.ndarray)
             or bool(array.flags.num & WRITEABLE) != array.flags.writeable
         ):
             raise unsupported("numpy", "its arrays have another layout in memory")

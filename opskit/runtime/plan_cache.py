@@ -11,11 +11,11 @@ from opskit.runtime.layouts import OffHostArray
 from opskit.runtime.options import Options
 
 MOST_PLANS = 4096
-_CODES = "?bBhHiIlLqQefdFD"
-SCALARS: set[type] = {bool, int, float, complex, *(np.dtype(code).type for code in _CODES)}
+PLAIN_DTYPES = [*map(np.dtype, "?bBhHiIlLqQefdFD")]
+SCALARS: set[type] = {bool, int, float, complex, *(x.type for x in PLAIN_DTYPES)}
 SETTINGS: set[type] = {str, type, type(None), type(...)}
 # NumPy has one object for each of these. Its identity tells long from long long, which are equal.
-_code_by_id = {id(np.dtype(code)): code for code in _CODES}.get
+_code_by_id = {id(x): x.char for x in PLAIN_DTYPES}.get
 
 # A key ends with whether it stands for dense arrays of any shape within a class of sizes.
 Key = tuple[object, ...]

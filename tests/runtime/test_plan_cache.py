@@ -1,10 +1,15 @@
 """A call's plan is kept for all calls with its key, and must be right for each of them."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
 import opskit
+from opskit.backends.cpu import dense_keys
 from opskit.frontend.calls import UfuncCall
+from opskit.runtime.options import DEFAULTS
+from opskit.runtime.plan_cache import key_of
 from tests.support.oracle import assert_same_outcome, outcome
 from tests.support.values import ordinary
 
@@ -104,3 +109,22 @@ def test_equal_dtypes_are_told_apart_on_every_target(every_target):
     for metadata in ({"unit": "m"}, {"unit": "s"}, None):
         x = np.arange(9.0).astype(np.dtype("d", **{"metadata": metadata} if metadata else {}))
         assert opskit.negative(x).dtype.metadata == np.negative(x).dtype.metadata
+
+
+def test_calls_with_one_dense_number_have_one_elastic_key():
+    dense_keys.start()
+    arrays = [
+        np.ones(shape, code) for shape in (40, 40, 47, 48, (5, 8), (), 1, 0) for code in "dlq"
+    ]
+    arrays += [np.ones(80)[::2], np.ones((8, 5)).T, np.ones(40, ">f8"), np.ones(40, "m8[s]")]
+    arrays += [np.ones(40, np.dtype("d", metadata={"unit": "m"})), np.ones(40).view(np.recarray)]
+    values = [*arrays, 1, 2**63, 1.0, True, np.float64(1), None, np.dtype("d"), int]
+    keys = {}
+    for x, y, z in product(values, repeat=3):
+        for args, keywords in [((x, y, z), {}), ((x, y), {"out": z}), ((x, y), {"where": z})]:
+            if number := dense_keys.number(args, keywords):
+                key = key_of(None, DEFAULTS, args, keywords, is_elastic=True)
+                assert key[-1] is True
+                assert keys.setdefault(number, key) == key
+    x = np.ones(40)
+    assert {dense_keys.number((x, 2.0), {"out": out}) for out in (x, x.copy())} < keys.keys()

@@ -133,4 +133,4 @@ class CpuAccumulationPlan(OnCpu, AccumulationPlan):
 
     def run(self, operands: Operands) -> bytes:
         launcher, units = self._launch
-        return launcher.launch(launcher.with_size(units), *operands)
+        return launcher.launch(launcher.with_size(units), operands)

@@ -107,4 +107,4 @@ class CpuPlan(OnCpu, Plan):
 
     def _launch(self, operands: Operands, size: int | None) -> bytes:
         launcher = self.launcher
-        return launcher.launch(launcher.with_size(size) if size else launcher.fields, *operands)
+        return launcher.launch(launcher.with_size(size) if size else launcher.fields, operands)

@@ -7,7 +7,7 @@ import ctypes
 import os
 import threading
 from array import array
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -52,10 +52,15 @@ def python_function(name: str) -> int:
 
 
 @cache
-def _method_definition() -> Fields:
-    """Python calls a builtin in a fifth of the time that ctypes takes."""
-    entry = compilation.own_function(binding.bind_and_launch)
+def _method_definition(function: Callable[..., int]) -> Fields:
+    entry = compilation.own_function(function)
     return immortal(array("q", [address_of(_NAME), entry, _METH_FASTCALL, 0]))
+
+
+def builtin(function: Callable[..., int], fields: Iterable[int], held: object = None) -> Any:
+    """`function(array_of_fields, arguments, count)`, compiled. ctypes takes five times as long."""
+    own = np.fromiter(fields, np.int64)
+    return _new_builtin(address_of(_method_definition(function)), own, held)  # which holds both
 
 
 @cache
@@ -174,8 +179,7 @@ def bound(gufunc: Gufunc, descriptor: Descriptor | None = None) -> Callable[...,
         values |= {binding.OUTPUTS: len(descriptor.outputs), binding.PAIRS: len(descriptor.pairs)}
         values[binding.OWN_SIZE] = descriptor.size
         rest = chain(descriptor.outputs, *descriptor.pairs)
-    fields = np.frombuffer(record(values, binding.BINDING_FIELDS, rest), np.int64)
-    return _new_builtin(address_of(_method_definition()), fields, gufunc)  # which holds both
+    return builtin(binding.bind_and_launch, record(values, binding.BINDING_FIELDS, rest), gufunc)
 
 
 class Launcher:
@@ -194,7 +198,7 @@ class Launcher:
         fields[SIZE] = size
         return fields
 
-    def launch(self, fields: Fields, *operands: np.ndarray) -> bytes:
+    def launch(self, fields: Fields, operands: Sequence[np.ndarray]) -> bytes:
         """Each step's error flags, or no bytes. `fields` may differ from its own, or be more."""
         if (flags := self.try_launch(fields, *operands)) is True:
             return self.try_launch(self._descriptor.bind(operands, fields))

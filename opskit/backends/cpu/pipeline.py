@@ -190,11 +190,11 @@ class Pipeline(OnCpu):
         """The flags of a launch, which may have been declined, or be a failed attempt."""
         kernel = self._kernel
         if isinstance(flags, bool):
-            flags = kernel.launchers[kernel.attempts].launch(fields, *operands)
+            flags = kernel.launchers[kernel.attempts].launch(fields, operands)
         if flags and flags[driver.FAILED]:
             with HeldSignals():  # the attempt may have left an output half written
                 if False not in kernel.launchers:
                     kernel.compile(False, self)
-                flags = kernel.launchers[False].launch(fields, new_scratch(), *operands[1:])
+                flags = kernel.launchers[False].launch(fields, (new_scratch(), *operands[1:]))
             kernel.skip_attempts()
         return flags[driver.FIRST_FLAG :]
