@@ -16,7 +16,7 @@ from opskit.acceleration.selection import Candidate, chosen_loops, signatures, s
 from opskit.backends.cpu import compilation, strided_copy
 from opskit.backends.cpu.codegen import tile_size
 from opskit.backends.cpu.launcher import Gufunc, address_of, record
-from opskit.backends.cpu.threads import MOST_THREADS, pool
+from opskit.backends.cpu.threads import MOST_THREADS
 from opskit.internals.cpython_objects import immortal
 from opskit.internals.numba_internals import is_busy_on_this_thread
 from opskit.internals.numpy_internals import ufunc_api, ufunc_named
@@ -24,7 +24,7 @@ from opskit.kernels.record import catalogue
 from opskit.runtime.error_state import warn
 
 LEAST_WORK = 4_000  # nanoseconds of NumPy's that repay a launch which runs no Python
-LEAST_PART = 2**17  # elements for a thread; fewer stay in one core's cache, and gain nothing
+MIN_SPLIT = 2**18  # elements for threads to share; fewer stay in one core's cache, and gain nothing
 PART_COST = 0.2  # about what NumPy takes for one of them, in ns
 _ReplaceLoop = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, *[ctypes.c_void_p] * 3)
 
@@ -42,8 +42,8 @@ def allow_threads(limit: int) -> None:
             gufunc.set_limit(limit)
 
 
-def _gufunc(source: str, grain: int, is_paced: bool = False) -> int:
-    made = Gufunc(source, fields.PLAN_FIELDS, 1, MOST_THREADS, grain, is_paced, from_python=False)
+def _gufunc(source: str, cost: float, is_timed: bool = False) -> int:
+    made = Gufunc(source, fields.PLAN_FIELDS, 1, MOST_THREADS, cost, is_timed, from_python=False)
     gufunc = _gufuncs.setdefault(source, made)
     gufunc.set_limit(_thread_limit)
     return address_of(immortal(gufunc.record))
@@ -65,9 +65,9 @@ class Replacement:
         least = 1 if loop.inexact else int(LEAST_WORK / loop.cost) if kernel else sys.maxsize
         shortcuts = np.array([*kernel.shortcuts] if kernel else [], float).view(np.int64)
         values = {
-            fields.LEAST: min(least, 2 * LEAST_PART),
+            fields.LEAST: min(least, MIN_SPLIT),
             fields.LEAST_FOR_KERNEL: least,
-            fields.LEAST_FOR_SPLIT: 2 * LEAST_PART,
+            fields.LEAST_FOR_SPLIT: MIN_SPLIT,
             fields.INPUTS: ufunc.nin,
             fields.OPERANDS: ufunc.nargs,
             fields.INEXACT: loop.inexact,
@@ -92,12 +92,10 @@ class Replacement:
             own[field] = compilation.own_function(strided_copy.copy_tile)
         elif field == fields.KERNEL:
             own[fields.TILE] = tile_size(loop.graph)
-            grain = max(own[fields.TILE], int(pool().grain / loop.cost))
-            own[field] = _gufunc(loop.gufunc_source(), grain, is_paced=True)
+            own[field] = _gufunc(loop.gufunc_source(), loop.cost, is_timed=True)
         else:
             own[fields.TAKE_FLAGS] = ufunc_api("getfperr")
-            grain = max(LEAST_PART, int(pool().grain / PART_COST))
-            own[field] = _gufunc(compilation.source_for(fields.run_part), grain)
+            own[field] = _gufunc(compilation.source_for(fields.run_part), PART_COST)
 
     def install(self) -> None:
         self._swap(self.entry, address_of(self.record) + 8 * fields.ORIGINAL)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from opskit.backends import memory
 from opskit.backends.cpu import machine, simd
 from opskit.backends.cpu.elementwise import OnCpu
-from opskit.backends.cpu.launcher import Gufunc, Launcher
+from opskit.backends.cpu.launcher import Launcher
 from opskit.backends.cpu.routine import for_each_unit, unit_nest
 from opskit.internals.lazy import cached_property
 from opskit.ir.accumulation import ARRAY, OUT, RUNNING, Accumulation
@@ -127,8 +127,7 @@ class CpuAccumulationPlan(OnCpu, AccumulationPlan):
             units = outer * divide_up(self.inner, strip)
         self.descriptor.fields[SPAN] = 1
         source = source_of(self.accumulation, self._together)
-        shape = len(self.descriptor.fields) + fields.FIELDS, 1, self.options.thread_limit
-        gufunc = Gufunc(source, *shape, self.grain * units // self.size, self.is_paced)
+        gufunc = self.gufunc(source, len(self.descriptor.fields) + fields.FIELDS, 1, units)
         return Launcher(gufunc, self.descriptor, self.fields(strip)), units
 
     def run(self, operands: Operands) -> bytes:

@@ -1,5 +1,6 @@
 """Elementwise plans that run on the CPU."""
 
+import math
 from functools import cache, lru_cache
 
 from opskit.backends.cpu import compilation, strided_copy
@@ -66,19 +67,20 @@ class OnCpu:
     @property
     def is_paced(self) -> bool:
         """Whether a thread must have enough work to pay for waking it. Only "auto" minds."""
-        return self.options.engine == "auto" and self.options.thread_limit > 1
-
-    @property
-    def grain(self) -> int:
-        """The fewest elements that pay for a thread, until a launch has timed the kernel."""
-        return max(1, int(pool().grain / self.cost)) if self.is_paced and self.cost else 1
+        return self.options.engine == "auto" and self.options.thread_limit > 1 and self.cost > 0
 
     @property
     def threads(self) -> int:
-        limit, wanted = self.options.thread_limit, size_class(self.size) // self.grain
-        if self.options.engine == "auto":
-            limit = max(1, min(limit, wanted))
+        """The most that a launch takes. It may find that fewer pay."""
+        limit = self.options.thread_limit
+        if self.is_paced:
+            limit = max(1, min(limit, int(size_class(self.size) * self.cost / pool().grain)))
         return min(limit, pool().size()) if limit > 1 else 1
+
+    def gufunc(self, source: str, length: int, steps: int, units: int = 0) -> Gufunc:
+        """Its work is counted in so many `units`, or else in elements."""
+        cost = self.cost * (self.size / units if units else 1) if self.is_paced else math.inf
+        return Gufunc(source, length, steps, self.options.thread_limit, cost, self.is_paced)
 
     def _describe(self, nest: Nest, source: str) -> Description:
         engine, threads = self.options.engine, self.threads
@@ -102,8 +104,8 @@ class CpuPlan(OnCpu, Plan):
         descriptor.fields[SPAN] = whole_rows(descriptor.fields[COLUMNS], tile)
         link_strided_copy(descriptor)
         warn_of_missing_fma(graph)
-        shape = len(descriptor.fields), graph.steps, self.options.thread_limit, self.grain
-        return Launcher(Gufunc(source_of(graph), *shape, self.is_paced), descriptor)
+        gufunc = self.gufunc(source_of(graph), len(descriptor.fields), graph.steps)
+        return Launcher(gufunc, descriptor)
 
     def _launch(self, operands: Operands, size: int | None) -> bytes:
         launcher = self.launcher

@@ -91,6 +91,7 @@ def _standby_record() -> int:
 
 @cache
 def _connect_pool() -> None:
+    pool_record[scheduler.MIN_WORK] = pool().grain
     if pool().starts_threads:
         pool_record[scheduler.START_THREAD] = c_function("pthread_create")
         pool_record[scheduler.JOIN_THREAD] = c_function("pthread_join")
@@ -130,8 +131,8 @@ def _loops(source: str, limit: int, from_python: bool) -> dict[str, int]:
 class Gufunc:
     """A compiled `work(item, descriptor, errors)`, for descriptors of `length` fields.
 
-    It runs on at most `limit` threads, and gives each at least `grain` elements. If it `is_paced`,
-    that is only the first guess: each launch measures how many elements pay for a thread.
+    It runs on at most `limit` threads, and on fewer if an element's `cost` in ns does not pay
+    for them. If it `is_timed`, that cost is only the first guess: each launch measures it.
     It is launched `from_python`, or else by other compiled code.
     """
 
@@ -141,16 +142,16 @@ class Gufunc:
         length: int,
         steps: int,
         limit: int,
-        grain: int,
-        is_paced: bool = False,
+        cost: float,
+        is_timed: bool = False,
         from_python: bool = True,
     ) -> None:
         loops = _loops(source, limit, from_python)
         values = {
             scheduler.SERIAL: loops["serial"],
             scheduler.PARALLEL: loops.get("parallel", 0),
-            scheduler.GRAIN: max(1, grain),
-            scheduler.MIN_WORK: pool().grain if is_paced and limit > 1 else 0,
+            scheduler.PACE: 1 + int(min(1000 * cost, 2**60)),
+            scheduler.IS_TIMED: is_timed,
             scheduler.LIMIT: limit,
             scheduler.LENGTH: length,
             scheduler.STEPS: steps,

@@ -13,7 +13,7 @@ from opskit.backends.cpu.block_driver import SCRATCH, Code
 from opskit.backends.cpu.block_tables import NO_SCRATCH, Blocks, Filled
 from opskit.backends.cpu.elementwise import OnCpu, warn_of_missing_fma
 from opskit.backends.cpu.finiteness import can_be_attempted
-from opskit.backends.cpu.launcher import Gufunc, Launcher, sources_to_launch
+from opskit.backends.cpu.launcher import Launcher, sources_to_launch
 from opskit.backends.cpu.stage_loops import FoldLoop, Loop, MapLoop
 from opskit.backends.cpu.strided_copy import copy_tile
 from opskit.internals import HeldSignals
@@ -42,16 +42,10 @@ class Kernel:
     """
 
     def __init__(
-        self,
-        codes: tuple[Code, ...],
-        flags: int,
-        slots: int,
-        outputs: Shape,
-        options: Options,
-        can_run_twice: bool,
+        self, codes: tuple[Code, ...], flags: int, slots: int, outputs: Shape, can_run_twice: bool
     ) -> None:
         self.codes, self._flags, self._slots, self._outputs = codes, flags, slots, outputs
-        self._options, self._skips = options, 0
+        self._skips = 0
         self.attempts = can_run_twice and all(can_be_attempted(code.graph) for code in codes)
         self.launchers: dict[bool, Launcher] = {}
         self.try_launch: Callable[..., bytes | bool]  # of the form whose turn it is
@@ -63,9 +57,8 @@ class Kernel:
         descriptor = Descriptor(Graph((), (), ()), models, {SCRATCH: NO_SCRATCH})
         descriptor.outputs = list(self._outputs)
         length = len(descriptor.fields) + driver.FIELDS
-        source, limit = driver.source_of(self.codes, only_attempts), self._options.thread_limit
-        gufunc = Gufunc(source, length, self._flags, limit, plan.grain, plan.is_paced)
-        launcher = Launcher(gufunc, descriptor)
+        source = driver.source_of(self.codes, only_attempts)
+        launcher = Launcher(plan.gufunc(source, length, self._flags), descriptor)
         self.try_launch, self.launchers[only_attempts] = launcher.try_launch, launcher
 
     def skip_attempts(self) -> None:
@@ -119,15 +112,9 @@ class Pipeline(OnCpu):
         assert not (can_run_twice and group.seam)  # a failed attempt repeats only its own launch
         self._operands = _items_at([*slots])
         outputs = tuple(map(slots.__getitem__, kept))
-        key = (
-            self._blocks.codes,
-            self._blocks.flags,
-            len(slots) + 1,
-            outputs,
-            options,
-            can_run_twice,
-        )
-        self._kernel: Kernel = plans.get(key) or remember(key, Kernel(*key))
+        traits = self._blocks.codes, self._blocks.flags, len(slots) + 1, outputs, can_run_twice
+        key = options, *traits
+        self._kernel: Kernel = plans.get(key) or remember(key, Kernel(*traits))
         self._sizes, self._limit = _items_at(numbers), options.thread_limit
         self._latest: tuple[Sequence[int] | None, Filled] = None, ([], NO_SCRATCH.view)
 

@@ -47,7 +47,9 @@ class Routine(OnCpu):
 
     @property
     def threads(self) -> int:
-        return min(super().threads, self.max_threads)
+        """Each may have a table of its own to be merged, so it must repay even a slow start."""
+        paying = int(self.size * self.cost / scheduler.SLEEPING_WORK) or 1
+        return min(super().threads, self.max_threads, paying if self.is_paced else self.max_threads)
 
     def describe(self) -> Description:
         return self._describe(unit_nest(), self.source)
@@ -57,7 +59,7 @@ class Routine(OnCpu):
         numbers = [address(x) if isinstance(x, np.ndarray) else x for x in arguments]
         fields = record({SIZE: units, SPAN: 1}, SLOTS, [*numbers, 0])
         if not self._launch:
-            gufunc = Gufunc(self.source, len(fields) - 1, 1, self.options.thread_limit, 1)
+            gufunc = self.gufunc(self.source, len(fields) - 1, 1, units)
             self._launch = gufunc, bound(gufunc)
         self._launch[0].set_limit(threads)
         return int.from_bytes(self._launch[1](fields))

@@ -25,15 +25,14 @@ from opskit.backends.memory import call_address, field, load, put, scratch
 from opskit.kernels.primitives import bookkeeping, div, inlined, out_of_line
 from opskit.runtime.descriptor_fields import SHARE, SIZE, SPAN, TEAM
 
-# A gufunc's record. GRAIN is the fewest elements for a thread. If MIN_WORK is not 0, each launch
-# sets GRAIN to the elements that took so many ns. LENGTH counts the descriptor's fields. A byte of
-# error flags for each of STEPS follows them.
-SERIAL, PARALLEL, GRAIN, MIN_WORK, LIMIT, LENGTH, STEPS, POOL, GUFUNC_FIELDS = range(9)
+# A gufunc's record. PACE is an element's time, in ps. If it IS_TIMED, each launch measures it.
+# LENGTH counts the descriptor's fields. A byte of error flags for each of STEPS follows them.
+SERIAL, PARALLEL, PACE, IS_TIMED, LIMIT, LENGTH, STEPS, POOL, GUFUNC_FIELDS = range(9)
 # The pool's record: C functions, and then its state.
 CLAIM, CLOCK, RELEASE_GIL, TAKE_GIL, GET_THREADS, SET_THREADS, ITEM_NUMBERS = range(7)
 RUN_THREAD, START_THREAD, JOIN_THREAD = range(7, 10)  # all 0, unless launches start their threads
 STANDBY = 10  # the record of the workers that wait, or 0 unless the layer is TBB
-POOL_LIMIT, CREDIT, CEILING, PAUSE, RESUME_AT, LAST_END, POOL_FIELDS = range(11, 18)
+POOL_LIMIT, MIN_WORK, CREDIT, CEILING, PAUSE, RESUME_AT, LAST_END, POOL_FIELDS = range(11, 19)
 # A launch's team is a block for what all share, which starts with CLAIM, and one for each thread.
 TEAM_POOL, THREADS, TILES, RUN_LENGTH = range(1, 5)
 TEAM_STANDBY = 5  # where its workers are to wait afterwards, or 0
@@ -41,7 +40,9 @@ NEXT_RUN, END_RUN, VICTIM, TILES_DONE, TIME, HANDLE, ITEM, FRAME = range(8)
 BLOCK_BYTES, FP_STATE_OFFSET = 128, 64  # no two threads' counters share a pair of cache lines
 
 RUNS_PER_THREAD = 8
-SHORT_LAUNCH = 32  # grains for each thread, or about 0.25 ms. A longer one repays an arena.
+# The least ns of work for a worker that does not wait. To call one takes 4 to 14 µs on Zen 3 and 5.
+IDLE_WORK, SLEEPING_WORK = 9_000, 18_000
+SHORT_LAUNCH = 250_000  # ns for each thread. A longer one repays an arena.
 # In nanoseconds. What launches have saved may be spent on stalls, up to a few time slices.
 MAX_CREDIT, TRIAL_CREDIT = 8_000_000, 200_000
 PAUSE_PER_LOSS, MAX_PAUSE = 16, 250_000_000
@@ -142,17 +143,16 @@ def _settle_account(pool: int, threads: int, alone: int, start: int, end: int) -
 
 
 @inlined
-def _grain(gufunc: int, pool: int, time: int, has_standby: bool) -> int:
-    """On Zen 5 a waiting worker starts in under 1 µs, an idle one in 4, and a sleeping one in 13.
-
-    One that is woken soon after a launch will mostly wait for more, and so counts as waiting.
-    """
-    grain = field(gufunc, GRAIN)
-    if not field(gufunc, MIN_WORK) or field(pool, RUN_THREAD):
-        return grain
+def _min_work(pool: int, time: int, has_standby: bool) -> int:
+    """A worker that is woken soon after a launch mostly stays for more, and so counts as awake."""
     if not 0 <= time - field(pool, LAST_END) < MAX_WAIT:
-        return 2 * grain
-    return (grain + 1) >> 1 if has_standby else grain
+        return max(field(pool, MIN_WORK), SLEEPING_WORK)
+    return max(field(pool, MIN_WORK), 0 if has_standby else IDLE_WORK)
+
+
+@inlined
+def _elements_in(gufunc: int, time: int) -> int:
+    return 1 + div(1000 * time, field(gufunc, PACE))
 
 
 @bookkeeping
@@ -188,7 +188,9 @@ def run_on_threads(plan: int, gufunc: int, holds_gil: bool) -> int:
     start = _now(pool) if limit > 1 else 0
     standby = field(pool, STANDBY) if limit > 1 else 0
     has_standby = standby != 0 and is_on_main_thread(standby)
-    threads = max(1, min(limit, div(size, _grain(gufunc, pool, start, has_standby))))
+    threads = max(
+        1, min(limit, div(size, _elements_in(gufunc, _min_work(pool, start, has_standby))))
+    )
     if threads > 1:
         available = np.int64(np.int32(call_address(field(pool, GET_THREADS), (0,))))
         ceiling = _ceiling(pool, start)
@@ -203,7 +205,7 @@ def run_on_threads(plan: int, gufunc: int, holds_gil: bool) -> int:
         put(frame, at, value)
     if threads > 1:
         save_fp_state(team + FP_STATE_OFFSET)
-    is_short = size < field(gufunc, GRAIN) * threads * SHORT_LAUNCH
+    is_short = size < _elements_in(gufunc, threads * SHORT_LAUNCH)
     may_stay = has_standby and threads > 1 and is_short
     is_awaited = may_stay and are_waiting(standby, threads)
     if threads > 1 and not is_awaited and not field(pool, RUN_THREAD):
@@ -230,8 +232,8 @@ def run_on_threads(plan: int, gufunc: int, holds_gil: bool) -> int:
         put(pool, LAST_END, end)
     if threads > 1:
         _settle_account(pool, threads, alone, start, end)
-    if alone > 0 and field(gufunc, MIN_WORK):
-        put(gufunc, GRAIN, 1 + div(size * field(gufunc, MIN_WORK), alone))
+    if alone > 0 and field(gufunc, IS_TIMED):
+        put(gufunc, PACE, max(1, div(1000 * alone, size)))
     flags = 0
     for step in range(field(gufunc, STEPS)):
         flags |= load(errors, step, np.uint8)

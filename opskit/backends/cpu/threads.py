@@ -119,8 +119,8 @@ class Pool:
         # The workqueue aborts if two threads enter it, and other libraries enter it unasked.
         self.starts_threads = self.layer == "workqueue" and os.name == "posix"
         self.has_standby = self.layer == "tbb" and os.name == "posix"
-        # The least work, in ns, that pays for starting a thread, or for calling an idle one.
-        self.grain = 60_000 if self.starts_threads else 9_000
+        # The least work, in ns, that pays for a thread at best. One that waits starts within 1 µs.
+        self.grain = 60_000 if self.starts_threads else 2_500 if self.has_standby else 9_000
         limit, cause = limit_from_environment()
         if self.layer in _lost_layers:
             limit, cause = 1, _LOST

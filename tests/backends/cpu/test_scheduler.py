@@ -72,7 +72,7 @@ def test_threads_follow_the_kernels_own_time(call, cores):
     x = np.ones((256, 4096))
     with opskit.options(engine="auto"), simulating(cores) as machine:
         for wakings in (1, 3, 20, 10_000, 5):
-            machine.work = (wakings + 0.5) * pool().grain
+            machine.work = (wakings + 0.5) * max(pool().grain, scheduler.IDLE_WORK)
             for _ in range(2):
                 forget_losses()
                 call(x)
@@ -84,16 +84,19 @@ def test_threads_follow_the_kernels_own_time(call, cores):
 @pytest.mark.parametrize("cores", [8, 64, 256])
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_a_thread_that_may_be_asleep_needs_more_work(call, cores):
+    if not pool().has_standby:
+        pytest.skip("needs TBB")
     x, found = np.ones((256, 4096)), []
-    with opskit.options(engine="auto"), simulating(cores, pool().has_standby) as machine:
-        machine.work = 4.2 * pool().grain
+    with opskit.options(engine="auto"), simulating(cores, has_standby=True) as machine:
+        machine.work = 2.1 * scheduler.SLEEPING_WORK
         for pause in (0, 0, standby.MAX_WAIT, 0, -(10**6)):
             machine.now += pause
             forget_losses()
             call(x)
             found.append(machine.threads)
-    at_hand = 8 if pool().has_standby else 4
-    assert found[1:] == [at_hand, 2, at_hand, 2]
+    waiting = min(cores, machine.tiles, int(machine.work / pool().grain))
+    assert 0.6 * waiting < found[1] <= waiting  # each gets whole rows
+    assert found[2:] == [2, found[1], 2]
 
 
 def test_stalls_halve_the_threads_and_calm_doubles_them():

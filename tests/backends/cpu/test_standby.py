@@ -27,7 +27,7 @@ def until(condition, action=lambda: time.sleep(0.001)):
 
 
 def launch_briefly():
-    """A histogram has one unit of work for each thread, so its launch never counts as long."""
+    """A histogram's cost is not measured, so a slow machine does not make it count as long."""
     forget_losses()
     assert opskit.histogram(X, 4, (0, X.size))[0].tolist() == [X.size // 4] * 4
 
@@ -75,7 +75,7 @@ def test_short_launches_make_no_arena(waiting):
 
 
 def test_a_long_launch_takes_the_workers_back(waiting):
-    with opskit.options(engine="parallel"):  # whose grain is a single element
+    with opskit.options(engine="parallel"):  # whose launches all count as long
         opskit.add(X, X)
         forget_losses()
         opskit.add(X, X)
