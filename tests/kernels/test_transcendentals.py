@@ -243,7 +243,7 @@ def test_the_simd_loop_is_interleaved():
         source = opskit.explain(opskit.special.erf, np.ones(9000)).source
     steps = [
         optimised(text, "cpu").count("@llvm.fma.v")
-        for text in (source, source.replace("interleave(4, 0)", "pass"))
+        for text in (source, source.replace("interleave(4)", "pass"))
     ]
     assert steps[0] > steps[1]
 

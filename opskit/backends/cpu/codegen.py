@@ -13,14 +13,7 @@ from opskit.backends.cpu.finiteness import finiteness_check_pays, write_finitene
 from opskit.backends.cpu.lockstep import write_locksteps
 from opskit.backends.cpu.rare_branches import has_rare_branches, sparing_rare_branches
 from opskit.backends.cpu.rejection import write_rejections
-from opskit.backends.cpu.simd import (
-    MIN_LONG,
-    interleave,
-    keep_scalar,
-    vectors_per_turn,
-    widen,
-    widening_pays,
-)
+from opskit.backends.cpu.simd import interleave, keep_scalar, vectors_per_turn, widen, widening_pays
 from opskit.backends.cpu.tallies import tallying_loop
 from opskit.backends.nonzero import list_true
 from opskit.ir.builder import find_kernel
@@ -283,9 +276,7 @@ class TiledSource:
             self._store()
             kernels, arrays = element.kernels.values(), len(self.arrays)
             if vectors := vectors_per_turn(kernels, arrays, path is Path.SLOW):
-                # Under a mask, a load with a stride would become a gather.
-                is_masked = len(kernels) >= MIN_LONG and not any(self.strides.values())
-                out.line(out.call(interleave, vectors, int(is_masked)))
+                out.line(out.call(interleave, vectors))
 
     def _store(self) -> None:
         out = self.out

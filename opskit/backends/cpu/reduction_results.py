@@ -175,7 +175,7 @@ class ResultsSource:
         out = self.out
         with tallying_loop(out, graph, ["clean"], [f"found{step}" for step in steps]):
             yield
-            out.line(out.call(interleave, 1, 0))  # it is not worth compiling several copies
+            out.line(out.call(interleave, 1))  # it is not worth compiling several copies
         out.line("holds &= clean")
         for step in steps:
             out.line(out.call(machine.merge_errors, "errors", step, f"found{step}"))

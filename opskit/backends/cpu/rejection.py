@@ -87,7 +87,7 @@ def _write_tries(element: Element, number: int, node: Apply, held: dict[Value, s
             out.line(out.call(memory.store_output, "values", "j", "value", 0))
 
             out.line(out.call(memory.store_output, "rejected", "j", "np.int64(not accepted)", 1))
-            out.line(out.call(interleave, VECTORS, 0))
+            out.line(out.call(interleave, VECTORS))
         places = "values", "rejected", "places", f"results{number}"
         out.line(f"pending = {out.call(keep_rejected, 'pending', *places)}")
         with out.block("if pending == 0:"):

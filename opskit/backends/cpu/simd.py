@@ -61,13 +61,9 @@ def _literals(*operands: object) -> object:
 
 
 @primitive(_literals)
-def interleave(e: Emitter, vectors: int, is_masked: int) -> None:
-    """If it `is_masked` under AVX-512, its body is not compiled twice more for the last turn."""
-    vectors, is_masked = (kind.literal_value for kind in e.types)
-    hints: list[list[object]] = [["llvm.loop.interleave.count", e.i32(vectors)]]
-    if is_masked and "+avx512f" in processor().features:
-        hints.append(["llvm.loop.vectorize.predicate.enable", ir.IntType(1)(1)])
-    _hint(e, *hints)
+def interleave(e: Emitter, vectors: int) -> None:
+    """It has no mask for the last turn, with which Zen 5 takes 1.7 times as long from memory."""
+    _hint(e, ["llvm.loop.interleave.count", e.i32(e.types[0].literal_value)])
 
 
 @primitive(_literals)
