@@ -286,7 +286,7 @@ def _lower(nodes: Nodes, goal: Goal, threads: int, keeps_order: bool) -> Lowered
     repeated: set[int] = set()
     copies_back, max_parts = False, MAX_PARTS
     for attempt in count(1):
-        placement = Placement(nodes, goal, repeated, copies_back, max_parts)
+        placement = Placement(nodes, goal, repeated, copies_back, max_parts, threads > 0)
         by_nest = [[Assembly(placement, x) for x in nest.parts()] for nest in placement.nests]
         if any(len({x.stage.graph for x in parts}) > MAX_UNLIKE_PARTS for parts in by_nest):
             max_parts = MAX_UNLIKE_PARTS

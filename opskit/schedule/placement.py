@@ -41,6 +41,7 @@ MAX_LIGHT, LIGHT = 8, 1.0
 MAX_ACCUMULATED = 4  # updates that become one formula: the neighbours in two dimensions
 MAX_REPEATS = 4  # times that an element may be computed to spare a buffer
 MIN_UNROLLED = 2**13  # terms in all, which repay a kernel for each length of a short reduction
+MIN_CHAINED = 2**16  # terms, which repay a loop apart from their reduction
 SPARE = 2  # buffers that follow the nodes' own: a byte on the host, and one on the device
 CHEAP = 0.4  # NumPy's ns for an element of a step that only waits for memory
 
@@ -83,7 +84,13 @@ class Placement:
     """
 
     def __init__(
-        self, nodes: Nodes, goal: Goal, repeated: Collection[int], copies_back: bool, max_parts: int
+        self,
+        nodes: Nodes,
+        goal: Goal,
+        repeated: Collection[int],
+        copies_back: bool,
+        max_parts: int,
+        on_cpu: bool,
     ) -> None:
         self._max_parts = max_parts
         self.nodes, self.copies_back, self._goal = nodes, copies_back, goal
@@ -102,6 +109,7 @@ class Placement:
         self._readers = Counter(at for x in nodes if x for at in x.operands)
         self._costly = 0  # the bits of the cones' steps that are not light
         self._cones = self._find_cones()
+        self._chained = self._find_chained() if on_cpu else set()
         for position, node in enumerate(nodes):
             if type(node) in (Input, Number, Host):
                 self._new_buffer(position, Role.GIVEN)
@@ -138,6 +146,19 @@ class Placement:
                     self._costly |= bit
                 cones[position], bit = cone | bit * ((1 << own) - 1), bit << own
         return cones
+
+    def _find_chained(self) -> set[int]:
+        """Values such as `log1p(exp(x))`, in which one polynomial waits for another.
+
+        A reduction's lanes are too few to hide that, so a loop of their own takes a quarter less.
+        """
+        depths: dict[int, int] = {}
+        for position, node in enumerate(self.nodes):
+            is_free = position not in self._kept
+            if type(node) is Step and is_free and node.form.elements >= MIN_CHAINED:
+                before = max((depths.get(x, 0) for x in node.operands), default=0)
+                depths[position] = before + node.fragment.is_polynomial
+        return {position for position, depth in depths.items() if depth > 1}
 
     def _new_buffer(self, position: int, role: Role) -> int:
         self.buffers[position] = Buffer(*self.nodes.form(position), role)  # type: ignore[arg-type]
@@ -331,6 +352,9 @@ class Placement:
             return work <= MAX_REPEATS * size
         if is_checked and uses and not any(uses.values()):
             return False
+        totals = (self.nodes.form(x.reduces) for x in copies if x.reduces is not None)
+        if position in self._chained and any(is_one(x.size) for x in totals):
+            return False  # along an axis, another shape might need the whole buffer
         reads_buffers = all(type(x) is Input or x.form.elements < size for x in operands)
         is_light = (
             len(copies) == 1 and steps <= MAX_LIGHT and not self._cones[position] & self._costly

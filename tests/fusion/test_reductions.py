@@ -100,6 +100,27 @@ def test_terms_are_not_stored(target):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("columns", [64, 2048])
+def test_chained_terms_pass_through_a_window(engine, axis, columns):
+    x = np.random.default_rng(0).normal(size=(2**21 // columns, columns))
+    x[5, 5] = 1e3
+
+    def function(x):
+        return np.log1p(np.exp(x)).sum(axis)
+
+    fused = opskit.fuse(function)
+    expected = outcome(lambda x: opskit.sum(opskit.log1p(opskit.exp(x)), axis), x)
+    assert_same_outcome(outcome(fused, x), expected)
+    tracemalloc.start()
+    try:
+        with np.errstate(over="ignore"):
+            fused(x)
+        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 5
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_loop_that_tests_convergence_takes_linear_time(interpreted):
     def function(a, b):
         for _ in range(40):
