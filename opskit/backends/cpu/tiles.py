@@ -6,6 +6,7 @@ So the loop has no code for layouts, which would take longer to compile than its
 
 import numpy as np
 
+from opskit.backends.cpu.machine import prefetch
 from opskit.backends.cpu.simd import has_masked_stores, unroll_scalar
 from opskit.backends.cpu.strided_copy import OVERRUN
 from opskit.backends.memory import (
@@ -146,12 +147,23 @@ def scatter(plan: int, slot: int, start: int, count: int, buffer: int, mask: int
 
 
 @inlined
-def _flush(plan: int, array: int, start: int, count: int) -> None:
+def _prefetch_inputs(plan: int, cursor: int, start: int, count: int) -> None:
+    for number in range(field(cursor, INPUTS)):
+        array = _array(cursor, number)
+        slot, size = SLOTS + 2 * field(array, SLOT), field(array, ITEMSIZE)
+        if field(plan, slot + 1) < SLOTS:
+            for at in range(start * size, (start + count) * size, CACHE_LINE):
+                prefetch(field(plan, slot) + at)
+
+
+@inlined
+def _flush(plan: int, cursor: int, array: int, start: int, count: int) -> None:
     slot, itemsize, buffer = field(array, SLOT), field(array, ITEMSIZE), field(array, BUFFER)
     if field(array, ADDRESS) == buffer and not scatter(plan, slot, start, count, buffer, 0):
         to, size = field(plan, SLOTS + 2 * slot) + start * itemsize, count * itemsize
         is_streamed = field(plan, SLOTS + 2 * slot + 1) == STREAMED
         if is_streamed and (to | size) & 15 == 0 and size >= CACHE_LINE:
+            _prefetch_inputs(plan, cursor, start + 2 * count, count)  # or loads wait for the stores
             stream_bytes(to, buffer, size)
         else:
             copy_bytes(to, buffer, size)
@@ -164,7 +176,7 @@ def next_piece(plan: int, cursor: int) -> bool:
     start, width, height = field(cursor, START), field(cursor, WIDTH), field(cursor, HEIGHT)
     if height:
         for number in range(field(cursor, INPUTS), field(cursor, ARRAYS)):
-            _flush(plan, _array(cursor, number), start, width * height)
+            _flush(plan, cursor, _array(cursor, number), start, width * height)
         start += width * height
     count = min(field(cursor, END) - start, field(plan, SPAN))
     if count <= 0:
