@@ -70,7 +70,9 @@ def rows_of(stage: Stage, buffers: Mapping[int, Buffer]) -> Rows | None:
     if fold and not outer:
         if not lead or lead != reduced or width > MAX_NARROW_ROW:
             return None
-        row[lead[-1]] = run = 1 << (RUN // width).bit_length() - 1  # which keeps a sum's order
+        # A power of two keeps a sum's order. A lone column leaves so little to merge that its runs
+        # can be shorter, and threads then share arrays as small as the loops beside it do.
+        row[lead[-1]] = run = 1 << (RUN // max(2, width)).bit_length() - 1
     elif fold and width > MAX_REDUCED_ROW:
         return None
     rows = Rows(divide_up(stage.size, math.prod(row)), math.prod(row), run, {}, {})

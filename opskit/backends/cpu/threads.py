@@ -120,7 +120,7 @@ class Pool:
         self.starts_threads = self.layer == "workqueue" and os.name == "posix"
         self.has_standby = self.layer == "tbb" and os.name == "posix"
         # The least work, in ns, that pays for a thread at best. One that waits starts within 1 µs.
-        self.grain = 60_000 if self.starts_threads else 2_500 if self.has_standby else 9_000
+        self.grain = 60_000 if self.starts_threads else 1_500 if self.has_standby else 9_000
         limit, cause = limit_from_environment()
         if self.layer in _lost_layers:
             limit, cause = 1, _LOST
