@@ -167,8 +167,8 @@ def ratio(x: Number, y: Number) -> Number:
 # beyond the 50 bits that one float division can handle.
 
 
-@kernel("divide", ("mq->m",), cost=2.5)
-@kernel("floor_divide", ("mq->m",), cost=2.5)  # NumPy truncates here too
+@kernel("divide", ("mq->m",), cost=2.5, long_chain=True)
+@kernel("floor_divide", ("mq->m",), cost=2.5, long_chain=True)  # NumPy truncates here too
 def quotient_by_integer(delta: Number, count: Number) -> Number:
     return select(isnat(delta) | (count == 0), NAT, int64_truncated(delta, count)[0])
 
@@ -202,18 +202,22 @@ def _divmod_errors(x: Number, y: Number, quotient: Number, rest: Number) -> Numb
     return _floor_errors(x, y, quotient)
 
 
-@kernel("divmod", ("mm->qm",), errors=_divmod_errors, raises=ZERO_DIVISOR, cost=4)
+@kernel("divmod", ("mm->qm",), errors=_divmod_errors, raises=ZERO_DIVISOR, cost=4, long_chain=True)
 def divmod_(x: Number, y: Number) -> tuple[Number, Number]:
     quotient, rest = int64_divmod(x, y)
     defined = ~(isnat(x) | isnat(y) | (y == 0))
     return select(defined, quotient, 0), select(defined, rest, NAT)
 
 
-@kernel("floor_divide", ("mm->q",), errors=_floor_errors, raises=ZERO_DIVISOR, cost=4)
+@kernel(
+    "floor_divide", ("mm->q",), errors=_floor_errors, raises=ZERO_DIVISOR, cost=4, long_chain=True
+)
 def floor_divide(x: Number, y: Number) -> Number:
     return divmod_(x, y)[0]
 
 
-@kernel("remainder", ("mm->m",), errors=_remainder_errors, raises=ZERO_DIVISOR, cost=4)
+@kernel(
+    "remainder", ("mm->m",), errors=_remainder_errors, raises=ZERO_DIVISOR, cost=4, long_chain=True
+)
 def remainder(x: Number, y: Number) -> Number:
     return divmod_(x, y)[1]

@@ -55,7 +55,7 @@ class Fragment:
         self.reads, self.tables = sorted(graph.loads | graph.scalars), list(graph.tables)
         calls = [x for x in graph.nodes if isinstance(x, Apply)]
         every = (find_kernel(x.name, x.loop) for x in calls)
-        self.is_polynomial = any(kernel.ulp or kernel.long_chain for kernel in every)
+        self.has_long_chain = any(kernel.ulp or kernel.long_chain for kernel in every)
         watched = [x for x in calls if x.step != UNWATCHED and names]
         kernels = [find_kernel(x.name, x.loop) for x in watched]
         self.only_copies = not (calls or graph.tables or graph.has_index)

@@ -157,7 +157,7 @@ class Placement:
             is_free = position not in self._kept
             if type(node) is Step and is_free and node.form.elements >= MIN_CHAINED:
                 before = max((depths.get(x, 0) for x in node.operands), default=0)
-                depths[position] = before + node.fragment.is_polynomial
+                depths[position] = before + node.fragment.has_long_chain
         return {position for position, depth in depths.items() if depth > 1}
 
     def _new_buffer(self, position: int, role: Role) -> int:

@@ -47,9 +47,9 @@ def vectors_per_turn(kernels: Collection[Kernel], arrays: int, slow_path: bool) 
     if slow_path:  # only that of int64 division never branches
         is_integral = all(kernel.loops[0][0] in INTEGERS for kernel in kernels if kernel.slow_path)
         return VECTORS if is_integral and len(kernels) <= MAX_SHORT else 0
-    long_chains = sum(kernel.long_chain for kernel in kernels)
-    if 0 < long_chains <= MAX_LONG_CHAINS and len(kernels) <= 4 * MAX_SHORT:
-        return VECTORS
+    chains = [kernel.loops[0][0] for kernel in kernels if kernel.long_chain]
+    if 0 < len(chains) <= MAX_LONG_CHAINS and len(kernels) <= 4 * MAX_SHORT:
+        return VECTORS if set(chains) <= set(FLOATS) else 2  # a time's masks fill the registers
     if len(kernels) >= MIN_LONG:  # cheap steps on one input are most likely one chain
         return VECTORS if arrays <= 2 and not any(kernel.ulp for kernel in kernels) else 2
     has_chain = any(kernel.ulp and kernel.loops[0][0] in FLOATS for kernel in kernels)
