@@ -29,7 +29,7 @@ from opskit.kernels.primitives import (
 from opskit.kernels.record import describe, kernel, loops
 from opskit.kernels.trigonometry import reduce_moderate, sine
 
-STIRLING_FROM = 3.0
+STIRLING_FROM, CENTRE = 3.0, 1.25
 HALF_LOG_TAU = 0.9189385332046728  # log(2 pi) / 2
 REFLECTED_BELOW = -40.0  # nearer to zero, the terms of the reflection formula can cancel
 
@@ -41,8 +41,9 @@ def stirling_error(inverse: Number) -> Number:
 
 
 @inlined
-def _between_roots(y: Number, from_one: Number, from_two: Number) -> Number:
-    series = horner(div(sub(y, 1.25), add(y, 1.25)), by_dtype(y, GAMMALN))
+def _between_roots(ratio: Number, from_one: Number, from_two: Number) -> Number:
+    """`gammaln(y)`, from `(y - CENTRE) / (y + CENTRE)` and its distances from the roots."""
+    series = horner(ratio, by_dtype(ratio, GAMMALN))
     return fma(mul(from_one, from_two), series, 0)  # the addend makes a zero positive
 
 
@@ -50,14 +51,15 @@ def _between_roots(y: Number, from_one: Number, from_two: Number) -> Number:
 def _not_negative(x: Number) -> Number:
     (k, m), (ln2, ln2_low) = split(x), by_dtype(x, SHORT_LN2)
     rest = fma(k, ln2_low, log_of_parts(like(x, 0), sub(m, 1)))  # log(x) = k ln2 + rest
-    constant = add(stirling_error(div(like(x, 1), x)), HALF_LOG_TAU - 0.5)
-    large = fma(sub(x, 0.5), fma(k, ln2, -1) + rest, constant)
-
-    steps = x < 0.5
+    steps, is_small = x < 0.5, x < STIRLING_FROM
     y, from_one = select(steps, add(x, 1), x), select(steps, x, sub(x, 1))
-    small = _between_roots(y, from_one, select(steps, sub(x, 1), sub(x, 2)))
+    ratio = div(select(is_small, sub(y, CENTRE), 1), select(is_small, add(y, CENTRE), x))
+
+    constant = add(stirling_error(ratio), HALF_LOG_TAU - 0.5)
+    large = fma(sub(x, 0.5), fma(k, ln2, -1) + rest, constant)
+    small = _between_roots(ratio, from_one, select(steps, sub(x, 1), sub(x, 2)))
     small = select(steps, fma(-k, ln2, small - rest), small)
-    value = select(x < STIRLING_FROM, small, large)
+    value = select(is_small, small, large)
     return select(x == 0, like(x, np.inf), select(isfinite(x), value, x))
 
 
@@ -81,7 +83,8 @@ def _negative(given: Number) -> Number:
     while x < fraction:
         product, lost = two_product(product, x)
         product_low, x = fma(product_low, x, lost), x + 1.0
-    shifted = _between_roots(fraction + 1.0, fraction, fraction - 1.0)
+    y = fraction + 1.0
+    shifted = _between_roots(div(y - CENTRE, y + CENTRE), fraction, fraction - 1.0)
     return like(given, (shifted - div(product_low, product)) - log(fabs(product)))
 
 
