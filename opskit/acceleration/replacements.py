@@ -16,14 +16,14 @@ from opskit.acceleration.selection import Candidate, chosen_loops, signatures, s
 from opskit.backends.cpu import compilation, strided_copy
 from opskit.backends.cpu.codegen import tile_size
 from opskit.backends.cpu.launcher import Gufunc, address_of, record
-from opskit.backends.cpu.threads import MOST_THREADS
+from opskit.backends.cpu.threads import MAX_THREADS
 from opskit.internals.cpython_objects import immortal
 from opskit.internals.numba_internals import is_busy_on_this_thread
 from opskit.internals.numpy_internals import ufunc_api, ufunc_named
 from opskit.kernels.record import catalogue
 from opskit.runtime.error_state import warn
 
-LEAST_WORK = 4_000  # nanoseconds of NumPy's that repay a launch which runs no Python
+MIN_WORK = 4_000  # nanoseconds of NumPy's that repay a launch which runs no Python
 MIN_SPLIT = 2**18  # elements for threads to share; fewer stay in one core's cache, and gain nothing
 PART_COST = 0.2  # about what NumPy takes for one of them, in ns
 _ReplaceLoop = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, *[ctypes.c_void_p] * 3)
@@ -43,7 +43,7 @@ def allow_threads(limit: int) -> None:
 
 
 def _gufunc(source: str, cost: float, is_timed: bool = False) -> int:
-    made = Gufunc(source, fields.PLAN_FIELDS, 1, MOST_THREADS, cost, is_timed, from_python=False)
+    made = Gufunc(source, fields.PLAN_FIELDS, 1, MAX_THREADS, cost, is_timed, from_python=False)
     gufunc = _gufuncs.setdefault(source, made)
     gufunc.set_limit(_thread_limit)
     return address_of(immortal(gufunc.record))
@@ -62,7 +62,7 @@ class Replacement:
     def __init__(self, ufunc: np.ufunc, signature: tuple[int, ...], loop: Candidate) -> None:
         self._ufunc, self._signature = ufunc, (ctypes.c_int * len(signature))(*signature)
         self._loop, self.entry, kernel = loop, 0, loop.kernel
-        least = 1 if loop.inexact else int(LEAST_WORK / loop.cost) if kernel else sys.maxsize
+        least = 1 if loop.inexact else int(MIN_WORK / loop.cost) if kernel else sys.maxsize
         shortcuts = np.array([*kernel.shortcuts] if kernel else [], float).view(np.int64)
         values = {
             fields.LEAST: min(least, MIN_SPLIT),

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 SMALLEST_GAIN = 8192  # elements; below it no operator repays a compilation
 TINY = 90  # two arrays of so many broadcast to fewer than that
-LEAST_WORK = 8_000  # nanoseconds of NumPy's that repay a launch
+MIN_WORK = 8_000  # nanoseconds of NumPy's that repay a launch
 NANOSECONDS_PER_BYTE = 0.0125  # of a memory-bound operator, within the cache
 WORK_WITHIN_THE_CACHE = 800_000  # nanoseconds of that, for 64 MB
 SHORT_ROW = 32  # elements; NumPy starts its loop anew for each row, or copies the rows
@@ -41,7 +41,7 @@ Call = TypeVar("Call", bound=KernelCall)
 
 
 def kernel_call(
-    make: Callable[[], Call], dtypes: Dtypes, size: int, is_optional: bool, least: int = LEAST_WORK
+    make: Callable[[], Call], dtypes: Dtypes, size: int, is_optional: bool, least: int = MIN_WORK
 ) -> Call:
     """The call that `make` plans, unless it has no kernel or would not gain.
 
@@ -73,7 +73,7 @@ def size_limits(record: Record) -> dict[str, float]:
     for loop, kernel in record.kernels.items():
         if len(set(loop.partition("->")[0])) == 1 and loop[0] not in "emM":
             cost = element_cost(kernel.cost, map(np.dtype, loop.replace("->", "")))
-            limits[loop[0]] = max(SMALLEST_GAIN, LEAST_WORK / cost)
+            limits[loop[0]] = max(SMALLEST_GAIN, MIN_WORK / cost)
     limits |= {alias: limits[code] for alias, code in _ALIASES.items() if code in limits}
     return limits | dict.fromkeys(record.own_bits, 0)
 

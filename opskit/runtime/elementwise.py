@@ -14,12 +14,12 @@ from opskit.runtime.options import Options
 
 Operands = list[Any]  # for each slot, what `as_operand` gives, or None for an output to allocate
 Description = tuple[str, str, str, str]  # for `explain`: engine, reason, loop nest and source
-MOST_OPERANDS = 64 if RELEASE < (2, 3) else math.inf  # of np.nditer
+MAX_NDITER_OPERANDS = 64 if RELEASE < (2, 3) else math.inf  # of np.nditer
 
 
 def _iterate(arrays: Operands, access: list[Any], dtypes: list[Any], order: Any) -> tuple[Any, Any]:
     """np.nditer's operands and views. If there are too many, one stands for all of its layout."""
-    if len(arrays) <= MOST_OPERANDS:
+    if len(arrays) <= MAX_NDITER_OPERANDS:
         walk = np.nditer(arrays, ["zerosize_ok"], access, dtypes, order)
         return walk.operands, walk.itviews
     arrays = [x if x is None else np.asanyarray(x) for x in arrays]

@@ -10,7 +10,7 @@ from opskit.runtime.error_state import watches_underflow
 from opskit.runtime.layouts import OffHostArray
 from opskit.runtime.options import Options
 
-MOST_PLANS = 4096
+MAX_PLANS = 4096
 PLAIN_DTYPES = [*map(np.dtype, "?bBhHiIlLqQefdFD")]
 SCALARS: set[type] = {bool, int, float, complex, *(x.type for x in PLAIN_DTYPES)}
 SETTINGS: set[type] = {str, type, type(None), type(...)}
@@ -86,7 +86,7 @@ def _part(x: Any, by_value: bool) -> object:
 
 def remember(key: Key | None, plan: T, plans: dict[Key | None, Any] = plans) -> T:
     if key is not None:
-        if len(plans) >= MOST_PLANS:
+        if len(plans) >= MAX_PLANS:
             plans.clear()
         plans[key] = plan
     return plan

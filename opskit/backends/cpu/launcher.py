@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from opskit.backends.cpu import binding, compilation, scheduler, standby
-from opskit.backends.cpu.threads import MOST_THREADS, pool, pool_record
+from opskit.backends.cpu.threads import MAX_THREADS, pool, pool_record
 from opskit.internals.cpython_objects import immortal
 from opskit.internals.numba_internals import pool_function, tbb_pool
 from opskit.runtime.descriptor import Descriptor, Fields
 from opskit.runtime.descriptor_fields import SIZE
 
-_ITEM_NUMBERS = immortal(array("q", range(MOST_THREADS)))
+_ITEM_NUMBERS = immortal(array("q", range(MAX_THREADS)))
 _METH_FASTCALL, _NAME = 0x80, immortal(array("b", b"compiled\0"))
 _new_builtin = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_size_t, ctypes.py_object, ctypes.py_object
@@ -86,7 +86,7 @@ def _standby_record() -> int:
         standby.MAIN_THREAD: threading.main_thread().ident or 0,
         standby.SERVE: compilation.own_function(standby.serve),
     }
-    return address_of(immortal(record(values, MOST_THREADS * standby.MAILBOX_BYTES // 8)))
+    return address_of(immortal(record(values, MAX_THREADS * standby.MAILBOX_BYTES // 8)))
 
 
 @cache

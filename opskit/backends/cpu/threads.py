@@ -31,7 +31,7 @@ from opskit.runtime.plan_cache import plans
 
 metadata, multiprocessing = map(LazyModule, ("importlib.metadata", "multiprocessing"))
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 _TBB_LIBRARIES = ("libtbb.so.12", "tbb12.dll")
 _OMP_PAUSE_HARD = 2
 _LOST = "a fork that the pool did not survive"
@@ -126,7 +126,7 @@ class Pool:
             limit, cause = 1, _LOST
         elif self.layer == "workqueue" and not self.starts_threads:
             limit, cause = 1, "the workqueue layer"
-        self.restrict(min(limit, numba.config.NUMBA_NUM_THREADS, MOST_THREADS), cause)
+        self.restrict(min(limit, numba.config.NUMBA_NUM_THREADS, MAX_THREADS), cause)
 
     def restrict(self, limit: int, cause: str) -> None:
         self.limit, self.limited_by = limit, cause
