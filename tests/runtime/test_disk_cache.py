@@ -30,7 +30,7 @@ def test_racing_processes_leave_good_entries_and_damage_is_mended(folder):
     for process in [start("-c", CALL) for _ in range(3)]:
         finish(process)
     entry, *others = folder.iterdir()
-    assert len(others) == 3 + len(threads_functions())  # a kernel, and those that launch it
+    assert len(others) == 4 + len(threads_functions())  # a kernel, and what finds and runs it
     assert run(CALL) == "0"
     entry.write_bytes(entry.read_bytes()[:-100])
     assert run(CALL) == "1"
@@ -39,7 +39,7 @@ def test_racing_processes_leave_good_entries_and_damage_is_mended(folder):
 
 def test_an_unwritable_cache_is_done_without(folder):
     folder.write_text("a file where the folder should be")
-    assert run(CALL) == str(4 + len(threads_functions()))
+    assert run(CALL) == str(5 + len(threads_functions()))
 
 
 @pytest.mark.parametrize(

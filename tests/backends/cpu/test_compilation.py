@@ -189,10 +189,10 @@ def test_without_fma_exact_work_is_numpys_and_an_inexact_call_warns_once():
 @pytest.mark.parametrize(
     ("change", "cached"),
     [
-        ("ENTRY_PREFIXES['serial'] = '?'", 2),  # the C functions do without Numba's wrappers
+        ("ENTRY_PREFIXES['serial'] = '?'", 3),  # the C functions do without Numba's wrappers
         ("import numba.core.llvm_bindings as theirs; del theirs.create_pass_builder", 0),
         ("import numba.core.llvm_bindings as theirs; theirs.create_pass_builder = lambda: 0", 0),
-        ("import opskit.backends.cpu.compilation as c; c.define_runtime_symbols = missing", 4),
+        ("import opskit.backends.cpu.compilation as c; c.define_runtime_symbols = missing", 5),
     ],
 )
 def test_a_failed_check_of_the_short_way_leads_to_stock_numba(change, cached, tmp_path):
