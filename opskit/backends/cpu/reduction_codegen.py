@@ -20,7 +20,8 @@ from opskit.kernels.primitives import add, apart, popcount, select, trailing_zer
 from opskit.runtime.descriptor import Strides
 from opskit.runtime.descriptor_fields import SLOTS
 
-MAX_HEIGHT = 4  # rows side by side. As many are prefetched, and all may share a set of the cache
+MAX_HEIGHT = 4  # rows side by side, which may all share a set of the cache
+AHEAD = 2048  # bytes of each that are prefetched. Whole rows would crowd the first-level cache.
 # Each lane's number, as wide as its elements. LLVM would compare the loop's own counter as int64,
 # and with AVX2 packing that mask takes longer than a short row's sum.
 NUMBERS = "numbers"
@@ -325,11 +326,14 @@ class DownColumns(ReductionSource):
             yield
 
     def _prefetch(self) -> None:
-        """The next piece. The processor's own prefetcher is slow to follow several short rows."""
+        """Past a row's end, that of the next piece. The processor is slow to find those itself."""
+        out = self.out
         for slot, dtype in self.graph.loads.items():
-            for line in range(0, 0 if slot in self.steady else self.lanes * dtype.itemsize, 64):
-                ahead = f"in{slot} + height * in{slot}_pitch + {dtype.itemsize} * at + {line}"
-                self.out.line(self.out.call(machine.prefetch, ahead))
+            size, is_within = dtype.itemsize, f"at + {AHEAD // dtype.itemsize} < count"
+            below = out.call(select, is_within, 0, f"height * in{slot}_pitch - {size} * count")
+            for line in range(0, 0 if slot in self.steady else self.lanes * size, 64):
+                ahead = f"in{slot} + {size} * at + {AHEAD + line} + {below}"
+                out.line(out.call(machine.prefetch, ahead))
 
     def _enter_row(self, row: str) -> None:
         self.out.line(f"start = corner + {row} * pitch")
