@@ -192,6 +192,5 @@ SUITE = Suite(
         ),
     ],
     about="Each function runs unchanged under `fuse`, and the statistics are opskit's own. "
-    "NumPy's time for conjugate gradients varies twofold with the state of `malloc`. Where it "
-    "meets no page faults, those two rows are at about 0.6x and 1.2x.",
+    "NumPy's time for conjugate gradients varies twofold with the state of `malloc`.",
 )
