@@ -11,7 +11,7 @@ from opskit.backends.cpu.simd import keep_scalar
 from opskit.backends.memory import field, load, store
 from opskit.kernels.primitives import Function, Number, inlined, mul, select
 
-AHEAD = 32  # items between a prefetch and its use
+AHEAD = 128  # items between a prefetch and its use. With 32, Zen 5 takes two fifths longer.
 
 
 @cache
