@@ -27,19 +27,19 @@ from opskit.runtime.descriptor_fields import (
     STRIDED_COPY,
 )
 
-MAX_NDITER_OPERANDS, LAYOUT_FIELDS = 4, AXES + 2
+MAX_OPERANDS, LAYOUT_FIELDS = 4, AXES + 2
 # The record. A call of fewer than LEAST elements goes straight to NumPy's ORIGINAL loop.
 ORIGINAL, LEAST, LEAST_FOR_KERNEL, LEAST_FOR_SPLIT, INPUTS, OPERANDS, INEXACT = range(7)
 # What is compiled when first needed: functions, and the records of two gufuncs.
 RUN_LOOP, SCALAR_LOOP, COPY_TILE, KERNEL, SPLIT = range(7, 12)
 TILE, TAKE_FLAGS, HOISTS_SCALAR, SHORTCUT_COUNT, ITEMSIZES = range(12, 17)
-QUOTIENTS = ITEMSIZES + MAX_NDITER_OPERANDS  # float64 operands that raise each flag
+QUOTIENTS = ITEMSIZES + MAX_OPERANDS  # float64 operands that raise each flag
 RESULTS = QUOTIENTS + 16  # which nobody reads
 SHORTCUTS = RESULTS + 4  # float64 values of a scalar second operand
 
 # The descriptor of `run_part`, after its header.
 ARGS, STEPS, DATA, RECORD = range(SLOTS, SLOTS + 4)
-PLAN_FIELDS = SLOTS + MAX_NDITER_OPERANDS * (2 + LAYOUT_FIELDS)
+PLAN_FIELDS = SLOTS + MAX_OPERANDS * (2 + LAYOUT_FIELDS)
 PLAN_BYTES = 8 * (PLAN_FIELDS + 1)  # with the error flags
 PART_TILE = 4096  # whole vectors, so that NumPy's loop leaves the same elements to its scalar end
 LEAST_FOR_SIMD = 16  # fewer elements do not repay a launch
@@ -94,7 +94,7 @@ def _describe(plan: int, record: int, args: int, steps: int) -> bool:
             is_in_place = (other != slot) & (field(args, other) == field(args, slot))
             mode = select(is_in_place, BUFFERED, mode)
         if step != size:
-            is_strided, mode = True, SLOTS + 2 * MAX_NDITER_OPERANDS + LAYOUT_FIELDS * slot
+            is_strided, mode = True, SLOTS + 2 * MAX_OPERANDS + LAYOUT_FIELDS * slot
             put(plan, mode + ITEMSIZE, size)
             put(plan, mode + PITCH, COPIED)
             put(plan, mode + RANK, 1)

@@ -4,6 +4,7 @@ Those are calls on Python numbers and dense arrays of one shape, with no keyword
 have the same number have the same elastic key. It spares a call 1.3 of its 3 µs on Zen 5.
 """
 
+from array import array
 from functools import cache
 
 import numpy as np
@@ -104,4 +105,4 @@ def number(args: tuple[object, ...], keywords: dict[str, object]) -> int:
 @cache
 def start() -> None:
     functions = (python_function(f"Py{name}") for name in _FUNCTIONS)
-    globals()["number"] = builtin(number_of_call, [*functions, *map(id, _OBJECTS), 0])
+    globals()["number"] = builtin(number_of_call, array("q", [*functions, *map(id, _OBJECTS), 0]))

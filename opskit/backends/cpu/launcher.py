@@ -57,9 +57,9 @@ def _method_definition(function: Callable[..., int]) -> Fields:
     return immortal(array("q", [address_of(_NAME), entry, _METH_FASTCALL, 0]))
 
 
-def builtin(function: Callable[..., int], fields: Iterable[int], held: object = None) -> Any:
+def builtin(function: Callable[..., int], fields: Fields, held: object = None) -> Any:
     """`function(array_of_fields, arguments, count)`, compiled. ctypes takes five times as long."""
-    own = np.fromiter(fields, np.int64)
+    own = np.frombuffer(fields, np.int64)
     return _new_builtin(address_of(_method_definition(function)), own, held)  # which holds both
 
 

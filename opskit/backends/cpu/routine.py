@@ -48,8 +48,10 @@ class Routine(OnCpu):
     @property
     def threads(self) -> int:
         """Each may have a table of its own to be merged, so it must repay even a slow start."""
-        paying = int(self.size * self.cost / scheduler.SLEEPING_WORK) or 1
-        return min(super().threads, self.max_threads, paying if self.is_paced else self.max_threads)
+        threads = min(super().threads, self.max_threads)
+        if self.is_paced:
+            threads = min(threads, int(self.size * self.cost / scheduler.SLEEPING_WORK) or 1)
+        return threads
 
     def describe(self) -> Description:
         return self._describe(unit_nest(), self.source)

@@ -188,9 +188,8 @@ def run_on_threads(plan: int, gufunc: int, holds_gil: bool) -> int:
     start = _now(pool) if limit > 1 else 0
     standby = field(pool, STANDBY) if limit > 1 else 0
     has_standby = standby != 0 and is_on_main_thread(standby)
-    threads = max(
-        1, min(limit, div(size, _elements_in(gufunc, _min_work(pool, start, has_standby))))
-    )
+    grain = _elements_in(gufunc, _min_work(pool, start, has_standby))
+    threads = max(1, min(limit, div(size, grain)))
     if threads > 1:
         available = np.int64(np.int32(call_address(field(pool, GET_THREADS), (0,))))
         ceiling = _ceiling(pool, start)

@@ -163,7 +163,7 @@ def _flush(plan: int, cursor: int, array: int, start: int, count: int) -> None:
         to, size = field(plan, SLOTS + 2 * slot) + start * itemsize, count * itemsize
         is_streamed = field(plan, SLOTS + 2 * slot + 1) == STREAMED
         if is_streamed and (to | size) & 15 == 0 and size >= CACHE_LINE:
-            _prefetch_inputs(plan, cursor, start + 2 * count, count)  # or loads wait for the stores
+            _prefetch_inputs(plan, cursor, start + 2 * count, count)  # the piece after the next
             stream_bytes(to, buffer, size)
         else:
             copy_bytes(to, buffer, size)
