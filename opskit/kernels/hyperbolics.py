@@ -46,12 +46,12 @@ def _half_sum(magnitude: Number, sign: float) -> Number:
     With `w = sign 4**-k`, that is `2**(k - 1) ((1 + w) cosh(r) + (1 - w) sinh(r))`.
     """
     k, r, r_low = reduce_by_ln2(at_most(magnitude, by_dtype(magnitude, OVERFLOWED)))
+    z = mul(r, r)  # the polynomials come first, while there are registers to spare
+    beyond_one = mul(z, horner(z, by_dtype(z, COSH)))
+    beyond_r = fma(mul(r, z), horner(z, by_dtype(z, SINH)), r_low)
     w = power_of_two(mul(at_most(k, 50), -2), 0)
     kept = sub(add(w, 1), 1)  # so that both factors are exact
     even, odd = fma(kept, sign, 1), fma(kept, -sign, 1)
-    z = mul(r, r)
-    beyond_one = mul(z, horner(z, by_dtype(z, COSH)))
-    beyond_r = fma(mul(r, z), horner(z, by_dtype(z, SINH)), r_low)
     high = fma(odd, r, even)
     low = fma(w - kept, fma(r, -sign, sign), fma(odd, r, even - high))
     total = high + fma(even, beyond_one, fma(odd, beyond_r, low))

@@ -11,17 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from opskit.internals.numpy_internals import DATA_POINTERS
 from opskit.ir.graph import Graph
-from opskit.runtime.descriptor_fields import (
-    BUFFERED,
-    COLUMNS,
-    COPIED,
-    DIRECT,
-    PITCH,
-    ROWS,
-    SIZE,
-    SLOTS,
-    STREAMED,
-)
+from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, COPIED, PITCH, ROWS, SIZE, SLOTS
 
 Fields: TypeAlias = "array[int]"
 Strides = tuple[tuple[int, int], ...]  # slots, each with a stride in elements that is not 1
@@ -206,9 +196,3 @@ class Descriptor:
             ):
                 raise OverlapError(slots[1])
         return fields
-
-    def stream_outputs(self) -> None:
-        """Spare the reading of each cache line before it is written."""
-        for at in (SLOTS + 2 * slot + 1 for slot in self.outputs):
-            if self.fields[at] == DIRECT:
-                self.fields[at] = STREAMED

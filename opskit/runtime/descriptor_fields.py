@@ -19,7 +19,7 @@ SLOTS = 8
 
 DIRECT = 0
 BUFFERED = 1  # an output that is also read: stored only once its tile is final
-STREAMED = 2  # an output that is stored past the cache
+STREAMED = 2  # an output that is stored past the cache, or an input that is prefetched meanwhile
 
 ITEMSIZE = 0
 SWAP = 1  # the size of the units whose bytes are reversed, or 0

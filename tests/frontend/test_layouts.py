@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import opskit
 from opskit.backends.cpu import elementwise as cpu
+from opskit.backends.cpu import stage_loops
 from opskit.runtime.plan_cache import plans
 from tests.support.oracle import assert_matches_numpy, assert_same_bits
 from tests.support.values import LAYOUTS, ordinary
@@ -92,6 +93,38 @@ def test_nothing_is_written_around_an_output(size, offset, monkeypatch):
     assert np.array_equal(out, np.arange(x.size) % 7)
     assert not memory[:offset].any()
     assert not memory[offset + x.nbytes :].any()
+
+
+def _two_stores(x, a, b):
+    a[...], b[...] = x * 2, x > 5
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m, x, a, b: m.frexp(x, out=(a, b.view("i")[: x.size])),
+        lambda m, x, a, b: m.frexp(x, out=(a, b.view("i")[1 : x.size + 1])),
+        lambda m, x, a, b: m.divmod(x, 7, out=(a, b)),
+        lambda m, x, a, b: m.divmod(x, 7, out=(a, x)),
+        lambda m, x, a, b: m.divmod(x, 7, out=(a, b[::-1])),
+        lambda m, x, a, b: m.add(x, x[::-1], out=a),
+        lambda m, x, a, b: m.add(x, x, out=a, where=x > 100),
+        lambda m, x, a, b: m.add(x.reshape(-1, 300), x[:300], out=a.reshape(-1, 300)),
+        lambda m, x, a, b: m.less(x, 100, out=a.view("?")[: x.size]),
+        lambda m, x, a, b: getattr(m, "fuse", lambda f: f)(_two_stores)(x, a, b),
+    ],
+)
+def test_streamed_outputs_beside_others(call, monkeypatch):
+    for module in (cpu, stage_loops):
+        monkeypatch.setattr(module, "streaming_pays", lambda: True)
+        monkeypatch.setattr(module, "BEYOND_THE_CACHE", 0)
+    plans.clear()
+    ours, numpys = ([np.arange(300_000.0) % k for k in (251, 13, 17)] for _ in range(2))
+    with opskit.options(engine="parallel"):
+        call(opskit, *ours)
+    plans.clear()
+    call(np, *numpys)
+    assert_same_bits(tuple(ours), tuple(numpys))
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,22 @@
 """Elementwise plans that run on the CPU."""
 
 import math
+from collections.abc import MutableSequence
 from functools import cache, lru_cache
 
 from opskit.backends.cpu import compilation, strided_copy
 from opskit.backends.cpu.codegen import MIN_TILE, TiledSource, tile_size, tiled_nest, whole_rows
 from opskit.backends.cpu.launcher import Gufunc, Launcher
+from opskit.backends.cpu.simd import widening_pays
 from opskit.backends.cpu.threads import pool
 from opskit.internals.lazy import cached_property
 from opskit.internals.numba_internals import processor
 from opskit.ir.builder import find_kernel
 from opskit.ir.graph import Apply, Graph
 from opskit.ir.loops import Nest
+from opskit.ir.source import Element, Writer
 from opskit.runtime.descriptor import Descriptor, is_copied
-from opskit.runtime.descriptor_fields import COLUMNS, SPAN, STRIDED_COPY
+from opskit.runtime.descriptor_fields import COLUMNS, DIRECT, SLOTS, SPAN, STREAMED, STRIDED_COPY
 from opskit.runtime.elementwise import Description, Operands, Plan
 from opskit.runtime.error_state import warn
 from opskit.runtime.options import Options
@@ -30,6 +33,19 @@ def source_of(graph: Graph) -> str:
 def streaming_pays() -> bool:
     """Non-temporal stores gain a fifth on AMD's Zen, and lose as much on a Skylake Xeon."""
     return processor().name.startswith("znver")
+
+
+def stream(graph: Graph, fields: MutableSequence[int], tile: int) -> int:
+    """Have dense outputs stored past the cache. Returns the elements of a piece.
+
+    Short pieces let the stores overlap with the next one's loads. A costly kernel leaves the
+    processor time to fetch those by itself, and prefetches would only add a tenth.
+    """
+    is_costly = widening_pays(Element(graph, Writer()).kernels.values())
+    for slot in graph.outputs if is_costly else graph.loads | graph.outputs:
+        if fields[mode := SLOTS + 2 * slot + 1] == DIRECT:
+            fields[mode] = STREAMED
+    return max(MIN_TILE, tile // 4)
 
 
 @cache
@@ -99,8 +115,7 @@ class CpuPlan(OnCpu, Plan):
         graph, descriptor, tile = self.graph, self.descriptor, tile_size(self.graph)
         # Not into a fresh output, whose pages the system has just cleared through the cache.
         if descriptor.dense_bytes >= BEYOND_THE_CACHE and self.may_stream and streaming_pays():
-            descriptor.stream_outputs()
-            tile = max(MIN_TILE, tile // 4)  # so that stores overlap with the next one's loads
+            tile = stream(graph, descriptor.fields, tile)
         descriptor.fields[SPAN] = whole_rows(descriptor.fields[COLUMNS], tile)
         link_strided_copy(descriptor)
         warn_of_missing_fma(graph)

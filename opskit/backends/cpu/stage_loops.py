@@ -11,14 +11,14 @@ from opskit.backends.cpu.codegen import (
     tile_size,
     whole_rows,
 )
-from opskit.backends.cpu.elementwise import BEYOND_THE_CACHE, streaming_pays
+from opskit.backends.cpu.elementwise import BEYOND_THE_CACHE, stream, streaming_pays
 from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, ReductionSource, ShortRows
 from opskit.backends.cpu.reduction_units import cut_for, max_width
 from opskit.backends.cpu.short_rows import row_layout
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import lanes_down
 from opskit.runtime.descriptor import add_layouts, is_copied, merged_axes
-from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, DIRECT, SLOTS, SPAN, STREAMED
+from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, DIRECT, SLOTS, SPAN
 from opskit.runtime.reduction import Folding
 from opskit.runtime.stages import Buffer, Role, Stage, owner_of
 
@@ -77,9 +77,7 @@ class MapLoop:
         width = sum(x.itemsize for slot, x in arrays if fields[SLOTS + 2 * slot + 1] < SLOTS)
         exist = all(buffers[self.accesses[x].buffer].role is Role.GIVEN for x in graph.outputs)
         if self.units * width >= BEYOND_THE_CACHE and exist and streaming_pays():
-            fields[SPAN] = max(MIN_TILE, self.span // 4)
-            for at in (SLOTS + 2 * slot + 1 for slot in graph.outputs):
-                fields[at] = STREAMED if fields[at] == DIRECT else fields[at]
+            fields[SPAN] = stream(graph, fields, self.span)
 
 
 class FoldLoop:

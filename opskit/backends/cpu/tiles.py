@@ -22,7 +22,7 @@ from opskit.backends.memory import (
     store_output,
     stream_bytes,
 )
-from opskit.kernels.primitives import Number, apart, bookkeeping, div, inlined, select
+from opskit.kernels.primitives import Number, apart, bookkeeping, div, inlined, out_of_line, select
 from opskit.runtime.descriptor_fields import (
     AXES,
     COLUMNS,
@@ -38,7 +38,8 @@ from opskit.runtime.descriptor_fields import (
 )
 
 # A cursor: the piece's first index and extents, the index at which to stop, and how many arrays.
-START, WIDTH, HEIGHT, END, INPUTS, ARRAYS, CURSOR_FIELDS = range(7)
+# It STREAMS if the inputs are dense, and each output's piece can be stored past the cache.
+START, WIDTH, HEIGHT, END, INPUTS, ARRAYS, STREAMS, CURSOR_FIELDS = range(8)
 # Each array follows, the inputs first. STEP is the bytes from row to row of the piece at ADDRESS.
 # REPEATED counts the elements of a broadcast row that its buffer already has.
 SLOT, ITEMSIZE, BUFFER, REPEATED, ADDRESS, STEP, ARRAY_FIELDS = range(7)
@@ -73,6 +74,7 @@ def list_array(cursor: int, number: int, slot: int, itemsize: int, buffer: int) 
 def seek(cursor: int, start: int, end: int) -> None:
     put(cursor, START, start)
     put(cursor, HEIGHT, 0)
+    put(cursor, STREAMS, False)
     put(cursor, END, end)
 
 
@@ -148,35 +150,76 @@ def scatter(plan: int, slot: int, start: int, count: int, buffer: int, mask: int
 
 @inlined
 def _prefetch_inputs(plan: int, cursor: int, start: int, count: int) -> None:
+    """For the piece after the next."""
     for number in range(field(cursor, INPUTS)):
         array = _array(cursor, number)
         slot, size = SLOTS + 2 * field(array, SLOT), field(array, ITEMSIZE)
-        if field(plan, slot + 1) < SLOTS:
-            for at in range(start * size, (start + count) * size, CACHE_LINE):
-                prefetch(field(plan, slot) + at)
+        if field(plan, slot + 1) == STREAMED:
+            ahead = field(plan, slot) + (start + 2 * count) * size
+            for line in range(ahead, ahead + count * size, CACHE_LINE):
+                prefetch(line)
 
 
 @inlined
-def _flush(plan: int, cursor: int, array: int, start: int, count: int) -> None:
+def _can_stream(plan: int, array: int, start: int, count: int) -> bool:
+    slot, itemsize = SLOTS + 2 * field(array, SLOT), field(array, ITEMSIZE)
+    to, size = field(plan, slot) + start * itemsize, count * itemsize
+    return field(plan, slot + 1) == STREAMED and (to | size) & 15 == 0 and size >= CACHE_LINE
+
+
+@inlined
+def _flush(plan: int, array: int, start: int, count: int) -> None:
     slot, itemsize, buffer = field(array, SLOT), field(array, ITEMSIZE), field(array, BUFFER)
     if field(array, ADDRESS) == buffer and not scatter(plan, slot, start, count, buffer, 0):
         to, size = field(plan, SLOTS + 2 * slot) + start * itemsize, count * itemsize
-        is_streamed = field(plan, SLOTS + 2 * slot + 1) == STREAMED
-        if is_streamed and (to | size) & 15 == 0 and size >= CACHE_LINE:
-            _prefetch_inputs(plan, cursor, start + 2 * count, count)  # the piece after the next
+        if _can_stream(plan, array, start, count):
             stream_bytes(to, buffer, size)
         else:
             copy_bytes(to, buffer, size)
 
 
+@inlined
+def _streams(plan: int, cursor: int, start: int, count: int) -> bool:
+    inputs, arrays = field(cursor, INPUTS), field(cursor, ARRAYS)
+    for number in range(inputs, arrays):
+        if not _can_stream(plan, _array(cursor, number), start, count):
+            return False
+    for number in range(inputs):
+        if field(plan, SLOTS + 2 * field(_array(cursor, number), SLOT) + 1) >= SLOTS:
+            return False
+    return inputs < arrays
+
+
 @apart
 @bookkeeping
 def next_piece(plan: int, cursor: int) -> bool:
-    """Store this piece, and move to the largest that follows in which each array has one pitch."""
+    """Store this piece, and move to the next.
+
+    A streamed piece is so short that finding each array's place anew would add a tenth to its time.
+    """
+    start, width = field(cursor, START), field(cursor, WIDTH)
+    if not field(cursor, STREAMS) or start + 2 * width > field(cursor, END):
+        return _find_next_piece(plan, cursor)
+    put(cursor, START, start + width)
+    _prefetch_inputs(plan, cursor, start, width)
+    for number in range(field(cursor, INPUTS)):
+        array = _array(cursor, number)
+        put(array, ADDRESS, field(array, ADDRESS) + field(array, STEP))
+    for number in range(field(cursor, INPUTS), field(cursor, ARRAYS)):
+        array = _array(cursor, number)
+        to = field(plan, SLOTS + 2 * field(array, SLOT)) + start * field(array, ITEMSIZE)
+        stream_bytes(to, field(array, BUFFER), field(array, STEP))
+    return True
+
+
+@out_of_line
+def _find_next_piece(plan: int, cursor: int) -> bool:
+    """The largest in which each array has one pitch."""
     start, width, height = field(cursor, START), field(cursor, WIDTH), field(cursor, HEIGHT)
     if height:
+        _prefetch_inputs(plan, cursor, start, width * height)
         for number in range(field(cursor, INPUTS), field(cursor, ARRAYS)):
-            _flush(plan, cursor, _array(cursor, number), start, width * height)
+            _flush(plan, _array(cursor, number), start, width * height)
         start += width * height
     count = min(field(cursor, END) - start, field(plan, SPAN))
     if count <= 0:
@@ -188,6 +231,7 @@ def next_piece(plan: int, cursor: int) -> bool:
         if width == columns:
             height = min(div(count, columns), rows * (div(row, rows) + 1) - row)
     fetch(plan, cursor, start, width, height, width)
+    put(cursor, STREAMS, not columns and _streams(plan, cursor, start, width))
     return True
 
 
