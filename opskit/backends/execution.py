@@ -184,7 +184,8 @@ class Execution:
         (sizes, layouts), found = measures, []
         for own, plan, allocates, frees in self.launches:
             for x, at, make in allocates:
-                memory[x] = (make or beside.empty)(*layouts[at])  # type: ignore[union-attr]
+                shape, dtype, strides = layouts[at]
+                memory[x] = (make or beside.empty)(shape, dtype, strides)  # type: ignore[union-attr]
             found.append(plan.run(memory, sizes) if own and sizes[own[0]] else b"")
             for x in frees:
                 if type(memory[x]) is DeviceArray:

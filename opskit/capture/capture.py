@@ -67,7 +67,6 @@ class Capture(Recorder):
     `package` is the function's own, whose helpers are rewritten even if it is installed.
     """
 
-    is_watched = False  # whether it wants to hear of graph breaks with nothing pending
     has_finalisers = False  # whether it has made an object whose death runs Python code
     entry: CodeType | None = None  # the code that has called the function, while that runs
 

@@ -104,7 +104,7 @@ def _contraction(called: Function | str) -> Callable[[Function], Function]:
 
         rule(called, inputs=2, own=own, prefers_own=_may_be_ours)(record)
         entered = METHODS[called] if isinstance(called, str) else FUNCTIONS[id(called)]
-        alone, site = Rule(entered.name, entered.function, record), Site()
+        alone, site = Rule(entered.name, entered.function, record, is_alone=True), Site()
         return record
 
     return enter

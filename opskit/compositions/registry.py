@@ -28,14 +28,16 @@ from opskit.trace.recorder import Recorder
 from opskit.trace.recording import recording
 from opskit.trace.symbols import Array
 from opskit.trace.table import ANY_SIZE, FUNCTIONS, METHODS, NATIVE, Function, Rule, finder, rule
-from opskit.trace.tree import Site
+from opskit.trace.tree import ROOT, Site, Tracer
 
 MIN_ALONE = 2**17  # elements of an exact call that repay a trace which nothing else joins
-MIN_QUICK_BYTES = 2**21  # for which NumPy's `max` takes 40 us, twice what a parallel call costs
+MIN_QUICK_BYTES = 2**20  # for which NumPy's `max` takes 10 to 20 us, as long as a parallel call
 _SETTINGS = frozenset({int, float, bool, type, type(None)})
 _PLAIN = _SETTINGS | {np.ndarray}
+_HOLDING = frozenset({Tracer, tuple})
 MANY_ROWS = 512  # along an axis, NumPy then spends 20 us or more on starting its loop anew
 BY_NAME: dict[str, "Counterpart"] = {}
+_idle: dict[int, Recorder] = {}  # by `min_size`. Making one takes a tenth of a short call.
 
 
 class Counterpart:
@@ -91,7 +93,7 @@ class Composition(Counterpart):
         # An extreme sets no floating-point flag, and its method spares NumPy's own wrapper.
         self._method = is_quick and vars(np.ndarray).get(self.__name__)
         self._sites = defaultdict[object, Site](Site)  # all of a program's calls would crowd one
-        self._alone = Rule(self.__name__, self._by_library, self.record)
+        self._alone = Rule(self.__name__, self._by_library, self.record, is_alone=True)
         names = [*self.__signature__.parameters, "out"]
         inputs = -1 if "copy" in names else names.index("out")  # `copy=False` writes an input
         facts: dict[str, Any] = {"inputs": inputs, "own": self, "warns": warns}
@@ -151,17 +153,21 @@ class Composition(Counterpart):
     def run(self, recorder: Recorder, args: Args, keywords: Keywords) -> Any:
         """A call on its own. Returns NATIVE if it is left to NumPy."""
         values, names = ((*args, *keywords.values()), (*keywords,)) if keywords else (args, ())
-        if not _PLAIN.issuperset(map(type, values)):
-            recorder.on_device = has_device_array(values)
-            values = (*map(_as_array, values[:1], [True]), *map(_as_array, values[1:]))
+        for x in values:
+            if type(x) not in _PLAIN:
+                recorder.on_device = has_device_array(values)
+                values = (*map(_as_array, values[:1], [True]), *map(_as_array, values[1:]))
+                break
         first = values[0] if values else None
         kind = (first.dtype.num, first.ndim, len(values)) if type(first) is ndarray else None
         result = recorder.step(self._sites[kind], self._alone, values, names)
+        if recorder.state is ROOT and type(result) not in _HOLDING:
+            return result
         recorder.flush()
         return tuple(map(real, result)) if type(result) is tuple else real(result)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        least = self.min_size(args, keywords)
+        least = 1 if self._rounds else self.min_size(args, keywords)
         if args and type(args[0]) is ndarray and args[0].size < least:
             settings = (*args[1:], *keywords.values()) if keywords else args[1:]
             # The recorder would find the same, slowly.
@@ -169,7 +175,10 @@ class Composition(Counterpart):
                 if self._method and len(settings) <= 1 and (not keywords or "axis" in keywords):
                     return self._method(*args, **keywords)
                 return call_numpy(self.reference, args, keywords)
-        if (result := self.run(recorder := Recorder(least), args, keywords)) is not NATIVE:
+        recorder = _idle.pop(least, None) or Recorder(least)
+        if (result := self.run(recorder, args, keywords)) is not NATIVE:
+            if not (recorder.on_device or recorder.declined):
+                _idle[least] = recorder
             return result
         if args and wants_gpu(current.get(), args, keywords) and 0 in getattr(args[0], "shape", ()):
             return self._of_nothing(args, keywords)

@@ -50,6 +50,8 @@ def unreadable(dtype: np.dtype, shape: Shape, strides: Shape) -> np.ndarray:
 
 def allocate(shape: Shape, dtype: np.dtype, strides: Shape) -> np.ndarray:
     """A dense array that owns its memory."""
+    if len(shape) < 2:  # this takes half as long
+        return np.empty(shape, dtype)
     return np.ndarray(shape, dtype, None, 0, strides)
 
 

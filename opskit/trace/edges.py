@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -25,8 +25,9 @@ from opskit.trace.operands import (
     is_pending,
     real,
 )
+from opskit.trace.plans import Plan
 from opskit.trace.recording import Recording
-from opskit.trace.symbols import Scalar, Symbol
+from opskit.trace.symbols import Array, Scalar, Symbol
 from opskit.trace.table import NATIVE, PENDING_ONLY, Rule
 from opskit.trace.tree import (
     MAX_INPUTS,
@@ -55,6 +56,7 @@ class Derivation(Recording):
     def __init__(self, recorder: "Recorder", call: Call) -> None:
         super().__init__(recorder.state, recorder.values, call.setting)
         self.call_made, self.on_device, self.origin = call, recorder.on_device, recorder.state
+        self.is_watched = recorder.is_watched
         self._pending = {id(x): number for number, x in enumerate(recorder.tracers)}
         self._symbols: dict[Leaf, object] = {}
         self._operands: dict[int, str] = {}  # the source of each, by its symbol's identity
@@ -173,16 +175,21 @@ class Derivation(Recording):
         self._tracers.append(f"{name}.value = None; r.tracers.append({name})")
         return name
 
+    def complete_state(self) -> str:
+        """Returns the source of the values that it adds."""
+        state = self.state
+        state.added, state.count = self.facts.beyond(self.origin.facts()), len(self.values)
+        state.shared = SHARED[bool(state.targets)]
+        state.calls, state.inputs = len(self.facts.calls), len(self.facts.inputs)
+        state.may_end = bool(state.targets) or state.should_end(MIN_LONG_ROUND, MAX_STEPS, False)
+        return "".join(f"v[{at}], " for at in range(self.start, state.count))
+
     def recorded(self, returned: str, flushes: bool = False) -> Edge:
         """The edge to the present state. If it `flushes`, its result is real."""
         origin, state = self.origin, self.state
         if state is origin:
             return self.ending(f"return {returned}")
-        state.added, state.count = self.facts.beyond(origin.facts()), len(self.values)
-        state.shared = SHARED[bool(state.targets)]
-        state.calls, state.inputs = len(self.facts.calls), len(self.facts.inputs)
-        state.may_end = bool(state.targets) or state.should_end(MIN_LONG_ROUND, MAX_STEPS, False)
-        new = "".join(f"v[{at}], " for at in range(self.start, state.count))
+        new = self.complete_state()
         # An interrupt between any two of these lines leaves the step either whole or undone.
         lines = [f"v[@{self.start}:] = ({new})", f"r.state = {self.constant(state)}"]
         lines += [*self._tracers, f"r.activity += {state.calls - origin.calls}"]
@@ -235,9 +242,37 @@ class CallDerivation(Derivation):
         except DECLINES as error:
             declined, is_refused = Fallback(f"the call is left to NumPy to refuse: {error}"), True
         else:
-            return self.recorded(self.answer(result), is_small)
+            alone = (is_small or self.call_made.rule.is_alone) and self._run_alone(result)
+            return alone or self.recorded(self.answer(result), is_small)
         declined.__cause__ = ValueError(str(declined)) if is_refused else None
         return self._unrecorded(why=declined) if is_small else self._declined(declined)
+
+    def _run_alone(self, result: object) -> Edge | None:
+        """A call that is a whole trace has just one plan, which its edge can hold.
+
+        None if the recorder is needed: to watch, to make a store whole, or to word an error.
+        """
+        state = self.state
+        is_plain = not (state.targets or state.is_closed or state.hazard.raises or self.on_device)
+        if not (is_plain and type(result) in (Array, Scalar) and self._is_pending(result)):
+            return None
+        self.guard("r.is_watched" if self.is_watched else "not r.is_watched")
+        if self.is_watched:
+            return None
+        values, position = self.complete_state(), cast(Symbol, result).position
+        plan = Plan(state, self.values, {0: position})
+        if not plan.program:
+            return None
+        sizes, run, report, deliver, tracer = map(
+            self.constant, (plan.sizes, plan.program.run, plan.report, plan.deliver, Tracer)
+        )
+        return self.ending(
+            f"if (sizes := {sizes}(memory := [{values}None, None])) is MISS: return MISS",
+            "r.activity += 1",
+            f"if errors := {run}(sizes, memory): {report}(errors, memory)",
+            f"{deliver}(memory, [result := {tracer}()])",
+            "return result.value",
+        )
 
     def _declined(self, why: Fallback) -> Edge:
         note, is_no_gain = f"r.declined = {self.constant(why)}", isinstance(why, NoGain)

@@ -18,15 +18,18 @@ from opskit.trace.symbols import Array
 from opskit.trace.tree import Tracer
 
 
+def _earlier(value: int) -> Size | None:
+    return next((x for x in recording().facts.extents if x.hint == value), None)
+
+
 def _measure(source: str, value: int) -> Int:
     """An extent or a stride. One that equals an earlier one is taken to go on doing so."""
     script = recording()
-    if abs(value) <= 1:
-        return value
-    for known in script.facts.extents:
-        if known.hint == value:
-            return known
-    return script.extent(Size.at(script.define(source, value)))
+    known = value if abs(value) <= 1 else _earlier(value)
+    if known is None:
+        return script.extent(Size.at(script.define(source, value)))
+    script.guard(f"{source} == {script.source(known)}")
+    return known
 
 
 def guard_dtype(script: Script, source: str, dtype: np.dtype) -> int:
@@ -41,8 +44,9 @@ def guard_dtype(script: Script, source: str, dtype: np.dtype) -> int:
 
 def _form(x: np.ndarray | DeviceArray, name: str) -> Form:
     script = recording()
-    shape = tuple(_measure(f"{name}.shape[{k}]", n) for k, n in enumerate(x.shape))
-    script.guard(f"{name}.shape == {script.source(shape)}")
+    extents = [script.variable_name() for _ in x.shape]
+    script.line(f"[{', '.join(extents)}] = {name}.shape")  # which guards the rank
+    shape = tuple(map(_measure, extents, x.shape))
     strides: list[Int] = [0] * x.ndim
     step: Int = x.dtype.itemsize
     long_axes = [k for k in range(x.ndim)[::-1] if not is_one(shape[k])]

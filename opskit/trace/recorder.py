@@ -43,6 +43,7 @@ class Recorder:
     """The pending work of one call. Always `flush` it in the end."""
 
     may_recycle = recycles = False  # the memory of large arrays. Whoever allows that must stop it.
+    is_watched = False  # whether it wants to hear of every flush, and of every graph break
 
     def __init__(self, min_size: int = SMALLEST_GAIN) -> None:
         self.min_size = min_size  # elements of a step that is worth recording

@@ -36,6 +36,7 @@ class Rule:
     for_containers: Callable[[], Function] | None = None
     rounds: bool = False  # it takes a kernel at every size, so a small call is recorded too
     warns: bool = False  # by itself, as of an empty slice, so a call must not be tried twice
+    is_alone: bool = False  # its caller has nothing pending, and flushes at once
 
 
 FUNCTIONS: dict[int, Rule] = {}  # by identity, since hashing a user's callable may run its code

@@ -13,6 +13,7 @@ from opskit.runtime.error_state import PACKAGE, error_state
 from opskit.runtime.options import current
 from opskit.schedule.nodes import Input, Number, Reduce, Step, Update, View
 from opskit.schedule.sizes import MISS, Script, hint
+from opskit.trace.edges import CallDerivation
 from opskit.trace.recorder import Recorder, derive
 from opskit.trace.settings import setting_for
 from opskit.trace.tree import Call, Tracer
@@ -89,5 +90,8 @@ def rederiving():
 
     # Warnings then pass over this frame, to the line of the program.
     checked.__code__ = checked.__code__.replace(co_filename=PACKAGE + "rederiving.py")
-    with patch.object(Recorder, "step", checked):
+    with (
+        patch.object(Recorder, "step", checked),
+        patch.object(CallDerivation, "_run_alone", return_value=None),  # it would hide its state
+    ):
         yield compared
