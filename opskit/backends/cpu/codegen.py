@@ -189,7 +189,10 @@ class TiledSource:
         for number, name in enumerate(self.arrays):
             places[name + suffix], places[f"{name}_pitch"] = tiles.rows_at(number)
         for name, at in places.items():
-            self.out.line(f"{name} = {self.out.call(memory.field, 'cursor', at)}")
+            value = self.out.call(memory.field, "cursor", at)
+            # Unless LLVM sees that a piece is not empty, it copies the loops for that case.
+            is_extent = at in (tiles.WIDTH, tiles.HEIGHT)
+            self.out.line(f"{name} = max(1, {value})" if is_extent else f"{name} = {value}")
 
     @contextmanager
     def _rows(self) -> Iterator[None]:
