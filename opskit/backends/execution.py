@@ -204,8 +204,10 @@ class Execution:
         return errors
 
 
-def compile_together(executions: Iterable[Execution]) -> None:
+def compile_together(
+    executions: Iterable[Execution], others: Iterable[compilation.Source] = ()
+) -> None:
     """Compile all their CPU kernels at once. Their first runs would take one at a time."""
     plans = (x.plan for each in executions for x in each.launches if type(x.plan) is Pipeline)
-    if sources := [source for plan in plans for source in plan.sources()]:
+    if sources := [*(source for plan in plans for source in plan.sources()), *others]:
         compilation.prepare(sources)

@@ -1,9 +1,11 @@
 """Runs a schedule on any values that pass its guards. A new size only fills in descriptors."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opskit.backends.cpu.compilation import Source
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.launcher import as_one_call
 from opskit.backends.execution import Execution, Runner, compile_together
@@ -70,7 +72,8 @@ class Program:
         self._layouts = layouts
         self._bound: dict[object, Bound] = {}
 
-    def _bind(self, structure: object, memory: Memory) -> Bound:
+    def bind(self, structure: object, memory: Memory, others: Iterable[Source] = ()) -> Bound:
+        """The first time, this compiles its kernels, and the `others` beside them."""
         if len(self._bound) >= MAX_STRUCTURES:
             self._bound.clear()
         with Script(memory).activated():
@@ -80,7 +83,7 @@ class Program:
             execution = Execution(stages, numbered, self._options, self._on_gpu, parts)
             bound.append((at, phase, execution, self._hosts[at + 1]))
         if not self._bound:
-            compile_together(execution for _, _, execution, _ in bound)
+            compile_together((execution for _, _, execution, _ in bound), others)
         self._bound[structure] = bound
         return bound
 
@@ -90,7 +93,7 @@ class Program:
         structure, measures = sizes
         if self._hosts[0]:
             _compute(self._hosts[0], memory, errors)
-        bound = self._bound.get(structure) or self._bind(structure, memory)
+        bound = self._bound.get(structure) or self.bind(structure, memory)
         if self._on_gpu:
             return self._run_on_gpu(bound, memory, errors)
         for at, phase, execution, hosts in bound[: self._first_stream]:
@@ -130,7 +133,7 @@ class Program:
 
             return Stream(dtype, shape, compute, [memory[x] for x in stage.touches - {target}])
 
-        bound = self._bound.get(sizes[0]) or self._bind(sizes[0], memory)
+        bound = self._bound.get(sizes[0]) or self.bind(sizes[0], memory)
         return [stream(*x[:3]) for x in bound[self._first_stream :]]
 
     def kernels(self, sizes: Sizes) -> list[Kernel]:

@@ -161,6 +161,8 @@ class Recorder:
             tree.grow(state.plans, counts, plan := self._plan_for(counts))
             sizes = plan.sizes(values)
         if state.is_large and self.may_recycle and (self.has_results or plan.has_temporaries):
+            if plan.program and (allocator := recycling.sources()):
+                plan.program.bind(sizes[0], values, allocator)  # alone, it would leave a core idle
             self.recycles = True
             recycling.start()
         memory = [*values, None, None]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from functools import lru_cache, partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -151,15 +152,19 @@ class TiledSource:
             lambda slot: self._word(SLOTS + 2 * slot),
         )
         self.arrays = [f"in{slot}" for slot in loads] + [f"out{slot}" for slot in outputs]
-        out.line(f"cursor = {out.call(memory.scratch, tiles.cursor_bytes(len(self.arrays)))}")
+        dtypes = [*loads.items(), *((slot, self.graph.outputs[slot]) for slot in outputs)]
+        sizes = (0 if slot in self.strides else self._buffer_bytes(x) for slot, x in dtypes)
+        *buffers, total = accumulate(sizes, initial=tiles.cursor_bytes(len(dtypes)))
+        out.line(f"cursor = {out.call(memory.scratch, total)}")
         out.line(out.call(tiles.list_arrays, "cursor", len(loads), len(outputs)))
-        listed = [*loads.items(), *((slot, self.graph.outputs[slot]) for slot in outputs)]
-        for number, (slot, dtype) in enumerate(listed):
-            buffer = 0 if slot in self.strides else self._buffer(dtype)
+        for number, ((slot, dtype), buffer) in enumerate(zip(dtypes, buffers, strict=True)):
             out.line(out.call(tiles.list_array, "cursor", number, slot, dtype.itemsize, buffer))
 
+    def _buffer_bytes(self, dtype: np.dtype) -> int:
+        return self.tile * dtype.itemsize + tiles.SPARE_BYTES
+
     def _buffer(self, dtype: np.dtype) -> str:
-        return self.out.call(memory.scratch, self.tile * dtype.itemsize + tiles.SPARE_BYTES)
+        return self.out.call(memory.scratch, self._buffer_bytes(dtype))
 
     def _range(self, start: str, end: str) -> None:
         out, outputs, masks = self.out, self.graph.outputs, dict(self.graph.store_masks)

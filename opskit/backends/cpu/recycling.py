@@ -103,11 +103,15 @@ _FUNCTIONS: list[Callable[..., int]] = [allocate, allocate_zeros, free]
 _handlers: list[tuple[object, Callable[[int, int, int], None]]] = []  # racing threads use the first
 
 
+def sources() -> list[compilation.Source]:
+    """Those that `start` would compile."""
+    return [] if _handlers else [(compilation.source_for(x), "function") for x in _FUNCTIONS]
+
+
 def _new_handler() -> tuple[object, Callable[[int, int, int], None]]:
     """With its `free`. An array holds its handler, and may outlive this module."""
-    sources = [compilation.source_for(x) for x in _FUNCTIONS]
-    compilation.prepare((source, "function") for source in sources)
-    malloc, calloc, own_free = map(compilation.function, sources)
+    compilation.prepare(sources())
+    malloc, calloc, own_free = map(compilation.own_function, _FUNCTIONS)
     _, _pool[MALLOC], _pool[CALLOC], realloc, _pool[FREE] = numpy_allocators.default_allocator()
     allocator = numpy_allocators.Allocator(address_of(_pool), malloc, calloc, realloc, own_free)
     return numpy_allocators.new_handler(b"opskit", allocator), numpy_allocators.FREE(own_free)

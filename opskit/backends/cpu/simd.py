@@ -16,6 +16,7 @@ VECTORS = 4
 MAX_SHORT = 6  # kernels. A longer loop has chains enough of its own, and is slow to compile.
 MIN_LONG = 16  # kernels, which keep a core busy however cheap each is
 MAX_LONG_CHAINS = 3
+MANY_ARRAYS = 9  # start chains enough. One vector a turn then compiles in two thirds of the time.
 MIN_COST_OF_WIDE = 2.0  # NumPy's ns for an element
 
 
@@ -51,7 +52,9 @@ def vectors_per_turn(kernels: Collection[Kernel], arrays: int, slow_path: bool) 
     if 0 < len(chains) <= MAX_LONG_CHAINS and len(kernels) <= 4 * MAX_SHORT:
         return VECTORS if set(chains) <= set(FLOATS) else 2  # a time's masks fill the registers
     if len(kernels) >= MIN_LONG:  # cheap steps on one input are most likely one chain
-        return VECTORS if arrays <= 2 and not any(kernel.ulp for kernel in kernels) else 2
+        if any(kernel.ulp for kernel in kernels):
+            return 2
+        return VECTORS if arrays <= 2 else 2 if arrays < MANY_ARRAYS else 1
     has_chain = any(kernel.ulp and kernel.loops[0][0] in FLOATS for kernel in kernels)
     return VECTORS if has_chain and len(kernels) <= MAX_SHORT else 0
 

@@ -22,7 +22,19 @@ from opskit.backends.memory import (
     store_output,
     stream_bytes,
 )
-from opskit.kernels.primitives import Number, apart, bookkeeping, div, inlined, out_of_line, select
+from opskit.internals.numba_internals import ir, types
+from opskit.ir.loops import divide_up
+from opskit.kernels.primitives import (
+    Emitter,
+    Number,
+    apart,
+    bookkeeping,
+    div,
+    inlined,
+    out_of_line,
+    primitive,
+    select,
+)
 from opskit.runtime.descriptor_fields import (
     AXES,
     COLUMNS,
@@ -41,13 +53,14 @@ from opskit.runtime.descriptor_fields import (
 # It STREAMS if the inputs are dense, and each output's piece can be stored past the cache.
 START, WIDTH, HEIGHT, END, INPUTS, ARRAYS, STREAMS, CURSOR_FIELDS = range(8)
 # Each array follows, the inputs first. STEP is the bytes from row to row of the piece at ADDRESS.
-# REPEATED counts the elements of a broadcast row that its buffer already has.
+# Its BUFFER is so many bytes on. REPEATED counts the elements of a broadcast row that are there.
 SLOT, ITEMSIZE, BUFFER, REPEATED, ADDRESS, STEP, ARRAY_FIELDS = range(7)
 SPARE_BYTES = 1024  # that a buffer has beyond a tile
 
 
 def cursor_bytes(arrays: int) -> int:
-    return 8 * (CURSOR_FIELDS + ARRAY_FIELDS * arrays)
+    """Whole cache lines, since its buffers follow."""
+    return CACHE_LINE * divide_up(8 * (CURSOR_FIELDS + ARRAY_FIELDS * arrays), CACHE_LINE)
 
 
 @inlined
@@ -56,18 +69,28 @@ def _array(cursor: int, number: int) -> int:
 
 
 @inlined
+def _buffer(array: int) -> int:
+    return array + field(array, BUFFER)
+
+
+@inlined
 def list_arrays(cursor: int, inputs: int, outputs: int) -> None:
     put(cursor, INPUTS, inputs)
     put(cursor, ARRAYS, inputs + outputs)
 
 
-@inlined
-def list_array(cursor: int, number: int, slot: int, itemsize: int, buffer: int) -> None:
-    array = _array(cursor, number)
-    put(array, SLOT, slot)
-    put(array, ITEMSIZE, itemsize)
-    put(array, BUFFER, buffer)
-    put(array, REPEATED, 0)
+def _listing(cursor: object, number: object, slot: object, size: object, buffer: object) -> object:
+    is_known = isinstance(number, types.IntegerLiteral)
+    return types.void(types.int64, number, slot, size, buffer) if is_known else None
+
+
+@primitive(_listing)
+def list_array(e: Emitter, cursor: Number, number: int, slot: int, size: int, buffer: int) -> None:
+    """Its buffer is so many bytes after the cursor. Four stores would slow LLVM by a tenth."""
+    number, slot, size, buffer = (x.literal_value for x in e.types[1:])
+    at, words = 8 * (CURSOR_FIELDS + ARRAY_FIELDS * number), ir.VectorType(e.i64, 4)
+    array = e.builder.inttoptr(e.builder.add(cursor, e.i64(at)), words.as_pointer())
+    e.builder.store(words([slot, size, buffer - at, 0]), array, align=8)
 
 
 @inlined
@@ -92,7 +115,7 @@ def _copy_tile(plan: int, arguments: tuple[int, ...]) -> int:
 @inlined
 def _gather(plan: int, array: int, start: int, width: int, height: int, step: int) -> int:
     slot, itemsize = SLOTS + 2 * field(array, SLOT), field(array, ITEMSIZE)
-    base, layout, buffer = field(plan, slot), plan + 8 * field(plan, slot + 1), field(array, BUFFER)
+    base, layout, buffer = field(plan, slot), plan + 8 * field(plan, slot + 1), _buffer(array)
     rank, count = field(layout, RANK), width * height
     period = field(layout, AXES) if rank == 2 else 1
     is_periodic = rank <= 2 and field(layout, AXES + 2 * rank - 1) == 0
@@ -121,7 +144,7 @@ def fetch(plan: int, cursor: int, start: int, width: int, height: int, step: int
         array, is_input = _array(cursor, number), number < field(cursor, INPUTS)
         slot, size = SLOTS + 2 * field(array, SLOT), field(array, ITEMSIZE)
         base, mode = field(plan, slot), field(plan, slot + 1)
-        address, pitch = field(array, BUFFER), width * size
+        address, pitch = _buffer(array), width * size
         if mode == DIRECT or (is_input and mode < SLOTS):
             address, pitch = base + start * size, step * size
         elif mode >= SLOTS and field(plan, mode + PITCH) != COPIED:
@@ -169,7 +192,7 @@ def _can_stream(plan: int, array: int, start: int, count: int) -> bool:
 
 @inlined
 def _flush(plan: int, array: int, start: int, count: int) -> None:
-    slot, itemsize, buffer = field(array, SLOT), field(array, ITEMSIZE), field(array, BUFFER)
+    slot, itemsize, buffer = field(array, SLOT), field(array, ITEMSIZE), _buffer(array)
     if field(array, ADDRESS) == buffer and not scatter(plan, slot, start, count, buffer, 0):
         to, size = field(plan, SLOTS + 2 * slot) + start * itemsize, count * itemsize
         if _can_stream(plan, array, start, count):
@@ -208,7 +231,7 @@ def next_piece(plan: int, cursor: int) -> bool:
     for number in range(field(cursor, INPUTS), field(cursor, ARRAYS)):
         array = _array(cursor, number)
         to = field(plan, SLOTS + 2 * field(array, SLOT)) + start * field(array, ITEMSIZE)
-        stream_bytes(to, field(array, BUFFER), field(array, STEP))
+        stream_bytes(to, _buffer(array), field(array, STEP))
     return True
 
 
