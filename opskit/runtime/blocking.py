@@ -170,6 +170,21 @@ class Group:
             self.stages.append(stage)
         return stage in self.stages
 
+    def add_unlinked(self, stage: Stage) -> bool:
+        """Put in a stage that shares no array with the others, if it reads a temporary.
+
+        With `for ...: x = step(x); totals.append((x * x).sum())`, no step can join before the sums.
+        """
+        rows = self._rows.get(stage)
+        model = next((x for x in self.members if x.stage.size == stage.size), None)
+        if not (self.is_open and rows and model):
+            return False
+        owners = {owner for _, owner, _ in self._memory(stage)}
+        if owners - stage.writes <= self._whole or any(self.spans.get(x) for x in owners):
+            return False
+        scale = _ratio(model.scale * model.rows.size, rows.size)
+        return self._admit(Member(stage, rows, scale, 0, 0))
+
     def _memory(self, stage: Stage) -> Iterator[tuple[int, int, int]]:
         """Each slot, the buffer that owns its memory, and what that adds to its offset."""
         for slot, access in enumerate(stage.accesses):
@@ -297,9 +312,10 @@ def group_stages(
 
     def gather(seed: Stage, rows: Mapping[Stage, Rows | None]) -> Group:
         group = Group(seed, buffers, whole, threads, rows)
-        while any(map(group.add, ready({*group.stages}))):
-            pass
-        return group
+        while True:
+            others = ready({*group.stages})
+            if not (any(map(group.add, others)) or any(map(group.add_unlinked, others))):
+                return group
 
     while left:
         part = parts.get(left[-1])

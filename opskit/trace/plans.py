@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from copy import copy
 from itertools import chain, pairwise
@@ -31,6 +31,9 @@ MAX_KERNEL_STEPS, MAX_KERNEL_INPUTS = 64, 24
 MAX_UNCUT_STEPS = 384
 # Once a loop has been compiled whole for so many counts of rounds, it is cut into short kernels.
 MAX_LENGTHS, MAX_SHARED_STEPS = 4, 16
+# Each round of `for ...: x = x + np.sin(x)` is a loop of its own. In one loop the polynomials
+# would wait for each other, and each would be compiled.
+MIN_COSTLY_ROUNDS = 6  # twice the loops that they then take, with what precedes and follows them
 MAX_PATHS = 24  # different runs of steps that one site may have compiled
 MAX_SELECTIONS = 2  # that outlive a flush, since each takes the memory of the whole array
 
@@ -65,18 +68,26 @@ def _varies_in_length(calls: Sequence[Call]) -> bool:
 def _cuts(calls: Sequence[Call], nodes: Nodes, on_gpu: bool) -> list[int]:
     """The calls that begin a kernel. Cutting where we cut before lets a loop's rounds share one."""
     cuts, sites, steps, inputs = [0], set[Site](), 0, 0
-    ends = [*(x.start for x in calls[1:]), len(nodes)]
+    added = [nodes[x.start : y.start] for x, y in pairwise(calls)] + [nodes[calls[-1].start :]]
     is_long = on_gpu or sum(isinstance(x, Step | Reduce) for x in nodes) > MAX_UNCUT_STEPS
     most = MAX_KERNEL_STEPS if is_long else math.inf
     most = MAX_SHARED_STEPS if _varies_in_length(calls) else most
-    for number, (call, end) in enumerate(zip(calls, ends, strict=True)):
+    costly = Counter(
+        call.site
+        for call, own in zip(calls, added, strict=True)
+        if not on_gpu and any(type(x) is Step and x.fragment.has_long_chain for x in own)
+    )
+    met = set[Site]()  # in the present kernel
+    for number, (call, own) in enumerate(zip(calls, added, strict=True)):
         fullness = max(steps / most, inputs / MAX_KERNEL_INPUTS)
-        if fullness >= 1 or (fullness >= 0.5 and call.site in sites):
+        is_next_round = call.site in met and costly[call.site] >= MIN_COSTLY_ROUNDS
+        if is_next_round or fullness >= 1 or (fullness >= 0.5 and call.site in sites):
             cuts.append(number)
             sites.add(call.site)
-            steps = inputs = 0
-        steps += sum(isinstance(x, Step | Reduce) for x in nodes[call.start : end])
-        inputs += sum(isinstance(x, Input) for x in nodes[call.start : end])
+            met, steps, inputs = set(), 0, 0
+        met.add(call.site)
+        steps += sum(isinstance(x, Step | Reduce) for x in own)
+        inputs += sum(isinstance(x, Input) for x in own)
     return cuts
 
 

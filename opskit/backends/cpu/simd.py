@@ -13,9 +13,9 @@ from opskit.kernels.primitives import Emitter, IrValue, primitive
 from opskit.kernels.record import FLOATS, INTEGERS, Kernel
 
 VECTORS = 4
-MAX_SHORT = 6  # kernels. A longer loop has chains enough of its own, and is slow to compile.
+MAX_SHORT = 6  # kernels in a slow path that is interleaved. A longer one is slow to compile.
 MIN_LONG = 16  # kernels, which keep a core busy however cheap each is
-MAX_LONG_CHAINS = 3
+MAX_LONG_CHAINS, MAX_BESIDE_CHAINS = 3, 24  # of the kernels with a long chain, and of all
 MANY_ARRAYS = 9  # start chains enough. One vector a turn then compiles in two thirds of the time.
 MIN_COST_OF_WIDE = 2.0  # NumPy's ns for an element
 
@@ -49,14 +49,14 @@ def vectors_per_turn(kernels: Collection[Kernel], arrays: int, slow_path: bool) 
         is_integral = all(kernel.loops[0][0] in INTEGERS for kernel in kernels if kernel.slow_path)
         return VECTORS if is_integral and len(kernels) <= MAX_SHORT else 0
     chains = [kernel.loops[0][0] for kernel in kernels if kernel.long_chain]
-    if 0 < len(chains) <= MAX_LONG_CHAINS and len(kernels) <= 4 * MAX_SHORT:
+    if 0 < len(chains) <= MAX_LONG_CHAINS and len(kernels) <= MAX_BESIDE_CHAINS:
         return VECTORS if set(chains) <= set(FLOATS) else 2  # a time's masks fill the registers
     if len(kernels) >= MIN_LONG:  # cheap steps on one input are most likely one chain
         if any(kernel.ulp for kernel in kernels):
             return 2
         return VECTORS if arrays <= 2 else 2 if arrays < MANY_ARRAYS else 1
     has_chain = any(kernel.ulp and kernel.loops[0][0] in FLOATS for kernel in kernels)
-    return VECTORS if has_chain and len(kernels) <= MAX_SHORT else 0
+    return VECTORS if has_chain else 0
 
 
 def _literals(*operands: object) -> object:
