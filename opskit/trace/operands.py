@@ -51,10 +51,10 @@ def is_basic_key(key: Any) -> bool:
 
 
 def items_of(x: Any) -> Sequence[Any] | None:
-    """Of a slice, or of a short list or tuple."""
+    """Of a slice, a list or a tuple."""
     if type(x) is slice:
         return x.start, x.stop, x.step
-    return x if type(x) in (tuple, list) and len(x) <= MAX_ITEMS else None
+    return x if type(x) in (tuple, list) else None
 
 
 def foreign_type(args: Iterable[Any], on_device: bool) -> type | None:
@@ -64,7 +64,8 @@ def foreign_type(args: Iterable[Any], on_device: bool) -> type | None:
         kind = type(x.value if type(x) is Tracer else x)
         if kind in _KNOWN or issubclass(kind, np.dtype):
             continue
-        if (items := items_of(x)) is not None and len(operands) + len(items) <= MAX_OPERANDS:
+        room = min(MAX_ITEMS, MAX_OPERANDS - len(operands))
+        if (items := items_of(x)) is not None and len(items) <= room:
             operands += items
         elif not (on_device and is_on_device(x)):
             return kind

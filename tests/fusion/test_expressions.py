@@ -15,6 +15,7 @@ import pytest
 
 import opskit
 from opskit.capture import instructions, rewriting
+from opskit.capture.capture import Capture
 from opskit.internals import cpython_bytecode
 from opskit.trace import tree
 from opskit.trace.recorder import Recorder
@@ -142,6 +143,20 @@ def test_a_span_takes_one_step(interpreted, source, size, monkeypatch):
     with opskit.options(engine="auto"):
         assert_fuses(function, lambda: [np.arange(size) / 3, np.ones(size)])
     assert len(steps) == 1
+
+
+@pytest.mark.parametrize("terms", [2, 16, 17, 33, 65, 130, 300])
+@pytest.mark.parametrize("before", ["pass", "a += 1", "a[::2] = b[::2]"])
+@pytest.mark.parametrize(
+    "form", ["return {}", "b *= {}", "return np.stack((b, {}))", "return np.hstack(({},))"]
+)
+def test_a_span_of_any_length_sees_pending_writes_and_is_recorded(interpreted, terms, before, form):
+    formula = (", " if "stack" in form else " + ").join(f"a * {k}" for k in range(terms))
+    function = defined("a, b", f"{before}; if b.ndim: {form.format(formula)}", {"np": np})
+    with opskit.options(engine="auto"):
+        assert_fuses(function, lambda: [np.arange(9000.0), np.ones(9000)])
+        opskit.fuse(function).run(capture := Capture(rewriting.rewrite), [*np.ones((2, 9000))], {})
+    assert capture.activity >= terms
 
 
 def test_a_lone_call_asks_no_span_first(monkeypatch):
