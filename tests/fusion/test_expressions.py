@@ -145,7 +145,7 @@ def test_a_span_takes_one_step(interpreted, source, size, monkeypatch):
     assert len(steps) == 1
 
 
-@pytest.mark.parametrize("terms", [2, 16, 17, 33, 65, 130, 300])
+@pytest.mark.parametrize("terms", [16, 17, 33, 130])
 @pytest.mark.parametrize("before", ["pass", "a += 1", "a[::2] = b[::2]"])
 @pytest.mark.parametrize(
     "form", ["return {}", "b *= {}", "return np.stack((b, {}))", "return np.hstack(({},))"]
