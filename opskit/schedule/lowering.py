@@ -235,6 +235,16 @@ class Lowered(NamedTuple):
     def large(self) -> set[int]:
         return {x for x, (n, _) in self.temporaries.items() if self.is_large(n)}
 
+    def scattered_terms(self, nodes: Nodes) -> frozenset[int]:
+        """Those of the reductions that read several large temporaries.
+
+        Blocks cannot cut a sum across rows that have gaps, but they can cut a loop that stores its
+        terms. One temporary may then do for all.
+        """
+        large, every = self.large(), (x for phase in self.phases for x in phase.assemblies)
+        folds = (x.nest.reduces for x in every if len(x.stage.touches & large) > 1)
+        return frozenset(nodes.at(x).operands[0] for x in folds if x is not None)
+
     def peak(self) -> int:
         """The most elements that temporaries have at once."""
         found = self.temporaries.values()
@@ -274,6 +284,9 @@ def _plain_peak(nodes: Nodes) -> int:
 def lower(nodes: Nodes, goal: Goal, threads: int) -> Lowered:
     """If many temporaries would exist at once, the steps keep their order at each of them."""
     free = _lower(nodes, goal, threads, False)
+    if threads and (terms := free.scattered_terms(nodes)):
+        storing = _lower(nodes, goal._replace(stored=terms), threads, False)
+        free = min(free, storing, key=Lowered.peak)
     if free.peak() <= MAX_TEMPORARIES * free.largest + _plain_peak(nodes):
         return free
     ends = (nodes.results(nodes.owner(x))[-1] + 1 for x in free.large() if x < len(nodes))

@@ -192,6 +192,7 @@ class Goal(NamedTuple):
     stores: tuple[Store, ...]
     cuts: tuple[int, ...]
     streams: tuple[int, ...] = ()  # values that are computed only later, block by block
+    stored: frozenset[int] = frozenset()  # values that no reader may compute for itself
 
 
 class Nodes(list[Node | None]):

@@ -333,7 +333,7 @@ class Placement:
         has_index = type(node) is Step and node.fragment.graph.has_index
         if any(x is None or (has_index and not _counts(nest, x, node.form)) for nest, x in uses):
             return False
-        if type(node) is Step and node.fragment.is_stored:
+        if (type(node) is Step and node.fragment.is_stored) or position in self._goal.stored:
             return False
         operands = [self.nodes.at(x) for x in node.operands]
         is_cheap = type(node) is Step and node.fragment.cost <= CHEAP

@@ -3,6 +3,7 @@
 import random
 import sys
 import tracemalloc
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -238,3 +239,66 @@ def dead_list(x):
 def test_pieces_and_dead_lists_take_no_memory(function, arrays):
     assert peak(opskit.fuse(function)) < (arrays + 0.5) * X.nbytes
     assert_same_bits(opskit.fuse(function)(X), function(X))
+
+
+def pendulum(x, own, rounds=20, every=5):
+    v, energies = x * 0.5, []
+    for step in range(rounds):
+        v = v - 0.01 * own.sin(x)
+        x = x + 0.01 * v
+        if step % every == 0:
+            energies.append(own.sum(v * v) / 2 + own.max(x**2))
+    return x, energies
+
+
+@pytest.mark.filterwarnings("default::RuntimeWarning")  # or `append` would flush
+@pytest.mark.parametrize("every", [1, 5])
+def test_sums_along_a_loop_share_its_launch(every):
+    with opskit.options(threads=2):
+        assert len(opskit.explain(pendulum, X, np, 20, every).kernels) <= 2
+        fused = opskit.fuse(pendulum)
+        for x in (X, X[:200_001], X[:9000]):
+            (ours, sums), (plain, expected) = (
+                fused(x, np, 20, every),
+                pendulum(x, opskit, 20, every),
+            )
+            assert_same_bits((ours, *sums), (plain, *expected))
+
+
+@pytest.mark.filterwarnings("default::RuntimeWarning")  # or `append` would flush
+def test_costly_rounds_share_one_loop():
+    few, many = (opskit.explain(pendulum, X, np, n, 100).source for n in (8, 40))
+    assert 0 < many.count("= sin(") == few.count("= sin(") <= 3
+
+
+def similarity(x, own):
+    def box(z):
+        columns = z[:-2] + z[1:-1] + z[2:]
+        return columns[:, :-2] + columns[:, 1:-1] + columns[:, 2:]
+
+    a, b = x.reshape(2, 2048, -1)
+    return own.mean(box(a) * box(b) / (1 + box(a * a) + box(b * b) - box(a * b)))
+
+
+def test_a_mean_of_stencils_of_stencils_stores_one_array():
+    x, fused = np.linspace(0, 1, 2**22), opskit.fuse(similarity)
+    with opskit.options(threads=2):
+        assert_same_bits(fused(x, np), similarity(x, opskit))
+        tracemalloc.start()
+        fused(x, np)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert most < 0.75 * x.nbytes
+
+
+def test_a_statistic_on_its_own_takes_no_flush_and_keeps_no_array(monkeypatch):
+    flushes = counting(monkeypatch, recorder.Recorder, "_run")
+    for rows in (3, 300, 3000, 3):
+        x = np.arange(rows * 50.0).reshape(rows, 50)
+        assert_same_bits(opskit.sum(x, 1), x.sum(1))
+        x[0, :2] = 1e308
+        with pytest.warns(RuntimeWarning, match="overflow encountered in reduce"):
+            assert opskit.sum(x, 1)[0] == np.inf
+        kept, x = weakref.ref(x), None
+        assert kept() is None
+    assert not flushes
