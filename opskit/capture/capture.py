@@ -5,6 +5,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from types import CellType, CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,6 +23,7 @@ from opskit.internals.cpython_objects import (
 from opskit.trace.operands import (
     ARRAYS,
     CONSTANTS,
+    MAX_DEPTH,
     MAX_ITEMS,
     NUMBERS,
     TIMES,
@@ -40,12 +42,12 @@ T = TypeVar("T")
 _INERT = {*NUMBERS, *TIMES, *CONSTANTS, range, bytes, np.longdouble, np.clongdouble, np.str_}
 
 
-def is_inert(x: Any) -> bool:
+def is_inert(x: Any, depth: int = MAX_DEPTH) -> bool:
     """Whether using `x` surely runs no other code, and reaches no array's memory."""
     if (kind := type(x)) is Tracer:
         return x.value is not None and is_inert(x.value)
     if kind is tuple:
-        return len(x) <= MAX_ITEMS and all(map(is_inert, x))
+        return depth > 0 and len(x) <= MAX_ITEMS and all(map(is_inert, x, repeat(depth - 1)))
     if kind is slice:
         return _INERT.issuperset((type(x.start), type(x.stop), type(x.step)))
     return kind in _INERT or issubclass(kind, np.dtype)

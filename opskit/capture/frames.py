@@ -12,7 +12,7 @@ from opskit.internals.cpython_bytecode import ENDS_FLOW, Instruction, disassembl
 from opskit.internals.cpython_objects import local_values
 from opskit.trace.tree import Tracer
 
-MAX_FORMULA = 10_000  # characters
+MAX_FORMULA = 100_000  # characters that are searched for names
 # Code that uses one of these may read any variable by its name.
 _INSPECTING = {"locals", "vars", "eval", "exec", "breakpoint", "query", "evaluate", "set_trace"}
 _INSPECTING |= {"f_locals", "_getframe", "currentframe"}
@@ -46,17 +46,20 @@ def _words(text: str) -> list[str]:
     return re.findall(r"\w+", text)
 
 
-def _named_in(values: Iterable[object]) -> set[str]:
+def _unnamed(names: frozenset[str], values: Iterable[object]) -> frozenset[str]:
     """A formula in a string may name a variable."""
-    return {word for x in values if type(x) is str and len(x) < MAX_FORMULA for word in _words(x)}
+    for x in values:
+        if type(x) is str:
+            names = names.difference(_words(x) if len(x) < MAX_FORMULA else names)
+    return names
 
 
 def _analysed(code: CodeType) -> tuple[list[int], list[frozenset[str]]]:
     """The offsets of the instructions, and the variables that are dead before each."""
     instructions = disassemble(code)
-    names = set(() if _INSPECTING & set(code.co_names) else code.co_varnames)
+    names = frozenset(() if _INSPECTING & set(code.co_names) else code.co_varnames)
     names -= {*code.co_varnames[:1]} if "super" in code.co_names else set()  # which reads `self`
-    names -= {*code.co_cellvars, *_named_in(code.co_consts)}
+    names = _unnamed(names - {*code.co_cellvars}, code.co_consts)
     bits = {name: 1 << number for number, name in enumerate(names)}
     live: dict[Instruction | None, int] = dict.fromkeys([*instructions, None], 0)
     has_changed = True
@@ -86,7 +89,7 @@ def in_dead_variables(frames: Iterable[FrameType], holders: Container[int]) -> l
             values = local_values(frame)
             visible = *values.values(), *map(frame.f_globals.get, code.co_names)
             if id(str) in map(id, map(type, visible)):  # a metaclass may have its own `==`
-                names -= _named_in(visible)
+                names = _unnamed(names, visible)
             for x in map(values.get, names):
                 if type(x) is Tracer or id(x) in holders:
                     found.append(id(x))

@@ -22,7 +22,7 @@ from opskit.internals.cpython_bytecode import is_known_format
 from opskit.internals.lazy import cached_property
 from opskit.runtime.error_state import warn
 from opskit.trace.lookups import Wrapper
-from opskit.trace.operands import MAX_ITEMS, real
+from opskit.trace.operands import MAX_DEPTH, MAX_ITEMS, real
 from opskit.trace.table import rule_for
 from opskit.trace.tree import Site
 
@@ -32,11 +32,11 @@ T = TypeVar("T")
 _ON_HOST = PLAIN - {tuple}
 
 
-def leaves(values: Iterable[Any]) -> Iterator[Any]:
+def leaves(values: Iterable[Any], depth: int = MAX_DEPTH) -> Iterator[Any]:
     """Through the first items of tuples. Lists and dicts are the caller's own."""
     for x in values:
-        if issubclass(type(x), tuple):
-            yield from leaves(islice(tuple.__iter__(x), MAX_ITEMS))
+        if depth and issubclass(type(x), tuple):
+            yield from leaves(islice(tuple.__iter__(x), MAX_ITEMS), depth - 1)
         else:
             yield x
 

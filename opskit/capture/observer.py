@@ -18,7 +18,7 @@ from opskit.capture.containers import is_container
 from opskit.containers import library_of
 from opskit.frontend.arguments import Args
 from opskit.schedule.program import Errors, Kernel, Memory, Sizes
-from opskit.trace.operands import ARRAYS, MAX_ITEMS, is_pending
+from opskit.trace.operands import ARRAYS, MAX_DEPTH, MAX_ITEMS, is_pending
 from opskit.trace.plans import Plan, Selected
 from opskit.trace.recorder import Recorder
 from opskit.trace.settings import Line
@@ -51,10 +51,10 @@ class Break:
         return f"{place}: {self.text}" if self.text else place
 
 
-def operands_in(operands: Iterable[Any]) -> Iterator[Any]:
+def operands_in(operands: Iterable[Any], depth: int = MAX_DEPTH) -> Iterator[Any]:
     for x in operands:
-        if type(x) in (list, tuple):
-            yield from operands_in(x[:MAX_ITEMS])
+        if depth and type(x) in (list, tuple):
+            yield from operands_in(x[:MAX_ITEMS], depth - 1)
         else:
             x = x.owner if type(x) is Method else x
             yield x.value if type(x) is Tracer and x.value is not None else x

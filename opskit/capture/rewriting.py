@@ -141,6 +141,7 @@ class _Rewriter:
             hook = hooks.Barriers(hook)
         self._latest = hook = copy(hook)
         hook.is_users = not self.code.co_filename.startswith(PACKAGE)
+        hook.stands_in = not hook.is_users
         call = [self.load(hook), Instruction("SWAP", 2), _subscript()]
         return [Instruction("BUILD_TUPLE", count), *call] if count > 1 else call
 

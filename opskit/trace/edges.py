@@ -27,6 +27,7 @@ from opskit.trace.operands import (
 )
 from opskit.trace.plans import Plan
 from opskit.trace.recording import Recording
+from opskit.trace.settings import Line
 from opskit.trace.symbols import Array, Scalar, Symbol
 from opskit.trace.table import NATIVE, PENDING_ONLY, Rule
 from opskit.trace.tree import (
@@ -90,11 +91,11 @@ class Derivation(Recording):
             return True
         largest = max(arrays, key=lambda name: arrays[name].size)
         is_small = f"{largest}.size < {least}"
-        in_all = f"{' * '.join(f'{x}.size' for x in arrays)} < {least}"
+        in_all = f"{' * '.join(f'({x}.size or 1)' for x in arrays)} < {least}"
         are_alike = " == ".join(f"{x}.shape" for x in arrays)
         if arrays[largest].size >= least:
             found, test = False, f"not {is_small}"
-        elif math.prod(x.size for x in arrays.values()) < least:
+        elif math.prod(x.size or 1 for x in arrays.values()) < least:
             found, test = True, in_all
         elif len({x.shape for x in arrays.values()}) == 1:
             found, test = True, f"{is_small} and {are_alike}"
@@ -156,6 +157,8 @@ class Derivation(Recording):
             raise NoGain("this processor has no FMA instruction, which the kernels are built on")
         if following.small_steps > state.small_steps >= MAX_SMALL_STEPS:
             raise Fallback("the trace is full")
+        if call.site.stands_in:
+            call = call._replace(line=self.define(self.call(Line.here), Line.here()))
         self.facts.calls[state.count] = call
         following.count = len(self.values)
         self.state, self.next = following, replace(following, edges={}, plans={})

@@ -5,6 +5,7 @@ It records what their own edges would record in turn, but makes no tracer for a 
 needs more, such as a flush, it returns NATIVE, and each then takes its own edge.
 """
 
+import math
 import operator
 from collections.abc import Iterator
 from operator import getitem, invert, mul, pow, setitem
@@ -22,6 +23,7 @@ from opskit.trace.lookups import is_plain_attribute
 from opskit.trace.operands import ARRAYS, NUMBERS_AND_BOOL, foreign_type, is_basic_key, items_of
 from opskit.trace.recording import IS_BEING_WRITTEN
 from opskit.trace.rules.operators import BY_SYMBOL
+from opskit.trace.settings import Line
 from opskit.trace.symbols import Scalar, Symbol
 from opskit.trace.table import ATTRIBUTES, FUNCTIONS, METHODS, NATIVE, Function, Rule, rule_for
 from opskit.trace.tree import OBJECTS, ROOT, Edge, Operation, Reference, Tracer
@@ -62,7 +64,8 @@ def _plain_attribute(x: object, name: str) -> object:
 
 
 def _is_below(least: int, *arrays: np.ndarray) -> bool:
-    return np.broadcast(*arrays).size < least
+    """An empty array must not hide the others."""
+    return math.prod(n or 1 for n in np.broadcast(*arrays).shape) < least
 
 
 def _are_on_host(args: Args) -> bool:
@@ -305,7 +308,8 @@ class ExpressionDerivation(Derivation):
         if self.state is OBJECTS or self.state.is_closed:
             raise Fallback("the trace takes no more steps")
         call = self.call_made._replace(site=each.site, rule=each.rule, names=each.names)
-        line, self._is_recording = call.line and call.line._replace(number=each.line), True
+        line = call.line._replace(number=each.line) if type(call.line) is Line else None
+        self._is_recording = True
         result = self.record(call._replace(args=self.symbols(args), line=line))
         self._is_recording = False
         if result is not None and (not isinstance(result, Symbol) or _is_known(result)):

@@ -25,6 +25,7 @@ CONSTANTS: frozenset[type] = frozenset(
     {bool, str, type, NoneType, EllipsisType, UnionType, type(NO_VALUE), Method}
 )
 MAX_ITEMS = 64  # of a list or a tuple
+MAX_DEPTH = 4  # of tuples or lists within each other, which are searched for arrays
 MAX_OPERANDS = 128  # of a call, with the items at every depth
 _BASIC_KEYS = frozenset({int, str, NoneType, EllipsisType, np.int64})
 _BOUNDS = NUMBERS_AND_BOOL | {NoneType}

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from copy import copy
+from functools import partial
 from itertools import chain, pairwise
 from typing import Any
 
@@ -233,7 +234,9 @@ class Plan:
         reported = defaultdict[int, int](int)  # by the calls that report under one name
         for (position, number), error in sorted(errors.items()):
             call, node = self.calls[bisect_right(self._starts, position) - 1], self._nodes[position]
-            with under(self._settings.get(position, call.setting), call.warn) as warn:
+            with under(
+                self._settings.get(position, call.setting), partial(call.warn, memory)
+            ) as warn:
                 if isinstance(error, int):
                     name = node.fragment.names[number] if type(node) is Step else "reduce"
                     if call.reports_as:
@@ -273,7 +276,7 @@ class Plan:
 def _make(call: Call, args: Sequence[object], memory: Memory) -> None:
     rule = call.rule
     own = rule.own if rule.prefers_own and rule.prefers_own(_leaves(args)) else None
-    with under(call.setting, call.warn):
+    with under(call.setting, partial(call.warn, memory)):
         _keep(call, invoke(own or rule.function, args, call.names), memory)
 
 

@@ -61,6 +61,7 @@ class Site:
     """An operation in a program. If it `is_erratic`, it keeps producing new structures."""
 
     is_erratic, is_users, evictions = False, False, 0
+    stands_in = False  # it is in opskit's code for a builtin, and reports at its caller's line
     rule: Rule | None = None  # if it always has the same one, and no named arguments
     operations: tuple[Operation, ...] = ()  # if it is a whole expression
     results: tuple[Reference, ...] = ()  # what the program keeps of that
@@ -89,11 +90,12 @@ class Call(NamedTuple):
     names: tuple[str, ...]
     result: object
     setting: Setting
-    line: Line | None  # None for whichever line is running when it reports
+    line: Line | int | None  # or its position, or None for whichever is running when it reports
     reports_as: str = ""  # the name under which all its steps report floating-point errors
 
-    def warn(self, message: str) -> None:
-        (self.line or Line.here()).warn(message)
+    def warn(self, values: list[Any], message: str) -> None:
+        line: Any = values[self.line] if type(self.line) is int else self.line
+        (line or Line.here()).warn(message)
 
 
 @dataclass

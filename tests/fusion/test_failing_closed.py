@@ -1,6 +1,7 @@
 """No other code meets a tracer or overtakes a write, and pending work is owed."""
 
 import functools
+import sys
 import threading
 from unittest import mock
 
@@ -9,8 +10,9 @@ import pytest
 
 import opskit
 from opskit.capture import capture
+from opskit.capture.rewriting import rewrite
 from opskit.schedule.program import Program
-from tests.support.fused import assert_fuses
+from tests.support.fused import assert_fuses, defined
 from tests.support.interpreter import interpreting
 from tests.support.processes import run
 from tests.support.python_programs import python_program
@@ -389,3 +391,61 @@ def test_the_search_for_dead_variables_runs_no_metaclass():
 
 
 UNIT = Unit()
+
+
+class Unconvertible:
+    def __array__(self, *args, **keywords):
+        raise AssertionError("Python's own operator converts nothing")
+
+    def __float__(self):
+        return 1.5
+
+
+@pytest.mark.parametrize("zero_division", ["numpy", "raise"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "return '%d losses: %s' % (65, [0.5] * 65)",
+        "return '%d %s %s' % (1, range(3), a.shape)",
+        "return '%.1f' % (Unconvertible(),)",
+        "return '%s' % a[:2], '%s' % a, b'%r' % a[:2]",
+        "parts = [a[:k] for k in range(65)]; parts *= 2; return len(parts), len(2 * parts)",
+        "return a[:65] * ([2] * 65), [3] * 65 % a[:65].astype(int)",
+        "return bool(chain)",
+    ],
+)
+def test_pythons_operators_on_text_and_sequences(interpreted, source, zero_division):
+    chain = functools.reduce(lambda rest, k: (k, rest), range(2000), ())
+    function = defined("a, chain", f"a += 1; {source}", {"Unconvertible": Unconvertible})
+    with opskit.options(engine="auto", zero_division=zero_division):
+        ours, theirs = (f(np.ones(9000), chain) for f in (opskit.fuse(function), function))
+    np.testing.assert_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("length", [10, 20_000, 200_000])
+def test_a_formula_of_any_length_keeps_its_variables(interpreted, length):
+    source = "def compute(text): return eval(text, {}, sys._getframe(1).f_locals)"
+    exec(compile(source, "site-packages/formulas.py", "exec"), library := {"sys": sys})
+    function = defined("a, text", "y = a * 2; return compute(text)", library)
+    assert_fuses(function, lambda: [np.ones(70_000), "y + 1".ljust(length)])
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_builtin_sum_warns_at_each_callers_line(compiles, request):
+    request.getfixturevalue("interpreted" if compiles else "one_by_one")
+    for source in ("t = sum([a, -a]); return t * 2", "pass; pass; t = sum([a, -a]); return t * 2"):
+        function, lines = defined("a", source), []
+        for each in (function, opskit.fuse(function)):
+            with pytest.warns(RuntimeWarning, match="invalid value encountered in add") as caught:
+                each(np.full(9000, np.inf))
+            lines.append([(x.filename, x.lineno) for x in caught])
+        assert lines[0] == lines[1]
+
+
+@pytest.mark.parametrize("empty", [(0,), (0, 1, 1)])
+def test_an_empty_array_hides_no_large_step(interpreted, empty):
+    function = opskit.fuse(defined("a, b, e", "y = a * b + 1; z = e * 2 + 1; return y, z"))
+    with opskit.options(engine="auto"):
+        for a, b in ([np.ones(3)] * 2, [np.ones(70_000)] * 2, (np.ones((300, 1)), np.ones(300))):
+            function.run(recorder := capture.Capture(rewrite), (a, b, np.empty(empty)), {})
+            assert recorder.activity >= (2 if a.size > 3 else 0)

@@ -51,6 +51,7 @@ _ARITHMETIC = {
 _OTHERS = {operator.neg: np.negative, operator.pos: np.positive, operator.invert: np.invert}
 _OTHERS |= {abs: np.absolute, operator.abs: np.absolute, divmod: np.divmod}  # type: ignore[dict-item]
 _NO_ARRAYS = NUMBERS | {bool, list, tuple}
+_MAY_BE_COMPLEX = complex, np.complexfloating, list, tuple
 BY_SYMBOL: dict[str, Function] = {"@": operator.matmul, "@=": operator.imatmul}
 BY_SYMBOL |= {symbol: row[0] for symbol, row in _ARITHMETIC.items()}
 BY_SYMBOL |= {f"{symbol}=": row[1] for symbol, row in _ARITHMETIC.items() if row[1]}
@@ -72,7 +73,7 @@ def _preference(own: Operator) -> Callable[[Sequence[Any]], bool] | None:
             if type(x) in ARRAYS:
                 has_array, is_own = True, is_own or x.dtype.char in bits
             elif type(x) is not float and type(x) is not int:
-                is_own = is_own or np.iscomplexobj(x)
+                is_own = is_own or issubclass(type(x), _MAY_BE_COMPLEX)
         return has_array and (
             is_own or "d" in bits or (divides and current.get().zero_division == "raise")
         )
@@ -117,7 +118,8 @@ def _enter_operator(function: Function, ufunc: np.ufunc, plain: Function | None 
         first, own = args[0], operator_of(ufunc)
         if type(first) not in ARRAYS:
             # A list of arrays is one only to an array: `[a, b] ** 2` is an error.
-            if (plain and type(first) is list) or _NO_ARRAYS.issuperset(map(type, args)):
+            is_pythons = isinstance(first, str | bytes) or (plain and type(first) is list)
+            if is_pythons or _NO_ARRAYS.issuperset(map(type, args)):
                 return function(*args)
             is_array = plain and type(first) not in NUMBERS and hasattr(first, "shape")
             return own(*args, out=first) if is_array else own(*args)
