@@ -113,13 +113,14 @@ def table() -> list[dict[str, str]]:
 def application_table() -> list[dict[str, str]]:
     rows, units = [], []
     for name in APPLICATIONS:
-        unit, first, second, later, plain = _in_fresh_process(name)
+        runs = sorted((_in_fresh_process(name) for _ in range(3)), key=lambda x: x[1] / x[0])
+        unit, first, second, later, plain = runs[1]
         units.append(first / unit)
         row = {"Work": name, "Seconds": f"{first:.2f}", "Units": f"{units[-1]:.0f}", "Target": "35"}
         row["Second call over a later one"] = f"{second / later:.1f}"
         rows.append(row | {"Later call over NumPy": f"{plain / later:.1f}x"})
     mean = statistics.geometric_mean(units)
-    return [*rows, {"Work": "geometric mean", "Units": f"{mean:.0f}", "Target": "12"}]
+    return [*rows, {"Work": "geometric mean", "Units": f"{mean:.1f}", "Target": "12"}]
 
 
 SUITES = [
@@ -133,7 +134,8 @@ SUITES = [
     Listing(
         "First calls of programs",
         "Programs of some dozens of lines, with `fuse` on the outermost function. Each runs in a "
-        "fresh process with an empty cache, and is timed in the same units.",
+        "fresh process with an empty cache, and is timed in the same units. A row is the middle "
+        "one of three such runs.",
         application_table,
     ),
 ]

@@ -234,9 +234,8 @@ class Plan:
         reported = defaultdict[int, int](int)  # by the calls that report under one name
         for (position, number), error in sorted(errors.items()):
             call, node = self.calls[bisect_right(self._starts, position) - 1], self._nodes[position]
-            with under(
-                self._settings.get(position, call.setting), partial(call.warn, memory)
-            ) as warn:
+            setting = self._settings.get(position, call.setting)
+            with under(setting, partial(call.warn, memory)) as warn:
                 if isinstance(error, int):
                     name = node.fragment.names[number] if type(node) is Step else "reduce"
                     if call.reports_as:
