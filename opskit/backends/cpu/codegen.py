@@ -113,6 +113,10 @@ def has_own_buffers(graph: Graph) -> bool:
 class TiledSource:
     """The gufunc of an elementwise graph. An input of stride 0 is read once for a row."""
 
+    # LLVM is then told that no piece is empty, or it would copy the loop for that case. Beside a
+    # slow path, that hint doubles the time of `floor_divide`'s.
+    is_one_loop = False
+
     def __init__(self, graph: Graph, out: Writer | None = None, strides: Strides = ()) -> None:
         self.graph, self.out, self.tile = graph, out or Writer(), tile_size(graph)
         self.strides = dict(strides)
@@ -195,8 +199,7 @@ class TiledSource:
             places[name + suffix], places[f"{name}_pitch"] = tiles.rows_at(number)
         for name, at in places.items():
             value = self.out.call(memory.field, "cursor", at)
-            # Unless LLVM sees that a piece is not empty, it copies the loops for that case.
-            is_extent = at in (tiles.WIDTH, tiles.HEIGHT)
+            is_extent = self.is_one_loop and at in (tiles.WIDTH, tiles.HEIGHT)
             self.out.line(f"{name} = max(1, {value})" if is_extent else f"{name} = {value}")
 
     @contextmanager
@@ -323,6 +326,7 @@ class StageSource(TiledSource):
         super().__init__(graph, out, strides)
         self.name, self.only_attempts = name, only_attempts
         self.steps = [] if only_attempts else self.steps
+        self.is_one_loop = only_attempts and not computes_ahead(graph)
 
     def define(self) -> None:
         out = self.out

@@ -7,7 +7,6 @@ from functools import cache, lru_cache
 from opskit.backends.cpu import compilation, strided_copy
 from opskit.backends.cpu.codegen import MIN_TILE, TiledSource, tile_size, tiled_nest, whole_rows
 from opskit.backends.cpu.launcher import Gufunc, Launcher
-from opskit.backends.cpu.simd import widening_pays
 from opskit.backends.cpu.threads import pool
 from opskit.internals.lazy import cached_property
 from opskit.internals.numba_internals import processor
@@ -41,7 +40,8 @@ def stream(graph: Graph, fields: MutableSequence[int], tile: int) -> int:
     Short pieces let the stores overlap with the next one's loads. A costly kernel leaves the
     processor time to fetch those by itself, and prefetches would only add a tenth.
     """
-    is_costly = widening_pays(Element(graph, Writer()).kernels.values())
+    kernels = Element(graph, Writer()).kernels.values()
+    is_costly = any(x.ulp or x.slow_path or x.long_chain for x in kernels)
     for slot in graph.outputs if is_costly else graph.loads | graph.outputs:
         if fields[mode := SLOTS + 2 * slot + 1] == DIRECT:
             fields[mode] = STREAMED
