@@ -22,6 +22,7 @@ from opskit.runtime.options import Options
 from opskit.runtime.plan_cache import size_class
 
 BEYOND_THE_CACHE = 64 * 2**20  # bytes in a call: twice what a common last-level cache holds
+MAX_STREAMED = 2048  # bytes of an operand's piece
 
 
 @lru_cache(4096)
@@ -45,7 +46,8 @@ def stream(graph: Graph, fields: MutableSequence[int], tile: int) -> int:
     for slot in graph.outputs if is_costly else graph.loads | graph.outputs:
         if fields[mode := SLOTS + 2 * slot + 1] == DIRECT:
             fields[mode] = STREAMED
-    return max(MIN_TILE, tile // 4)
+    widest = max(x.itemsize for x in (graph.loads | graph.outputs).values())
+    return max(MIN_TILE, min(tile // 4, MAX_STREAMED // widest))
 
 
 @cache
