@@ -55,12 +55,8 @@ def arithmetic_errors(x: Number, y: Number, result: Number) -> Number:
 @inlined
 def quotient_errors(x: Number, y: Number, result: Number) -> Number:
     """IEEE 754's rule for a quotient: `inf / 0` raises no exception."""
-    became_infinite = isinf(result) & isfinite(x)
-    return (
-        fresh_nan(x, y, result)
-        | error_flag(DIVIDE, became_infinite & (y == 0))
-        | error_flag(OVERFLOW, became_infinite & (y != 0))
-    )
+    pole_or_overflow = select(y == 0, np.uint8(DIVIDE), OVERFLOW)
+    return select(isinf(result) & isfinite(x), pole_or_overflow, fresh_nan(x, y, result))
 
 
 @inlined
