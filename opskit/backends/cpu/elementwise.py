@@ -5,7 +5,14 @@ from collections.abc import MutableSequence
 from functools import cache, lru_cache
 
 from opskit.backends.cpu import compilation, strided_copy
-from opskit.backends.cpu.codegen import MIN_TILE, TiledSource, tile_size, tiled_nest, whole_rows
+from opskit.backends.cpu.codegen import (
+    MIN_TILE,
+    TiledSource,
+    computes_ahead,
+    tile_size,
+    tiled_nest,
+    whole_rows,
+)
 from opskit.backends.cpu.launcher import Gufunc, Launcher
 from opskit.backends.cpu.threads import pool
 from opskit.internals.lazy import cached_property
@@ -46,6 +53,8 @@ def stream(graph: Graph, fields: MutableSequence[int], tile: int) -> int:
     for slot in graph.outputs if is_costly else graph.loads | graph.outputs:
         if fields[mode := SLOTS + 2 * slot + 1] == DIRECT:
             fields[mode] = STREAMED
+    if computes_ahead(graph):  # each piece takes several rounds of rejection
+        return max(MIN_TILE, tile // 4)
     widest = max(x.itemsize for x in (graph.loads | graph.outputs).values())
     return max(MIN_TILE, min(tile // 4, MAX_STREAMED // widest))
 
