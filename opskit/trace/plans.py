@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from copy import copy
-from functools import partial
 from itertools import chain, pairwise
 from typing import Any
 
@@ -235,7 +234,7 @@ class Plan:
         for (position, number), error in sorted(errors.items()):
             call, node = self.calls[bisect_right(self._starts, position) - 1], self._nodes[position]
             setting = self._settings.get(position, call.setting)
-            with under(setting, partial(call.warn, memory)) as warn:
+            with under(setting, call.warning(memory)) as warn:
                 if isinstance(error, int):
                     name = node.fragment.names[number] if type(node) is Step else "reduce"
                     if call.reports_as:
@@ -275,7 +274,7 @@ class Plan:
 def _make(call: Call, args: Sequence[object], memory: Memory) -> None:
     rule = call.rule
     own = rule.own if rule.prefers_own and rule.prefers_own(_leaves(args)) else None
-    with under(call.setting, partial(call.warn, memory)):
+    with under(call.setting, call.warning(memory)):
         _keep(call, invoke(own or rule.function, args, call.names), memory)
 
 

@@ -93,9 +93,10 @@ class Call(NamedTuple):
     line: Line | int | None  # or its position, or None for whichever is running when it reports
     reports_as: str = ""  # the name under which all its steps report floating-point errors
 
-    def warn(self, values: list[Any], message: str) -> None:
+    def warning(self, values: list[Any]) -> Callable[[str], None]:
+        """What warns at its line. That may outlive the call, so it must not hold the values."""
         line: Any = values[self.line] if type(self.line) is int else self.line
-        (line or Line.here()).warn(message)
+        return lambda message: (line or Line.here()).warn(message)
 
 
 @dataclass
