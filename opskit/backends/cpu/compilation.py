@@ -9,8 +9,8 @@ import gc
 import json
 import re
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import cache
 from typing import Any, Literal
 
@@ -152,11 +152,14 @@ def _start(module: Module, cores: threading.Semaphore, ending: ExitStack) -> Cal
     return ending.callback(thread.join)
 
 
-def _compile(parts: Iterable[Source], held: HeldSignals) -> None:
+def _compile(parts: Sequence[Source], held: HeldSignals) -> None:
     """LLVM takes more than half of the time, so other threads run it while this one lowers."""
     cores = threading.Semaphore(Controller.threads())
     started = []
-    with without_collections(), keeping_interleaved(), ExitStack() as ending:
+    # Integers have no polynomials, and their masks would spill, which costs a division a tenth.
+    has_floats = any("np.float" in source or "np.complex" in source for source, _ in parts)
+    scheduling = keeping_interleaved() if has_floats else nullcontext()
+    with without_collections(), scheduling, ExitStack() as ending:
         for part in parts:
             held.deliver()
             module = lowered(*part)
