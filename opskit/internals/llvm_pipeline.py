@@ -5,6 +5,7 @@ with a context and a target machine of its own shares nothing, so its two long c
 """
 
 import ctypes
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,9 @@ from typing import Any
 from opskit.internals import private, unsupported
 from opskit.internals.numba_internals import cpu_context, llvm, numba
 from opskit.internals.numba_pipeline import checked
+
+# A new one would add 2 ms to a module, most of it to set up the processor's tables.
+_idle_machines: deque[Any] = deque(maxlen=8)
 
 
 def _unlocked(name: str) -> Any:
@@ -78,7 +82,7 @@ class Module:
         self.ir.verify()
         self.entries = _keep_only(prefixes, self.ir)
         with checked("it runs LLVM"):
-            self._machine = _target_machine()
+            self._machine = _idle_machines.pop() if _idle_machines else _target_machine()
             self._builder = private("numba.core.llvm_bindings", "create_pass_builder")(
                 self._machine, config.OPT, config.LOOP_VECTORIZE, config.SLP_VECTORIZE
             )
@@ -90,6 +94,7 @@ class Module:
         (optimise, emit), self._error = self._calls, ctypes.c_char_p()
         optimise(self._passes, self.ir, self._builder)
         self._buffer = emit(self._machine, self.ir, 1, ctypes.byref(self._error))
+        _idle_machines.append(self._machine)
 
     def object_file(self) -> bytes:
         """Once, after `compile`."""

@@ -191,13 +191,15 @@ def prepare(kernels: Iterable[Source]) -> None:
 
 
 def link(assembly: str = "", code: bytes = b"") -> Any:
-    """An engine that has loaded LLVM assembly, an object file, or both."""
+    """An engine that has loaded LLVM assembly, or else an object file."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_default_triple().create_target_machine(opt=0, jit=True)
     # An engine of its own: Numba's symbols are unique only within the process that made them.
-    _engines.append(engine := llvm.create_mcjit_compiler(llvm.parse_assembly(assembly), machine))
+    module = llvm.parse_assembly(assembly)
+    _engines.append(engine := llvm.create_mcjit_compiler(module, machine))
     if code:
+        engine.remove_module(module)  # an engine needs one, but to compile it takes half a ms
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
