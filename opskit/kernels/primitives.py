@@ -62,6 +62,11 @@ def bookkeeping(function: Function) -> Function:
     return function
 
 
+@cache
+def _integer_types() -> list[IrType]:
+    return [ir.IntType(bits) for bits in (8, 16, 32, 64)]
+
+
 class Emitter:
     """The IR builder at a primitive's call, with the Numba types of its operands and result."""
 
@@ -69,7 +74,7 @@ class Emitter:
         self.context, self.builder = context, builder
         self.types, self.result = signature.args, signature.return_type
         self.on_gpu = builder.module.triple.startswith("nvptx")
-        self.i8, self.i16, self.i32, self.i64 = map(ir.IntType, (8, 16, 32, 64))
+        self.i8, self.i16, self.i32, self.i64 = _integer_types()
 
     def call(self, name: str, result: IrType, *operands: IrValue) -> IrValue:
         shape = ir.FunctionType(result, [operand.type for operand in operands])

@@ -5,7 +5,7 @@ import builtins
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from itertools import pairwise
 from types import FunctionType, ModuleType
 from typing import Any
@@ -63,6 +63,17 @@ def _type_of(known: object) -> NumbaType | None:
     return None if is_builtin or inspect.isroutine(known) else numba.typeof(known)
 
 
+@lru_cache(4096)
+def _integer(number: int) -> Value:
+    """Numba's way is slow, and llvmlite prints each constant only once."""
+    return Value(types.int64, ir.IntType(64)(number), number)
+
+
+@lru_cache(4096)
+def _literal_type(number: int) -> NumbaType:
+    return types.literal(number)
+
+
 class Expressions(Flow):
     def __init__(self, flow: Flow, function: Function, call_helper: HelperCall) -> None:
         super().__init__(flow.context, flow.builder, flow.variables)
@@ -79,7 +90,8 @@ class Expressions(Flow):
             case ast.Name(name) if name in self.variables:
                 return self.variables[name]
             case ast.Name(name) if name not in self._function.__code__.co_varnames:
-                scope = next((scope for scope in self._scopes if name in scope), vars(builtins))
+                own, shared = self._scopes
+                scope = own if name in own else shared if name in shared else vars(builtins)
                 return self.constant(scope[name])
             case ast.Call(callee, operands, []):
                 return self._call(self.value(callee), self.values(operands))
@@ -135,8 +147,8 @@ class Expressions(Flow):
     def constant(self, known: Any) -> Value:
         if isinstance(known, tuple):
             return self.pack([self.constant(item) for item in known])
-        if type(known) is int and -(2**63) < known < 2**63:  # Numba's way is slow
-            return Value(types.int64, ir.IntType(64)(known), known)
+        if type(known) is int and -(2**63) < known < 2**63:
+            return _integer(known)
         if (kind := _type_of(known)) is None:
             return Value(None, None, known)
         return Value(kind, self.context.get_constant_generic(self.builder, kind, known), known)
@@ -165,7 +177,9 @@ class Expressions(Flow):
             (operand,), kind = operands, callee.type.instance_type
             return Value(kind, self.cast(operand, kind))
         if typing := PRIMITIVES.get(function):
-            literals = (types.maybe_literal(x.known) or x.type for x in operands)
+            literals = (
+                _literal_type(x.known) if type(x.known) is int else x.type for x in operands
+            )
             signature = typing(*kinds) or typing(*literals)
             emitter = Emitter(self.context, self.builder, signature)
             return Value(signature.return_type, function(emitter, *self._fit(operands, signature)))

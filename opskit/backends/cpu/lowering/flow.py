@@ -32,6 +32,8 @@ class Flow:
     def cast(self, value: Value, kind: NumbaType) -> IrValue:
         if value.type is kind:
             return value.ir
+        if kind is types.boolean and isinstance(value.type, types.Integer):  # Numba's way is slow
+            return self.builder.icmp_unsigned("!=", value.ir, value.ir.type(0))
         return self.context.cast(self.builder, value.ir, value.type, types.unliteral(kind))
 
     def unify(self, values: Sequence[Value]) -> NumbaType | None:

@@ -19,11 +19,15 @@ class _Jumps(NamedTuple):
 def _assigned(nodes: Iterable[ast.AST]) -> Iterator[str]:
     """The variables of statements' targets. `ast.walk` would also visit every expression."""
     for node in nodes:
-        if isinstance(node, ast.Name):
-            yield node.id
-        for field in ("target", "targets", "elts", "body", "orelse"):
-            if found := getattr(node, field, None):
-                yield from _assigned(found if type(found) is list else [found])
+        match node:
+            case ast.Assign(targets) | ast.Tuple(targets):
+                yield from _assigned(targets)
+            case ast.Name(name) | ast.AugAssign(ast.Name(name)):
+                yield name
+            case ast.For(target, _, body):
+                yield from _assigned([target, *body])
+            case ast.If(_, body, other) | ast.While(_, body, other):
+                yield from _assigned([*body, *other])
 
 
 class Body:
