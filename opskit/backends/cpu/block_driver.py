@@ -1,8 +1,8 @@
 """The gufunc of a group of stages: each thread takes a block through their loops in turn.
 
 The launch's descriptor has a slot for each buffer. After its error flags comes a table with a turn
-for each loop: its rows in a block, where its operands lie, and its own descriptor. Each thread
-copies the table, and puts the operands' addresses into that copy for each block.
+for each loop: its rows in a block, where its operands lie, its own descriptor and a new cursor.
+Each thread copies the table, and puts the operands' addresses into that copy for each block.
 """
 
 from collections.abc import Callable
@@ -10,12 +10,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from opskit.backends import memory
-from opskit.backends.cpu import machine, scheduler
-from opskit.backends.cpu.codegen import Path, StageSource, in_runs
+from opskit.backends.cpu import machine, scheduler, tiles
+from opskit.backends.cpu.codegen import Path, StageSource, cursor_for, in_runs
 from opskit.backends.cpu.finiteness import can_be_attempted
 from opskit.backends.cpu.reduction_codegen import ReductionSource
 from opskit.backends.cpu.short_rows import RowLayout, ShortRowSource
-from opskit.backends.memory import CACHE_LINE, field, put
+from opskit.backends.memory import CACHE_LINE, copy_bytes, field, put
 from opskit.ir.graph import Graph
 from opskit.ir.loops import Nest
 from opskit.ir.reduction import Reduction
@@ -25,12 +25,13 @@ from opskit.runtime.descriptor import Strides
 from opskit.runtime.descriptor_fields import SHARE, SLOTS, STRIDED_COPY
 
 SCRATCH = 0  # the slot of the windows, seams and partial results
-TABLE, TABLE_BYTES, BLOCKS, FIELDS = range(4)  # which follow the slots. TABLE is a position.
+# These follow the slots. TABLE is a position, and CURSOR_BYTES the size of the largest cursor.
+TABLE, TABLE_BYTES, CURSOR_BYTES, BLOCKS, FIELDS = range(5)
 FAILED, FIRST_FLAG = range(2)  # among the error flags: whether an attempt has failed
 # A turn. In block b it runs the rows from `b * STEP + FIRST` to `(b + 1) * STEP + LAST`, as far as
 # it has ROWS, and each row is ROW_SIZE of its elements or units. It has LENGTH fields. LOOP is its
-# loop's number, and FLAGS the position of its error flags.
-STEP, FIRST, LAST, ROWS, ROW_SIZE, LOOP, FLAGS, OPERANDS, LENGTH, PLACES = range(10)
+# loop's number, and FLAGS the position of its error flags. It ends with a new CURSOR.
+STEP, FIRST, LAST, ROWS, ROW_SIZE, LOOP, FLAGS, IS_MAP, OPERANDS, CURSOR, LENGTH, PLACES = range(12)
 # An operand's place: a SLOT of the launch, and the bytes from there.
 SLOT, OFFSET, PER_THREAD, PER_BLOCK, PLACE_FIELDS = range(5)
 
@@ -45,6 +46,11 @@ class MapCode(NamedTuple):
     @property
     def steps(self) -> int:
         return self.graph.steps
+
+    @property
+    def cursor(self) -> tiles.Cursor:
+        in_place = self.graph.loads if self.short_rows else dict(self.strides)
+        return cursor_for(self.graph, tuple(in_place))
 
 
 class FoldCode(NamedTuple):
@@ -63,13 +69,17 @@ class FoldCode(NamedTuple):
     def graph(self) -> Graph:
         return self.exact.step
 
+    @property
+    def cursor(self) -> tiles.Cursor:
+        return cursor_for(self.exact.terms, tuple(dict(self.strides)), stores=False)
+
 
 Code = MapCode | FoldCode
 
 
 @inlined
-def enter(plan: int, turn: int, thread: int, block: int) -> tuple[int, int, int]:
-    """A loop's descriptor for a block, and the range that it has there."""
+def enter(plan: int, turn: int, thread: int, block: int, cursor: int) -> tuple[int, int, int]:
+    """A loop's descriptor for a block, and the range that it has there. `cursor` is set to it."""
     own = turn + 8 * (PLACES + PLACE_FIELDS * field(turn, OPERANDS))
     put(own, STRIDED_COPY, field(plan, STRIDED_COPY))
     for slot in range(field(turn, OPERANDS)):
@@ -81,7 +91,9 @@ def enter(plan: int, turn: int, thread: int, block: int) -> tuple[int, int, int]
         put(own, SLOTS + 2 * slot, base + field(place, OFFSET))
     first = max(0, block * field(turn, STEP) + field(turn, FIRST))
     last = min(field(turn, ROWS), (block + 1) * field(turn, STEP) + field(turn, LAST))
-    size = field(turn, ROW_SIZE)
+    size, at = field(turn, ROW_SIZE), field(turn, CURSOR)
+    copy_bytes(cursor, turn + 8 * at, 8 * (field(turn, LENGTH) - at))
+    tiles.seek(cursor, first * size, last * size)
     return own, first * size, last * size
 
 
@@ -90,13 +102,13 @@ def block_nest() -> Nest:
 
 
 def _define(out: Writer, name: str, code: Code, only_attempts: bool) -> list[str]:
-    """The names of a loop's functions. Each takes over where the one before does not hold."""
+    """The calls of a loop's functions. Each takes over where the one before does not hold."""
     if isinstance(code, MapCode):
         if code.short_rows:
             ShortRowSource(out, name, code.graph, code.short_rows, only_attempts).define()
         else:
             StageSource(out, name, code.graph, code.strides, only_attempts).define()
-        return [name]
+        return [f"{name}(plan, cursor, errors)"]
     element, paths = Element(code.graph, out), {name: Path.ATTEMPT}
     if any(kernel.host_only for kernel in element.kernels.values()):  # it must not run twice
         paths = {name: Path.SLOW}
@@ -107,19 +119,19 @@ def _define(out: Writer, name: str, code: Code, only_attempts: bool) -> list[str
     for each, path in paths.items():
         reduction = code.speculative if path is Path.ATTEMPT else code.exact
         code.nest(out, each, reduction, code.strides, code.slots, code.lanes, path).define()
-    return list(paths)
+    return [f"{each}(plan, cursor, errors, first, last)" for each in paths]
 
 
 @lru_cache(1024)
 def source_of(codes: tuple[Code, ...], only_attempts: bool) -> str:
     """Each loop's number is its place in `codes`. `work` is the same for any."""
-    out, operands = Writer(), "plan, first, last, errors"
+    out = Writer()
     out.name(scheduler.next_run)
     loops = [_define(out, f"loop{at}", code, only_attempts) for at, code in enumerate(codes)]
-    with out.function(apart, f"run_loop(number, {operands})"):
-        for number, names in enumerate(loops):
+    with out.function(apart, "run_loop(number, plan, cursor, errors, first, last)"):
+        for number, calls in enumerate(loops):
             with out.block(f"if number == {number}:"):
-                out.line(f"return {' or '.join(f'{name}({operands})' for name in names)}")
+                out.line(f"return {' or '.join(calls)}")
         out.line("return True")
 
     def word(record: str, at: int) -> str:
@@ -133,20 +145,22 @@ def source_of(codes: tuple[Code, ...], only_attempts: bool) -> str:
         out.line(f"size = {word('tail', TABLE_BYTES)}")
         out.line(f"table = {out.call(machine.stack_bytes, 'size')}")
         out.line(out.call(memory.copy_bytes, "table", f"plan + 8 * {word('tail', TABLE)}", "size"))
+        out.line(f"cursor = {out.call(machine.stack_bytes, word('tail', CURSOR_BYTES))}")
         with out.loops(block_nest().without("item")):
             out.line("own = table")
             has_failed = out.call(memory.load, "report", FAILED, "np.bool_")
             with out.block(f"while own < table + size and not {has_failed}:"):
-                out.line(f"fields, first, last = {out.call(enter, 'plan', 'own', 'item', 'block')}")
-                given = (
-                    word("own", LOOP),
-                    "fields",
-                    "first",
-                    "last",
-                    f"report + {word('own', FLAGS)}",
-                )
-                with out.block(f"if first < last and not run_loop({', '.join(given)}):"):
-                    out.line(out.call(machine.merge_errors, "report", FAILED, "np.uint8(1)"))
+                entered = out.call(enter, "plan", "own", "item", "block", "cursor")
+                out.line(f"fields, first, last = {entered}")
+                out.line(f"is_map, flags = {word('own', IS_MAP)}, report + {word('own', FLAGS)}")
+                next_piece = out.call(tiles.next_piece, "fields", "cursor")
+                with out.block(f"while first < last and (not is_map or {next_piece}):"):
+                    given = f"{word('own', LOOP)}, fields, cursor, flags, first, last"
+                    out.line(f"holds = run_loop({given})")
+                    with out.block("if not holds:"):
+                        out.line(out.call(machine.merge_errors, "report", FAILED, "np.uint8(1)"))
+                    with out.block("if not (holds and is_map):"):
+                        out.line("break")
                 out.line(f"own += 8 * {word('own', LENGTH)}")
         out.line(out.call(memory.fence))
     return out.text()

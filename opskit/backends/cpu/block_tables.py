@@ -11,6 +11,7 @@ import numpy as np
 from opskit.backends.cpu import reduction_units
 from opskit.backends.cpu.block_driver import (
     BLOCKS,
+    CURSOR_BYTES,
     FIELDS,
     FIRST,
     FIRST_FLAG,
@@ -186,15 +187,17 @@ class Blocks:
             offset += window - int(span.scale * start) - span.first
             places += SCRATCH, offset, per_thread, per_block - int(span.scale * self._step)
         places += (SCRATCH, 0, 0, 0) * loop.extra_slots
-        length = PLACES + len(places) + len(loop.fields)
-        own = self.codes.index(loop.code), self._first_flags[loop]
-        return [*rows, *own, len(places) // PLACE_FIELDS, length, *places, *loop.fields]
+        cursor, cursor_at = loop.code.cursor.fields, PLACES + len(places) + len(loop.fields)
+        own = self.codes.index(loop.code), self._first_flags[loop], isinstance(loop, MapLoop)
+        lengths = len(places) // PLACE_FIELDS, cursor_at, cursor_at + len(cursor)
+        return [*rows, *own, *lengths, *places, *loop.fields, *cursor]
 
     def _add_launch(self, turns: list[list[int]], running: Iterable[int]) -> None:
         starts = [*accumulate(map(len, turns), initial=self._table)]
         fields = array("q", chain([0] * self._table, *turns))
         fields[self._tail + TABLE] = self._table
         fields[self._tail + TABLE_BYTES] = 8 * (len(fields) - self._table)
+        fields[self._tail + CURSOR_BYTES] = max(code.cursor.size for code in self.codes)
         places = []
         for number in running:
             operands = fields[(at := starts[number]) + OPERANDS]

@@ -1,10 +1,9 @@
 """The CPU's schedule: threads claim runs of tiles, and a tile is one SIMD loop."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from functools import lru_cache, partial
-from itertools import accumulate
 
 import numpy as np
 
@@ -110,6 +109,28 @@ def has_own_buffers(graph: Graph) -> bool:
     return computes_ahead(graph) or has_rare_branches(Element(graph, Writer()))
 
 
+def _buffer_bytes(graph: Graph, dtype: np.dtype) -> int:
+    return tile_size(graph) * dtype.itemsize + tiles.SPARE_BYTES
+
+
+def _plain_outputs(graph: Graph) -> dict[int, np.dtype]:
+    masks = dict(graph.store_masks)
+    return {slot: dtype for slot, dtype in graph.outputs.items() if slot not in masks}
+
+
+@lru_cache(4096)
+def cursor_for(graph: Graph, in_place: Container[int] = (), stores: bool = True) -> tiles.Cursor:
+    """Over its inputs, and any outputs that it `stores`. An input `in_place` gets no buffer."""
+
+    def listed(dtypes: dict[int, np.dtype]) -> list[tiles.Listed]:
+        return [
+            tiles.Listed(slot, x.itemsize, 0 if slot in in_place else _buffer_bytes(graph, x))
+            for slot, x in dtypes.items()
+        ]
+
+    return tiles.new_cursor(listed(graph.loads), listed(_plain_outputs(graph) if stores else {}))
+
+
 class TiledSource:
     """The gufunc of an elementwise graph. An input of stride 0 is read once for a row."""
 
@@ -124,6 +145,7 @@ class TiledSource:
         self.element = Element(graph, self.out)
         self.steps = self.element.checked_steps
         self.checks_finiteness = finiteness_check_pays(self.element)
+        self.arrays = [f"in{x}" for x in graph.loads] + [f"out{x}" for x in _plain_outputs(graph)]
 
     def text(self) -> str:
         out = self.out
@@ -131,9 +153,16 @@ class TiledSource:
         with out.block(HEADER):
             out.line(f"plan = {out.call(memory.address_of, 'descriptor')}")
             out.line(f"size, share, span = {', '.join(map(self._word, (SIZE, SHARE, SPAN)))}")
+            fields, size = cursor_for(self.graph)
+            out.line(f"cursor = {out.call(memory.scratch, size)}")
+            with out.block(f"for at, word in enumerate({fields}):"):
+                out.line(out.call(memory.put, "cursor", "at", "word"))
             self._prologue("0")
-            with out.loops(Nest(tiled_nest().without("item").statements[:1])):
-                self._range("run * share * span", "min(size, (run + 1) * share * span)")
+            with (
+                out.loops(Nest(tiled_nest().without("item").statements[:1])),
+                self._pieces("run * share * span", "min(size, (run + 1) * share * span)"),
+            ):
+                self._row()
             out.line(out.call(memory.fence))
             self._report(out.call(memory.address_of, "errors"))
         return out.text()
@@ -143,44 +172,32 @@ class TiledSource:
         for slot, mask in masks.items():
             out.line(f"out{slot}_buffer = {self._buffer(self.graph.outputs[slot])}")
             out.line(f"mask{slot}_buffer = {self._buffer(mask.dtype)}")
-        self._invariants(self.element, [x for x in self.graph.outputs if x not in masks])
+        self._invariants(self.element)
         self._clear("errors")
-        out.line(f"skips, is_rare, pieces = {skips}, True, 0")
+        out.line(f"skips = {skips}")
 
-    def _invariants(self, element: Element, outputs: Sequence[int] = ()) -> None:
-        """Scalars, tables, and a cursor over the inputs and these outputs."""
-        out, loads = self.out, self.graph.loads
+    def _invariants(self, element: Element) -> None:
+        """Scalars and tables."""
+        out = self.out
         element.invariants(partial(read_scalar, out))
         element.gathers(
             lambda address, kind: out.call(memory.load_input, address, 0, kind),
             lambda slot: self._word(SLOTS + 2 * slot),
         )
-        self.arrays = [f"in{slot}" for slot in loads] + [f"out{slot}" for slot in outputs]
-        dtypes = [*loads.items(), *((slot, self.graph.outputs[slot]) for slot in outputs)]
-        sizes = (0 if slot in self.strides else self._buffer_bytes(x) for slot, x in dtypes)
-        *buffers, total = accumulate(sizes, initial=tiles.cursor_bytes(len(dtypes)))
-        out.line(f"cursor = {out.call(memory.scratch, total)}")
-        out.line(out.call(tiles.list_arrays, "cursor", len(loads), len(outputs)))
-        for number, ((slot, dtype), buffer) in enumerate(zip(dtypes, buffers, strict=True)):
-            out.line(out.call(tiles.list_array, "cursor", number, slot, dtype.itemsize, buffer))
-
-    def _buffer_bytes(self, dtype: np.dtype) -> int:
-        return self.tile * dtype.itemsize + tiles.SPARE_BYTES
 
     def _buffer(self, dtype: np.dtype) -> str:
-        return self.out.call(memory.scratch, self._buffer_bytes(dtype))
+        return self.out.call(memory.scratch, _buffer_bytes(self.graph, dtype))
 
-    def _range(self, start: str, end: str) -> None:
+    def _row(self) -> None:
         out, outputs, masks = self.out, self.graph.outputs, dict(self.graph.store_masks)
-        with self._pieces(start, end):
-            for slot in masks:
-                out.line(f"out{slot}, mask{slot} = out{slot}_buffer, mask{slot}_buffer")
-            self._compute_ahead()
-            self._compute()
-            for slot in masks:
-                kind = type_name(outputs[slot]), outputs[slot].itemsize
-                piece = "start", "count", f"out{slot}", f"mask{slot}"
-                out.line(out.call(tiles.flush_masked, "plan", slot, *kind, *piece))
+        for slot in masks:
+            out.line(f"out{slot}, mask{slot} = out{slot}_buffer, mask{slot}_buffer")
+        self._compute_ahead()
+        self._compute()
+        for slot in masks:
+            kind = type_name(outputs[slot]), outputs[slot].itemsize
+            piece = "start", "count", f"out{slot}", f"mask{slot}"
+            out.line(out.call(tiles.flush_masked, "plan", slot, *kind, *piece))
 
     @contextmanager
     def _pieces(self, start: str, end: str) -> Iterator[None]:
@@ -315,9 +332,10 @@ class TiledSource:
 
 
 class StageSource(TiledSource):
-    """A function `name(plan, first, last, errors)` over a range of elements.
+    """A function `name(plan, cursor, errors)` over the cursor's piece.
 
-    If it `only_attempts`, it returns false where that fails. `plan` is the thread's own.
+    If it `only_attempts`, it returns false where that fails. `plan` is the thread's own. The driver
+    moves the cursor, since each loop would take a sixth longer to compile if it did so itself.
     """
 
     def __init__(
@@ -330,9 +348,11 @@ class StageSource(TiledSource):
 
     def define(self) -> None:
         out = self.out
-        with out.function(apart, f"{self.name}(plan, first, last, errors)"):
+        with out.function(apart, f"{self.name}(plan, cursor, errors)"):
             self._prologue(self._word(SKIPS))
-            self._range("first", "last")
+            self._read_cursor("start", "")
+            with self._rows():
+                self._row()
             out.line(out.call(memory.put, "plan", SKIPS, "skips"))
             self._report("errors")
             out.line("return True")

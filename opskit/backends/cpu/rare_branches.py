@@ -11,9 +11,11 @@ from dataclasses import replace
 
 from opskit.backends import memory
 from opskit.backends.cpu.finiteness import write_finiteness_check
+from opskit.backends.cpu.tiles import WAITS
 from opskit.ir.source import Element
 
 MAX_SHARE = 32  # one element in so many: alone, each takes about as long as a dozen in SIMD code
+SKIPPED_TRIES = 15  # after a piece that has more
 
 
 def has_rare_branches(element: Element) -> bool:
@@ -30,7 +32,7 @@ def sparing_rare_branches(
     index: str,
     store: Callable[[], None],
 ) -> Iterator[None]:
-    """The block writes the usual passes. At first `is_rare` must be true, and `pieces` 0."""
+    """The block writes the usual passes."""
     if not has_rare_branches(element):
         yield
         return
@@ -43,8 +45,8 @@ def sparing_rare_branches(
     }
 
     out.line(f"marks, marked = {out.call(memory.scratch, tile + 8)}, np.int32(0)")
-    out.line("pieces += 1")
-    with out.block("if is_rare or pieces & 15 == 0:"):
+    out.line(f"is_rare, waits = False, {out.call(memory.field, 'cursor', WAITS)} - 1")
+    with out.block("if waits < 0:"):
         with out.block("for i in range(count):"):
             out.line("clean = precondition = True")
             cheap.compute(read, index, slow_path=False, speculative=True)
@@ -54,6 +56,8 @@ def sparing_rare_branches(
             out.line(out.call(memory.store_output, "marks", "i", "mark", max(graph.outputs) + 1))
             out.line("marked = np.int32(marked + mark)")
         out.line(f"is_rare, clean = {MAX_SHARE} * marked <= count, True")
+        out.line(f"waits = 0 if is_rare else {SKIPPED_TRIES}")
+    out.line(out.call(memory.put, "cursor", WAITS, "waits"))
     with out.block("if is_rare:"), out.block("for word in range(0, count if marked else 0, 8):"):
         has_marks = out.call(memory.field, "marks + word", 0)
         out.line(f"word_end = min(word + 8, count) if {has_marks} else 0")

@@ -28,7 +28,7 @@ NUMBERS = "numbers"
 
 
 class ReductionSource(TiledSource):
-    """A function `name(plan, first, last, errors)` over a range of units.
+    """A function `name(plan, cursor, errors, first, last)` over a range of units.
 
     It returns false if its `path` does not hold. Like the accumulators, what says so and the error
     flags are gathered lane by lane.
@@ -49,6 +49,7 @@ class ReductionSource(TiledSource):
         super().__init__(reduction.terms, out, strides)
         self.name, self.reduction, self.path, self.lanes = name, reduction, path, lanes
         self.slots = slots  # the last is for the rows that runs leave, and the cut follows it
+        self.arrays = [f"in{slot}" for slot in self.graph.loads]
         self.results = ResultsSource(out, name, reduction, path, self.along_rows)
         self.step = Element(reduction.step, out)
         self.step.ready, self.step.ready_flags = self.element.ready, self.element.ready_flags
@@ -63,7 +64,7 @@ class ReductionSource(TiledSource):
     def define(self) -> None:
         out, results = self.out, self.results
         results.define()
-        with out.function(apart, f"{self.name}(plan, first, last, errors)"):
+        with out.function(apart, f"{self.name}(plan, cursor, errors, first, last)"):
             out.line(out.call(widen))
             self._invariants(self.step)
             out.line(f"cut = plan + {8 * (SLOTS + 2 * self.slots)}")

@@ -70,7 +70,6 @@ class ShortRowSource(StageSource):
         self._length, self._steps = length, {slot: x for slot, *x in layout.steps}
         self._lanes = 1 if length < MIN_LANES else max(MIN_LANES, length & -length)
         self._kind = lane_type(graph)
-        self.strides = dict.fromkeys(self._steps, 1)  # so that they get no buffers
 
     @contextmanager
     def _rows(self) -> Iterator[None]:

@@ -1,8 +1,11 @@
 """How a CPU kernel gets a piece of each operand as dense rows, and puts results back.
 
-A loop lists its arrays in a cursor, and `next_piece` moves that along, as NumPy's iterator would.
+A cursor lists a loop's arrays, and `next_piece` moves that along, as NumPy's iterator would.
 So the loop has no code for layouts, which would take longer to compile than its arithmetic.
 """
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,19 +25,8 @@ from opskit.backends.memory import (
     store_output,
     stream_bytes,
 )
-from opskit.internals.numba_internals import ir, types
 from opskit.ir.loops import divide_up
-from opskit.kernels.primitives import (
-    Emitter,
-    Number,
-    apart,
-    bookkeeping,
-    div,
-    inlined,
-    out_of_line,
-    primitive,
-    select,
-)
+from opskit.kernels.primitives import Number, apart, bookkeeping, div, inlined, out_of_line, select
 from opskit.runtime.descriptor_fields import (
     AXES,
     COLUMNS,
@@ -51,16 +43,33 @@ from opskit.runtime.descriptor_fields import (
 
 # A cursor: the piece's first index and extents, the index at which to stop, and how many arrays.
 # It STREAMS if the inputs are dense, and each output's piece can be stored past the cache.
-START, WIDTH, HEIGHT, END, INPUTS, ARRAYS, STREAMS, CURSOR_FIELDS = range(8)
+# For so many pieces as it WAITS, a loop does not try to spare its rare branches.
+START, WIDTH, HEIGHT, END, INPUTS, ARRAYS, STREAMS, WAITS, CURSOR_FIELDS = range(9)
 # Each array follows, the inputs first. STEP is the bytes from row to row of the piece at ADDRESS.
 # Its BUFFER is so many bytes on. REPEATED counts the elements of a broadcast row that are there.
 SLOT, ITEMSIZE, BUFFER, REPEATED, ADDRESS, STEP, ARRAY_FIELDS = range(7)
 SPARE_BYTES = 1024  # that a buffer has beyond a tile
 
 
-def cursor_bytes(arrays: int) -> int:
-    """Whole cache lines, since its buffers follow."""
-    return CACHE_LINE * divide_up(8 * (CURSOR_FIELDS + ARRAY_FIELDS * arrays), CACHE_LINE)
+class Listed(NamedTuple):
+    slot: int
+    itemsize: int
+    buffer_bytes: int
+
+
+class Cursor(NamedTuple):
+    fields: tuple[int, ...]
+    size: int  # in bytes, with the buffers that follow the fields
+
+
+def new_cursor(inputs: Sequence[Listed], outputs: Sequence[Listed]) -> Cursor:
+    fields, arrays = [0] * CURSOR_FIELDS, [*inputs, *outputs]
+    fields[INPUTS], fields[ARRAYS] = len(inputs), len(arrays)
+    size = CACHE_LINE * divide_up(8 * (CURSOR_FIELDS + ARRAY_FIELDS * len(arrays)), CACHE_LINE)
+    for slot, itemsize, buffer_bytes in arrays:
+        fields += slot, itemsize, size - 8 * len(fields), 0, 0, 0
+        size += buffer_bytes
+    return Cursor(tuple(fields), size)
 
 
 @inlined
@@ -71,26 +80,6 @@ def _array(cursor: int, number: int) -> int:
 @inlined
 def _buffer(array: int) -> int:
     return array + field(array, BUFFER)
-
-
-@inlined
-def list_arrays(cursor: int, inputs: int, outputs: int) -> None:
-    put(cursor, INPUTS, inputs)
-    put(cursor, ARRAYS, inputs + outputs)
-
-
-def _listing(cursor: object, number: object, slot: object, size: object, buffer: object) -> object:
-    is_known = isinstance(number, types.IntegerLiteral)
-    return types.void(types.int64, number, slot, size, buffer) if is_known else None
-
-
-@primitive(_listing)
-def list_array(e: Emitter, cursor: Number, number: int, slot: int, size: int, buffer: int) -> None:
-    """Its buffer is so many bytes after the cursor. Four stores would slow LLVM by a tenth."""
-    number, slot, size, buffer = (x.literal_value for x in e.types[1:])
-    at, words = 8 * (CURSOR_FIELDS + ARRAY_FIELDS * number), ir.VectorType(e.i64, 4)
-    array = e.builder.inttoptr(e.builder.add(cursor, e.i64(at)), words.as_pointer())
-    e.builder.store(words([slot, size, buffer - at, 0]), array, align=8)
 
 
 @inlined
