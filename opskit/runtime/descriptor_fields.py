@@ -13,7 +13,7 @@ SHARE = 1  # tiles in the run that a thread claims at a time
 STRIDED_COPY = 2  # address of the routine that gathers and scatters
 SPAN = 3  # elements in a tile, at most what the kernel was compiled for
 TEAM = 4  # address of the counters by which threads claim runs
-SKIPS = 5  # pieces for which a thread leaves out the attempt, kept from block to block
+SKIPS = 5  # elements for which a thread leaves out the attempt, kept from block to block
 COLUMNS, ROWS = 6, 7  # if not 0, the extents of a block within which each PITCH holds
 SLOTS = 8
 

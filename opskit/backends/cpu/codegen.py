@@ -26,7 +26,8 @@ from opskit.runtime.descriptor_fields import SHARE, SIZE, SKIPS, SLOTS, SPAN
 
 FIRST_LEVEL_CACHE = 32 * 1024
 MIN_TILE, MAX_TILE = 256, 4096
-SKIPPED_ATTEMPTS = 16  # after one that fails, since such data tends to go on failing
+MAX_PIECE = 2**15  # elements, which a tally of 16 bits can count
+SKIPPED_TILES = 16  # after an attempt that fails, since such data tends to go on failing
 INDEX = "start + i"
 
 
@@ -104,9 +105,12 @@ def computes_ahead(graph: Graph) -> bool:
 
 
 @lru_cache(4096)
-def has_own_buffers(graph: Graph) -> bool:
-    """Whether a piece must fit a tile even if every operand is used where it lies."""
-    return computes_ahead(graph) or has_rare_branches(Element(graph, Writer()))
+def longest_piece(graph: Graph) -> int:
+    """If every operand is used where it lies. Each new piece upsets the processor's prefetching."""
+    element = Element(graph, Writer())
+    if computes_ahead(graph) or has_rare_branches(element):  # which have buffers of their own
+        return tile_size(graph)
+    return MAX_TILE if element.has_slow_path else MAX_PIECE  # one element may slow a whole piece
 
 
 def _buffer_bytes(graph: Graph, dtype: np.dtype) -> int:
@@ -258,9 +262,9 @@ class TiledSource:
         out = self.out
         with out.block("if skips == 0:"):
             self._pass(Path.ATTEMPT)
-            out.line(f"skips = 0 if clean else {SKIPPED_ATTEMPTS}")
+            out.line(f"skips = 0 if clean else {SKIPPED_TILES * self.tile}")
         with out.block("if skips:"):
-            out.line("skips -= 1")
+            out.line("skips = max(0, skips - count)")
             self._passes()
 
     def _blocks(self, number: int, node: Lane) -> None:

@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from opskit.backends.cpu.block_driver import FoldCode, MapCode
 from opskit.backends.cpu.codegen import (
-    MAX_TILE,
     MIN_TILE,
     computes_ahead,
-    has_own_buffers,
+    longest_piece,
     tile_size,
     whole_rows,
 )
@@ -58,9 +57,8 @@ class MapLoop:
             self.code = MapCode(graph, known)
         self.copies = is_copied(fields, len(accesses))
         self.span = whole_rows(fields[COLUMNS], tile_size(graph))
-        # Without buffers a piece may be longer, and finding one takes 5 ns for each array.
-        has_buffers = self.copies or held or has_own_buffers(graph)
-        fields[SPAN] = self.span if has_buffers else whole_rows(fields[COLUMNS], MAX_TILE)
+        longest = whole_rows(fields[COLUMNS], longest_piece(graph))
+        fields[SPAN] = self.span if self.copies or held else longest
         for at in (SLOTS + 2 * slot + 1 for slot in held):
             fields[at] = BUFFERED if fields[at] == DIRECT else fields[at]
 

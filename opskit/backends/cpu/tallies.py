@@ -20,7 +20,7 @@ def opaque(e: Emitter, x: Number) -> Number:
 
 
 def lane_bytes(graph: Graph) -> int:
-    """At least two, which can count a tile's elements."""
+    """At least two, which can count a piece's elements."""
     dtypes = [x for slot, x in graph.loads.items() if slot != POSITION]
     dtypes += graph.outputs.values()
     return max([2, *(x.itemsize // (1 + (x.kind == "c")) for x in dtypes)])

@@ -12,6 +12,7 @@ from opskit.backends.cpu.lowering.expressions import Expressions
 from opskit.backends.cpu.lowering.flow import Flow, NumbaType, Value
 from opskit.backends.cpu.lowering.parts import symbol_of
 from opskit.backends.cpu.lowering.statements import Body
+from opskit.backends.memory import CACHE_LINE
 from opskit.internals.numba_internals import GENERATED, cgutils, ir, types
 from opskit.internals.numba_pipeline import call_function, new_function, return_from_function
 from opskit.kernels.primitives import APART, IS_INLINED, Function, IrValue
@@ -86,6 +87,7 @@ class Functions:
         callee, operands = new_function(caller, definition.name, shapes)
         if function not in IS_INLINED:  # `work`, whose attributes would be lost in a wrapper
             callee.attributes.add("noinline")
+            callee.attributes.alignstack = CACHE_LINE  # or a spilled vector may straddle two
         elif IS_INLINED[function]:
             callee.attributes.add("alwaysinline")
         builder = ir.IRBuilder(callee.append_basic_block())
