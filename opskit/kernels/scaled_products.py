@@ -19,17 +19,17 @@ from opskit.kernels.primitives import (
     make_complex,
     mul,
     select,
-    smallest_normal,
 )
 from opskit.kernels.record import kernel
 
 MODERATE = 2.0**200  # parts between this and its inverse multiply alike, however they are scaled
+ABOVE_NORMAL = 0x7FE << 52  # bits, all clear below 2**-1021. AVX-512 tests them in one step.
 
 
 @inlined
 def _try_real(x: Number, y: Number) -> tuple[Number, bool]:
     result = mul(x, y)
-    return result, fabs(result) > smallest_normal(x)
+    return result, bits(result) & ABOVE_NORMAL != 0
 
 
 @inlined
