@@ -14,8 +14,8 @@ from opskit.acceleration import ufunc_loop as fields
 from opskit.acceleration.entry_points import entry_points
 from opskit.acceleration.selection import Candidate, chosen_loops, signatures, split_loops
 from opskit.backends.cpu import compilation, strided_copy
-from opskit.backends.cpu.codegen import tile_size
 from opskit.backends.cpu.launcher import Gufunc, address_of, record
+from opskit.backends.cpu.pieces import tile_size
 from opskit.backends.cpu.threads import MAX_THREADS
 from opskit.internals.cpython_objects import immortal
 from opskit.internals.numba_internals import is_busy_on_this_thread

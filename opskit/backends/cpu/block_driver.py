@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from opskit.backends import memory
 from opskit.backends.cpu import machine, scheduler, tiles
-from opskit.backends.cpu.codegen import Path, StageSource, cursor_for, in_runs
+from opskit.backends.cpu.codegen import Path, StageSource, in_runs
 from opskit.backends.cpu.finiteness import can_be_attempted
+from opskit.backends.cpu.pieces import cursor_for
 from opskit.backends.cpu.reduction_codegen import ReductionSource
 from opskit.backends.cpu.short_rows import RowLayout, ShortRowSource
 from opskit.backends.memory import CACHE_LINE, copy_bytes, field, put

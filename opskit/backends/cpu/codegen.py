@@ -1,9 +1,9 @@
 """The CPU's schedule: threads claim runs of tiles, and a tile is one SIMD loop."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -11,47 +11,29 @@ from opskit.backends import memory
 from opskit.backends.cpu import machine, scheduler, tiles
 from opskit.backends.cpu.finiteness import finiteness_check_pays, write_finiteness_check
 from opskit.backends.cpu.lockstep import write_locksteps
-from opskit.backends.cpu.rare_branches import has_rare_branches, sparing_rare_branches
+from opskit.backends.cpu.pieces import (
+    buffer_bytes,
+    computes_ahead,
+    cursor_for,
+    lanes_of,
+    plain_outputs,
+    tile_size,
+)
+from opskit.backends.cpu.rare_branches import sparing_rare_branches
 from opskit.backends.cpu.rejection import write_rejections
 from opskit.backends.cpu.simd import interleave, keep_scalar, vectors_per_turn, widen, widening_pays
 from opskit.backends.cpu.tallies import tallying_loop
 from opskit.backends.nonzero import list_true
 from opskit.ir.builder import find_kernel
-from opskit.ir.graph import BLOCK, Apply, Graph, Lane, Nonzero, Value
-from opskit.ir.loops import Extent, Loop, Nest, divide_up
+from opskit.ir.graph import BLOCK, Graph, Lane, Nonzero, Value
+from opskit.ir.loops import Extent, Loop, Nest
 from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
 from opskit.kernels.primitives import apart
 from opskit.runtime.descriptor import Strides
 from opskit.runtime.descriptor_fields import SHARE, SIZE, SKIPS, SLOTS, SPAN
 
-FIRST_LEVEL_CACHE = 32 * 1024
-MIN_TILE, MAX_TILE = 256, 4096
-MAX_PIECE = 2**15  # elements, which a tally of 16 bits can count
 SKIPPED_TILES = 16  # after an attempt that fails, since such data tends to go on failing
 INDEX = "start + i"
-
-
-def _lanes(graph: Graph) -> dict[int, Lane]:
-    return {number: node for number, node in enumerate(graph.nodes) if isinstance(node, Lane)}
-
-
-@lru_cache(4096)
-def tile_size(graph: Graph) -> int:
-    """The most elements of which all operands fit the cache together."""
-    if any(find_kernel(x.name, x.loop).is_scalar for x in graph.nodes if isinstance(x, Apply)):
-        return MIN_TILE  # its elements may be slow, so threads should share even a few
-    dtypes = [*graph.loads.values(), *graph.outputs.values()]
-    dtypes += [graph.dtypes[number][0] for number in _lanes(graph)]
-    width = sum(dtype.itemsize for dtype in dtypes) or 1
-    fitting = 1 << (FIRST_LEVEL_CACHE // width).bit_length() - 1
-    return max(MIN_TILE, min(MAX_TILE, fitting))
-
-
-def whole_rows(columns: int, tile: int) -> int:
-    """The span of as many rows as fit in a tile, or of an even part of one."""
-    if columns > tile:
-        return divide_up(columns, divide_up(columns, tile)) if columns < 8 * tile else tile
-    return tile - tile % columns if columns else tile
 
 
 def in_runs(nest: Nest, name: str) -> Nest:
@@ -96,45 +78,6 @@ def read_scalar(out: Writer, slot: int, kind: str) -> str:
     return out.call(memory.load, out.call(memory.field, "plan", SLOTS + 2 * slot), 0, kind)
 
 
-@lru_cache(4096)
-def computes_ahead(graph: Graph) -> bool:
-    """Whether some node takes a loop of its own, over at most a tile."""
-    kernels = Element(graph, Writer()).kernels.values()
-    has_lists = any(isinstance(node, Lane | Nonzero) for node in graph.nodes)
-    return has_lists or any(kernel.tries or kernel.lockstep for kernel in kernels)
-
-
-@lru_cache(4096)
-def longest_piece(graph: Graph) -> int:
-    """If every operand is used where it lies. Each new piece upsets the processor's prefetching."""
-    element = Element(graph, Writer())
-    if computes_ahead(graph) or has_rare_branches(element):  # which have buffers of their own
-        return tile_size(graph)
-    return MAX_TILE if element.has_slow_path else MAX_PIECE  # one element may slow a whole piece
-
-
-def _buffer_bytes(graph: Graph, dtype: np.dtype) -> int:
-    return tile_size(graph) * dtype.itemsize + tiles.SPARE_BYTES
-
-
-def _plain_outputs(graph: Graph) -> dict[int, np.dtype]:
-    masks = dict(graph.store_masks)
-    return {slot: dtype for slot, dtype in graph.outputs.items() if slot not in masks}
-
-
-@lru_cache(4096)
-def cursor_for(graph: Graph, in_place: Container[int] = (), stores: bool = True) -> tiles.Cursor:
-    """Over its inputs, and any outputs that it `stores`. An input `in_place` gets no buffer."""
-
-    def listed(dtypes: dict[int, np.dtype]) -> list[tiles.Listed]:
-        return [
-            tiles.Listed(slot, x.itemsize, 0 if slot in in_place else _buffer_bytes(graph, x))
-            for slot, x in dtypes.items()
-        ]
-
-    return tiles.new_cursor(listed(graph.loads), listed(_plain_outputs(graph) if stores else {}))
-
-
 class TiledSource:
     """The gufunc of an elementwise graph. An input of stride 0 is read once for a row."""
 
@@ -149,7 +92,7 @@ class TiledSource:
         self.element = Element(graph, self.out)
         self.steps = self.element.checked_steps
         self.checks_finiteness = finiteness_check_pays(self.element)
-        self.arrays = [f"in{x}" for x in graph.loads] + [f"out{x}" for x in _plain_outputs(graph)]
+        self.arrays = [f"in{x}" for x in graph.loads] + [f"out{x}" for x in plain_outputs(graph)]
 
     def text(self) -> str:
         out = self.out
@@ -190,7 +133,7 @@ class TiledSource:
         )
 
     def _buffer(self, dtype: np.dtype) -> str:
-        return self.out.call(memory.scratch, _buffer_bytes(self.graph, dtype))
+        return self.out.call(memory.scratch, buffer_bytes(self.graph, dtype))
 
     def _row(self) -> None:
         out, outputs, masks = self.out, self.graph.outputs, dict(self.graph.store_masks)
@@ -239,7 +182,7 @@ class TiledSource:
 
     def _compute_ahead(self) -> None:
         """The nodes that take a loop of their own over the piece."""
-        lanes = _lanes(self.graph)
+        lanes = lanes_of(self.graph)
         if lanes or widening_pays(self.element.kernels.values()):  # random words are compute-bound
             self.out.line(self.out.call(widen))
         for number, node in lanes.items():

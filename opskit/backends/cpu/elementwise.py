@@ -5,15 +5,9 @@ from collections.abc import MutableSequence
 from functools import cache, lru_cache
 
 from opskit.backends.cpu import compilation, strided_copy
-from opskit.backends.cpu.codegen import (
-    MIN_TILE,
-    TiledSource,
-    computes_ahead,
-    tile_size,
-    tiled_nest,
-    whole_rows,
-)
+from opskit.backends.cpu.codegen import TiledSource, tiled_nest
 from opskit.backends.cpu.launcher import Gufunc, Launcher
+from opskit.backends.cpu.pieces import MIN_TILE, computes_ahead, tile_size, whole_rows
 from opskit.backends.cpu.threads import pool
 from opskit.internals.lazy import cached_property
 from opskit.internals.numba_internals import processor

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from opskit.backends import memory
 from opskit.backends.cpu import machine
 from opskit.backends.cpu import reduction_units as units
-from opskit.backends.cpu.codegen import Path, TiledSource, computes_ahead, evaluate
+from opskit.backends.cpu.codegen import Path, TiledSource, evaluate
+from opskit.backends.cpu.pieces import computes_ahead
 from opskit.backends.cpu.reduction_results import BATCH, ResultsSource
 from opskit.backends.cpu.simd import in_registers, widen
 from opskit.backends.cpu.tallies import lane_bytes, lane_type, opaque

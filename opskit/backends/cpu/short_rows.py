@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from opskit.backends import memory
-from opskit.backends.cpu.codegen import Path, StageSource, computes_ahead, evaluate
+from opskit.backends.cpu.codegen import Path, StageSource, evaluate
+from opskit.backends.cpu.pieces import computes_ahead
 from opskit.backends.cpu.simd import in_registers, keep_scalar
 from opskit.backends.cpu.tallies import lane_type
 from opskit.ir.graph import Graph

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from opskit.backends.cpu.block_driver import FoldCode, MapCode
-from opskit.backends.cpu.codegen import (
+from opskit.backends.cpu.elementwise import BEYOND_THE_CACHE, stream, streaming_pays
+from opskit.backends.cpu.pieces import (
     MIN_TILE,
     computes_ahead,
     longest_piece,
     tile_size,
     whole_rows,
 )
-from opskit.backends.cpu.elementwise import BEYOND_THE_CACHE, stream, streaming_pays
 from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, ReductionSource, ShortRows
 from opskit.backends.cpu.reduction_units import cut_for, max_width
 from opskit.backends.cpu.short_rows import row_layout

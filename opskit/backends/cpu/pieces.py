@@ -1,0 +1,80 @@
+"""How long a piece of a graph's loop may be on the CPU, and the buffers that it needs."""
+
+from collections.abc import Container
+from functools import lru_cache
+
+import numpy as np
+
+from opskit.backends.cpu import tiles
+from opskit.backends.cpu.rare_branches import has_rare_branches
+from opskit.ir.builder import find_kernel
+from opskit.ir.graph import Apply, Graph, Lane, Nonzero
+from opskit.ir.loops import divide_up
+from opskit.ir.source import Element, Writer
+
+FIRST_LEVEL_CACHE = 32 * 1024
+MIN_TILE, MAX_TILE = 256, 4096
+MAX_PIECE = 2**15  # elements, which a tally of 16 bits can count
+
+
+def lanes_of(graph: Graph) -> dict[int, Lane]:
+    return {number: node for number, node in enumerate(graph.nodes) if isinstance(node, Lane)}
+
+
+@lru_cache(4096)
+def tile_size(graph: Graph) -> int:
+    """The most elements of which all operands fit the cache together."""
+    if any(find_kernel(x.name, x.loop).is_scalar for x in graph.nodes if isinstance(x, Apply)):
+        return MIN_TILE  # its elements may be slow, so threads should share even a few
+    dtypes = [*graph.loads.values(), *graph.outputs.values()]
+    dtypes += [graph.dtypes[number][0] for number in lanes_of(graph)]
+    width = sum(dtype.itemsize for dtype in dtypes) or 1
+    fitting = 1 << (FIRST_LEVEL_CACHE // width).bit_length() - 1
+    return max(MIN_TILE, min(MAX_TILE, fitting))
+
+
+def whole_rows(columns: int, tile: int) -> int:
+    """The span of as many rows as fit in a tile, or of an even part of one."""
+    if columns > tile:
+        return divide_up(columns, divide_up(columns, tile)) if columns < 8 * tile else tile
+    return tile - tile % columns if columns else tile
+
+
+@lru_cache(4096)
+def computes_ahead(graph: Graph) -> bool:
+    """Whether some node takes a loop of its own, over at most a tile."""
+    kernels = Element(graph, Writer()).kernels.values()
+    has_lists = any(isinstance(node, Lane | Nonzero) for node in graph.nodes)
+    return has_lists or any(kernel.tries or kernel.lockstep for kernel in kernels)
+
+
+@lru_cache(4096)
+def longest_piece(graph: Graph) -> int:
+    """If every operand is used where it lies. Each new piece upsets the processor's prefetching."""
+    element = Element(graph, Writer())
+    if computes_ahead(graph) or has_rare_branches(element):  # which have buffers of their own
+        return tile_size(graph)
+    return MAX_TILE if element.has_slow_path else MAX_PIECE  # one element may slow a whole piece
+
+
+def buffer_bytes(graph: Graph, dtype: np.dtype) -> int:
+    return tile_size(graph) * dtype.itemsize + tiles.SPARE_BYTES
+
+
+def plain_outputs(graph: Graph) -> dict[int, np.dtype]:
+    """Those that have no mask."""
+    masks = dict(graph.store_masks)
+    return {slot: dtype for slot, dtype in graph.outputs.items() if slot not in masks}
+
+
+@lru_cache(4096)
+def cursor_for(graph: Graph, in_place: Container[int] = (), stores: bool = True) -> tiles.Cursor:
+    """Over its inputs, and any outputs that it `stores`. An input `in_place` gets no buffer."""
+
+    def listed(dtypes: dict[int, np.dtype]) -> list[tiles.Listed]:
+        return [
+            tiles.Listed(slot, x.itemsize, 0 if slot in in_place else buffer_bytes(graph, x))
+            for slot, x in dtypes.items()
+        ]
+
+    return tiles.new_cursor(listed(graph.loads), listed(plain_outputs(graph) if stores else {}))
