@@ -20,7 +20,8 @@ from opskit.schedule.nodes import Goal, Host, Nodes
 from opskit.schedule.placement import phases_of
 from opskit.schedule.sizes import Script, hint, symbols_in
 
-MAX_STRUCTURES = 64  # for which one program keeps its executions
+# Of all the executions that one program keeps. A factorisation has one for each trailing block.
+MAX_BOUND_STAGES = 4096
 Memory = list[Any]  # a run's values by position, with the results among them once they exist
 Hosts = list[tuple[int, Host]]  # by position
 Sizes = tuple[object, tuple[Measures, ...]]  # all that plans depend on, and each phase's measures
@@ -74,7 +75,7 @@ class Program:
 
     def bind(self, structure: object, memory: Memory, others: Iterable[Source] = ()) -> Bound:
         """The first time, this compiles its kernels, and the `others` beside them."""
-        if len(self._bound) >= MAX_STRUCTURES:
+        if len(self._bound) * sum(len(x.assemblies) for x in self._phases) >= MAX_BOUND_STAGES:
             self._bound.clear()
         with Script(memory).activated():
             bound, layouts = [], hint(self._layouts)

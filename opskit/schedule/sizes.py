@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from dataclasses import fields
 from fractions import Fraction
 from functools import lru_cache
+from operator import is_
 from types import CodeType, FunctionType
 from typing import Any, TypeAlias, TypeVar
 
@@ -233,9 +234,11 @@ def hint(x: Any) -> Any:
     """`x` with the present value in place of each symbolic one."""
     if isinstance(x, Symbolic):
         return x.hint
-    if type(x) is int or not _varies(x):
+    if type(x) is int or not (own := _items(x)):
         return x
-    items = map(hint, _items(x))
+    items = [item if type(item) is int else hint(item) for item in own]
+    if all(map(is_, items, own)):
+        return x
     return type(x)(items) if type(x) in (tuple, list) else type(x)(*items)
 
 

@@ -302,3 +302,26 @@ def test_a_statistic_on_its_own_takes_no_flush_and_keeps_no_array(monkeypatch):
         kept, x = weakref.ref(x), None
         assert kept() is None
     assert not flushes
+
+
+@pytest.mark.parametrize("subtract", [np.subtract, opskit.subtract])
+def test_an_outer_product_of_short_vectors_is_never_stored(subtract):
+    fused = opskit.fuse(lambda x: np.abs(subtract.outer(x[:1000], x[:1000])).max())
+    assert fused(X) == X[999]
+    assert peak(fused) < 1.5 * X.nbytes
+
+
+def test_a_second_call_plans_no_trailing_block_again(monkeypatch):
+    def eliminate(a):
+        for k in range(len(a) - 1):
+            a[k + 1 :, k] /= a[k, k]
+            a[k + 1 :, k + 1 :] -= np.outer(a[k + 1 :, k], a[k, k + 1 :])
+        return a
+
+    fused, a = opskit.fuse(eliminate), np.eye(250) + np.linspace(0, 1e-3, 250)
+    bound = counting(monkeypatch, Program, "bind")
+    fused(a.copy())
+    assert len(bound) > 100
+    bound.clear()
+    assert np.array_equal(fused(a.copy()), eliminate(a.copy()))
+    assert not bound

@@ -26,7 +26,7 @@ from opskit.trace.operands import ARRAYS, NUMBERS
 from opskit.trace.recording import recording
 from opskit.trace.rules.elementwise import apply, cast, example_of, kind_of, on_scalars, operand
 from opskit.trace.symbols import Array, Scalar, Selection, array, as_dtype, integer, literal
-from opskit.trace.table import FUNCTIONS, Function, Rule, finder, rule
+from opskit.trace.table import ANY_SIZE, FUNCTIONS, Function, Rule, finder, rule
 
 _ARITHMETIC = {
     "+": (operator.add, operator.iadd, np.add),
@@ -197,6 +197,7 @@ def _ufunc_rule(owner: Any, name: str) -> Rule | None:
         label = own.__name__ if is_call else f"{own.__name__}.{name}"
         inputs = {"__call__": own.nin, "reduce": 3, "outer": 2}.get(name, 0)
         known[key] = found = Rule(label, function, record, inputs)
+        found.min_size = ANY_SIZE if name == "outer" else None
         found.own = for_short_calls(own) if is_call and not own._record.variant else by_operator
         found.prefers_own = _preference(own) if name in ("__call__", "outer") else _has_an_array
         if is_call and own.nout == 1:
