@@ -9,6 +9,7 @@ from opskit.backends.cuda.arrays import DeviceArray, as_operand
 from opskit.backends.cuda.producers import is_on_device
 from opskit.compositions.registry import Counterpart
 from opskit.frontend import accumulate, formulas
+from opskit.frontend.arguments import with_array_first
 from opskit.frontend.explain import Explanation, explain_call, explain_plan
 from opskit.frontend.fallback import fall_back
 from opskit.frontend.operators import operator_of
@@ -45,7 +46,7 @@ class Running(Counterpart):
         return accumulate.prepare(self._operator, (array,), keywords, self._for_nan)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        prepared = self.prepare(*args, **keywords)
+        prepared = self.prepare(*(args := with_array_first(args)), **keywords)
         return prepared[1]() if prepared else fall_back(self.reference, args, keywords, _NO_KERNEL)
 
 

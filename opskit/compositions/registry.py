@@ -18,7 +18,7 @@ import numpy as np
 from numpy import ndarray
 
 from opskit.backends.cuda.arrays import DeviceArray, has_device_array, wants_gpu
-from opskit.frontend.arguments import Args, Fallback, Keywords
+from opskit.frontend.arguments import Args, Fallback, Keywords, with_array_first
 from opskit.frontend.fallback import call_numpy, fall_back
 from opskit.frontend.policy import SMALLEST_GAIN
 from opskit.internals.lazy import cached_property
@@ -167,6 +167,8 @@ class Composition(Counterpart):
         return tuple(map(real, result)) if type(result) is tuple else real(result)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        if args and type(args[0]) is not ndarray:
+            args = with_array_first(args)
         least = 1 if self._rounds else self.min_size(args, keywords)
         if args and type(args[0]) is ndarray and args[0].size < least:
             settings = (*args[1:], *keywords.values()) if keywords else args[1:]

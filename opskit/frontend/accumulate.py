@@ -11,7 +11,7 @@ from opskit.backends.cuda.arrays import DeviceArray, device_arrays
 from opskit.backends.cuda.producers import NotOnGpuError
 from opskit.backends.planning import accumulation_plan_for, plan_for
 from opskit.frontend import methods, policy
-from opskit.frontend.arguments import REFUSALS, Args, Fallback, Keywords
+from opskit.frontend.arguments import REFUSALS, Args, Fallback, Keywords, with_array_first
 from opskit.frontend.fallback import plan_once, planning
 from opskit.frontend.reduction_arguments import unwrap_reduction
 from opskit.frontend.reports import report
@@ -149,5 +149,5 @@ def prepare(
 
 
 def accumulate(operator: "Operator", args: Args, keywords: Keywords) -> Any:
-    prepared = prepare(operator, args, keywords)
+    prepared = prepare(operator, args := with_array_first(args), keywords)
     return prepared[1]() if prepared else methods.in_order(operator, "accumulate", args, keywords)

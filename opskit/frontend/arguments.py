@@ -13,6 +13,7 @@ Dtypes = tuple[np.dtype, ...]
 WEAK = (int, float, complex)  # Python scalars take the other operand's precision (NEP 50)
 REFUSALS = (TypeError, ValueError, OverflowError)  # by which NumPy refuses a call
 _KEYWORDS = {"out", "where", "casting", "order", "dtype", "signature", "subok"}
+SEQUENCES = {list, tuple, range}
 _ORDINARY = {np.ndarray, list, tuple, bool, *WEAK, type(None)}
 
 
@@ -42,6 +43,11 @@ def refuse_overrides(*operands: object) -> None:
             refuse_overrides(*operand)
         elif overrides(operand):
             raise Fallback(f"{type(operand).__name__} overrides __array_ufunc__")
+
+
+def with_array_first(args: Args) -> Args:
+    """A list takes longer to convert than to compute with, and NumPy would convert it again."""
+    return (np.asarray(args[0]), *args[1:]) if args and type(args[0]) in SEQUENCES else args
 
 
 def plain_output(out: Any) -> Any:

@@ -12,7 +12,7 @@ from opskit.backends.cuda.arrays import DeviceArray, as_operand
 from opskit.backends.cuda.producers import is_on_device
 from opskit.backends.streams import whole
 from opskit.frontend import formulas
-from opskit.frontend.arguments import WEAK, Fallback
+from opskit.frontend.arguments import WEAK, Fallback, with_array_first
 from opskit.frontend.explain import Explanation, explain_call
 from opskit.frontend.fallback import call_numpy, fall_back
 from opskit.frontend.operators import operator_of
@@ -58,6 +58,8 @@ class Function:
             raise Fallback(f"the call is left to NumPy to refuse: {error}") from error
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        if self.__name__ not in ("astype", "bincount"):  # which read a list in their own ways
+            args = with_array_first(args)
         if is_small(args, keywords, current.get(), {}, ""):
             return call_numpy(self._numpy, args, keywords)
         why: BaseException | str = "its operator has no kernel for this call"

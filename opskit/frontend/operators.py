@@ -10,7 +10,7 @@ from opskit.backends.cpu import dense_keys
 from opskit.backends.cuda.arrays import DeviceArray, is_on_device
 from opskit.containers import adapter_for
 from opskit.frontend import accumulate, at, methods, reduce
-from opskit.frontend.arguments import REFUSALS, Args, Dtypes, Fallback, Keywords, unwrap
+from opskit.frontend.arguments import REFUSALS, SEQUENCES, Args, Dtypes, Fallback, Keywords, unwrap
 from opskit.frontend.calls import UfuncCall, plan_call, scalar_value
 from opskit.frontend.fallback import fall_back, plan_once
 from opskit.frontend.policy import is_small, size_limits
@@ -147,7 +147,9 @@ class Operator:
             if type(call) is UfuncCall:
                 return call.run(*plain, (args, keywords))
             # A list is not converted a second time.
-            args = tuple(y if type(x) is list else x for x, y in zip(args, plain[0], strict=True))
+            args = tuple(
+                y if type(x) in SEQUENCES else x for x, y in zip(args, plain[0], strict=True)
+            )
         try:
             return fall_back(self._reference, args, keywords, call)
         finally:

@@ -12,7 +12,7 @@ from opskit.backends.cuda.elementwise import copy_on_device, placed_graph
 from opskit.backends.cuda.producers import NotOnGpuError
 from opskit.backends.execution import Execution
 from opskit.frontend import methods, policy
-from opskit.frontend.arguments import REFUSALS, Args, Fallback, Keywords
+from opskit.frontend.arguments import REFUSALS, Args, Fallback, Keywords, with_array_first
 from opskit.frontend.fallback import call_numpy, plan_once, planning
 from opskit.frontend.reduction_arguments import (
     ReductionArguments,
@@ -210,7 +210,7 @@ def _quick_key(operator: "Operator", args: Args, keywords: Keywords, options: Op
 
 
 def reduce(operator: "Operator", args: Args, keywords: Keywords) -> Any:
-    options, plans = current.get(), operator._plans
+    options, plans, args = current.get(), operator._plans, with_array_first(args)
     known = plans.get(quick := _quick_key(operator, args, keywords, options))
     if type(known) is ReduceCall:
         result = known.run(args[0], None, None, NO_VALUE)

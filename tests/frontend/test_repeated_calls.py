@@ -1,5 +1,7 @@
 """A repeated call reuses its plan. Its key must notice every difference that matters."""
 
+from operator import attrgetter
+
 import numpy as np
 import pytest
 
@@ -212,3 +214,24 @@ def test_a_call_that_fell_back_does_not_draw_a_kernels_call_along(dtype, engine,
     monkeypatch.setattr(UfuncCall, "run", lambda *_: "kernel")
     with opskit.options(engine=engine):
         assert opskit.multiply(x, x, dtype=dtype) == "kernel"
+
+
+@pytest.mark.parametrize("sequence", [list, tuple])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("maximum.reduce", "subtract.accumulate", "negative"),
+        *("max", "sum", "cumsum", "median", "histogram", "round"),
+    ],
+)
+def test_a_list_that_falls_back_is_converted_once(name, sequence):
+    class Row:
+        def __array__(self, dtype=None, copy=None):
+            conversions.append(self)
+            return np.arange(5)
+
+    conversions, rows = [], sequence([Row()])
+    with opskit.options(engine="auto"):
+        found = attrgetter(name)(opskit)(rows)
+    assert len(conversions) == 1
+    np.testing.assert_equal(found, attrgetter(name)(np)(rows))
