@@ -25,7 +25,10 @@ def _unlocked(name: str) -> Any:
 def _target_machine() -> Any:
     options = {"opt": numba.config.OPT}
     cpu_context("codegen")()._customize_tm_options(options)
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(**options)
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    if target.name == "x86-64":  # gathers take up to five times as long over the rows of a table
+        options["features"] = ",".join(filter(None, [options["features"], "+prefer-no-gather"]))
+    return target.create_target_machine(**options)
 
 
 @contextmanager
