@@ -59,8 +59,11 @@ class Method(NamedTuple):
     owner: object
     name: str
 
+    def bound(self) -> Any:
+        return getattr(real(self.owner), self.name)
+
     def __call__(self, /, *args: object, **keywords: object) -> object:
-        return getattr(real(self.owner), self.name)(*args, **keywords)
+        return self.bound()(*args, **keywords)
 
 
 class Capture(Recorder):

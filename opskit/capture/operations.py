@@ -12,7 +12,7 @@ from opskit.backends.cuda.arrays import DeviceArray
 from opskit.backends.cuda.producers import is_on_device
 from opskit.capture import attributes, calls, objects
 from opskit.capture.calls import SEQUENCES, Redirect
-from opskit.capture.capture import Capture, is_inert, running
+from opskit.capture.capture import Capture, Method, is_inert, running
 from opskit.capture.containers import is_container
 from opskit.capture.hooks import NULL, STORED, Answer, Hook, Shortcut
 from opskit.trace.lookups import class_attribute
@@ -220,6 +220,8 @@ class Call(Shortcut):
         if result is NATIVE:
             if capture.has_results and id(Tracer) in map(id, map(type, operands)):
                 function, args = real(function), (*map(real, args),)
+            if type(function) is Method:  # its warnings must name the user's line
+                function = function.bound()
         elif type(result) is Redirect:
             (function,) = result
         else:

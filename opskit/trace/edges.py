@@ -290,6 +290,9 @@ class CallDerivation(Derivation):
         _, _, rule, args, names, *_ = self.call_made
         values = [x.value for x in self._leaves if not is_constant(x.value)]
         is_own = type(why) is not LeftToNumpy and rule.prefers_own and rule.prefers_own(values)
+        if is_own and rule.warns and type((x := self._leaves[0]).value) in ARRAYS:
+            is_own = x.value.size > 0  # an empty one has no bits of ours, but has warnings
+            self.guard(f"{x.name}.size {'>' if is_own else '=='} 0")
         own, lines = rule.own if is_own or DeviceArray in map(type, values) else None, [*first]
         plain = f"({''.join(f'{x}, ' for x in self._arguments)})"
         if DeviceArray in map(type, values):

@@ -3,6 +3,7 @@
 import functools
 import sys
 import threading
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -449,3 +450,16 @@ def test_an_empty_array_hides_no_large_step(interpreted, empty):
         for a, b in ([np.ones(3)] * 2, [np.ones(70_000)] * 2, (np.ones((300, 1)), np.ones(300))):
             function.run(recorder := capture.Capture(rewrite), (a, b, np.empty(empty)), {})
             assert recorder.activity >= (2 if a.size > 3 else 0)
+
+
+@pytest.mark.parametrize("method", ["mean", "std"])
+def test_a_method_of_an_empty_selection_warns_at_the_users_line(method):
+    def warned(function):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            function(np.ones(100_000))
+        return [(x.filename, x.lineno, str(x.message)) for x in caught]
+
+    function = {"mean": lambda x: x[x > 5].mean(), "std": lambda x: x[x > 5].std()}[method]
+    with opskit.options(engine="auto"):
+        assert warned(opskit.fuse(function)) == warned(function) != []

@@ -240,6 +240,13 @@ def test_a_costly_branch_is_right_however_rare(step):
         op(x)
 
 
+def test_a_costly_branch_warns_though_its_result_is_unused():
+    op, x = opskit.vectorize(rarely_costly), np.linspace(-1, 1, 50_003)
+    x[5] = 3
+    with pytest.warns(RuntimeWarning, match="divide by zero encountered in rarely_costly"):
+        assert opskit.fuse(lambda x: op(x).shape)(x) == x.shape
+
+
 def test_an_element_that_is_not_needed_is_not_computed():
     """Collatz's loop never ends for 0, nor for most of what a failed fast path leaves."""
     collatz, n = opskit.vectorize(BODIES["collatz"][0]), np.array([0, 6, -1])

@@ -153,15 +153,16 @@ def source_of(codes: tuple[Code, ...], only_attempts: bool) -> str:
             with out.block(f"while own < table + size and not {has_failed}:"):
                 entered = out.call(enter, "plan", "own", "item", "block", "cursor")
                 out.line(f"fields, first, last = {entered}")
-                out.line(f"is_map, flags = {word('own', IS_MAP)}, report + {word('own', FLAGS)}")
-                next_piece = out.call(tiles.next_piece, "fields", "cursor")
-                with out.block(f"while first < last and (not is_map or {next_piece}):"):
-                    given = f"{word('own', LOOP)}, fields, cursor, flags, first, last"
-                    out.line(f"holds = run_loop({given})")
-                    with out.block("if not holds:"):
-                        out.line(out.call(machine.merge_errors, "report", FAILED, "np.uint8(1)"))
-                    with out.block("if not (holds and is_map):"):
-                        out.line("break")
+                flags = f"report + {word('own', FLAGS)}"
+                run = f"run_loop({word('own', LOOP)}, fields, cursor, {flags}, first, last)"
+                out.line("holds = 1")
+                with out.block(f"if {word('own', IS_MAP)}:"):
+                    next_piece = out.call(tiles.next_piece, "fields", "cursor")
+                    with out.block(f"while holds and {next_piece}:"):
+                        out.line(f"holds = np.int64({run})")
+                with out.block("elif first < last:"):
+                    out.line(f"holds = np.int64({run})")
+                out.line(out.call(machine.merge_errors, "report", FAILED, "np.uint8(not holds)"))
                 out.line(f"own += 8 * {word('own', LENGTH)}")
         out.line(out.call(memory.fence))
     return out.text()

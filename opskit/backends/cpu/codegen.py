@@ -12,11 +12,11 @@ from opskit.backends.cpu import machine, scheduler, tiles
 from opskit.backends.cpu.finiteness import finiteness_check_pays, write_finiteness_check
 from opskit.backends.cpu.lockstep import write_locksteps
 from opskit.backends.cpu.pieces import (
+    arrays_of,
     buffer_bytes,
     computes_ahead,
     cursor_for,
     lanes_of,
-    plain_outputs,
     tile_size,
 )
 from opskit.backends.cpu.rare_branches import sparing_rare_branches
@@ -92,7 +92,7 @@ class TiledSource:
         self.element = Element(graph, self.out)
         self.steps = self.element.checked_steps
         self.checks_finiteness = finiteness_check_pays(self.element)
-        self.arrays = [f"in{x}" for x in graph.loads] + [f"out{x}" for x in plain_outputs(graph)]
+        self.arrays = arrays_of(graph, stores=True)
 
     def text(self) -> str:
         out = self.out

@@ -61,20 +61,18 @@ def buffer_bytes(graph: Graph, dtype: np.dtype) -> int:
     return tile_size(graph) * dtype.itemsize + tiles.SPARE_BYTES
 
 
-def plain_outputs(graph: Graph) -> dict[int, np.dtype]:
-    """Those that have no mask."""
+def arrays_of(graph: Graph, stores: bool) -> dict[str, tuple[int, np.dtype]]:
+    """A cursor's, by their variables: the inputs, and any unmasked outputs if it `stores`."""
     masks = dict(graph.store_masks)
-    return {slot: dtype for slot, dtype in graph.outputs.items() if slot not in masks}
+    outputs = [x for x in graph.outputs.items() if stores and x[0] not in masks]
+    return {f"in{x[0]}": x for x in graph.loads.items()} | {f"out{x[0]}": x for x in outputs}
 
 
 @lru_cache(4096)
 def cursor_for(graph: Graph, in_place: Container[int] = (), stores: bool = True) -> tiles.Cursor:
-    """Over its inputs, and any outputs that it `stores`. An input `in_place` gets no buffer."""
-
-    def listed(dtypes: dict[int, np.dtype]) -> list[tiles.Listed]:
-        return [
-            tiles.Listed(slot, x.itemsize, 0 if slot in in_place else buffer_bytes(graph, x))
-            for slot, x in dtypes.items()
-        ]
-
-    return tiles.new_cursor(listed(graph.loads), listed(plain_outputs(graph) if stores else {}))
+    """An input that is read `in_place` gets no buffer."""
+    arrays = [
+        tiles.Listed(slot, dtype.itemsize, 0 if slot in in_place else buffer_bytes(graph, dtype))
+        for slot, dtype in arrays_of(graph, stores).values()
+    ]
+    return tiles.new_cursor(arrays, len(graph.loads))

@@ -53,7 +53,8 @@ def sparing_rare_branches(
             write_finiteness_check(cheap)
             store()
             out.line("mark = np.uint8(not clean & precondition)")
-            out.line(out.call(memory.store_output, "marks", "i", "mark", max(graph.outputs) + 1))
+            tag = max(graph.outputs, default=0) + 1  # a stage may run for its warnings alone
+            out.line(out.call(memory.store_output, "marks", "i", "mark", tag))
             out.line("marked = np.int32(marked + mark)")
         out.line(f"is_rare, clean = {MAX_SHARE} * marked <= count, True")
         out.line(f"waits = 0 if is_rare else {SKIPPED_TRIES}")

@@ -11,7 +11,7 @@ from opskit.backends import memory
 from opskit.backends.cpu import machine
 from opskit.backends.cpu import reduction_units as units
 from opskit.backends.cpu.codegen import Path, TiledSource, evaluate
-from opskit.backends.cpu.pieces import computes_ahead
+from opskit.backends.cpu.pieces import arrays_of, computes_ahead
 from opskit.backends.cpu.reduction_results import BATCH, ResultsSource
 from opskit.backends.cpu.simd import in_registers, widen
 from opskit.backends.cpu.tallies import lane_bytes, lane_type, opaque
@@ -50,7 +50,7 @@ class ReductionSource(TiledSource):
         super().__init__(reduction.terms, out, strides)
         self.name, self.reduction, self.path, self.lanes = name, reduction, path, lanes
         self.slots = slots  # the last is for the rows that runs leave, and the cut follows it
-        self.arrays = [f"in{slot}" for slot in self.graph.loads]
+        self.arrays = arrays_of(self.graph, stores=False)
         self.results = ResultsSource(out, name, reduction, path, self.along_rows)
         self.step = Element(reduction.step, out)
         self.step.ready, self.step.ready_flags = self.element.ready, self.element.ready_flags

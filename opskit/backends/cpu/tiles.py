@@ -62,9 +62,9 @@ class Cursor(NamedTuple):
     size: int  # in bytes, with the buffers that follow the fields
 
 
-def new_cursor(inputs: Sequence[Listed], outputs: Sequence[Listed]) -> Cursor:
-    fields, arrays = [0] * CURSOR_FIELDS, [*inputs, *outputs]
-    fields[INPUTS], fields[ARRAYS] = len(inputs), len(arrays)
+def new_cursor(arrays: Sequence[Listed], inputs: int) -> Cursor:
+    fields = [0] * CURSOR_FIELDS
+    fields[INPUTS], fields[ARRAYS] = inputs, len(arrays)
     size = CACHE_LINE * divide_up(8 * (CURSOR_FIELDS + ARRAY_FIELDS * len(arrays)), CACHE_LINE)
     for slot, itemsize, buffer_bytes in arrays:
         fields += slot, itemsize, size - 8 * len(fields), 0, 0, 0

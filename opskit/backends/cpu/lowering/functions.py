@@ -13,7 +13,7 @@ from opskit.backends.cpu.lowering.flow import Flow, NumbaType, Value
 from opskit.backends.cpu.lowering.parts import symbol_of
 from opskit.backends.cpu.lowering.statements import Body
 from opskit.backends.memory import CACHE_LINE
-from opskit.internals.numba_internals import GENERATED, cgutils, ir, types
+from opskit.internals.numba_internals import GENERATED, cgutils, ir, set_function_attribute, types
 from opskit.internals.numba_pipeline import call_function, new_function, return_from_function
 from opskit.kernels.primitives import APART, IS_INLINED, Function, IrValue
 from opskit.runtime.disk_cache import SOURCES
@@ -85,12 +85,14 @@ class Functions:
     ) -> tuple[IrValue, NumbaType]:
         shapes = map(self._context.get_value_type, kinds)
         callee, operands = new_function(caller, definition.name, shapes)
+        builder = ir.IRBuilder(callee.append_basic_block())
         if function not in IS_INLINED:  # `work`, whose attributes would be lost in a wrapper
             callee.attributes.add("noinline")
             callee.attributes.alignstack = CACHE_LINE  # or a spilled vector may straddle two
+            # A large frame must not leap over the page that guards a thread's small stack.
+            set_function_attribute(builder, "probe-stack", "inline-asm")
         elif IS_INLINED[function]:
             callee.attributes.add("alwaysinline")
-        builder = ir.IRBuilder(callee.append_basic_block())
         result = self._body(builder, function, definition, [*map(Value, kinds, operands)])
         return_from_function(builder, result.ir)
         return callee, result.type
