@@ -6,6 +6,8 @@ division is q or q + 1, and a remainder of the wrong sign tells which. That is t
 quotients take the slow path, a long division.
 """
 
+import numpy as np
+
 from opskit.kernels.errors import (
     INVALID,
     error_flag,
@@ -88,17 +90,19 @@ def _floor_precondition(x: Number, y: Number) -> bool:
 
 @out_of_line
 def _long_fmod(x: Number, y: Number) -> Number:
-    """Long division of finite numbers, almost a significand at a time."""
-    a, b = fabs(x), fabs(y)
-    places = fraction_bits(x)
-    while a >= b:
-        multiple = b
-        while (multiple < smallest_normal(x)) and not _fmod_precondition(a, multiple):
-            multiple = mul(multiple, div(like(x, 0.5), epsilon(x)))
-        gap = (bits(a) >> places) - (bits(multiple) >> places) - (places - 2)
-        if gap > 0 and multiple >= smallest_normal(x):
-            multiple = from_bits(x, bits(multiple) + (gap << places))
-        a = _floored(a, multiple)[1]
+    """Long division of finite numbers, almost a significand at a time.
+
+    The exponents alone count the turns, so no branch waits for a division.
+    """
+    a, b, places = fabs(x), fabs(y), fraction_bits(x)
+    is_subnormal = b < smallest_normal(x)
+    normal = select(is_subnormal, mul(b, div(like(x, 1), epsilon(x))), b)
+    gap = np.int64((bits(a) >> places) - (bits(normal) >> places) + 1)
+    while gap > 0:
+        gap = max(0, gap - (places - 2))
+        a = _floored(a, from_bits(x, bits(normal) + (gap << places)))[1]
+    if is_subnormal:
+        a = _floored(a, b)[1]
     return copysign(a, x)
 
 
