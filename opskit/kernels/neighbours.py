@@ -18,15 +18,18 @@ from opskit.kernels.primitives import (
     lowest,
     select,
     smallest_normal,
+    sub,
+    width,
 )
 from opskit.kernels.record import kernel, loops
 
 
 @inlined
-def _step(pattern: Number, x: Number, y: Number) -> Number:
-    """The signed bits of `x`'s neighbour toward `y`, given those of `x`."""
-    smallest = add(select(y < 0, lowest(pattern), 0), 1)
-    return select(x == 0, smallest, add(pattern, select((x < y) == (x > 0), like(pattern, 1), -1)))
+def _step(x_bits: Number, y_bits: Number, x: Number, y: Number) -> Number:
+    """The signed bits of `x`'s neighbour toward `y`, or else `y`'s if they are equal."""
+    start = select(x == 0, like(x_bits, y_bits & lowest(y_bits)), x_bits)
+    up = like(start, (start >> (width(start) - 1)) | 1)
+    return select(x < y, add(start, up), select(x > y, sub(start, up), y_bits))
 
 
 @inlined
@@ -41,8 +44,7 @@ def _underflows(x: Number, y: Number, result: Number) -> bool:
 
 @kernel("nextafter", loops("xx->x", "fd"), errors=_overflows, underflow=_underflows, cost=4)
 def nextafter(x: Number, y: Number) -> Number:
-    moved = select(x == y, y, from_bits(x, _step(bits(x), x, y)))
-    return select(isnan(x) | isnan(y), x + y, moved)
+    return select(isnan(x) | isnan(y), x + y, from_bits(x, _step(bits(x), bits(y), x, y)))
 
 
 @inlined
@@ -55,7 +57,7 @@ def _half_overflows(x: Number, y: Number, result: Number) -> Number:
 )
 def half_nextafter(x: Number, y: Number) -> Number:
     a, b = widen(x), widen(y)
-    moved = select(a == b, y, _step(bits(x), a, b))  # from 0.0 to -0.0, NumPy 2.4 wrongly gives x
+    moved = _step(bits(x), bits(y), a, b)  # from 0.0 to -0.0, NumPy 2.4 wrongly gives x
     return select(isnan(a) | isnan(b), np.uint16(QUIET_NAN), moved)
 
 

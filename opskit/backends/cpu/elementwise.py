@@ -7,7 +7,13 @@ from functools import cache, lru_cache
 from opskit.backends.cpu import compilation, strided_copy
 from opskit.backends.cpu.codegen import TiledSource, tiled_nest
 from opskit.backends.cpu.launcher import Gufunc, Launcher
-from opskit.backends.cpu.pieces import MIN_TILE, computes_ahead, tile_size, whole_rows
+from opskit.backends.cpu.pieces import (
+    MIN_TILE,
+    computes_ahead,
+    longest_piece,
+    tile_size,
+    whole_rows,
+)
 from opskit.backends.cpu.threads import pool
 from opskit.internals.lazy import cached_property
 from opskit.internals.numba_internals import processor
@@ -23,6 +29,7 @@ from opskit.runtime.options import Options
 from opskit.runtime.plan_cache import size_class
 
 BEYOND_THE_CACHE = 64 * 2**20  # bytes in a call: twice what a common last-level cache holds
+MIN_PIECES = 256  # for the threads to share
 MAX_STREAMED = 2048  # bytes of an operand's piece
 
 
@@ -121,6 +128,8 @@ class CpuPlan(OnCpu, Plan):
         # Not into a fresh output, whose pages the system has just cleared through the cache.
         if descriptor.dense_bytes >= BEYOND_THE_CACHE and self.may_stream and streaming_pays():
             tile = stream(graph, descriptor.fields, tile)
+        elif descriptor.is_dense and len(self._fresh) == len(graph.outputs):  # none is in place
+            tile = max(tile, min(longest_piece(graph), size_class(self.size) // MIN_PIECES))
         descriptor.fields[SPAN] = whole_rows(descriptor.fields[COLUMNS], tile)
         link_strided_copy(descriptor)
         warn_of_missing_fma(graph)

@@ -52,8 +52,8 @@ def computes_ahead(graph: Graph) -> bool:
 def longest_piece(graph: Graph) -> int:
     """If every operand is used where it lies. Each new piece upsets the processor's prefetching."""
     element = Element(graph, Writer())
-    if computes_ahead(graph) or has_rare_branches(element):  # which have buffers of their own
-        return tile_size(graph)
+    if graph.store_masks or computes_ahead(graph) or has_rare_branches(element):
+        return tile_size(graph)  # since each of these has buffers of its own
     return MAX_TILE if element.has_slow_path else MAX_PIECE  # one element may slow a whole piece
 
 
