@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from opskit.backends import memory
 from opskit.backends.cpu import machine, scheduler, tiles
-from opskit.backends.cpu.codegen import Path, StageSource, in_runs
+from opskit.backends.cpu.codegen import LOOP_OPERANDS, Path, StageSource, in_runs
 from opskit.backends.cpu.finiteness import can_be_attempted
 from opskit.backends.cpu.pieces import cursor_for
 from opskit.backends.cpu.reduction_codegen import ReductionSource
@@ -103,13 +103,13 @@ def block_nest() -> Nest:
 
 
 def _define(out: Writer, name: str, code: Code, only_attempts: bool) -> list[str]:
-    """The calls of a loop's functions. Each takes over where the one before does not hold."""
+    """The names of a loop's functions. Each takes over where the one before does not hold."""
     if isinstance(code, MapCode):
         if code.short_rows:
             ShortRowSource(out, name, code.graph, code.short_rows, only_attempts).define()
         else:
             StageSource(out, name, code.graph, code.strides, only_attempts).define()
-        return [f"{name}(plan, cursor, errors)"]
+        return [name]
     element, paths = Element(code.graph, out), {name: Path.ATTEMPT}
     if any(kernel.host_only for kernel in element.kernels.values()):  # it must not run twice
         paths = {name: Path.SLOW}
@@ -120,7 +120,7 @@ def _define(out: Writer, name: str, code: Code, only_attempts: bool) -> list[str
     for each, path in paths.items():
         reduction = code.speculative if path is Path.ATTEMPT else code.exact
         code.nest(out, each, reduction, code.strides, code.slots, code.lanes, path).define()
-    return [f"{each}(plan, cursor, errors, first, last)" for each in paths]
+    return list(paths)
 
 
 @lru_cache(1024)
@@ -129,10 +129,10 @@ def source_of(codes: tuple[Code, ...], only_attempts: bool) -> str:
     out = Writer()
     out.name(scheduler.next_run)
     loops = [_define(out, f"loop{at}", code, only_attempts) for at, code in enumerate(codes)]
-    with out.function(apart, "run_loop(number, plan, cursor, errors, first, last)"):
-        for number, calls in enumerate(loops):
+    with out.function(apart, f"run_loop(number, {LOOP_OPERANDS})"):
+        for number, names in enumerate(loops):
             with out.block(f"if number == {number}:"):
-                out.line(f"return {' or '.join(calls)}")
+                out.line("return " + " or ".join(f"{name}({LOOP_OPERANDS})" for name in names))
         out.line("return True")
 
     def word(record: str, at: int) -> str:

@@ -34,6 +34,7 @@ from opskit.runtime.descriptor_fields import SHARE, SIZE, SKIPS, SLOTS, SPAN
 
 SKIPPED_TILES = 16  # after an attempt that fails, since such data tends to go on failing
 INDEX = "start + i"
+LOOP_OPERANDS = "plan, cursor, errors, first, last"  # alike, so that groups share their `run_loop`
 
 
 def in_runs(nest: Nest, name: str) -> Nest:
@@ -279,7 +280,7 @@ class TiledSource:
 
 
 class StageSource(TiledSource):
-    """A function `name(plan, cursor, errors)` over the cursor's piece.
+    """A loop's function over the cursor's piece.
 
     If it `only_attempts`, it returns false where that fails. `plan` is the thread's own. The driver
     moves the cursor, since each loop would take a sixth longer to compile if it did so itself.
@@ -295,7 +296,7 @@ class StageSource(TiledSource):
 
     def define(self) -> None:
         out = self.out
-        with out.function(apart, f"{self.name}(plan, cursor, errors)"):
+        with out.function(apart, f"{self.name}({LOOP_OPERANDS})"):
             self._prologue(self._word(SKIPS))
             self._read_cursor("start", "")
             with self._rows():

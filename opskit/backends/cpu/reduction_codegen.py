@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from opskit.backends import memory
 from opskit.backends.cpu import machine
 from opskit.backends.cpu import reduction_units as units
-from opskit.backends.cpu.codegen import Path, TiledSource, evaluate
+from opskit.backends.cpu.codegen import LOOP_OPERANDS, Path, TiledSource, evaluate
 from opskit.backends.cpu.pieces import arrays_of, computes_ahead
 from opskit.backends.cpu.reduction_results import BATCH, ResultsSource
 from opskit.backends.cpu.simd import in_registers, widen
@@ -29,7 +29,7 @@ NUMBERS = "numbers"
 
 
 class ReductionSource(TiledSource):
-    """A function `name(plan, cursor, errors, first, last)` over a range of units.
+    """A loop's function over the units from `first` to `last`.
 
     It returns false if its `path` does not hold. Like the accumulators, what says so and the error
     flags are gathered lane by lane.
@@ -65,7 +65,7 @@ class ReductionSource(TiledSource):
     def define(self) -> None:
         out, results = self.out, self.results
         results.define()
-        with out.function(apart, f"{self.name}(plan, cursor, errors, first, last)"):
+        with out.function(apart, f"{self.name}({LOOP_OPERANDS})"):
             out.line(out.call(widen))
             self._invariants(self.step)
             out.line(f"cut = plan + {8 * (SLOTS + 2 * self.slots)}")
