@@ -6,7 +6,6 @@ division is q or q + 1, and a remainder of the wrong sign tells which. That is t
 quotients take the slow path, a long division.
 """
 
-import numpy as np
 
 from opskit.kernels.errors import (
     INVALID,
@@ -97,7 +96,7 @@ def _long_fmod(x: Number, y: Number) -> Number:
     a, b, places = fabs(x), fabs(y), fraction_bits(x)
     is_subnormal = b < smallest_normal(x)
     normal = select(is_subnormal, mul(b, div(like(x, 1), epsilon(x))), b)
-    gap = np.int64((bits(a) >> places) - (bits(normal) >> places) + 1)
+    gap = (bits(a) >> places) - (bits(normal) >> places) + 1
     while gap > 0:
         gap = max(0, gap - (places - 2))
         a = _floored(a, from_bits(x, bits(normal) + (gap << places)))[1]

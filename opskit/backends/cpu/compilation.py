@@ -103,9 +103,14 @@ def _build(function: Function, target: Target) -> Any:
     return numba.guvectorize([SIGNATURE], LAYOUT, target=target, nopython=True)(function)
 
 
+def _outline(source: str) -> str:
+    """Its imports and functions, on the same lines. Their bodies are lowered from the text."""
+    return re.sub(r"(?m)^ .*(\n .*)*", lambda body: " ..." + "\n" * body[0].count("\n"), source)
+
+
 def lowered(source: str, target: Target) -> Module:
     """The LLVM IR of the function `work` in `source`."""
-    with compiling(source) as work:
+    with compiling(_outline(source)) as work:
         is_plain = target == "function"
         texts = _function_ir(work, source) if is_plain else _gufunc_ir(work, source, target)
         prefixes = {entry: ENTRY_PREFIXES[entry] for entry in _ENTRIES[target]}
@@ -185,7 +190,7 @@ def prepare(kernels: Iterable[Source]) -> None:
             if part not in _code and (stored := disk_cache.read(_key(*part))):
                 _code[part] = stored
         if missing := [part for part in parts if part not in _code]:
-            with announcing(work_in(max((source for source, _ in missing), key=len))):
+            with announcing(work_in(_outline(max((source for source, _ in missing), key=len)))):
                 # LLVM starts on the longest, while the others are lowered.
                 _compile(sorted(missing, key=_length, reverse=True), held)
 

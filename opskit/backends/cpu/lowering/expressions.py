@@ -92,7 +92,8 @@ class Expressions(Flow):
             case ast.Name(name) if name not in self._function.__code__.co_varnames:
                 own, shared = self._scopes
                 scope = own if name in own else shared if name in shared else vars(builtins)
-                return self.constant(scope[name])
+                if name in scope:
+                    return self.constant(scope[name])
             case ast.Call(callee, operands, []):
                 return self._call(self.value(callee), self.values(operands))
             case ast.Constant(number):
