@@ -27,11 +27,9 @@ def _set_region(e: Emitter, access: IrValue, region: str | None) -> None:
     # Accesses to different regions never alias. LLVM would otherwise check each pair of operands
     # at run time, and give up on vectors beyond a few.
     if region is not None:
-        tags, node = (
-            vars(e.builder.module).setdefault("opskit_regions", {}),
-            e.builder.module.add_metadata,
-        )
+        tags = vars(e.builder.module).setdefault("opskit_regions", {})
         if region not in tags:
+            node = e.builder.module.add_metadata
             kind = node([region, node(["opskit"]), e.i64(0)])
             tags[region] = node([kind, kind, e.i64(0)])
         access.set_metadata("tbaa", tags[region])

@@ -6,7 +6,6 @@ division is q or q + 1, and a remainder of the wrong sign tells which. That is t
 quotients take the slow path, a long division.
 """
 
-
 from opskit.kernels.errors import (
     INVALID,
     error_flag,

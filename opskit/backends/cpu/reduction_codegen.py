@@ -337,11 +337,8 @@ class DownColumns(ReductionSource):
             size, pitch = dtype.itemsize, f"in{slot}_pitch"
             is_within, has_gaps = f"at + {AHEAD // size} < count", f"{pitch} != {size} * count"
             below = out.call(select, is_within, 0, f"height * {pitch} - {size} * count")
-            along, in_order = (
-                f"{size} * at + {AHEAD} + {below}",
-                f"height * ({pitch} + {size} * at)",
-            )
-            first = out.call(select, has_gaps, along, in_order)
+            along = f"{size} * at + {AHEAD} + {below}"
+            first = out.call(select, has_gaps, along, f"height * ({pitch} + {size} * at)")
             step = out.call(select, has_gaps, pitch, size * self.lanes)
             out.line(f"ahead = in{slot}_top + {first} + row * {step}")
             for line in range(0, 0 if slot in self.steady else self.lanes * size, 64):
