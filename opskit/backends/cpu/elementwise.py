@@ -14,6 +14,7 @@ from opskit.backends.cpu.pieces import (
     tile_size,
     whole_rows,
 )
+from opskit.backends.cpu.simd import MIN_COST_OF_WIDE
 from opskit.backends.cpu.threads import pool
 from opskit.internals.lazy import cached_property
 from opskit.internals.numba_internals import processor
@@ -51,6 +52,8 @@ def stream(graph: Graph, fields: MutableSequence[int], tile: int) -> int:
     """
     kernels = Element(graph, Writer()).kernels.values()
     is_costly = any(x.ulp or x.slow_path or x.long_chain for x in kernels)
+    if len(graph.loads) > 1:  # with two inputs to wait for, less will do: `nextafter` is enough
+        is_costly |= any(x.errors and (x.cost or 0) >= MIN_COST_OF_WIDE for x in kernels)
     for slot in graph.outputs if is_costly else graph.loads | graph.outputs:
         if fields[mode := SLOTS + 2 * slot + 1] == DIRECT:
             fields[mode] = STREAMED
