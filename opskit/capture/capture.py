@@ -171,10 +171,10 @@ class Capture(Recorder):
             self._show_results()
 
     def _show_results(self) -> None:
-        for key, (tracer, (owner, name)) in [*self.methods.items()]:
-            if not is_pending(owner):
+        for key, (tracer, method) in [*self.methods.items()]:
+            if not is_pending(method.owner):
                 del self.methods[key]
-                tracer.value = getattr(real(owner), name)
+                tracer.value = method.bound()
         for holder in self.holders.values():
             _replace_tracers(holder, self.holders)
         if self.state is ROOT:

@@ -156,7 +156,7 @@ class Composition(Counterpart):
         for x in values:
             if type(x) not in _PLAIN:
                 recorder.on_device = has_device_array(values)
-                values = (*map(_as_array, values[:1], [True]), *map(_as_array, values[1:]))
+                values = (*map(_as_array, with_array_first(values)),)
                 break
         first = values[0] if values else None
         kind = (first.dtype.num, first.ndim, len(values)) if type(first) is ndarray else None
@@ -194,9 +194,9 @@ class Composition(Counterpart):
         return x.uploaded(np.asarray(result)).original if type(x) is DeviceArray else result
 
 
-def _as_array(x: object, is_first: bool = False) -> object:
-    """A later tuple is of axes."""
-    return np.asarray(x) if type(x) in (list, range) or (is_first and type(x) is tuple) else x
+def _as_array(x: object) -> object:
+    """After the first argument, a tuple is of axes."""
+    return np.asarray(x) if type(x) in (list, range) else x
 
 
 def _has_elements(operands: Sequence[object]) -> bool:
