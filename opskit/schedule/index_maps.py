@@ -5,10 +5,10 @@ what a turn of each loop adds to it. Slices, transposes and broadcasts compose a
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 from opskit.schedule.forms import is_one
-from opskit.schedule.sizes import Int, Shape
+from opskit.schedule.sizes import Int, Shape, product
 
 IndexMap = tuple[Shape, ...]
 
@@ -41,14 +41,36 @@ def compose(view: IndexMap, index: IndexMap, loops: int) -> IndexMap:
     return tuple(combine(start, factors, index, loops) for start, *factors in view)
 
 
-def cover(indices: Sequence[IndexMap], loops: Shape, shape: Shape) -> bool:
-    """Whether they are shifts along one axis that together meet every element of `shape`."""
-    steps = [row[1:] for row in identity(loops)]
+def _moves(indices: Sequence[IndexMap], loops: Shape) -> list[tuple[Int, Int]] | None:
+    """The step and the count along each axis, if they are shifts of one box with gaps."""
+    steps = [row[1:] for row in indices[0]]
     if any([row[1:] for row in index] != steps for index in indices):
+        return None
+    moving = [[k for k, step in enumerate(row) if step != 0] for row in steps]
+    if len({x[0] for x in moving if x}) < sum(map(len, moving)):  # as along a diagonal
+        return None
+    return [(row[x[0]], loops[x[0]]) if x else (1, 1) for row, x in zip(steps, moving, strict=True)]
+
+
+def are_disjoint(indices: Sequence[IndexMap], loops: Shape) -> bool:
+    """Whether they are such shifts, and no two share an element, as `x[0::2]` and `x[1::2]`."""
+
+    def misses(one: Shape, other: Shape, move: tuple[Int, Int]) -> bool:
+        (step, count), distance = move, abs(one[0] - other[0])
+        return distance >= abs(step) * count or distance % abs(step) != 0
+
+    moves = _moves(indices, loops)
+    return moves is not None and all(any(map(misses, *x, moves)) for x in combinations(indices, 2))
+
+
+def cover(indices: Sequence[IndexMap], loops: Shape, shape: Shape) -> bool:
+    """Whether they are such shifts, and together meet every element of `shape`."""
+    if (moves := _moves(indices, loops)) is None:
         return False
-    short = [axis for axis, n in enumerate(loops) if n != shape[axis]]
-    if len(short) != 1:
-        return False
-    starts = sorted(index[short[0]][0] for index in indices)
-    ends = pairwise([*starts, shape[short[0]]])
-    return starts[0] == 0 and all(start + loops[short[0]] >= following for start, following in ends)
+    counts = [count for _, count in moves]
+    short = [axis for axis, n in enumerate(counts) if n != shape[axis]]
+    if len(short) != 1 or moves[axis := short[0]][0] != 1:
+        return len(indices) * product(counts) == product(shape) and are_disjoint(indices, loops)
+    starts = sorted(index[axis][0] for index in indices)
+    ends = pairwise([*starts, shape[axis]])
+    return starts[0] == 0 and all(start + counts[axis] >= following for start, following in ends)

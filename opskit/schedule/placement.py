@@ -12,6 +12,7 @@ from operator import index as literal
 import numpy as np
 
 from opskit.ir.reduction import is_unrollable, walk_of
+from opskit.runtime.descriptor import MAX_STRIDE, MIN_ROW_BYTES
 from opskit.runtime.layouts import strided_view
 from opskit.runtime.stages import Access, Buffer, Role
 from opskit.schedule import index_maps
@@ -30,6 +31,7 @@ from opskit.schedule.nodes import (
     Store,
     Update,
     View,
+    Window,
 )
 from opskit.schedule.sizes import Shape, active, hint, product
 
@@ -104,7 +106,8 @@ class Placement:
         self.homes: dict[int, int] = {}  # the buffer of each value that has one
         self._shared: dict[tuple[object, ...], Loops] = {}
         self._uses: dict[int, Uses] = defaultdict(dict)
-        self._updates: dict[int, tuple[Loops, Access]] = {}  # the one that replaces a value
+        # The one that replaces a value, and all the regions of that buffer which its nest writes.
+        self._updates: dict[int, tuple[Loops, Access, list[Window]]] = {}
         self._pieces: set[int] = set()  # the rest of each chain of updates that is read in pieces
         self._readers = Counter(at for x in nodes if x for at in x.operands)
         self._costly = 0  # the bits of the cones' steps that are not light
@@ -422,17 +425,34 @@ class Placement:
             nest = self._shared_nest(node.form, self._turn(position, uses))
             if self._read_in_pieces(position, node, {(nest, nest.index): True}):
                 return self._write(nest, position, self._home(position))
-        nest = self._shared_nest(region, self._turn(position, uses))
+        beside = self._beside(position, node)
+        nest, others = beside or (self._shared_nest(region, self._turn(position, uses)), [])
         access = nest.access(self._home(position), node.region.offset, region.strides, nest.index)
         nest.outputs.append((new, access))
         self._use(new, nest, nest.index, True)
-        self._updates[old] = nest, access
+        self._updates[old] = nest, access, [*others, node.region]
+
+    def _beside(self, position: int, node: Update) -> tuple[Loops, list[Window]] | None:
+        """The nest of the next updates and their regions, if those are neighbouring columns.
+
+        So `np.stack([u, v], axis=1)` reads its inputs once, and fills each cache line at once.
+        """
+        if position not in self._updates or self._readers[node.operands[0]] > 1:
+            return None
+        (nest, _, others), own = self._updates[position], node.region
+        is_free = self._uses[position].keys() == {(nest, None)} and not nest.cuts
+        is_near = abs(hint(own.offset - others[-1].offset)) < MIN_ROW_BYTES
+        if not (is_free and is_near and nest.turn.segment == self._segment(position)):
+            return None
+        maps = [x.index_map for x in (own, *others) if x.index_map is not None]
+        fits = len(others) < len(maps) <= MAX_STRIDE and own.form.shape == nest.shape
+        return (nest, others) if fits and index_maps.are_disjoint(maps, nest.shape) else None
 
     def _hand_down(self, position: int) -> None:
         """Put a value into the buffer of its update: in place, or as a copy if it is still read."""
         if position not in self._updates:
             return
-        (update, region), form = self._updates[position], self.nodes.form(position)
+        (update, region, _), form = self._updates[position], self.nodes.form(position)
         uses = self._uses[position]
 
         def is_harmless(nest: Loops, index: IndexMap | None) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from opskit.backends import memory
 from opskit.backends.cpu import machine, scheduler, tiles
-from opskit.backends.cpu.codegen import LOOP_OPERANDS, Path, StageSource, in_runs
+from opskit.backends.cpu.codegen import LOOP_OPERANDS, Path, Records, StageSource, in_runs
 from opskit.backends.cpu.finiteness import can_be_attempted
 from opskit.backends.cpu.pieces import cursor_for
 from opskit.backends.cpu.reduction_codegen import ReductionSource
@@ -43,6 +43,7 @@ class MapCode(NamedTuple):
     graph: Graph
     strides: Strides
     short_rows: RowLayout | None = None
+    records: Records = ()
 
     @property
     def steps(self) -> int:
@@ -108,7 +109,7 @@ def _define(out: Writer, name: str, code: Code, only_attempts: bool) -> list[str
         if code.short_rows:
             ShortRowSource(out, name, code.graph, code.short_rows, only_attempts).define()
         else:
-            StageSource(out, name, code.graph, code.strides, only_attempts).define()
+            StageSource(out, name, code.graph, code.strides, only_attempts, code.records).define()
         return [name]
     element, paths = Element(code.graph, out), {name: Path.ATTEMPT}
     if any(kernel.host_only for kernel in element.kernels.values()):  # it must not run twice

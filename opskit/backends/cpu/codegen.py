@@ -35,6 +35,7 @@ from opskit.runtime.descriptor_fields import SHARE, SIZE, SKIPS, SLOTS, SPAN
 SKIPPED_TILES = 16  # after an attempt that fails, since such data tends to go on failing
 INDEX = "start + i"
 LOOP_OPERANDS = "plan, cursor, errors, first, last"  # alike, so that groups share their `run_loop`
+Records = tuple[tuple[int, ...], ...]  # each has the outputs that are all the columns of an array
 
 
 def in_runs(nest: Nest, name: str) -> Nest:
@@ -88,7 +89,7 @@ class TiledSource:
 
     def __init__(self, graph: Graph, out: Writer | None = None, strides: Strides = ()) -> None:
         self.graph, self.out, self.tile = graph, out or Writer(), tile_size(graph)
-        self.strides = dict(strides)
+        self.strides, self.columns = dict(strides), dict[int, tuple[int, int]]()
         self.steady = [slot for slot, stride in strides if not stride]
         self.element = Element(graph, self.out)
         self.steps = self.element.checked_steps
@@ -257,7 +258,11 @@ class TiledSource:
     def _store(self) -> None:
         out = self.out
         for slot, value in self.graph.stores:
-            out.line(out.call(memory.store_output, f"out{slot}", "i", name_of(value), slot))
+            index = "i"
+            if slot in self.columns:  # from one address, LLVM shuffles them into whole vectors
+                slot, column = self.columns[slot]
+                index = f"{self.strides[slot]} * i + {column}"
+            out.line(out.call(memory.store_output, f"out{slot}", index, name_of(value), slot))
         for slot, mask in self.graph.store_masks:
             out.line(out.call(memory.store_output, f"mask{slot}", "i", name_of(mask), slot))
 
@@ -287,9 +292,10 @@ class StageSource(TiledSource):
     """
 
     def __init__(
-        self, out: Writer, name: str, graph: Graph, strides: Strides, only_attempts: bool
+        self, out: Writer, name: str, graph: Graph, strides: Strides, only_attempts: bool, records: Records = ()
     ) -> None:
         super().__init__(graph, out, strides)
+        self.columns = {slot: (x[0], at) for x in records for at, slot in enumerate(x)}
         self.name, self.only_attempts = name, only_attempts
         self.steps = [] if only_attempts else self.steps
         self.is_one_loop = only_attempts and not computes_ahead(graph)

@@ -1,8 +1,12 @@
 """Describes a stage to its loop on the CPU. Only `cut` depends on a long outermost extent."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
+
+import numpy as np
 
 from opskit.backends.cpu.block_driver import FoldCode, MapCode
+from opskit.backends.cpu.codegen import Records
 from opskit.backends.cpu.elementwise import BEYOND_THE_CACHE, stream, streaming_pays
 from opskit.backends.cpu.pieces import (
     MIN_TILE,
@@ -13,19 +17,32 @@ from opskit.backends.cpu.pieces import (
 )
 from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, ReductionSource, ShortRows
 from opskit.backends.cpu.reduction_units import cut_for, max_width
-from opskit.backends.cpu.short_rows import row_layout
+from opskit.backends.cpu.short_rows import MIN_ELEMENTS, row_layout
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import lanes_down
-from opskit.runtime.descriptor import add_layouts, is_copied, merged_axes
+from opskit.runtime.descriptor import MAX_STRIDE, Axes, add_layouts, is_copied, merged_axes
 from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, DIRECT, SLOTS, SPAN
 from opskit.runtime.reduction import Folding
-from opskit.runtime.stages import Buffer, Role, Stage, owner_of
+from opskit.runtime.stages import Access, Buffer, Role, Stage, owner_of
 
 # Elements in a row along which an input has one value. For a shorter row it is repeated in a
 # buffer, so that an elementwise loop can run on across the rows.
 MIN_STEADY, MIN_STEADY_IN_FOLD = 128, 4
 MIN_SHORT_LANES = 4  # each number of lanes is another kernel
 MAX_SPAN = 2**62
+
+
+def _records(stage: Stage, outputs: Mapping[int, tuple[np.dtype, Axes]]) -> Records:
+    """The outputs that fill an array with no gap. Each would be scattered element by element."""
+    found = []
+    for first, (dtype, axes) in outputs.items() if stage.size >= MIN_ELEMENTS else ():
+        (number, offset, strides), size = stage.accesses[first], dtype.itemsize
+        if len(axes) == 1 and size < axes[0][1] <= MAX_STRIDE * size and dtype.isnative:
+            slots = {stage.accesses[x]: x for x in outputs}
+            columns = [Access(number, offset + at, strides) for at in range(0, axes[0][1], size)]
+            if all(x in slots for x in columns):
+                found.append(tuple(slots[x] for x in columns))
+    return tuple(found)
 
 
 class MapLoop:
@@ -53,8 +70,10 @@ class MapLoop:
             # Inputs of one layout, such as a table's columns, are worth a kernel for their stride.
             layouts = [arrays[slot] for slot in graph.loads]
             alike = [slot for slot in graph.loads if layouts.count(arrays[slot]) > 1]
+            records = _records(stage, {x: arrays[x] for x in graph.outputs if x not in held})
+            alike += chain(*records)
             known = add_layouts(fields, arrays, arrays.keys() - held, MIN_STEADY, alike)
-            self.code = MapCode(graph, known)
+            self.code = MapCode(graph, known, records=records)
         self.copies = is_copied(fields, len(accesses))
         self.span = whole_rows(fields[COLUMNS], tile_size(graph))
         longest = whole_rows(fields[COLUMNS], longest_piece(graph))

@@ -22,6 +22,7 @@ from opskit.runtime.descriptor_fields import AXES, ITEMSIZE, RANK, SWAP
 
 NARROW = 16  # a block with fewer columns is walked column by column
 VECTOR = OVERRUN = 32  # bytes. So many after a tile may be overwritten in a buffer.
+MAX_INLINE = 256  # bytes of a row that take less time than a call of `memcpy`
 
 
 # A side of a copy: an address, the bytes from element to element, and from run to run.
@@ -124,11 +125,24 @@ def _repeat(buffer: int, done: int, total: int) -> None:
         done *= 2
 
 
+@inlined
+def _copy_rows(to: Side, source: Side, width: int, rows: int) -> None:
+    """A short row's last vector overlaps the one before."""
+    here, there, is_short = to[0], source[0], VECTOR <= width <= MAX_INLINE
+    for _ in range(0 if is_short else rows):
+        copy_bytes(here, there, width)
+        here, there = here + to[2], there + source[2]
+    for _ in range(rows if is_short else 0):
+        for at in range(0, width - VECTOR, VECTOR):
+            _copy_swapped(here + at, there + at, 1)
+        _copy_swapped(here + width - VECTOR, there + width - VECTOR, 1)
+        here, there = here + to[2], there + source[2]
+
+
 @out_of_line
 def _copy_runs(size: int, to: Side, source: Side, count: int, runs: int) -> None:
     if to[1] == size and source[1] == size:
-        for run in range(runs):
-            copy_bytes(to[0] + run * to[2], source[0] + run * source[2], count * size)
+        _copy_rows(to, source, count * size, runs)
         return
     if to[1] == size and source[1] == -size:
         done = 0
@@ -166,6 +180,28 @@ def _scatter_masked(size: int, to: int, step: int, source: int, count: int, mask
             _copy_runs(size, (to + i * step, 0, 0), (source + i * size, 0, 0), 1, 1)
 
 
+@inlined
+def _copy_block(size: int, dense: Side, spread: Side, wide: int, tall: int, inward: int) -> None:
+    is_whole, has_vectors = dense[2] == wide * size, spread[1] == size and wide * size >= VECTOR
+    if inward and is_whole and spread[1] == 0 and size <= 8:  # as for (n, 1) against (n, 3)
+        _spread(size, dense[0], wide * size, spread, tall)
+    elif inward and is_whole and spread[2] == 0 and not has_vectors:  # as for shape (3,)
+        _copy_runs(size, dense, spread, wide, 1)
+        _repeat(dense[0], wide * size, wide * tall * size)
+    else:
+        if wide < NARROW and tall > wide and not has_vectors:
+            dense, spread = (dense[0], dense[2], size), (spread[0], spread[2], spread[1])
+            wide, tall = tall, wide
+        to, source = (dense, spread) if inward else (spread, dense)
+        _copy_runs(size, to, source, wide, tall)
+
+
+@inlined
+def _left(extent: int, index: int) -> int:
+    """Along an axis, from a flat index that has it innermost."""
+    return extent * (div(index, extent) + 1) - index
+
+
 @bookkeeping
 def copy_tile(
     layout: int, base: int, start: int, count: int, buffer: int, inward: int, mask: int
@@ -179,11 +215,14 @@ def copy_tile(
     rows, row_step = columns, columns * column_step  # a plan may be run on more than it was for
     if field(layout, RANK) > 1:
         rows, row_step = field(layout, AXES + 2), field(layout, AXES + 3)
+    planes, plane_step = 1, 0
+    if field(layout, RANK) > 2:
+        planes, plane_step = field(layout, AXES + 4), field(layout, AXES + 5)
     if unit and not inward:
         _swap(unit, buffer, count * size)
     done = 0
     while done < count:
-        # The largest block from here: whole rows if they fit, else part of one.
+        # The largest block from here: whole planes or rows if they fit, else part of a row.
         there, here = base + offset_of(layout, start + done), buffer + done * size
         row = div(start + done, columns)
         wide = min(columns * (row + 1) - (start + done), count - done)
@@ -193,23 +232,19 @@ def copy_tile(
             _scatter_masked(size, there, column_step, here, wide, mask + done)
             done += wide
             continue
-        tall = 1
-        if wide == columns:
-            tall = min(div(count - done, columns), rows * (div(row, rows) + 1) - row)
-        dense, spread = (here, size, wide * size), (there, column_step, row_step)
-        if inward and column_step == 0 and size <= 8:  # as for shape (n, 1) against (n, 3)
-            _spread(size, here, wide * size, spread, tall)
-        elif inward and row_step == 0:  # as for shape (3,)
-            _copy_runs(size, dense, spread, wide, 1)
-            _repeat(here, wide * size, wide * tall * size)
-        else:
-            length, runs = wide, tall
-            if (wide < NARROW) & (tall > wide):
-                dense, spread = (here, wide * size, size), (there, row_step, column_step)
-                length, runs = tall, wide
-            to, source = (dense, spread) if inward else (spread, dense)
-            _copy_runs(size, to, source, length, runs)
-        done += wide * tall
+        tall = min(div(count - done, columns), _left(rows, row)) if wide == columns else 1
+        deep, area = 1, wide * tall
+        if planes > 1 and area == columns * rows:
+            deep = min(div(count - done, area), _left(planes, div(row, rows)))
+        done += area * deep
+        # Each is a count, and the steps in the buffer and the operand. The longer goes in a block.
+        inner, outer = (tall, wide * size, row_step), (deep, area * size, plane_step)
+        if deep > tall:
+            inner, outer = outer, inner
+        for _ in range(outer[0]):
+            dense, spread = (here, size, inner[1]), (there, column_step, inner[2])
+            _copy_block(size, dense, spread, wide, inner[0], inward)
+            here, there = here + outer[1], there + outer[2]
     if unit and inward:
         _swap(unit, buffer, count * size)
     return buffer
