@@ -12,7 +12,8 @@ CACHE_LINE = 64
 
 
 def _pointer(e: Emitter, address: IrValue, kind: IrType, index: IrValue) -> IrValue:
-    return e.builder.gep(e.builder.inttoptr(address, kind.as_pointer()), [index], inbounds=True)
+    convert = e.builder.inttoptr if address.type == e.i64 else e.builder.bitcast
+    return e.builder.gep(convert(address, kind.as_pointer()), [index], inbounds=True)
 
 
 def _cells(e: Emitter, address: IrValue, index: IrValue, dtype: Any) -> list[IrValue]:
@@ -76,6 +77,13 @@ def store(e: Emitter, address: Number, index: Number, value: Number) -> None:
 def load_input(e: Emitter, address: Number, index: Number, dtype: Number) -> Number:
     """`load` from memory that no `store_output` touches."""
     return _read(e, address, index, "inputs")
+
+
+@primitive(_loading)
+def load_gathered(e: Emitter, table: Number, offset: Number, dtype: Number) -> Number:
+    """`load_input` at so many bytes from `table`. LLVM can see if those follow each other."""
+    pointer = _pointer(e, table, e.i8, offset)
+    return _read(e, pointer, e.i64(0), "inputs")
 
 
 def _storing(address: Any, index: Any, value: Any, slot: Any) -> Any:

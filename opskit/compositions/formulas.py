@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from opskit.compositions.common import Value, cast, holds, in_c_order, known, squared
+from opskit.compositions.common import INTP, Value, cast, holds, in_c_order, known, squared
 from opskit.compositions.contractions import dot
+from opskit.compositions.joining import joined
 from opskit.compositions.parameters import (
     Anything,
     Array,
+    Axis,
     Count,
     Dtype,
     Flag,
@@ -23,13 +25,41 @@ from opskit.compositions.parameters import (
 )
 from opskit.compositions.registry import composition
 from opskit.frontend.arguments import Fallback
+from opskit.schedule.forms import dense
+from opskit.trace.rules.gathers import gather
 from opskit.trace.rules.reductions import reduce_by, total
-from opskit.trace.rules.sources import arange
+from opskit.trace.rules.sources import arange, counting
 
 
 @composition(grows=True)
 def outer(a: Array, b: Array) -> Value:
     return a.reshape(-1, 1) * b.reshape(1, -1)
+
+
+@composition()
+def cross(a: Array, b: Array) -> Value:
+    if a.shape[-1] != 3 or b.shape[-1] != 3:
+        raise Fallback("the vectors do not have three components")
+    dtype = np.promote_types(a.dtype, b.dtype)
+    a, b = (cast(x, dtype)[..., None] for x in (a, b))
+    pairs = (1, 2), (2, 0), (0, 1)
+    parts = [a[..., i, :] * b[..., j, :] - a[..., j, :] * b[..., i, :] for i, j in pairs]
+    return joined(parts, -1, any_order=True)
+
+
+@composition()
+def take_along_axis(arr: Array, indices: Array, axis: Axis) -> Value:
+    if indices.dtype.kind not in "iu" or indices.ndim != arr.ndim:
+        raise ValueError("the indices are no integers, or have another rank")
+    key = [
+        indices
+        if k == axis
+        else counting(0, 1, dense(INTP, (n,), [0], arr.form.on_device))[
+            (..., *[None] * (arr.ndim - 1 - k))
+        ]
+        for k, n in enumerate(arr.shape)
+    ]
+    return gather(arr, key)
 
 
 def _assigned(value: complex, dtype: np.dtype) -> np.generic:

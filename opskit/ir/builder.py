@@ -63,8 +63,8 @@ class Builder:
         builder._nodes = {pair: number for number, pair in enumerate(pairs)}
         return builder
 
-    def load(self, slot: int, dtype: np.dtype) -> Value:
-        return self._add(Load(slot), native(dtype))[0]
+    def load(self, slot: int, dtype: np.dtype, increment: int = 0) -> Value:
+        return self._add(Load(slot, increment), native(dtype))[0]
 
     def scalar(self, slot: int, dtype: np.dtype) -> Value:
         return self._add(Scalar(slot), native(dtype))[0]

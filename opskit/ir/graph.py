@@ -49,6 +49,7 @@ class Load:
     """The current element of an array."""
 
     slot: int
+    increment: int = 0  # of a ramp: by so much, each element in memory exceeds the one before
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,11 @@ class Graph:
     def loads(self) -> dict[int, np.dtype]:
         """The dtype of each slot that is read as an array."""
         return self._slots(Load)
+
+    @cached_property
+    def ramps(self) -> dict[int, int]:
+        """The increment of each input that has one."""
+        return {x.slot: x.increment for x in self.nodes if isinstance(x, Load) and x.increment}
 
     @cached_property
     def scalars(self) -> dict[int, np.dtype]:

@@ -120,14 +120,14 @@ class Element:
         }
         self.checked_steps = sorted({node.step for node in self.checked.values()})
 
-    def gathers(self, read: Callable[[str, str], str], table: Callable[[int], str]) -> None:
-        """`read` takes an address and a type. `table` gives a slot's address, before the loops."""
+    def gathers(self, read: Callable[[str, str, str], str], table: Callable[[int], str]) -> None:
+        """`read` takes an address, an offset and a type. `table` gives a slot's address."""
         for slot in self.graph.tables:
             self.out.line(f"table{slot} = {table(slot)}")
         for number, node in enumerate(self.graph.nodes):
             if isinstance(node, Gather):
                 kind = type_name(self.graph.dtypes[number][0])
-                self.ready[number] = read(f"table{node.slot} + {name_of(node.offset)}", kind)
+                self.ready[number] = read(f"table{node.slot}", name_of(node.offset), kind)
 
     def invariants(self, read_scalar: Callable[[int, str], str]) -> None:
         """Scalars and constants, which stand before the loops."""

@@ -319,8 +319,9 @@ def group_stages(
 
     while left:
         part = parts.get(left[-1])
-        # Reductions across the rows wait, so that as many as can share their pass.
-        seed = max(ready(), key=lambda stage: not stage.fold or stage in uncrossed)
+        # Reductions across the rows wait, so that as many as can share their pass. A stage that
+        # only looks for errors waits longer, for the pass that makes its operands.
+        seed = max(ready(), key=lambda x: (bool(x.writes), not x.fold or x in uncrossed))
         if (group := gather(seed, rows)).only_reduces:  # they do better in one loop
             group = gather(seed, uncrossed)
         left = [x for x in left if x not in group.stages]

@@ -15,6 +15,7 @@ from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, COPIED, PITCH, R
 
 Fields: TypeAlias = "array[int]"
 Strides = tuple[tuple[int, int], ...]  # slots, each with a stride in elements that is not 1
+RAMP = -1  # in place of a stride: a row of the input follows from its first element
 MAX_EXTENT = 2**63
 MAX_STRIDE = 16  # elements from one to the next, which a loop loads in half the time of a copy
 MIN_ROW_BYTES = 256  # a shorter row spends more on its start and end than a copy takes
@@ -67,6 +68,7 @@ def add_layouts(
     min_steady: float = math.inf,
     interleaved: Container[int] = (),
     min_row_bytes: int = MIN_ROW_BYTES,
+    ramps: Container[int] = (),
 ) -> Strides:
     """Describe the slots that are not dense. Some that may be used `in_place` need no buffer.
 
@@ -90,6 +92,8 @@ def add_layouts(
             continue
         elif stride != size:
             strides.append((slot, stride // size))
+        elif slot in ramps:
+            strides.append((slot, RAMP))
         (by_rows if len(axes) > 1 else whole).append((at, axes))
     fields[COLUMNS] = columns = math.gcd(*(axes[0][0] for _, axes in by_rows))
     for at, ((extent, stride), following, *_) in by_rows:

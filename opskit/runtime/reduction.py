@@ -70,7 +70,10 @@ def _joined(is_long: bool, *sources: _Source) -> tuple[Reduction, Reduction]:
     builder, folds = Builder(), []
     for graph, name, mask, result, slots in sources:
         ((out, term),) = graph.stores
-        inputs = {x: builder.load(slots[x], dtype) for x, dtype in graph.loads.items()}
+        inputs = {
+            x: builder.load(slots[x], dtype, graph.ramps.get(x, 0))
+            for x, dtype in graph.loads.items()
+        }
         inputs |= {x: builder.scalar(slots[x], dtype) for x, dtype in graph.scalars.items()}
         both = replace(graph, stores=((out, term), (-1, mask or term)))
         term, own_mask = builder.splice(both, inputs, dict(enumerate(slots)))

@@ -144,7 +144,8 @@ class Assembly:
             (node.operands[0], node.window.offset) if type(node) is View else (position, 0)
         )
         access = nest.access(self._placement.homes[base], offset, node.form.strides, index)
-        return self._builder.load(self._slot(access), node.form.dtype)
+        increment = x.fragment.increment if type(x := self._nodes[base]) is Step else 0
+        return self._builder.load(self._slot(access), node.form.dtype, increment)
 
     def _begin(self, position: int, node: Step | Reduce) -> None:
         """The next nodes of the graph are those of this step."""

@@ -47,7 +47,9 @@ class Fragment:
         cost: float = 0,
         contents: Contents | None = None,
         is_stored: bool = False,
+        increment: int = 0,
     ) -> None:
+        self.increment = increment  # from each element of its result to the next, if that is known
         self.is_stored = is_stored  # even where its readers could compute it
         self.name, self.names, self.cost, self.contents = name, names, cost, contents
         nodes = (_specialised(x, graph) if type(x) is Apply else x for x in graph.nodes)

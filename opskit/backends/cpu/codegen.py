@@ -29,7 +29,7 @@ from opskit.ir.graph import BLOCK, Graph, Lane, Nonzero, Value
 from opskit.ir.loops import Extent, Loop, Nest
 from opskit.ir.source import HEADER, Element, Writer, name_of, type_name
 from opskit.kernels.primitives import apart
-from opskit.runtime.descriptor import Strides
+from opskit.runtime.descriptor import RAMP, Strides
 from opskit.runtime.descriptor_fields import SHARE, SIZE, SKIPS, SLOTS, SPAN
 
 SKIPPED_TILES = 16  # after an attempt that fails, since such data tends to go on failing
@@ -90,7 +90,7 @@ class TiledSource:
     def __init__(self, graph: Graph, out: Writer | None = None, strides: Strides = ()) -> None:
         self.graph, self.out, self.tile = graph, out or Writer(), tile_size(graph)
         self.strides, self.columns = dict(strides), dict[int, tuple[int, int]]()
-        self.steady = [slot for slot, stride in strides if not stride]
+        self.steady = [slot for slot, stride in strides if stride in (0, RAMP)]
         self.element = Element(graph, self.out)
         self.steps = self.element.checked_steps
         self.checks_finiteness = finiteness_check_pays(self.element)
@@ -130,8 +130,7 @@ class TiledSource:
         out = self.out
         element.invariants(partial(read_scalar, out))
         element.gathers(
-            lambda address, kind: out.call(memory.load_input, address, 0, kind),
-            lambda slot: self._word(SLOTS + 2 * slot),
+            partial(out.call, memory.load_gathered), lambda x: self._word(SLOTS + 2 * x)
         )
 
     def _buffer(self, dtype: np.dtype) -> str:
@@ -276,7 +275,8 @@ class TiledSource:
 
     def _read(self, slot: int, kind: str) -> str:
         if slot in self.steady:
-            return f"steady{slot}"
+            is_ramp = self.strides[slot] == RAMP
+            return f"steady{slot} + {self.graph.ramps[slot]} * i" if is_ramp else f"steady{slot}"
         index = f"{self.strides[slot]} * i" if slot in self.strides else "i"
         return self.out.call(memory.load_input, f"in{slot}", index, kind)
 
@@ -292,7 +292,13 @@ class StageSource(TiledSource):
     """
 
     def __init__(
-        self, out: Writer, name: str, graph: Graph, strides: Strides, only_attempts: bool, records: Records = ()
+        self,
+        out: Writer,
+        name: str,
+        graph: Graph,
+        strides: Strides,
+        only_attempts: bool,
+        records: Records = (),
     ) -> None:
         super().__init__(graph, out, strides)
         self.columns = {slot: (x[0], at) for x in records for at, slot in enumerate(x)}

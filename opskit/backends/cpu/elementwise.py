@@ -1,7 +1,7 @@
 """Elementwise plans that run on the CPU."""
 
 import math
-from collections.abc import MutableSequence
+from collections.abc import Iterable, MutableSequence
 from functools import cache, lru_cache
 
 from opskit.backends.cpu import compilation, strided_copy
@@ -44,6 +44,12 @@ def streaming_pays() -> bool:
     return processor().name.startswith("znver")
 
 
+def mark_streamed(slots: Iterable[int], fields: MutableSequence[int]) -> None:
+    for slot in slots:
+        if fields[mode := SLOTS + 2 * slot + 1] == DIRECT:
+            fields[mode] = STREAMED
+
+
 def stream(graph: Graph, fields: MutableSequence[int], tile: int) -> int:
     """Have dense outputs stored past the cache. Returns the elements of a piece.
 
@@ -54,9 +60,7 @@ def stream(graph: Graph, fields: MutableSequence[int], tile: int) -> int:
     is_costly = any(x.ulp or x.slow_path or x.long_chain for x in kernels)
     if len(graph.loads) > 1:  # with two inputs to wait for, less will do: `nextafter` is enough
         is_costly |= any(x.errors and (x.cost or 0) >= MIN_COST_OF_WIDE for x in kernels)
-    for slot in graph.outputs if is_costly else graph.loads | graph.outputs:
-        if fields[mode := SLOTS + 2 * slot + 1] == DIRECT:
-            fields[mode] = STREAMED
+    mark_streamed(graph.outputs if is_costly else graph.loads | graph.outputs, fields)
     if computes_ahead(graph):  # each piece takes several rounds of rejection
         return max(MIN_TILE, tile // 4)
     widest = max(x.itemsize for x in (graph.loads | graph.outputs).values())

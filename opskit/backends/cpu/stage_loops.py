@@ -1,13 +1,14 @@
 """Describes a stage to its loop on the CPU. Only `cut` depends on a long outermost extent."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import chain
 
 import numpy as np
 
 from opskit.backends.cpu.block_driver import FoldCode, MapCode
 from opskit.backends.cpu.codegen import Records
-from opskit.backends.cpu.elementwise import BEYOND_THE_CACHE, stream, streaming_pays
+from opskit.backends.cpu.elementwise import BEYOND_THE_CACHE, mark_streamed, stream, streaming_pays
 from opskit.backends.cpu.pieces import (
     MIN_TILE,
     computes_ahead,
@@ -18,8 +19,11 @@ from opskit.backends.cpu.pieces import (
 from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, ReductionSource, ShortRows
 from opskit.backends.cpu.reduction_units import cut_for, max_width
 from opskit.backends.cpu.short_rows import MIN_ELEMENTS, row_layout
+from opskit.backends.cpu.simd import widening_pays
+from opskit.ir.graph import Gather, Graph
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import lanes_down
+from opskit.ir.source import Element, Writer
 from opskit.runtime.descriptor import MAX_STRIDE, Axes, add_layouts, is_copied, merged_axes
 from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, DIRECT, SLOTS, SPAN
 from opskit.runtime.reduction import Folding
@@ -27,9 +31,17 @@ from opskit.runtime.stages import Access, Buffer, Role, Stage, owner_of
 
 # Elements in a row along which an input has one value. For a shorter row it is repeated in a
 # buffer, so that an elementwise loop can run on across the rows.
-MIN_STEADY, MIN_STEADY_IN_FOLD = 128, 4
+MIN_STEADY, MIN_STEADY_IF_CHEAP, MIN_STEADY_IN_FOLD = 128, 32, 4
 MIN_SHORT_LANES = 4  # each number of lanes is another kernel
 MAX_SPAN = 2**62
+
+
+@lru_cache(4096)
+def _min_steady(graph: Graph) -> int:
+    """The end of each row takes narrower vectors, which costs `exp` more than a copy does."""
+    is_narrow = any(x.itemsize < 4 for x in (graph.loads | graph.outputs).values())
+    is_costly = is_narrow or widening_pays(Element(graph, Writer()).kernels.values())
+    return MIN_STEADY if is_costly and not graph.ramps else MIN_STEADY_IF_CHEAP
 
 
 def _records(stage: Stage, outputs: Mapping[int, tuple[np.dtype, Axes]]) -> Records:
@@ -72,7 +84,10 @@ class MapLoop:
             alike = [slot for slot in graph.loads if layouts.count(arrays[slot]) > 1]
             records = _records(stage, {x: arrays[x] for x in graph.outputs if x not in held})
             alike += chain(*records)
-            known = add_layouts(fields, arrays, arrays.keys() - held, MIN_STEADY, alike)
+            steady = _min_steady(graph)
+            known = add_layouts(
+                fields, arrays, arrays.keys() - held, steady, alike, ramps=graph.ramps
+            )
             self.code = MapCode(graph, known, records=records)
         self.copies = is_copied(fields, len(accesses))
         self.span = whole_rows(fields[COLUMNS], tile_size(graph))
@@ -89,6 +104,12 @@ class MapLoop:
         """Not into a fresh output, whose pages the system has just cleared through the cache."""
         graph, fields = self.code.graph, self.fields
         if self.units * 16 * len(self.accesses) < BEYOND_THE_CACHE:
+            return
+        if sum(isinstance(x, Gather) for x in graph.nodes) > 1 and not graph.ramps:
+            mark_streamed(
+                graph.loads, fields
+            )  # the processor loses their track: up to 2.5 times as long
+            fields[SPAN] = whole_rows(fields[COLUMNS], MIN_TILE)
             return
         arrays = (graph.loads | graph.outputs).items()
         width = sum(x.itemsize for slot, x in arrays if fields[SLOTS + 2 * slot + 1] < SLOTS)
@@ -121,9 +142,8 @@ class FoldLoop:
             arrays[slot] = buffers[number].dtype, merged_axes(shape, strides, walk)
         # Several narrow rows make one of accumulators, so an input with gaps there is copied.
         in_place = graph.loads if along_rows or extents.lanes == 1 else ()
-        steady = add_layouts(
-            fields, arrays, in_place, MIN_STEADY_IN_FOLD if along_rows else MIN_STEADY
-        )
+        least = MIN_STEADY_IN_FOLD if along_rows else _min_steady(graph)
+        steady = add_layouts(fields, arrays, in_place, least, ramps=graph.ramps)
         self.copies, span = is_copied(fields, slots), MAX_SPAN
         nest: type[ReductionSource] = AlongRows if along_rows else DownColumns
         lanes, columns = reduction.lanes, fields[COLUMNS]

@@ -115,7 +115,10 @@ class GridSource:
                 raise NotOnGpuError(f"{kernel.host_only}, which runs on the CPU only")
         element.invariants(self._scalar)
         element.nth_true = nth_true
-        element.gathers(self._load_at, lambda slot: self._field(SLOTS + 2 * slot))
+        element.gathers(
+            lambda table, offset, kind: self._load_at(f"{table} + {offset}", kind),
+            lambda slot: self._field(SLOTS + 2 * slot),
+        )
 
     def _read_strides(self, axes: Axes) -> None:
         names = ("back", "reciprocal", "shift")

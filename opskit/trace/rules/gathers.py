@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ import numpy as np
 from opskit.frontend.arguments import Fallback
 from opskit.ir.builder import INT64, Builder, native
 from opskit.runtime import layouts
+from opskit.schedule import index_maps
 from opskit.schedule.forms import Form, axis_order, broadcast_shape, dense, is_one, like
-from opskit.schedule.nodes import Fragment
+from opskit.schedule.nodes import Checks, Fragment, Host, Input, Number, Step, View
+from opskit.schedule.sizes import Int, product
 from opskit.trace.recording import recording
 from opskit.trace.rules.elementwise import converted
 from opskit.trace.rules.sources import counting
@@ -19,6 +22,8 @@ from opskit.trace.symbols import Array, array, integer, literal
 from opskit.trace.table import rule
 
 COST = 1.0  # NumPy's ns for an element that is in the cache
+MAX_RAMP = 2**16  # elements of several axes, whose offsets are stored
+MIN_SPARED, MAX_RECOMPUTED = 8, 16  # elements for each that is picked, and steps of their formula
 
 
 @cache
@@ -40,6 +45,15 @@ def _loading(dtype: np.dtype, offsets: int) -> Fragment:
         total = builder.call("add", INT64, total, builder.load(slot, INT64))
     builder.store(2 + offsets, builder.gather(0, total, dtype))
     return Fragment("take", builder.finish(), (), COST)
+
+
+@cache
+def _ramp(itemsize: int) -> Fragment:
+    """The offsets within a dense row. A loop that knows this loads whole vectors of the row."""
+    builder = Builder()
+    size = builder.constant(itemsize, INT64)
+    builder.store(0, builder.call("multiply", INT64, builder.index(), size))
+    return Fragment("arange", builder.finish(), (), COST / 2, increment=itemsize)
 
 
 def _example(x: Form) -> np.ndarray:
@@ -75,6 +89,83 @@ def _split(x: Array, key: Sequence[object]) -> tuple[Array, list[Any]]:
     return table, rest + [None] * (table.ndim - sum(part is not ... for part in rest))
 
 
+def _dense_tail(table: Form, indices: Sequence[object]) -> int:
+    """How many of the last axes are whole and lie with no gap, as the rows of `E[tokens]` do."""
+    count, elements = 0, product(())
+    for index, n, stride in zip(indices[::-1], table.shape[::-1], table.strides[::-1], strict=True):
+        has_gap = not is_one(n) and stride != elements * table.dtype.itemsize
+        if index is not None or has_gap or (count and elements * n > MAX_RAMP):
+            break
+        count, elements = count + 1, elements * n
+    return 0 if is_one(elements) else count
+
+
+def _widened(x: Array, axes: int) -> Array:
+    return subscript(x, [..., *[None] * axes]) if axes else x
+
+
+def _located(index: Array, extent: Int, stride: Int, is_checked: bool) -> Array:
+    script = recording()
+    numbers = [script.number(n, INT64, converted) for n in (extent, stride)]
+    return script.step(
+        _locating(index.dtype, is_checked), [index, *numbers], like(index.form, INT64)
+    )[0]
+
+
+def _loaded(table: int, start: Int, offsets: Sequence[Array], form: Form) -> Array:
+    operands: list[Array | int] = [table, recording().number(start, INT64, converted), *offsets]
+    return recording().step(_loading(form.dtype, len(offsets)), operands, form)[0]
+
+
+def _formula(position: int) -> dict[int, Step]:
+    """The few steps that compute a value from inputs and from far smaller arrays, or else none."""
+    nodes, steps, wanted = recording().nodes, dict[int, Step](), [position]
+    for at in wanted:
+        node = nodes[at]
+        source = nodes[node.operands[0]] if type(node) is View else node
+        if (
+            type(source) is Input
+            or MIN_SPARED * source.form.elements <= nodes[position].form.elements
+        ):
+            if not source.form.dtype.isnative:
+                return {}
+        elif at not in steps:
+            if type(node) is not Step or len(steps) == MAX_RECOMPUTED:
+                return {}
+            graph = node.fragment.graph
+            if graph.has_index or graph.tables or len(graph.stores) > 1:
+                return {}
+            steps[at] = node
+            wanted += node.operands
+    return steps
+
+
+def _computed_at(
+    formula: dict[int, Step], indices: list[Array], form: Form, is_checked: bool
+) -> Array:
+    """`log_p[rows, labels]` is the formula of its gathered operands, so `log_p` is never stored.
+
+    The formula's own steps still report the errors of all elements.
+    """
+    script, shape = recording(), formula[max(formula)].form.shape
+
+    @cache
+    def picked(at: int) -> int:
+        if type(node := script.nodes[at]) in (Number, Host):
+            return at
+        own = like(form, node.form.dtype)
+        if step := formula.get(at):
+            operands = tuple(map(picked, step.operands))
+            return script.compute(Step(own, operands, step.fragment, Checks.NONE), own.size)
+        base, start = (node.operands[0], node.window.offset) if type(node) is View else (at, 0)
+        rows = index_maps.broadcast(index_maps.identity(shape), node.form.shape)
+        _, *strides = index_maps.combine(0, node.form.strides, rows, len(shape))
+        offsets = [*map(_located, indices, shape, strides, repeat(is_checked))]
+        return _loaded(base, start, offsets, own).position
+
+    return script.variable(Array(picked(max(formula)), form))
+
+
 def gather(
     x: Array, key: Sequence[object], is_take: bool = False, is_checked: bool = True
 ) -> Array:
@@ -99,25 +190,26 @@ def gather(
     example = _example(table.form)[tuple(slice(None) if y is None else y for y in small_key)]
     is_in_order = is_take or example.flags.c_contiguous
     order = range(len(shape)) if is_in_order else layouts.axis_order([example])
-    offsets = []
-    for axis, (index, extent, stride) in enumerate(
-        zip(axes, table.shape, table.form.strides, strict=True)
-    ):
-        after, checks = len(whole) - before, is_checked and index is not None
+    form = dense(x.dtype, shape, order, x.form.on_device)
+    picks_few = x.form.elements >= MIN_SPARED * form.elements and {*map(type, parts)} == {Array}
+    if picks_few and not is_staged and (formula := _formula(script.read(x))):
+        return _computed_at(formula, parts, form, is_checked)
+    offsets, after = [], len(whole) - before
+    in_ramp = _dense_tail(table.form, axes)
+    for axis, index in enumerate(axes[: table.ndim - in_ramp]):
+        extent, stride = table.shape[axis], table.form.strides[axis]
         if index is None and not is_one(extent):
             rank = whole.index(axis)
-            index = counting(0, 1, dense(INT64, (extent,), [0], x.form.on_device))
-            after = len(whole) - 1 - rank + (len(common) if rank < before else 0)
-        if type(index) is Array:
-            index = subscript(index, [..., *[None] * after]) if after else index
-            numbers = [script.number(n, INT64, converted) for n in (extent, stride)]
-            offsets += script.step(
-                _locating(index.dtype, checks), [index, *numbers], like(index.form, INT64)
-            )
+            later = len(whole) - 1 - rank + (len(common) if rank < before else 0)
+            steps = counting(0, stride, dense(INT64, (extent,), [0], x.form.on_device))
+            offsets.append(_widened(steps, later))
+        elif type(index) is Array:
+            offsets.append(_located(_widened(index, after), extent, stride, is_checked))
+    if in_ramp:
+        row = dense(INT64, table.shape[-in_ramp:], range(in_ramp), x.form.on_device)
+        offsets.append(script.step(_ramp(x.dtype.itemsize), [], row)[0])
     assert table.window
-    operands = script.read_base(table), script.number(table.window.offset, INT64, converted)
-    form = dense(x.dtype, shape, order, x.form.on_device)
-    return script.step(_loading(x.dtype, len(offsets)), [*operands, *offsets], form)[0]
+    return _loaded(script.read_base(table), table.window.offset, offsets, form)
 
 
 @rule(np.take, "take", inputs=3)
