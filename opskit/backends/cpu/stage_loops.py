@@ -24,24 +24,44 @@ from opskit.ir.graph import Gather, Graph
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import lanes_down
 from opskit.ir.source import Element, Writer
-from opskit.runtime.descriptor import MAX_STRIDE, Axes, add_layouts, is_copied, merged_axes
+from opskit.runtime.descriptor import (
+    MAX_STRIDE,
+    MIN_ROW_BYTES,
+    Axes,
+    add_layouts,
+    is_copied,
+    merged_axes,
+)
 from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, DIRECT, SLOTS, SPAN
 from opskit.runtime.reduction import Folding
 from opskit.runtime.stages import Access, Buffer, Role, Stage, owner_of
 
 # Elements in a row along which an input has one value. For a shorter row it is repeated in a
 # buffer, so that an elementwise loop can run on across the rows.
-MIN_STEADY, MIN_STEADY_IF_CHEAP, MIN_STEADY_IN_FOLD = 128, 32, 4
+MIN_STEADY, MIN_STEADY_IN_FOLD = 128, 4
 MIN_SHORT_LANES = 4  # each number of lanes is another kernel
+MIN_COLUMN, MAX_COLUMNS = (
+    2**18,
+    8,
+)  # the elements and the stride of an input that repays a kernel alone
 MAX_SPAN = 2**62
 
 
 @lru_cache(4096)
-def _min_steady(graph: Graph) -> int:
-    """The end of each row takes narrower vectors, which costs `exp` more than a copy does."""
+def _shortest_rows(graph: Graph) -> tuple[int, int]:
+    """The elements of a steady row, and the bytes of a dense one, that are used where they lie.
+
+    The end of each row takes narrower vectors, which costs `exp` more than a copy does.
+    """
     is_narrow = any(x.itemsize < 4 for x in (graph.loads | graph.outputs).values())
     is_costly = is_narrow or widening_pays(Element(graph, Writer()).kernels.values())
-    return MIN_STEADY if is_costly and not graph.ramps else MIN_STEADY_IF_CHEAP
+    if is_costly and not graph.ramps:
+        return MIN_STEADY, MIN_ROW_BYTES
+    return MIN_STEADY // 4, MIN_ROW_BYTES // 2
+
+
+def _is_long_column(dtype: np.dtype, axes: Axes, size: int) -> bool:
+    return size >= MIN_COLUMN and axes[0][1] <= MAX_COLUMNS * dtype.itemsize
 
 
 def _records(stage: Stage, outputs: Mapping[int, tuple[np.dtype, Axes]]) -> Records:
@@ -81,12 +101,16 @@ class MapLoop:
         else:
             # Inputs of one layout, such as a table's columns, are worth a kernel for their stride.
             layouts = [arrays[slot] for slot in graph.loads]
-            alike = [slot for slot in graph.loads if layouts.count(arrays[slot]) > 1]
+            alike = [
+                x
+                for x in graph.loads
+                if layouts.count(arrays[x]) > 1 or _is_long_column(*arrays[x], stage.size)
+            ]
             records = _records(stage, {x: arrays[x] for x in graph.outputs if x not in held})
             alike += chain(*records)
-            steady = _min_steady(graph)
+            steady, row_bytes = _shortest_rows(graph)
             known = add_layouts(
-                fields, arrays, arrays.keys() - held, steady, alike, ramps=graph.ramps
+                fields, arrays, arrays.keys() - held, steady, alike, row_bytes, graph.ramps
             )
             self.code = MapCode(graph, known, records=records)
         self.copies = is_copied(fields, len(accesses))
@@ -142,7 +166,7 @@ class FoldLoop:
             arrays[slot] = buffers[number].dtype, merged_axes(shape, strides, walk)
         # Several narrow rows make one of accumulators, so an input with gaps there is copied.
         in_place = graph.loads if along_rows or extents.lanes == 1 else ()
-        least = MIN_STEADY_IN_FOLD if along_rows else _min_steady(graph)
+        least = MIN_STEADY_IN_FOLD if along_rows else _shortest_rows(graph)[0]
         steady = add_layouts(fields, arrays, in_place, least, ramps=graph.ramps)
         self.copies, span = is_copied(fields, slots), MAX_SPAN
         nest: type[ReductionSource] = AlongRows if along_rows else DownColumns
