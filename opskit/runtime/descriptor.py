@@ -14,8 +14,8 @@ from opskit.ir.graph import Graph
 from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, COPIED, PITCH, ROWS, SIZE, SLOTS
 
 Fields: TypeAlias = "array[int]"
-Strides = tuple[tuple[int, int], ...]  # slots, each with a stride in elements that is not 1
-RAMP = -1  # in place of a stride: a row of the input follows from its first element
+Strides = tuple[tuple[int, int], ...]  # slots, each with a stride in elements
+RAMP = 1  # as a stride, says that a row of the input follows from its first element
 MAX_EXTENT = 2**63
 MAX_STRIDE = 16  # elements from one to the next, which a loop loads in half the time of a copy
 MIN_ROW_BYTES = 256  # a shorter row spends more on its start and end than a copy takes
@@ -85,10 +85,11 @@ def add_layouts(
             continue
         (extent, stride), size = axes[0], dtype.itemsize
         extent = extent if len(axes) > 1 else MAX_EXTENT
-        is_near = slot in interleaved and stride in range(size, (MAX_STRIDE + 1) * size, size)
+        is_near = slot in interleaved and abs(stride) in range(size, (MAX_STRIDE + 1) * size, size)
+        least = min_row_bytes if stride == size else min_row_bytes // 2  # whose copy is slower
         if not stride and extent >= min_steady:
             strides.append((slot, 0))
-        elif not (stride == size or is_near) or extent * size < min_row_bytes:
+        elif not (stride == size or is_near) or extent * size < least:
             continue
         elif stride != size:
             strides.append((slot, stride // size))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import accumulate, count, product
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from opskit.ir.reduction import unrolled
 from opskit.runtime.blocking import WORTH_SHARING, group_stages, whole_lifetimes
 from opskit.runtime.stages import Access, Buffer, Fold, Role, Stage, owner_of
 from opskit.schedule import index_maps
+from opskit.schedule.columns import axes_to_unroll
 from opskit.schedule.index_maps import IndexMap
 from opskit.schedule.nests import MAX_PARTS, MAX_UNLIKE_PARTS, Loops
 from opskit.schedule.nodes import Checks, Goal, Host, Nodes, Number, Reduce, Step, Update, View
@@ -43,13 +45,18 @@ class Assembly:
     def _elementwise(self) -> Stage:
         nest = self.nest
         outputs = sorted(nest.outputs, key=lambda output: output[0])
-        values = [self._operand(position, nest.index) for position, _ in outputs]
+        places = [
+            (x, index, nest.at(access, column))
+            for x, access in outputs
+            for column, index in nest.columns()
+        ]
+        values = [self._operand(position, index) for position, index, _ in places]
         masks = {access: self._operand(x, nest.index) for access, x in nest.masks.items()}
-        for position in sorted(nest.checked):
-            self._operand(position, nest.index)
+        for position, (_, index) in product(sorted(nest.checked), nest.columns()):
+            self._operand(position, index)
         if not outputs:
             self._span_the_shape(nest.checked[0])
-        accesses = [access for _, access in outputs]
+        accesses = [access for *_, access in places]
         for slot, (value, access) in enumerate(
             zip(values, accesses, strict=True), len(self._slots)
         ):
@@ -85,7 +92,8 @@ class Assembly:
     def _finish(self, outputs: list[Access], fold: Fold | None) -> Stage:
         graph, nest = self._builder.finish(self._underflow), self.nest
         accesses, copies = (*self._slots, *outputs), nest.stores and self._placement.copies_back
-        return Stage(graph, nest.shape, nest.walk, accesses, self._cost, fold, copies)  # type: ignore[arg-type]
+        shape = tuple(1 if k in nest.unrolls else n for k, n in enumerate(nest.shape))
+        return Stage(graph, shape, nest.walk, accesses, self._cost, fold, copies)  # type: ignore[arg-type]
 
     def _slot(self, access: Access) -> int:
         return self._slots.setdefault(access, len(self._slots))
@@ -266,6 +274,12 @@ def _overtakes(stage: Stage, buffers: Mapping[int, Buffer]) -> bool:
     return any(x not in outputs for x in written)
 
 
+def _by_columns(placement: Placement, whole: Assembly) -> Assembly:
+    nest = whole.nest
+    axes = () if nest.counts else axes_to_unroll(hint(whole.stage), placement.buffers)
+    return Assembly(placement, replace(nest, unrolls=axes)) if axes else whole
+
+
 def _plain_peak(nodes: Nodes) -> int:
     """The most elements that step after step would keep for later steps."""
     ends: dict[int, int] = {}
@@ -306,6 +320,8 @@ def _lower(nodes: Nodes, goal: Goal, threads: int, keeps_order: bool) -> Lowered
             max_parts = MAX_UNLIKE_PARTS
             continue
         assemblies = [x for parts in by_nest for x in parts]
+        if threads:
+            assemblies = [_by_columns(placement, x) for x in assemblies]
         storing = (x.stage for x in assemblies if x.nest.stores)
         if not copies_back and any(_overtakes(x, placement.buffers) for x in storing):
             copies_back = True

@@ -42,6 +42,7 @@ class Loops:
     counts: bool = False  # a step needs its element's number, as a range or a draw does
     cuts: Cuts = frozenset()
     unrolled: int = 0  # the steps that its short reductions have added
+    unrolls: Axes = ()  # its own loops that become a formula for each column
 
     def __post_init__(self) -> None:
         self.elements: int = hint(product(self.shape))
@@ -50,6 +51,21 @@ class Loops:
     def access(self, buffer: int, offset: Int, strides: Shape, index: IndexMap) -> Access:
         offset, *steps = index_maps.combine(offset, strides, index, len(self.shape))
         return Access(buffer, offset, tuple(steps))  # type: ignore[arg-type]
+
+    def columns(self) -> Iterator[tuple[IndexMap, IndexMap]]:
+        """For each, the map into the nest itself, and that into its values."""
+        loops, whole = len(self.shape), index_maps.identity(self.shape)
+        for place in combinations(*(range(operator.index(self.shape[k])) for k in self.unrolls)):
+            fixed = {k: (at, *[0] * loops) for k, at in zip(self.unrolls, place, strict=True)}
+            column = tuple(fixed.get(k, row) for k, row in enumerate(whole))
+            yield column, index_maps.compose(self.index, column, loops) if fixed else self.index
+
+    def at(self, access: Access, column: IndexMap) -> Access:
+        return (
+            self.access(access.buffer, access.offset, access.strides or (), column)
+            if self.unrolls
+            else access
+        )
 
     def cut(self, cuts: Cuts, index: IndexMap, box: Box, most: int) -> Cuts | None:
         """`cuts`, and those where `index` enters or leaves a box. None if it cannot be cut so."""

@@ -20,10 +20,13 @@ MANY_ARRAYS = 9  # start chains enough. One vector a turn then compiles in two t
 MIN_COST_OF_WIDE = 2.0  # NumPy's ns for an element
 
 
+def is_costly(kernel: Kernel) -> bool:
+    return bool(kernel.ulp) or (kernel.cost or 0) >= MIN_COST_OF_WIDE
+
+
 def widening_pays(kernels: Collection[Kernel]) -> bool:
     """Intel's cores lower their clock for 512 bits, which costs a cheap kernel a quarter."""
-    is_costly = any(kernel.ulp or (kernel.cost or 0) >= MIN_COST_OF_WIDE for kernel in kernels)
-    return is_costly or len(kernels) >= MIN_LONG
+    return any(map(is_costly, kernels)) or len(kernels) >= MIN_LONG
 
 
 @primitive(lambda: types.void())

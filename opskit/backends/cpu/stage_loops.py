@@ -18,8 +18,8 @@ from opskit.backends.cpu.pieces import (
 )
 from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, ReductionSource, ShortRows
 from opskit.backends.cpu.reduction_units import cut_for, max_width
-from opskit.backends.cpu.short_rows import MIN_ELEMENTS, row_layout
-from opskit.backends.cpu.simd import widening_pays
+from opskit.backends.cpu.short_rows import MIN_ELEMENTS, STEPS_PER_COPY, row_layout
+from opskit.backends.cpu.simd import is_costly
 from opskit.ir.graph import Gather, Graph
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import lanes_down
@@ -54,14 +54,15 @@ def _shortest_rows(graph: Graph) -> tuple[int, int]:
     The end of each row takes narrower vectors, which costs `exp` more than a copy does.
     """
     is_narrow = any(x.itemsize < 4 for x in (graph.loads | graph.outputs).values())
-    is_costly = is_narrow or widening_pays(Element(graph, Writer()).kernels.values())
-    if is_costly and not graph.ramps:
+    kernels = Element(graph, Writer()).kernels.values()
+    is_long = len(kernels) > STEPS_PER_COPY * (len(graph.loads) + len(graph.outputs))
+    if (is_narrow or is_long or any(map(is_costly, kernels))) and not graph.ramps:
         return MIN_STEADY, MIN_ROW_BYTES
     return MIN_STEADY // 4, MIN_ROW_BYTES // 2
 
 
 def _is_long_column(dtype: np.dtype, axes: Axes, size: int) -> bool:
-    return size >= MIN_COLUMN and axes[0][1] <= MAX_COLUMNS * dtype.itemsize
+    return size >= MIN_COLUMN and abs(axes[0][1]) <= MAX_COLUMNS * dtype.itemsize
 
 
 def _records(stage: Stage, outputs: Mapping[int, tuple[np.dtype, Axes]]) -> Records:

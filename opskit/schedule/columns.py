@@ -1,0 +1,50 @@
+"""Finds the stages that do better with a formula for each of their few columns.
+
+In `rgba[..., :3] * rgba[..., 3:]`, a loop that runs on across the pixels would copy both inputs
+element by element. One over the pixels reads each channel where it lies.
+"""
+
+import math
+from collections.abc import Mapping
+
+from opskit.ir.builder import find_kernel
+from opskit.ir.graph import Apply
+from opskit.runtime.descriptor import MAX_STRIDE, merged_axes
+from opskit.runtime.stages import Buffer, Stage, owner_of
+from opskit.schedule.forms import Axes
+
+MIN_ELEMENTS = 2**18  # which repay a longer kernel, and one for each number of columns
+MAX_COLUMNS, MIN_ROWS, MAX_STEPS = 4, 64, 64
+
+
+def axes_to_unroll(stage: Stage, buffers: Mapping[int, Buffer]) -> Axes:
+    """Its innermost ones, or none. Sizes are plain ints, since no answer depends on this."""
+    graph, shape = stage.graph, stage.shape
+    if stage.fold or stage.size < MIN_ELEMENTS or graph.has_index or graph.store_masks:
+        return ()
+    outer = [axis for axis in stage.walk if shape[axis] > 1]
+    inner: list[int] = []
+    while shape[outer[-1]] <= MAX_COLUMNS and len(outer) > 1:
+        inner.insert(0, outer.pop())
+    columns = math.prod(shape[axis] for axis in inner)
+    kernels = [find_kernel(x.name, x.loop) for x in graph.nodes if isinstance(x, Apply)]
+    if not 1 < columns <= MAX_STRIDE or shape[outer[-1]] < MIN_ROWS:
+        return ()
+    if columns * len(kernels) > MAX_STEPS or any(
+        x.ulp or x.slow_path or x.returns_flags for x in kernels
+    ):
+        return ()
+    is_copied = False
+    for slot, dtype in (graph.loads | graph.outputs).items():
+        number, _, strides = stage.accesses[slot]
+        assert strides
+        (extent, step), *others = merged_axes(shape, strides, stage.walk)
+        pitch, size = strides[outer[-1]], dtype.itemsize
+        if slot in graph.outputs:
+            fits = step == size and not others
+        else:  # an output that is also read would go through a buffer for each column
+            fits = owner_of(number, buffers) not in stage.writes and abs(pitch) <= MAX_STRIDE * size
+        if not (fits and buffers[number].dtype.isnative and pitch % size == 0):
+            return ()
+        is_copied |= extent <= columns and pitch != 0  # a repeated row is copied only once
+    return tuple(inner) if is_copied else ()
