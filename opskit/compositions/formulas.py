@@ -26,6 +26,7 @@ from opskit.compositions.parameters import (
 from opskit.compositions.registry import composition
 from opskit.frontend.arguments import Fallback
 from opskit.schedule.forms import dense
+from opskit.schedule.sizes import Int
 from opskit.trace.rules.gathers import gather
 from opskit.trace.rules.reductions import reduce_by, total
 from opskit.trace.rules.sources import arange, counting
@@ -60,6 +61,26 @@ def take_along_axis(arr: Array, indices: Array, axis: Axis) -> Value:
         for k, n in enumerate(arr.shape)
     ]
     return gather(arr, key)
+
+
+def _triangle(m: Plain, k: Int, below: Any, above: Any) -> Value:
+    if m.ndim < 2 or not abs(k) < 2**62:
+        raise Fallback("the array is a vector, or the diagonal is far away")
+    rows, columns = (
+        counting(start, 1, dense(INTP, (n,), [0], m.form.on_device))
+        for start, n in zip((0, -k), m.shape[-2:], strict=True)
+    )
+    return np.where(rows[:, None] >= columns, below, above)
+
+
+@composition()
+def tril(m: Plain, k: Count) -> Value:
+    return _triangle(m, k, m, m.dtype.type(0))
+
+
+@composition()
+def triu(m: Plain, k: Count) -> Value:
+    return _triangle(m, k - 1, m.dtype.type(0), m)
 
 
 def _assigned(value: complex, dtype: np.dtype) -> np.generic:

@@ -6,8 +6,10 @@ It walks the trace backwards, so that it knows every reader of a value when it c
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from functools import reduce
 from itertools import product as combinations
 from operator import index as literal
+from operator import or_
 
 import numpy as np
 
@@ -31,7 +33,6 @@ from opskit.schedule.nodes import (
     Store,
     Update,
     View,
-    Window,
 )
 from opskit.schedule.sizes import Shape, active, hint, product
 
@@ -40,6 +41,7 @@ MAX_UNROLLED_STEPS = 256  # that short reductions may add to one loop in all
 # A loop computes so many steps twice, of up to so many of NumPy's ns each, sooner than it stores
 # them. A difference of fluxes then takes a fifth less.
 MAX_LIGHT, LIGHT = 8, 1.0
+MAX_COSTLY = 6  # other steps in all the columns of one loop. Loops of their own may share a kernel.
 MAX_ACCUMULATED = 4  # updates that become one formula: the neighbours in two dimensions
 MAX_REPEATS = 4  # times that an element may be computed to spare a buffer
 MIN_UNROLLED = 2**13  # terms in all, which repay a kernel for each length of a short reduction
@@ -106,8 +108,8 @@ class Placement:
         self.homes: dict[int, int] = {}  # the buffer of each value that has one
         self._shared: dict[tuple[object, ...], Loops] = {}
         self._uses: dict[int, Uses] = defaultdict(dict)
-        # The one that replaces a value, and all the regions of that buffer which its nest writes.
-        self._updates: dict[int, tuple[Loops, Access, list[Window]]] = {}
+        # The one that replaces a value, and all the updates of that buffer in its nest.
+        self._updates: dict[int, tuple[Loops, Access, list[Update]]] = {}
         self._pieces: set[int] = set()  # the rest of each chain of updates that is read in pieces
         self._readers = Counter(at for x in nodes if x for at in x.operands)
         self._costly = 0  # the bits of the cones' steps that are not light
@@ -430,10 +432,10 @@ class Placement:
         access = nest.access(self._home(position), node.region.offset, region.strides, nest.index)
         nest.outputs.append((new, access))
         self._use(new, nest, nest.index, True)
-        self._updates[old] = nest, access, [*others, node.region]
+        self._updates[old] = nest, access, [*others, node]
 
-    def _beside(self, position: int, node: Update) -> tuple[Loops, list[Window]] | None:
-        """The nest of the next updates and their regions, if those are neighbouring columns.
+    def _beside(self, position: int, node: Update) -> tuple[Loops, list[Update]] | None:
+        """The next updates and their nest, if they fill the neighbouring columns.
 
         So `np.stack([u, v], axis=1)` reads its inputs once, and fills each cache line at once.
         """
@@ -441,10 +443,13 @@ class Placement:
             return None
         (nest, _, others), own = self._updates[position], node.region
         is_free = self._uses[position].keys() == {(nest, None)} and not nest.cuts
-        is_near = abs(hint(own.offset - others[-1].offset)) < MIN_ROW_BYTES
+        is_near = abs(hint(own.offset - others[-1].region.offset)) < MIN_ROW_BYTES
         if not (is_free and is_near and nest.turn.segment == self._segment(position)):
             return None
-        maps = [x.index_map for x in (own, *others) if x.index_map is not None]
+        cone = reduce(or_, (self._cones.get(x.operands[1], 0) for x in (node, *others)))
+        if cone.bit_count() > MAX_UNROLLED_STEPS or (cone & self._costly).bit_count() > MAX_COSTLY:
+            return None
+        maps = [x.region.index_map for x in (node, *others) if x.region.index_map is not None]
         fits = len(others) < len(maps) <= MAX_STRIDE and own.form.shape == nest.shape
         return (nest, others) if fits and index_maps.are_disjoint(maps, nest.shape) else None
 

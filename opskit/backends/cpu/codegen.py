@@ -21,7 +21,14 @@ from opskit.backends.cpu.pieces import (
 )
 from opskit.backends.cpu.rare_branches import sparing_rare_branches
 from opskit.backends.cpu.rejection import write_rejections
-from opskit.backends.cpu.simd import interleave, keep_scalar, vectors_per_turn, widen, widening_pays
+from opskit.backends.cpu.simd import (
+    MAX_SHUFFLED,
+    interleave,
+    keep_scalar,
+    vectors_per_turn,
+    widen,
+    widening_pays,
+)
 from opskit.backends.cpu.tallies import tallying_loop
 from opskit.backends.nonzero import list_true
 from opskit.ir.builder import find_kernel
@@ -251,7 +258,9 @@ class TiledSource:
             evaluate(element, self._read, path)
             self._store()
             kernels, arrays = element.kernels.values(), len(self.arrays)
-            if vectors := vectors_per_turn(kernels, arrays, path is Path.SLOW):
+            if any(column >= MAX_SHUFFLED for _, column in self.columns.values()):
+                out.line(out.call(keep_scalar))
+            elif vectors := vectors_per_turn(kernels, arrays, path is Path.SLOW):
                 out.line(out.call(interleave, vectors))
 
     def _store(self) -> None:

@@ -17,6 +17,7 @@ MAX_SHORT = 6  # kernels in a slow path that is interleaved. A longer one is slo
 MIN_LONG = 16  # kernels, which keep a core busy however cheap each is
 MAX_LONG_CHAINS, MAX_BESIDE_CHAINS = 3, 24  # of the kernels with a long chain, and of all
 MANY_ARRAYS = 9  # start chains enough. One vector a turn then compiles in two thirds of the time.
+MAX_SHUFFLED = 8  # columns. LLVM scatters more, which takes four times as long as a scalar loop.
 MIN_COST_OF_WIDE = 2.0  # NumPy's ns for an element
 
 

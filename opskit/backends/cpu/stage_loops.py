@@ -19,7 +19,7 @@ from opskit.backends.cpu.pieces import (
 from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, ReductionSource, ShortRows
 from opskit.backends.cpu.reduction_units import cut_for, max_width
 from opskit.backends.cpu.short_rows import MIN_ELEMENTS, STEPS_PER_COPY, row_layout
-from opskit.backends.cpu.simd import is_costly
+from opskit.backends.cpu.simd import MAX_SHUFFLED, is_costly
 from opskit.ir.graph import Gather, Graph
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import lanes_down
@@ -48,17 +48,18 @@ MAX_SPAN = 2**62
 
 
 @lru_cache(4096)
-def _shortest_rows(graph: Graph) -> tuple[int, int]:
-    """The elements of a steady row, and the bytes of a dense one, that are used where they lie.
+def _is_cheap(graph: Graph) -> bool:
+    """Whether copying its operands would cost more than narrower vectors do."""
+    kernels, arrays = Element(graph, Writer()).kernels.values(), graph.loads | graph.outputs
+    return len(kernels) <= STEPS_PER_COPY * len(arrays) and not any(map(is_costly, kernels))
 
-    The end of each row takes narrower vectors, which costs `exp` more than a copy does.
-    """
+
+def _shortest_rows(graph: Graph) -> tuple[int, int]:
+    """The elements of a steady row, and the bytes of a dense one, that are used where they lie."""
     is_narrow = any(x.itemsize < 4 for x in (graph.loads | graph.outputs).values())
-    kernels = Element(graph, Writer()).kernels.values()
-    is_long = len(kernels) > STEPS_PER_COPY * (len(graph.loads) + len(graph.outputs))
-    if (is_narrow or is_long or any(map(is_costly, kernels))) and not graph.ramps:
-        return MIN_STEADY, MIN_ROW_BYTES
-    return MIN_STEADY // 4, MIN_ROW_BYTES // 2
+    if graph.ramps or (_is_cheap(graph) and not is_narrow):
+        return MIN_STEADY // 4, MIN_ROW_BYTES // 2
+    return MIN_STEADY, MIN_ROW_BYTES
 
 
 def _is_long_column(dtype: np.dtype, axes: Axes, size: int) -> bool:
@@ -67,10 +68,10 @@ def _is_long_column(dtype: np.dtype, axes: Axes, size: int) -> bool:
 
 def _records(stage: Stage, outputs: Mapping[int, tuple[np.dtype, Axes]]) -> Records:
     """The outputs that fill an array with no gap. Each would be scattered element by element."""
-    found = []
+    found, most = [], MAX_STRIDE if _is_cheap(stage.graph) else MAX_SHUFFLED
     for first, (dtype, axes) in outputs.items() if stage.size >= MIN_ELEMENTS else ():
         (number, offset, strides), size = stage.accesses[first], dtype.itemsize
-        if len(axes) == 1 and size < axes[0][1] <= MAX_STRIDE * size and dtype.isnative:
+        if len(axes) == 1 and size < axes[0][1] <= most * size and dtype.isnative:
             slots = {stage.accesses[x]: x for x in outputs}
             columns = [Access(number, offset + at, strides) for at in range(0, axes[0][1], size)]
             if all(x in slots for x in columns):
