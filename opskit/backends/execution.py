@@ -1,7 +1,8 @@
 """Runs stages: allocates each buffer when it is first needed, and launches each group."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -94,7 +95,8 @@ def _gpu_runner(group: Group, buffers: Mapping[int, Buffer], options: Options) -
 Allocation = tuple[int, int, Callable[[Shape, np.dtype, Shape], np.ndarray] | None]
 
 
-class Launch(NamedTuple):
+@dataclass(slots=True)
+class Launch:
     """One pass over memory. `stages` are indices. With none, it only allocates."""
 
     stages: list[int]
@@ -162,9 +164,9 @@ class Execution:
     def kernels(self, sizes: Sequence[int]) -> list[tuple[list[int], Runner]]:
         """The stages of each pass, and what describes it at these sizes."""
         return [
-            (own, plan.resized(sizes) if isinstance(plan, Pipeline) else plan)
-            for own, plan, *_ in self.launches
-            if own
+            (x.stages, x.plan.resized(sizes) if isinstance(x.plan, Pipeline) else x.plan)
+            for x in self.launches
+            if x.stages
         ]
 
     def run(self, memory: list[Any], beside: DeviceArray | None) -> dict[int, bytes]:
@@ -182,12 +184,13 @@ class Execution:
     ) -> list[bytes]:
         """`run`, but for reading each launch's flags, which a GPU has once its call has ended."""
         (sizes, layouts), found = measures, []
-        for own, plan, allocates, frees in self.launches:
-            for x, at, make in allocates:
+        for launch in self.launches:
+            for x, at, make in launch.allocates:
                 shape, dtype, strides = layouts[at]
                 memory[x] = (make or beside.empty)(shape, dtype, strides)  # type: ignore[union-attr]
-            found.append(plan.run(memory, sizes) if own and sizes[own[0]] else b"")
-            for x in frees:
+            has_work = launch.stages and sizes[launch.stages[0]]
+            found.append(launch.plan.run(memory, sizes) if has_work else b"")
+            for x in launch.frees:
                 if type(memory[x]) is DeviceArray:
                     forget(memory[x])
                 memory[x] = None

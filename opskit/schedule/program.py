@@ -97,7 +97,9 @@ class Program:
         bound = self._bound.get(structure) or self.bind(structure, memory)
         if self._on_gpu:
             return self._run_on_gpu(bound, memory, errors)
-        for at, phase, execution, hosts in bound[: self._first_stream]:
+        for at, phase, execution, hosts in bound:
+            if at == self._first_stream:
+                break
             if any(found := execution.launch(memory, None, measures[at])):
                 _note(phase, execution.errors(found), errors)
             for position in phase.frees:
@@ -124,7 +126,8 @@ class Program:
 
         def stream(at: int, phase: Phase, execution: Execution) -> Stream:
             ((shape, dtype, _),), (stage,) = sizes[1][at][1], phase.stages
-            ((_, plan, ((target, *_),), _),) = execution.launches
+            (launch,) = execution.launches
+            plan, ((target, *_),) = launch.plan, launch.allocates
             own: Memory = [*memory, *[None] * (target + 1 - len(memory))]
 
             def compute(start: int, out: np.ndarray) -> None:

@@ -8,9 +8,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opskit
+from opskit.backends.cpu import stage_loops
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.runtime import blocking
-from opskit.schedule import placement
+from opskit.schedule import columns, placement
 from opskit.trace import plans, recording
 from tests.support.array_programs import array_program
 from tests.support.fused import assert_fuses
@@ -354,6 +355,9 @@ def test_many_short_reductions_do_not_make_one_huge_loop(interpreted):
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     monkeypatch.setattr(placement, "MIN_UNROLLED", 0)
+    monkeypatch.setattr(columns, "MIN_ROWS", 2)
+    for module, name in ((columns, "MIN_ELEMENTS"), (stage_loops, "MIN_ELEMENTS")):
+        monkeypatch.setattr(module, name, 8)
     for name in ("MIN_ELEMENTS", "BLOCK_BYTES", "ROWS_PER_HALO", "MIN_ROWS_PER_HALO"):
         monkeypatch.setattr(blocking, name, 1)
 

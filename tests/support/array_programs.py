@@ -21,11 +21,14 @@ VIEWS += ["np.roll({x}, {k}, {a})", "np.diff({x}, axis={a})", "np.concatenate([{
 VIEWS += ["np.roll({x}, {k}, {a}) + np.roll({y}, 1, 0) * {x}", "np.pad({x}, 1)[2:] * 2"]
 VIEWS += ["np.roll({x}, (1, {k}), (0, -1))[{s}] - 1", "np.pad({x}, (1, 2), 'wrap')[{s}] + 1"]
 VIEWS += ["np.concatenate([{x}[-1:], {x}, {x}[:1]])[{s}] * 2", "np.array([{x}, {y}])[:, {s}] + 1"]
+VIEWS += ["np.stack([{x}, {y} * {k}, {x} - {z}], -1)", "{x}[..., None] * np.stack([{y}, {z}], -1)"]
+VIEWS += ["{x}[..., 0::2] + {x}[..., 1::2]", "{x}[..., :3] * {x}[..., -1:]", "{x}.repeat(2, {a})"]
 REDUCTIONS = ["{x}.sum({a})", "{x} - {x}.max({a}, keepdims=True)", "{x}.argmin({a})"] * 2
 REDUCTIONS += ["{x} + {y}.min()", "{x} * ({y}.sum() % 3 + {z}.max() % 2)", "{x}.prod({a})"]
 REDUCTIONS += ["{x}.sum({a}, where={y} > 0, initial={k})", "{x} if {y}.sum() % 2 else {z}"]
 GATHERS = ["{x}[{y} % len({x})]", "{x}[{y}]", "{x}[:, {y} % 2]", "{x}[{y} % 2, {z} % 3 - 2]"]
 GATHERS += ["np.take({x}, {y} % 3, {a})", "{x}[{s}, ..., {y} % 2]", "{x}[{y} % 2, None, {s}]"]
+GATHERS += ["({x} // {y} - {x}.max({a}, keepdims=True))[{z}[0] % 3, {y}[-1] % 3]"]
 MASKS = [
     "{x}[{y} > {k}]",
     "np.abs({x}[{y} > 0]) // {k}",
@@ -46,6 +49,7 @@ WRITES += [
     "{x} += np.roll({x}, {k}, {a}) - np.roll({y}, -1, 0)",
     "{x}[{s}] = np.roll({x}, 1, 0)[{s}]",
 ]
+WRITES += ["{x}[..., 0], {x}[..., {k}] = {y}[..., 1] + 1, {z}[..., 0]"]
 SUBSCRIPTS = ["1:", ":-1", "1:-1", "2:", ":-2", "::2", "::-1", ":", "0", "-1", "1", ":1", "-1:"]
 SHAPES = [(12, 12), (40, 3), (24, 10), (6, 4, 10), (96,), (3, 30)]
 

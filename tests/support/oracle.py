@@ -26,7 +26,7 @@ def outcome(function, *args, **kwargs):
         warnings.simplefilter("always")
         try:
             result, error = function(*args, **kwargs), None
-        except (ArithmeticError, NotImplementedError, TypeError, ValueError) as raised:
+        except (ArithmeticError, IndexError, NotImplementedError, TypeError, ValueError) as raised:
             result, error = None, (type(raised), str(raised))
     return Outcome(result, [(w.category, str(w.message)) for w in caught], error)
 

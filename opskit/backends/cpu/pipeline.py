@@ -30,9 +30,9 @@ MIN_SHARE = 4_000  # of NumPy's ns for a thread. The work is cut no finer than t
 SKIPPED_ATTEMPTS = 15  # launches after a failed one, since such data tends to go on failing
 
 
-def _items_at(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def _items_at(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     first, *others = places
-    return itemgetter(*places) if others else itemgetter(slice(first, first + 1))
+    return itemgetter(*places) if others else lambda items: (items[first],)
 
 
 class Kernel:
@@ -160,10 +160,10 @@ class Pipeline(OnCpu):
             filled = self._blocks.fill(self._sizes(sizes), self._limit, start)
             self._latest = None if start else sizes, filled
         launches, new_scratch = filled
-        operands, found = (new_scratch(), *self._operands(memory)), b""
+        scratch, operands, found = new_scratch(), self._operands(memory), b""
         for fields in launches:
-            if flags := self._kernel.try_launch(fields, *operands):
-                flags = self._completed(flags, fields, new_scratch, operands)
+            if flags := self._kernel.try_launch(*(fields, scratch) + operands):
+                flags = self._completed(flags, fields, new_scratch, (scratch, *operands))
                 found = bytes(map(int.__or__, found, flags)) if found and flags else found or flags
         return found
 
