@@ -147,6 +147,8 @@ def _pure(capture: Capture, site: Site, function: Any, args: Args, names: Names)
 def _look(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
     if capture.state is ROOT and not capture.is_watched:
         return NATIVE
+    if len(args) == 1 and type(args[0]) is np.ndarray:
+        return NATIVE
     if len(args) != 1 + (function is isinstance) or names:
         return _other_code(capture, function, args)
     x, *classes = args

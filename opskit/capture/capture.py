@@ -117,7 +117,7 @@ class Capture(Recorder):
         if self.state is not ROOT or self.has_results:
             for x in holder if isinstance(holder, tuple | list) else _items(holder).values():
                 if type(x) is Tracer or id(x) in self.holders:
-                    if _replace_tracers(holder, self.holders):
+                    if not self.has_results or _replace_tracers(holder, self.holders):
                         self.holders[id(holder)] = holder
                     break
         return holder

@@ -34,6 +34,7 @@ MAX_AXES = 32  # of np.broadcast
 
 _CONTAINERS = frozenset({list, tuple, dict})  # of which an expression may take items
 _OPERATORS = {function for symbol, function in BY_SYMBOL.items() if "@" not in symbol}
+_SYMBOLS = {BY_SYMBOL[symbol]: f" {symbol} " for symbol in ("+", "-", "*", "/", "//", "%")}
 
 
 class _Method(NamedTuple):
@@ -219,8 +220,12 @@ class ExpressionDerivation(Derivation):
     def _computed_by(self, function: Function, *args: object) -> Any:
         if (source := self.call(function, *args)) not in self._computed:
             value, name = self.evaluate(function, *args), self.variable_name()
-            self.line(f"{name} = {source}")
-            self._computed[source] = self._leaf(name, value)
+            if function in _SYMBOLS and {int, float}.issuperset(map(type, hint(args))):
+                self.line(f"{name} = {_SYMBOLS[function].join(map(self.source, args))}")
+                self._computed[source] = Leaf(name, value)  # its type follows from theirs
+            else:
+                self.line(f"{name} = {source}")
+                self._computed[source] = self._leaf(name, value)
         return self._computed[source]
 
     def _attribute(self, each: Operation) -> tuple[object, Operation]:

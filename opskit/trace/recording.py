@@ -204,8 +204,10 @@ class Recording(Script):
         arrays = tuple(None if type(self.nodes[x]) is Number else x for x in node.operands)
         key = *(vars(node) | {"operands": arrays}).values(), id(node.form.dtype)
         for twin in (earlier := self.facts.shared.get(key, ())):
-            both = numbers(node), numbers(self.nodes[twin])
-            if _have_same_bits(*hint(both)) and self.fact(_have_same_bits, *both):
+            pairs = [*zip(numbers(node), numbers(self.nodes[twin]), strict=True)]
+            if all(x.hint.tobytes() == y.hint.tobytes() for x, y in pairs):
+                for x, y in pairs:
+                    self.guard(f"{x.source}.tobytes() == {y.source}.tobytes()")
                 return replace(node, operands=self.nodes[twin].operands, twin=twin)
         self.facts.shared[key] = (*earlier[-3:], len(self.values))
         return node
@@ -222,7 +224,3 @@ class Recording(Script):
         self.expect(raises=insists)
         first = self.compute(Step(forms[0], positions, fragment, checks), forms[0].size, forms[1:])
         return [self.variable(Array(at, form)) for at, form in enumerate(forms, first)]
-
-
-def _have_same_bits(ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:
-    return [*map(np.ndarray.tobytes, ours)] == [*map(np.ndarray.tobytes, theirs)]
