@@ -162,7 +162,7 @@ class Pipeline(OnCpu):
         launches, new_scratch = filled
         scratch, operands, found = new_scratch(), self._operands(memory), b""
         for fields in launches:
-            if flags := self._kernel.try_launch(*(fields, scratch) + operands):
+            if flags := self._kernel.try_launch(fields, scratch, *operands):
                 flags = self._completed(flags, fields, new_scratch, (scratch, *operands))
                 found = bytes(map(int.__or__, found, flags)) if found and flags else found or flags
         return found
