@@ -9,7 +9,15 @@ import numpy as np
 import opskit
 from opskit.acceleration import ufunc_loop
 from opskit.acceleration.selection import chosen_loops, dense_graph
-from opskit.backends.cpu import binding, compilation, dense_keys, scheduler, strided_copy, tiles
+from opskit.backends.cpu import (
+    binding,
+    compilation,
+    dense_keys,
+    scheduler,
+    strided_copy,
+    tiles,
+    transposes,
+)
 from opskit.backends.cpu.elementwise import source_of
 from opskit.backends.cpu.launcher import threads_functions
 from opskit.backends.cpu.precompile import compile_ahead
@@ -61,7 +69,12 @@ def warm(names: list[str]) -> None:
         if not isinstance(operators.get(name), Operator):
             sys.exit(f"python -m opskit warm: there is no operator {name!r}")
     helpers: list[Function] = [binding.bind_and_launch, scheduler.claim, strided_copy.copy_tile]
-    helpers += tiles.next_piece, dense_keys.number_of_call, *threads_functions()
+    helpers += (
+        tiles.next_piece,
+        transposes.transpose_tile,
+        dense_keys.number_of_call,
+        *threads_functions(),
+    )
     functions, gufuncs = list(map(compilation.source_for, helpers)), []
     compilation.prepare([(functions[0], "function")])
     if not compilation.is_cached(functions[0], "function"):

@@ -64,7 +64,7 @@ IN_ONE_LOOP = {
 def test_one_loop_reads_and_writes_where_the_elements_lie(target, name, monkeypatch):
     function, *arrays = IN_ONE_LOOP[name]
     assert_fuses(function, arguments := uniform(*arrays), strict=True)
-    assert [x.copies for x in loops_of(function, arguments(), monkeypatch)] == [False]
+    assert [x.routines for x in loops_of(function, arguments(), monkeypatch)] == [{}]
 
 
 @pytest.mark.parametrize("name", ["a stack", "a wide stack", "alpha", "small matrices"])

@@ -23,7 +23,7 @@ from opskit.ir.reduction import Reduction
 from opskit.ir.source import HEADER, Element, Writer
 from opskit.kernels.primitives import apart, inlined
 from opskit.runtime.descriptor import Strides
-from opskit.runtime.descriptor_fields import SHARE, SLOTS, STRIDED_COPY
+from opskit.runtime.descriptor_fields import SHARE, SLOTS, STRIDED_COPY, TRANSPOSE
 
 SCRATCH = 0  # the slot of the windows, seams and partial results
 # These follow the slots. TABLE is a position, and CURSOR_BYTES the size of the largest cursor.
@@ -83,7 +83,8 @@ Code = MapCode | FoldCode
 def enter(plan: int, turn: int, thread: int, block: int, cursor: int) -> tuple[int, int, int]:
     """A loop's descriptor for a block, and the range that it has there. `cursor` is set to it."""
     own = turn + 8 * (PLACES + PLACE_FIELDS * field(turn, OPERANDS))
-    put(own, STRIDED_COPY, field(plan, STRIDED_COPY))
+    for at in (STRIDED_COPY, TRANSPOSE):
+        put(own, at, field(plan, at))
     for slot in range(field(turn, OPERANDS)):
         place = turn + 8 * (PLACES + PLACE_FIELDS * slot)
         base = field(plan, SLOTS + 2 * field(place, SLOT))

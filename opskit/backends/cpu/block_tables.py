@@ -25,14 +25,14 @@ from opskit.backends.cpu.block_driver import (
     TABLE,
     TABLE_BYTES,
 )
-from opskit.backends.cpu.elementwise import strided_copy_address
+from opskit.backends.cpu.elementwise import address_of_routine
 from opskit.backends.cpu.stage_loops import Loop, MapLoop
 from opskit.backends.cpu.threads import pool
 from opskit.backends.memory import CACHE_LINE
 from opskit.ir.loops import divide_up
 from opskit.runtime.blocking import Group, Member
 from opskit.runtime.descriptor import Fields
-from opskit.runtime.descriptor_fields import SIZE, SLOTS, SPAN, STRIDED_COPY
+from opskit.runtime.descriptor_fields import SIZE, SLOTS, SPAN
 
 MAX_BLOCK, BLOCKS_PER_THREAD = 2**15, 8  # elements in a block of a lone loop, and such blocks
 _SCRATCH_OFFSET = SLOTS + 2 * SCRATCH
@@ -84,7 +84,7 @@ class Blocks:
         *starts, self.flags = accumulate((x.code.steps for x in loops), initial=FIRST_FLAG)
         self._first_flags = dict(zip(loops, starts, strict=True))
         self._table = self._tail + FIELDS + divide_up(self.flags, 8)
-        self.copies = any(loop.copies for loop in loops)
+        self.routines = {at: x for loop in loops for at, x in loop.routines.items()}
         # Each launch's fields. For each loop that it runs: its number, and the positions of its
         # turn, of its last operand's offset and of its cut.
         self._launches: list[tuple[Fields, list[tuple[int, int, int, int]]]] = []
@@ -123,8 +123,8 @@ class Blocks:
             launches.append(fields := template[:])
             fields[SPAN], fields[SIZE], fields[self._tail + BLOCKS] = span, span * blocks, blocks
             fields[_SCRATCH_OFFSET] = seams
-            if self.copies:
-                fields[STRIDED_COPY] = strided_copy_address()
+            for at, routine in self.routines.items():
+                fields[at] = address_of_routine(routine)
             for number, at, last_offset, cut_at in turns:
                 fields[at + ROWS], (_, partials, own) = totals[number], cuts[number]
                 if start:

@@ -167,6 +167,7 @@ class TiledSource:
     def _read_cursor(self, start: str, suffix: str) -> None:
         """Into variables: `start`, the extents, and each array's address and pitch."""
         places = {start: tiles.START, "count": tiles.WIDTH, "height": tiles.HEIGHT}
+        places["row_step"] = tiles.APART
         for number, name in enumerate(self.arrays):
             places[name + suffix], places[f"{name}_pitch"] = tiles.rows_at(number)
         for name, at in places.items():
@@ -179,7 +180,7 @@ class TiledSource:
         with self.out.block("for row in range(height):"):
             self._read_steady()
             yield
-            self.out.line("start += count")
+            self.out.line("start += row_step")
             for name in self.arrays:
                 self.out.line(f"{name} += {name}_pitch")
 

@@ -1,10 +1,10 @@
 """Elementwise plans that run on the CPU."""
 
 import math
-from collections.abc import Iterable, MutableSequence
+from collections.abc import Iterable, MutableSequence, Sequence
 from functools import cache, lru_cache
 
-from opskit.backends.cpu import compilation, strided_copy
+from opskit.backends.cpu import compilation
 from opskit.backends.cpu.codegen import TiledSource, tiled_nest
 from opskit.backends.cpu.launcher import Gufunc, Launcher
 from opskit.backends.cpu.pieces import (
@@ -15,15 +15,27 @@ from opskit.backends.cpu.pieces import (
     whole_rows,
 )
 from opskit.backends.cpu.simd import MIN_COST_OF_WIDE
+from opskit.backends.cpu.strided_copy import copy_tile
 from opskit.backends.cpu.threads import pool
+from opskit.backends.cpu.transposes import plan_bands, transpose_tile
 from opskit.internals.lazy import cached_property
 from opskit.internals.numba_internals import processor
 from opskit.ir.builder import find_kernel
 from opskit.ir.graph import Apply, Graph
 from opskit.ir.loops import Nest
 from opskit.ir.source import Element, Writer
+from opskit.kernels.primitives import Function
 from opskit.runtime.descriptor import Descriptor, is_copied
-from opskit.runtime.descriptor_fields import COLUMNS, DIRECT, SLOTS, SPAN, STREAMED, STRIDED_COPY
+from opskit.runtime.descriptor_fields import (
+    BAND,
+    COLUMNS,
+    DIRECT,
+    SLOTS,
+    SPAN,
+    STREAMED,
+    STRIDED_COPY,
+    TRANSPOSE,
+)
 from opskit.runtime.elementwise import Description, Operands, Plan
 from opskit.runtime.error_state import warn
 from opskit.runtime.options import Options
@@ -82,14 +94,18 @@ def warn_of_missing_fma(graph: Graph) -> None:
         _warn_once_of_missing_fma()
 
 
-@cache
-def strided_copy_address() -> int:
-    return compilation.own_function(strided_copy.copy_tile)
+def routines_for(fields: Sequence[int], slots: int) -> dict[int, Function]:
+    """Those that a descriptor's layouts need, by the fields for their addresses."""
+    found: dict[int, Function] = {TRANSPOSE: transpose_tile} if fields[BAND] else {}
+    return found | {STRIDED_COPY: copy_tile} if is_copied(fields, slots) else found
 
 
-def link_strided_copy(descriptor: Descriptor) -> None:
-    if is_copied(descriptor.fields, descriptor.slots):
-        descriptor.fields[STRIDED_COPY] = strided_copy_address()
+address_of_routine = cache(compilation.own_function)
+
+
+def link_routines(descriptor: Descriptor) -> None:
+    for at, routine in routines_for(descriptor.fields, descriptor.slots).items():
+        descriptor.fields[at] = address_of_routine(routine)
 
 
 class OnCpu:
@@ -132,13 +148,19 @@ class CpuPlan(OnCpu, Plan):
     @cached_property
     def launcher(self) -> Launcher:
         graph, descriptor, tile = self.graph, self.descriptor, tile_size(self.graph)
+        plan_bands(descriptor.fields, graph, self.size)
         # Not into a fresh output, whose pages the system has just cleared through the cache.
-        if descriptor.dense_bytes >= BEYOND_THE_CACHE and self.may_stream and streaming_pays():
+        if (
+            descriptor.dense_bytes >= BEYOND_THE_CACHE
+            and not descriptor.fields[BAND]
+            and self.may_stream
+            and streaming_pays()
+        ):
             tile = stream(graph, descriptor.fields, tile)
         elif descriptor.is_dense and len(self._fresh) == len(graph.outputs):  # none is in place
             tile = max(tile, min(longest_piece(graph), size_class(self.size) // MIN_PIECES))
         descriptor.fields[SPAN] = whole_rows(descriptor.fields[COLUMNS], tile)
-        link_strided_copy(descriptor)
+        link_routines(descriptor)
         warn_of_missing_fma(graph)
         gufunc = self.gufunc(source_of(graph), len(descriptor.fields), graph.steps)
         return Launcher(gufunc, descriptor)

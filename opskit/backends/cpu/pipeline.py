@@ -15,7 +15,6 @@ from opskit.backends.cpu.elementwise import OnCpu, warn_of_missing_fma
 from opskit.backends.cpu.finiteness import can_be_attempted
 from opskit.backends.cpu.launcher import Launcher, sources_to_launch
 from opskit.backends.cpu.stage_loops import FoldLoop, Loop, MapLoop
-from opskit.backends.cpu.strided_copy import copy_tile
 from opskit.internals import HeldSignals
 from opskit.ir.graph import Graph
 from opskit.runtime.blocking import Group
@@ -144,8 +143,7 @@ class Pipeline(OnCpu):
             return []
         source = driver.source_of(self._kernel.codes, self._kernel.attempts)
         sources = sources_to_launch(source, self.options.thread_limit)
-        if self._blocks.copies:
-            sources.append((compilation.source_for(copy_tile), "function"))
+        sources += [(compilation.source_for(x), "function") for x in self._blocks.routines.values()]
         return sources
 
     def run(self, memory: Sequence[np.ndarray], sizes: Sequence[int], start: int = 0) -> bytes:

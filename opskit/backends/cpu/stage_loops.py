@@ -8,7 +8,13 @@ import numpy as np
 
 from opskit.backends.cpu.block_driver import FoldCode, MapCode
 from opskit.backends.cpu.codegen import Records
-from opskit.backends.cpu.elementwise import BEYOND_THE_CACHE, mark_streamed, stream, streaming_pays
+from opskit.backends.cpu.elementwise import (
+    BEYOND_THE_CACHE,
+    mark_streamed,
+    routines_for,
+    stream,
+    streaming_pays,
+)
 from opskit.backends.cpu.pieces import (
     MIN_TILE,
     computes_ahead,
@@ -20,19 +26,13 @@ from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, Reduct
 from opskit.backends.cpu.reduction_units import cut_for, max_width
 from opskit.backends.cpu.short_rows import MIN_ELEMENTS, STEPS_PER_COPY, row_layout
 from opskit.backends.cpu.simd import MAX_SHUFFLED, is_costly
+from opskit.backends.cpu.transposes import plan_bands
 from opskit.ir.graph import Gather, Graph
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import lanes_down
 from opskit.ir.source import Element, Writer
-from opskit.runtime.descriptor import (
-    MAX_STRIDE,
-    MIN_ROW_BYTES,
-    Axes,
-    add_layouts,
-    is_copied,
-    merged_axes,
-)
-from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, DIRECT, SLOTS, SPAN
+from opskit.runtime.descriptor import MAX_STRIDE, MIN_ROW_BYTES, Axes, add_layouts, merged_axes
+from opskit.runtime.descriptor_fields import BAND, BUFFERED, COLUMNS, DIRECT, SLOTS, SPAN
 from opskit.runtime.reduction import Folding
 from opskit.runtime.stages import Access, Buffer, Role, Stage, owner_of
 
@@ -115,10 +115,12 @@ class MapLoop:
                 fields, arrays, arrays.keys() - held, steady, alike, row_bytes, graph.ramps
             )
             self.code = MapCode(graph, known, records=records)
-        self.copies = is_copied(fields, len(accesses))
+            plan_bands(fields, graph, stage.size)
+        self.routines = routines_for(fields, len(accesses))
         self.span = whole_rows(fields[COLUMNS], tile_size(graph))
         longest = whole_rows(fields[COLUMNS], longest_piece(graph))
-        fields[SPAN] = self.span if self.copies or held else longest
+        fields[SPAN] = self.span if self.routines or held else longest
+        self.span = max(self.span, fields[BAND] * fields[COLUMNS])
         for at in (SLOTS + 2 * slot + 1 for slot in held):
             fields[at] = BUFFERED if fields[at] == DIRECT else fields[at]
 
@@ -129,7 +131,7 @@ class MapLoop:
     def stream_if_large(self, buffers: Mapping[int, Buffer]) -> None:
         """Not into a fresh output, whose pages the system has just cleared through the cache."""
         graph, fields = self.code.graph, self.fields
-        if self.units * 16 * len(self.accesses) < BEYOND_THE_CACHE:
+        if self.units * 16 * len(self.accesses) < BEYOND_THE_CACHE or fields[BAND]:
             return
         if sum(isinstance(x, Gather) for x in graph.nodes) > 1 and not graph.ramps:
             mark_streamed(
@@ -170,14 +172,14 @@ class FoldLoop:
         in_place = graph.loads if along_rows or extents.lanes == 1 else ()
         least = MIN_STEADY_IN_FOLD if along_rows else _shortest_rows(graph)[0]
         steady = add_layouts(fields, arrays, in_place, least, ramps=graph.ramps)
-        self.copies, span = is_copied(fields, slots), MAX_SPAN
+        self.routines, span = routines_for(fields, slots), MAX_SPAN
         nest: type[ReductionSource] = AlongRows if along_rows else DownColumns
         lanes, columns = reduction.lanes, fields[COLUMNS]
         if along_rows and extents.length > extents.lanes:
             lanes = extents.lanes
         if along_rows and extents.length <= MIN_TILE and columns % extents.length == 0:
             nest, lanes, columns = ShortRows, max(MIN_SHORT_LANES, extents.lanes), extents.length
-        if self.copies or computes_ahead(graph):
+        if self.routines or computes_ahead(graph):
             span = whole_rows(columns, tile_size(graph))
         fields[SPAN], speculative = span, folding.speculative
         self.code = FoldCode(reduction, speculative, steady, slots, nest, lanes, folding.steps)

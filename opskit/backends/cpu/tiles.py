@@ -29,6 +29,7 @@ from opskit.ir.loops import divide_up
 from opskit.kernels.primitives import Number, apart, bookkeeping, div, inlined, out_of_line, select
 from opskit.runtime.descriptor_fields import (
     AXES,
+    BAND,
     COLUMNS,
     COPIED,
     DIRECT,
@@ -39,12 +40,15 @@ from opskit.runtime.descriptor_fields import (
     SPAN,
     STREAMED,
     STRIDED_COPY,
+    TRANSPOSE,
+    TRANSPOSED,
 )
 
-# A cursor: the piece's first index and extents, the index at which to stop, and how many arrays.
+# A cursor: the piece's first index, its extents and how far APART its rows begin, the index at
+# which to stop, and how many arrays.
 # It STREAMS if the inputs are dense, and each output's piece can be stored past the cache.
 # For so many pieces as it WAITS, a loop does not try to spare its rare branches.
-START, WIDTH, HEIGHT, END, INPUTS, ARRAYS, STREAMS, WAITS, CURSOR_FIELDS = range(9)
+START, WIDTH, HEIGHT, APART, END, INPUTS, ARRAYS, STREAMS, WAITS, CURSOR_FIELDS = range(10)
 # Each array follows, the inputs first. STEP is the bytes from row to row of the piece at ADDRESS.
 # Its BUFFER is so many bytes on. REPEATED counts the elements of a broadcast row that are there.
 SLOT, ITEMSIZE, BUFFER, REPEATED, ADDRESS, STEP, ARRAY_FIELDS = range(7)
@@ -127,7 +131,7 @@ def _gather(plan: int, array: int, start: int, width: int, height: int, step: in
 @inlined
 def fetch(plan: int, cursor: int, start: int, width: int, height: int, step: int) -> None:
     """Move to the piece at index `start`, whose rows are `step` indices apart."""
-    for at, value in enumerate((start, width, height)):
+    for at, value in enumerate((start, width, height, step)):
         put(cursor, at, value)
     for number in range(field(cursor, ARRAYS)):
         array, is_input = _array(cursor, number), number < field(cursor, INPUTS)
@@ -136,8 +140,12 @@ def fetch(plan: int, cursor: int, start: int, width: int, height: int, step: int
         address, pitch = _buffer(array), width * size
         if mode == DIRECT or (is_input and mode < SLOTS):
             address, pitch = base + start * size, step * size
-        elif mode >= SLOTS and field(plan, mode + PITCH) != COPIED:
+        elif mode >= SLOTS and field(plan, mode + PITCH) < COPIED:
             address, pitch = base + offset_of(plan + 8 * mode, start), field(plan, mode + PITCH)
+        elif is_input and field(plan, mode + PITCH) == TRANSPOSED:
+            call_address(
+                field(plan, TRANSPOSE), (plan + 8 * mode, base, start, width, height, address)
+            )
         elif is_input:
             address = _gather(plan, array, start, width, height, step)
         put(array, ADDRESS, address)
@@ -180,9 +188,9 @@ def _can_stream(plan: int, array: int, start: int, count: int) -> bool:
 
 
 @inlined
-def _flush(plan: int, array: int, start: int, count: int) -> None:
-    slot, itemsize, buffer = field(array, SLOT), field(array, ITEMSIZE), _buffer(array)
-    if field(array, ADDRESS) == buffer and not scatter(plan, slot, start, count, buffer, 0):
+def _flush(plan: int, array: int, start: int, count: int, buffer: int) -> None:
+    slot, itemsize = field(array, SLOT), field(array, ITEMSIZE)
+    if not scatter(plan, slot, start, count, buffer, 0):
         to, size = field(plan, SLOTS + 2 * slot) + start * itemsize, count * itemsize
         if _can_stream(plan, array, start, count):
             stream_bytes(to, buffer, size)
@@ -226,23 +234,41 @@ def next_piece(plan: int, cursor: int) -> bool:
 
 @out_of_line
 def _find_next_piece(plan: int, cursor: int) -> bool:
-    """The largest in which each array has one pitch."""
+    """The largest in which each array has one pitch, or the next along a band."""
     start, width, height = field(cursor, START), field(cursor, WIDTH), field(cursor, HEIGHT)
+    columns, rows, span = field(plan, COLUMNS), field(plan, ROWS), field(plan, SPAN)
     if height:
-        _prefetch_inputs(plan, cursor, start, width * height)
+        step = field(cursor, APART)
+        run = width * height if step == width else width
+        _prefetch_inputs(plan, cursor, start, run)
         for number in range(field(cursor, INPUTS), field(cursor, ARRAYS)):
-            _flush(plan, _array(cursor, number), start, width * height)
-        start += width * height
-    count = min(field(cursor, END) - start, field(plan, SPAN))
-    if count <= 0:
+            array = _array(cursor, number)
+            buffer, at = _buffer(array), start
+            while field(array, ADDRESS) == _buffer(array) and at < start + step * height:
+                _flush(plan, array, at, run, buffer)
+                buffer, at = buffer + run * field(array, ITEMSIZE), at + max(run, step)
+        start += width
+        rest = step * div(start + step - 1, step) - start if step != width else 0
+        if rest:
+            fetch(plan, cursor, start, min(width, rest), height, step)
+            return True
+        start += step * (height - 1)
+    left = field(cursor, END) - start
+    if left <= 0:
         return False
-    width, height, columns, rows = count, 1, field(plan, COLUMNS), field(plan, ROWS)
+    width, height = min(left, span), 1
+    step = width
     if columns:
         row = div(start, columns)
-        width = min(columns * (row + 1) - start, count)
-        if width == columns:
-            height = min(div(count, columns), rows * (div(row, rows) + 1) - row)
-    fetch(plan, cursor, start, width, height, width)
+        step = width = min(columns * (row + 1) - start, width)
+        if start == columns * row and left >= columns:
+            tallest = max(div(span, columns), field(plan, BAND), 1)
+            height = min(tallest, div(left, columns), rows * (div(row, rows) + 1) - row)
+        if height > 1:
+            step = width = columns
+        if width * height > span:
+            width = max(8, div(span, 8 * height) * 8)
+    fetch(plan, cursor, start, width, height, step)
     put(cursor, STREAMS, not columns and _streams(plan, cursor, start, width))
     return True
 
