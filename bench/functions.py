@@ -131,7 +131,51 @@ def relu_pool(image):
     return np.maximum(1.5 * image - 0.2, 0).reshape(rows // 2, 2, columns // 2, 2).max(axis=(1, 3))
 
 
+# Short axes and transposes
+
+
+def _heads(n):
+    angles = (uniform("f", (n // 512, 1, 32), -1, 1, seed) for seed in (1, 2))
+    return uniform("f", (n // 512, 8, 64), -1, 1), *angles
+
+
+@row("a rotary embedding in float32", _heads, 2**21)
+def rotate_halves(x, cos, sin):
+    a, b = x[..., :32], x[..., 32:]
+    return np.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
+
+
+def _layers(n):
+    return uniform("f", (n, 4), 0, 1), uniform("f", (n, 3), 0, 1, seed=1)
+
+
+@row("alpha compositing in float32", _layers, 2**21)
+def composite(front, back):
+    alpha = front[:, 3:]
+    return front[:, :3] * alpha + back * (1 - alpha)
+
+
+@row("unit normals by np.cross", lambda n: (*matrix(3)(n), _points(n // 3)[0]), 3_000_000, 1e-14)
+def normals(u, v):
+    n = np.cross(u, v)
+    return n / np.sqrt((n * n).sum(axis=1, keepdims=True))
+
+
+@row("a matrix plus its transpose", matrix(2048, "f"), 2**22)
+def symmetric_part(a):
+    return 0.5 * (a + a.T)
+
+
 # Gathers and masks
+
+
+def _tokens(n):
+    return uniform("f", (20_000, 256), -1, 1), uniform("q", (n // 2**17, 512), 0, 20_000)
+
+
+@row("an embedding's rows in float32", _tokens, 2**22)
+def embed(table, tokens):
+    return table[tokens] * 16 + table[:512]
 
 
 @row("interpolation in a table", lambda n: (uniform("d", n, 0, 1), uniform("d", 4097, 1, 2)), 2**22)
@@ -162,6 +206,12 @@ def turbine_power(wind):
 
 
 # Long formulas
+
+
+@row("GELU with x**3 in float32", matrix(1024, "f"), 2**21, 1e-4)
+def gelu(x):
+    return 0.5 * x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
 
 _SERIES = [1 / (k + 1) for k in range(60)]
 

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from opskit.compositions.common import INTP, Value, cast, holds, in_c_order, known, squared
+from opskit.compositions.common import Value, cast, holds, in_c_order, known, squared
 from opskit.compositions.contractions import dot
 from opskit.compositions.joining import joined
 from opskit.compositions.parameters import (
     Anything,
     Array,
-    Axis,
     Count,
     Dtype,
     Flag,
@@ -25,11 +24,8 @@ from opskit.compositions.parameters import (
 )
 from opskit.compositions.registry import composition
 from opskit.frontend.arguments import Fallback
-from opskit.schedule.forms import dense
-from opskit.schedule.sizes import Int
-from opskit.trace.rules.gathers import gather
 from opskit.trace.rules.reductions import reduce_by, total
-from opskit.trace.rules.sources import arange, counting
+from opskit.trace.rules.sources import arange
 
 
 @composition(grows=True)
@@ -38,7 +34,7 @@ def outer(a: Array, b: Array) -> Value:
 
 
 @composition()
-def cross(a: Array, b: Array) -> Value:
+def cross(a: Plain, b: Plain) -> Value:
     if a.shape[-1] != 3 or b.shape[-1] != 3:
         raise Fallback("the vectors do not have three components")
     dtype = np.promote_types(a.dtype, b.dtype)
@@ -46,41 +42,6 @@ def cross(a: Array, b: Array) -> Value:
     pairs = (1, 2), (2, 0), (0, 1)
     parts = [a[..., i, :] * b[..., j, :] - a[..., j, :] * b[..., i, :] for i, j in pairs]
     return joined(parts, -1, any_order=True)
-
-
-@composition()
-def take_along_axis(arr: Array, indices: Array, axis: Axis) -> Value:
-    if indices.dtype.kind not in "iu" or indices.ndim != arr.ndim:
-        raise ValueError("the indices are no integers, or have another rank")
-    key = [
-        indices
-        if k == axis
-        else counting(0, 1, dense(INTP, (n,), [0], arr.form.on_device))[
-            (..., *[None] * (arr.ndim - 1 - k))
-        ]
-        for k, n in enumerate(arr.shape)
-    ]
-    return gather(arr, key)
-
-
-def _triangle(m: Plain, k: Int, below: Any, above: Any) -> Value:
-    if m.ndim < 2 or not abs(k) < 2**62:
-        raise Fallback("the array is a vector, or the diagonal is far away")
-    rows, columns = (
-        counting(start, 1, dense(INTP, (n,), [0], m.form.on_device))
-        for start, n in zip((0, -k), m.shape[-2:], strict=True)
-    )
-    return np.where(rows[:, None] >= columns, below, above)
-
-
-@composition()
-def tril(m: Plain, k: Count) -> Value:
-    return _triangle(m, k, m, m.dtype.type(0))
-
-
-@composition()
-def triu(m: Plain, k: Count) -> Value:
-    return _triangle(m, k - 1, m.dtype.type(0), m)
 
 
 def _assigned(value: complex, dtype: np.dtype) -> np.generic:

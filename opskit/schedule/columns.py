@@ -30,18 +30,17 @@ def axes_to_unroll(stage: Stage, buffers: Mapping[int, Buffer]) -> Axes:
     kernels = [find_kernel(x.name, x.loop) for x in graph.nodes if isinstance(x, Apply)]
     if not 1 < columns <= MAX_STRIDE or shape[outer[-1]] < MIN_ROWS:
         return ()
-    if columns * len(kernels) > MAX_STEPS or any(
-        x.ulp or x.slow_path or x.returns_flags for x in kernels
-    ):
+    is_long = any(x.ulp or x.slow_path or x.returns_flags for x in kernels)
+    if is_long or columns * len(kernels) > MAX_STEPS:
         return ()
     is_copied = False
     for slot, dtype in (graph.loads | graph.outputs).items():
         number, _, strides = stage.accesses[slot]
         assert strides
-        (extent, step), *others = merged_axes(shape, strides, stage.walk)
+        extent, step = merged_axes(shape, strides, stage.walk)[0]
         pitch, size = strides[outer[-1]], dtype.itemsize
         if slot in graph.outputs:
-            fits = step == size and not others
+            fits = step == size and extent >= columns * MIN_ROWS
         else:  # an output that is also read would go through a buffer for each column
             fits = owner_of(number, buffers) not in stage.writes and abs(pitch) <= MAX_STRIDE * size
         if not (fits and buffers[number].dtype.isnative and pitch % size == 0):

@@ -44,19 +44,16 @@ class Assembly:
 
     def _elementwise(self) -> Stage:
         nest = self.nest
-        outputs = sorted(nest.outputs, key=lambda output: output[0])
-        places = [
-            (x, index, nest.at(access, column))
-            for x, access in outputs
-            for column, index in nest.columns()
-        ]
-        values = [self._operand(position, index) for position, index, _ in places]
+        columns = [*nest.columns()]
+        outputs = [(*each, x.index) for x in columns for each in x.outputs]
+        outputs.sort(key=lambda output: output[0])
+        values = [self._operand(position, index) for position, _, index in outputs]
         masks = {access: self._operand(x, nest.index) for access, x in nest.masks.items()}
-        for position, (_, index) in product(sorted(nest.checked), nest.columns()):
-            self._operand(position, index)
+        for position, column in product(sorted(nest.checked), columns):
+            self._operand(position, column.index)
         if not outputs:
             self._span_the_shape(nest.checked[0])
-        accesses = [access for *_, access in places]
+        accesses = [access for _, access, _ in outputs]
         for slot, (value, access) in enumerate(
             zip(values, accesses, strict=True), len(self._slots)
         ):

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from itertools import product as combinations
@@ -52,20 +52,13 @@ class Loops:
         offset, *steps = index_maps.combine(offset, strides, index, len(self.shape))
         return Access(buffer, offset, tuple(steps))  # type: ignore[arg-type]
 
-    def columns(self) -> Iterator[tuple[IndexMap, IndexMap]]:
-        """For each, the map into the nest itself, and that into its values."""
-        loops, whole = len(self.shape), index_maps.identity(self.shape)
-        for place in combinations(*(range(operator.index(self.shape[k])) for k in self.unrolls)):
-            fixed = {k: (at, *[0] * loops) for k, at in zip(self.unrolls, place, strict=True)}
-            column = tuple(fixed.get(k, row) for k, row in enumerate(whole))
-            yield column, index_maps.compose(self.index, column, loops) if fixed else self.index
-
-    def at(self, access: Access, column: IndexMap) -> Access:
-        return (
-            self.access(access.buffer, access.offset, access.strides or (), column)
-            if self.unrolls
-            else access
-        )
+    def columns(self) -> Iterator["Loops"]:
+        """A part for each place along the loops that it `unrolls`, or else itself."""
+        ends = [
+            range(operator.index(n) + 1) if k in self.unrolls else (0, n)
+            for k, n in enumerate(self.shape)
+        ]
+        return self._boxes(ends) if self.unrolls else iter([self])
 
     def cut(self, cuts: Cuts, index: IndexMap, box: Box, most: int) -> Cuts | None:
         """`cuts`, and those where `index` enters or leaves a box. None if it cannot be cut so."""
@@ -92,18 +85,21 @@ class Loops:
         ends = [
             [0, *sorted(at for x, at in self.cuts if x == k), n] for k, n in enumerate(self.shape)
         ]
-        for box in combinations(*map(pairwise, ends)):
-            yield self._part(box)
+        yield from self._boxes(ends)
+
+    def _boxes(self, ends: Iterable[Iterable[Int]]) -> Iterator["Loops"]:
+        return map(self._part, combinations(*map(pairwise, ends)))
 
     def _part(self, box: tuple[tuple[Int, Int], ...]) -> "Loops":
         lengths = (stop - start for start, stop in box)
         part = replace(self, shape=tuple(n if n > 1 else operator.index(n) for n in lengths))
-        part.index = tuple(
+        within = tuple(
             (start, *(int(k == axis and not is_one(part.shape[k])) for k in range(len(box))))
             for axis, (start, _) in enumerate(box)
         )
+        part.index = index_maps.compose(self.index, within, len(box))
         moved = {
-            x: part.access(x.buffer, x.offset, x.strides or (), part.index) for _, x in self.outputs
+            x: part.access(x.buffer, x.offset, x.strides or (), within) for _, x in self.outputs
         }
         part.outputs = [(position, moved[x]) for position, x in self.outputs]
         part.masks = {moved[x]: position for x, position in self.masks.items()}

@@ -38,6 +38,12 @@ def interleaved(x):
     return y
 
 
+def framed(x, weight):
+    y = np.empty((335, 303, 3))
+    y[1:-1, 1:-1] = x * weight
+    return y[1:-1, 1:-1]
+
+
 def areas(a, b):
     sides = np.maximum(a[:, None] - b, 0)
     return sides[..., 0] * sides[..., 1]
@@ -55,6 +61,7 @@ IN_ONE_LOOP = {
     "reversed channels": (lambda x: x[..., ::-1] * 2, "h", (333, 301, 3)),
     "a mirror image": (lambda x: x[:, ::-1] + 1, "f", (333, 301, 3)),
     "small matrices": (lambda x: x + x.transpose(0, 2, 1), "d", (ROWS, 3, 3)),
+    "within a frame": (framed, "d", (333, 301, 3), (333, 301, 1)),
     "one column": (lambda x: x[:, 1] * 2, "B", (3 * ROWS, 3)),
     "short rows": (lambda x: x[:, 2:] - x[:, :-2] * x[:, :1], "f", (1000, 41)),
 }

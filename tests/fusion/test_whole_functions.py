@@ -8,7 +8,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opskit
-from opskit.backends.cpu import stage_loops
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.runtime import blocking
 from opskit.schedule import columns, placement
@@ -356,8 +355,8 @@ def test_many_short_reductions_do_not_make_one_huge_loop(interpreted):
 def tiny_blocks(monkeypatch):
     monkeypatch.setattr(placement, "MIN_UNROLLED", 0)
     monkeypatch.setattr(columns, "MIN_ROWS", 2)
-    for module, name in ((columns, "MIN_ELEMENTS"), (stage_loops, "MIN_ELEMENTS")):
-        monkeypatch.setattr(module, name, 8)
+    monkeypatch.setattr(columns, "MIN_ELEMENTS", 8)
+    monkeypatch.setattr("opskit.backends.cpu.in_place.MIN_ELEMENTS", 8)
     for name in ("MIN_ELEMENTS", "BLOCK_BYTES", "ROWS_PER_HALO", "MIN_ROWS_PER_HALO"):
         monkeypatch.setattr(blocking, name, 1)
 

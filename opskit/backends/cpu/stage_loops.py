@@ -1,13 +1,8 @@
 """Describes a stage to its loop on the CPU. Only `cut` depends on a long outermost extent."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from itertools import chain
-
-import numpy as np
 
 from opskit.backends.cpu.block_driver import FoldCode, MapCode
-from opskit.backends.cpu.codegen import Records
 from opskit.backends.cpu.elementwise import (
     BEYOND_THE_CACHE,
     mark_streamed,
@@ -15,6 +10,7 @@ from opskit.backends.cpu.elementwise import (
     stream,
     streaming_pays,
 )
+from opskit.backends.cpu.in_place import lay_out, shortest_rows
 from opskit.backends.cpu.pieces import (
     MIN_TILE,
     computes_ahead,
@@ -24,59 +20,19 @@ from opskit.backends.cpu.pieces import (
 )
 from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, ReductionSource, ShortRows
 from opskit.backends.cpu.reduction_units import cut_for, max_width
-from opskit.backends.cpu.short_rows import MIN_ELEMENTS, STEPS_PER_COPY, row_layout
-from opskit.backends.cpu.simd import MAX_SHUFFLED, is_costly
+from opskit.backends.cpu.short_rows import row_layout
 from opskit.backends.cpu.transposes import plan_bands
-from opskit.ir.graph import Gather, Graph
+from opskit.ir.graph import Gather
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import lanes_down
-from opskit.ir.source import Element, Writer
-from opskit.runtime.descriptor import MAX_STRIDE, MIN_ROW_BYTES, Axes, add_layouts, merged_axes
+from opskit.runtime.descriptor import add_layouts, merged_axes
 from opskit.runtime.descriptor_fields import BAND, BUFFERED, COLUMNS, DIRECT, SLOTS, SPAN
 from opskit.runtime.reduction import Folding
-from opskit.runtime.stages import Access, Buffer, Role, Stage, owner_of
+from opskit.runtime.stages import Buffer, Role, Stage, owner_of
 
-# Elements in a row along which an input has one value. For a shorter row it is repeated in a
-# buffer, so that an elementwise loop can run on across the rows.
-MIN_STEADY, MIN_STEADY_IN_FOLD = 128, 4
+MIN_STEADY_ALONG_ROWS = 4  # elements. A reduction's loop starts each row anyway.
 MIN_SHORT_LANES = 4  # each number of lanes is another kernel
-MIN_COLUMN, MAX_COLUMNS = (
-    2**18,
-    8,
-)  # the elements and the stride of an input that repays a kernel alone
 MAX_SPAN = 2**62
-
-
-@lru_cache(4096)
-def _is_cheap(graph: Graph) -> bool:
-    """Whether copying its operands would cost more than narrower vectors do."""
-    kernels, arrays = Element(graph, Writer()).kernels.values(), graph.loads | graph.outputs
-    return len(kernels) <= STEPS_PER_COPY * len(arrays) and not any(map(is_costly, kernels))
-
-
-def _shortest_rows(graph: Graph) -> tuple[int, int]:
-    """The elements of a steady row, and the bytes of a dense one, that are used where they lie."""
-    is_narrow = any(x.itemsize < 4 for x in (graph.loads | graph.outputs).values())
-    if graph.ramps or (_is_cheap(graph) and not is_narrow):
-        return MIN_STEADY // 4, MIN_ROW_BYTES // 2
-    return MIN_STEADY, MIN_ROW_BYTES
-
-
-def _is_long_column(dtype: np.dtype, axes: Axes, size: int) -> bool:
-    return size >= MIN_COLUMN and abs(axes[0][1]) <= MAX_COLUMNS * dtype.itemsize
-
-
-def _records(stage: Stage, outputs: Mapping[int, tuple[np.dtype, Axes]]) -> Records:
-    """The outputs that fill an array with no gap. Each would be scattered element by element."""
-    found, most = [], MAX_STRIDE if _is_cheap(stage.graph) else MAX_SHUFFLED
-    for first, (dtype, axes) in outputs.items() if stage.size >= MIN_ELEMENTS else ():
-        (number, offset, strides), size = stage.accesses[first], dtype.itemsize
-        if len(axes) == 1 and size < axes[0][1] <= most * size and dtype.isnative:
-            slots = {stage.accesses[x]: x for x in outputs}
-            columns = [Access(number, offset + at, strides) for at in range(0, axes[0][1], size)]
-            if all(x in slots for x in columns):
-                found.append(tuple(slots[x] for x in columns))
-    return tuple(found)
 
 
 class MapLoop:
@@ -101,20 +57,7 @@ class MapLoop:
             add_layouts(fields, arrays, arrays.keys() - held, 0, graph.loads, 0)
             self.code = MapCode(graph, (), short_rows)
         else:
-            # Inputs of one layout, such as a table's columns, are worth a kernel for their stride.
-            layouts = [arrays[slot] for slot in graph.loads]
-            alike = [
-                x
-                for x in graph.loads
-                if layouts.count(arrays[x]) > 1 or _is_long_column(*arrays[x], stage.size)
-            ]
-            records = _records(stage, {x: arrays[x] for x in graph.outputs if x not in held})
-            alike += chain(*records)
-            steady, row_bytes = _shortest_rows(graph)
-            known = add_layouts(
-                fields, arrays, arrays.keys() - held, steady, alike, row_bytes, graph.ramps
-            )
-            self.code = MapCode(graph, known, records=records)
+            self.code = lay_out(stage, fields, arrays, held)
             plan_bands(fields, graph, stage.size)
         self.routines = routines_for(fields, len(accesses))
         self.span = whole_rows(fields[COLUMNS], tile_size(graph))
@@ -133,10 +76,9 @@ class MapLoop:
         graph, fields = self.code.graph, self.fields
         if self.units * 16 * len(self.accesses) < BEYOND_THE_CACHE or fields[BAND]:
             return
+        # Among several gathers, Zen 5 loses track of the inputs and takes up to 2.5 times as long.
         if sum(isinstance(x, Gather) for x in graph.nodes) > 1 and not graph.ramps:
-            mark_streamed(
-                graph.loads, fields
-            )  # the processor loses their track: up to 2.5 times as long
+            mark_streamed(graph.loads, fields)
             fields[SPAN] = whole_rows(fields[COLUMNS], MIN_TILE)
             return
         arrays = (graph.loads | graph.outputs).items()
@@ -170,7 +112,7 @@ class FoldLoop:
             arrays[slot] = buffers[number].dtype, merged_axes(shape, strides, walk)
         # Several narrow rows make one of accumulators, so an input with gaps there is copied.
         in_place = graph.loads if along_rows or extents.lanes == 1 else ()
-        least = MIN_STEADY_IN_FOLD if along_rows else _shortest_rows(graph)[0]
+        least = MIN_STEADY_ALONG_ROWS if along_rows else shortest_rows(graph)[0]
         steady = add_layouts(fields, arrays, in_place, least, ramps=graph.ramps)
         self.routines, span = routines_for(fields, slots), MAX_SPAN
         nest: type[ReductionSource] = AlongRows if along_rows else DownColumns
