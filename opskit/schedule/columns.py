@@ -22,13 +22,15 @@ def axes_to_unroll(stage: Stage, buffers: Mapping[int, Buffer]) -> Axes:
     graph, shape = stage.graph, stage.shape
     if stage.fold or stage.size < MIN_ELEMENTS or graph.has_index or graph.store_masks:
         return ()
-    outer = [axis for axis in stage.walk if shape[axis] > 1]
-    inner: list[int] = []
-    while shape[outer[-1]] <= MAX_COLUMNS and len(outer) > 1:
+    outer, inner = [axis for axis in stage.walk if shape[axis] > 1], list[int]()
+    arrays = [stage.accesses[slot].strides for slot in graph.loads | graph.outputs]
+    while any(merged_axes(shape, x, outer)[0][0] < MIN_ROWS for x in arrays):
+        if len(outer) == 1 or shape[outer[-1]] > MAX_COLUMNS:
+            return ()
         inner.insert(0, outer.pop())
     columns = math.prod(shape[axis] for axis in inner)
     kernels = [find_kernel(x.name, x.loop) for x in graph.nodes if isinstance(x, Apply)]
-    if not 1 < columns <= MAX_STRIDE or shape[outer[-1]] < MIN_ROWS:
+    if not 1 < columns <= MAX_STRIDE:
         return ()
     is_long = any(x.ulp or x.slow_path or x.returns_flags for x in kernels)
     if is_long or columns * len(kernels) > MAX_STEPS:

@@ -43,10 +43,11 @@ class Loops:
     cuts: Cuts = frozenset()
     unrolled: int = 0  # the steps that its short reductions have added
     unrolls: Axes = ()  # its own loops that become a formula for each column
+    index: IndexMap = ()  # into its values. A part's has that part's origin.
 
     def __post_init__(self) -> None:
         self.elements: int = hint(product(self.shape))
-        self.index = index_maps.identity(self.shape)
+        self.index = self.index or index_maps.identity(self.shape)
 
     def access(self, buffer: int, offset: Int, strides: Shape, index: IndexMap) -> Access:
         offset, *steps = index_maps.combine(offset, strides, index, len(self.shape))
@@ -92,12 +93,12 @@ class Loops:
 
     def _part(self, box: tuple[tuple[Int, Int], ...]) -> "Loops":
         lengths = (stop - start for start, stop in box)
-        part = replace(self, shape=tuple(n if n > 1 else operator.index(n) for n in lengths))
+        shape = tuple(n if n > 1 else operator.index(n) for n in lengths)
         within = tuple(
-            (start, *(int(k == axis and not is_one(part.shape[k])) for k in range(len(box))))
+            (start, *(int(k == axis and not is_one(shape[k])) for k in range(len(box))))
             for axis, (start, _) in enumerate(box)
         )
-        part.index = index_maps.compose(self.index, within, len(box))
+        part = replace(self, shape=shape, index=index_maps.compose(self.index, within, len(box)))
         moved = {
             x: part.access(x.buffer, x.offset, x.strides or (), within) for _, x in self.outputs
         }

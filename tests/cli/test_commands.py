@@ -44,7 +44,7 @@ def test_warm_info_and_clear(tmp_path):
         return finish(start("-m", "opskit", *words, OPSKIT_CACHE_DIR=tmp_path))
 
     (tmp_path / "mine.txt").touch()
-    kept = 8 + len(threads_functions())
+    kept = 9 + len(threads_functions())
     assert command("warm", "cbrt").startswith(f"Compiled 3 kernels; {kept} are in")
     assert command("warm", "cbrt").startswith("Compiled 0 kernels")
     facts = dict(line.split(maxsplit=1) for line in command("info").splitlines())

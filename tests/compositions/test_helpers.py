@@ -85,6 +85,7 @@ OTHERS = {
     "take_along_axis by floats": lambda a, b: np.take_along_axis(a, b, 0),
     "take_along_axis beyond it": lambda a, b: np.take_along_axis(a, (b > 0) * 4, 0),
     "take_along_axis flat": lambda a, b: np.take_along_axis(a, (b[0, 0] > 0) * 4, None),
+    "triangle by an unsigned k": lambda a, b: np.tril(a, np.uint8(1)),
     "triangle of a vector": lambda a, b: np.tril(a[0, 0]),
     "select by numbers": lambda a, b: np.select([a], [b]),
     "select a large scalar": lambda a, b: np.select([a > 0], [1e300], a),

@@ -93,6 +93,25 @@ def test_on_the_gpu(gpu, name):
     assert_fuses(function, uniform(dtype, *((9, *x[1:]) for x in shapes)), strict=True)
 
 
+def difference(x, weight):
+    y = x * weight
+    y[1:] -= x[:-1]
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        difference,
+        lambda x, weight: np.roll(x, 2, 0) * weight,
+        lambda x, weight: np.pad(x[1:-1, ::-1], ((1, 1), (0, 0))) * weight,
+        lambda x, weight: np.roll(x, (-5, 1), (0, 1)) * weight,
+    ],
+)
+def test_the_columns_of_a_value_that_lies_in_pieces(interpreted, function):
+    assert_fuses(function, uniform("d", (ROWS, 3), (ROWS, 1)), strict=True)
+
+
 def test_columns_that_are_written_twice_or_read_keep_their_order(interpreted):
     def function(x, first, second, third):
         y = x * 2

@@ -59,6 +59,10 @@ def test_a_formula_reports_for_the_elements_that_are_not_picked(interpreted, cou
     assert_fuses(picked, few_of_many(30, count, planted, bad))
 
 
+def test_a_bad_index_into_a_constant_raises(interpreted):
+    assert_fuses(lambda x, _, i, j: (np.ones(x.shape) * x.max())[i, j], few_of_many(30, 9, bad=30))
+
+
 def test_a_formula_is_picked_as_it_was_before_its_operand_changed(interpreted):
     def function(x, bias, i, j):
         scale = bias * 2
@@ -72,7 +76,7 @@ def test_a_formula_is_picked_as_it_was_before_its_operand_changed(interpreted):
 
 
 def test_a_formula_is_not_stored_for_a_few_of_its_elements(target):
-    arguments, fused = few_of_many(50_000, 50_000), opskit.fuse(picked)
+    arguments, fused = few_of_many(50_000, 20_000), opskit.fuse(picked)
     assert_fuses(picked, arguments, strict=True)
     given = arguments()
     with opskit.options(threads=2):

@@ -237,9 +237,9 @@ def copy_tile(
         if planes > 1 and area == columns * rows:
             deep = min(div(count - done, area), _left(planes, div(row, rows)))
         done += area * deep
-        # Each is a count, and the steps in the buffer and the operand. The longer goes in a block.
+        # Each is a count, and the steps in the buffer and the operand.
         inner, outer = (tall, wide * size, row_step), (deep, area * size, plane_step)
-        if deep > tall:
+        if deep > tall and area <= NARROW:  # such a plane is too small to be a block
             inner, outer = outer, inner
         for _ in range(outer[0]):
             dense, spread = (here, size, inner[1]), (there, column_step, inner[2])

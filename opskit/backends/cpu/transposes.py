@@ -30,13 +30,16 @@ from opskit.runtime.descriptor_fields import (
 
 VECTOR = 32  # bytes in a side of a square
 AHEAD = 32  # columns that are prefetched, which spares a quarter beyond the cache
-MIN_ELEMENTS, MIN_SIDE = 2**15, 8  # which repay compiling `transpose_tile`
+MIN_ELEMENTS = 2**15  # which repay compiling `transpose_tile`
+MIN_SIDE, MIN_PLANE = 8, 512  # no tile has more than one plane
 
 
 def plan_bands(fields: MutableSequence[int], graph: Graph, size: int) -> None:
     """Mark the inputs that are transposed, among the layouts of a descriptor."""
     modes = {slot: fields[SLOTS + 2 * slot + 1] for slot in graph.loads | graph.outputs}
     layouts = {slot: at for slot, at in modes.items() if at >= SLOTS and size >= MIN_ELEMENTS}
+    if any(fields[at + SWAP] for slot, at in layouts.items() if slot in graph.outputs):
+        return  # swapping one row of its tile would run over into the next
     for slot, at in layouts.items():
         is_copied = slot not in graph.outputs and fields[at + PITCH] == COPIED
         if not is_copied or fields[at + SWAP] or fields[at + RANK] < 2:
@@ -46,7 +49,8 @@ def plan_bands(fields: MutableSequence[int], graph: Graph, size: int) -> None:
             fields[at + AXES : at + AXES + 4],
         )
         is_transposed = step == itemsize in (4, 8) and abs(stride) >= CACHE_LINE
-        if is_transposed and min(columns, rows) >= MIN_SIDE and fields[COLUMNS] in (0, columns):
+        is_large = min(columns, rows) >= MIN_SIDE and columns * rows >= MIN_PLANE
+        if is_transposed and is_large and fields[COLUMNS] in (0, columns):
             fields[at + PITCH], fields[BAND] = TRANSPOSED, max(fields[BAND], CACHE_LINE // itemsize)
             fields[COLUMNS], fields[ROWS] = columns, math.gcd(fields[ROWS], rows)
     for at in layouts.values() if fields[BAND] else ():

@@ -23,7 +23,7 @@ from opskit.trace.table import rule
 
 COST = 1.0  # NumPy's ns for an element that is in the cache
 MAX_RAMP = 2**16  # elements of several axes, whose offsets are stored
-MIN_SPARED, MAX_RECOMPUTED = 8, 16  # elements for each that is picked, and steps of their formula
+MIN_SPARED, MAX_RECOMPUTED = 16, 16  # elements for each that is picked, and steps of their formula
 
 
 @cache
@@ -117,26 +117,35 @@ def _loaded(table: int, start: Int, offsets: Sequence[Array], form: Form) -> Arr
     return recording().step(_loading(form.dtype, len(offsets)), operands, form)[0]
 
 
-def _formula(position: int) -> dict[int, Step]:
-    """The few steps that compute a value from inputs and from far smaller arrays, or else none."""
-    nodes, steps, wanted = recording().nodes, dict[int, Step](), [position]
+def _formula(position: int, picks: int) -> dict[int, Step]:
+    """The few steps that compute a value from inputs and from far smaller arrays.
+
+    None, unless gathering those costs little beside computing it all, which may be needed anyway.
+    """
+    script, steps, wanted = recording(), dict[int, Step](), [position]
+    nodes, size, large = script.nodes, script.nodes[position].form.elements, set[int]()
     for at in wanted:
         node = nodes[at]
         source = nodes[node.operands[0]] if type(node) is View else node
-        if (
-            type(source) is Input
-            or MIN_SPARED * source.form.elements <= nodes[position].form.elements
-        ):
-            if not source.form.dtype.isnative:
-                return {}
-        elif at not in steps:
-            if type(node) is not Step or len(steps) == MAX_RECOMPUTED:
-                return {}
-            graph = node.fragment.graph
-            if graph.has_index or graph.tables or len(graph.stores) > 1:
-                return {}
+        if not source.form.dtype.isnative:
+            return {}
+        if MIN_SPARED * source.form.elements <= size or at in steps:
+            continue
+        if type(source) is Input:
+            large.add(at)
+        elif type(node) is Step and len(steps) < MAX_RECOMPUTED:
             steps[at] = node
             wanted += node.operands
+        else:
+            return {}
+    graphs = [x.fragment.graph for x in steps.values()]
+    if any(x.has_index or x.tables or len(x.stores) > 1 for x in graphs):
+        return {}
+    # With no array to gather from, nothing would check the indices.
+    pays = 0 < MIN_SPARED * picks * len(large) <= size
+    if not pays or (key := (_formula, position)) in script.facts.shared:
+        return {}
+    script.facts.shared[key] = ()  # a second gather finds it stored
     return steps
 
 
@@ -191,8 +200,8 @@ def gather(
     is_in_order = is_take or example.flags.c_contiguous
     order = range(len(shape)) if is_in_order else layouts.axis_order([example])
     form = dense(x.dtype, shape, order, x.form.on_device)
-    picks_few = x.form.elements >= MIN_SPARED * form.elements and {*map(type, parts)} == {Array}
-    if picks_few and not is_staged and (formula := _formula(script.read(x))):
+    picks_elements = {*map(type, parts)} == {Array} and not is_staged
+    if picks_elements and (formula := _formula(script.read(x), form.elements)):
         return _computed_at(formula, parts, form, is_checked)
     offsets, after = [], len(whole) - before
     in_ramp = _dense_tail(table.form, axes)

@@ -31,8 +31,8 @@ def test_outputs_of_every_kind(target):
     for shape in SHAPES:
         (a, b), (rows, columns) = pair(shape, "f"), shape
         for key in (np.s_[:rows, :columns], np.s_[:rows, ::2], np.s_[::-2, :columns]):
-            for where in (True, a > 50):
-                ours, theirs = np.zeros((2, 2 * rows, 2 * columns), "f")
+            for where, dtype in ((True, "f"), (a > 50, "f"), (True, ">f")):
+                ours, theirs = np.zeros((2, 2 * rows, 2 * columns), dtype)
                 opskit.subtract(a, b, out=ours[key], where=where)
                 np.subtract(a, b, out=theirs[key], where=where)
                 assert_array_equal(ours, theirs)
