@@ -86,7 +86,8 @@ def add_layouts(
         (extent, stride), size = axes[0], dtype.itemsize
         extent = extent if len(axes) > 1 else MAX_EXTENT
         is_near = slot in interleaved and abs(stride) in range(size, (MAX_STRIDE + 1) * size, size)
-        least = min_row_bytes if stride == size else min_row_bytes // 2  # whose copy is slower
+        # A strided row's copy is slower, but its loop needs more than one vector.
+        least = min_row_bytes if stride == size else max(min_row_bytes // 2, 16 * size)
         if not stride and extent >= min_steady:
             strides.append((slot, 0))
         elif not (stride == size or is_near) or extent * size < least:

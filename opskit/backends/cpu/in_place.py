@@ -12,6 +12,7 @@ import numpy as np
 
 from opskit.backends.cpu.block_driver import MapCode
 from opskit.backends.cpu.codegen import Records
+from opskit.backends.cpu.pieces import MIN_TILE
 from opskit.backends.cpu.short_rows import MIN_ELEMENTS, STEPS_PER_COPY
 from opskit.backends.cpu.simd import MAX_SHUFFLED, is_costly
 from opskit.ir.graph import Graph
@@ -34,10 +35,12 @@ def _is_cheap(graph: Graph) -> bool:
     return len(kernels) <= STEPS_PER_COPY * len(arrays) and not any(map(is_costly, kernels))
 
 
-def shortest_rows(graph: Graph) -> tuple[int, int]:
+def shortest_rows(graph: Graph, arrays: Arrays) -> tuple[int, int]:
     """The elements of a steady row, and the bytes of a dense one."""
     is_narrow = any(x.itemsize < 4 for x in (graph.loads | graph.outputs).values())
-    if graph.ramps or (_is_cheap(graph) and not is_narrow):
+    planes = (axes[0][0] * axes[1][0] for _, axes in arrays.values() if len(axes) > 2)
+    has_small_planes = any(plane < MIN_TILE for plane in planes)  # each would be a piece
+    if graph.ramps or (_is_cheap(graph) and not (is_narrow or has_small_planes)):
         return MIN_STEADY // 4, MIN_ROW_BYTES // 2
     return MIN_STEADY, MIN_ROW_BYTES
 
@@ -71,7 +74,7 @@ def lay_out(stage: Stage, fields: list[int], arrays: Arrays, held: Container[int
     """Add the layouts to `fields`. The outputs that are `held` always go through a buffer."""
     graph, records = stage.graph, _records(stage, arrays, held)
     free, interleaved = [x for x in arrays if x not in held], _columns(stage, arrays)
-    steady, row_bytes = shortest_rows(graph)
+    steady, row_bytes = shortest_rows(graph, arrays)
     interleaved += chain(*records)
     known = add_layouts(fields, arrays, free, steady, interleaved, row_bytes, graph.ramps)
     return MapCode(graph, known, records=tuple(x for x in records if x[0] in dict(known)))

@@ -112,7 +112,7 @@ class FoldLoop:
             arrays[slot] = buffers[number].dtype, merged_axes(shape, strides, walk)
         # Several narrow rows make one of accumulators, so an input with gaps there is copied.
         in_place = graph.loads if along_rows or extents.lanes == 1 else ()
-        least = MIN_STEADY_ALONG_ROWS if along_rows else shortest_rows(graph)[0]
+        least = MIN_STEADY_ALONG_ROWS if along_rows else shortest_rows(graph, arrays)[0]
         steady = add_layouts(fields, arrays, in_place, least, ramps=graph.ramps)
         self.routines, span = routines_for(fields, slots), MAX_SPAN
         nest: type[ReductionSource] = AlongRows if along_rows else DownColumns
