@@ -14,7 +14,8 @@ from opskit.runtime.stages import Buffer, Stage, owner_of
 from opskit.schedule.forms import Axes
 
 MIN_ELEMENTS = 2**18  # which repay a longer kernel, and one for each number of columns
-MAX_COLUMNS, MIN_ROWS, MAX_STEPS = 4, 64, 64
+MAX_PITCH = 8  # elements from row to row, beyond which a vector is loaded lane by lane
+MAX_COLUMNS, MIN_ROWS, MAX_STEPS = 4, 64, 48
 
 
 def axes_to_unroll(stage: Stage, buffers: Mapping[int, Buffer]) -> Axes:
@@ -44,7 +45,8 @@ def axes_to_unroll(stage: Stage, buffers: Mapping[int, Buffer]) -> Axes:
         if slot in graph.outputs:
             fits = step == size and extent >= columns * MIN_ROWS
         else:  # an output that is also read would go through a buffer for each column
-            fits = owner_of(number, buffers) not in stage.writes and abs(pitch) <= MAX_STRIDE * size
+            is_near = abs(pitch) <= max(MAX_PITCH, columns) * size
+            fits = is_near and owner_of(number, buffers) not in stage.writes
         if not (fits and buffers[number].dtype.isnative and pitch % size == 0):
             return ()
         is_copied |= extent <= columns and pitch != 0  # a repeated row is copied only once

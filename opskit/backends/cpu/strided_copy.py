@@ -98,6 +98,12 @@ def _spread_as(dtype: Number, here: int, width: int, source: Side, rows: int) ->
         while here < end:
             _store_copies(here, load(there, 0, dtype))
             here, there = here + width, there + step
+    elif width <= 2 * OVERRUN:
+        while here < end:
+            word = load(there, 0, dtype)
+            _store_copies(here, word)
+            _store_copies(here + OVERRUN, word)
+            here, there = here + width, there + step
     while here < end:
         word = load(there, 0, dtype)
         for at in range(here, here + width, OVERRUN):
