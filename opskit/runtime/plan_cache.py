@@ -29,6 +29,12 @@ def size_class(size: int) -> int:
     return size >> dropped << dropped if dropped > 0 else size
 
 
+def _time_code(dtype: np.dtype) -> str | None:
+    """With its unit."""
+    is_plain = dtype.kind in "mM" and dtype.isnative and dtype.metadata is None
+    return dtype.str if is_plain else None
+
+
 def key_of(
     subject: object,
     options: Options,
@@ -41,11 +47,12 @@ def key_of(
     Many programs never meet the same length twice. So if the plan `is_elastic`, dense arrays of
     one shape count by their class of sizes alone.
     """
-    values = (*operands, *keywords.values()) if keywords else operands
+    values: Sequence[Any] = (*operands, *keywords.values()) if keywords else operands
     parts: list[object] = []
     shape, size = None, 0
     for x in values:
-        if type(x) is ndarray and (code := _code_by_id(id(x.dtype))) and x.flags.c_contiguous:
+        code = (_code_by_id(id(x.dtype)) or _time_code(x.dtype)) if type(x) is ndarray else None
+        if code and x.flags.c_contiguous:
             if not shape:
                 shape, size = x.shape, x.size
             elif x.shape != shape:

@@ -66,6 +66,14 @@ def test_another_size_of_the_class_is_not_planned(call, engine, monkeypatch):
     assert_right(call, SHAPES[1])
 
 
+@pytest.mark.parametrize("units", [("M8[s]", "m8[s]"), ("M8[D]", "m8[ms]")])
+def test_times_of_another_size_are_not_planned(units, target, monkeypatch):
+    for shape in SHAPES:
+        x, y = (np.arange(np.prod(shape)).reshape(shape).astype(unit) for unit in units)
+        assert_same_outcome(*(outcome(m.add, x, y) for m in (opskit, np)))
+        monkeypatch.setattr(UfuncCall, "__init__", lambda *_: pytest.fail("planned again"))
+
+
 @pytest.mark.parametrize("kind", [np.ndarray, np.recarray])
 @pytest.mark.parametrize("name", ["add", "less"])
 def test_a_python_int_out_of_range(name, kind, target):
