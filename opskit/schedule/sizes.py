@@ -101,9 +101,8 @@ class Script:
         for x in symbols_in(args):
             if not isinstance(value := x.hint, int | float | complex | np.generic):
                 return None
-            tests.append(
-                f"{x.source} {'==' if type(value) is int else 'is'} {self.constant(value)}"
-            )
+            has_one_form = type(value) is int or (type(value) is float and value != 0)
+            tests.append(f"{x.source} {'==' if has_one_form else 'is'} {self.constant(value)}")
         return " and ".join(tests)
 
     def define(self, source: str, value: object) -> int:
