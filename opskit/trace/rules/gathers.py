@@ -23,7 +23,8 @@ from opskit.trace.table import rule
 
 COST = 1.0  # NumPy's ns for an element that is in the cache
 MAX_RAMP = 2**16  # elements of several axes, whose offsets are stored
-MIN_SPARED, MAX_RECOMPUTED = 16, 16  # elements for each that is picked, and steps of their formula
+MIN_SPARED = 16  # elements of a formula for each that is gathered to compute it again
+MAX_RECOMPUTED = 16  # steps of that formula
 
 
 @cache
@@ -156,23 +157,21 @@ def _computed_at(
 
     The formula's own steps still report the errors of all elements.
     """
-    script, shape = recording(), formula[max(formula)].form.shape
-
-    @cache
-    def picked(at: int) -> int:
-        if type(node := script.nodes[at]) in (Number, Host):
-            return at
-        own = like(form, node.form.dtype)
-        if step := formula.get(at):
-            operands = tuple(map(picked, step.operands))
-            return script.compute(Step(own, operands, step.fragment, Checks.NONE), own.size)
-        base, start = (node.operands[0], node.window.offset) if type(node) is View else (at, 0)
-        rows = index_maps.broadcast(index_maps.identity(shape), node.form.shape)
-        _, *strides = index_maps.combine(0, node.form.strides, rows, len(shape))
-        offsets = [*map(_located, indices, shape, strides, repeat(is_checked))]
-        return _loaded(base, start, offsets, own).position
-
-    return script.variable(Array(picked(max(formula)), form))
+    script, shape, picked = recording(), formula[max(formula)].form.shape, dict[int, int]()
+    for at in sorted({*formula, *(x for step in formula.values() for x in step.operands)}):
+        own = like(form, (node := script.nodes[at]).form.dtype)
+        if type(node) in (Number, Host):
+            picked[at] = at
+        elif step := formula.get(at):
+            operands = tuple(picked[x] for x in step.operands)
+            picked[at] = script.compute(Step(own, operands, step.fragment, Checks.NONE), own.size)
+        else:
+            base, start = (node.operands[0], node.window.offset) if type(node) is View else (at, 0)
+            rows = index_maps.broadcast(index_maps.identity(shape), node.form.shape)
+            _, *strides = index_maps.combine(0, node.form.strides, rows, len(shape))
+            offsets = [*map(_located, indices, shape, strides, repeat(is_checked))]
+            picked[at] = _loaded(base, start, offsets, own).position
+    return script.variable(Array(picked[at], form))
 
 
 def gather(
