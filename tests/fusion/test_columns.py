@@ -55,7 +55,7 @@ IN_ONE_LOOP = {
     "a stack of bytes": (lambda x: np.dstack([x, x + 1, x * 2]), "B", (300, 301)),
     "odd and even": (interleaved, "D", (ROWS,)),
     "a cross product": (np.cross, "d", (ROWS, 3), (ROWS, 3)),
-    "halves of rows": (rotated, "f", (50, 7, 64), (50, 1, 32), (50, 1, 32)),
+    "halves of rows": (rotated, "f", (50, 9, 64), (50, 1, 32), (50, 1, 32)),
     "columns of a value": (areas, "d", (300, 2), (400, 2)),
     "alpha": (lambda x, y: x[:, :3] * x[:, 3:] + y, "f", (ROWS, 4), (ROWS, 3)),
     "reversed channels": (lambda x: x[..., ::-1] * 2, "h", (333, 301, 3)),
