@@ -173,6 +173,12 @@ def call_address(e: Emitter, function: Number, operands: Number) -> Number:
 
 
 @inlined
+def left_along(extent: int, index: int) -> int:
+    """The places to the end of an axis, from a flat index that has it innermost."""
+    return extent * (div(index, extent) + 1) - index
+
+
+@inlined
 def offset_of(layout: int, index: int) -> int:
     """The byte offset of the element at a flat index."""
     offset, last = 0, AXES + 2 * (field(layout, RANK) - 1)

@@ -147,11 +147,11 @@ def _pure(capture: Capture, site: Site, function: Any, args: Args, names: Names)
 def _look(capture: Capture, site: Site, function: Any, args: Args, names: Names) -> Any:
     if capture.state is ROOT and not capture.is_watched:
         return NATIVE
-    if len(args) == 1 and type(args[0]) is np.ndarray:
-        return NATIVE
     if len(args) != 1 + (function is isinstance) or names:
         return _other_code(capture, function, args)
     x, *classes = args
+    if type(x) is np.ndarray and not classes:
+        return NATIVE
     are_plain = all(type(y) is type or is_inert(y) for y in classes)
     if is_pending(x) and capture.containers and function is not len and are_plain:
         return function(capture.containers.terms[x.position].shadow, *classes)

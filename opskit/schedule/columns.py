@@ -7,6 +7,7 @@ element by element. One over the pixels reads each channel where it lies.
 import math
 from collections.abc import Mapping
 
+from opskit.backends.cpu.simd import MAX_SHUFFLED
 from opskit.ir.builder import find_kernel
 from opskit.ir.graph import Apply
 from opskit.runtime.descriptor import MAX_STRIDE, merged_axes
@@ -14,7 +15,6 @@ from opskit.runtime.stages import Buffer, Stage, owner_of
 from opskit.schedule.forms import Axes
 
 MIN_ELEMENTS = 2**18  # which repay a longer kernel, and one for each number of columns
-MAX_PITCH = 8  # elements from row to row, beyond which a vector is loaded lane by lane
 MAX_COLUMNS, MIN_ROWS, MAX_STEPS = 4, 64, 48
 
 
@@ -30,9 +30,9 @@ def axes_to_unroll(stage: Stage, buffers: Mapping[int, Buffer]) -> Axes:
             return ()
         inner.insert(0, outer.pop())
     columns = math.prod(shape[axis] for axis in inner)
-    kernels = [find_kernel(x.name, x.loop) for x in graph.nodes if isinstance(x, Apply)]
     if not 1 < columns <= MAX_STRIDE:
         return ()
+    kernels = [find_kernel(x.name, x.loop) for x in graph.nodes if isinstance(x, Apply)]
     is_long = any(x.ulp or x.slow_path or x.returns_flags for x in kernels)
     if is_long or columns * len(kernels) > MAX_STEPS:
         return ()
@@ -45,7 +45,7 @@ def axes_to_unroll(stage: Stage, buffers: Mapping[int, Buffer]) -> Axes:
         if slot in graph.outputs:
             fits = step == size and extent >= columns * MIN_ROWS
         else:  # an output that is also read would go through a buffer for each column
-            is_near = abs(pitch) <= max(MAX_PITCH, columns) * size
+            is_near = abs(pitch) <= max(MAX_SHUFFLED, columns) * size
             fits = is_near and owner_of(number, buffers) not in stage.writes
         if not (fits and buffers[number].dtype.isnative and pitch % size == 0):
             return ()

@@ -55,11 +55,13 @@ class Loops:
 
     def columns(self) -> Iterator["Loops"]:
         """A part for each place along the loops that it `unrolls`, or else itself."""
+        if not self.unrolls:
+            return iter([self])
         ends = [
             range(operator.index(n) + 1) if k in self.unrolls else (0, n)
             for k, n in enumerate(self.shape)
         ]
-        return self._boxes(ends) if self.unrolls else iter([self])
+        return self._boxes(ends)
 
     def cut(self, cuts: Cuts, index: IndexMap, box: Box, most: int) -> Cuts | None:
         """`cuts`, and those where `index` enters or leaves a box. None if it cannot be cut so."""

@@ -29,9 +29,9 @@ MIN_SHARE = 4_000  # of NumPy's ns for a thread. The work is cut no finer than t
 SKIPPED_ATTEMPTS = 15  # launches after a failed one, since such data tends to go on failing
 
 
-def _items_at(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+def _items_at(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     first, *others = places
-    return itemgetter(*places) if others else lambda items: (items[first],)
+    return itemgetter(*places) if others else itemgetter(slice(first, first + 1))
 
 
 class Kernel:

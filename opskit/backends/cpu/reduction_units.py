@@ -6,7 +6,7 @@ there is one launch, and different results are merged by different threads.
 """
 
 from opskit.backends.cpu.tiles import fetch
-from opskit.backends.memory import field
+from opskit.backends.memory import field, left_along
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import BLOCK_ROWS, MAX_NARROW_ROW, Extents, Reduction
 from opskit.kernels.primitives import apart, bookkeeping, div, inlined
@@ -78,7 +78,7 @@ def next_rows(
     if columns:
         row = div(corner, columns)
         count = min(count, columns * (row + 1) - corner)
-        most = min(most, rows * (div(row, rows) + 1) - row) if columns == pitch else 1
+        most = min(most, left_along(rows, row)) if columns == pitch else 1
     if count < width:
         most = 1
     elif most * width > min(left, span):

@@ -7,7 +7,7 @@ spelt out, since LLVM would take five times as long to find them.
 import numpy as np
 
 from opskit.backends.cpu.simd import unroll_scalar
-from opskit.backends.memory import copy_bytes, field, load, offset_of, store
+from opskit.backends.memory import copy_bytes, field, left_along, load, offset_of, store
 from opskit.internals.numba_internals import ir, types
 from opskit.kernels.primitives import (
     Emitter,
@@ -202,12 +202,6 @@ def _copy_block(size: int, dense: Side, spread: Side, wide: int, tall: int, inwa
         _copy_runs(size, to, source, wide, tall)
 
 
-@inlined
-def _left(extent: int, index: int) -> int:
-    """Along an axis, from a flat index that has it innermost."""
-    return extent * (div(index, extent) + 1) - index
-
-
 @bookkeeping
 def copy_tile(
     layout: int, base: int, start: int, count: int, buffer: int, inward: int, mask: int
@@ -238,10 +232,10 @@ def copy_tile(
             _scatter_masked(size, there, column_step, here, wide, mask + done)
             done += wide
             continue
-        tall = min(div(count - done, columns), _left(rows, row)) if wide == columns else 1
+        tall = min(div(count - done, columns), left_along(rows, row)) if wide == columns else 1
         deep, area = 1, wide * tall
         if planes > 1 and area == columns * rows:
-            deep = min(div(count - done, area), _left(planes, div(row, rows)))
+            deep = min(div(count - done, area), left_along(planes, div(row, rows)))
         done += area * deep
         # Each is a count, and the steps in the buffer and the operand.
         inner, outer = (tall, wide * size, row_step), (deep, area * size, plane_step)

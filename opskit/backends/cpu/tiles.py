@@ -17,6 +17,7 @@ from opskit.backends.memory import (
     call_address,
     copy_bytes,
     field,
+    left_along,
     load,
     load_input,
     offset_of,
@@ -263,7 +264,7 @@ def _find_next_piece(plan: int, cursor: int) -> bool:
         step = width = min(columns * (row + 1) - start, width)
         if start == columns * row and left >= columns:
             tallest = max(div(span, columns), field(plan, BAND), 1)
-            height = min(tallest, div(left, columns), rows * (div(row, rows) + 1) - row)
+            height = min(tallest, div(left, columns), left_along(rows, row))
         if height > 1:
             step = width = columns
         if width * height > span:
