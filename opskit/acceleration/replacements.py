@@ -20,7 +20,8 @@ from opskit.backends.cpu.threads import MAX_THREADS
 from opskit.internals.cpython_objects import immortal
 from opskit.internals.numba_internals import is_busy_on_this_thread
 from opskit.internals.numpy_internals import ufunc_api, ufunc_named
-from opskit.kernels.record import catalogue
+from opskit.ir.builder import find_kernel
+from opskit.kernels.record import Kernel, catalogue
 from opskit.runtime.error_state import warn
 
 MIN_WORK = 4_000  # nanoseconds of NumPy's that repay a launch which runs no Python
@@ -56,6 +57,12 @@ def _quotients() -> list[int]:
     return list(np.array([(1, 1, *pair) for pair in raising], float).view(np.int64).ravel())
 
 
+def _numpys_shortcuts(kernel: Kernel | None) -> list[float]:
+    """NumPy's loop has only the exact ones."""
+    shortcuts = kernel.shortcuts if kernel else {}
+    return [x for x, name in shortcuts.items() if not find_kernel(name, "d->d").ulp]
+
+
 class Replacement:
     """One loop of one ufunc. Its record and its code are never freed: a thread may be inside."""
 
@@ -63,7 +70,7 @@ class Replacement:
         self._ufunc, self._signature = ufunc, (ctypes.c_int * len(signature))(*signature)
         self._loop, self.entry, kernel = loop, 0, loop.kernel
         least = 1 if loop.inexact else int(MIN_WORK / loop.cost) if kernel else sys.maxsize
-        shortcuts = np.array([*kernel.shortcuts] if kernel else [], float).view(np.int64)
+        shortcuts = np.array(_numpys_shortcuts(kernel), float).view(np.int64)
         values = {
             fields.LEAST: min(least, MIN_SPLIT),
             fields.LEAST_FOR_KERNEL: least,

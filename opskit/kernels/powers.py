@@ -24,8 +24,10 @@ from opskit.kernels.primitives import (
     bits,
     copysign,
     div,
+    epsilon,
     fabs,
     fma,
+    fraction_bits,
     from_bits,
     highest,
     horner,
@@ -46,6 +48,7 @@ from opskit.kernels.primitives import (
 from opskit.kernels.record import FLOATS, describe, kernel, loops
 
 SHORTCUTS = {2: "square", 1: "positive", 0.5: "sqrt", 0: "zeroth_power", -1: "reciprocal"}
+SHORTCUTS |= {3: "cube", 4: "fourth_power"}  # these are not NumPy's, and keep the bits of `power`
 # `x ** 2` is `square` for any dtype, and the other two apply to floats and complex numbers.
 OPERATOR_SHORTCUTS = {(int, 2): "square", (int, -1): "reciprocal", (float, 0.5): "sqrt"}
 
@@ -120,6 +123,56 @@ def power(x: Number, y: Number) -> Number:
     high, low = plus_expm1(like(x, 1), r, r_low)
     result = select((magnitude == 1) | (y == 0), like(x, 1), scale(high + low, k))
     return select(_is_complex(x, y), like(x, np.nan), _with_sign_of_power(result, x, y))
+
+
+@inlined
+def _as_power_rounds(a: Number, b: Number, low: Number) -> tuple[Number, bool]:
+    """`a * b + low`, and whether `power` is sure to round that the same way, by Ziv's test.
+
+    Its sum is off by less than `e / (2 + 2 e)` ULP, where `e = 0.01 + d**2` and `d` is how far the
+    result's significand is from 1 or 2. That is 0.08 ULP near sqrt(2), where it errs by 0.06.
+    """
+    result = fma(a, b, low)
+    m = from_bits(a, bits(like(a, 1)) | (bits(result) & ((1 << fraction_bits(a)) - 1)))
+    d, rest = m - rint(m), fma(a, b, -result) + low
+    least = div(smallest_normal(a), mul(epsilon(a), epsilon(a)))  # whose rest does not underflow
+    is_in_range = fabs(result) >= at_most(a, least)  # or else `a` is 0
+    return result, is_in_range & (fma(rest, fma(d, d, 1.01), result) == result)
+
+
+@inlined
+def _try_cube(x: Number) -> tuple[Number, bool]:
+    square, square_low = two_product(x, x)
+    return _as_power_rounds(square, x, mul(square_low, x))
+
+
+@inlined
+def _try_fourth_power(x: Number) -> tuple[Number, bool]:
+    square, square_low = two_product(x, x)
+    return _as_power_rounds(square, square, mul(square_low, square + square))
+
+
+@inlined
+def _overflows(x: Number, result: Number) -> Number:
+    return error_flag(OVERFLOW, isinf(result) & isfinite(x))
+
+
+@inlined
+def _vanishes(x: Number, result: Number) -> bool:
+    return _underflows(x, x, result)
+
+
+_WHOLE = {"errors": _overflows, "underflow": _vanishes, "ulp": 1, "cost": 2}
+
+
+@kernel("cube", loops("x->x", "fd"), cheap_attempt=_try_cube, **_WHOLE)
+def cube(x: Number) -> Number:
+    return power(x, like(x, 3))
+
+
+@kernel("fourth_power", loops("x->x", "fd"), cheap_attempt=_try_fourth_power, **_WHOLE)
+def fourth_power(x: Number) -> Number:
+    return power(x, like(x, 4))
 
 
 @kernel("zeroth_power", loops("x->x", "fd"), cost=0.3)

@@ -48,6 +48,8 @@ class Kernel:
     # A faster form that the CPU tries first. It returns the result, and a bool that is true if
     # that result is right and raises no floating-point exception.
     attempt: Function | None = None
+    # An `attempt` that leaves out work which few elements need, and fails for those.
+    cheap_attempt: Function | None = None
     # Makes it a rejection method: `function` takes the number of a try before the operands, and
     # returns the result and whether it is accepted. The last try's result stands in any case.
     tries: int = 0
@@ -67,7 +69,7 @@ class Kernel:
     takes_model: bool = False
     # An interval of ordinary inputs for each operand, for benchmarks and accuracy sweeps.
     domain: tuple[tuple[float, float], ...] = ()
-    # Values of a scalar last operand, each with the unary operator that NumPy then runs instead.
+    # Values of a scalar last operand, each with the unary operator that then runs instead.
     shortcuts: Mapping[float, str] = field(default_factory=dict)
     # NumPy's loop is as fast as the kernel whenever its last operand is a scalar.
     numpy_hoists_scalar: bool = False
@@ -81,8 +83,6 @@ class Kernel:
     # Computes a tile on the CPU, in SIMD code after all, and detects no underflow. It takes
     # a count, and the addresses of whether each is needed, the operands, the results and the flags.
     lockstep: Function | None = None
-    # An `attempt` that leaves out the costly branches, and fails for an element that takes one.
-    cheap_attempt: Function | None = None
     # Why it cannot run on the GPU.
     host_only: str = ""
 

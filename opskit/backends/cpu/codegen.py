@@ -1,14 +1,14 @@
 """The CPU's schedule: threads claim runs of tiles, and a tile is one SIMD loop."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
 from functools import partial
 
 import numpy as np
 
 from opskit.backends import memory
-from opskit.backends.cpu import machine, scheduler, tiles
+from opskit.backends.cpu import machine, marks, scheduler, tiles
 from opskit.backends.cpu.finiteness import finiteness_check_pays, write_finiteness_check
 from opskit.backends.cpu.lockstep import write_locksteps
 from opskit.backends.cpu.pieces import (
@@ -17,9 +17,9 @@ from opskit.backends.cpu.pieces import (
     computes_ahead,
     cursor_for,
     lanes_of,
+    longest_piece,
     tile_size,
 )
-from opskit.backends.cpu.rare_branches import sparing_rare_branches
 from opskit.backends.cpu.rejection import write_rejections
 from opskit.backends.cpu.simd import (
     MAX_SHUFFLED,
@@ -204,11 +204,30 @@ class TiledSource:
 
     def _compute(self) -> None:
         """The piece, stored at `out` followed by each slot's number."""
-        with sparing_rare_branches(self.element, self.tile, self._read, INDEX, self._store):
+        with self._unless_cheap(Path.SLOW):
             if self.checks_finiteness:
                 self._speculative_passes()
             else:
                 self._passes()
+
+    @contextmanager
+    def _unless_cheap(self, path: Path) -> Iterator[None]:
+        """Marked elements take this `path`. The block computes a piece that has too many."""
+        out, element = self.out, self.element
+        if not marks.has_cheap_attempt(element):
+            yield
+            return
+        is_scalar = path is Path.SLOW and element.has_slow_path
+        with marks.marking(out, longest_piece(self.graph), is_scalar):
+            evaluate(marks.with_cheap_attempts(element), self._read, Path.ATTEMPT)
+            self._store()
+            marks.mark_unless_clean(out)
+            self._hint(Path.ATTEMPT)
+        with out.block("if are_few:"):
+            self._loop(path, marks.each_marked(out))
+            self._note_errors()
+        with out.block("else:"):
+            yield
 
     def _speculative_passes(self) -> None:
         out = self.out
@@ -247,22 +266,32 @@ class TiledSource:
         if self.element.has_slow_path:
             with out.block("if not clean:"):
                 self._pass(Path.SLOW)
+        self._note_errors()
+
+    def _note_errors(self) -> None:
         for step in self.steps:
-            out.line(f"errors{step} = np.uint8(errors{step} | found{step})")
+            self.out.line(f"errors{step} = np.uint8(errors{step} | found{step})")
 
     def _pass(self, path: Path) -> None:
-        """A loop over the piece. After it, `clean` says whether its path held."""
+        """Over the piece. After it, `clean` says whether its path held."""
+        self._loop(path, self.out.block("for i in range(count):"))
+
+    def _loop(self, path: Path, each: AbstractContextManager[None]) -> None:
         out, element = self.out, self.element
         may_fail = path is Path.ATTEMPT or (path is Path.FAST and element.has_slow_path)
         flags = [] if path is Path.ATTEMPT else [f"found{step}" for step in self.steps]
-        with tallying_loop(out, self.graph, ["clean"] * may_fail, flags):
+        with tallying_loop(out, each, self.graph, ["clean"] * may_fail, flags):
             evaluate(element, self._read, path)
             self._store()
-            kernels, arrays = element.kernels.values(), len(self.arrays)
-            if any(column >= MAX_SHUFFLED for _, column in self.columns.values()):
-                out.line(out.call(keep_scalar))
-            elif vectors := vectors_per_turn(kernels, arrays, path is Path.SLOW):
-                out.line(out.call(interleave, vectors))
+            self._hint(path)
+
+    def _hint(self, path: Path) -> None:
+        out, kernels = self.out, self.element.kernels.values()
+        is_slow = path is Path.SLOW and self.element.has_slow_path
+        if any(column >= MAX_SHUFFLED for _, column in self.columns.values()):
+            out.line(out.call(keep_scalar))
+        elif vectors := vectors_per_turn(kernels, len(self.arrays), is_slow):
+            out.line(out.call(interleave, vectors))
 
     def _store(self) -> None:
         out = self.out
@@ -330,7 +359,8 @@ class StageSource(TiledSource):
     def _compute(self) -> None:
         if not self.only_attempts:
             return super()._compute()
-        self._pass(Path.ATTEMPT)
+        with self._unless_cheap(Path.ATTEMPT):
+            self._pass(Path.ATTEMPT)
         with self.out.block("if not clean:"):
             self.out.line("return False")
 

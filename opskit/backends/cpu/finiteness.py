@@ -38,8 +38,7 @@ def _lone_real_step(element: Element) -> int | None:
 def can_be_attempted(graph: Graph) -> bool:
     """Whether a kernel can do with this test alone, and be run again if that fails."""
     element = Element(graph, Writer())
-    needs_more = any(x.host_only or x.cheap_attempt for x in element.kernels.values())
-    return not (needs_more or _watches_underflow(element))
+    return not (any(x.host_only for x in element.kernels.values()) or _watches_underflow(element))
 
 
 def finiteness_check_pays(element: Element) -> bool:

@@ -6,7 +6,6 @@ from functools import lru_cache
 import numpy as np
 
 from opskit.backends.cpu import tiles
-from opskit.backends.cpu.rare_branches import has_rare_branches
 from opskit.ir.builder import find_kernel
 from opskit.ir.graph import Apply, Graph, Lane, Nonzero
 from opskit.ir.loops import divide_up
@@ -52,7 +51,7 @@ def computes_ahead(graph: Graph) -> bool:
 def longest_piece(graph: Graph) -> int:
     """If every operand is used where it lies. Each new piece upsets the processor's prefetching."""
     element = Element(graph, Writer())
-    if graph.store_masks or computes_ahead(graph) or has_rare_branches(element):
+    if graph.store_masks or computes_ahead(graph):
         return tile_size(graph)  # since each of these has buffers of its own
     return MAX_TILE if element.has_slow_path else MAX_PIECE  # one element may slow a whole piece
 

@@ -172,8 +172,8 @@ class ResultsSource:
     @contextmanager
     def _checked_loop(self, graph: Graph, steps: Sequence[int]) -> Iterator[None]:
         """Over `count` partial results. It reports its errors, and may turn `holds` false."""
-        out = self.out
-        with tallying_loop(out, graph, ["clean"], [f"found{step}" for step in steps]):
+        out, each = self.out, self.out.block("for i in range(count):")
+        with tallying_loop(out, each, graph, ["clean"], [f"found{step}" for step in steps]):
             yield
             out.line(out.call(interleave, 1))  # it is not worth compiling several copies
         out.line("holds &= clean")

@@ -100,6 +100,12 @@ def unroll_scalar(e: Emitter) -> None:
     _hint(e, ["llvm.loop.isvectorized", e.i32(1)], ["llvm.loop.unroll.count", e.i32(4)])
 
 
+@primitive(lambda: types.void())
+def unroll_whole(e: Emitter) -> None:
+    """For a loop of a constant length in a function that is only tidied."""
+    _hint(e, ["llvm.loop.unroll.full"])
+
+
 def _hint(e: Emitter, *hints: list[object]) -> None:
     """No branch may follow it in its loop: the hints are put on the next jump, the one back."""
     builder = e.builder

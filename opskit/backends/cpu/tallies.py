@@ -4,7 +4,7 @@ LLVM would gather them in narrower ones. With AVX2, packing each mask takes up t
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from opskit.internals.numba_internals import ir
 from opskit.ir.graph import Graph
@@ -32,16 +32,20 @@ def lane_type(graph: Graph) -> str:
 
 @contextmanager
 def tallying_loop(
-    out: Writer, graph: Graph, conditions: Sequence[str], flags: Sequence[str]
+    out: Writer,
+    each: AbstractContextManager[None],
+    graph: Graph,
+    conditions: Sequence[str],
+    flags: Sequence[str],
 ) -> Iterator[None]:
-    """A loop over a tile, whose body may clear the `conditions` and add to the `flags`.
+    """The loop `each`, whose body may clear the `conditions` and add to the `flags`.
 
     After it, a condition is true if it was so for every element.
     """
     lane = lane_type(graph)
     for name in (*conditions, *flags):
         out.line(f"{name}_tally = {out.call(opaque, f'{lane}(0)')}")
-    with out.block("for i in range(count):"):
+    with each:
         for name in (*conditions, *flags):
             out.line(f"{name} = {'True' if name in conditions else 'np.uint8(0)'}")
         yield

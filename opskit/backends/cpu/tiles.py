@@ -48,7 +48,7 @@ from opskit.runtime.descriptor_fields import (
 # A cursor: the piece's first index, its extents and how far APART its rows begin, the index at
 # which to stop, and how many arrays.
 # It STREAMS if the inputs are dense, and each output's piece can be stored past the cache.
-# For so many pieces as it WAITS, a loop does not try to spare its rare branches.
+# For so many pieces as it WAITS, a loop does not make its cheap attempts.
 START, WIDTH, HEIGHT, APART, END, INPUTS, ARRAYS, STREAMS, WAITS, CURSOR_FIELDS = range(10)
 # Each array follows, the inputs first. STEP is the bytes from row to row of the piece at ADDRESS.
 # Its BUFFER is so many bytes on. REPEATED counts the elements of a broadcast row that are there.

@@ -25,6 +25,7 @@ from opskit.trace.writes import write
 
 BOOL = np.dtype(bool)
 MAX_SELECTED_COST = 16  # NumPy's ns for an element of a selection's steps: few may be selected
+ORDINARY = 5  # an operand for which no operator has a shortcut
 Kind = type | np.dtype  # of an operand: a Python number's type, or a dtype
 _ALWAYS_A_KERNEL = Options("serial", None, "numpy")
 
@@ -124,7 +125,7 @@ def _loop(
 
 def _loop_for(operator: Operator, inputs: Sequence[object], keywords: dict[str, Any]) -> Loop:
     """A few exponents stand for another operator, such as 2 for `square`."""
-    loop, last = _loop(operator, inputs, keywords, 3), inputs[-1]
+    loop, last = _loop(operator, inputs, keywords, ORDINARY), inputs[-1]
     if not operator.is_pure:
         raise Fallback(f"{operator.__name__} may give another answer each time")
     if not operator._has_shortcuts or (type(last) is Array and last.ndim):
