@@ -112,6 +112,11 @@ def is_copied(fields: Sequence[int], slots: int) -> bool:
     return any(modes) and any(at >= SLOTS and fields[at + PITCH] == COPIED for at in modes)
 
 
+def is_buffered(fields: Sequence[int], slot: int) -> bool:
+    mode = fields[SLOTS + 2 * slot + 1]
+    return mode == BUFFERED or (mode >= SLOTS and fields[mode + PITCH] >= COPIED)
+
+
 def may_overlap_itself(view: np.ndarray) -> bool:
     reach = view.itemsize
     for stride, extent in sorted((abs(stride), extent) for extent, stride in _axes(view)):

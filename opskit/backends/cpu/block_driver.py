@@ -13,7 +13,6 @@ from opskit.backends import memory
 from opskit.backends.cpu import machine, scheduler, tiles
 from opskit.backends.cpu.codegen import LOOP_OPERANDS, Path, Records, StageSource, in_runs
 from opskit.backends.cpu.finiteness import can_be_attempted
-from opskit.backends.cpu.pieces import cursor_for
 from opskit.backends.cpu.reduction_codegen import ReductionSource
 from opskit.backends.cpu.short_rows import RowLayout, ShortRowSource
 from opskit.backends.memory import CACHE_LINE, copy_bytes, field, put
@@ -49,11 +48,6 @@ class MapCode(NamedTuple):
     def steps(self) -> int:
         return self.graph.steps
 
-    @property
-    def cursor(self) -> tiles.Cursor:
-        in_place = self.graph.loads if self.short_rows else dict(self.strides)
-        return cursor_for(self.graph, tuple(in_place))
-
 
 class FoldCode(NamedTuple):
     """The same for a loop of reductions."""
@@ -70,10 +64,6 @@ class FoldCode(NamedTuple):
     @property
     def graph(self) -> Graph:
         return self.exact.step
-
-    @property
-    def cursor(self) -> tiles.Cursor:
-        return cursor_for(self.exact.terms, tuple(dict(self.strides)), stores=False)
 
 
 Code = MapCode | FoldCode

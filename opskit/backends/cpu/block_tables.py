@@ -187,7 +187,7 @@ class Blocks:
             offset += window - int(span.scale * start) - span.first
             places += SCRATCH, offset, per_thread, per_block - int(span.scale * self._step)
         places += (SCRATCH, 0, 0, 0) * loop.extra_slots
-        cursor, cursor_at = loop.code.cursor.fields, PLACES + len(places) + len(loop.fields)
+        cursor, cursor_at = loop.cursor.fields, PLACES + len(places) + len(loop.fields)
         own = self.codes.index(loop.code), self._first_flags[loop], isinstance(loop, MapLoop)
         lengths = len(places) // PLACE_FIELDS, cursor_at, cursor_at + len(cursor)
         return [*rows, *own, *lengths, *places, *loop.fields, *cursor]
@@ -197,7 +197,7 @@ class Blocks:
         fields = array("q", chain([0] * self._table, *turns))
         fields[self._tail + TABLE] = self._table
         fields[self._tail + TABLE_BYTES] = 8 * (len(fields) - self._table)
-        fields[self._tail + CURSOR_BYTES] = max(code.cursor.size for code in self.codes)
+        fields[self._tail + CURSOR_BYTES] = max(loop.cursor.size for loop in self._loops)
         places = []
         for number in running:
             operands = fields[(at := starts[number]) + OPERANDS]

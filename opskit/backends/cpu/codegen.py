@@ -141,7 +141,7 @@ class TiledSource:
         )
 
     def _buffer(self, dtype: np.dtype) -> str:
-        return self.out.call(memory.scratch, buffer_bytes(self.graph, dtype))
+        return self.out.call(memory.scratch, buffer_bytes(self.tile, dtype))
 
     def _row(self) -> None:
         out, outputs, masks = self.out, self.graph.outputs, dict(self.graph.store_masks)

@@ -56,8 +56,8 @@ def longest_piece(graph: Graph) -> int:
     return MAX_TILE if element.has_slow_path else MAX_PIECE  # one element may slow a whole piece
 
 
-def buffer_bytes(graph: Graph, dtype: np.dtype) -> int:
-    return tile_size(graph) * dtype.itemsize + tiles.SPARE_BYTES
+def buffer_bytes(elements: int, dtype: np.dtype) -> int:
+    return elements * dtype.itemsize + tiles.SPARE_BYTES
 
 
 def arrays_of(graph: Graph, stores: bool) -> dict[str, tuple[int, np.dtype]]:
@@ -68,10 +68,13 @@ def arrays_of(graph: Graph, stores: bool) -> dict[str, tuple[int, np.dtype]]:
 
 
 @lru_cache(4096)
-def cursor_for(graph: Graph, in_place: Container[int] = (), stores: bool = True) -> tiles.Cursor:
-    """An input that is read `in_place` gets no buffer."""
+def cursor_for(
+    graph: Graph, in_place: Container[int] = (), stores: bool = True, span: int = 0
+) -> tiles.Cursor:
+    """For pieces of a tile, or of `span` elements. An array that is `in_place` gets no buffer."""
+    span = span or tile_size(graph)
     arrays = [
-        tiles.Listed(slot, dtype.itemsize, 0 if slot in in_place else buffer_bytes(graph, dtype))
+        tiles.Listed(slot, dtype.itemsize, 0 if slot in in_place else buffer_bytes(span, dtype))
         for slot, dtype in arrays_of(graph, stores).values()
     ]
     return tiles.new_cursor(arrays, len(graph.loads))

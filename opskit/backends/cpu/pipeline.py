@@ -93,13 +93,13 @@ class Pipeline(OnCpu):
         self.loops: list[Loop]
         if len(group.members) > 1:
             self.loops = [
-                FoldLoop([x], buffers, 0, rows.run) if x.fold else MapLoop(x, buffers)
+                FoldLoop([x], buffers, 0, rows.run) if x.fold else MapLoop(x, buffers, 1)
                 for x, rows, *_ in group.members[::-1]
             ]
         elif stage.fold:
             self.loops = [FoldLoop(stages, buffers, threads)]
         else:
-            self.loops = [MapLoop(stage, buffers)]
+            self.loops = [MapLoop(stage, buffers, threads)]
         slots, can_run_twice = dict[int, int](), not kept or self._can_run_twice(kept)
         for loop in self.loops:
             if type(loop) is FoldLoop and not can_run_twice:

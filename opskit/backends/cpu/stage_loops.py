@@ -14,18 +14,19 @@ from opskit.backends.cpu.in_place import lay_out, shortest_rows
 from opskit.backends.cpu.pieces import (
     MIN_TILE,
     computes_ahead,
+    cursor_for,
     longest_piece,
     tile_size,
     whole_rows,
 )
 from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, ReductionSource, ShortRows
-from opskit.backends.cpu.reduction_units import cut_for, max_width
+from opskit.backends.cpu.reduction_units import UNITS_PER_THREAD, cut_for, max_width
 from opskit.backends.cpu.short_rows import row_layout
-from opskit.backends.cpu.transposes import plan_bands
+from opskit.backends.cpu.transposes import enlarge_tiles, plan_bands
 from opskit.ir.graph import Gather
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import lanes_down
-from opskit.runtime.descriptor import add_layouts, merged_axes
+from opskit.runtime.descriptor import add_layouts, is_buffered, merged_axes
 from opskit.runtime.descriptor_fields import BAND, BUFFERED, COLUMNS, DIRECT, SLOTS, SPAN
 from opskit.runtime.reduction import Folding
 from opskit.runtime.stages import Buffer, Role, Stage, owner_of
@@ -40,7 +41,7 @@ class MapLoop:
 
     extra_slots = 0
 
-    def __init__(self, stage: Stage, buffers: Mapping[int, Buffer]) -> None:
+    def __init__(self, stage: Stage, buffers: Mapping[int, Buffer], threads: int) -> None:
         graph, shape, walk, accesses = stage.graph, stage.shape, stage.walk, stage.accesses
         self.accesses, self.units = accesses, stage.size
         self.fields = fields = [0] * (SLOTS + 2 * len(accesses))
@@ -63,9 +64,15 @@ class MapLoop:
         self.span = whole_rows(fields[COLUMNS], tile_size(graph))
         longest = whole_rows(fields[COLUMNS], longest_piece(graph))
         fields[SPAN] = self.span if self.routines or held else longest
-        self.span = max(self.span, fields[BAND] * fields[COLUMNS])
         for at in (SLOTS + 2 * slot + 1 for slot in held):
             fields[at] = BUFFERED if fields[at] == DIRECT else fields[at]
+        in_place, span = [*(graph.loads if short_rows else dict(self.code.strides))], 0
+        if fields[BAND]:
+            in_place = [x for x in arrays if not is_buffered(fields, x)]
+            width = sum(arrays[x][0].itemsize for x in arrays if x not in in_place)
+            span = enlarge_tiles(fields, graph, width, stage.size // (UNITS_PER_THREAD * threads))
+            self.span = max(self.span, fields[BAND] * fields[COLUMNS])
+        self.cursor = cursor_for(graph, tuple(in_place), span=span)
 
     def cut(self, size: int) -> tuple[int, int, Sequence[int]]:
         """The units, the bytes of scratch memory, and the fields that follow the slots."""
@@ -125,6 +132,7 @@ class FoldLoop:
             span = whole_rows(columns, tile_size(graph))
         fields[SPAN], speculative = span, folding.speculative
         self.code = FoldCode(reduction, speculative, steady, slots, nest, lanes, folding.steps)
+        self.cursor = cursor_for(graph, tuple(dict(steady)), stores=False)
 
     def cut(self, size: int) -> tuple[int, int, Sequence[int]]:
         """Scratch memory has partial results, and then for each tree how many runs have ended."""

@@ -10,6 +10,7 @@ from collections.abc import MutableSequence
 import numpy as np
 
 from opskit.backends.cpu.machine import prefetch
+from opskit.backends.cpu.pieces import longest_piece, tile_size
 from opskit.backends.memory import CACHE_LINE, field, load, offset_of, store
 from opskit.internals.numba_internals import ir, types
 from opskit.ir.graph import Graph
@@ -24,12 +25,15 @@ from opskit.runtime.descriptor_fields import (
     RANK,
     ROWS,
     SLOTS,
+    SPAN,
     SWAP,
     TRANSPOSED,
 )
 
 VECTOR = 32  # bytes in a side of a square
 AHEAD = 32  # columns that are prefetched, which spares a quarter beyond the cache
+# Both sides of a large tile are long enough for the processor to prefetch, which spares a third.
+TILE_BYTES, MAX_LINES = 112 * 1024, 4
 MIN_ELEMENTS = 2**15  # which repay compiling `transpose_tile`
 MIN_SIDE, MIN_PLANE = 8, 512  # no tile has more than one plane
 
@@ -56,6 +60,17 @@ def plan_bands(fields: MutableSequence[int], graph: Graph, size: int) -> None:
     for at in layouts.values() if fields[BAND] else ():
         if fields[at + RANK] == 1 and fields[at + PITCH] < COPIED:
             fields[at + PITCH] = fields[COLUMNS] * fields[at + AXES + 1]
+
+
+def enlarge_tiles(fields: MutableSequence[int], graph: Graph, width: int, share: int) -> int:
+    """Where buffers may have any size. Returns the elements of a tile.
+
+    An element takes `width` bytes in the buffers. No band grows beyond `share` elements.
+    """
+    tile, band = tile_size(graph), fields[BAND] * fields[COLUMNS]
+    fields[SPAN] = span = max(tile, min(longest_piece(graph), TILE_BYTES // width))
+    fields[BAND] *= max(1, min(MAX_LINES, span // tile, share // band))
+    return span
 
 
 def _of_squares(to: object, pitch: object, source: object, stride: object, dtype: object) -> object:
