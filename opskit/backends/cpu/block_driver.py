@@ -58,6 +58,7 @@ class FoldCode(NamedTuple):
     slots: int
     nest: Callable[..., ReductionSource]
     lanes: int
+    prefetched: tuple[int, ...]  # slots
     steps: int
     runs_once: bool = False  # its launch cannot be attempted first, and so the loop tries by itself
 
@@ -111,7 +112,8 @@ def _define(out: Writer, name: str, code: Code, only_attempts: bool) -> list[str
             paths = {f"{name}_hopeful": Path.HOPEFUL} | paths
     for each, path in paths.items():
         reduction = code.speculative if path is Path.ATTEMPT else code.exact
-        code.nest(out, each, reduction, code.strides, code.slots, code.lanes, path).define()
+        layout = code.strides, code.slots, code.lanes, code.prefetched
+        code.nest(out, each, reduction, *layout, path).define()
     return list(paths)
 
 

@@ -169,7 +169,8 @@ class TiledSource:
         places = {start: tiles.START, "count": tiles.WIDTH, "height": tiles.HEIGHT}
         places["row_step"] = tiles.APART
         for number, name in enumerate(self.arrays):
-            places[name + suffix], places[f"{name}_pitch"] = tiles.rows_at(number)
+            places[name + suffix] = tiles.position_of(number, tiles.ADDRESS)
+            places[f"{name}_pitch"] = tiles.position_of(number, tiles.STEP)
         for name, at in places.items():
             value = self.out.call(memory.field, "cursor", at)
             is_extent = self.is_one_loop and at in (tiles.WIDTH, tiles.HEIGHT)

@@ -4,14 +4,14 @@ A finished block is pushed on a stack of rows, where it meets its partners as th
 counter do. Results gather at the bottom of that stack, and are finished in batches.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from opskit.backends import memory
 from opskit.backends.cpu import machine
 from opskit.backends.cpu import reduction_units as units
 from opskit.backends.cpu.codegen import LOOP_OPERANDS, Path, TiledSource, evaluate
-from opskit.backends.cpu.pieces import arrays_of, computes_ahead
+from opskit.backends.cpu.pieces import arrays_of
 from opskit.backends.cpu.reduction_results import BATCH, ResultsSource
 from opskit.backends.cpu.simd import in_registers, widen
 from opskit.backends.cpu.tallies import lane_bytes, lane_type, opaque
@@ -21,8 +21,6 @@ from opskit.kernels.primitives import add, apart, popcount, select, trailing_zer
 from opskit.runtime.descriptor import Strides
 from opskit.runtime.descriptor_fields import SLOTS
 
-MAX_HEIGHT = 4  # rows side by side, which may all share a set of the cache
-AHEAD = 2048  # bytes of each that are prefetched. Whole rows would crowd the first-level cache.
 # Each lane's number, as wide as its elements. LLVM would compare the loop's own counter as int64,
 # and with AVX2 packing that mask takes longer than a short row's sum.
 NUMBERS = "numbers"
@@ -45,10 +43,12 @@ class ReductionSource(TiledSource):
         strides: Strides,
         slots: int,
         lanes: int,
+        prefetched: Sequence[int],
         path: Path,
     ) -> None:
         super().__init__(reduction.terms, out, strides)
         self.name, self.reduction, self.path, self.lanes = name, reduction, path, lanes
+        self.prefetched = prefetched
         self.slots = slots  # the last is for the rows that runs leave, and the cut follows it
         self.arrays = arrays_of(self.graph, stores=False)
         self.results = ResultsSource(out, name, reduction, path, self.along_rows)
@@ -280,79 +280,3 @@ class ShortRows(ReductionSource):
                     self._store_accumulators("top + lane")
                     self._set_accumulators(self.neutrals)
                 self._end_result("lanes")
-
-
-class DownColumns(ReductionSource):
-    """The accumulators are a row at `top`. Registers take a few of them down several rows."""
-
-    along_rows = False
-
-    def _add_terms(self) -> None:
-        out = self.out
-        out.line("corner, column, is_fresh = start, 0, True")
-        with out.block("while corner < end:"):
-            with (
-                out.block(f"for at in range(0, width if is_fresh else 0, {self.lanes}):"),
-                self._each_lane(),
-            ):
-                self._store_row("top + at + lane", self.neutrals)
-            most = 1 if computes_ahead(self.graph) else MAX_HEIGHT
-            room = "corner", "column", "width", "pitch", "limit - position", most
-            out.line(out.call(units.next_rows, "plan", "cursor", *room))
-            self._read_cursor("corner", "_top")
-            self._enter_row("0")
-            self._compute_ahead()
-            with out.block(f"for at in range(0, count, {self.lanes}):"):
-                with self._each_lane():
-                    self._set_accumulators(self._load_row("top + column + at + lane"))
-                with out.block(f"if count - at >= {self.lanes}:"), self._each_row():
-                    self._prefetch()
-                    self._add_row("at")
-                with out.block("else:"), self._each_row():
-                    self._add_row("at", "count - at")
-                with self._each_lane():
-                    self._store_accumulators("top + column + at + lane")
-            out.line("position, is_fresh = position + height * count, False")
-            out.line("corner, column = corner + (height - 1) * pitch + count, column + count")
-            with out.block("if column == width:"):
-                out.line("corner, column = corner + pitch - width, 0")
-            with out.block("if position == limit:"):
-                self._leave_if_in_doubt()
-                self._end_block("width")
-                out.line("column, is_fresh = 0, True")
-
-    @contextmanager
-    def _each_row(self) -> Iterator[None]:
-        with self.out.block("for row in range(height):"):
-            self._enter_row("row")
-            yield
-
-    def _prefetch(self) -> None:
-        """Further along each row, and on into the next piece, which the processor is slow to find.
-
-        If the rows follow each other, that piece is asked for in order, which spares up to a fifth.
-        """
-        out = self.out
-        for slot, dtype in self.graph.loads.items():
-            size, pitch = dtype.itemsize, f"in{slot}_pitch"
-            is_within, has_gaps = f"at + {AHEAD // size} < count", f"{pitch} != {size} * count"
-            below = out.call(select, is_within, 0, f"height * {pitch} - {size} * count")
-            along = f"{size} * at + {AHEAD} + {below}"
-            first = out.call(select, has_gaps, along, f"height * ({pitch} + {size} * at)")
-            step = out.call(select, has_gaps, pitch, size * self.lanes)
-            out.line(f"ahead = in{slot}_top + {first} + row * {step}")
-            for line in range(0, 0 if slot in self.steady else self.lanes * size, 64):
-                out.line(out.call(machine.prefetch, f"ahead + {line}"))
-
-    def _enter_row(self, row: str) -> None:
-        self.out.line(f"start = corner + {row} * pitch")
-        for name in self.arrays:
-            self.out.line(f"{name} = {name}_top + {row} * {name}_pitch")
-        self._read_steady()
-
-    def _push(self) -> None:
-        out = self.out
-        with out.block("for _ in range(merges):"):
-            out.line("top -= width")
-            with out.block(f"if not {self.results.merge('top', 'top', 'top + width', 'width')}:"):
-                out.line("return False")

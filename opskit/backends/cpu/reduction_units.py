@@ -5,12 +5,10 @@ take several runs, each leaves a row of partial results, and the last to end mer
 there is one launch, and different results are merged by different threads.
 """
 
-from opskit.backends.cpu.tiles import fetch
-from opskit.backends.memory import field, left_along
+from opskit.backends.memory import field
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import BLOCK_ROWS, MAX_NARROW_ROW, Extents, Reduction
-from opskit.kernels.primitives import apart, bookkeeping, div, inlined
-from opskit.runtime.descriptor_fields import COLUMNS, ROWS, SPAN
+from opskit.kernels.primitives import div, inlined
 
 ROW_BYTES = 8192  # of accumulators down the columns, which stay in the first-level cache
 MIN_STRIP = 64  # columns, and a strip is a multiple of it
@@ -21,7 +19,10 @@ UNITS_PER_THREAD = 4  # which evens the threads' shares out
 
 # The fields that follow a reduction's slots. RUN counts indices of the reduced axis, and
 # PARTIALS the results in all the rows that runs leave.
-LENGTH, INNER, LANES, STRIP, STRIPS, RUN, RUNS, PARTIALS, FIELDS = range(9)
+LENGTH, INNER, LANES, STRIP, STRIPS, RUN, RUNS, PARTIALS = range(8)
+# Down columns, a piece has up to MAX_HEIGHT rows. An input's step from row to row may change at
+# each multiple of EVEN terms.
+MAX_HEIGHT, EVEN, FIELDS = range(8, 11)
 
 
 def max_width(reduction: Reduction) -> int:
@@ -65,23 +66,3 @@ def terms_of(cut: int, unit: int, last: int) -> tuple[int, int, int, int, int, i
         return unit + 1, width, height * width, start, start + height * inner, inner
     final, width = last if field(cut, RUNS) == 1 else unit + 1, field(cut, LANES) * inner
     return final, width, height * inner, start, start + (final - unit) * height * inner, width
-
-
-@apart
-@bookkeeping
-def next_rows(
-    plan: int, cursor: int, corner: int, column: int, width: int, pitch: int, left: int, most: int
-) -> bool:
-    """Move to a piece at index `corner`, of up to `left` terms and `most` rows."""
-    span, columns, rows = field(plan, SPAN), field(plan, COLUMNS), field(plan, ROWS)
-    count = min(width - column, left, span)
-    if columns:
-        row = div(corner, columns)
-        count = min(count, columns * (row + 1) - corner)
-        most = min(most, left_along(rows, row)) if columns == pitch else 1
-    if count < width:
-        most = 1
-    elif most * width > min(left, span):
-        most = div(min(left, span), width)
-    fetch(plan, cursor, corner, count, most, pitch)
-    return True

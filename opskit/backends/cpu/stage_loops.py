@@ -10,7 +10,7 @@ from opskit.backends.cpu.elementwise import (
     stream,
     streaming_pays,
 )
-from opskit.backends.cpu.in_place import lay_out, shortest_rows
+from opskit.backends.cpu.in_place import lay_out
 from opskit.backends.cpu.pieces import (
     MIN_TILE,
     computes_ahead,
@@ -19,21 +19,17 @@ from opskit.backends.cpu.pieces import (
     tile_size,
     whole_rows,
 )
-from opskit.backends.cpu.reduction_codegen import AlongRows, DownColumns, ReductionSource, ShortRows
-from opskit.backends.cpu.reduction_units import UNITS_PER_THREAD, cut_for, max_width
+from opskit.backends.cpu.reduction_layouts import along_rows, down_columns
+from opskit.backends.cpu.reduction_units import FIELDS, UNITS_PER_THREAD, cut_for, max_width
 from opskit.backends.cpu.short_rows import row_layout
 from opskit.backends.cpu.transposes import enlarge_tiles, plan_bands
 from opskit.ir.graph import Gather
 from opskit.ir.loops import divide_up
 from opskit.ir.reduction import lanes_down
-from opskit.runtime.descriptor import add_layouts, is_buffered, merged_axes
+from opskit.runtime.descriptor import MAX_EXTENT, add_layouts, is_buffered, merged_axes
 from opskit.runtime.descriptor_fields import BAND, BUFFERED, COLUMNS, DIRECT, SLOTS, SPAN
 from opskit.runtime.reduction import Folding
 from opskit.runtime.stages import Buffer, Role, Stage, owner_of
-
-MIN_STEADY_ALONG_ROWS = 4  # elements. A reduction's loop starts each row anyway.
-MIN_SHORT_LANES = 4  # each number of lanes is another kernel
-MAX_SPAN = 2**62
 
 
 class MapLoop:
@@ -109,30 +105,22 @@ class FoldLoop:
         strip, own = cut_for(extents, max_width(reduction), threads)
         self._extents, self._cut = extents, (strip, run or own)
         self._record_size = reduction.record_size
-        graph, slots, along_rows = reduction.terms, len(accesses) + 1, extents.inner == 1
-        self.units, _, cut = self.cut(stages[0].size)
-        self.fields = fields = [0] * (SLOTS + 2 * slots) + [*cut]
+        graph, slots = reduction.terms, len(accesses) + 1
+        self.fields = fields = [0] * (SLOTS + 2 * slots + FIELDS)
         arrays = {}
         for slot in graph.loads | graph.outputs:
             number, _, strides = accesses[slot]
             walk = folding.walk if slot in graph.loads else folding.kept
             arrays[slot] = buffers[number].dtype, merged_axes(shape, strides, walk)
-        # Several narrow rows make one of accumulators, so an input with gaps there is copied.
-        in_place = graph.loads if along_rows or extents.lanes == 1 else ()
-        least = MIN_STEADY_ALONG_ROWS if along_rows else shortest_rows(graph, arrays)[0]
-        steady = add_layouts(fields, arrays, in_place, least, ramps=graph.ramps)
-        self.routines, span = routines_for(fields, slots), MAX_SPAN
-        nest: type[ReductionSource] = AlongRows if along_rows else DownColumns
-        lanes, columns = reduction.lanes, fields[COLUMNS]
-        if along_rows and extents.length > extents.lanes:
-            lanes = extents.lanes
-        if along_rows and extents.length <= MIN_TILE and columns % extents.length == 0:
-            nest, lanes, columns = ShortRows, max(MIN_SHORT_LANES, extents.lanes), extents.length
+        lay_out_for = along_rows if extents.inner == 1 else down_columns
+        layout = self._layout = lay_out_for(folding, fields, arrays)
+        self.routines, fields[SPAN] = routines_for(fields, slots), MAX_EXTENT
         if self.routines or computes_ahead(graph):
-            span = whole_rows(columns, tile_size(graph))
-        fields[SPAN], speculative = span, folding.speculative
-        self.code = FoldCode(reduction, speculative, steady, slots, nest, lanes, folding.steps)
-        self.cursor = cursor_for(graph, tuple(dict(steady)), stores=False)
+            fields[SPAN] = whole_rows(layout.columns, tile_size(graph))
+        code = layout.strides, slots, layout.nest, layout.lanes, layout.prefetched
+        self.code = FoldCode(reduction, folding.speculative, *code, folding.steps)
+        self.cursor = cursor_for(graph, tuple(dict(layout.strides)), stores=False)
+        self.units = self.cut(stages[0].size)[0]
 
     def cut(self, size: int) -> tuple[int, int, Sequence[int]]:
         """Scratch memory has partial results, and then for each tree how many runs have ended."""
@@ -146,7 +134,8 @@ class FoldLoop:
         trees = outer * strips
         partials = trees * runs * lanes * strip if runs > 1 else 0
         scratch = partials and partials * self._record_size + 8 * (trees + 1)
-        return trees * runs, scratch, (length, inner, lanes, strip, strips, run, runs, partials)
+        fields = length, inner, lanes, strip, strips, run, runs, partials
+        return trees * runs, scratch, (*fields, self._layout.height, self._layout.even)
 
 
 Loop = MapLoop | FoldLoop

@@ -51,8 +51,9 @@ from opskit.runtime.descriptor_fields import (
 # For so many pieces as it WAITS, a loop does not make its cheap attempts.
 START, WIDTH, HEIGHT, APART, END, INPUTS, ARRAYS, STREAMS, WAITS, CURSOR_FIELDS = range(10)
 # Each array follows, the inputs first. STEP is the bytes from row to row of the piece at ADDRESS.
+# GAP is those from segment to segment, if its rows have several.
 # Its BUFFER is so many bytes on. REPEATED counts the elements of a broadcast row that are there.
-SLOT, ITEMSIZE, BUFFER, REPEATED, ADDRESS, STEP, ARRAY_FIELDS = range(7)
+SLOT, ITEMSIZE, BUFFER, REPEATED, ADDRESS, STEP, GAP, ARRAY_FIELDS = range(8)
 SPARE_BYTES = 1024  # that a buffer has beyond a tile
 
 
@@ -72,7 +73,7 @@ def new_cursor(arrays: Sequence[Listed], inputs: int) -> Cursor:
     fields[INPUTS], fields[ARRAYS] = inputs, len(arrays)
     size = CACHE_LINE * divide_up(8 * (CURSOR_FIELDS + ARRAY_FIELDS * len(arrays)), CACHE_LINE)
     for slot, itemsize, buffer_bytes in arrays:
-        fields += slot, itemsize, size - 8 * len(fields), 0, 0, 0
+        fields += slot, itemsize, size - 8 * len(fields), 0, 0, 0, 0
         size += buffer_bytes
     return Cursor(tuple(fields), size)
 
@@ -95,10 +96,9 @@ def seek(cursor: int, start: int, end: int) -> None:
     put(cursor, END, end)
 
 
-def rows_at(number: int) -> tuple[int, int]:
-    """The cursor's fields that have an array's address and its pitch."""
-    first = CURSOR_FIELDS + ARRAY_FIELDS * number
-    return first + ADDRESS, first + STEP
+def position_of(number: int, at: int) -> int:
+    """Of an array's field, among the cursor's."""
+    return CURSOR_FIELDS + ARRAY_FIELDS * number + at
 
 
 @inlined
@@ -151,6 +151,24 @@ def fetch(plan: int, cursor: int, start: int, width: int, height: int, step: int
             address = _gather(plan, array, start, width, height, step)
         put(array, ADDRESS, address)
         put(array, STEP, pitch)
+
+
+@inlined
+def fetch_segments(
+    plan: int, cursor: int, start: int, count: int, segments: int, height: int, step: int
+) -> None:
+    """`fetch` of inputs, for rows that have several segments of `count` elements."""
+    fetch(plan, cursor, start, segments * count, height, step)
+    put(cursor, WIDTH, count)
+    for number in range(field(cursor, INPUTS)):
+        array = _array(cursor, number)
+        slot, gap = SLOTS + 2 * field(array, SLOT), count * field(array, ITEMSIZE)
+        mode = field(plan, slot + 1)
+        if mode >= SLOTS and field(plan, mode + PITCH) < COPIED:
+            gap = field(array, STEP) if segments > 1 else gap
+            below = field(plan, slot) + offset_of(plan + 8 * mode, start + step)
+            put(array, STEP, below - field(array, ADDRESS))
+        put(array, GAP, gap)
 
 
 @inlined
