@@ -74,6 +74,7 @@ def add_layouts(
 
     Those have dense rows, such as a stencil's slices. Or they are `interleaved` with others. Or
     they are steady: they have one value along a row of at least `min_steady` elements.
+    A piece's rows are no longer than the COLUMNS that `fields` may already have.
     """
     strides, by_rows, whole = [], list[tuple[int, Axes]](), list[tuple[int, Axes]]()
     for slot, (dtype, axes) in arrays.items():
@@ -97,10 +98,12 @@ def add_layouts(
         elif slot in ramps:
             strides.append((slot, RAMP))
         (by_rows if len(axes) > 1 else whole).append((at, axes))
-    fields[COLUMNS] = columns = math.gcd(*(axes[0][0] for _, axes in by_rows))
+    fields[COLUMNS] = columns = math.gcd(fields[COLUMNS], *(axes[0][0] for _, axes in by_rows))
     for at, ((extent, stride), following, *_) in by_rows:
         rows, pitch = following if extent == columns else (extent // columns, columns * stride)
         fields[at + PITCH], fields[ROWS] = pitch, math.gcd(fields[ROWS], rows)
+    if columns and not by_rows:
+        fields[ROWS] = MAX_EXTENT
     for at, ((_, stride),) in whole:
         fields[at + PITCH] = columns * stride
     return tuple(strides)

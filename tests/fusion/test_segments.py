@@ -1,4 +1,4 @@
-"""Reductions down columns read broadcast and sliced inputs where they lie, with the same bits."""
+"""Reductions read broadcast and sliced inputs where they lie, with the same bits."""
 
 import numpy as np
 import pytest
@@ -21,6 +21,11 @@ CASES = [
     ((300, 7, 12), (0, 1), (0, 2), ()),
     ((5, 9, 37, 600), (1, 2), (1, 3), (2,)),
     ((3, 6, 45, 5, 8), (1, 2), (4,), (1, 3)),
+    ((3001, 20), 1, (1,), (0,)),
+    ((301, 5, 24), 2, (1,), (0,)),
+    ((41, 50, 67), 2, (1,), (0,)),
+    ((700, 6, 7), (1, 2), (2,), (1,)),
+    ((90, 30, 17), 2, (1, 2), ()),
 ]
 
 
@@ -55,9 +60,18 @@ def test_a_late_overflow_is_reported_and_no_gap_is_read():
 
 def test_positions_count_across_segments():
     def weighted(w, x):
-        return (w[:, None] * x * np.arange(x.size).reshape(x.shape)).sum(axis=0)
+        terms = w[:, None] * x * np.arange(x.size).reshape(x.shape)
+        return np.concatenate([terms.sum(axis=0), terms.argmax(axis=1)])
 
     rng = np.random.default_rng(0)
-    for shape in ((4001, 10), (700, 130)):
+    for shape in ((4001, 19), (700, 130)):
         w, x = rng.integers(9, size=shape[0]), rng.integers(9, size=shape)
         assert_array_equal(opskit.fuse(weighted)(w, x), weighted(w, x))
+
+
+def test_draws_in_short_rows_beside_a_broadcast_input():
+    def totals(rng, w):
+        return opskit.sum(rng.standard_gamma(2.0, (len(w), 24)) * w[:, None], axis=1)
+
+    w, fresh = np.linspace(1, 2, 3001), opskit.random.default_rng
+    assert_array_equal(opskit.fuse(totals)(fresh(0), w), totals(fresh(0), w))

@@ -11,13 +11,13 @@ from opskit.backends import memory
 from opskit.backends.cpu import machine
 from opskit.backends.cpu import reduction_units as units
 from opskit.backends.cpu.codegen import LOOP_OPERANDS, Path, TiledSource, evaluate
-from opskit.backends.cpu.pieces import arrays_of
+from opskit.backends.cpu.pieces import arrays_of, computes_ahead
 from opskit.backends.cpu.reduction_results import BATCH, ResultsSource
 from opskit.backends.cpu.simd import in_registers, widen
 from opskit.backends.cpu.tallies import lane_bytes, lane_type, opaque
 from opskit.ir.reduction import BLOCK_ROWS, POSITION, Reduction
 from opskit.ir.source import Element, Writer, name_of, type_name, typed
-from opskit.kernels.primitives import add, apart, popcount, select, trailing_zeros
+from opskit.kernels.primitives import add, apart, div, popcount, select, trailing_zeros
 from opskit.runtime.descriptor import Strides
 from opskit.runtime.descriptor_fields import SLOTS
 
@@ -116,13 +116,13 @@ class ReductionSource(TiledSource):
         out.line("top, blocks = top + width, blocks + 1")
         with out.block("if position == terms:"):
             out.line("position, blocks, tree = 0, 0, tree + terms")
-            self._end_result(kept)
+            self._end_results("1", kept)
         out.line(f"limit = min(terms, position + {self.block_rows} * width)")
 
-    def _end_result(self, kept: str) -> None:
-        """`kept` is how much of its row is of use. The next result overwrites the rest."""
+    def _end_results(self, count: str, kept: str) -> None:
+        """`kept` is how much of a result's row is of use. The next one overwrites the rest."""
         out = self.out
-        out.line(f"done, top = done + 1, (done + 1 - unit) * {kept}")
+        out.line(f"done, top = done + {count}, (done + {count} - unit) * {kept}")
         with out.block(f"if top >= {BATCH} or done == final:"):
             self._leave_if_in_doubt()
             with out.block(f"if not {self.results.conclude('top')}:"):
@@ -233,7 +233,7 @@ class AlongRows(ReductionSource):
 
     def _add_terms(self) -> None:
         out, lanes = self.out, self.lanes
-        with self._pieces("start", "end"):
+        with self._pieces("start", "end"), self._rows():
             self._compute_ahead()
             out.line("at = 0")
             with out.block("while at < count:"):
@@ -261,22 +261,37 @@ class AlongRows(ReductionSource):
 
 
 class ShortRows(ReductionSource):
-    """Each row is one block, and has no gap in any input."""
+    """Each row of a piece is one block, and has the terms of one result."""
 
-    along_rows = True
+    along_rows = is_one_loop = True
 
     def _add_terms(self) -> None:
-        out, lanes = self.out, self.lanes
-        out.line(f"whole = terms & -{lanes}")
+        out = self.out
+        out.line(f"whole, at = terms & -{self.lanes}, 0")
         with self._pieces("start", "end"):
+            if computes_ahead(self.graph):  # for the whole piece, whose inputs are then dense
+                out.line("count, at = count * height, 0")
             self._compute_ahead()
-            with out.block("for at in range(0, count, terms):"):
-                out.line("tree = start + at")
-                with out.block(f"for row_at in range(at, at + whole, {lanes}):"):
-                    self._add_row("row_at")
-                with out.block("if whole < terms:"):
-                    self._add_row("at + whole", "terms - whole")
-                with self._each_lane():
-                    self._store_accumulators("top + lane")
-                    self._set_accumulators(self.neutrals)
-                self._end_result("lanes")
+            with out.block("while height:"):  # the call that ends a batch would spill registers
+                out.line(f"taken = min(height, {out.call(div, f'{BATCH} - top', 'lanes')})")
+                with out.block("for _ in range(taken):"):
+                    self._add_result()
+                out.line("height -= taken")
+                self._end_results("taken", "lanes")
+
+    def _add_result(self) -> None:
+        out, lanes = self.out, self.lanes
+        self._read_steady()
+        out.line("tree = start + at")
+        with out.block(f"for row_at in range(at, at + whole, {lanes}):"):
+            self._add_row("row_at")
+        with out.block("if whole < terms:"):
+            self._add_row("at + whole", "terms - whole")
+        with self._each_lane():
+            self._store_accumulators("top + lane")
+            self._set_accumulators(self.neutrals)
+        out.line("top += lanes")
+        if computes_ahead(self.graph):
+            out.line("at += terms")
+        else:
+            self._next_row()

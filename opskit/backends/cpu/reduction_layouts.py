@@ -7,11 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from opskit.backends.cpu.down_columns import DownColumns
-from opskit.backends.cpu.in_place import Arrays
+from opskit.backends.cpu.in_place import Arrays, has_small_planes
 from opskit.backends.cpu.pieces import MIN_TILE, computes_ahead
 from opskit.backends.cpu.reduction_codegen import AlongRows, ReductionSource, ShortRows
 from opskit.ir.reduction import BLOCK_ROWS, Extents
-from opskit.runtime.descriptor import MAX_EXTENT, Axes, Strides, add_layouts, is_buffered
+from opskit.runtime.descriptor import (
+    MAX_EXTENT,
+    MIN_ROW_BYTES,
+    Axes,
+    Strides,
+    add_layouts,
+    is_buffered,
+)
 from opskit.runtime.descriptor_fields import COLUMNS
 from opskit.runtime.reduction import Folding
 
@@ -27,7 +34,6 @@ class Layout(NamedTuple):
     nest: type[ReductionSource]
     strides: Strides
     lanes: int  # in registers
-    columns: int  # a piece should have whole rows of so many terms
     prefetched: tuple[int, ...] = ()  # slots
     # As in `reduction_units`.
     height: int = 0
@@ -36,17 +42,21 @@ class Layout(NamedTuple):
 
 def along_rows(folding: Folding, fields: list[int], arrays: Arrays) -> Layout:
     graph, (_, length, _, lanes) = folding.exact.terms, folding.extents
+    if length <= MIN_TILE:
+        fields[COLUMNS] = length
+        has_rows = [x for x in graph.loads if not _segment(arrays[x][1], length) % length]
+        in_place = [] if computes_ahead(graph) else has_rows
+        least = MIN_ROW_BYTES if has_small_planes(arrays) else 0
+        strides = add_layouts(fields, arrays, in_place, 0, min_row_bytes=least, ramps=graph.ramps)
+        return Layout(ShortRows, strides, max(MIN_SHORT_LANES, lanes))
     strides = add_layouts(fields, arrays, graph.loads, MIN_STEADY, ramps=graph.ramps)
-    if length <= MIN_TILE and fields[COLUMNS] % length == 0:
-        return Layout(ShortRows, strides, max(MIN_SHORT_LANES, lanes), length)
-    lanes = lanes if length > lanes else folding.exact.lanes
-    return Layout(AlongRows, strides, lanes, fields[COLUMNS])
+    return Layout(AlongRows, strides, lanes)
 
 
 def down_columns(folding: Folding, fields: list[int], arrays: Arrays) -> Layout:
     graph, lanes, extents = folding.exact.terms, folding.exact.lanes, folding.extents
     inputs, width = {slot: arrays[slot][1] for slot in graph.loads}, extents.lanes * extents.inner
-    segments = {x: axes[0][0] if len(axes) > 1 else MAX_EXTENT for x, axes in inputs.items()}
+    segments = {x: _segment(axes, MAX_EXTENT) for x, axes in inputs.items()}
     evens = {x: _even_terms(axes, extents) for x, axes in inputs.items()}
     is_tall = not computes_ahead(graph) and all(
         _has_plain_rows(*arrays[x]) and segments[x] >= MIN_SEGMENT and evens[x] >= 2 * width
@@ -63,11 +73,14 @@ def down_columns(folding: Folding, fields: list[int], arrays: Arrays) -> Layout:
         DownColumns,
         strides,
         lanes,
-        columns,
         prefetched,
         1 if computes_ahead(graph) else height,
         min((evens[x] for x in in_place), default=MAX_EXTENT),
     )
+
+
+def _segment(axes: Axes, without_gaps: int) -> int:
+    return axes[0][0] if len(axes) > 1 else without_gaps
 
 
 def _has_plain_rows(dtype: np.dtype, axes: Axes) -> bool:

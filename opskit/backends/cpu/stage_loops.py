@@ -116,7 +116,7 @@ class FoldLoop:
         layout = self._layout = lay_out_for(folding, fields, arrays)
         self.routines, fields[SPAN] = routines_for(fields, slots), MAX_EXTENT
         if self.routines or computes_ahead(graph):
-            fields[SPAN] = whole_rows(layout.columns, tile_size(graph))
+            fields[SPAN] = whole_rows(fields[COLUMNS], tile_size(graph))
         code = layout.strides, slots, layout.nest, layout.lanes, layout.prefetched
         self.code = FoldCode(reduction, folding.speculative, *code, folding.steps)
         self.cursor = cursor_for(graph, tuple(dict(layout.strides)), stores=False)
