@@ -16,7 +16,7 @@ from opskit.runtime.descriptor_fields import BUFFERED, COLUMNS, COPIED, PITCH, R
 Fields: TypeAlias = "array[int]"
 Strides = tuple[tuple[int, int], ...]  # slots, each with a stride in elements
 RAMP = 1  # as a stride, says that a row of the input follows from its first element
-MAX_EXTENT = 2**62
+MAX_EXTENT = 2**46  # stands for any. Its product with two short extents still fits int64.
 MAX_STRIDE = 16  # elements from one to the next, which a loop loads in half the time of a copy
 MIN_ROW_BYTES = 256  # a shorter row spends more on its start and end than a copy takes
 OVERLAP_EFFORT: Any = 1000  # steps that NumPy may spend on proving interleaved arrays apart

@@ -117,7 +117,6 @@ class TiledSource:
             with (
                 out.loops(Nest(tiled_nest().without("item").statements[:1])),
                 self._pieces("run * share * span", "min(size, (run + 1) * share * span)"),
-                self._rows(),
             ):
                 self._row()
             out.line(out.call(memory.fence))
@@ -157,12 +156,13 @@ class TiledSource:
 
     @contextmanager
     def _pieces(self, start: str, end: str) -> Iterator[None]:
-        """Go over a range, in pieces of `height` rows of `count` elements, from index `start`."""
+        """Go over a range, in rows of `count` elements from `start` in which no array has a gap."""
         out = self.out
         out.line(out.call(tiles.seek, "cursor", start, end))
         with out.block(f"while {out.call(tiles.next_piece, 'plan', 'cursor')}:"):
             self._read_cursor("start", "")
-            yield
+            with self._rows():
+                yield
 
     def _read_cursor(self, start: str, suffix: str) -> None:
         """Into variables: `start`, the extents, and each array's address and pitch."""
@@ -181,12 +181,9 @@ class TiledSource:
         with self.out.block("for row in range(height):"):
             self._read_steady()
             yield
-            self._next_row()
-
-    def _next_row(self) -> None:
-        self.out.line("start += row_step")
-        for name in self.arrays:
-            self.out.line(f"{name} += {name}_pitch")
+            self.out.line("start += row_step")
+            for name in self.arrays:
+                self.out.line(f"{name} += {name}_pitch")
 
     def _read_steady(self) -> None:
         for slot in self.steady:

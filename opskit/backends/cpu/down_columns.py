@@ -1,50 +1,15 @@
-"""The CPU's loop nest for reductions whose innermost axis is kept.
-
-A piece has several rows of terms, and is cut into segments in which no input has a gap. So in
-`(w[:, None] * x).sum(axis=0)`, each row of `x` is a segment, and `w` is not repeated in memory.
-"""
+"""The CPU's loop nest for reductions whose innermost axis is kept."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from opskit.backends import memory
-from opskit.backends.cpu import machine, tiles
+from opskit.backends.cpu import machine
 from opskit.backends.cpu.reduction_codegen import ReductionSource
-from opskit.backends.cpu.reduction_units import EVEN, MAX_HEIGHT
-from opskit.backends.memory import field, left_along
-from opskit.kernels.primitives import apart, bookkeeping, div, inlined, select
-from opskit.runtime.descriptor import MAX_EXTENT
-from opskit.runtime.descriptor_fields import COLUMNS, ROWS, SPAN
+from opskit.backends.cpu.segments import height_at
+from opskit.kernels.primitives import div, select
 
 AHEAD = 2048  # bytes of each row that are prefetched. Whole rows would crowd the first-level cache.
-
-
-@inlined
-def height_at(plan: int, cut: int, corner: int, width: int, pitch: int, left: int) -> int:
-    """The rows that pieces take together from index `corner` on, where `left` terms are wanted."""
-    height, room = field(cut, MAX_HEIGHT), min(left, field(plan, SPAN))
-    if height * width > room:
-        height = div(room, width)
-    if field(cut, EVEN) < MAX_EXTENT:
-        height = min(height, div(left_along(field(cut, EVEN), corner) + pitch - width, pitch))
-    return max(1, height)
-
-
-@apart
-@bookkeeping
-def next_rows(plan: int, cursor: int, start: int, room: int, height: int, pitch: int) -> int:
-    """Move to a piece at index `start`, of up to `room` columns.
-
-    Returns how many segments lie side by side in it. In a segment no input has a gap.
-    """
-    columns, count, segments = field(plan, COLUMNS), min(room, field(plan, SPAN)), 1
-    if columns:
-        row = div(start, columns)
-        if start == columns * row and count >= columns:
-            segments = min(div(count, columns), left_along(field(plan, ROWS), row))
-        count = min(count, columns * (row + 1) - start)
-    tiles.fetch_segments(plan, cursor, start, count, segments, height, pitch)
-    return segments
 
 
 class DownColumns(ReductionSource):
@@ -61,12 +26,7 @@ class DownColumns(ReductionSource):
             with out.block("if column == 0:"):
                 rows = "plan", "cut", "corner", "width", "pitch", "left"
                 out.line(f"height = {out.call(height_at, *rows)}")
-            piece = "corner + column", "min(width, left) - column", "height", "pitch"
-            out.line(f"segments = {out.call(next_rows, 'plan', 'cursor', *piece)}")
-            self._read_cursor("start", "_top")
-            for number, name in enumerate(self.arrays):
-                gap = out.call(field, "cursor", tiles.position_of(number, tiles.GAP))
-                out.line(f"{name}_gap = {gap}")
+            self._next_rows("corner + column", "min(width, left) - column", "pitch")
             with out.block("for segment in range(segments):"):
                 self._add_segment()
                 out.line("column += count")

@@ -35,15 +35,12 @@ def _is_cheap(graph: Graph) -> bool:
     return len(kernels) <= STEPS_PER_COPY * len(arrays) and not any(map(is_costly, kernels))
 
 
-def has_small_planes(arrays: Arrays) -> bool:
-    """In place, each would be a piece."""
-    return any(len(x) > 2 and x[0][0] * x[1][0] < MIN_TILE for _, x in arrays.values())
-
-
 def shortest_rows(graph: Graph, arrays: Arrays) -> tuple[int, int]:
     """The elements of a steady row, and the bytes of a dense one."""
     is_narrow = any(x.itemsize < 4 for x in (graph.loads | graph.outputs).values())
-    if graph.ramps or (_is_cheap(graph) and not (is_narrow or has_small_planes(arrays))):
+    planes = (axes[0][0] * axes[1][0] for _, axes in arrays.values() if len(axes) > 2)
+    has_small_planes = any(plane < MIN_TILE for plane in planes)  # each would be a piece
+    if graph.ramps or (_is_cheap(graph) and not (is_narrow or has_small_planes)):
         return MIN_STEADY // 4, MIN_ROW_BYTES // 2
     return MIN_STEADY, MIN_ROW_BYTES
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from opskit.backends import memory
-from opskit.backends.cpu import machine
+from opskit.backends.cpu import machine, segments, tiles
 from opskit.backends.cpu import reduction_units as units
 from opskit.backends.cpu.codegen import LOOP_OPERANDS, Path, TiledSource, evaluate
 from opskit.backends.cpu.pieces import arrays_of, computes_ahead
@@ -17,9 +17,9 @@ from opskit.backends.cpu.simd import in_registers, widen
 from opskit.backends.cpu.tallies import lane_bytes, lane_type, opaque
 from opskit.ir.reduction import BLOCK_ROWS, POSITION, Reduction
 from opskit.ir.source import Element, Writer, name_of, type_name, typed
-from opskit.kernels.primitives import add, apart, div, popcount, select, trailing_zeros
+from opskit.kernels.primitives import add, apart, popcount, select, trailing_zeros
 from opskit.runtime.descriptor import Strides
-from opskit.runtime.descriptor_fields import SLOTS
+from opskit.runtime.descriptor_fields import ROWS, SLOTS
 
 # Each lane's number, as wide as its elements. LLVM would compare the loop's own counter as int64,
 # and with AVX2 packing that mask takes longer than a short row's sum.
@@ -107,6 +107,15 @@ class ReductionSource(TiledSource):
     def _push(self) -> None:
         """Merge the block with the `merges` rows below `top`, and leave it at the new `top`."""
         raise NotImplementedError
+
+    def _next_rows(self, start: str, room: str, pitch: str) -> None:
+        """Move to a piece of `height` rows, each of `segments` of `count` terms."""
+        out, piece = self.out, (start, room, "height", pitch)
+        out.line(f"segments = {out.call(segments.next_rows, 'plan', 'cursor', *piece)}")
+        self._read_cursor("start", "_top")
+        for number, name in enumerate(self.arrays):
+            gap = out.call(memory.field, "cursor", tiles.position_of(number, tiles.GAP))
+            out.line(f"{name}_gap = {gap}")
 
     def _end_block(self, kept: str) -> None:
         out = self.out
@@ -233,7 +242,7 @@ class AlongRows(ReductionSource):
 
     def _add_terms(self) -> None:
         out, lanes = self.out, self.lanes
-        with self._pieces("start", "end"), self._rows():
+        with self._pieces("start", "end"):
             self._compute_ahead()
             out.line("at = 0")
             with out.block("while at < count:"):
@@ -261,23 +270,36 @@ class AlongRows(ReductionSource):
 
 
 class ShortRows(ReductionSource):
-    """Each row of a piece is one block, and has the terms of one result."""
+    """Each segment is one block, and has the terms of one result."""
 
     along_rows = is_one_loop = True
 
     def _add_terms(self) -> None:
         out = self.out
         out.line(f"whole, at = terms & -{self.lanes}, 0")
-        with self._pieces("start", "end"):
-            if computes_ahead(self.graph):  # for the whole piece, whose inputs are then dense
-                out.line("count, at = count * height, 0")
-            self._compute_ahead()
-            with out.block("while height:"):  # the call that ends a batch would spill registers
-                out.line(f"taken = min(height, {out.call(div, f'{BATCH} - top', 'lanes')})")
-                with out.block("for _ in range(taken):"):
-                    self._add_result()
-                out.line("height -= taken")
-                self._end_results("taken", "lanes")
+        out.line(f"plane = terms * {self._word(ROWS)}")
+        with out.block("while start < end:"):
+            rows = "plan", "cut", "start", "plane", "plane", "end - start"
+            out.line(f"height = 1 if start % plane else {out.call(segments.height_at, *rows)}")
+            self._next_rows("start", "min(plane, end - start)", "plane")
+            with out.block("for row in range(height):"):
+                self._add_results()
+
+    def _add_results(self) -> None:
+        out = self.out
+        for name in self.arrays:
+            out.line(f"{name} = {name}_top + row * {name}_pitch")
+        if computes_ahead(self.graph):  # for all segments, whose inputs are then dense
+            out.line("count, at = terms * segments, 0")
+        self._compute_ahead()
+        out.line("left = segments")
+        with out.block("while left:"):  # the call that ends a batch would spill registers
+            out.line(f"taken = min(left, ({BATCH} - top) >> {out.call(trailing_zeros, 'lanes')})")
+            with out.block("for _ in range(taken):"):
+                self._add_result()
+            out.line("left -= taken")
+            self._end_results("taken", "lanes")
+        out.line("start += at")
 
     def _add_result(self) -> None:
         out, lanes = self.out, self.lanes
@@ -293,5 +315,7 @@ class ShortRows(ReductionSource):
         out.line("top += lanes")
         if computes_ahead(self.graph):
             out.line("at += terms")
-        else:
-            self._next_row()
+            return
+        out.line("start += terms")
+        for name in self.arrays:
+            out.line(f"{name} += {name}_gap")

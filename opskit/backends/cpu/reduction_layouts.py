@@ -7,19 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from opskit.backends.cpu.down_columns import DownColumns
-from opskit.backends.cpu.in_place import Arrays, has_small_planes
+from opskit.backends.cpu.in_place import Arrays
 from opskit.backends.cpu.pieces import MIN_TILE, computes_ahead
 from opskit.backends.cpu.reduction_codegen import AlongRows, ReductionSource, ShortRows
-from opskit.ir.reduction import BLOCK_ROWS, Extents
-from opskit.runtime.descriptor import (
-    MAX_EXTENT,
-    MIN_ROW_BYTES,
-    Axes,
-    Strides,
-    add_layouts,
-    is_buffered,
-)
-from opskit.runtime.descriptor_fields import COLUMNS
+from opskit.ir.reduction import BLOCK_ROWS
+from opskit.runtime.descriptor import MAX_EXTENT, Axes, Strides, add_layouts, is_buffered
+from opskit.runtime.descriptor_fields import COLUMNS, ROWS
 from opskit.runtime.reduction import Folding
 
 MIN_STEADY = 4  # elements. A loop along the rows starts each of them anyway.
@@ -42,22 +35,23 @@ class Layout(NamedTuple):
 
 def along_rows(folding: Folding, fields: list[int], arrays: Arrays) -> Layout:
     graph, (_, length, _, lanes) = folding.exact.terms, folding.extents
-    if length <= MIN_TILE:
-        fields[COLUMNS] = length
-        has_rows = [x for x in graph.loads if not _segment(arrays[x][1], length) % length]
-        in_place = [] if computes_ahead(graph) else has_rows
-        least = MIN_ROW_BYTES if has_small_planes(arrays) else 0
-        strides = add_layouts(fields, arrays, in_place, 0, min_row_bytes=least, ramps=graph.ramps)
-        return Layout(ShortRows, strides, max(MIN_SHORT_LANES, lanes))
-    strides = add_layouts(fields, arrays, graph.loads, MIN_STEADY, ramps=graph.ramps)
-    return Layout(AlongRows, strides, lanes)
+    if length > MIN_TILE:
+        strides = add_layouts(fields, arrays, graph.loads, MIN_STEADY, ramps=graph.ramps)
+        return Layout(AlongRows, strides, lanes)
+    fields[COLUMNS], is_ahead = length, computes_ahead(graph)
+    in_place = [x for x in graph.loads if not (is_ahead or _segment(arrays[x][1], 0) % length)]
+    strides = add_layouts(fields, arrays, in_place, 0, min_row_bytes=0, ramps=graph.ramps)
+    evens = (_even_terms(arrays[x][1], length * fields[ROWS]) for x in in_place)
+    even = min(evens, default=MAX_EXTENT)
+    return Layout(ShortRows, strides, max(MIN_SHORT_LANES, lanes), (), MIN_TILE, even)
 
 
 def down_columns(folding: Folding, fields: list[int], arrays: Arrays) -> Layout:
     graph, lanes, extents = folding.exact.terms, folding.exact.lanes, folding.extents
     inputs, width = {slot: arrays[slot][1] for slot in graph.loads}, extents.lanes * extents.inner
     segments = {x: _segment(axes, MAX_EXTENT) for x, axes in inputs.items()}
-    evens = {x: _even_terms(axes, extents) for x, axes in inputs.items()}
+    terms = extents.length * extents.inner
+    evens = {x: _even_terms(axes, extents.inner, terms) for x, axes in inputs.items()}
     is_tall = not computes_ahead(graph) and all(
         _has_plain_rows(*arrays[x]) and segments[x] >= MIN_SEGMENT and evens[x] >= 2 * width
         for x in inputs
@@ -87,7 +81,7 @@ def _has_plain_rows(dtype: np.dtype, axes: Axes) -> bool:
     return dtype.isnative and (not axes or axes[0][1] in (0, dtype.itemsize))
 
 
-def _even_terms(axes: Axes, extents: Extents) -> int:
-    """Within so many, an input's rows lie one step apart."""
+def _even_terms(axes: Axes, row: int, most: int = MAX_EXTENT) -> int:
+    """Within so many, an input's rows of `row` terms lie one step apart. Only `most` need to."""
     ends = accumulate((extent for extent, _ in axes[:-1]), operator.mul)
-    return next((x for x in ends if 1 < x / extents.inner < extents.length), MAX_EXTENT)
+    return next((x for x in ends if row < x < most), MAX_EXTENT)

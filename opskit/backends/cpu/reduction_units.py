@@ -20,7 +20,7 @@ UNITS_PER_THREAD = 4  # which evens the threads' shares out
 # The fields that follow a reduction's slots. RUN counts indices of the reduced axis, and
 # PARTIALS the results in all the rows that runs leave.
 LENGTH, INNER, LANES, STRIP, STRIPS, RUN, RUNS, PARTIALS = range(8)
-# Down columns, a piece has up to MAX_HEIGHT rows. An input's step from row to row may change at
+# A piece of segments has up to MAX_HEIGHT rows. An input's step from row to row may change at
 # each multiple of EVEN terms.
 MAX_HEIGHT, EVEN, FIELDS = range(8, 11)
 

@@ -79,7 +79,7 @@ def new_cursor(arrays: Sequence[Listed], inputs: int) -> Cursor:
 
 
 @inlined
-def _array(cursor: int, number: int) -> int:
+def array_at(cursor: int, number: int) -> int:
     return cursor + 8 * (CURSOR_FIELDS + ARRAY_FIELDS * number)
 
 
@@ -135,7 +135,7 @@ def fetch(plan: int, cursor: int, start: int, width: int, height: int, step: int
     for at, value in enumerate((start, width, height, step)):
         put(cursor, at, value)
     for number in range(field(cursor, ARRAYS)):
-        array, is_input = _array(cursor, number), number < field(cursor, INPUTS)
+        array, is_input = array_at(cursor, number), number < field(cursor, INPUTS)
         slot, size = SLOTS + 2 * field(array, SLOT), field(array, ITEMSIZE)
         base, mode = field(plan, slot), field(plan, slot + 1)
         address, pitch = _buffer(array), width * size
@@ -151,24 +151,6 @@ def fetch(plan: int, cursor: int, start: int, width: int, height: int, step: int
             address = _gather(plan, array, start, width, height, step)
         put(array, ADDRESS, address)
         put(array, STEP, pitch)
-
-
-@inlined
-def fetch_segments(
-    plan: int, cursor: int, start: int, count: int, segments: int, height: int, step: int
-) -> None:
-    """`fetch` of inputs, for rows that have several segments of `count` elements."""
-    fetch(plan, cursor, start, segments * count, height, step)
-    put(cursor, WIDTH, count)
-    for number in range(field(cursor, INPUTS)):
-        array = _array(cursor, number)
-        slot, gap = SLOTS + 2 * field(array, SLOT), count * field(array, ITEMSIZE)
-        mode = field(plan, slot + 1)
-        if mode >= SLOTS and field(plan, mode + PITCH) < COPIED:
-            gap = field(array, STEP) if segments > 1 else gap
-            below = field(plan, slot) + offset_of(plan + 8 * mode, start + step)
-            put(array, STEP, below - field(array, ADDRESS))
-        put(array, GAP, gap)
 
 
 @inlined
@@ -191,7 +173,7 @@ def scatter(plan: int, slot: int, start: int, count: int, buffer: int, mask: int
 def _prefetch_inputs(plan: int, cursor: int, start: int, count: int) -> None:
     """For the piece after the next."""
     for number in range(field(cursor, INPUTS)):
-        array = _array(cursor, number)
+        array = array_at(cursor, number)
         slot, size = SLOTS + 2 * field(array, SLOT), field(array, ITEMSIZE)
         if field(plan, slot + 1) == STREAMED:
             ahead = field(plan, slot) + (start + 2 * count) * size
@@ -221,10 +203,10 @@ def _flush(plan: int, array: int, start: int, count: int, buffer: int) -> None:
 def _streams(plan: int, cursor: int, start: int, count: int) -> bool:
     inputs, arrays = field(cursor, INPUTS), field(cursor, ARRAYS)
     for number in range(inputs, arrays):
-        if not _can_stream(plan, _array(cursor, number), start, count):
+        if not _can_stream(plan, array_at(cursor, number), start, count):
             return False
     for number in range(inputs):
-        if field(plan, SLOTS + 2 * field(_array(cursor, number), SLOT) + 1) >= SLOTS:
+        if field(plan, SLOTS + 2 * field(array_at(cursor, number), SLOT) + 1) >= SLOTS:
             return False
     return inputs < arrays
 
@@ -242,10 +224,10 @@ def next_piece(plan: int, cursor: int) -> bool:
     put(cursor, START, start + width)
     _prefetch_inputs(plan, cursor, start, width)
     for number in range(field(cursor, INPUTS)):
-        array = _array(cursor, number)
+        array = array_at(cursor, number)
         put(array, ADDRESS, field(array, ADDRESS) + field(array, STEP))
     for number in range(field(cursor, INPUTS), field(cursor, ARRAYS)):
-        array = _array(cursor, number)
+        array = array_at(cursor, number)
         to = field(plan, SLOTS + 2 * field(array, SLOT)) + start * field(array, ITEMSIZE)
         stream_bytes(to, _buffer(array), field(array, STEP))
     return True
@@ -261,7 +243,7 @@ def _find_next_piece(plan: int, cursor: int) -> bool:
         run = width * height if step == width else width
         _prefetch_inputs(plan, cursor, start, run)
         for number in range(field(cursor, INPUTS), field(cursor, ARRAYS)):
-            array = _array(cursor, number)
+            array = array_at(cursor, number)
             buffer, at = _buffer(array), start
             while field(array, ADDRESS) == _buffer(array) and at < start + step * height:
                 _flush(plan, array, at, run, buffer)
