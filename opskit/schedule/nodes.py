@@ -56,7 +56,8 @@ class Fragment:
         self.graph = replace(graph, nodes=tuple(nodes))
         self.reads, self.tables = sorted(graph.loads | graph.scalars), list(graph.tables)
         calls = [x for x in graph.nodes if isinstance(x, Apply)]
-        every = (find_kernel(x.name, x.loop) for x in calls)
+        every = [find_kernel(x.name, x.loop) for x in calls]
+        self.has_cheap_attempt = any(kernel.cheap_attempt for kernel in every)
         self.has_long_chain = any(kernel.ulp or kernel.long_chain for kernel in every)
         watched = [x for x in calls if x.step != UNWATCHED and names]
         kernels = [find_kernel(x.name, x.loop) for x in watched]

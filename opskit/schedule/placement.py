@@ -38,6 +38,7 @@ from opskit.schedule.sizes import Shape, active, hint, product
 
 MAX_COPIES = 64  # steps that reading a value at several places may add to one loop
 MAX_UNROLLED_STEPS = 256  # that short reductions may add to one loop in all
+MIN_LARGE, MAX_COSTLY_COPIES = 2**20, 32  # one value of so many elements may take all those steps
 # A loop computes so many steps twice, of up to so many of NumPy's ns each, sooner than it stores
 # them. A difference of fluxes then takes a fifth less.
 MAX_LIGHT, LIGHT = 8, 1.0
@@ -145,24 +146,44 @@ class Placement:
             for x in node.operands:
                 if self._segment(x) == self._segment(position):
                     cone |= cones.get(self.nodes.owner(x), 0)
-            own = _unrolled_steps(node, cone) if type(node) is Reduce else int(type(node) is Step)
+            own = int(type(node) is Step)
+            if type(node) is Reduce:
+                own = self._unrolled_steps(node, cone)
             if own or type(node) is View:
                 if own and not (type(node) is Step and node.fragment.cost <= LIGHT):
                     self._costly |= bit
                 cones[position], bit = cone | bit * ((1 << own) - 1), bit << own
         return cones
 
+    def _fits(self, cone: int, copies: int, elements: int) -> bool:
+        """Whether so many copies of some steps, over so many elements in all, repay compiling."""
+        steps, costly = copies * cone.bit_count(), copies * (cone & self._costly).bit_count()
+        is_large = elements >= MIN_LARGE and costly <= MAX_COSTLY_COPIES
+        return steps <= (MAX_UNROLLED_STEPS if is_large else MAX_COPIES)
+
+    def _unrolled_steps(self, node: Reduce, cone: int) -> int:
+        """What unrolling it would add, or 0 if it keeps its loop."""
+        length = hint(product(node.terms.shape[axis] for axis in node.axes))
+        if is_one(node.form.size) or node.terms.elements < MIN_UNROLLED:
+            return 0
+        fits = self._fits(cone, length, node.terms.elements)
+        fits = fits and is_unrollable(node.name, node.form.dtype, length)
+        return length + (length - 1) * cone.bit_count() if fits else 0
+
     def _find_chained(self) -> set[int]:
         """Values such as `log1p(exp(x))`, in which one polynomial waits for another.
 
         A reduction's lanes are too few to hide that, so a loop of their own takes a quarter less.
+        Nor can it go back to marked elements, so a kernel with a cheap attempt counts as two.
         """
         depths: dict[int, int] = {}
         for position, node in enumerate(self.nodes):
             is_free = position not in self._kept
             if type(node) is Step and is_free and node.form.elements >= MIN_CHAINED:
                 before = max((depths.get(x, 0) for x in node.operands), default=0)
-                depths[position] = before + node.fragment.has_long_chain
+                depths[position] = (
+                    before + node.fragment.has_long_chain + node.fragment.has_cheap_attempt
+                )
         return {position for position, depth in depths.items() if depth > 1}
 
     def _new_buffer(self, position: int, role: Role) -> int:
@@ -346,12 +367,12 @@ class Placement:
             return True
         if type(node) is Step and node.fragment.only_copies and type(operands[0]) in (Input, View):
             return True
-        copies, steps = Counter(nest for nest, _ in uses), self._cones[position].bit_count()
+        copies = Counter(nest for nest, _ in uses)
+        cone, size = self._cones[position], node.form.elements
         for nest, count in copies.items():
-            is_long = (count - 1) * steps > MAX_COPIES or self._is_full(nest, position)
+            is_long = not self._fits(cone, count - 1, size) or self._is_full(nest, position)
             if is_long or nest.turn.segment != self._segment(position):
                 return False
-        size = node.form.elements
         work = sum(_reads(nest, index, size) for nest, index in uses)
         if position in self._repeated:
             return work <= MAX_REPEATS * size
@@ -361,9 +382,7 @@ class Placement:
         if position in self._chained and any(is_one(x.size) for x in totals):
             return False  # along an axis, another shape might need the whole buffer
         reads_buffers = all(type(x) is Input or x.form.elements < size for x in operands)
-        is_light = (
-            len(copies) == 1 and steps <= MAX_LIGHT and not self._cones[position] & self._costly
-        )
+        is_light = len(copies) == 1 and cone.bit_count() <= MAX_LIGHT and not cone & self._costly
         return work <= size * (2 if (is_cheap and reads_buffers) or is_light else 1)
 
     def _read_in_pieces(self, position: int, node: Update, uses: Uses) -> bool:
@@ -484,16 +503,6 @@ def _reads(nest: Loops, index: IndexMap | None, size: int) -> int:
     ]
     repeats = any(not (does or is_one(n)) for does, n in zip(moves[1:], nest.shape, strict=False))
     return nest.elements if repeats or not moves else min(size, nest.elements)
-
-
-def _unrolled_steps(node: Reduce, cone: int) -> int:
-    """What unrolling it would add, or 0 if it keeps its loop."""
-    length = hint(product(node.terms.shape[axis] for axis in node.axes))
-    if is_one(node.form.size) or node.terms.elements < MIN_UNROLLED:
-        return 0
-    steps = length * (cone.bit_count() + 1)
-    fits = steps <= MAX_COPIES and is_unrollable(node.name, node.form.dtype, length)
-    return steps - cone.bit_count() if fits else 0
 
 
 def _are_apart(dtype: np.dtype, shape: tuple[int, ...], *accesses: Access) -> bool:

@@ -33,7 +33,8 @@ def next_rows(plan: int, cursor: int, start: int, room: int, height: int, pitch:
         if start == columns * row and count >= columns:
             segments = min(div(count, columns), left_along(field(plan, ROWS), row))
         count = min(count, columns * (row + 1) - start)
-    tiles.fetch(plan, cursor, start, segments * count, height, pitch)
+    width = segments * count
+    tiles.fetch(plan, cursor, start, width, height, pitch if height > 1 else width)
     put(cursor, WIDTH, count)
     for number in range(field(cursor, INPUTS)):
         array = tiles.array_at(cursor, number)
@@ -41,7 +42,8 @@ def next_rows(plan: int, cursor: int, start: int, room: int, height: int, pitch:
         mode = field(plan, slot + 1)
         if mode >= SLOTS and field(plan, mode + PITCH) < COPIED:  # `fetch` has stepped by segments
             gap = field(array, STEP) if segments > 1 else gap
-            below = field(plan, slot) + offset_of(plan + 8 * mode, start + pitch)
-            put(array, STEP, below - field(array, ADDRESS))
+            if height > 1:
+                below = field(plan, slot) + offset_of(plan + 8 * mode, start + pitch)
+                put(array, STEP, below - field(array, ADDRESS))
         put(array, GAP, gap)
     return segments
