@@ -62,6 +62,20 @@ def standard_scores(x):
     return (x - x.mean(axis=0)) / x.std(axis=0)
 
 
+@row("kurtosis", within((-3, 5)), 2**21, 1e-10)
+def kurtosis(x):
+    return (((x - x.mean()) / x.std()) ** 4).mean()
+
+
+def _memberships(n):
+    return uniform("d", (n // 200, 10), 0, 1), uniform("d", (n // 200, 20), 0, 9, seed=1)
+
+
+@row("the means of a mixture", _memberships, 8_000_000, 1e-10)
+def mixture_means(shares, x):
+    return (shares[:, :, None] * x[:, None, :]).sum(axis=0) / shares.sum(axis=0)[:, None]
+
+
 def _logits(n):
     return uniform("f", (n // 100, 100), -5, 5), uniform("q", n // 100, 0, 100)
 
