@@ -57,10 +57,10 @@ def _quotients() -> list[int]:
     return list(np.array([(1, 1, *pair) for pair in raising], float).view(np.int64).ravel())
 
 
-def _numpys_shortcuts(kernel: Kernel | None) -> list[float]:
-    """NumPy's loop has only the exact ones."""
+def _exact_shortcuts(kernel: Kernel | None) -> list[float]:
+    """The scalars for which NumPy's loop has the same bits."""
     shortcuts = kernel.shortcuts if kernel else {}
-    return [x for x, name in shortcuts.items() if not find_kernel(name, "d->d").ulp]
+    return [x for x, name in shortcuts.items() if not find_kernel(name, "d->d").has_own_bits]
 
 
 class Replacement:
@@ -70,7 +70,7 @@ class Replacement:
         self._ufunc, self._signature = ufunc, (ctypes.c_int * len(signature))(*signature)
         self._loop, self.entry, kernel = loop, 0, loop.kernel
         least = 1 if loop.inexact else int(MIN_WORK / loop.cost) if kernel else sys.maxsize
-        shortcuts = np.array(_numpys_shortcuts(kernel), float).view(np.int64)
+        shortcuts = np.array(_exact_shortcuts(kernel), float).view(np.int64)
         values = {
             fields.LEAST: min(least, MIN_SPLIT),
             fields.LEAST_FOR_KERNEL: least,

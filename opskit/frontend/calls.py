@@ -60,7 +60,7 @@ def _kernel_of(name: str, loop: Dtypes, count: int) -> Any:
 
 
 def _after_shortcut(name: str, loop: Dtypes, inputs: list[Any]) -> tuple[str, Dtypes, list[Any]]:
-    """The call that NumPy makes instead, such as a square for a power by 2."""
+    """The call that runs instead, such as a square for a power by 2."""
     count, last = len(inputs), inputs[-1]
     shortcuts = _kernel_of(name, loop, count).shortcuts
     keeps_device = type(last) is not DeviceArray or type(inputs[0]) is DeviceArray

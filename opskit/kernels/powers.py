@@ -129,14 +129,16 @@ def power(x: Number, y: Number) -> Number:
 def _as_power_rounds(a: Number, b: Number, low: Number) -> tuple[Number, bool]:
     """`a * b + low`, and whether `power` is sure to round that the same way, by Ziv's test.
 
-    Its sum is off by less than `e / (2 + 2 e)` ULP, where `e = 0.01 + d**2` and `d` is how far the
-    result's significand is from 1 or 2. That is 0.08 ULP near sqrt(2), where it errs by 0.06.
+    Before its last rounding, `power` is off by less than `e / (2 + 2 e)` ULP, where `e` is
+    `0.01 + d**2` and the result's significand lies `d` from 1 or 2. Near sqrt(2) that allows 0.077
+    ULP, and the largest error found is 0.057. `a` is the square of the base.
     """
     result = fma(a, b, low)
     m = from_bits(a, bits(like(a, 1)) | (bits(result) & ((1 << fraction_bits(a)) - 1)))
     d, rest = m - rint(m), fma(a, b, -result) + low
     least = div(smallest_normal(a), mul(epsilon(a), epsilon(a)))  # whose rest does not underflow
-    is_in_range = fabs(result) >= at_most(a, least)  # or else `a` is 0
+    # A smaller result is less than `a` too, unless both are 0.
+    is_in_range = fabs(result) >= at_most(a, least)
     return result, is_in_range & (fma(rest, fma(d, d, 1.01), result) == result)
 
 

@@ -35,7 +35,7 @@ def _is_cheap(graph: Graph) -> bool:
     return len(kernels) <= STEPS_PER_COPY * len(arrays) and not any(map(is_costly, kernels))
 
 
-def shortest_rows(graph: Graph, arrays: Arrays) -> tuple[int, int]:
+def _shortest_rows(graph: Graph, arrays: Arrays) -> tuple[int, int]:
     """The elements of a steady row, and the bytes of a dense one."""
     is_narrow = any(x.itemsize < 4 for x in (graph.loads | graph.outputs).values())
     planes = (axes[0][0] * axes[1][0] for _, axes in arrays.values() if len(axes) > 2)
@@ -74,7 +74,7 @@ def lay_out(stage: Stage, fields: list[int], arrays: Arrays, held: Container[int
     """Add the layouts to `fields`. The outputs that are `held` always go through a buffer."""
     graph, records = stage.graph, _records(stage, arrays, held)
     free, interleaved = [x for x in arrays if x not in held], _columns(stage, arrays)
-    steady, row_bytes = shortest_rows(graph, arrays)
+    steady, row_bytes = _shortest_rows(graph, arrays)
     interleaved += chain(*records)
     known = add_layouts(fields, arrays, free, steady, interleaved, row_bytes, graph.ramps)
     return MapCode(graph, known, records=tuple(x for x in records if x[0] in dict(known)))

@@ -13,7 +13,7 @@ from opskit.ir.source import Element, Writer
 
 FIRST_LEVEL_CACHE = 32 * 1024
 MIN_TILE, MAX_TILE = 256, 4096
-MAX_PIECE = 2**15  # elements, which a tally of 16 bits can count
+MAX_PIECE = 2**15  # elements, which a tally or a list of marks counts in 16 bits
 
 
 def lanes_of(graph: Graph) -> dict[int, Lane]:

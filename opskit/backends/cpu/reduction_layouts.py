@@ -20,6 +20,7 @@ MIN_SHORT_LANES = 4  # each number of lanes is another kernel
 # Terms down the columns, which repay a loop of their own. If an input has to be copied or computed
 # ahead, or its rows are uneven, pieces have too few rows for such short segments.
 MIN_SEGMENT, MIN_FLAT_SEGMENT = 8, 128
+MAX_PLANES = 256  # of short rows in a piece, which is as good as any number
 MAX_STREAMS = 4  # long rows side by side, which may all share a set of the cache
 
 
@@ -28,7 +29,7 @@ class Layout(NamedTuple):
     strides: Strides
     lanes: int  # in registers
     prefetched: tuple[int, ...] = ()  # slots
-    # As in `reduction_units`.
+    # The cut's MAX_HEIGHT and EVEN.
     height: int = 0
     even: int = 0
 
@@ -43,7 +44,7 @@ def along_rows(folding: Folding, fields: list[int], arrays: Arrays) -> Layout:
     strides = add_layouts(fields, arrays, in_place, 0, min_row_bytes=0, ramps=graph.ramps)
     evens = (_even_terms(arrays[x][1], length * fields[ROWS]) for x in in_place)
     even = min(evens, default=MAX_EXTENT)
-    return Layout(ShortRows, strides, max(MIN_SHORT_LANES, lanes), (), MIN_TILE, even)
+    return Layout(ShortRows, strides, max(MIN_SHORT_LANES, lanes), height=MAX_PLANES, even=even)
 
 
 def down_columns(folding: Folding, fields: list[int], arrays: Arrays) -> Layout:

@@ -49,7 +49,7 @@ def row_layout(stage: Stage, buffers: Mapping[int, Buffer]) -> RowLayout | None:
     if graph.has_index or graph.store_masks or graph.tables or computes_ahead(graph):
         return None
     kernels = Element(graph, Writer()).kernels.values()
-    if len(kernels) >= STEPS_PER_COPY * spared:
+    if len(kernels) >= STEPS_PER_COPY * spared or any(x.cheap_attempt for x in kernels):
         return None
     for x in kernels:
         if x.ulp or x.slow_path or x.is_scalar or x.returns_flags or (x.cost or 0) > MAX_COST:
