@@ -64,10 +64,12 @@ def _word_at(e: Emitter, address: Number) -> Number:
 def list_marks(marks: int, count: int, places: int, multiple: int) -> int:
     """Returns how many it lists. The first is repeated up to a `multiple`, for whole vectors."""
     found = 0
+    for k in range(WORD // 8):
+        put(marks + count, k, 0)
     for at in range(0, count, WORD):
-        word = _word_at(marks + at) & (~np.uint64(0) >> np.uint64(max(0, at + WORD - count)))
+        word = _word_at(marks + at)
         end = found + int(np.int64(popcount(word)))
-        for turn in range(found, max(end, found + 1), USUAL):
+        for turn in range(found, end, USUAL):
             for k in range(USUAL):
                 store(places, turn + k, np.uint16(at + np.int64(trailing_zeros(word))))
                 word &= word - np.uint64(1)
