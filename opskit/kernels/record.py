@@ -135,8 +135,11 @@ class Record:
 
     @property
     def is_transcendental(self) -> bool:
-        """Whether it is inexact for real floats, as `exp` is. That includes `cbrt` and `hypot`."""
-        return not set(FLOATS).isdisjoint(self.dtypes_where(lambda kernel: kernel.ulp))
+        """Whether it is inexact for real floats, as `exp` is. That includes `cbrt` and `hypot`.
+
+        A shortcut, such as `cube`, is no function of its own and has no `domain`.
+        """
+        return not set(FLOATS).isdisjoint(self.dtypes_where(lambda x: x.ulp and x.domain))
 
 
 _records: dict[str, Record] = {}
