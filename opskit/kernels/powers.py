@@ -6,7 +6,7 @@ Each is within half an ULP before its last rounding, so a result that a float ca
 import numpy as np
 
 from opskit.kernels.coefficients import INVERSE_CBRT, LONG_LOG, SHORT_LN2, TWO_THIRDS
-from opskit.kernels.errors import DIVIDE, INVALID, OVERFLOW, error_flag
+from opskit.kernels.errors import DIVIDE, INVALID, OVERFLOW, error_flag, fresh_infinity
 from opskit.kernels.exponent_scaling import scale, split, unit_near
 from opskit.kernels.exponentials import SATURATED, UNARY, plus_expm1, reduce_pair_by_ln2
 from opskit.kernels.precision import (
@@ -155,16 +155,11 @@ def _try_fourth_power(x: Number) -> tuple[Number, bool]:
 
 
 @inlined
-def _overflows(x: Number, result: Number) -> Number:
-    return error_flag(OVERFLOW, isinf(result) & isfinite(x))
-
-
-@inlined
 def _vanishes(x: Number, result: Number) -> bool:
     return _underflows(x, x, result)
 
 
-_WHOLE = {"errors": _overflows, "underflow": _vanishes, "ulp": 1, "cost": 2}
+_WHOLE = {"errors": fresh_infinity, "underflow": _vanishes, "ulp": 1, "cost": 2}
 
 
 @kernel("cube", loops("x->x", "fd"), cheap_attempt=_try_cube, **_WHOLE)

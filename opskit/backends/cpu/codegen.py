@@ -218,8 +218,7 @@ class TiledSource:
         if not marks.has_cheap_attempt(element):
             yield
             return
-        is_scalar = path is Path.SLOW and element.has_slow_path
-        with marks.marking(out, longest_piece(self.graph), is_scalar):
+        with marks.marking(out, longest_piece(self.graph), self._takes_slow_paths(path)):
             evaluate(marks.with_cheap_attempts(element), self._read, Path.ATTEMPT)
             self._store()
             marks.mark_unless_clean(out)
@@ -286,12 +285,14 @@ class TiledSource:
             self._store()
             self._hint(path)
 
+    def _takes_slow_paths(self, path: Path) -> bool:
+        return path is Path.SLOW and self.element.has_slow_path
+
     def _hint(self, path: Path) -> None:
         out, kernels = self.out, self.element.kernels.values()
-        is_slow = path is Path.SLOW and self.element.has_slow_path
         if any(column >= MAX_SHUFFLED for _, column in self.columns.values()):
             out.line(out.call(keep_scalar))
-        elif vectors := vectors_per_turn(kernels, len(self.arrays), is_slow):
+        elif vectors := vectors_per_turn(kernels, len(self.arrays), self._takes_slow_paths(path)):
             out.line(out.call(interleave, vectors))
 
     def _store(self) -> None:
