@@ -1,7 +1,8 @@
 """Runs stages: allocates each buffer when it is first needed, and launches each group."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from opskit.backends.cuda.epilogues import join_epilogues
 from opskit.backends.cuda.launcher import as_one_call, forget
 from opskit.backends.cuda.reduction import DeviceReduction, StagedReduction
 from opskit.backends.planning import plan_for
+from opskit.internals.lazy import cached_property
 from opskit.runtime.blocking import Group, group_stages
 from opskit.runtime.elementwise import Description, Operands, Plan
 from opskit.runtime.layouts import Shape, allocate, strided_view, zeros
@@ -21,6 +23,7 @@ from opskit.runtime.plan_cache import plans, remember
 from opskit.runtime.reduction import without_terms
 from opskit.runtime.stages import (
     Buffer,
+    Layouts,
     Measures,
     Role,
     Stage,
@@ -60,7 +63,7 @@ class Pass:
     def describe(self) -> Description:
         return self._plan.describe() if self._plan else ("cuda", "it has not run", "", "")
 
-    def run(self, memory: Operands, _sizes: Sequence[int]) -> bytes:
+    def run(self, memory: Operands, _filled: None) -> bytes:
         stage, operands = self._stage, [memory[x] for x in self._numbers]
         for slot in self._views:
             _, offset, strides = stage.accesses[slot]
@@ -100,9 +103,41 @@ class Launch:
     """One pass over memory. `stages` are indices. With none, it only allocates."""
 
     stages: list[int]
-    plan: Any  # a Runner
+    plan: Any  # a Runner, or None
     allocates: list[Allocation]
     frees: list[int]
+
+
+Reader = Callable[[Any, dict[Any, Any]], None]  # enters a launch's flags among a run's errors
+# A launch, and the number of its measures. Then come its reader, and what fills in its descriptors.
+Template = tuple[Launch, int, Reader, Callable[[Sequence[int]], object] | None]
+# The same for known sizes, with their layouts. A named tuple takes twice as long to unpack.
+Command = tuple[Launch, Layouts, Reader, object]
+
+
+def commands_for(templates: Iterable[Template], measures: Sequence[Measures]) -> list[Command]:
+    return [
+        (launch, measures[at][1], read, fill and fill(measures[at][0]))
+        for launch, at, read, fill in templates
+    ]
+
+
+def submit(
+    commands: Iterable[Command], memory: list[Any], beside: DeviceArray | None
+) -> list[tuple[Reader, Any]]:
+    """The flags that may be set, with their readers. A GPU's are known once its call has ended."""
+    found = []
+    for launch, layouts, read, filled in commands:
+        for x, at, make in launch.allocates:
+            shape, dtype, strides = layouts[at]
+            memory[x] = (make or beside.empty)(shape, dtype, strides)  # type: ignore[union-attr]
+        if launch.plan and ((flags := launch.plan.run(memory, filled)) or beside):
+            found.append((read, flags))
+        for x in launch.frees:
+            if type(memory[x]) is DeviceArray:
+                forget(memory[x])
+            memory[x] = None
+    return found
 
 
 def _plan(
@@ -174,37 +209,38 @@ class Execution:
 
         Returns the error flags of each stage that has any. Device buffers go on `beside`'s GPU.
         """
+        commands = self._own_commands
         if beside:
-            arrays, measures = [beside, *memory], self.measures
-            return self.errors(as_one_call(arrays, lambda _: self.launch(memory, beside, measures)))
-        return self.errors(self.launch(memory, None, self.measures))
-
-    def launch(
-        self, memory: list[Any], beside: DeviceArray | None, measures: Measures
-    ) -> list[bytes]:
-        """`run`, but for reading each launch's flags, which a GPU has once its call has ended."""
-        (sizes, layouts), found = measures, []
-        for launch in self.launches:
-            for x, at, make in launch.allocates:
-                shape, dtype, strides = layouts[at]
-                memory[x] = (make or beside.empty)(shape, dtype, strides)  # type: ignore[union-attr]
-            has_work = launch.stages and sizes[launch.stages[0]]
-            found.append(launch.plan.run(memory, sizes) if has_work else b"")
-            for x in launch.frees:
-                if type(memory[x]) is DeviceArray:
-                    forget(memory[x])
-                memory[x] = None
-        return found
-
-    def errors(self, found: list[bytes]) -> dict[int, bytes]:
+            found = as_one_call([beside, *memory], lambda _: submit(commands, memory, beside))
+        else:
+            found = submit(commands, memory, None)
         errors: dict[int, bytes] = {}
-        for launch, flags in zip(self.launches, found, strict=True) if any(found) else ():
-            for at in launch.stages:
-                steps = self._stages[at].steps
-                if any(flags[:steps]):
-                    errors[at] = bytes(flags[:steps])
-                flags = flags[steps:]
+        for read, flags in found:
+            read(flags, errors)
         return errors
+
+    @cached_property
+    def _own_commands(self) -> list[Command]:
+        return commands_for(self.templates(0, dict.__setitem__), [self.measures])
+
+    def templates(self, number: int, note: Callable[..., None]) -> list[Template]:
+        """Their readers call `note(errors, stage, flags)` for each stage that has any flags."""
+        templates = list[Template]()
+        for launch in self.launches:
+            if launch.stages and not self.measures[0][launch.stages[0]]:
+                launch = replace(launch, plan=None)
+            fill = launch.plan.fill if isinstance(launch.plan, Pipeline) else None
+            templates.append((launch, number, partial(self._read, launch, note), fill))
+        return templates
+
+    def _read(
+        self, launch: Launch, note: Callable[..., None], flags: bytes, errors: object
+    ) -> None:
+        for at in launch.stages:
+            steps = self._stages[at].steps
+            if any(flags[:steps]):
+                note(errors, at, bytes(flags[:steps]))
+            flags = flags[steps:]
 
 
 def compile_together(

@@ -17,7 +17,7 @@ from opskit.capture.capture import Capture, Method, Rewrite
 from opskit.capture.containers import is_container
 from opskit.containers import library_of
 from opskit.frontend.arguments import Args
-from opskit.schedule.program import Errors, Kernel, Memory, Sizes
+from opskit.schedule.program import Errors, Kernel, Memory
 from opskit.trace.operands import ARRAYS, MAX_DEPTH, MAX_ITEMS, is_pending
 from opskit.trace.plans import Plan, Selected
 from opskit.trace.recorder import Recorder
@@ -143,10 +143,10 @@ class Observer(Capture):
     def on_break(self, event: Break, matters: bool) -> None:
         self.events.append(event)
 
-    def _complete(self, plan: Plan, sizes: Sizes, memory: Memory) -> Errors | None:
-        at, errors = len(self.events), super()._complete(plan, sizes, memory)
+    def _complete(self, plan: Plan, memory: Memory) -> Errors | None:
+        at, errors = len(self.events), super()._complete(plan, memory)
         if errors is not None and plan.program:
-            self.events[at:at] = [_with_names(x, plan) for x in plan.program.kernels(sizes)]
+            self.events[at:at] = [_with_names(x, plan) for x in plan.program.kernels(memory)]
         return errors
 
 

@@ -11,24 +11,14 @@ from opskit.compositions.common import (
     without_nans,
 )
 from opskit.compositions.parameters import Axes, Flag, Initial, Mask, OptionalAxis, Ordered, Out
-from opskit.compositions.registry import composition
+from opskit.compositions.registry import MIN_QUICK_BYTES, composition
 from opskit.frontend.arguments import Fallback
 from opskit.ir.builder import native
 from opskit.trace.rules.reductions import fold, reduce_by
 
-# Elements, beside which NumPy's start of a row counts for little. `argmax` starts one sooner.
-MIN_COMPARED_ROW, MIN_SEARCHED_ROW = 1024, 64
-_SIMD = "bBhHiIlLqQfd"
-
-
-def _compares_quickly(a: np.ndarray, axis: object) -> bool:
-    return a.dtype.char in _SIMD and (axis is None or a.shape[-1] >= MIN_COMPARED_ROW)
-
-
-def _searches_quickly(a: np.ndarray, axis: object) -> bool:
-    """NumPy copies the array unless it searches the last axis."""
-    is_last = type(axis) is int and axis in (-1, a.ndim - 1) and a.shape[-1] >= MIN_SEARCHED_ROW
-    return a.dtype.char in _SIMD and (axis is None or is_last)
+# On Zen 5, NumPy takes 6 ns for a KiB. To start a row it takes 85 ns in `max`, 30 in `max` down the
+# columns and 15 in `argmax`. That copies the whole array to search any axis but the last.
+COMPARED_ROW, SEARCHED_ROW = (2**14, 2**12), (2**11, MIN_QUICK_BYTES)
 
 
 def _extreme(name: str, ufunc: np.ufunc) -> object:
@@ -41,7 +31,7 @@ def _extreme(name: str, ufunc: np.ufunc) -> object:
         return result
 
     body.__name__ = name
-    return composition(is_quick=_compares_quickly)(body)
+    return composition(row_bytes=COMPARED_ROW)(body)
 
 
 min, max = _extreme("min", np.minimum), _extreme("max", np.maximum)
@@ -77,7 +67,7 @@ def _position(name: str, worst: float | None = None) -> object:
         return out
 
     body.__name__ = name
-    return composition(is_quick=_searches_quickly if worst is None else None)(body)
+    return composition(row_bytes=SEARCHED_ROW if worst is None else None)(body)
 
 
 argmin, nanargmin = _position("argmin"), _position("nanargmin", np.inf)

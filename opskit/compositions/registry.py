@@ -31,7 +31,8 @@ from opskit.trace.table import ANY_SIZE, FUNCTIONS, METHODS, NATIVE, Function, R
 from opskit.trace.tree import ROOT, Site, Tracer
 
 MIN_ALONE = 2**17  # elements of an exact call that repay a trace which nothing else joins
-MIN_QUICK_BYTES = 2**20  # for which NumPy's `max` takes 10 to 20 us, as long as a parallel call
+MIN_QUICK_BYTES = 2**20  # for which NumPy's `max` takes 10 us, as long as a parallel call
+_SIMD = "bBhHiIlLqQfd"
 _SETTINGS = frozenset({int, float, bool, type, type(None)})
 _PLAIN = _SETTINGS | {np.ndarray}
 _HOLDING = frozenset({Tracer, tuple})
@@ -73,9 +74,9 @@ class Counterpart:
 class Composition(Counterpart):
     """If it `rounds`, its bits are opskit's own, and so it runs kernels at every size.
 
-    One that `grows` may have a large result for small arguments. `is_quick(array, axis)` says
-    whether NumPy goes through a dense array as fast as the cache gives it.
-    `warns` is as for a `Rule`.
+    One that `grows` may have a large result for small arguments. One with `row_bytes` is quick
+    in NumPy, which goes through a dense array as fast as the cache gives it. Each row then counts
+    as so many bytes more, along the last axis and along another. `warns` is as for a `Rule`.
     """
 
     def __init__(
@@ -86,12 +87,12 @@ class Composition(Counterpart):
         rounds: bool = False,
         grows: bool = False,
         warns: bool = False,
-        is_quick: Callable[[np.ndarray, Any], bool] | None = None,
+        row_bytes: tuple[int, int] | None = None,
     ) -> None:
         super().__init__(body, module)
-        self._rounds, self._is_quick = rounds, is_quick
+        self._rounds, self._row_bytes = rounds, row_bytes
         # An extreme sets no floating-point flag, and its method spares NumPy's own wrapper.
-        self._method = is_quick and vars(np.ndarray).get(self.__name__)
+        self._method = row_bytes and vars(np.ndarray).get(self.__name__)
         self._sites = defaultdict[object, Site](Site)  # all of a program's calls would crowd one
         self._alone = Rule(self.__name__, self._by_library, self.record, is_alone=True)
         names = [*self.__signature__.parameters, "out"]
@@ -145,10 +146,14 @@ class Composition(Counterpart):
         if not args or type(x := args[0]) is not np.ndarray or x.size < SMALLEST_GAIN:
             return MIN_ALONE
         axis = args[1] if len(args) > 1 else keywords.get("axis")
-        if self._is_quick and x.flags.c_contiguous and self._is_quick(x, axis):
-            return MIN_QUICK_BYTES // x.itemsize
-        has_many_rows = axis is not None and x.ndim > 1 and x.size >= MANY_ROWS * x.shape[-1]
-        return SMALLEST_GAIN if has_many_rows else MIN_ALONE
+        rows = 0 if axis is None else x.size // x.shape[-1]
+        if not (self._row_bytes and x.flags.c_contiguous and x.dtype.char in _SIMD):
+            return SMALLEST_GAIN if rows >= MANY_ROWS else MIN_ALONE
+        work = x.nbytes
+        if rows:
+            along, down = self._row_bytes
+            work += rows * (along if type(axis) is int and axis in (-1, x.ndim - 1) else down)
+        return SMALLEST_GAIN if work >= MIN_QUICK_BYTES else MIN_QUICK_BYTES
 
     def run(self, recorder: Recorder, args: Args, keywords: Keywords) -> Any:
         """A call on its own. Returns NATIVE if it is left to NumPy."""

@@ -96,8 +96,8 @@ def owner_of(buffer: int, buffers: Mapping[int, Buffer]) -> int:
     return alias[0] if alias else buffer
 
 
-# The size of each stage, and the layout of each buffer that is not given.
-Measures = tuple[Sequence[int], Sequence[tuple[Shape, np.dtype, Shape]]]
+Layouts = Sequence[tuple[Shape, np.dtype, Shape]]  # of the buffers that are not given
+Measures = tuple[Sequence[int], Layouts]  # with the size of each stage
 
 
 def measures_of(stages: Sequence[Stage], buffers: Mapping[int, Buffer]) -> Measures:

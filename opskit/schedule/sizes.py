@@ -229,6 +229,12 @@ def symbols_in(x: object) -> Iterator[Symbolic]:
             yield from symbols_in(item)
 
 
+def positions_in(x: object) -> list[int]:
+    """Of the values that the `Size`s in `x` are made of."""
+    sizes: Iterable[Any] = symbols_in(x)
+    return sorted({at for size in sizes for monomial in size.terms for at in monomial})
+
+
 def hint(x: Any) -> Any:
     """`x` with the present value in place of each symbolic one."""
     if isinstance(x, Symbolic):

@@ -266,15 +266,14 @@ class CallDerivation(Derivation):
         plan = Plan(state, self.values, {0: position})
         if not plan.program:
             return None
-        sizes, run, report, deliver, tracer = map(
-            self.constant, (plan.sizes, plan.program.run, plan.report, plan.deliver, Tracer)
+        guards, run, report, value = map(
+            self.constant, (plan.guards, plan.program.run, plan.report, plan.value_of(0))
         )
         return self.ending(
-            f"if (sizes := {sizes}(memory := [{values}None, None])) is MISS: return MISS",
+            f"if {guards}(memory := [{values}None, None]) is MISS: return MISS",
             "r.activity += 1",
-            f"if errors := {run}(sizes, memory): {report}(errors, memory)",
-            f"{deliver}(memory, [result := {tracer}()])",
-            "return result.value",
+            f"if errors := {run}(memory): {report}(errors, memory)",
+            f"return {value}(memory)",
         )
 
     def _declined(self, why: Fallback) -> Edge:

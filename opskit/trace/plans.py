@@ -15,7 +15,7 @@ from opskit.backends.streams import whole
 from opskit.frontend.reports import report
 from opskit.internals.lazy import cached_property
 from opskit.schedule.nodes import Goal, Host, Input, Nodes, Reduce, Step
-from opskit.schedule.program import Errors, Memory, Program, Sizes
+from opskit.schedule.program import Errors, Memory, Program
 from opskit.schedule.sizes import MISS, Script, Slot, evaluator, symbols_in
 from opskit.trace import aliasing
 from opskit.trace.operands import invoke
@@ -41,8 +41,8 @@ MAX_SELECTIONS = 2  # that outlive a flush, since each takes the memory of the w
 Selected = tuple[Tracer, Any, Any]  # an array and its mask, which are still to be gathered
 
 
-def _sizes(script: Script, program: Program | None) -> Callable[[Memory], Sizes]:
-    return script.compile("v", f"return {script.source(program.sizes if program else ())}")
+def _guards(script: Script) -> Callable[[Memory], object]:
+    return script.compile("v", "return None")
 
 
 def _viewed(array: Any, steps: ViewSteps) -> Any:
@@ -111,7 +111,7 @@ def _may_compile(paths: list[tuple[Site, ...]]) -> bool:
 
 
 class Plan:
-    """For any values that `sizes` accepts. `live` has the position of each tracer in use."""
+    """For any values that pass its `guards`. `live` has the position of each tracer in use."""
 
     def __init__(self, state: State, values: list[Any], live: dict[int, int]) -> None:
         calls = state.facts().calls
@@ -125,29 +125,34 @@ class Plan:
         cuts = _cuts(self.calls, nodes, on_gpu)
         paths = [tuple(x.site for x in self.calls[a:b]) for a, b in pairwise([*cuts, None])]
         self.program: Program | None = None
-        self._trial: tuple[Program, Callable[[Memory], Sizes]] | None = None
-        self._kept, self._delivery = set[int](), Script()
+        self._trial: tuple[Program, Callable[[Memory], object]] | None = None
+        self._kept, self._delivery, self._results = set[int](), Script(), dict[int, str]()
         read = {at for x in facts.nodes.values() for at in x.operands}
         overlaps = state.is_closed or any(x.overlaps for x in facts.stores.values())
         self.can_run_twice = not state.targets or (read.isdisjoint(state.targets) and not overlaps)
         with script.activated():
-            lines, selections = list[str](), list[str]()
+            selections = list[str]()
             for at, position in live.items():
                 if type(x := facts.symbols[position]) is Selection:
                     selections.append(f"(t[{at}], {self._selected(script, x)}), ")
                 else:
-                    lines.append(f"t[{at}].value = {self._result(script, x)}")
+                    self._results[at] = self._result(script, x)
             starts = tuple(self._starts[x] for x in cuts[1:])
             streams = self._plan_last_call(script) if state.is_closed else ()
             self._goal = Goal(frozenset(self._kept), (*facts.stores.values(),), starts, streams)
             if on_gpu or (len(selections) <= MAX_SELECTIONS and _may_compile(paths)):
                 self.program = Program(nodes, self._goal, self._options, self.on_device)
         self.has_temporaries = bool(self.program and self.program.has_temporaries)
+        lines = (f"t[{at}].value = {source}" for at, source in self._results.items())
         # It gives the tracers `t` their values, and returns the selections among them.
         self.deliver: Callable[[Memory, list[Tracer]], Sequence[Selected]] = self._delivery.compile(
             "v, t", *lines, f"return ({''.join(selections)})"
         )
-        self.sizes = _sizes(script, self.program)
+        self.guards = _guards(script)  # which give MISS if they fail
+
+    def value_of(self, tracer: int) -> Callable[[Memory], Any]:
+        """What gives one live result after a run, where no tracer is waiting for it."""
+        return self._delivery.compile("v", f"return {self._results[tracer]}")
 
     def _selected(self, script: Recording, x: Selection) -> str:
         values, mask = script.snapshot(x.values), script.snapshot(x.mask)
@@ -194,11 +199,11 @@ class Plan:
         self._arguments = self._delivery.compile("v, s", f"return [{arguments}]")
         return tuple(streams)
 
-    def make_last_call(self, sizes: Sizes, memory: Memory, errors: Errors) -> bool:
+    def make_last_call(self, memory: Memory, errors: Errors) -> bool:
         """That of a closed trace, after its kernels. False if it is refused, and wrote nothing."""
         call, messages = self.calls[-1], list[str]()
         assert self.program and call.rule.own
-        args = self._arguments(memory, streams := self.program.streams(sizes, memory, errors))
+        args = self._arguments(memory, streams := self.program.streams(memory, errors))
         read = (x for each in streams for x in each.operands)
         last = len(self._nodes) - 1
         try:
@@ -221,9 +226,8 @@ class Plan:
             with script.activated():
                 goal = Goal(frozenset(), (), self._goal.cuts)
                 program = Program(self._nodes, goal, self._options, self.on_device)
-            trial = self._trial = program, _sizes(script, program)
-        program, sizes = trial
-        return bool(program.run(sizes(values), [*values, None, None]))
+            trial = self._trial = program, _guards(script)
+        return bool(trial[0].run([*values, None, None]))
 
     def report(self, errors: Errors, memory: Memory) -> None:
         """As if each step had run in its turn."""

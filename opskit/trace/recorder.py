@@ -15,7 +15,7 @@ from opskit.internals.cpython_objects import UNSHARED, without_collections
 from opskit.kernels.errors import OUT_OF_BOUNDS
 from opskit.runtime.error_state import error_state
 from opskit.runtime.options import current
-from opskit.schedule.program import Errors, Memory, Sizes
+from opskit.schedule.program import Errors, Memory
 from opskit.schedule.sizes import MISS
 from opskit.trace import aliasing, tree
 from opskit.trace.edges import CallDerivation
@@ -155,22 +155,21 @@ class Recorder:
         state, values, counts = self.state, self.values, self._references()
         del values[state.count :]
         for plan in state.plans.get(counts, ()):
-            if (sizes := plan.sizes(values)) is not MISS:
+            if plan.guards(values) is not MISS:
                 break
         else:
             tree.grow(state.plans, counts, plan := self._plan_for(counts))
-            sizes = plan.sizes(values)
         if state.is_large and self.may_recycle and (self.has_results or plan.has_temporaries):
             if plan.program and (allocator := recycling.sources()):
-                plan.program.bind(sizes[0], values, allocator)  # alone, it would leave a core idle
+                plan.program.bind(values, allocator)  # alone, it would leave a core idle
             self.recycles = True
             recycling.start()
         memory = [*values, None, None]
         if plan.can_run_twice:
-            errors = self._complete(plan, sizes, memory)
+            errors = self._complete(plan, memory)
         else:
             with HeldSignals():  # a handler could raise between a store and its being struck off
-                errors = self._complete(plan, sizes, memory)
+                errors = self._complete(plan, memory)
         if errors:
             plan.report(errors, memory)
 
@@ -178,26 +177,22 @@ class Recorder:
         """The same tracers have other counts once the interpreter has specialised the code."""
         live = {at: x.position for at, x in enumerate(self.tracers) if counts[at] > UNSHARED}
         for plan in chain(*self.state.plans.values()):
-            if plan.live == live and plan.sizes(self.values) is not MISS:
+            if plan.live == live and plan.guards(self.values) is not MISS:
                 return plan
         with without_collections():
             return Plan(self.state, self.values, live)
 
-    def _complete(self, plan: Plan, sizes: Sizes, memory: Memory) -> Errors | None:
+    def _complete(self, plan: Plan, memory: Memory) -> Errors | None:
         """None if the kernels have written nothing, and NumPy has made the calls instead."""
         state, program, errors = self.state, plan.program, None
         try:
             is_risky = state.targets and self.may_raise(state.hazard_before_store)
             if program and not (is_risky and plan.has_errors(state, self.values)):
-                errors = program.run(sizes, memory)
+                errors = program.run(memory)
         except MemoryError:  # the steps before the one that fails must still take effect
             if plan.on_device:
                 raise
-        if (
-            errors is not None
-            and state.is_closed
-            and not plan.make_last_call(sizes, memory, errors)
-        ):
+        if errors is not None and state.is_closed and not plan.make_last_call(memory, errors):
             errors = None
         if errors and not state.targets and any(map(_is_bad_index, errors.values())):
             # NumPy words the error, from the very index.

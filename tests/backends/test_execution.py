@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import opskit
 from opskit.backends import execution
 from opskit.backends.cpu import block_driver, compilation
-from opskit.backends.cpu.reduction_units import cut_for
+from opskit.backends.cpu.reduction_units import UNITS_PER_THREAD, cut_for
 from opskit.backends.cuda.reduction import plan_passes
 from opskit.backends.execution import Execution
 from opskit.ir.builder import Builder
@@ -258,7 +258,7 @@ def test_compiling_together_leaves_nothing_to_compile(target):
 def test_many_threads_all_have_work_and_none_has_a_fiftieth_of_it(threads, columns, axes):
     shape = 2**25 // columns, columns
     extents = extents_of(shape, sides_of(shape, (0, 1), axes), 16)
-    strip, run = cut_for(extents, 1024, threads)
+    strip, run = cut_for(extents, 1024, threads, UNITS_PER_THREAD)
     trees, runs = extents.outer * divide_up(extents.inner, strip), divide_up(extents.length, run)
     assert trees * runs >= 2 * threads
     merged_by_one = runs * extents.lanes * strip

@@ -137,11 +137,15 @@ def _run(stage, memory, origin, errors):
 class InterpretedPipeline(Pipeline):
     """Runs the blocks from the last to the first. Each has windows of its own, full of garbage."""
 
-    def run(self, memory, sizes, start=0):
+    def fill(self, sizes, start=0):
+        return sizes, start
+
+    def run(self, memory, filled):
+        sizes, start = filled
         if (stop := sizes[0]) - start < self.stages[0].size and len(sizes) == 1:  # of a stream
             (target,) = self.stages[0].writes
             shifted, whole = memory[target], np.empty(self.size, memory[target].dtype)
-            flags = self.run([whole if x is shifted else x for x in memory], [self.size])
+            flags = self.run([whole if x is shifted else x for x in memory], ([self.size], 0))
             strided_view(shifted, 0, (stop,), shifted.strides)[start:] = whole[start:stop]
             return flags
         self._errors = {stage: bytearray(stage.steps) for stage in self.stages}

@@ -34,7 +34,7 @@ from opskit.runtime.blocking import Group, Member
 from opskit.runtime.descriptor import Fields
 from opskit.runtime.descriptor_fields import SIZE, SLOTS, SPAN
 
-MAX_BLOCK, BLOCKS_PER_THREAD = 2**15, 8  # elements in a block of a lone loop, and such blocks
+MAX_BLOCK = 2**15  # elements in a block of a lone loop
 _SCRATCH_OFFSET = SLOTS + 2 * SCRATCH
 _BYTE = np.dtype("B")
 NO_SCRATCH = np.empty(1, _BYTE)
@@ -72,11 +72,11 @@ Filled = tuple[list[Fields], Callable[[], np.ndarray]]  # each launch's fields, 
 class Blocks:
     """The fields of a group's launches, but for what its stages' outermost extents decide.
 
-    `slots` numbers the buffers that are whole. The work is cut for `threads`.
+    `slots` numbers the buffers that are whole. A lone loop is cut into about so many `blocks`.
     """
 
     def __init__(
-        self, group: Group, loops: Sequence[Loop], slots: Mapping[int, int], threads: int
+        self, group: Group, loops: Sequence[Loop], slots: Mapping[int, int], blocks: int
     ) -> None:
         self._group, self._loops, self._slots = group, loops, slots
         self._tail = SLOTS + 2 * (len(slots) + 1)
@@ -99,7 +99,7 @@ class Blocks:
             loop.stream_if_large(group.buffers)
         units, self._step = loop.units, 1
         if not loop.cut(2 * group.size)[1]:  # or a run might be counted twice, if it is done again
-            wanted = min(MAX_BLOCK, group.size // (BLOCKS_PER_THREAD * threads))
+            wanted = min(MAX_BLOCK, group.size // blocks)
             self._step = loop.span * (wanted * units // (group.size * loop.span or 1) or 1)
         self._add_launch([self._turn(loop, (self._step, 0, 0, 0, 1))], [0])
 

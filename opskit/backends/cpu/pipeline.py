@@ -25,7 +25,9 @@ from opskit.runtime.options import Options
 from opskit.runtime.plan_cache import plans, remember
 from opskit.runtime.stages import owner_of
 
-MIN_SHARE = 4_000  # of NumPy's ns for a thread. The work is cut no finer than that needs.
+# NumPy's ns in a thread's share of the work, and in each block of that. A block takes about 0.1 us
+# to claim and to begin.
+MIN_SHARE, MAX_BLOCKS_PER_THREAD = 4_000, 8
 SKIPPED_ATTEMPTS = 15  # launches after a failed one, since such data tends to go on failing
 
 
@@ -73,7 +75,7 @@ class Kernel:
 class Pipeline(OnCpu):
     """Making one compiles nothing. The `fresh` buffers hold nothing of value before it runs.
 
-    Its stages have these `numbers` among the sizes that `run` is given.
+    Its stages have these `numbers` among the sizes that `fill` is given.
     """
 
     def __init__(
@@ -88,16 +90,18 @@ class Pipeline(OnCpu):
                 if x not in fresh and x not in windows:
                     kept.append(x)
         self.cost, threads = work / (self.size or 1), options.likely_threads
+        per_thread = MAX_BLOCKS_PER_THREAD
         if options.engine == "auto":
             threads = min(threads, 1 + int(work / MIN_SHARE))
+            per_thread = min(per_thread, int(work / (threads * MIN_SHARE)) or 1)
         self.loops: list[Loop]
         if len(group.members) > 1:
             self.loops = [
-                FoldLoop([x], buffers, 0, rows.run) if x.fold else MapLoop(x, buffers, 1)
+                FoldLoop([x], buffers, 0, run=rows.run) if x.fold else MapLoop(x, buffers, 1)
                 for x, rows, *_ in group.members[::-1]
             ]
         elif stage.fold:
-            self.loops = [FoldLoop(stages, buffers, threads)]
+            self.loops = [FoldLoop(stages, buffers, threads, per_thread)]
         else:
             self.loops = [MapLoop(stage, buffers, threads)]
         slots, can_run_twice = dict[int, int](), not kept or self._can_run_twice(kept)
@@ -107,7 +111,7 @@ class Pipeline(OnCpu):
             for x, _, _ in loop.accesses:
                 if x not in slots and x not in windows:
                     slots[x] = len(slots) + 1
-        self._blocks = Blocks(group, self.loops, slots, threads)
+        self._blocks = Blocks(group, self.loops, slots, threads * per_thread)
         assert not (can_run_twice and group.seam)  # a failed attempt repeats only its own launch
         self._operands = _items_at([*slots])
         outputs = tuple(map(slots.__getitem__, kept))
@@ -115,7 +119,6 @@ class Pipeline(OnCpu):
         key = options, *traits
         self._kernel: Kernel = plans.get(key) or remember(key, Kernel(*traits))
         self._sizes, self._limit = _items_at(numbers), options.thread_limit
-        self._latest: tuple[Sequence[int] | None, Filled] = None, ([], NO_SCRATCH.view)
 
     def resized(self, sizes: Sequence[int]) -> "Pipeline":
         """One that describes a run at these sizes."""
@@ -146,17 +149,17 @@ class Pipeline(OnCpu):
         sources += [(compilation.source_for(x), "function") for x in self._blocks.routines.values()]
         return sources
 
-    def run(self, memory: Sequence[np.ndarray], sizes: Sequence[int], start: int = 0) -> bytes:
-        """The error flags of all its stages' steps in turn, or no bytes.
+    def fill(self, sizes: Sequence[int], start: int = 0) -> Filled:
+        """What `run` needs to know of these sizes.
 
         A lone elementwise stage may leave out the elements before `start`.
         """
-        known, filled = self._latest
-        if sizes != known or start:
-            if not self._kernel.launchers:
-                self._kernel.compile(self._kernel.attempts, self)
-            filled = self._blocks.fill(self._sizes(sizes), self._limit, start)
-            self._latest = None if start else sizes, filled
+        if not self._kernel.launchers:
+            self._kernel.compile(self._kernel.attempts, self)
+        return self._blocks.fill(self._sizes(sizes), self._limit, start)
+
+    def run(self, memory: Sequence[np.ndarray], filled: Filled) -> bytes:
+        """The error flags of all its stages' steps in turn, or no bytes."""
         launches, new_scratch = filled
         scratch, operands, found = new_scratch(), self._operands(memory), b""
         for fields in launches:

@@ -30,12 +30,12 @@ def max_width(reduction: Reduction) -> int:
     return max(MAX_NARROW_ROW, ROW_BYTES // reduction.record_size // MIN_STRIP * MIN_STRIP)
 
 
-def cut_for(extents: Extents, width: int, threads: int) -> tuple[int, int]:
+def cut_for(extents: Extents, width: int, threads: int, per_thread: int) -> tuple[int, int]:
     """The columns in a strip and the indices in a run. With no `threads`, a result is one run."""
     (outer, _, inner, lanes), blocks = extents, extents.blocks
     strips, run = divide_up(inner, width), MAX_RUN if threads else blocks
     if threads > 1:
-        wanted = divide_up(UNITS_PER_THREAD * threads, outer)
+        wanted = divide_up(min(per_thread, UNITS_PER_THREAD) * threads, outer)
         while run > MIN_RUN and strips * (blocks // run) < wanted > strips:
             run //= 2
         if lanes == 1:

@@ -97,12 +97,17 @@ class FoldLoop:
     span = extra_slots = 1
 
     def __init__(
-        self, stages: Sequence[Stage], buffers: Mapping[int, Buffer], threads: int, run: int = 0
+        self,
+        stages: Sequence[Stage],
+        buffers: Mapping[int, Buffer],
+        threads: int,
+        per_thread: int = 1,
+        run: int = 0,
     ) -> None:
         folding = Folding(stages, buffers)
         reduction, extents, shape = folding.exact, folding.extents, folding.shape
         self.accesses = accesses = folding.accesses
-        strip, own = cut_for(extents, max_width(reduction), threads)
+        strip, own = cut_for(extents, max_width(reduction), threads, per_thread)
         self._extents, self._cut = extents, (strip, run or own)
         self._record_size = reduction.record_size
         graph, slots = reduction.terms, len(accesses) + 1

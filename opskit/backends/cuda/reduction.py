@@ -107,7 +107,7 @@ class DeviceReduction:
         reason = f"{self.size} elements in {len(self._prefixes)} passes on the GPU"
         return "cuda", reason, "\n".join(codegen.subtree_nest().lines()[0]), self._source(True)
 
-    def run(self, memory: Operands, _sizes: object = ()) -> bytes:
+    def run(self, memory: Operands, _filled: None = None) -> bytes:
         operands = [memory[x.buffer] for x in self._folding.accesses]
         return as_one_call(operands, self._queue, operands)
 
@@ -132,7 +132,7 @@ class StagedReduction:
         }
         self.describe = DeviceReduction(stage, moved, options).describe
 
-    def run(self, memory: Operands, _sizes: object = ()) -> bytes:
+    def run(self, memory: Operands, _filled: None = None) -> bytes:
         stage, stream, ((out, _),) = self._stage, cuda.stream(), self._stage.graph.stores
         staged, buffers, accesses = list[np.ndarray | DeviceArray](), dict[int, Buffer](), []
         for slot, (number, offset, strides) in enumerate(stage.accesses):
