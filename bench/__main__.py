@@ -18,7 +18,7 @@ from bench.results import Table, print_columns, print_results
 from bench.rows import Listing, Row, Suite
 from bench.suites import all_suites
 
-LONGEST_REVISIT = 0.2  # seconds
+LONGEST_REVISIT = 0.5  # seconds. The naps between three contenders' turns alone take 0.2.
 MOST_LOAD = 0.1  # cores; beside a busy one, a call of PyTorch's can take a hundred times as long
 
 

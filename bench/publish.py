@@ -30,9 +30,10 @@ python -m bench --avx2 "^Exact"         # masks AVX-512, for opskit and the peer
 
 - **Method:** a row's result is first compared with NumPy's. The contenders then take short turns,
   with compiled kernels, and each keeps its least time. A turn begins once the last one's threads
-  have stopped spinning, since those of PyTorch and BLAS would take a core. Operators run at 2^17
-  and 2^23 elements and write to `out=`, unless the row says otherwise. opskit uses its default
-  engine.
+  have stopped spinning, since those of PyTorch and BLAS would take a core. Noise comes in bursts,
+  so a row that takes under half a second is timed once more after its table's others. Operators run
+  at 2^17 and 2^23 elements and write to `out=`, unless the row says otherwise. opskit uses its
+  default engine.
 - **Summaries** are geometric means over the rows that have the peer. A chart has a dot for each
   row, red for a loss.
 - **Caveats:** the peers' answers are not always NumPy's. NumPy's float `fmod` and `remainder` call

@@ -267,6 +267,14 @@ def test_many_threads_all_have_work_and_none_has_a_fiftieth_of_it(threads, colum
     assert partials <= math.prod(shape) / 50
 
 
+@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("shape", [(66, 2000), (131, 1000), (175, 1500), (44, 3000)], ids=str)
+def test_few_rows_are_shared_evenly(threads, shape):
+    extents = extents_of(shape, sides_of(shape, (0, 1), (0,)), 16)
+    strip, run = cut_for(extents, 2048, threads, UNITS_PER_THREAD)
+    assert run >= extents.length and divide_up(extents.inner, strip) == threads
+
+
 @pytest.mark.parametrize("size", [2**20, 2**24, 2**28])
 def test_a_long_sum_takes_at_most_four_launches_on_the_gpu(size):
     assert len(plan_passes(extents_of((size,), ([], [0], []), 32))) <= 4

@@ -100,6 +100,25 @@ def test_dense_rows_are_searched_in_one_kernel():
         assert_array_equal(fused(a), fused.__wrapped__(a), strict=True)
 
 
+@pytest.mark.parametrize(
+    ("name", "columns", "axis", "has_kernel"),
+    [
+        ("max", 2**15, 1, False),
+        ("max", 512, 1, True),
+        ("max", 100, 0, True),
+        ("argmin", 4096, 1, False),
+        ("argmin", 100, 1, True),
+        ("argmin", 4096, 0, True),
+        ("argmin", 100, None, False),
+    ],
+)
+def test_numpy_keeps_a_small_extreme_only_if_it_has_few_rows(name, columns, axis, has_kernel):
+    a = np.random.default_rng(0).random((2**17 // columns, columns), "f")
+    with opskit.options(engine="auto", threads=2):
+        assert bool(opskit.explain(getattr(opskit, name), a, axis).kernels) is has_kernel
+        assert_matches_numpy(name, a, axis)
+
+
 def test_computed_terms_have_the_same_order():
     fused = opskit.fuse(lambda a, mean, axis: np.square(a - mean).sum(axis))
     draw, rng = random.Random(0), np.random.default_rng(0)

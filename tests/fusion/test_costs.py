@@ -12,7 +12,7 @@ import pytest
 import opskit
 from opskit.backends.cpu import compilation
 from opskit.runtime.error_state import PACKAGE
-from opskit.schedule.program import Program
+from opskit.schedule.program import MAX_FILLED, Program
 from opskit.trace import plans, recorder, tree
 from tests.support.interpreter import interpreting
 from tests.support.oracle import assert_same_bits
@@ -151,6 +151,15 @@ def test_new_lengths_and_moving_slices_derive_and_compile_nothing(call, monkeypa
     for n in range(140_002, 140_020):
         call(n)
     assert not misses and not compiled
+
+
+def test_lengths_that_come_back_have_their_own_descriptors():
+    fused = opskit.fuse(lambda x, y: (x[1:] - x[:-1], (y * 2).max(), x.argmax()))
+    rounds = [range(3)] * 2 + [range(2 * MAX_FILLED + 1)] * 2
+    for n in (140_000 + 1000 * k for each in rounds for k in each):
+        for m in (n, 150_000):
+            for found, expected in zip(*(f(X[:n], X[:m]) for f in (fused, fused.__wrapped__))):  # noqa: B905
+                assert_same_bits(np.asarray(found), np.asarray(expected))
 
 
 def test_a_repeated_step_takes_few_python_calls():

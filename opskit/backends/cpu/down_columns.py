@@ -9,7 +9,7 @@ from opskit.backends.cpu.reduction_codegen import ReductionSource
 from opskit.backends.cpu.segments import height_at
 from opskit.kernels.primitives import div, select
 
-AHEAD = 2048  # bytes of each row that are prefetched. Whole rows would crowd the first-level cache.
+AHEAD = 1024  # bytes of each row that are prefetched. Whole rows would crowd the first-level cache.
 
 
 class DownColumns(ReductionSource):

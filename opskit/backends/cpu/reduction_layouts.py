@@ -21,7 +21,8 @@ MIN_SHORT_LANES = 4  # each number of lanes is another kernel
 # ahead, or its rows are uneven, pieces have too few rows for such short segments.
 MIN_SEGMENT, MIN_FLAT_SEGMENT = 8, 128
 MAX_PLANES = 256  # of short rows in a piece, which is as good as any number
-MAX_STREAMS = 4  # long rows side by side, which may all share a set of the cache
+# Long rows side by side, of one input and of each of several. All may share a set of the cache.
+MAX_STREAMS, MAX_SHARED_STREAMS = 8, 4
 
 
 class Layout(NamedTuple):
@@ -61,7 +62,8 @@ def down_columns(folding: Folding, fields: list[int], arrays: Arrays) -> Layout:
     strides = add_layouts(fields, arrays, in_place, 0, min_row_bytes=0, ramps=graph.ramps)
     in_place, columns = [x for x in in_place if not is_buffered(fields, x)], fields[COLUMNS]
     prefetched = tuple(x for x in in_place if all(step for _, step in inputs[x]))
-    height = MAX_STREAMS if prefetched and (columns or width) >= MIN_TILE else BLOCK_ROWS
+    streams = MAX_STREAMS if len(prefetched) == 1 else MAX_SHARED_STREAMS
+    height = streams if prefetched and (columns or width) >= MIN_TILE else BLOCK_ROWS
     if 0 < columns <= lanes // 2:
         lanes //= 2
     return Layout(

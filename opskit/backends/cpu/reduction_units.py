@@ -16,6 +16,7 @@ LEVELS = 8  # rows that may wait for their partners
 # Blocks in a run. The least leaves a 64th of the work to the thread that merges the runs.
 MIN_RUN, MAX_RUN = 4, 2 ** (LEVELS - 1)
 UNITS_PER_THREAD = 4  # which evens the threads' shares out
+FEW_RUNS, MIN_OWN_STRIP = 8, 256  # with so many columns for each, threads take strips instead
 
 # The fields that follow a reduction's slots. RUN counts indices of the reduced axis, and
 # PARTIALS the results in all the rows that runs leave.
@@ -36,6 +37,11 @@ def cut_for(extents: Extents, width: int, threads: int, per_thread: int) -> tupl
     strips, run = divide_up(inner, width), MAX_RUN if threads else blocks
     if threads > 1:
         wanted = divide_up(min(per_thread, UNITS_PER_THREAD) * threads, outer)
+        # So few runs would be uneven: 66 rows make one of 64 and one of 2. Strips are even.
+        has_few_runs = blocks < MIN_RUN * min(wanted, FEW_RUNS)
+        if has_few_runs and lanes == 1 and inner >= MIN_OWN_STRIP * threads:
+            wanted = min(wanted, threads)
+            strips = wanted * divide_up(strips, wanted)
         while run > MIN_RUN and strips * (blocks // run) < wanted > strips:
             run //= 2
         if lanes == 1:
