@@ -117,6 +117,16 @@ class _RealProduct(Accumulator):
         return builder.cast(builder.call("ldexp", DOUBLE, *scaled), initial.dtype)
 
 
+class _ShortProduct(_RealProduct):
+    """Of a few unrolled terms, whose fractions need no scaling. An attempt splits none off."""
+
+    def enter(self, builder: Builder, term: Value) -> Partial:
+        return builder.apply("unscale_one_of_few", [builder.cast(term, DOUBLE)], [DOUBLE, INT64])
+
+    def pair(self, builder: Builder, left: Partial, right: Partial) -> Partial:
+        return self.step(builder, left, right)
+
+
 class _ComplexProduct(Accumulator):
     """A complex128 and one exponent. Its smaller part may be subnormal, so every step rescales."""
 
@@ -254,3 +264,9 @@ def accumulator_for(
     if name == "add" and dtype.kind in "fc":
         return _FloatSum(dtype, speculative)
     return Accumulator(name, dtype)
+
+
+def unrolled_accumulator(name: str, dtype: np.dtype) -> Accumulator:
+    if name == "multiply" and dtype.kind == "f":
+        return _ShortProduct()
+    return accumulator_for(name, dtype, is_long=False)

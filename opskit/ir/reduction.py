@@ -15,7 +15,14 @@ from typing import NamedTuple
 import numpy as np
 
 from opskit.internals.lazy import cached_property
-from opskit.ir.accumulators import POSITIONS, Accumulator, Part, Partial, accumulator_for
+from opskit.ir.accumulators import (
+    POSITIONS,
+    Accumulator,
+    Part,
+    Partial,
+    accumulator_for,
+    unrolled_accumulator,
+)
 from opskit.ir.builder import INT64, Builder
 from opskit.ir.graph import Graph, Value
 from opskit.ir.loops import divide_up
@@ -26,7 +33,7 @@ Sides = tuple[list[int], list[int], list[int]]  # the outer, the reduced and the
 BLOCK_ROWS = 16  # as in NumPy's pairwise sum, whose accuracy this matches
 LANE_BYTES, MIN_LANES, MAX_LANES = 128, 16, 64  # where the reduced axis is the innermost
 MAX_NARROW_ROW = 512  # elements; elsewhere, lanes widen a row up to this
-MAX_UNROLLED = 16
+MAX_UNROLLED, MAX_UNROLLED_PRODUCT = 16, 7
 MAX_SHORT = 256  # an extent up to this may decide a reduction's lanes, or a kernel
 POSITION = -1  # the slot from which a term's number is loaded. Partial results have those below.
 
@@ -184,10 +191,12 @@ def lanes_down(length: int, columns: int) -> int:
     return 1 << max(1, min(MAX_NARROW_ROW // columns, length // BLOCK_ROWS)).bit_length() - 1
 
 
-def is_unrollable(name: str, dtype: np.dtype, length: int) -> bool:
-    """Not a product of floats, whose scaled steps take longer than a loop's plain attempt."""
+def max_unrolled(name: str, dtype: np.dtype) -> int:
+    """The most terms. A product tests the range of each, which its loop does for less."""
+    if name == "multiply" and dtype.kind in "fc":
+        return MAX_UNROLLED_PRODUCT if dtype.kind == "f" else 0
     is_plain = name in (*POSITIONS, "add") or type(accumulator_for(name, dtype)) is Accumulator
-    return 0 < length <= MAX_UNROLLED and is_plain
+    return MAX_UNROLLED if is_plain else 0
 
 
 def unrolled(
@@ -199,7 +208,7 @@ def unrolled(
     masks: Sequence[Value] = (),
 ) -> Value:
     """One result as elementwise steps, with the loop's bits. `layout` is as for `walk_of`."""
-    accumulator = accumulator_for(name, initial.dtype, is_long=False)
+    accumulator = unrolled_accumulator(name, initial.dtype)
     level = [accumulator.enter(builder, builder.cast(term, initial.dtype)) for term in terms]
     for at in range(len(terms) if name in POSITIONS else 0):
         level[at] += (builder.constant(at, accumulator.parts[1].dtype),)

@@ -23,6 +23,7 @@ from opskit.kernels.primitives import (
 from opskit.kernels.record import kernel
 
 MODERATE = 2.0**200  # parts between this and its inverse multiply alike, however they are scaled
+MODERATE_OF_FEW = 2.0**120  # the same for 8 real factors: 7 unrolled terms and an initial value
 ABOVE_NORMAL = 0x7FE << 52  # bits, all clear below 2**-1021. AVX-512 tests them in one step.
 
 
@@ -33,16 +34,16 @@ def _try_real(x: Number, y: Number) -> tuple[Number, bool]:
 
 
 @inlined
-def _is_moderate(x: Number) -> bool:
-    return (fabs(x) < MODERATE) & ((fabs(x) > 1 / MODERATE) | (x == 0))
+def _is_moderate(x: Number, limit: float) -> bool:
+    return (fabs(x) < limit) & ((fabs(x) > 1 / limit) | (x == 0))
 
 
 @inlined
 def _try_complex(x: Number, y: Number) -> tuple[Number, bool]:
     """`y` is an earlier result, which has been checked."""
     z = product(x, y)
-    holds = _is_moderate(x.real) & _is_moderate(x.imag)
-    return z, holds & _is_moderate(z.real) & _is_moderate(z.imag)
+    holds = _is_moderate(x.real, MODERATE) & _is_moderate(x.imag, MODERATE)
+    return z, holds & _is_moderate(z.real, MODERATE) & _is_moderate(z.imag, MODERATE)
 
 
 kernel("plain_product", ("DD->D",), attempt=_try_complex)(product)
@@ -64,6 +65,14 @@ def is_nonzero_number(z: Number) -> bool:
 def unscale(x: Number) -> tuple[Number, Number]:
     fraction, exponent = frexp(x)
     return fraction, np.int64(exponent)
+
+
+@inlined
+def _try_unscaled(x: Number) -> tuple[Number, Number, bool]:
+    return x, np.int64(0), _is_moderate(x, MODERATE_OF_FEW)
+
+
+kernel("unscale_one_of_few", ("d->dq",), attempt=_try_unscaled)(unscale)
 
 
 @kernel("unscale_normal", ("d->dq",))

@@ -13,15 +13,22 @@ from opskit.ir.graph import Apply
 from opskit.runtime.descriptor import MAX_STRIDE, merged_axes
 from opskit.runtime.stages import Buffer, Stage, owner_of
 from opskit.schedule.forms import Axes
+from opskit.schedule.sizes import hint
 
 MIN_ELEMENTS = 2**18  # which repay a longer kernel, and one for each number of columns
+MIN_TERMS = 2**16  # which repay a loop apart from their reduction
 MAX_COLUMNS, MIN_ROWS, MAX_STEPS = 4, 64, 48
 
 
 def axes_to_unroll(stage: Stage, buffers: Mapping[int, Buffer]) -> Axes:
-    """Its innermost ones, or none. Sizes are plain ints, since no answer depends on this."""
+    """Its innermost ones, or none. Only its size leaves a guard, and only if that decides."""
+    axes = _copied_axes(hint(stage), buffers)
+    return axes if axes and stage.size >= MIN_ELEMENTS else ()
+
+
+def _copied_axes(stage: Stage, buffers: Mapping[int, Buffer]) -> Axes:
     graph, shape = stage.graph, stage.shape
-    if stage.fold or stage.size < MIN_ELEMENTS or graph.has_index or graph.store_masks:
+    if stage.fold or stage.size < MIN_ROWS or graph.has_index or graph.store_masks:
         return ()
     outer, inner = [axis for axis in stage.walk if shape[axis] > 1], list[int]()
     arrays = [stage.accesses[slot].strides for slot in graph.loads | graph.outputs]
@@ -51,3 +58,15 @@ def axes_to_unroll(stage: Stage, buffers: Mapping[int, Buffer]) -> Axes:
             return ()
         is_copied |= extent <= columns and pitch != 0  # a repeated row is copied only once
     return tuple(inner) if is_copied else ()
+
+
+def reads_columns(fold: Stage) -> bool:
+    """Whether a reduction does better if an elementwise loop computes its terms.
+
+    That loop loads a table's columns in place, which halves the time of `(v * v).sum(1).max()`.
+    """
+    stage, columns = hint(fold), 0
+    for slot, dtype in stage.graph.loads.items() if stage.size >= MIN_ROWS else ():
+        extent, step = merged_axes(stage.shape, stage.accesses[slot].strides, stage.walk)[0]
+        columns += extent >= MIN_ROWS and dtype.itemsize < abs(step) <= MAX_STRIDE * dtype.itemsize
+    return columns > 1 and fold.size >= MIN_TERMS

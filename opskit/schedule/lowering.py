@@ -1,7 +1,8 @@
 """Turns a trace's nodes into stages over buffers, in phases between which the host computes."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from dataclasses import replace
 from itertools import accumulate, count, product
 from typing import NamedTuple
@@ -14,11 +15,12 @@ from opskit.ir.reduction import unrolled
 from opskit.runtime.blocking import WORTH_SHARING, group_stages, whole_lifetimes
 from opskit.runtime.stages import Access, Buffer, Fold, Role, Stage, owner_of
 from opskit.schedule import index_maps
-from opskit.schedule.columns import axes_to_unroll
+from opskit.schedule.columns import axes_to_unroll, reads_columns
 from opskit.schedule.index_maps import IndexMap
 from opskit.schedule.nests import MAX_PARTS, MAX_UNLIKE_PARTS, Loops
 from opskit.schedule.nodes import Checks, Goal, Host, Nodes, Number, Reduce, Step, Update, View
-from opskit.schedule.placement import Placement, term_maps
+from opskit.schedule.packing import with_packing
+from opskit.schedule.placement import SPARE, Placement, term_maps
 from opskit.schedule.sizes import hint
 
 MAX_ATTEMPTS = 3
@@ -247,9 +249,14 @@ class Lowered(NamedTuple):
         Blocks cannot cut a sum across rows that have gaps, but they can cut a loop that stores its
         terms. One temporary may then do for all.
         """
-        large, every = self.large(), (x for phase in self.phases for x in phase.assemblies)
-        folds = (x.nest.reduces for x in every if len(x.stage.touches & large) > 1)
-        return frozenset(nodes.at(x).operands[0] for x in folds if x is not None)
+        large = self.large()
+        return self.terms_where(nodes, lambda stage: len(stage.touches & large) > 1)
+
+    def terms_where(self, nodes: Nodes, test: Callable[[Stage], bool]) -> frozenset[int]:
+        """Those of the reductions whose stages pass."""
+        folds = (x for phase in self.phases for x in phase.assemblies if x.stage.fold)
+        found = (x.nest.reduces for x in folds if test(x.stage))
+        return frozenset(nodes.at(x).operands[0] for x in found if x is not None)
 
     def peak(self) -> int:
         """The most elements that temporaries have at once."""
@@ -273,8 +280,18 @@ def _overtakes(stage: Stage, buffers: Mapping[int, Buffer]) -> bool:
 
 def _by_columns(placement: Placement, whole: Assembly) -> Assembly:
     nest = whole.nest
-    axes = () if nest.counts else axes_to_unroll(hint(whole.stage), placement.buffers)
+    axes = () if nest.counts else axes_to_unroll(whole.stage, placement.buffers)
     return Assembly(placement, replace(nest, unrolls=axes)) if axes else whole
+
+
+def _packed(placement: Placement, assembly: Assembly, numbers: Iterator[int]) -> Iterator[Assembly]:
+    if assembly.nest.turn.phase <= placement.last_phase:  # a stream is one stage
+        *packs, assembly.stage = with_packing(assembly.stage, placement.buffers, numbers)
+        for stage in packs:
+            pack = copy(assembly)
+            pack.stage, pack.names, pack.places = stage, {}, []
+            yield pack
+    yield assembly
 
 
 def _plain_peak(nodes: Nodes) -> int:
@@ -296,8 +313,12 @@ def _plain_peak(nodes: Nodes) -> int:
 def lower(nodes: Nodes, goal: Goal, threads: int) -> Lowered:
     """If many temporaries would exist at once, the steps keep their order at each of them."""
     free = _lower(nodes, goal, threads, False)
+    if threads and (terms := free.terms_where(nodes, reads_columns)):
+        storing = _lower(nodes, wanted := goal._replace(stored=terms), threads, False)
+        if storing.peak() <= free.peak():  # the terms pass through the cache
+            free, goal = storing, wanted
     if threads and (terms := free.scattered_terms(nodes)):
-        storing = _lower(nodes, goal._replace(stored=terms), threads, False)
+        storing = _lower(nodes, goal._replace(stored=goal.stored | terms), threads, False)
         free = min(free, storing, key=Lowered.peak)
     if free.peak() <= MAX_TEMPORARIES * free.largest + _plain_peak(nodes):
         return free
@@ -323,6 +344,9 @@ def _lower(nodes: Nodes, goal: Goal, threads: int, keeps_order: bool) -> Lowered
         if not copies_back and any(_overtakes(x, placement.buffers) for x in storing):
             copies_back = True
             continue
+        if threads:
+            numbers = count(len(nodes) + SPARE + len(goal.streams))
+            assemblies = [y for x in assemblies for y in _packed(placement, x, numbers)]
         phases, buffers = _phases(placement, assemblies, keeps_order), placement.buffers
         lives = whole_lifetimes([x for phase in phases for x in _groups(phase, threads)])  # type: ignore[misc]
         temporaries = {

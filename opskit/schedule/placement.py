@@ -13,7 +13,7 @@ from operator import or_
 
 import numpy as np
 
-from opskit.ir.reduction import is_unrollable, walk_of
+from opskit.ir.reduction import max_unrolled, walk_of
 from opskit.runtime.descriptor import MAX_STRIDE, MIN_ROW_BYTES
 from opskit.runtime.layouts import strided_view
 from opskit.runtime.stages import Access, Buffer, Role
@@ -34,7 +34,7 @@ from opskit.schedule.nodes import (
     Update,
     View,
 )
-from opskit.schedule.sizes import Shape, active, hint, product
+from opskit.schedule.sizes import Int, Shape, active, hint, product
 
 MAX_COPIES = 64  # steps that reading a value at several places may add to one loop
 MAX_UNROLLED_STEPS = 256  # that short reductions may add to one loop in all
@@ -155,20 +155,22 @@ class Placement:
                 cones[position], bit = cone | bit * ((1 << own) - 1), bit << own
         return cones
 
-    def _fits(self, cone: int, copies: int, elements: int) -> bool:
+    def _fits(self, cone: int, copies: int, elements: Int) -> bool:
         """Whether so many copies of some steps, over so many elements in all, repay compiling."""
         steps, costly = copies * cone.bit_count(), copies * (cone & self._costly).bit_count()
-        is_large = elements >= MIN_LARGE and costly <= MAX_COSTLY_COPIES
-        return steps <= (MAX_UNROLLED_STEPS if is_large else MAX_COPIES)
+        may_fit = steps <= MAX_UNROLLED_STEPS and costly <= MAX_COSTLY_COPIES
+        return steps <= MAX_COPIES or (may_fit and elements >= MIN_LARGE)
 
     def _unrolled_steps(self, node: Reduce, cone: int) -> int:
         """What unrolling it would add, or 0 if it keeps its loop."""
-        length = hint(product(node.terms.shape[axis] for axis in node.axes))
-        if is_one(node.form.size) or node.terms.elements < MIN_UNROLLED:
+        length = product(node.terms.shape[axis] for axis in node.axes)
+        if is_one(node.form.size) or not (most := max_unrolled(node.name, node.form.dtype)):
             return 0
-        fits = self._fits(cone, length, node.terms.elements)
-        fits = fits and is_unrollable(node.name, node.form.dtype, length)
-        return length + (length - 1) * cone.bit_count() if fits else 0
+        if not (0 < length <= most and node.terms.size >= MIN_UNROLLED):
+            return 0
+        copies = literal(length)
+        fits = self._fits(cone, copies, node.terms.size)
+        return copies + (copies - 1) * cone.bit_count() if fits else 0
 
     def _find_chained(self) -> set[int]:
         """Values such as `log1p(exp(x))`, in which one polynomial waits for another.
@@ -370,8 +372,8 @@ class Placement:
         copies = Counter(nest for nest, _ in uses)
         cone, size = self._cones[position], node.form.elements
         for nest, count in copies.items():
-            is_long = not self._fits(cone, count - 1, size) or self._is_full(nest, position)
-            if is_long or nest.turn.segment != self._segment(position):
+            fits = self._fits(cone, count - 1, node.form.size) and not self._is_full(nest, position)
+            if not fits or nest.turn.segment != self._segment(position):
                 return False
         work = sum(_reads(nest, index, size) for nest, index in uses)
         if position in self._repeated:

@@ -27,7 +27,7 @@ from opskit.runtime.options import Options
 from opskit.runtime.stages import Measures, measures_of, size_classes, structure_of
 from opskit.schedule.lowering import Phase, Place, lower
 from opskit.schedule.nodes import Goal, Host, Nodes
-from opskit.schedule.placement import phases_of
+from opskit.schedule.placement import SPARE, phases_of
 from opskit.schedule.sizes import Script, active, hint, positions_in, symbols_in
 
 # Of all the executions that one program keeps. A factorisation has one for each trailing block.
@@ -111,6 +111,8 @@ class Program:
             classes = size_classes({size: None for sizes, _ in measures for size in sizes})
             key = tuple({x.source: x for x in symbols_in((classes, structure))}.values())
         self._measure = script.compile("v", f"return {script.source((key, measures))}")
+        last = max((x for phase in phases for x in phase.buffers), default=0)
+        self._room = [None] * (last + 1 - len(nodes) - SPARE)  # for packed inputs
         self._bound: dict[object, Bound] = {}
         self._commands: dict[object, list[Command]] = {}
 
@@ -149,6 +151,7 @@ class Program:
 
     def run(self, memory: Memory) -> Errors:
         """`memory` has room for two more values."""
+        memory += self._room
         commands = self._commands.get(sizes := self._sizes_in(memory)) or self._fill(sizes, memory)
         found = (
             self._on_the_gpu(commands, memory) if self._on_gpu else submit(commands, memory, None)

@@ -7,7 +7,9 @@ import pytest
 
 import opskit
 from opskit.backends.cpu.pipeline import Pipeline
+from opskit.trace import tree
 from tests.support.fused import assert_fuses
+from tests.support.interpreter import InterpretedPipeline
 
 pytestmark = pytest.mark.filterwarnings("default::RuntimeWarning")
 ROWS = 100_003
@@ -157,3 +159,81 @@ def test_small_planes_and_short_rows_are_copied(target, dtype):
         np.add(x, 1, out=expected[1:, 1:, 1:, 1:])
         opskit.add(x, 1, out=out[1:, 1:, 1:, 1:])
         np.testing.assert_array_equal(out, expected)
+
+
+def nearest(a, b):
+    return ((a[:, None] - b) ** 2).sum(-1).min(1)
+
+
+def fastest(v):
+    return (v * v).sum(1).max()
+
+
+def pull(x, points):
+    x += x[:, :1] * points[:, 0] - points[:, 2]
+
+
+def copies_of(function, arguments, monkeypatch):
+    """The elements of each stage that gathers an input from a stride that is not 0."""
+    sizes, run = [], Pipeline.run
+
+    def noting(pipeline, *rest):
+        for stage in pipeline.stages:
+            inner = [k for k in stage.walk if stage.shape[k] > 1][-1]
+            steps = (stage.accesses[x].strides[inner] for x in stage.graph.loads)
+            sizes.extend([stage.size] * any(step > 8 for step in steps))
+        return run(pipeline, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Pipeline, "run", noting)
+        opskit.fuse(function)(*arguments)
+    return sizes
+
+
+@pytest.mark.parametrize(("function", "shape"), [(nearest, (700, 3)), (pull, (700, 500))])
+def test_a_repeated_column_is_gathered_once(target, function, shape, monkeypatch):
+    assert_fuses(function, arguments := uniform("d", shape, (500, 3)), strict=True)
+    assert copies_of(function, arguments(), monkeypatch) == [500]
+
+
+@pytest.mark.parametrize("held", [lambda b: b.astype(">f8"), lambda b: b[::-2], np.float32])
+def test_repeated_columns_as_users_hold_them(target, held):
+    for rows, points in (700, 500), (900, 410), (20, 16_000), (3, 4):
+        a, b = uniform("d", (rows, 3), (points, 3))()
+        assert_fuses(nearest, lambda a=a, b=b: [a, held(b)], strict=True)
+
+
+def test_a_repeated_column_of_the_target_is_read_before_it_is_written(target):
+    def function(x):
+        x -= x[:, 3]
+        x[1:] += x[:, -1] * 2
+
+    assert_fuses(function, uniform("d", (400, 400)), strict=True)
+
+
+def test_a_reduction_reads_columns_where_they_lie(target, monkeypatch):
+    assert_fuses(fastest, arguments := uniform("d", (ROWS, 3)), strict=True)
+    assert not any(x.routines for x in loops_of(fastest, arguments(), monkeypatch))
+
+
+@pytest.mark.parametrize(
+    ("function", "before", "after"),
+    [
+        (nearest, [(100, 3), (100, 3)], [(700, 3), (500, 3)]),
+        (fastest, [(9000, 3)], [(ROWS, 3)]),
+        (lambda x: (x * 2).max(1), [(3000, 100)], [(ROWS, 3)]),
+        (lambda x: x[:, :3] * x[:, 3:], [(9000, 4)], [(ROWS, 4)]),
+    ],
+)
+def test_a_plan_does_not_depend_on_earlier_sizes(interpreted, function, before, after, monkeypatch):
+    def stages_after(*calls):
+        tree.ROOT.edges.clear()
+        for shapes in calls:
+            found, run = [], InterpretedPipeline.run
+            with monkeypatch.context() as patch:
+                noting = lambda *x, found=found, run=run: found.extend(x[0].stages) or run(*x)  # noqa: E731
+                patch.setattr(InterpretedPipeline, "run", noting)
+                opskit.fuse(function)(*uniform("d", *shapes)())
+        return [x.graph for x in found]
+
+    assert stages_after(before, after) == stages_after(after) != stages_after(before)

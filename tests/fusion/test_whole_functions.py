@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 import opskit
 from opskit.backends.cuda.arrays import DeviceArray
 from opskit.runtime import blocking
-from opskit.schedule import columns, placement
+from opskit.schedule import columns, packing, placement
 from opskit.trace import plans, recording
 from tests.support.array_programs import array_program
 from tests.support.fused import assert_fuses
@@ -156,6 +156,36 @@ def test_an_unrolled_sum_has_the_order_of_the_unfused_one(target, length, inner,
     (x,) = uniform((50, length, inner))
     fused = opskit.fuse(lambda x: (x * 0.1).sum(axis=1))
     assert_same_bits(fused(x), opskit.add.reduce(x * 0.1, axis=1))
+
+
+def factors(dtype, length):
+    """Moderate rows, rows whose partial products leave the range, and rows of special values."""
+    rng, info = np.random.default_rng(length), np.finfo(dtype)
+    exponents = rng.integers(info.minexp, info.maxexp - 1, (3, 700, length))
+    x = np.ldexp(rng.uniform(-2, 2, exponents.shape), exponents // [[[64]], [[8]], [[1]]])
+    special = [0.0, -0.0, np.inf, -np.inf, info.max, info.smallest_subnormal, 0.3]
+    return np.concatenate([*x, rng.choice(special, (700, length))]).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize("length", [2, 3, 7])
+def test_an_unrolled_product_has_the_bits_and_errors_of_the_loop(
+    target, dtype, length, monkeypatch
+):
+    def function(x, np=np):
+        return np.prod(-x, axis=1, initial=1.7), np.prod(x, axis=1, where=x != 0.3)
+
+    monkeypatch.setattr(placement, "MIN_UNROLLED", 0)
+    for x in np.split(factors(dtype, length), 4):
+        assert_fuses(function, lambda x=x: [x], lambda x: function(x, opskit))
+
+
+def test_an_unrolled_product_on_the_gpu(gpu, monkeypatch):
+    monkeypatch.setattr(placement, "MIN_UNROLLED", 0)
+    x = factors("d", 3)[::50]
+    with np.errstate(all="ignore"):
+        found = opskit.fuse(lambda x: (-x).prod(axis=1))(gpu.to_device(x))
+        assert_same_bits(gpu.to_host(found), opskit.prod(-x, axis=1))
 
 
 @pytest.mark.parametrize("bad", [12, -13, 2**62])
@@ -356,6 +386,9 @@ def tiny_blocks(monkeypatch):
     monkeypatch.setattr(placement, "MIN_UNROLLED", 0)
     monkeypatch.setattr(columns, "MIN_ROWS", 2)
     monkeypatch.setattr(columns, "MIN_ELEMENTS", 8)
+    monkeypatch.setattr(columns, "MIN_TERMS", 8)
+    for name in ("MIN_ELEMENTS", "MIN_REPEATS", "MIN_ROW"):
+        monkeypatch.setattr(packing, name, 2)
     monkeypatch.setattr("opskit.backends.cpu.in_place.MIN_ELEMENTS", 8)
     for name in ("MIN_ELEMENTS", "BLOCK_BYTES", "ROWS_PER_HALO", "MIN_ROWS_PER_HALO"):
         monkeypatch.setattr(blocking, name, 1)

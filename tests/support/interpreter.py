@@ -22,6 +22,7 @@ _OTHERS = {
     "clip": np._core.umath.clip,
     "real_part": np.real,
     "imaginary_part": np.imag,
+    "unscale_one_of_few": lambda x: np.frexp(x, out=(np.empty(x.shape), np.empty(x.shape, int))),
 }
 
 
