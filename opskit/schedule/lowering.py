@@ -369,6 +369,7 @@ def _lower(nodes: Nodes, goal: Goal, threads: int, keeps_order: bool) -> Lowered
             for stage in (x.stage for x in assemblies)
             if not stage.fold and dear.isdisjoint(stage.touches - stage.writes)
             for x in stage.writes & large
+            if x < len(nodes)  # the others are packed inputs
         }
         if easy <= repeated or attempt >= MAX_ATTEMPTS:
             break
