@@ -28,6 +28,7 @@ def _gathered_shapes(stage: Stage) -> dict[Shape, list[int]]:
         repeated = [axis for axis, step in enumerate(strides) if type(step) is int and not step]
         if (
             hint(strides[inner]) not in (0, dtype.itemsize)
+            and slot not in stage.graph.ramps  # whose copy would not rise by its increment
             and product(stage.shape[axis] for axis in repeated) >= MIN_REPEATS
             and stage.shape[inner] >= MIN_ROW
             and stage.size >= MIN_ELEMENTS

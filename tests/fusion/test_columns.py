@@ -211,6 +211,20 @@ def test_a_repeated_column_of_the_target_is_read_before_it_is_written(target):
     assert_fuses(function, uniform("d", (400, 400)), strict=True)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: x[i][:, ::2] * 2,
+        lambda x, i: np.flip(x[i], 1).copy(),
+        lambda x, i: x[i][:, ::-1].argmax(1),
+        lambda x, i: x.reshape(600, -1, 2)[i].sum(-1),
+    ],
+)
+def test_strided_views_of_gathered_rows(target, function):
+    rows = np.random.default_rng(0).integers(0, 600, 700)
+    assert_fuses(function, lambda: [*uniform("d", (600, 1024))(), rows], strict=True)
+
+
 def test_a_reduction_reads_columns_where_they_lie(target, monkeypatch):
     assert_fuses(fastest, arguments := uniform("d", (ROWS, 3)), strict=True)
     assert not any(x.routines for x in loops_of(fastest, arguments(), monkeypatch))

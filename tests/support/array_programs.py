@@ -29,6 +29,7 @@ REDUCTIONS += ["{x}.sum({a}, where={y} > 0, initial={k})", "{x} if {y}.sum() % 2
 GATHERS = ["{x}[{y} % len({x})]", "{x}[{y}]", "{x}[:, {y} % 2]", "{x}[{y} % 2, {z} % 3 - 2]"]
 GATHERS += ["np.take({x}, {y} % 3, {a})", "{x}[{s}, ..., {y} % 2]", "{x}[{y} % 2, None, {s}]"]
 GATHERS += ["({x} // {y} - {x}.max({a}, keepdims=True))[{z}[0] % 3, {y}[-1] % 3]"]
+GATHERS += ["{x}[{y}[:, 0] % 3][:, {s}] * {k}", "{x}[{y}[:, 0] % 3][..., ::2].sum(-1)"]
 MASKS = [
     "{x}[{y} > {k}]",
     "np.abs({x}[{y} > 0]) // {k}",

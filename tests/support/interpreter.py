@@ -8,7 +8,7 @@ import numpy as np
 
 from opskit.backends import execution
 from opskit.backends.cpu.pipeline import Pipeline
-from opskit.ir.graph import UNWATCHED, Apply, Constant, Gather, Index, Nonzero
+from opskit.ir.graph import UNWATCHED, Apply, Constant, Gather, Index, Load, Nonzero
 from opskit.ir.reduction import walk_of
 from opskit.kernels.errors import NEGATIVE_POWER, OUT_OF_BOUNDS
 from opskit.runtime import plan_cache
@@ -60,6 +60,12 @@ def _gathered(table, offsets):
     )
 
 
+def _check_ramp(x, increment):
+    """A kernel computes the rest of a ramp's dense row from its first element."""
+    for axis, stride in enumerate(x.strides):
+        assert stride != x.itemsize or (np.diff(x, axis=axis) == increment).all()
+
+
 def _evaluate(graph, operands, shape, walk, origin, errors):
     """What gives each value, over the whole shape. It adds to `errors`."""
     results = []
@@ -89,6 +95,8 @@ def _evaluate(graph, operands, shape, walk, origin, errors):
             result = _gathered(operands[node.slot], value_of(node.offset))
         else:
             result = operands[node.slot].astype(dtypes[0])
+            if isinstance(node, Load) and node.increment:
+                _check_ramp(operands[node.slot], node.increment)
         results.append(result if type(result) is tuple else (result,))
     return value_of
 
