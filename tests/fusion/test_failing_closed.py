@@ -350,9 +350,9 @@ def test_a_loop_of_ever_new_lengths_soon_compiles_nothing(target, monkeypatch):
     fused, x = opskit.fuse(chebyshev), np.linspace(-1, 1, 99)
     graphs, run = set(), Program.run
 
-    def noting(program, sizes, memory):
+    def noting(program, memory):
         graphs.update(x.stage.graph for phase in program._phases for x in phase.assemblies)
-        return run(program, sizes, memory)
+        return run(program, memory)
 
     monkeypatch.setattr(Program, "run", noting)
     with interpreting():

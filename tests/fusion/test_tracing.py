@@ -20,7 +20,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opskit
-from opskit.backends.execution import Execution
 from tests.support.fused import assert_fuses, defined
 from tests.support.processes import ROOT
 
@@ -387,12 +386,15 @@ def test_a_generator_that_outlives_the_call_yields_real_arrays():
 
 def test_steps_run_one_by_one_if_a_kernel_has_no_memory(monkeypatch):
     def fail(*_):
+        failures.append(MemoryError)
         raise MemoryError
 
-    monkeypatch.setattr(Execution, "launch", fail)
+    failures = []
+    monkeypatch.setattr("opskit.schedule.program.submit", fail)
     assert_fuses(
         function_of("a += 1; t = a * b; t[t > 2] = 0; return np.sort(t), divmod(t, 2)"), pair
     )
+    assert failures
 
 
 def test_nothing_outlives_the_call():

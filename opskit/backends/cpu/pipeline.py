@@ -25,9 +25,8 @@ from opskit.runtime.options import Options
 from opskit.runtime.plan_cache import plans, remember
 from opskit.runtime.stages import owner_of
 
-# NumPy's ns in a thread's share of the work, and in each block of that. A block takes about 0.1 us
-# to claim and to begin.
-MIN_SHARE, MAX_BLOCKS_PER_THREAD = 4_000, 8
+MIN_SHARE = 4_000  # of NumPy's ns for a thread. The work is cut no finer than that needs.
+MAX_BLOCKS_PER_THREAD = 8  # each takes about 0.1 us to claim and begin, so short work has fewer
 SKIPPED_ATTEMPTS = 15  # launches after a failed one, since such data tends to go on failing
 
 
@@ -92,8 +91,8 @@ class Pipeline(OnCpu):
         self.cost, threads = work / (self.size or 1), options.likely_threads
         per_thread = MAX_BLOCKS_PER_THREAD
         if options.engine == "auto":
-            threads = min(threads, 1 + int(work / MIN_SHARE))
-            per_thread = min(per_thread, int(work / (threads * MIN_SHARE)) or 1)
+            shares = int(work / MIN_SHARE)
+            threads, per_thread = min(threads, 1 + shares), min(per_thread, shares // 2 or 1)
         self.loops: list[Loop]
         if len(group.members) > 1:
             self.loops = [
