@@ -174,6 +174,7 @@ class Assembly:
             maps = term_maps(node, index, len(self.nest.shape))
             terms, initial, *masks = ([self._operand(x, at) for at in maps] for x in node.operands)
             self._begin(position, node)
+            self._cost += node.cost * (len(maps) - 1)
             layout = hint(node.terms.shape), list(node.order), node.axes
             result = unrolled(self._builder, node.name, layout, terms, initial[0], *masks)
             return [self._builder.cast(result, node.form.dtype)]
