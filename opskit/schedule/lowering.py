@@ -244,14 +244,22 @@ class Lowered(NamedTuple):
     def large(self) -> set[int]:
         return {x for x, (n, _) in self.temporaries.items() if self.is_large(n)}
 
-    def scattered_terms(self, nodes: Nodes) -> frozenset[int]:
-        """Those of the reductions that read several large temporaries.
+    def assembled(self, nodes: Nodes) -> set[int]:
+        """The temporaries that are put together from pieces, as a roll is."""
+        buffers = (each for phase in self.phases for each in phase.buffers.items())
+        own = (x for x, buffer in buffers if buffer.role is Role.TEMPORARY and x < len(nodes))
+        return {x for x in own if type(nodes[x]) is Update}
 
-        Blocks cannot cut a sum across rows that have gaps, but they can cut a loop that stores its
-        terms. One temporary may then do for all.
+    def scattered_terms(self, nodes: Nodes) -> frozenset[int]:
+        """Those of the reductions that read several large temporaries, or an assembled one.
+
+        A sum cannot be cut at a roll's seam, nor into blocks across rows that have gaps. A loop
+        that stores its terms can. One temporary may then do for all.
         """
-        large = self.large()
-        return self.terms_where(nodes, lambda stage: len(stage.touches & large) > 1)
+        large, assembled = self.large(), self.assembled(nodes)
+        return self.terms_where(
+            nodes, lambda x: len(x.touches & large) > 1 or not assembled.isdisjoint(x.touches)
+        )
 
     def terms_where(self, nodes: Nodes, test: Callable[[Stage], bool]) -> frozenset[int]:
         """Those of the reductions whose stages pass."""
@@ -320,7 +328,7 @@ def lower(nodes: Nodes, goal: Goal, threads: int) -> Lowered:
             free, goal = storing, wanted
     if threads and (terms := free.scattered_terms(nodes)):
         storing = _lower(nodes, goal._replace(stored=goal.stored | terms), threads, False)
-        free = min(free, storing, key=Lowered.peak)
+        free = min(free, storing, key=lambda x: (x.peak(), len(x.assembled(nodes))))
     if free.peak() <= MAX_TEMPORARIES * free.largest + _plain_peak(nodes):
         return free
     ends = (nodes.results(nodes.owner(x))[-1] + 1 for x in free.large() if x < len(nodes))

@@ -109,6 +109,16 @@ def test_one_launch_and_no_large_temporary(target, function):
     assert peak - getattr(result, "nbytes", 0) < x.nbytes / 5
 
 
+@pytest.mark.parametrize("axis", [None, 0])
+def test_a_sum_of_rolls_stores_only_its_terms(target, axis):
+    def energy(x, own):
+        return own.sum(x * (np.roll(x, 1, 0) + np.roll(x, -2, 1)), axis)
+
+    check(energy, (701, 700))
+    kernels = opskit.explain(opskit.fuse(energy), *uniform((701, 700)), np).kernels
+    assert [x.loop for x in kernels] == ["roll, roll, add, multiply", "add.reduce"]
+
+
 def mean_under_a_mask(x, own):
     return own.mean(x[x > 3] * 2), x[own.sum(x, axis=1) > 160]
 
