@@ -262,10 +262,11 @@ class Lowered(NamedTuple):
         )
 
     def terms_where(self, nodes: Nodes, test: Callable[[Stage], bool]) -> frozenset[int]:
-        """Those of the reductions whose stages pass."""
+        """Those of the reductions whose stages pass. Only a computed value can be stored."""
         folds = (x for phase in self.phases for x in phase.assemblies if x.stage.fold)
         found = (x.nest.reduces for x in folds if test(x.stage))
-        return frozenset(nodes.at(x).operands[0] for x in found if x is not None)
+        terms = (nodes.at(x).operands[0] for x in found if x is not None)
+        return frozenset(x for x in terms if isinstance(nodes[x], Step | Reduce))
 
     def peak(self) -> int:
         """The most elements that temporaries have at once."""
